@@ -1,0 +1,3 @@
+from backstay.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Where an agent's files live. Each backend is a pydantic-ai `WorkspaceBackend`."""

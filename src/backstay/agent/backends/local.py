@@ -1,0 +1,150 @@
+"""Files in a folder on disk."""
+
+import asyncio
+import errno
+import os
+import stat
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from secrets import token_hex
+
+from pydantic_ai.workspaces import FileEntry, LocalWorkspaceBackend
+
+from backstay.agent.backends.state import path_error
+from backstay.core import limits
+from backstay.store.sqlite import is_store_file
+
+# Passed to commands beside pydantic-ai's own PATH, HOME and locale. No other variable is.
+_HARMLESS = ("CONDA_PREFIX", "LOGNAME", "SSL_CERT_FILE", "TMPDIR", "TZ", "USER", "VIRTUAL_ENV")
+
+
+class LocalBackend:
+    """A folder on disk. File operations stay inside it, and writes are atomic.
+
+    Args:
+        root: The folder, which must exist.
+        commands: Let the agent run shell commands. They start in `root`, but are not confined.
+        env: Variables for commands, which inherit little more than PATH and HOME.
+    """
+
+    def __init__(
+        self,
+        root: str | os.PathLike[str],
+        *,
+        commands: bool = False,
+        env: Mapping[str, str] | None = None,
+    ) -> None:
+        self.root = Path(root).expanduser().resolve()
+        if not self.root.is_dir():
+            raise NotADirectoryError(f"{self.root} is not a folder.")
+        inherited = {name: os.environ[name] for name in _HARMLESS if name in os.environ}
+        self._host = LocalWorkspaceBackend(self.root, env={**inherited, **(env or {})})
+        self._prefix = os.path.join(self.root, "")
+        self.ref = self._host.ref
+        if commands:
+            self.run = self._host.run  # pydantic-ai takes a backend with `run` to have commands
+
+    def __repr__(self) -> str:
+        return f"LocalBackend({str(self.root)!r})"
+
+    async def working_dir(self) -> str:
+        return str(self.root)
+
+    async def realpath(self, path: str) -> str:
+        return os.path.realpath(os.path.join(self.root, path))
+
+    async def read_bytes(self, path: str) -> bytes:
+        return await asyncio.to_thread(self.read_sync, path)
+
+    async def write_bytes(self, path: str, data: bytes) -> None:
+        await asyncio.to_thread(_replace, self._inside(path), data)
+
+    async def stat(self, path: str) -> FileEntry:
+        self._inside(path)
+        return await self._host.stat(os.path.join(self.root, path))
+
+    async def list_dir(self, path: str) -> Sequence[FileEntry]:
+        self._inside(path)
+        return await self._host.list_dir(os.path.join(self.root, path))
+
+    async def make_dir(self, path: str) -> None:
+        await self._host.make_dir(self._inside(path))
+
+    async def remove(self, path: str) -> None:
+        folder, name = os.path.split(os.path.normpath(os.path.join(self.root, path)))
+        if self.root.is_relative_to(os.path.join(folder, name)):
+            raise ValueError("The root cannot be removed.")
+        await self._host.remove(os.path.join(self._inside(folder), name))
+
+    async def exists(self, path: str) -> bool:
+        return await self._host.exists(self._inside(path))
+
+    def read_sync(self, path: str) -> bytes:
+        """`read_bytes` for a worker thread, where a search reads thousands of files in one go."""
+        # Opening a named pipe would otherwise wait for a writer.
+        descriptor = os.open(self._inside(path), os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+        try:
+            status = os.fstat(descriptor)
+            _require_file(status, path)
+            if status.st_size > limits.FILE_BYTES:
+                raise path_error(errno.EFBIG, path)
+            with open(descriptor, "rb", buffering=0, closefd=False) as file:
+                return file.readall()
+        finally:
+            os.close(descriptor)
+
+    def _inside(self, path: str) -> str:
+        real = os.path.realpath(os.path.join(self._prefix, path))
+        if not (real + os.sep).startswith(self._prefix):
+            raise PermissionError(errno.EACCES, "Outside the working folder", path)
+        if is_store_file(real):
+            raise PermissionError(errno.EACCES, "This is the run's own store", path)
+        return real
+
+
+def _require_file(status: os.stat_result, path: str) -> None:
+    if stat.S_ISDIR(status.st_mode):
+        raise path_error(errno.EISDIR, path)
+    if not stat.S_ISREG(status.st_mode):
+        raise OSError(errno.EINVAL, "Not a regular file", path)
+
+
+def _replace(path: str, data: bytes) -> None:
+    """Swap in a complete new file, with the old one's mode and owner."""
+    folder = os.path.dirname(path)
+    try:
+        old = os.stat(path)
+    except FileNotFoundError:
+        old = None
+        os.makedirs(folder, exist_ok=True)
+    if old is not None:
+        _require_file(old, path)
+        if not os.access(path, os.W_OK):  # a rename would not ask
+            raise path_error(errno.EACCES, path)
+    draft = os.path.join(folder, f".backstay-{token_hex(6)}.tmp")
+    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(data)
+            file.flush()
+            if old is not None:
+                with suppress(PermissionError):
+                    os.fchown(descriptor, old.st_uid, old.st_gid)
+                os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
+            os.fsync(descriptor)
+        os.replace(draft, path)
+    except BaseException:
+        os.unlink(draft)
+        raise
+    _sync_folder(folder)
+
+
+def _sync_folder(folder: str) -> None:
+    """The journal is about to say that the file was written; a power cut must not undo that."""
+    with suppress(OSError):  # not every file system can
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

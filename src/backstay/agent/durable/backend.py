@@ -1,0 +1,73 @@
+"""The operations that pydantic-ai asks a durable engine to record."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic_ai.durable_exec import (
+    BoundDurableOperation,
+    CapabilityOperationId,
+    DurableOperation,
+    DurableOperationBackend,
+    ToolsetCallToolParams,
+    WorkspaceCallParams,
+    durable_unit_scope,
+)
+
+from backstay.agent.durable import identity
+from backstay.agent.durable.scope import once
+from backstay.agent.durable.tools import RelayedCall, record_call
+from backstay.core.packing import digest
+
+Operation = DurableOperation[Any, Any, Any]
+
+
+class JournalBackend(DurableOperationBackend[dict[str, Any]]):
+    def bind(self, operation: Operation) -> BoundDurableOperation[Any, Any, Any]:
+        return _Recorded(operation)
+
+    def config_for_tool(
+        self, operation: Operation, *, tool: object | None, tool_name: str
+    ) -> dict[str, Any]:
+        return {}
+
+    def registrations(self) -> Sequence[Callable[..., object]]:
+        return ()
+
+
+@dataclass
+class _Recorded:
+    operation: Operation
+
+    async def __call__(self, params: Any, *, config: object | None = None) -> Any:
+        codec = self.operation.result_codec
+        if isinstance(params, ToolsetCallToolParams):
+            assert isinstance(params.tool, RelayedCall)
+            encoded = await record_call(
+                params.tool,
+                params.tool_args,
+                params.ctx,
+                run=lambda call: self._run(replace(params, tool=call)),
+                encode=codec.dump,
+            )
+        else:
+
+            async def work() -> object:
+                return codec.dump(await self._run(params))
+
+            encoded = await once(params.run_context, self._name(params), work)
+        return codec.load(encoded)
+
+    async def _run(self, params: Any) -> Any:
+        with durable_unit_scope():
+            return await self.operation.handler(params)
+
+    def _name(self, params: Any) -> str:
+        # Hooks of parallel tool calls run in any order, so each call counts its own operations.
+        call = params.run_context.tool_call_id
+        if isinstance(params, WorkspaceCallParams):
+            made = params.call
+            return f"workspace:{digest(identity.stable([call, made.method, made.path]))}"
+        operation = self.operation.operation_id
+        assert isinstance(operation, CapabilityOperationId)
+        return f"operation:{digest([call, operation.capability_id, operation.operation])}"

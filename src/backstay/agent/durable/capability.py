@@ -1,0 +1,171 @@
+"""The `Durable` capability."""
+
+import os
+from collections.abc import Mapping, Sequence
+from copy import copy
+from typing import Any, ClassVar
+
+from pydantic_ai import RunContext
+from pydantic_ai.agent import AbstractAgent, WrapperAgent
+from pydantic_ai.capabilities import (
+    AbstractCapability,
+    CombinedCapability,
+    WrapModelRequestHandler,
+    WrapOutputProcessHandler,
+)
+from pydantic_ai.durable_exec import (
+    JSON_CODEC,
+    BaseDurabilityCapability,
+    DurabilityEngineSpec,
+    conversation_id_from_run_id,
+)
+from pydantic_ai.exceptions import UserError
+from pydantic_ai.messages import ModelResponse
+from pydantic_ai.models import Model, ModelRequestContext
+from pydantic_ai.output import OutputContext
+from pydantic_ai.toolsets import AbstractToolset
+
+from backstay.agent.durable import outputs
+from backstay.agent.durable.backend import JournalBackend
+from backstay.agent.durable.driver import Driver
+from backstay.agent.durable.models import RecordedModel
+from backstay.agent.durable.recorder import running_slot
+from backstay.agent.durable.scope import recorder_of
+from backstay.agent.durable.tools import InnerTools, Relay
+from backstay.agent.retries import Retries
+from backstay.agent.stack import find
+from backstay.core.errors import NotReplayable
+from backstay.core.packing import digest
+from backstay.store import Store
+
+
+class Durable(BaseDurabilityCapability[Any]):
+    """Records each step of a run, so that running again under its `run_id` resumes it.
+
+    Args:
+        store: A `Store`, or the location of one. By default, `Store()`.
+        models: Model instances that are given to `run(model=...)`. Needed only by capabilities
+            that have a `durable_operation`.
+    """
+
+    engine_spec: ClassVar[DurabilityEngineSpec] = DurabilityEngineSpec(
+        engine_name="Backstay",
+        durable_unit_noun="step",
+        durable_container_noun="run",
+        codec=JSON_CODEC,
+        accepts_cancellation_token=True,
+    )
+
+    def __init__(
+        self,
+        store: Store | str | os.PathLike[str] | None = None,
+        *,
+        models: Mapping[str, Model] | None = None,
+    ) -> None:
+        super().__init__(models=models, name="backstay")
+        self.store = store if isinstance(store, Store) else Store(store)
+        self._relay = Relay(id="backstay_relay")
+        self._outputs: outputs.Adapters = {}
+
+    @property
+    def in_durable_context(self) -> bool:
+        return True
+
+    def get_durable_operation_backend(self) -> JournalBackend:
+        return JournalBackend()
+
+    def for_agent(self, agent: AbstractAgent[Any, Any]) -> AbstractCapability[Any]:
+        self._refuse_unsupported(agent.root_capability)
+        own = copy(self)
+        own._relay = relay = Relay(id=self._relay.id)
+        own._outputs = outputs.adapters_for(agent.output_type)
+        try:
+            bound = BaseDurabilityCapability.for_agent(own, _RelayOnly(agent, relay))
+        except UserError as error:
+            raise NotReplayable(str(error)) from error
+        [durable] = find(bound, Durable)
+        relay.recorded = BaseDurabilityCapability.get_wrapper_toolset(durable, relay) or relay
+        return CombinedCapability([Driver(self.store, relay), Retries().for_agent(agent), bound])
+
+    async def for_run(self, ctx: RunContext[Any]) -> "Durable":
+        self._refuse_unsupported(ctx.root_capability)
+        return self
+
+    def get_default_run_id(self) -> str | None:
+        """An agent that runs inside a tool call gets an id beneath that call."""
+        slot = running_slot.get()
+        if slot is None:
+            return None
+        parent = slot.recorder.run_id
+        return f"{parent[:150]}/{digest([parent, slot.step, slot.key, next(slot.children)])}"
+
+    def get_default_conversation_id(self, run_id: str) -> str:
+        return conversation_id_from_run_id(run_id)
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+        return InnerTools(toolset, self._relay)
+
+    # The base class would hold a stream back until it is complete, and takes only models that it
+    # was told of. `RecordedModel` does its work instead.
+
+    async def wrap_model_request(
+        self,
+        ctx: RunContext[Any],
+        *,
+        request_context: ModelRequestContext,
+        handler: WrapModelRequestHandler,
+    ) -> ModelResponse:
+        recorder = recorder_of(ctx)
+        assert recorder is not None
+        recorder.begin_step(ctx.run_step)
+        request_context.model = RecordedModel(request_context.model, recorder, "aside")
+        return await handler(request_context)
+
+    async def before_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        return request_context
+
+    async def prepare_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        return request_context
+
+    async def wrap_output_process(
+        self,
+        ctx: RunContext[Any],
+        *,
+        output_context: OutputContext,
+        output: Any,
+        handler: WrapOutputProcessHandler,
+    ) -> Any:
+        recorder = recorder_of(ctx)
+        if recorder is None or ctx.partial_output or not output_context.has_function:
+            return await handler(output)
+        return await outputs.record_output(
+            recorder, ctx.run_step, output_context, output, self._outputs, lambda: handler(output)
+        )
+
+    def _refuse_unsupported(self, root: AbstractCapability[Any] | None) -> None:
+        if len(find(root, BaseDurabilityCapability)) > 1:
+            raise NotReplayable("An agent can have only one durable engine. Remove the others.")
+        capabilities: list[AbstractCapability[Any]] = find(root, AbstractCapability)
+        for capability in capabilities:
+            if reason := capability.durable_unsupported_reason(self.engine_spec):
+                raise NotReplayable(f"{type(capability).__name__} cannot be replayed: {reason}")
+
+
+class _RelayOnly(WrapperAgent[Any, Any]):
+    """The agent as the base class sees it, which then asks for no toolset ids and no model."""
+
+    def __init__(self, agent: AbstractAgent[Any, Any], relay: Relay) -> None:
+        super().__init__(agent)
+        self._relay = relay
+
+    @property
+    def toolsets(self) -> Sequence[AbstractToolset[Any]]:
+        return [self._relay]
+
+    @property
+    def model(self) -> Model | str:
+        return self.wrapped.model or "chosen for each run"

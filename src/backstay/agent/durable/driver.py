@@ -1,0 +1,132 @@
+"""Driving a run: claiming it, opening its journal, and recording how the attempt ended."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pydantic_ai import AgentRunResult, RunContext
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, WrapRunHandler
+from pydantic_ai.durable_exec import replay_scope
+from pydantic_ai.exceptions import RunCancelled, UsageLimitExceeded
+from pydantic_ai.messages import UserContent
+from pydantic_ai.models import Model, ModelRequestContext
+from pydantic_ai.toolsets import AbstractToolset
+from pydantic_ai.workspaces import WorkspaceRef, WrapperWorkspace
+
+from backstay.agent.backends.state import StateBackend
+from backstay.agent.durable import identity
+from backstay.agent.durable.models import RecordedModel
+from backstay.agent.durable.recorder import Recorder
+from backstay.agent.durable.scope import DRIVER_ID
+from backstay.agent.durable.tools import OuterTools, Relay
+from backstay.core.errors import BackstayError, RunBusy, RunMismatch, RunStopped
+from backstay.store import Store, journal, runs
+from backstay.store.journal import Entry
+
+
+@dataclass
+class Driver(AbstractCapability[Any]):
+    """The outermost half of `Durable`. Each run has its own copy."""
+
+    store: Store
+    relay: Relay
+    id: str | None = field(default=DRIVER_ID, kw_only=True)
+    recorder: Recorder | None = field(default=None, init=False)
+    _compared_setup: bool = field(default=False, init=False)
+
+    def get_ordering(self) -> CapabilityOrdering:
+        return CapabilityOrdering(position="outermost", wraps=[AbstractCapability])
+
+    async def for_run(self, ctx: RunContext[Any]) -> "Driver":
+        return replace(self)
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+        return OuterTools(toolset, self.relay)
+
+    def get_wrapper_model(self, model: Model) -> Model | None:
+        # Outside all other wrappers, which therefore see only the requests that are really sent.
+        return RecordedModel(model, self.recorder, "model") if self.recorder else None
+
+    async def wrap_run(
+        self, ctx: RunContext[Any], *, handler: WrapRunHandler
+    ) -> AgentRunResult[Any]:
+        assert ctx.run_id is not None
+        run_id = ctx.run_id
+        with self.store.heartbeat.lease() as lease, replay_scope():
+            await self._claim(ctx, run_id, lease)
+            try:
+                recorder = self.recorder = await self._open(ctx, run_id, lease)
+                result = await handler()
+                outcome = {"output": identity.jsonable(result.output)}
+                await recorder.write(lambda tx: runs.release(tx, run_id, lease, "done", outcome))
+                return result
+            except BaseException as error:
+                with suppress(BackstayError):  # the first failure is the one to report
+                    await self.store.write(runs.release, run_id, lease, *_ending(error))
+                raise
+            finally:
+                self.recorder = None
+
+    async def before_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        if self.recorder is not None and not self._compared_setup:
+            self._compared_setup = True
+            await _log_changes(self.recorder, identity.setup(request_context))
+        return request_context
+
+    async def _claim(self, ctx: RunContext[Any], run_id: str, lease: str) -> None:
+        """Wait out a dead driver's lease. One that is renewed meanwhile belongs to a live one."""
+        task, origin = _text_of(ctx.prompt), identity.origin(ctx.prompt, ctx.messages)
+        first = None
+        while until := await self.store.write(runs.claim, run_id, lease, task=task, origin=origin):
+            if until != (first := first or until):
+                raise RunBusy(f"Run {run_id!r} is being driven by another live process.")
+            await asyncio.sleep(0.05)
+
+    async def _open(self, ctx: RunContext[Any], run_id: str, lease: str) -> Recorder:
+        entries = await self.store.read(journal.load, run_id)
+        _check_workspace(run_id, ctx.workspace.ref, entries)
+        workspace = ctx.workspace
+        backend = workspace.wrapped.backend if isinstance(workspace, WrapperWorkspace) else None
+        memory = backend if isinstance(backend, StateBackend) else None
+        if memory is not None and memory.join((self.store.name, run_id)):
+            memory.restore(await self.store.read(journal.load_files, run_id))
+        return Recorder(self.store, run_id, lease, entries, memory)
+
+
+def _check_workspace(run_id: str, ref: WorkspaceRef | None, entries: Sequence[Entry]) -> None:
+    """Replay does not write files again, so the run must go on where they are."""
+    first = next((entry for entry in entries if entry.kind == "workspace"), None)
+    if first is not None and ref is not None:
+        known = first.content()["value"]["ref"]
+        if (known["provider"], known["id"]) != (ref.provider, ref.id):
+            raise RunMismatch(
+                f"Run {run_id!r} has its files in {known['id']!r}, not in {ref.id!r}. "
+                "Resume it with the same backend, or use a new run id."
+            )
+
+
+async def _log_changes(recorder: Recorder, setup: dict[str, str]) -> None:
+    known = await recorder.store.read(runs.detail, recorder.run_id, "setup")
+    if known != setup:
+        await recorder.write(lambda tx: runs.set_detail(tx, recorder.run_id, "setup", setup))
+    if known is not None and known != setup:
+        changed = [name for name in setup if setup[name] != known.get(name)]
+        await recorder.log("changed", what=changed, step=recorder.answered_steps)
+
+
+def _ending(error: BaseException) -> tuple[runs.Status, Mapping[str, object]]:
+    if isinstance(error, RunCancelled) or not isinstance(error, Exception):
+        return "interrupted", {}
+    status: runs.Status = (
+        "stopped" if isinstance(error, RunStopped | UsageLimitExceeded) else "failed"
+    )
+    return status, {"error": f"{type(error).__name__}: {error}"}
+
+
+def _text_of(prompt: str | Sequence[UserContent] | None) -> str:
+    items = [prompt] if isinstance(prompt, str) else prompt or []
+    return " ".join(item for item in items if isinstance(item, str))

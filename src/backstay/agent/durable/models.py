@@ -1,0 +1,114 @@
+"""Recording model responses. A streamed one and a plain one share the same record."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from typing import Any
+
+from pydantic_ai import RunContext
+from pydantic_ai.durable_exec import JSON_CODEC
+from pydantic_ai.exceptions import ModelContextWindowExceededError
+from pydantic_ai.messages import ModelMessage, ModelResponse
+from pydantic_ai.models import (
+    CompletedStreamedResponse,
+    Model,
+    ModelRequestContext,
+    ModelRequestParameters,
+    StreamedResponse,
+)
+from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.settings import ModelSettings
+
+from backstay.agent.durable.recorder import Recorder, Slot
+
+
+class RecordedModel(WrapperModel):
+    """Answers from the journal where it can. `kind` keeps a run's own requests from side ones."""
+
+    def __init__(self, wrapped: Model, recorder: Recorder, kind: str) -> None:
+        super().__init__(wrapped)
+        self._recorder = recorder
+        self._kind = kind
+
+    async def request(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+    ) -> ModelResponse:
+        send = self.wrapped.request
+        return await self._answer(lambda: send(messages, model_settings, model_request_parameters))
+
+    async def compact_messages(
+        self, request_context: ModelRequestContext, *, instructions: str | None = None
+    ) -> ModelResponse:
+        send = self.wrapped.compact_messages
+        return await self._answer(lambda: send(request_context, instructions=instructions))
+
+    @asynccontextmanager
+    async def request_stream(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+        run_context: RunContext[Any] | None = None,
+    ) -> AsyncIterator[StreamedResponse]:
+        live = self.wrapped.request_stream(
+            messages, model_settings, model_request_parameters, run_context
+        )
+        if self._recorder.inside_work:
+            async with live as stream:
+                yield stream
+            return
+        slot = self._recorder.slot(self._recorder.step, self._kind)
+        if slot.found:
+            _, prepared = self.wrapped.prepare_request(model_settings, model_request_parameters)
+            yield CompletedStreamedResponse(
+                self._replay(slot), model_request_parameters=prepared, replay_events=True
+            )
+            return
+        with self._noting_failure(slot):
+            async with AsyncExitStack() as stack:
+                with slot.running():  # only to open it: after that the caller's code runs here
+                    stream = await stack.enter_async_context(live)
+                yield stream
+        response = stream.get()
+        if response.state in ("complete", "suspended"):
+            await self._save(slot, response)
+
+    async def _answer(self, send: Callable[[], Awaitable[ModelResponse]]) -> ModelResponse:
+        if self._recorder.inside_work:
+            return await send()
+        slot = self._recorder.slot(self._recorder.step, self._kind)
+        if slot.found:
+            return self._replay(slot)
+        with self._noting_failure(slot), slot.running():
+            response = await send()
+        await self._save(slot, response)
+        return response
+
+    @contextmanager
+    def _noting_failure(self, slot: Slot) -> Iterator[None]:
+        """A failed request is not a step: the retry takes its place in the journal."""
+        try:
+            yield
+        except Exception as error:
+            self._recorder.give_back(slot)
+            if isinstance(error, ModelContextWindowExceededError):
+                self._recorder.overflows[self._kind] += 1
+            raise
+
+    async def _save(self, slot: Slot, response: ModelResponse) -> None:
+        recorder = self._recorder
+        overflows = recorder.overflows.pop(self._kind, 0)
+        value = JSON_CODEC.dump(ModelResponse, response)
+        await slot.save({"overflows": overflows, "inputs": recorder.step_inputs, "value": value})
+
+    def _replay(self, slot: Slot) -> ModelResponse:
+        recorder, content = self._recorder, slot.replay()
+        if recorder.overflows[self._kind] < content["overflows"]:
+            # The history was compacted in answer to this error, and has to be again.
+            with self._noting_failure(slot):
+                raise ModelContextWindowExceededError(self.model_name, "The prompt was too long.")
+        del recorder.overflows[self._kind]
+        response: ModelResponse = JSON_CODEC.load(ModelResponse, content["value"])
+        return response

@@ -1,0 +1,173 @@
+"""One attempt's view of a run's journal."""
+
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, TypeVar
+
+from pydantic_ai.durable_exec import record_durable_unit
+
+from backstay.agent.backends.state import StateBackend
+from backstay.core.errors import RunDeposed, StoreError
+from backstay.core.packing import pack
+from backstay.store import Store, journal, runs
+from backstay.store.database import Transaction
+from backstay.store.journal import Entry, State
+
+T = TypeVar("T")
+
+_FIRST_RESPONSE = "model:0"
+
+
+@dataclass
+class Slot:
+    """The place of one piece of work in the journal, and what an earlier attempt left there."""
+
+    recorder: "Recorder"
+    step: int
+    key: str
+    number: int
+    found: Entry | None
+    children: Iterator[int] = field(default_factory=count)
+
+    def replay(self) -> dict[str, Any]:
+        assert self.found is not None
+        record_durable_unit(executed=False)
+        return self.found.content()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """What happens inside is part of this work, and is not recorded separately."""
+        token = running_slot.set(self)
+        try:
+            yield
+        finally:
+            running_slot.reset(token)
+            record_durable_unit(executed=True)
+
+    async def save(self, content: Mapping[str, object], state: State = "done") -> None:
+        await self.recorder.save(Entry(self.number, self.step, self.key, state, pack(content)))
+
+
+running_slot: ContextVar[Slot | None] = ContextVar("backstay_slot", default=None)
+
+
+class Recorder:
+    def __init__(
+        self,
+        store: Store,
+        run_id: str,
+        lease: str,
+        entries: Iterable[Entry],
+        memory: StateBackend | None,
+    ) -> None:
+        self.store = store
+        self.run_id = run_id
+        self.lease = lease
+        self.step = 0
+        self.answered_steps = 0
+        self.step_inputs: dict[str, Any] = {}
+        self.overflows: Counter[str] = Counter()
+        self.inner_tools: Collection[str] = ()
+        self._memory = memory
+        self._memory_version = memory.version if memory else 0
+        self._pending: dict[int, dict[str, Entry]] = defaultdict(dict)
+        self._occurrences: Counter[tuple[int, str]] = Counter()
+        self._failure: Exception | None = None
+        last = 0
+        for entry in entries:
+            self._pending[entry.step][entry.key] = entry
+            last = entry.number
+            if entry.kind == "model":
+                self.answered_steps = entry.step
+        self._numbers = count(last + 1)
+
+    @property
+    def inside_work(self) -> bool:
+        slot = running_slot.get()
+        return slot is not None and slot.recorder is self
+
+    def begin_step(self, step: int) -> None:
+        if step != self.step:
+            self.step = step
+            response = self._pending.get(step, {}).get(_FIRST_RESPONSE)
+            self.step_inputs = response.content()["inputs"] if response else {}
+
+    def slot(self, step: int, name: str) -> Slot:
+        """The next place for work of this name. Parallel work may ask in any order."""
+        self.check()
+        key = f"{name}:{self._occurrences[step, name]}"
+        self._occurrences[step, name] += 1
+        found = self._pending.get(step, {}).pop(key, None)
+        return Slot(self, step, key, found.number if found else next(self._numbers), found)
+
+    def give_back(self, slot: Slot) -> None:
+        """Let the next work of that name have this slot, unless later ones were taken."""
+        name, _, occurrence = slot.key.rpartition(":")
+        if self._occurrences[slot.step, name] == int(occurrence) + 1:
+            self._occurrences[slot.step, name] -= 1
+            if slot.found:
+                self._pending[slot.step][slot.key] = slot.found
+
+    def unclaimed(self, step: int, kind: str) -> list[Entry]:
+        """What was recorded at this step and has not been replayed yet."""
+        return [entry for entry in self._pending.get(step, {}).values() if entry.kind == kind]
+
+    async def once(self, step: int, name: str, work: Callable[[], Awaitable[Any]]) -> Any:
+        """The JSON value that `work` returned, now or on an earlier attempt."""
+        if self.inside_work:
+            return await work()
+        slot = self.slot(step, name)
+        if slot.found:
+            return slot.replay()["value"]
+        with slot.running():
+            value = await work()
+        await slot.save({"value": value})
+        return value
+
+    async def input(self, name: str, fetch: Callable[[], Awaitable[T]]) -> T | None:
+        """Outside input to this step's request. It is recorded with the response to it."""
+        if name not in self.step_inputs and self.step > self.answered_steps:
+            self.step_inputs[name] = await fetch()
+        return self.step_inputs.get(name)
+
+    async def save(self, entry: Entry) -> None:
+        steps = entry.step if entry.kind == "model" else 0
+        await self.write(lambda tx: journal.save(tx, self.run_id, entry), steps=steps)
+
+    async def log(self, kind: str, **data: object) -> None:
+        await self.write(lambda tx: runs.log(tx, self.run_id, kind, {"step": self.step, **data}))
+
+    async def write(self, work: Callable[[Transaction], object], *, steps: int = 0) -> None:
+        """Commit `work` together with the in-memory files, if this attempt still drives the run."""
+        self.check()
+
+        def commit(tx: Transaction) -> int:
+            runs.hold(tx, self.run_id, self.lease, steps=steps)
+            work(tx)
+            if self._memory is None:
+                return 0
+            # Read under the run's lock, so that an older state never overwrites a newer one.
+            version, changes = self._memory.changes_since(self._memory_version)
+            journal.save_files(tx, self.run_id, changes)
+            return version
+
+        try:
+            self._memory_version = await self.store.write(commit)
+        except StoreError as error:
+            self._failure = StoreError(
+                f"A step of run {self.run_id!r} could not be recorded, so the run stops. "
+                f"Run it again to resume. {error}"
+            )
+            raise self._failure from error
+        except RunDeposed as error:
+            self._failure = error
+            raise
+
+    def check(self) -> None:
+        """A hook may swallow a failure to record. The run must stop all the same."""
+        if self._failure is not None:
+            raise self._failure

@@ -1,0 +1,40 @@
+"""What other capabilities may ask of a run's journal. All of it also works without `Durable`."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from pydantic_ai import RunContext
+
+from backstay.agent.durable.recorder import Recorder
+from backstay.store.store import Store, scratch_store
+
+T = TypeVar("T")
+
+DRIVER_ID = "backstay_driver"
+
+
+def recorder_of(ctx: RunContext[Any]) -> Recorder | None:
+    recorder: Recorder | None = getattr(ctx.capabilities.get(DRIVER_ID), "recorder", None)
+    return recorder
+
+
+def store_of(ctx: RunContext[Any]) -> Store:
+    recorder = recorder_of(ctx)
+    return recorder.store if recorder else scratch_store()
+
+
+async def step_input(
+    ctx: RunContext[Any], name: str, fetch: Callable[[], Awaitable[T]]
+) -> T | None:
+    """A JSON value from outside that shapes this step's request, the same again on replay."""
+    recorder = recorder_of(ctx)
+    if recorder is None:
+        return await fetch()
+    recorder.begin_step(ctx.run_step)
+    return await recorder.input(name, fetch)
+
+
+async def once(ctx: RunContext[Any], name: str, work: Callable[[], Awaitable[T]]) -> T:
+    """Do work that returns a JSON value, unless an earlier attempt did it at this step."""
+    recorder = recorder_of(ctx)
+    return await (recorder.once(ctx.run_step, name, work) if recorder else work())

@@ -1,0 +1,104 @@
+"""The capability that gives a run its workspace and the tools to work in it."""
+
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+from pydantic_ai import RunContext, Tool, ToolDefinition
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.tools import ToolAnnotations
+from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
+from pydantic_ai.workspaces import (
+    SupportsCommands,
+    Workspace,
+    WorkspaceBackend,
+    WorkspaceRef,
+    WrapperWorkspace,
+)
+
+from backstay.agent.backends.state import StateBackend
+from backstay.agent.files.executing import execute
+from backstay.agent.files.reading import ls, read
+from backstay.agent.files.searching import glob, grep
+from backstay.agent.files.writing import edit, write
+from backstay.core.errors import RunMismatch
+
+TOOLSET_ID = "backstay_files"
+READ_ONLY = ToolAnnotations(read_only=True)
+
+
+@dataclass
+class DeepAgentDeps:
+    """What a deep agent's run works with. Subclass it to carry your own dependencies too."""
+
+    backend: WorkspaceBackend = field(default_factory=StateBackend)
+
+
+@dataclass
+class Files(AbstractCapability[Any]):
+    """File tools on `deps.backend`, or on the workspace that another capability supplies."""
+
+    instructions: str | None = None
+    id: str | None = field(default=TOOLSET_ID, kw_only=True)
+    _toolset: AbstractToolset[Any] = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        self._toolset = FunctionToolset(_tools(), id=TOOLSET_ID).filtered(_is_offered)
+
+    def get_instructions(self) -> str | None:
+        return self.instructions
+
+    def get_toolset(self) -> AbstractToolset[Any]:
+        return self._toolset
+
+    def get_workspace(
+        self, ctx: RunContext[Any], *, ref: WorkspaceRef | None
+    ) -> WorkspaceBackend | None:
+        backend = getattr(ctx.deps, "backend", None)
+        if not isinstance(backend, WorkspaceBackend):
+            return StateBackend() if ref in (None, StateBackend.ref) else None
+        if ref is not None and backend.ref is None:
+            raise RunMismatch(
+                f"This run has its files in {ref.id!r}, but its backend would start a new, empty "
+                f"environment. Build the backend with ref={ref!r}."
+            )
+        return backend
+
+
+def user_tool_names(ctx: RunContext[Any]) -> set[str]:
+    """The names of the function tools that the agent has besides ours."""
+    names: set[str] = set()
+
+    def visit(toolset: AbstractToolset[Any]) -> None:
+        if isinstance(toolset, FunctionToolset) and not str(toolset.id).startswith("backstay_"):
+            names.update(toolset.tools)
+
+    for toolset in ctx.agent.toolsets if ctx.agent else ():
+        toolset.apply(visit)
+    return names
+
+
+@cache
+def _tools() -> list[Tool[Any]]:
+    # Changes are sequential, so that those of one response happen in the order that it gave.
+    return [
+        *(Tool(function, annotations=READ_ONLY) for function in (ls, read, glob, grep)),
+        Tool(write, sequential=True, annotations=ToolAnnotations(idempotent=True)),
+        Tool(edit, sequential=True),
+        Tool(execute, sequential=True),
+    ]
+
+
+def _is_offered(ctx: RunContext[Any], tool: ToolDefinition) -> bool:
+    workspace = ctx.workspace
+    if tool.name in user_tool_names(ctx):
+        return False
+    if workspace.read_only:
+        return tool.annotations == READ_ONLY
+    return tool.name != "execute" or isinstance(_backend_of(workspace), SupportsCommands)
+
+
+def _backend_of(workspace: Workspace) -> WorkspaceBackend:
+    while isinstance(workspace, WrapperWorkspace):
+        workspace = workspace.wrapped
+    return workspace.backend

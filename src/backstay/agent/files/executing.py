@@ -1,0 +1,40 @@
+"""The `execute` tool."""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+from pydantic_ai import RunContext
+from pydantic_ai.exceptions import ToolFailed
+from pydantic_ai.workspaces import WorkspaceOutputLimitError, WorkspaceTimeoutError
+
+from backstay.agent.files.places import explaining_errors
+from backstay.core import limits
+from backstay.core.text import well_formed
+
+Seconds = Annotated[float, Field(gt=0, le=limits.MAX_COMMAND_SECONDS)]
+
+
+async def execute(
+    ctx: RunContext[Any], command: str, timeout: Seconds = limits.COMMAND_SECONDS
+) -> str:
+    """Run a shell command in the working folder. Each call has a new shell, and no input.
+
+    Args:
+        timeout: Seconds until the command is killed.
+    """
+    if "\0" in command or well_formed(command) != command:
+        raise ToolFailed("A command cannot contain NUL or broken Unicode.")
+    with explaining_errors(command):
+        try:
+            result = await ctx.workspace.run(command, shell=True, timeout=timeout)
+        except WorkspaceTimeoutError as cut:
+            return _report(cut.stdout, cut.stderr, f"Timed out after {timeout:g} s, and was killed")
+        except WorkspaceOutputLimitError as cut:
+            ending = f"Killed for printing over {cut.limit:,} bytes; send such output to a file"
+            return _report(cut.stdout, cut.stderr, ending)
+    return _report(result.stdout, result.stderr, f"Exit code {result.exit_code}")
+
+
+def _report(stdout: str, stderr: str, ending: str) -> str:
+    parts = [stdout, stderr and f"[stderr]\n{stderr}", f"[{ending}]"]
+    return "\n".join(part.removesuffix("\n") for part in parts if part)

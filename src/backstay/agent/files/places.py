@@ -1,0 +1,92 @@
+"""Turning a path that the model gave into a place that it may use."""
+
+import errno
+import posixpath
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from pydantic_ai import RunContext
+from pydantic_ai.exceptions import ToolFailed
+from pydantic_ai.workspaces import FileEntry, WorkspaceError, WorkspaceUnavailableError
+
+from backstay.agent.backends.archive import FOLDER, Archive
+from backstay.agent.backends.state import path_error
+from backstay.agent.durable.scope import store_of
+from backstay.core import limits
+from backstay.core.text import TextFile, one_line, well_formed
+
+
+class Tree(Protocol):
+    async def read_bytes(self, path: str) -> bytes: ...
+    async def stat(self, path: str) -> FileEntry: ...
+    async def list_dir(self, path: str) -> Sequence[FileEntry]: ...
+    async def realpath(self, path: str) -> str: ...
+
+
+@dataclass(frozen=True)
+class Place:
+    tree: Tree
+    root: str
+    path: str
+    """Absolute, inside the root, with symlinks resolved."""
+
+    @property
+    def is_archive(self) -> bool:
+        return isinstance(self.tree, Archive)
+
+    def contains(self, path: str) -> bool:
+        return (path + "/").startswith(posixpath.join(self.root, ""))
+
+    def relative(self, path: str) -> str:
+        return path[len(self.root) :].lstrip("/")
+
+    async def read(self) -> bytes:
+        if ((await self.tree.stat(self.path)).size or 0) > limits.FILE_BYTES:
+            raise path_error(errno.EFBIG, self.path)
+        return await self.tree.read_bytes(self.path)
+
+    def decode(self, path: str, data: bytes) -> TextFile | None:
+        if self.is_archive and path.endswith(".txt"):
+            return TextFile(data.decode())
+        return TextFile.decode(data)
+
+
+def archive_of(ctx: RunContext[Any]) -> Archive:
+    return Archive(store_of(ctx), str(ctx.conversation_id))
+
+
+def archive_place(ctx: RunContext[Any], path: str) -> Place | None:
+    virtual = posixpath.normpath("/" + path.lstrip("/"))
+    return Place(archive_of(ctx), "/", virtual) if virtual.split("/")[1] == FOLDER else None
+
+
+async def locate(ctx: RunContext[Any], path: str) -> Place:
+    if "\0" in path or well_formed(path) != path:
+        raise ToolFailed(f"{one_line(path, 200)!a} is not a valid path.")
+    workspace = ctx.workspace
+    root = await workspace.working_dir()
+    if place := archive_place(ctx, path.removeprefix(f"{root}/")):
+        return place
+    place = Place(workspace, root, await workspace.realpath(path))
+    # In a tree whose root is "/", climbing out would quietly lead back in.
+    climbs = root == "/" and posixpath.normpath(path.lstrip("/")).split("/")[0] == ".."
+    if climbs or not place.contains(place.path):
+        raise ToolFailed(
+            f"{path} leads outside the working folder, which file tools cannot leave. "
+            "Give a path relative to that folder."
+        )
+    return place
+
+
+@contextmanager
+def explaining_errors(path: str) -> Iterator[None]:
+    """A path that cannot be used is the model's to deal with, and does not end the run."""
+    try:
+        yield
+    except WorkspaceUnavailableError:
+        raise
+    except (OSError, WorkspaceError) as error:
+        reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+        raise ToolFailed(well_formed(f"{one_line(path, 300)}: {reason}")) from error

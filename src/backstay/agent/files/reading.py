@@ -1,0 +1,87 @@
+"""The `ls` and `read` tools."""
+
+import asyncio
+import mimetypes
+import re
+from typing import Annotated, Any
+
+from pydantic import Field
+from pydantic_ai import BinaryContent, RunContext
+from pydantic_ai.exceptions import ToolFailed
+
+from backstay.agent.files import seen
+from backstay.agent.files.places import Place, explaining_errors, locate
+from backstay.core import limits
+from backstay.core.paging import PastTheEnd, page
+from backstay.core.text import well_formed
+
+Positive = Annotated[int, Field(ge=1)]
+
+# The formats that providers accept, by signature: a wrong name would get the request refused.
+_IMAGE = re.compile(
+    rb"(?P<png>\x89PNG\r\n\x1a\n)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF.{4}WEBP)",
+    re.DOTALL,
+)
+
+
+async def ls(ctx: RunContext[Any], path: str = ".") -> str:
+    """List a folder."""
+    with explaining_errors(path):
+        place = await locate(ctx, path)
+        entries = await place.tree.list_dir(place.path)
+    names = [f"{entry.name}/" if entry.is_dir else entry.name for entry in entries]
+    return listing(names) or "The folder is empty."
+
+
+async def read(
+    ctx: RunContext[Any],
+    file_path: str,
+    offset: Positive = 1,
+    limit: Positive = limits.PAGE_LINES,
+    column: Positive = 1,
+) -> str | BinaryContent:
+    """Read a text file or an image. A long file comes in pages; each says how to continue.
+
+    Args:
+        offset: First line, from 1.
+        limit: Most lines to return.
+        column: First character of the first line, for very long lines.
+    """
+    with explaining_errors(file_path):
+        place = await locate(ctx, file_path)
+    return await read_place(ctx, place, file_path, offset, limit, column)
+
+
+async def read_place(
+    ctx: RunContext[Any], place: Place, name: str, offset: int, limit: int, column: int
+) -> str | BinaryContent:
+    with explaining_errors(name):
+        data = await place.read()
+    content = await asyncio.to_thread(_render, place, name, data, offset, limit, column)
+    if not place.is_archive:
+        await seen.mark(ctx, place, data)
+    return content
+
+
+def listing(paths: list[str]) -> str:
+    shown = paths[: limits.LISTED_PATHS]
+    if more := len(paths) - len(shown):
+        shown.append(f"[{more:,} more. Narrow it down with a glob pattern.]")
+    return well_formed("\n".join(shown))
+
+
+def _render(
+    place: Place, name: str, data: bytes, offset: int, limit: int, column: int
+) -> str | BinaryContent:
+    if image := _IMAGE.match(data):
+        if len(data) > limits.IMAGE_BYTES:
+            return f"{name} is an image of {len(data):,} bytes, too large to show."
+        return BinaryContent(data, media_type=f"image/{image.lastgroup}")
+    file = place.decode(place.path, data)
+    if file is None:
+        kind = mimetypes.guess_type(place.path)[0] or "unknown type"
+        return f"{name} is a binary file ({kind}, {len(data):,} bytes), which cannot be shown."
+    try:
+        return page(file.text, offset, limit, column) or "[The file is empty.]"
+    except PastTheEnd as error:
+        raise ToolFailed(f"{name}: {error}") from error

@@ -1,0 +1,133 @@
+"""The `glob` and `grep` tools."""
+
+import asyncio
+import posixpath
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+from typing import Any
+
+from pydantic_ai import RunContext
+from pydantic_ai.exceptions import ToolFailed
+from pydantic_ai.workspaces import Workspace
+
+from backstay.agent.backends.local import LocalBackend
+from backstay.agent.files.places import Place, explaining_errors, locate
+from backstay.agent.files.reading import listing
+from backstay.agent.files.walking import walk
+from backstay.core import limits
+from backstay.core.patterns import BadPattern, LineSearch, glob_matcher
+from backstay.core.text import well_formed
+
+_LITERAL_FOLDERS = re.compile(r"(?:[^*?\[{/]*/)*")
+_TIMED_OUT = f"[Stopped after {limits.SEARCH_SECONDS} s. Search a smaller folder.]"
+
+
+async def glob(ctx: RunContext[Any], pattern: str) -> str:
+    """Find files by path, such as `src/**/*.py`. Skips what .gitignore names."""
+    folder = match[0] if (match := _LITERAL_FOLDERS.match(pattern)) else ""
+    found: list[str] = []
+    with _explaining_pattern(), explaining_errors(folder or "."):
+        matches = glob_matcher(pattern.removeprefix(folder))
+        place = await locate(ctx, folder or ".")
+        prefix = posixpath.join(place.path, "")
+        try:
+            async with asyncio.timeout(limits.SEARCH_SECONDS):
+                async for files in walk(place):
+                    paths = (file.path for file in files)
+                    found += [place.relative(p) for p in paths if matches(p.removeprefix(prefix))]
+        except TimeoutError:
+            return f"{listing(sorted(found))}\n{_TIMED_OUT}"
+    hint = "" if "**" in pattern else " Only `**/` looks into subfolders."
+    return listing(sorted(found)) or f"No file matches.{hint}"
+
+
+async def grep(ctx: RunContext[Any], pattern: str, path: str = ".", glob: str = "") -> str:
+    """Search a file or folder with an RE2 regex; `(?i)` ignores case. Skips what .gitignore names.
+
+    Args:
+        glob: Search only files like this, such as `*.py`.
+    """
+    with explaining_errors(path):
+        return await grep_place(await locate(ctx, path), pattern, glob)
+
+
+async def grep_place(place: Place, pattern: str, glob: str = "") -> str:
+    with _explaining_pattern():
+        search = LineSearch(pattern)
+        wanted: Callable[[str], bool] = glob_matcher(f"**/{glob}") if glob else bool
+    lines: list[str] = []
+    large = 0
+    try:
+        async with asyncio.timeout(limits.SEARCH_SECONDS):
+            async for files in walk(place):
+                chosen = [file for file in files if wanted(place.relative(file.path))]
+                paths = [file.path for file in chosen if (file.size or 0) <= limits.FILE_BYTES]
+                large += len(chosen) - len(paths)
+                await _search_files(place, paths, search, lines)
+                if len(lines) > limits.GREP_MATCHES:
+                    lines[limits.GREP_MATCHES :] = ["[More matches follow. Narrow the search.]"]
+                    break
+    except TimeoutError:
+        lines = [*lines, _TIMED_OUT]
+    skipped = [f"[{large} files over {limits.FILE_BYTES:,} bytes were not searched.]"] * bool(large)
+    return well_formed("\n".join([*(lines or ["No matches."]), *skipped]))
+
+
+async def _search_files(
+    place: Place, paths: list[str], search: LineSearch, lines: list[str]
+) -> None:
+    def scan(files: Iterable[tuple[str, bytes]]) -> None:
+        found = (
+            f"{place.relative(path)}:{excerpt}"
+            for path, data in files
+            for excerpt in search.excerpts(_as_utf8(place, path, data))
+        )
+        for line in islice(found, max(0, limits.GREP_MATCHES + 1 - len(lines))):
+            lines.append(line)
+
+    if disk := _plain_disk(place):
+        # One hop to a thread for the folder; one for each file would take most of the time.
+        await asyncio.to_thread(scan, _read_all(disk, paths))
+        return
+    for path in paths:
+        with suppress(OSError):
+            if len(lines) <= limits.GREP_MATCHES and place.contains(
+                await place.tree.realpath(path)
+            ):
+                await asyncio.to_thread(scan, [(path, await place.tree.read_bytes(path))])
+
+
+def _plain_disk(place: Place) -> LocalBackend | None:
+    """The folder's backend, unless a wrapper has its own say in what is read."""
+    layer: object = place.tree
+    while isinstance(layer, Workspace):
+        if not type(layer).__module__.startswith("pydantic_ai."):
+            return None
+        layer = getattr(layer, "wrapped", None) or layer.backend
+    return layer if type(layer) is LocalBackend else None
+
+
+def _read_all(disk: LocalBackend, paths: list[str]) -> Iterator[tuple[str, bytes]]:
+    for path in paths:
+        with suppress(OSError):
+            yield path, disk.read_sync(path)
+
+
+def _as_utf8(place: Place, path: str, data: bytes) -> bytes:
+    if data.isascii() and b"\0" not in data:
+        return data
+    file = place.decode(path, data)
+    return file.text.encode() if file else b""
+
+
+@contextmanager
+def _explaining_pattern() -> Iterator[None]:
+    try:
+        yield
+    except BadPattern as error:
+        raise ToolFailed(
+            f"Invalid pattern: {error}. Escape characters that are meant literally. "
+            "Lookarounds and backreferences are not supported."
+        ) from error

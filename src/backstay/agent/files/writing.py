@@ -1,0 +1,86 @@
+"""The `write` and `edit` tools."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from typing import Any
+from weakref import WeakValueDictionary
+
+from pydantic_ai import RunContext
+from pydantic_ai.exceptions import ToolFailed
+
+from backstay.agent.backends.archive import FOLDER
+from backstay.agent.files import seen
+from backstay.agent.files.places import Place, explaining_errors, locate
+from backstay.core.edits import EditRefused, apply_edit
+from backstay.core.text import TextFile
+
+_locks: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
+
+
+async def write(ctx: RunContext[Any], file_path: str, content: str) -> str:
+    """Create a file, or replace one that you have read. To change part of a file, use edit."""
+    async with _changing(ctx, file_path) as place:
+        try:
+            old = await place.read()
+        except FileNotFoundError:
+            old = b""
+        file = TextFile.decode(old) or TextFile("")
+        data = _encode(file.rewritten(content), file_path)
+        if old and old != data and not (current := await seen.is_current(ctx, place, old)):
+            problem = "exists already" if current is None else "has changed since you read it"
+            raise ToolFailed(f"{file_path} {problem}, and was left as it is. Read it first.")
+        await ctx.workspace.write_bytes(place.path, data)
+        await seen.mark(ctx, place, data)
+    return f"Wrote {len(data)} bytes to {file_path}"
+
+
+async def edit(
+    ctx: RunContext[Any],
+    file_path: str,
+    old_string: str,
+    new_string: str,
+    replace_all: bool = False,
+) -> str:
+    """Replace text in a file. old_string must match exactly, and only once unless replace_all."""
+    async with _changing(ctx, file_path) as place:
+        old = await place.read()
+        file = TextFile.decode(old)
+        if file is None:
+            raise ToolFailed(f"{file_path} is a binary file, which cannot be edited.")
+        current = await seen.is_current(ctx, place, old)
+        changed = f"{file_path} has changed since you read it"
+        if current is False and replace_all:
+            raise ToolFailed(f"{changed}, and was left as it is. Read it first.")
+        try:
+            text, count = apply_edit(file.text, old_string, new_string, replace_all=replace_all)
+        except EditRefused as error:
+            raise ToolFailed(f"{changed if current is False else file_path}: {error}") from error
+        data = _encode(replace(file, text=text), file_path)
+        await ctx.workspace.write_bytes(place.path, data)
+        if current:
+            await seen.mark(ctx, place, data)
+    done = f"Replaced {count} occurrence{'s' if count > 1 else ''} in {file_path}"
+    return f"{done}. Note that {changed}; those changes are kept." if current is False else done
+
+
+@asynccontextmanager
+async def _changing(ctx: RunContext[Any], file_path: str) -> AsyncIterator[Place]:
+    """Locate a file, and keep other runs of this process from changing it meanwhile."""
+    with explaining_errors(file_path):
+        place = await locate(ctx, file_path)
+        if place.is_archive:
+            raise ToolFailed(f"{FOLDER}/ is read-only.")
+        async with _locks.setdefault((asyncio.get_running_loop(), place.path), asyncio.Lock()):
+            yield place
+
+
+def _encode(file: TextFile, name: str) -> bytes:
+    try:
+        return file.encode()
+    except UnicodeEncodeError as error:
+        character = error.object[error.start]
+        raise ToolFailed(
+            f"{name} is saved as {file.encoding}, which has no {character!a}. Nothing was changed."
+        ) from error

@@ -1,0 +1,87 @@
+"""Estimating how many tokens messages take, without a tokenizer."""
+
+import json
+from collections.abc import Iterator
+
+from pydantic_ai.messages import (
+    BaseToolCallPart,
+    BaseToolReturnPart,
+    BinaryContent,
+    CachePoint,
+    FileUrl,
+    ModelMessage,
+    TextContent,
+    UploadedFile,
+)
+from pydantic_ai.models import ModelRequestParameters
+
+Media = BinaryContent | FileUrl | UploadedFile
+
+PART_TOKENS = 10
+IMAGE_TOKENS = 1_600
+
+
+def of_text(text: str) -> int:
+    """Four ASCII characters make a token; other scripts take about one a character."""
+    return (len(text) + 3) // 4 + (size(text) - len(text)) // 2
+
+
+def size(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode(errors="surrogatepass"))
+
+
+def of_media(media: Media) -> int:
+    if not isinstance(media, BinaryContent) or media.is_image:
+        return IMAGE_TOKENS
+    is_text = media.media_type.startswith("text/") or media.media_type.endswith(("json", "xml"))
+    return max(IMAGE_TOKENS, len(media.data) // (4 if is_text else 50))
+
+
+def of_part(part: object) -> int:
+    return PART_TOKENS + sum(
+        of_text(piece) if isinstance(piece, str) else of_media(piece) for piece in pieces(part)
+    )
+
+
+def of_message(message: ModelMessage) -> int:
+    return sum(map(of_part, message.parts))
+
+
+def of_setup(parameters: ModelRequestParameters) -> int:
+    return sum(PART_TOKENS + of_text(text) for text in setup_texts(parameters))
+
+
+def setup_texts(parameters: ModelRequestParameters) -> Iterator[str]:
+    """What every request carries: instructions and the definitions of tools."""
+    yield from (part.content for part in parameters.instruction_parts or ())
+    for tool in (*parameters.function_tools, *parameters.output_tools):
+        if not tool.defer_loading or tool.name in parameters.revealed_tool_names:
+            yield f"{tool.name} {tool.description or ''} {json.dumps(tool.parameters_json_schema)}"
+    if parameters.output_object:
+        yield json.dumps(parameters.output_object.json_schema)
+
+
+def pieces(part: object) -> Iterator[str | Media]:
+    """The text and the files of a message part, also of a kind that we have never seen."""
+    if isinstance(part, BaseToolCallPart):
+        args = part.args or ""
+        yield part.tool_name
+        yield args if isinstance(args, str) else json.dumps(args, ensure_ascii=False, default=str)
+    elif isinstance(part, BaseToolReturnPart):
+        yield from _items(part.content) if isinstance(part.content, str) else _result(part)
+    else:
+        yield from _items(getattr(part, "content", part))
+
+
+def _result(part: BaseToolReturnPart) -> Iterator[str | Media]:
+    yield from part.content_items(mode="str", wrap_if_error=False)
+
+
+def _items(content: object) -> Iterator[str | Media]:
+    for item in content if isinstance(content, list | tuple) else [content]:
+        if isinstance(item, str | Media):
+            yield item
+        elif isinstance(item, TextContent):
+            yield item.content
+        elif item is not None and not isinstance(item, CachePoint):
+            yield repr(item)

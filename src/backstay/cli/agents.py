@@ -1,0 +1,149 @@
+"""Building the agent that a launch describes."""
+
+import os
+import sys
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic_ai import Agent, AgentSpec, RunContext
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+from pydantic_ai.durable_exec import BaseDurabilityCapability
+from pydantic_ai.exceptions import ToolFailed, UserError
+from pydantic_ai.models import Model, infer_model
+from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
+
+from backstay.agent import DeepAgentDeps, Durable, LocalBackend, create_deep_agent
+from backstay.agent.durable.driver import Driver
+from backstay.agent.files.capability import TOOLSET_ID
+from backstay.agent.stack import find
+from backstay.cli.common import UsageError
+from backstay.cli.launch import Launch, default_model
+from backstay.core.commands import is_allowed
+from backstay.store import Store
+
+
+@dataclass
+class Prepared:
+    agent: Agent[Any, Any]
+    model_name: str | None
+    options: dict[str, Any]
+    """For `agent.run`."""
+
+
+def prepare(launch: Launch, store: Store) -> Prepared:
+    os.environ.update(launch.endpoints)
+    try:
+        backend = LocalBackend(launch.folder, commands=launch.allow_all or bool(launch.allow))
+    except NotADirectoryError as error:
+        raise UsageError(str(error)) from error
+    if launch.agent:
+        agent = _import_agent(launch.agent, launch.import_from)
+    else:
+        agent = _build_agent(launch.spec)
+
+    added: list[AbstractCapability[Any]] = []
+    if not launch.allow_all:  # also with no patterns: the agent may bring its own workspace
+        added.append(AllowedCommands(launch.allow))
+    if drivers := find(agent.root_capability, Driver):
+        drivers[0].store = store  # `resume` will look in the command's store
+    elif find(agent.root_capability, BaseDurabilityCapability):
+        raise UsageError("This agent has another durable engine; the command needs its own.")
+    else:
+        added.append(Durable(store))
+
+    name = launch.model or (None if agent.model else default_model())
+    model = name or agent.model
+    options = {
+        "model": _resolve(model) if isinstance(model, str) else None,
+        "deps": _deps_for(agent, backend),
+        "capabilities": added,
+    }
+    return Prepared(agent, name, options)
+
+
+@dataclass
+class AllowedCommands(AbstractCapability[Any]):
+    patterns: list[str]
+
+    def get_instructions(self) -> str | None:
+        return _allowed(self.patterns) if self.patterns else None
+
+    def get_ordering(self) -> CapabilityOrdering:
+        # Inside the journal: a refusal stays one, though more may be allowed when the run resumes.
+        return CapabilityOrdering(position="innermost", wrapped_by=[Durable])
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+        return _Gate(toolset, self.patterns)
+
+
+@dataclass
+class _Gate(WrapperToolset[Any]):
+    patterns: list[str]
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        is_ours = name == "execute" and tool.tool_def.capability_id == TOOLSET_ID
+        if is_ours and not is_allowed(tool_args["command"], self.patterns):
+            raise ToolFailed(f"That command was not run. {_allowed(self.patterns)}")
+        return await super().call_tool(name, tool_args, ctx, tool)
+
+
+def _allowed(patterns: list[str]) -> str:
+    if not patterns:
+        return "No commands are allowed."
+    return (
+        f"Only these commands are allowed: {', '.join(f'`{p}`' for p in patterns)}. "
+        "Redirections, substitutions and variables are not."
+    )
+
+
+def _build_agent(spec_text: str | None) -> Agent[Any, Any]:
+    if spec_text is None:
+        return create_deep_agent()
+    try:
+        spec = AgentSpec.from_text(spec_text, "json" if spec_text.lstrip()[:1] == "{" else "yaml")
+        return create_deep_agent(spec=spec, defer_model_check=True)
+    except ValidationError as error:
+        faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+        raise UsageError(f"The spec file is not valid. {'; '.join(faults)}") from error
+    except (ValueError, TypeError, UserError, yaml.YAMLError) as error:
+        raise UsageError(f"The spec file is not valid. {error}") from error
+
+
+def _import_agent(target: str, folder: str) -> Agent[Any, Any]:
+    module, _, name = target.rpartition(":")
+    if not module or not name:
+        raise UsageError(f"--agent takes module:name, not {target!r}.")
+    if module.endswith(".py"):
+        folder, module = str(Path(folder, module).parent), Path(module).stem
+    sys.path.insert(0, folder)
+    try:
+        found = getattr(import_module(module), name)
+        agent = found() if callable(found) else found
+    except Exception as error:
+        raise UsageError(f"{target} cannot be loaded: {type(error).__name__}: {error}") from error
+    if not isinstance(agent, Agent):
+        raise UsageError(f"{target} is not an Agent, or a function that returns one.")
+    return agent
+
+
+def _resolve(name: str) -> Model:
+    try:
+        return infer_model(name)
+    except (UserError, ValueError, ImportError) as error:
+        raise UsageError(f"The model {name!r} cannot be used. {error}") from error
+
+
+def _deps_for(agent: Agent[Any, Any], backend: LocalBackend) -> object:
+    kind = agent.deps_type
+    if kind in (object, type(None)):
+        return DeepAgentDeps(backend)
+    try:
+        return kind(backend=backend)
+    except TypeError as error:
+        raise UsageError(f"The agent's deps cannot be built from a backend: {error}") from error

@@ -1,0 +1,47 @@
+"""What the commands share: options, exit codes and plain output."""
+
+import json
+import shlex
+import sys
+from typing import Annotated
+
+import typer
+
+from backstay.core.text import printable
+from backstay.store import Store
+
+DONE, FAILED, USAGE, WAITING, STOPPED = range(5)
+
+RunId = Annotated[str, typer.Argument(metavar="ID", help="The run's id.")]
+StoreOption = Annotated[
+    str | None,
+    typer.Option(
+        "--store",
+        help="A SQLite file or a postgresql:// URL. By default $BACKSTAY_STORE, "
+        "or a file in your data folder.",
+    ),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+class UsageError(ValueError):
+    """The command was given something that it cannot work with."""
+
+
+def say(text: str) -> None:
+    print(printable(text), flush=True)
+
+
+def complain(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def command_for(verb: str, run_id: str, store: Store, *, name_store: bool) -> str:
+    """A command about a run, ready to paste."""
+    options = ["--store", store.name] if name_store else []
+    words = [*options, "--", run_id] if run_id.startswith("-") else [run_id, *options]
+    return shlex.join(["backstay", verb, *words])

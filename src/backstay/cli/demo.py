@@ -1,0 +1,90 @@
+"""`backstay demo`: an agent fixes a failing test, and is killed on the way."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from backstay.cli.common import DONE, FAILED, command_for, say
+from backstay.store import Store, runs
+
+TEST_COMMAND = "python3 -B -m unittest"
+MODULE = '''\
+def median(values):
+    """The middle value, or the mean of the two middle values."""
+    ordered = sorted(values)
+    middle = len(ordered) // 2
+    return ordered[middle]
+'''
+TESTS = """\
+import unittest
+
+from stats import median
+
+
+class MedianTest(unittest.TestCase):
+    def test_odd_count(self):
+        self.assertEqual(median([5, 1, 3]), 3)
+
+    def test_even_count(self):
+        self.assertEqual(median([4, 1, 3, 2]), 2.5)
+"""
+_RUN_ID = "demo"
+_STEPS_BEFORE_KILL = 2
+
+
+def demo(
+    model: Annotated[str | None, typer.Option(help="A real model, in place of the script.")] = None,
+) -> None:
+    """See an agent fix a test, get killed midway, and resume. Needs no key."""
+    home = Path(tempfile.mkdtemp(prefix="backstay-demo-"))
+    project, store = home / "project", Store(home / "runs.db")
+    project.mkdir()
+    (project / "stats.py").write_text(MODULE)
+    (project / "test_stats.py").write_text(TESTS)
+    if model is None:
+        say("The model here is scripted. The tools, the store and the kill are real.")
+    say(f"A test fails in {project}.\n")
+
+    task = f"A test fails. Fix the code, not the test. Run the tests with `{TEST_COMMAND}`."
+    chosen = ["--model", model] if model else ["--agent", "backstay.cli.demo_agent:agent"]
+    options = ["--id", _RUN_ID, "--dir", str(project), "--allow", f"{TEST_COMMAND} *", *chosen]
+    with _backstay(store, "run", task, *options) as first:
+        while first.poll() is None and _steps(store) < _STEPS_BEFORE_KILL:
+            time.sleep(0.02)
+        time.sleep(0.3)  # let that step's tools finish, and the next request begin
+        if first.poll():
+            raise typer.Exit(first.returncode)
+        was_running = first.returncode is None
+        first.kill()
+    if was_running:
+        say(f"\n── Killed process {first.pid} with SIGKILL. Resuming in a new one. ──\n")
+        if code := _backstay(store, "resume", _RUN_ID).wait():
+            raise typer.Exit(code)
+
+    check = subprocess.run(
+        [sys.executable, "-B", "-m", "unittest"], cwd=project, capture_output=True
+    )
+    say(f"\nThe tests {'still fail' if check.returncode else 'now pass'}. The run's record:")
+    say(f"  {command_for('show', _RUN_ID, store, name_store=True)}")
+    raise typer.Exit(FAILED if check.returncode else DONE)
+
+
+def _backstay(store: Store, *arguments: str) -> subprocess.Popen[bytes]:
+    """Start the command, with its progress as plain lines that a kill cannot leave half drawn."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
+    return subprocess.Popen(
+        [sys.executable, "-m", "backstay", *arguments, "--store", store.name, "--verbose"],
+        stdout=subprocess.DEVNULL,
+        stderr=sys.stdout,
+        env={**os.environ, "PATH": path},
+    )
+
+
+def _steps(store: Store) -> int:
+    return sum(run.steps for run in store.read_sync(runs.recent, 1))

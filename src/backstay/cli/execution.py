@@ -1,0 +1,102 @@
+"""Driving one attempt of a run, until it ends or is interrupted."""
+
+import asyncio
+import signal
+import sys
+from dataclasses import replace
+
+from pydantic_ai.capabilities import TRANSIENT_MODEL_ERRORS
+from pydantic_ai.exceptions import (
+    ModelAPIError,
+    ModelAuthenticationError,
+    ModelConnectionError,
+    UsageLimitExceeded,
+)
+from pydantic_ai.usage import UsageLimits
+
+from backstay.cli import agents
+from backstay.cli import launch as launches
+from backstay.cli.common import FAILED, STOPPED
+from backstay.cli.launch import Launch
+from backstay.cli.outcome import Reporter
+from backstay.cli.progress import Progress
+from backstay.core import limits
+from backstay.core.errors import BackstayError, RunBusy, RunDeposed, RunStopped
+from backstay.core.text import one_line
+
+
+def execute(launch: Launch, reporter: Reporter, *, verbose: bool) -> int:
+    prepared = agents.prepare(launch, reporter.store)
+    launch = replace(launch, model=prepared.model_name)
+    reporter.store.write_sync(launches.save, reporter.run_id, launch)
+    on_terminal = sys.stdout.isatty() and not reporter.as_json
+    progress = Progress(reporter.run_id, live=on_terminal) if on_terminal or verbose else None
+    received: list[int] = []
+    try:
+        asyncio.run(_attempt(prepared, launch.task, reporter.run_id, progress, received))
+    except (asyncio.CancelledError, KeyboardInterrupt):
+        return reporter.ended("interrupted", "Interrupted.", 128 + (received or [signal.SIGINT])[0])
+    except (RunStopped, UsageLimitExceeded) as error:
+        return reporter.ended("stopped", str(error), STOPPED)
+    except Exception as error:
+        if isinstance(error, RunBusy | RunDeposed) or (
+            isinstance(error, BackstayError) and isinstance(error, ValueError)
+        ):
+            raise  # this attempt was refused, which says nothing about how the run stands
+        return reporter.ended("failed", _explain(error), FAILED)
+    return reporter.done(already_shown=progress is not None and progress.showed_answer)
+
+
+async def _attempt(
+    prepared: agents.Prepared,
+    task: str,
+    run_id: str,
+    progress: Progress | None,
+    received: list[int],
+) -> None:
+    _cancel_on_signals(received)
+    for attempts_left in reversed(range(limits.MODEL_ATTEMPTS)):
+        try:
+            await prepared.agent.run(
+                task,
+                run_id=run_id,
+                usage_limits=UsageLimits(request_limit=None),
+                event_stream_handler=progress.follow if progress else None,
+                **prepared.options,
+            )
+            return
+        except TRANSIENT_MODEL_ERRORS as error:
+            # pydantic-ai retries no stream that has begun to arrive. Resuming does just that.
+            if not (progress and progress.mid_response and attempts_left):
+                raise
+            progress.note(f"The response broke off ({one_line(str(error), 80)}). Asking again.")
+            await asyncio.sleep(1)
+        finally:
+            if progress:
+                progress.close()
+
+
+def _cancel_on_signals(received: list[int]) -> None:
+    task, loop = asyncio.current_task(), asyncio.get_running_loop()
+    assert task is not None
+
+    def stop(number: int) -> None:
+        received.append(number)
+        signal.signal(number, signal.SIG_DFL)  # a second one ends the process at once
+        task.cancel()
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            loop.add_signal_handler(number, stop, number)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, ModelAuthenticationError):
+        return (
+            f"The provider of {error.model_name} rejected the API key. Check the key that is set."
+        )
+    if isinstance(error, ModelConnectionError):
+        return f"The provider of {error.model_name} cannot be reached: {error}"
+    if isinstance(error, ModelAPIError | BackstayError):
+        return one_line(str(error), 1_000)
+    return f"{type(error).__name__}: {error}"

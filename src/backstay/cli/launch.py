@@ -1,0 +1,103 @@
+"""How a run was started. It is stored with the run, which is why `resume` needs only an id."""
+
+import os
+import sys
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from backstay.cli.common import UsageError
+from backstay.core import limits
+from backstay.core.text import TextFile, well_formed
+from backstay.store import runs
+from backstay.store.database import Transaction
+
+_MODEL_FOR_KEY = {
+    "ANTHROPIC_API_KEY": "anthropic:claude-sonnet-4-6",
+    "OPENAI_API_KEY": "openai:gpt-6.2-sol",
+    "OPENROUTER_API_KEY": "openrouter:anthropic/claude-sonnet-4.6",
+}
+_ENDPOINTS = ("ANTHROPIC_BASE_URL", "OPENAI_BASE_URL", "OLLAMA_BASE_URL")
+_NO_MODEL = """\
+No model was given, and no provider key is set. Do one of these:
+  set ANTHROPIC_API_KEY, OPENAI_API_KEY or OPENROUTER_API_KEY
+  for a local OpenAI-compatible server, set OPENAI_BASE_URL=http://localhost:8000/v1
+    and pass --model openai-chat:NAME
+  try `backstay demo`, which needs no key"""
+
+
+@dataclass(frozen=True)
+class Launch:
+    task: str
+    folder: str
+    model: str | None = None
+    spec: str | None = None
+    """The text of the spec file, which may change or move before the run is resumed."""
+    agent: str | None = None
+    import_from: str = field(default_factory=os.getcwd)
+    allow: list[str] = field(default_factory=list)
+    allow_all: bool = False
+    endpoints: dict[str, str] = field(default_factory=dict)
+
+
+def save(tx: Transaction, run_id: str, launch: Launch) -> None:
+    runs.create(tx, run_id, launch.task)
+    known = load(tx, run_id)
+    if known and known.task != launch.task:
+        raise runs.mismatch(run_id)
+    if known and known.folder != launch.folder:
+        raise UsageError(f"Run {run_id!r} works in {known.folder}. Use that --dir, or a new id.")
+    runs.set_detail(tx, run_id, "launch", asdict(launch))
+
+
+def load(tx: Transaction, run_id: str) -> Launch | None:
+    fields: dict[str, Any] | None = runs.detail(tx, run_id, "launch")
+    return Launch(**fields) if fields else None
+
+
+def default_model() -> str:
+    if model := os.environ.get("BACKSTAY_MODEL"):
+        return model
+    for key, model in _MODEL_FOR_KEY.items():
+        if os.environ.get(key):
+            # Other servers than OpenAI's own mostly speak only its older protocol.
+            is_compatible = key == "OPENAI_API_KEY" and os.environ.get("OPENAI_BASE_URL")
+            return model.replace("openai:", "openai-chat:") if is_compatible else model
+    raise UsageError(_NO_MODEL)
+
+
+def current_endpoints() -> dict[str, str]:
+    """Where models are reached, so that a resumed run does not turn to a different server."""
+    return {name: url for name in _ENDPOINTS if (url := os.environ.get(name)) and "@" not in url}
+
+
+def read_task(argument: str | None, file: Path | None) -> str:
+    if argument is not None and file is not None:
+        raise UsageError("Give the task as an argument or with --file, not both.")
+    if file is not None:
+        task = read_text(file)
+    elif argument == "-" or (argument is None and not sys.stdin.isatty()):
+        task = _decode(sys.stdin.buffer, "Standard input")
+    else:
+        task = well_formed(argument or "")
+    if not task.strip():
+        raise UsageError("Give a task: as an argument, with --file, or on standard input.")
+    return task.replace("\r\n", "\n").strip()
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return _decode(file, str(path))
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}") from error
+
+
+def _decode(source: BinaryIO, name: str) -> str:
+    data = source.read(limits.TASK_BYTES + 1)
+    if len(data) > limits.TASK_BYTES:
+        raise UsageError(f"{name} is over the limit of {limits.TASK_BYTES:,} bytes.")
+    file = TextFile.decode(data)
+    if file is None:
+        raise UsageError(f"{name} is not text. Save it as UTF-8.")
+    return file.text

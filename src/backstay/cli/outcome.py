@@ -1,0 +1,36 @@
+"""Telling the user how a run ended."""
+
+import json
+import sys
+from dataclasses import dataclass
+
+from backstay.cli.common import DONE, command_for, complain, print_json, say
+from backstay.store import Store, runs
+
+
+@dataclass
+class Reporter:
+    """Each method reports one kind of ending, and returns the exit code."""
+
+    store: Store
+    run_id: str
+    as_json: bool
+    name_store: bool
+
+    def done(self, *, already_shown: bool = False) -> int:
+        output = self.store.read_sync(runs.detail, self.run_id, "outcome")["output"]
+        text = output if isinstance(output, str) else json.dumps(output, indent=2)
+        if self.as_json:
+            print_json({"id": self.run_id, "status": "done", "output": output})
+        elif not sys.stdout.isatty():
+            print(text)  # a pipe or a file gets the answer exactly
+        elif not (already_shown and isinstance(output, str)):
+            say(text)
+        return DONE
+
+    def ended(self, status: runs.Status, reason: str, code: int, *, add: str = "") -> int:
+        command = command_for("resume", self.run_id, self.store, name_store=self.name_store)
+        if self.as_json:
+            print_json({"id": self.run_id, "status": status, "error": reason, "resume": command})
+        complain(f"{reason}\nTo go on: {command} {add}".rstrip())
+        return code

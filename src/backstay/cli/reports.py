@@ -1,0 +1,111 @@
+"""`backstay runs` and `backstay show`."""
+
+import textwrap
+from dataclasses import asdict
+from datetime import UTC, datetime
+from typing import Annotated, Any
+
+import typer
+
+from backstay.cli import launch as launches
+from backstay.cli import timeline
+from backstay.cli.common import JsonOption, RunId, StoreOption, command_for, print_json, say
+from backstay.core.text import one_line
+from backstay.store import Store, events, journal
+from backstay.store import runs as stored
+from backstay.store.database import Transaction
+
+
+def runs(
+    limit: Annotated[int, typer.Option(min=1, max=10**9, help="How many, newest first.")] = 20,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List runs."""
+    found = Store(store).read_sync(stored.recent, limit)
+    if as_json:
+        print_json([_summary(run) for run in found])
+    elif not found:
+        say('No runs yet. Start one with: backstay run "your task"')
+    else:
+        rows = [
+            [run.id, run.status, str(run.steps), _local(run.created_at), one_line(run.title, 50)]
+            for run in found
+        ]
+        print_table(["ID", "STATUS", "STEPS", "STARTED", "TASK"], rows)
+
+
+def show(
+    run_id: RunId,
+    last: Annotated[int, typer.Option(min=0, help="How many steps; 0 shows all.")] = 100,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Explain a run: what it did, and how it stands."""
+    opened = Store(store)
+    report, log = opened.read_sync(_gather, run_id, last)
+    if as_json:
+        listed = [{"at": _iso(event.at), "kind": event.kind, **event.data} for event in log]
+        print_json({**report, "events": listed})
+        return
+    for name in ("id", "status", "task", "folder", "model", "steps", "attempts"):
+        if report[name] is not None:
+            say(f"{name.capitalize():9} {one_line(str(report[name]), 300)}")
+    say("")
+    _print_timeline(report["timeline"], log)
+    if report["folder"] and report["status"] not in ("done", "running"):
+        say(f"\nTo go on: {command_for('resume', run_id, opened, name_store=bool(store))}")
+
+
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    for row in (header, *rows):
+        say("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _gather(tx: Transaction, run_id: str, last: int) -> tuple[dict[str, Any], list[events.Event]]:
+    run, launch = stored.get(tx, run_id), launches.load(tx, run_id)
+    first = max(0, run.steps - last + 1) if last else 0
+    report = {
+        **_summary(run),
+        "task": launch.task if launch else run.title,
+        "folder": launch and launch.folder,
+        "model": (stored.detail(tx, run_id, "setup") or {}).get("model"),
+        **{"output": None, "error": None, **(stored.detail(tx, run_id, "outcome") or {})},
+        "timeline": timeline.steps_of(journal.load(tx, run_id, from_step=first)),
+    }
+    log = events.read(tx, stored.stream(run_id))
+    return report, [event for event in log if event.data["step"] >= first - 1]
+
+
+def _print_timeline(steps: list[dict[str, Any]], log: list[events.Event]) -> None:
+    if steps and steps[0]["step"] > 1:
+        say(f"      ({steps[0]['step'] - 1:,} earlier steps; --last 0 shows them)")
+    lines = [
+        (e.data["step"], 1, f"      {_local(e.at)}  {timeline.describe_event(e)}") for e in log
+    ]
+    for step in steps:
+        said = step["text"].strip()
+        block = [one_line(said, 200) if step["calls"] else said] if said else []
+        for call in step["calls"]:
+            outcome = "" if call["outcome"] == "ok" else f"({call['outcome']}) "
+            block.append(f"● {timeline.describe_call(call['tool'], call.get('args'))}")
+            block.append(f"  {outcome}{call.get('summary') or call.get('result', '')}".rstrip())
+        text = textwrap.indent("\n".join(block), " " * 6).lstrip()
+        lines.append((step["step"], 0, f"{step['step']:>4}  {text}"))
+    for *_, line in sorted(lines, key=lambda line: line[:2]):
+        say(line)
+
+
+def _summary(run: stored.Run) -> dict[str, Any]:
+    fields = asdict(run)
+    times = {"created_at": _iso(run.created_at), "updated_at": _iso(run.updated_at)}
+    return {"task": fields.pop("title"), **fields, **times}
+
+
+def _iso(moment: float) -> str:
+    return datetime.fromtimestamp(moment, UTC).isoformat(timespec="seconds")
+
+
+def _local(moment: float) -> str:
+    return datetime.fromtimestamp(moment).strftime("%Y-%m-%d %H:%M:%S")

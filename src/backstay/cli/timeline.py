@@ -1,0 +1,82 @@
+"""A run's journal and events, as steps that a person can read."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from backstay.core.text import one_line
+from backstay.store.events import Event
+from backstay.store.journal import Entry
+
+_WIDTH = 100
+_KEPT_CHARS = 2_000
+_EVENTS = {
+    "started": "Started.",
+    "resumed": "Resumed.",
+    "killed": "The process was killed.",
+    "interrupted": "Interrupted.",
+    "failed": "Failed. {error}",
+    "stopped": "Stopped. {error}",
+    "done": "Done.",
+    "changed": "Changed since the last attempt: {what}.",
+    "unknown_outcome": "{tool} was cut off, and not repeated. The model was told so.",
+    "arguments_changed": "{tool} ran again, as its arguments had changed.",
+}
+
+
+def steps_of(entries: Iterable[Entry]) -> list[dict[str, Any]]:
+    steps: dict[int, dict[str, Any]] = defaultdict(lambda: {"text": "", "calls": {}})
+    for entry in entries:
+        if entry.kind == "model":
+            step = steps[entry.step]
+            for part in entry.content()["value"]["parts"]:
+                if part["part_kind"] == "text":
+                    step["text"] += part["content"]
+                elif part["part_kind"] == "tool-call":
+                    call = {"tool": part["tool_name"], "args": part["args"], "outcome": "not run"}
+                    step["calls"][part["tool_call_id"]] = call
+        elif entry.kind == "tool":
+            content = entry.content()
+            call = steps[entry.step]["calls"].setdefault(content["id"], {"tool": content["name"]})
+            call.update(_outcome(entry, content))
+    return [
+        {"step": number, "text": step["text"], "calls": list(step["calls"].values())}
+        for number, step in sorted(steps.items())
+    ]
+
+
+def describe_call(tool: str, args: object) -> str:
+    if isinstance(args, str):
+        try:
+            args = json.loads(args)
+        except ValueError:
+            return one_line(f"{tool} {args}", _WIDTH)
+    first = next(iter(args.values()), "") if isinstance(args, dict) else ""
+    return one_line(f"{tool} {first}", _WIDTH)
+
+
+def describe_result(text: str) -> str:
+    lines = text.strip().split("\n")
+    if len(lines) == 1:
+        return one_line(text, _WIDTH)
+    # A closing line in brackets is the tool's own verdict, such as an exit code.
+    is_verdict = lines[-1].startswith("[") and lines[-1].endswith("]")
+    return f"{len(lines):,} lines: {one_line(lines[-1 if is_verdict else 0], _WIDTH - 15)}"
+
+
+def describe_event(event: Event) -> str:
+    data = {k: ", ".join(v) if isinstance(v, list) else v for k, v in event.data.items()}
+    return one_line(_EVENTS.get(event.kind, event.kind).format_map(data), 300)
+
+
+def _outcome(entry: Entry, content: dict[str, Any]) -> dict[str, str]:
+    if entry.state == "started":
+        return {"outcome": "started"}
+    if entry.state == "raised":
+        return {"outcome": "raised", "result": content["error"]["message"][:_KEPT_CHARS]}
+    value = content["value"]
+    result = value.get("result", value.get("message", ""))
+    text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
+    outcome = "ok" if "result" in value else value["kind"].replace("_", " ")
+    return {"outcome": outcome, "summary": describe_result(text), "result": text[:_KEPT_CHARS]}

@@ -1,0 +1,78 @@
+"""Matching a model's patterns. RE2 takes time linear in the text, whatever the pattern."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import re2
+
+from backstay.core import limits
+
+_GLOB_TOKEN = re.compile(r"\*\*/|\*+|\?|\[!?[^\[\]]+\]|\{[^{}]*\}|.", re.DOTALL)
+_GLOB_WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "?": "[^/]"}
+
+
+class BadPattern(ValueError):
+    pass
+
+
+def glob_matcher(pattern: str) -> Callable[[str], bool]:
+    """`*` and `?` stay within a name, `**` crosses folders, and `{a,b}` offers a choice."""
+    expression = _compile(f"(?s){_translate(pattern)}")
+    return lambda path: expression.fullmatch(path.encode(errors="replace")) is not None
+
+
+class LineSearch:
+    def __init__(self, pattern: str) -> None:
+        self._expression = _compile(f"(?m){pattern}")
+
+    def excerpts(self, data: bytes) -> Iterator[str]:
+        """`line: text` for each matching line of UTF-8 `data`; around the match, if it is long."""
+        data = data.replace(b"\r\n", b"\n")
+        reach, at, line, counted = limits.GREP_CONTEXT_BYTES, 0, 1, 0
+        while at < len(data) and (match := self._expression.search(data, at)):
+            found = match.start()
+            start = data.rfind(b"\n", 0, found) + 1
+            if start == len(data):
+                return
+            end = data.find(b"\n", found) % (len(data) + 1)
+            line, counted = line + data.count(b"\n", counted, start), start
+            if end - start <= 3 * reach:
+                yield f"{line}: {data[start:end].decode()}"
+                at = end + 1
+                continue
+            left, right = (
+                max(start, found - reach),
+                min(end, match.end() + reach, found + 2 * reach),
+            )
+            column = len(data[start:found].decode(errors="ignore")) + 1
+            text = data[left:right].decode(errors="ignore")
+            yield f"{line}: [column {column}] {'…' * (left > start)}{text}{'…' * (right < end)}"
+            at = end + 1 if right == end or match.end() >= end else max(right - reach, match.end())
+
+
+def _translate(pattern: str) -> str:
+    def translate(match: re.Match[str]) -> str:
+        token = match[0]
+        if token[0] in "*?":
+            return _GLOB_WILDCARDS.get(token, "[^/]*")
+        if len(token) == 1:
+            return str(re2.escape(token))
+        if token[0] == "{":
+            return f"(?:{'|'.join(map(_translate, token[1:-1].split(',')))})"
+        return token.replace("\\", "\\\\").replace("[!", "[^/")
+
+    return _GLOB_TOKEN.sub(translate, pattern)
+
+
+def _compile(pattern: str) -> Any:
+    options = re2.Options()
+    options.log_errors = False
+    options.never_capture = True
+    try:
+        return re2.compile(pattern.encode(errors="replace"), options)
+    except re2.error as error:
+        reason = error.args[0]
+        raise BadPattern(
+            reason.decode(errors="replace") if isinstance(reason, bytes) else reason
+        ) from None

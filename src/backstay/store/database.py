@@ -1,0 +1,116 @@
+"""What the two databases have in common: transactions over a pool of connections."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any, Protocol, TypeVar
+
+from backstay.core import limits
+from backstay.core.errors import StoreError
+
+T = TypeVar("T")
+
+
+class Connection(Protocol):
+    def execute(self, sql: Any, parameters: Any = ..., /) -> Any: ...
+    def close(self) -> None: ...
+
+
+class Transaction:
+    """Runs SQL that both databases understand, with `?` for each parameter."""
+
+    def __init__(self, database: "Database", connection: Connection) -> None:
+        self.database = database
+        self._connection = connection
+
+    def execute(self, sql: str, *parameters: object) -> int:
+        """Run a statement, and count the rows that it changed."""
+        return int(self._cursor(sql, parameters).rowcount)
+
+    def rows(self, sql: str, *parameters: object) -> list[tuple[Any, ...]]:
+        return list(self._cursor(sql, parameters).fetchall())
+
+    def row(self, sql: str, *parameters: object) -> tuple[Any, ...] | None:
+        return next(iter(self.rows(sql, *parameters)), None)
+
+    def value(self, sql: str, *parameters: object) -> Any:
+        row = self.row(sql, *parameters)
+        return None if row is None else row[0]
+
+    def _cursor(self, sql: str, parameters: tuple[object, ...]) -> Any:
+        return self._connection.execute(self.database.translate(sql), parameters)
+
+
+class Database(ABC):
+    """SQL may use `{now}` (the database's clock, in Unix seconds), `{blob}` and `{for_update}`."""
+
+    name: str
+    error: type[Exception]
+    begin_read: str
+    begin_write: str
+
+    def __init__(self) -> None:
+        self._idle: list[Connection] = []
+
+    @abstractmethod
+    def connect(self) -> Connection: ...
+
+    @abstractmethod
+    def translate(self, sql: str) -> str: ...
+
+    @abstractmethod
+    def has_table(self, tx: Transaction, name: str) -> bool: ...
+
+    @abstractmethod
+    def lock_schema(self, tx: Transaction) -> None:
+        """Keep other processes from migrating until `tx` ends."""
+
+    def is_transient(self, error: Exception) -> bool:
+        return False
+
+    def writing(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def transact(self, work: Callable[[Transaction], T], *, write: bool, patient: bool = True) -> T:
+        """Run `work` in one transaction, and again if the connection drops before the commit."""
+        deadline = time.monotonic() + (limits.RECONNECT_SECONDS if patient else 0)
+        while True:
+            connection, committing = None, False
+            try:
+                connection = self._take()
+                with self.writing() if write else nullcontext():
+                    connection.execute(self.begin_write if write else self.begin_read)
+                    try:
+                        result = work(Transaction(self, connection))
+                    except BaseException:
+                        with suppress(self.error):
+                            connection.execute("ROLLBACK")
+                        raise
+                    committing = write
+                    connection.execute("COMMIT")
+                return result
+            except self.error as error:
+                if connection is not None:
+                    connection.close()
+                    connection = None
+                # A commit that got no answer may have happened, so it is never sent twice.
+                if committing or not self.is_transient(error) or time.monotonic() >= deadline:
+                    reason = " ".join(str(error).split())
+                    raise StoreError(f"The store {self.name} cannot be used: {reason}") from error
+                self.close()
+                time.sleep(0.1)
+            finally:
+                if connection is not None:
+                    self._idle.append(connection)
+
+    def close(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().close()
+
+    def _take(self) -> Connection:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return self.connect()

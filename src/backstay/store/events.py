@@ -1,0 +1,42 @@
+"""The event log: named streams, each numbered from 1 without gaps."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from backstay.store.database import Transaction
+
+
+@dataclass(frozen=True)
+class Event:
+    seq: int
+    at: float
+    kind: str
+    data: dict[str, Any]
+
+
+def append(tx: Transaction, stream: str, kind: str, data: Mapping[str, object]) -> int:
+    # The counter's row stays locked until the commit, so events become visible in order.
+    seq: int = tx.value(
+        "INSERT INTO backstay_streams VALUES (?, 1) "
+        "ON CONFLICT (name) DO UPDATE SET seq = backstay_streams.seq + 1 RETURNING seq",
+        stream,
+    )
+    tx.execute(
+        "INSERT INTO backstay_events VALUES (?, ?, {now}, ?, ?)",
+        stream,
+        seq,
+        kind,
+        json.dumps(data),
+    )
+    return seq
+
+
+def read(tx: Transaction, stream: str, *, after: int = 0) -> list[Event]:
+    rows = tx.rows(
+        "SELECT seq, at, kind, data FROM backstay_events WHERE stream = ? AND seq > ? ORDER BY seq",
+        stream,
+        after,
+    )
+    return [Event(seq, at, kind, json.loads(data)) for seq, at, kind, data in rows]

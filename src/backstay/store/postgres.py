@@ -1,0 +1,59 @@
+"""PostgreSQL, through psycopg."""
+
+from functools import lru_cache
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from backstay.core import limits
+from backstay.core.errors import StoreError
+from backstay.store.database import Connection, Database, Transaction
+
+_SCHEMA_LOCK = int.from_bytes(b"backstay")
+
+
+class PostgreSQL(Database):
+    error = psycopg.Error
+    begin_read = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
+    begin_write = "BEGIN ISOLATION LEVEL READ COMMITTED"
+
+    def __init__(self, url: str) -> None:
+        super().__init__()
+        try:
+            self._options = {"connect_timeout": 5, **conninfo_to_dict(url)}
+        except psycopg.Error:
+            # The library's message would quote the URL, password included.
+            raise StoreError(
+                "The store's URL is malformed. Its form is postgresql://user:password@host/name, "
+                "with special characters percent-encoded."
+            ) from None
+        host, database = self._options.get("host", ""), self._options.get("dbname", "")
+        self.name = f"postgresql://{str(host).rpartition('@')[2]}/{database}"
+
+    def connect(self) -> Connection:
+        connection = psycopg.connect(autocommit=True, **self._options)  # type: ignore[arg-type]
+        # A frozen process must not hold its locks for ever.
+        connection.execute("SET idle_in_transaction_session_timeout = '10s'")
+        connection.execute(f"SET lock_timeout = '{limits.LOCK_WAIT_SECONDS}s'")
+        return connection
+
+    def translate(self, sql: str) -> str:
+        return _translate(sql)
+
+    def has_table(self, tx: Transaction, name: str) -> bool:
+        found = "SELECT 1 FROM pg_tables WHERE tablename = ? AND schemaname = current_schema()"
+        return tx.row(found, name) is not None
+
+    def lock_schema(self, tx: Transaction) -> None:
+        tx.execute("SELECT pg_advisory_xact_lock(?)", _SCHEMA_LOCK)
+
+    def is_transient(self, error: Exception) -> bool:
+        # Lost connections, deadlocks and a server that is restarting.
+        state = getattr(error, "sqlstate", None) or "08"
+        return isinstance(error, psycopg.OperationalError) and state[:2] in ("08", "40", "57")
+
+
+@lru_cache(maxsize=512)
+def _translate(sql: str) -> str:
+    now = "date_part('epoch', clock_timestamp())"
+    return sql.format(now=now, blob="BYTEA", for_update="FOR UPDATE").replace("?", "%s")

@@ -1,0 +1,148 @@
+"""Runs: who drives each one, and how it stands."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from backstay.core import limits
+from backstay.core.errors import InvalidName, RunDeposed, RunMismatch, UnknownRun
+from backstay.core.packing import pack, unpack
+from backstay.core.text import one_line, printable
+from backstay.store import events, leases
+from backstay.store.database import Transaction
+
+Status = Literal["new", "running", "interrupted", "failed", "stopped", "done"]
+
+# A killed process cannot say so: its run is told apart from a running one by the lapsed lease.
+_SUMMARY = """
+    SELECT r.id, title,
+        CASE WHEN status = 'running' AND coalesce(expires_at, 0) < {now}
+            THEN 'interrupted' ELSE status END,
+        attempts, steps, created_at, updated_at
+    FROM backstay_runs r LEFT JOIN backstay_leases l ON l.id = r.lease
+"""
+
+
+@dataclass(frozen=True)
+class Run:
+    id: str
+    title: str
+    status: Status
+    attempts: int
+    steps: int
+    created_at: float
+    updated_at: float
+
+
+def check_id(name: str, kind: str = "run id") -> None:
+    if not (0 < len(name) <= limits.ID_CHARS and name.isprintable()):
+        raise InvalidName(
+            f"A {kind} is 1 to {limits.ID_CHARS} printable characters, not {one_line(name, 60)!r}."
+        )
+
+
+def recent(tx: Transaction, limit: int) -> list[Run]:
+    return [Run(*row) for row in tx.rows(_SUMMARY + "ORDER BY created_at DESC LIMIT ?", limit)]
+
+
+def get(tx: Transaction, run_id: str) -> Run:
+    check_id(run_id)
+    row = tx.row(_SUMMARY + "WHERE r.id = ?", run_id)
+    if row is None:
+        raise UnknownRun(f"There is no run {run_id!r} in {tx.database.name}.")
+    return Run(*row)
+
+
+def detail(tx: Transaction, run_id: str, name: Literal["setup", "launch", "outcome"]) -> Any:
+    data = tx.value(f"SELECT {name} FROM backstay_runs WHERE id = ?", run_id)
+    return None if data is None else unpack(data)
+
+
+def set_detail(
+    tx: Transaction, run_id: str, name: Literal["setup", "launch"], value: object
+) -> None:
+    tx.execute(f"UPDATE backstay_runs SET {name} = ? WHERE id = ?", pack(value), run_id)
+
+
+def create(tx: Transaction, run_id: str, task: str) -> None:
+    """Make the run known, unless it is."""
+    check_id(run_id)
+    tx.execute(
+        "INSERT INTO backstay_runs (id, title, status, created_at, updated_at) "
+        "VALUES (?, ?, 'new', {now}, {now}) ON CONFLICT (id) DO NOTHING",
+        run_id,
+        printable(one_line(task, 200)),
+    )
+
+
+def claim(tx: Transaction, run_id: str, lease: str, *, task: str, origin: str) -> float | None:
+    """Become the run's driver; or, if it has one, say when that one's lease lapses."""
+    create(tx, run_id, task)
+    [(held, status, known_origin, attempts, steps)] = tx.rows(
+        "SELECT lease, status, origin, attempts, steps FROM backstay_runs "
+        "WHERE id = ? {for_update}",
+        run_id,
+    )
+    if known_origin not in (None, origin):
+        raise mismatch(run_id)
+    if until := leases.expiry(tx, held):
+        return until
+    leases.revoke(tx, held)
+    leases.grant(tx, lease, stream(run_id))
+    tx.execute("UPDATE backstay_runs SET lease = ?, origin = ? WHERE id = ?", lease, origin, run_id)
+    if status != "done":
+        if status == "running":
+            log(tx, run_id, "killed", {"step": steps})
+        log(tx, run_id, "resumed" if attempts else "started", {"step": steps})
+        tx.execute(
+            "UPDATE backstay_runs SET status = 'running', attempts = attempts + 1, outcome = NULL, "
+            "updated_at = {now} WHERE id = ?",
+            run_id,
+        )
+    return None
+
+
+def mismatch(run_id: str) -> RunMismatch:
+    return RunMismatch(
+        f"Run {run_id!r} began with a different prompt or message history. "
+        "Give the same ones to resume it, or use a new run id."
+    )
+
+
+def hold(tx: Transaction, run_id: str, lease: str, *, steps: int = 0) -> None:
+    """Fence a write: fail unless `lease` still drives the run, and keep it so until the commit."""
+    if not tx.execute(
+        "UPDATE backstay_runs SET updated_at = {now}, "
+        "steps = CASE WHEN steps < ? THEN ? ELSE steps END WHERE id = ? AND lease = ?",
+        steps,
+        steps,
+        run_id,
+        lease,
+    ):
+        raise RunDeposed(f"Another process has taken over run {run_id!r}, so this one stops.")
+
+
+def release(
+    tx: Transaction, run_id: str, lease: str, status: Status, outcome: Mapping[str, object]
+) -> None:
+    """Give the run up. Replaying a finished run changes nothing, however that ends."""
+    was, steps = tx.rows("SELECT status, steps FROM backstay_runs WHERE id = ?", run_id)[0]
+    if was != "done":
+        hold(tx, run_id, lease)
+        tx.execute(
+            "UPDATE backstay_runs SET status = ?, outcome = ? WHERE id = ?",
+            status,
+            pack(outcome),
+            run_id,
+        )
+        log(tx, run_id, status, {"step": steps, "error": outcome.get("error")})
+    tx.execute("UPDATE backstay_runs SET lease = NULL WHERE id = ? AND lease = ?", run_id, lease)
+    leases.revoke(tx, lease)
+
+
+def stream(run_id: str) -> str:
+    return f"run:{run_id}"
+
+
+def log(tx: Transaction, run_id: str, kind: str, data: Mapping[str, object]) -> None:
+    events.append(tx, stream(run_id), kind, data)

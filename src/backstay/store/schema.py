@@ -1,0 +1,96 @@
+"""The store's tables, as numbered migrations. A released migration never changes."""
+
+from backstay.core.errors import StoreError
+from backstay.store.database import Transaction
+
+MIGRATIONS = [
+    """
+    CREATE TABLE backstay_runs (
+        id TEXT PRIMARY KEY,
+        title TEXT NOT NULL,
+        status TEXT NOT NULL,
+        attempts INTEGER NOT NULL DEFAULT 0,
+        steps INTEGER NOT NULL DEFAULT 0,
+        lease TEXT,
+        origin TEXT,
+        setup {blob},
+        launch {blob},
+        outcome {blob},
+        created_at DOUBLE PRECISION NOT NULL,
+        updated_at DOUBLE PRECISION NOT NULL
+    );
+    CREATE INDEX backstay_runs_by_age ON backstay_runs (created_at);
+    CREATE TABLE backstay_leases (
+        id TEXT PRIMARY KEY,
+        subject TEXT NOT NULL,
+        expires_at DOUBLE PRECISION NOT NULL
+    );
+    CREATE TABLE backstay_journal (
+        run TEXT NOT NULL,
+        number INTEGER NOT NULL,
+        step INTEGER NOT NULL,
+        key TEXT NOT NULL,
+        state TEXT NOT NULL,
+        data {blob} NOT NULL,
+        PRIMARY KEY (run, number)
+    );
+    CREATE TABLE backstay_run_files (
+        run TEXT NOT NULL,
+        path {blob} NOT NULL,
+        kind TEXT NOT NULL,
+        data {blob},
+        PRIMARY KEY (run, path)
+    );
+    CREATE TABLE backstay_streams (
+        name TEXT PRIMARY KEY,
+        seq BIGINT NOT NULL
+    );
+    CREATE TABLE backstay_events (
+        stream TEXT NOT NULL,
+        seq BIGINT NOT NULL,
+        at DOUBLE PRECISION NOT NULL,
+        kind TEXT NOT NULL,
+        data TEXT NOT NULL,
+        PRIMARY KEY (stream, seq)
+    );
+    CREATE TABLE backstay_seen (
+        conversation TEXT NOT NULL,
+        file TEXT NOT NULL,
+        content TEXT NOT NULL,
+        PRIMARY KEY (conversation, file)
+    );
+    CREATE TABLE backstay_archive (
+        conversation TEXT NOT NULL,
+        path TEXT NOT NULL,
+        size BIGINT NOT NULL,
+        data {blob} NOT NULL,
+        PRIMARY KEY (conversation, path)
+    )
+    """,
+]
+
+
+def is_current(tx: Transaction) -> bool:
+    return _version(tx) == len(MIGRATIONS)
+
+
+def migrate(tx: Transaction) -> None:
+    tx.database.lock_schema(tx)
+    tx.execute("CREATE TABLE IF NOT EXISTS backstay_format (version INTEGER PRIMARY KEY)")
+    version = _version(tx)
+    for number, script in enumerate(MIGRATIONS[version:], start=version + 1):
+        for statement in script.split(";"):
+            tx.execute(statement)
+        tx.execute("INSERT INTO backstay_format VALUES (?)", number)
+
+
+def _version(tx: Transaction) -> int:
+    if not tx.database.has_table(tx, "backstay_format"):
+        return 0
+    version: int = tx.value("SELECT max(version) FROM backstay_format") or 0
+    if version > len(MIGRATIONS):
+        raise StoreError(
+            f"The store {tx.database.name} has format {version}, but this release of Backstay "
+            f"knows only up to {len(MIGRATIONS)}. Upgrade Backstay."
+        )
+    return version

@@ -1,0 +1,60 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from backstay import Store
+from tests.support import postgres
+from tests.support.helpers import missing
+from tests.support.provider import Provider
+
+os.environ["PYDANTIC_AI_NO_VERSION_CHECK"] = os.environ["PYDANTIC_AI_NO_BANNER"] = "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(autouse=True)
+def _private_environment(monkeypatch, tmp_path_factory):
+    """No test may reach a real provider, or the user's own store."""
+    for name in list(os.environ):
+        if name.endswith(("_API_KEY", "_BASE_URL", "_AUTH_TOKEN")) or name.startswith("BACKSTAY_"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("BACKSTAY_STORE", str(tmp_path_factory.mktemp("store") / "default.db"))
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    if postgres.programs() is None:
+        missing("PostgreSQL's server programs are not installed")
+    server = postgres.Server()
+    yield server
+    server.remove()
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def store(request, tmp_path_factory):
+    if request.param == "sqlite":
+        location = str(tmp_path_factory.mktemp("store") / "runs.db")
+    else:
+        location = request.getfixturevalue("postgres_server").new_database()
+    store = Store(location)
+    store.location = location
+    yield store
+    store.close()
+
+
+@pytest.fixture
+def provider():
+    with Provider() as provider:
+        yield provider
+
+
+@pytest.fixture(params=["anthropic", "openai"])
+def protocol(request):
+    return request.param

@@ -1,0 +1,183 @@
+"""A loopback server that speaks Anthropic's and OpenAI's protocols, and is as strict as they are."""
+
+import json
+import sys
+import threading
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from decimal import Decimal
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from backstay.testing import Call
+from tests.support import wire
+from tests.support.wire import Reply, Thought, Usage
+
+KEY = "test-key"
+SUMMARY = "Summary of the earlier work. " + "note " * 1190  # 1,500 tokens
+
+
+@dataclass
+class Fault:
+    """An HTTP status, or "drop" for no answer, or "cut" for half a stream."""
+
+    kind: int | str
+    headers: dict = field(default_factory=dict)
+
+
+@dataclass
+class Exchange:
+    body: dict
+    at: float
+    turn: int | None = None
+    usage: Usage | None = None
+    refusal: str | None = None
+
+
+class Provider:
+    """Plays a script, as `ScriptedModel` does. A request for a summary gets one."""
+
+    def __init__(self, script=(), *, window=200_000, delay=0.0, keep_bodies=True):
+        self.script = list(script)
+        self.window = window
+        self.delay = delay
+        self.summary = SUMMARY
+        self.faults = deque()
+        self.exchanges = []
+        self._keep_bodies = keep_bodies
+        self._cache = set()
+        self._turn_after = {}
+        self._lock = threading.Lock()
+        self._server = _Server(("127.0.0.1", 0), _Handler)
+        self._server.provider = self
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._server.shutdown()
+        self._server.server_close()
+
+    @property
+    def served(self):
+        return [exchange.turn for exchange in self.exchanges if exchange.turn is not None]
+
+    @property
+    def refusals(self):
+        return [exchange.refusal for exchange in self.exchanges if exchange.refusal]
+
+    @property
+    def bill(self):
+        """In USD, at Claude Sonnet's prices."""
+        return sum((e.usage.usd for e in self.exchanges if e.usage), Decimal(0))
+
+    def env(self, protocol="anthropic"):
+        if protocol == "anthropic":
+            return {"ANTHROPIC_BASE_URL": self.url, "ANTHROPIC_API_KEY": KEY}
+        return {"OPENAI_BASE_URL": f"{self.url}/v1", "OPENAI_API_KEY": KEY}
+
+    def model(self, protocol="anthropic", *, key=KEY, name=None):
+        """A pydantic-ai model that reaches this server through the provider's own client."""
+        if protocol == "anthropic":
+            from pydantic_ai.models.anthropic import AnthropicModel
+            from pydantic_ai.providers.anthropic import AnthropicProvider
+
+            provider = AnthropicProvider(base_url=self.url, api_key=key)
+            return AnthropicModel(name or "claude-sonnet-4-5", provider=provider)
+        from pydantic_ai.models.openai import OpenAIChatModel
+        from pydantic_ai.providers.openai import OpenAIProvider
+
+        provider = OpenAIProvider(base_url=f"{self.url}/v1", api_key=key)
+        return OpenAIChatModel(name or "gpt-4o", provider=provider)
+
+    def answer(self, protocol, body):
+        exchange = Exchange(body if self._keep_bodies else {}, time.monotonic())
+        with self._lock:
+            self.exchanges.append(exchange)
+            fault = self.faults.popleft() if self.faults else None
+            if fault and fault.kind != "cut":
+                return None, fault
+            try:
+                protocol.check(body)
+                blocks = protocol.blocks(body)
+                if (size := sum(map(wire.tokens, blocks))) > self.window:
+                    raise wire.Refused(protocol.too_long(size, self.window))
+            except wire.Refused as refusal:
+                exchange.refusal = str(refusal)
+                raise
+            reply = self._reply(protocol, body, exchange)
+            reply.cut_to(body.get("max_tokens") or body.get("max_completion_tokens"))
+            self._turn_after[reply.mark] = (exchange.turn or 0) + 1
+            reply.usage = exchange.usage = wire.bill(blocks, protocol.marks(body), self._cache)
+            reply.usage.output = reply.output_tokens
+        time.sleep(self.delay)
+        return reply, fault
+
+    def _reply(self, protocol, body, exchange):
+        if "summar" in json.dumps(body.get("system") or body["messages"][0])[:300].lower():
+            return Reply(self.summary)
+        index = exchange.turn = self._turn_after.get(protocol.last_said(body), 0)
+        turn = self.script[index]
+        turn = turn(body) if callable(turn) else turn
+        said = turn if isinstance(turn, list) else [turn]
+        return Reply(
+            "".join(item for item in said if isinstance(item, str)),
+            [
+                (getattr(item, "id", f"toolu_{index:020}_{place}"), item.tool, item.args)
+                for place, item in enumerate(said)
+                if isinstance(item, Call)
+            ],
+            next((item for item in said if isinstance(item, Thought)), None),
+        )
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 256
+
+    def handle_error(self, request, client_address):
+        if not isinstance(sys.exception(), ConnectionError):  # clients do get killed
+            super().handle_error(request, client_address)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def do_POST(self):
+        protocol = wire.Anthropic if "/messages" in self.path else wire.OpenAI
+        size = int(self.headers["content-length"])
+        data = self.rfile.read(size)
+        if len(data) < size:
+            raise ConnectionError
+        body = json.loads(data)
+        if KEY not in (self.headers["x-api-key"], (self.headers["authorization"] or "")[7:]):
+            self.server.provider.exchanges.append(Exchange(body, time.monotonic(), refusal="key"))
+            return self._send(401, protocol.error(401, "invalid x-api-key"))
+        try:
+            reply, fault = self.server.provider.answer(protocol, body)
+        except wire.Refused as refusal:
+            return self._send(400, protocol.error(400, str(refusal)))
+        if reply is None and fault.kind == "drop":
+            self.close_connection = True
+            return None
+        if reply is None:
+            return self._send(fault.kind, protocol.error(fault.kind, "try later"), fault.headers)
+        if body.get("stream"):
+            events = "".join(protocol.stream(reply, body["model"]))
+            return self._send(200, events, {"content-type": "text/event-stream"}, cut=bool(fault))
+        return self._send(200, protocol.whole(reply, body["model"]), cut=bool(fault))
+
+    def _send(self, status, content, headers=None, *, cut=False):
+        data = (content if isinstance(content, str) else json.dumps(content)).encode()
+        self.send_response(status)
+        for name, value in {"content-type": "application/json", **(headers or {})}.items():
+            self.send_header(name, value)
+        self.send_header("content-length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data[: len(data) * 2 // 3] if cut else data)
+        self.close_connection = cut

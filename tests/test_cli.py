@@ -1,0 +1,252 @@
+"""The command, run as a user runs it."""
+
+import json
+import os
+import pty
+import shlex
+import signal
+import subprocess
+from contextlib import suppress
+
+import pytest
+
+from backstay.testing import Call
+from tests.support.helpers import backstay, python, wait_until
+from tests.support.provider import Fault
+
+SCRIPT = [
+    ["Saving.", Call("write", file_path="note.txt", content="hi")],
+    Call("read", file_path="note.txt"),
+    "The note says hi.",
+]
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(tmp_path, monkeypatch, provider):
+    monkeypatch.chdir(tmp_path)
+    provider.script = list(SCRIPT)
+
+
+def on_terminal(*arguments, env):
+    ours, theirs = pty.openpty()
+    streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
+    with python("-m", "backstay", *arguments, env={**env, "TERM": "xterm"}, **streams) as process:
+        os.close(theirs)
+        screen = b""
+        with suppress(OSError):
+            while chunk := os.read(ours, 65536):
+                screen += chunk
+    os.close(ours)
+    return process.returncode, screen.decode()
+
+
+def prompt_of(exchange):
+    return exchange.body["messages"][0]["content"][0]["text"]
+
+
+def test_piped_it_prints_only_the_answer(provider, protocol, tmp_path):
+    done = backstay("run", "Save a note", env=provider.env(protocol))
+    assert (done.returncode, done.stdout, done.stderr) == (0, "The note says hi.\n", "")
+    assert os.listdir(tmp_path) == ["note.txt"]
+
+
+def test_runs_and_show(provider, tmp_path):
+    assert "No runs yet" in backstay("runs").stdout
+    (tmp_path / "sub").mkdir()
+    done = backstay("run", "Save a note", "--id", "a", "--dir", "sub", "--json", env=provider.env())
+    assert json.loads(done.stdout).items() >= {"id": "a", "output": "The note says hi."}.items()
+    [listed] = json.loads(backstay("runs", "--json").stdout)
+    assert (
+        listed.items() >= {"id": "a", "status": "done", "steps": 3, "task": "Save a note"}.items()
+    )
+    assert "Save a note" in backstay("runs").stdout
+    shown = json.loads(backstay("show", "a", "--json").stdout)
+    assert (shown["folder"], shown["output"]) == (str(tmp_path / "sub"), "The note says hi.")
+    assert shown["timeline"][1]["calls"][0]["result"] == "hi"
+    assert "● write note.txt\n        Wrote 2 bytes to note.txt" in backstay("show", "a").stdout
+    assert backstay("resume", "a").stdout == "The note says hi.\n"
+    other = backstay("run", "Something else", "--id", "a", "--dir", "sub", env=provider.env())
+    assert (other.returncode, "different prompt" in other.stderr) == (2, True)
+    assert provider.served == [0, 1, 2]
+
+
+def test_listing_does_not_import_pydantic_ai():
+    with python("-X", "importtime", "-m", "backstay", "runs") as process:
+        imported = process.communicate()[1]
+    assert "backstay.store" in imported
+    assert "pydantic" not in imported
+
+
+def test_the_task_from_a_file_or_standard_input(provider, tmp_path):
+    provider.script = ["ok"]
+    (tmp_path / "task.txt").write_bytes("Café\r\ntwo\r\n".encode("utf-16"))
+    backstay("run", "--file", "task.txt", env=provider.env())
+    backstay("run", stdin="Café\ntwo\n", env=provider.env())
+    assert list(map(prompt_of, provider.exchanges)) == ["Café\ntwo"] * 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["run", "x"], "OPENAI_BASE_URL=http://localhost"),
+        (["run"], "Give a task"),
+        (["run", "--file", "absent"], "absent: No such file"),
+        (["run", "x", "--dir", "absent"], "does not exist"),
+        (["run", "x", "--model", "nosuch:model"], "nosuch"),
+        (["run", "x", "--model", "anthropic:claude-sonnet-4-6"], "ANTHROPIC_API_KEY"),
+        (["run", "x", "--agent", "absent:agent"], "No module named 'absent'"),
+        (["run", "x", "--agent", "os:sep"], "not an Agent"),
+        (["run", "x", "--spec", "tabs.yaml"], "line 2"),
+        (["run", "x", "--spec", "typo.yaml"], "instructons"),
+        (["run", "x", "--model", "test", "--id", ""], "printable"),
+        (["resume", "absent"], "no run 'absent'"),
+        (["show", "absent"], "no run 'absent'"),
+    ],
+)
+def test_usage_errors_name_their_cause(arguments, cause, tmp_path):
+    (tmp_path / "tabs.yaml").write_text("capabilities:\n\t- Thinking")
+    (tmp_path / "typo.yaml").write_text("model: test\ninstructons: Be brief.")
+    done = backstay(*arguments)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert cause in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_a_bad_key_gets_a_plain_message(provider):
+    done = backstay("run", "x", "--json", env=provider.env() | {"ANTHROPIC_API_KEY": "wrong"})
+    assert (done.returncode, json.loads(done.stdout)["status"]) == (1, "failed")
+    assert "rejected the API key" in done.stderr
+    assert len(provider.exchanges) == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_resume_needs_only_the_id_and_the_store(provider, tmp_path, number):
+    (tmp_path / "work").mkdir()
+    (tmp_path / "agent.yaml").write_text("instructions: Be brief.")
+    provider.script[2:] = [Call("execute", command="touch made"), "Finished."]
+    provider.delay = 0.3
+    options = ["--id", "my run", "--dir", "work", "--spec", "agent.yaml", "--allow", "touch *"]
+    command = ["-m", "backstay", "run", "x", *options, "--store", "s.db"]
+    with python(*command, env=provider.env()) as process:
+        wait_until(lambda: provider.served == [0, 1])
+        process.send_signal(number)
+        said = process.communicate()[1]
+    resume = ["resume", "my run", "--store", str(tmp_path / "s.db")]
+    if number != signal.SIGKILL:
+        assert process.returncode == 128 + number
+        assert said == f"Interrupted.\nTo go on: {shlex.join(['backstay', *resume])}\n"
+
+    (tmp_path / "agent.yaml").unlink()
+    done = backstay(
+        *resume, cwd="/", env={"ANTHROPIC_API_KEY": provider.env()["ANTHROPIC_API_KEY"]}
+    )
+    assert (done.stdout, provider.served) == ("Finished.\n", [0, 1, 1, 2, 3])
+    assert sorted(os.listdir(tmp_path / "work")) == ["made", "note.txt"]
+    assert "Be brief." in str(provider.exchanges[-1].body["system"])
+
+
+@pytest.mark.parametrize(
+    ("options", "made"),
+    [
+        ([], []),
+        (["--spec", "own.yaml"], []),
+        (["--allow", "touch *"], ["a"]),
+        (["--allow-all"], ["a", "b", "c"]),
+    ],
+)
+def test_commands_must_be_allowed(provider, tmp_path, options, made):
+    (tmp_path / "own.yaml").write_text("capabilities:\n  - LocalWorkspace: .")
+    commands = ["touch a", "touch b; mkdir c"]
+    provider.script = [*(Call("execute", command=command) for command in commands), "ok"]
+    assert backstay("run", "x", *options, env=provider.env()).returncode == 0
+    assert sorted(os.listdir(tmp_path)) == [*made, "own.yaml"]
+
+
+def test_a_refused_command_stays_refused_when_more_is_allowed(provider, tmp_path):
+    provider.script = [Call("execute", command="touch a"), "ok"]
+    provider.faults.extend([None, Fault(400)])
+    assert backstay("run", "x", "--id", "r", "--allow", "ls", env=provider.env()).returncode == 1
+    assert backstay("resume", "r", "--allow-all", env=provider.env()).returncode == 0
+    assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    "agent",
+    [
+        "create_deep_agent(model, tools=[ping])",
+        "create_deep_agent(model, tools=[ping], durable=Durable('other.db'))",
+        "lambda: Agent(model, tools=[ping])",
+    ],
+)
+def test_your_own_agent_is_durable_too(provider, tmp_path, agent):
+    (tmp_path / "mine.py").write_text(
+        "from pydantic_ai import Agent\n"
+        "from backstay import Durable, create_deep_agent\n"
+        "def ping():\n"
+        "    print('x', file=open('pings', 'a'))\n"
+        f"model = 'anthropic:claude-sonnet-4-5'\nagent = {agent}\n"
+    )
+    provider.script = [Call("ping"), "ok"]
+    provider.faults.extend([None, Fault(400)])
+    failed = backstay("run", "x", "--id", "r", "--agent", "mine:agent", env=provider.env())
+    assert (failed.returncode, "To go on: backstay resume r" in failed.stderr) == (1, True)
+    assert backstay("resume", "r", env=provider.env(), cwd="/").stdout == "ok\n"
+    assert ((tmp_path / "pings").read_text(), provider.served) == ("x\n", [0, 1])
+
+
+def test_a_terminal_shows_progress_as_text(provider, protocol):
+    provider.script[-1] = "Title \x1b]0;owned\x07 [bold]kept[/bold]"
+    provider.faults.extend([None, None, Fault("cut")])
+    code, screen = on_terminal("run", "x", "--id", "r", env=provider.env(protocol))
+    assert code == 0
+    for text in ("Saving.", "● write note.txt", "Wrote 2 bytes", "broke off", "[bold]kept[/bold]"):
+        assert text in screen
+    for shown in (
+        screen,
+        on_terminal("show", "r", env={})[1],
+        on_terminal("resume", "r", env={})[1],
+    ):
+        assert "\x1b]0;" not in shown
+        assert "\\x1b]0;owned" in shown
+
+
+WATCHES_THE_NETWORK = """
+import sys
+from backstay.cli.main import main
+
+def watch(event, args):
+    if event == "socket.connect":
+        print("contact", *args[1][:2], file=sys.stderr)
+    elif event == "socket.getaddrinfo":
+        print("contact", *args[:2], file=sys.stderr)
+
+sys.addaudithook(watch)
+main()
+"""
+
+
+def test_it_contacts_only_the_model(provider, protocol, monkeypatch):
+    monkeypatch.delenv("PYDANTIC_AI_NO_VERSION_CHECK")
+    with python("-c", WATCHES_THE_NETWORK, "run", "x", env=provider.env(protocol)) as process:
+        contacts = set(process.communicate()[1].splitlines())
+    assert contacts == {f"contact 127.0.0.1 {provider.url.rpartition(':')[2]}"}
+
+
+def test_the_demo(tmp_path):
+    done = backstay("demo", env={"TMPDIR": str(tmp_path)})
+    assert done.returncode == 0
+    for text in ("is scripted", "with SIGKILL", "Replayed", "The tests now pass"):
+        assert text in done.stdout
+    shown = backstay(*shlex.split(done.stdout.splitlines()[-1])[1:])
+    assert "The process was killed." in shown.stdout
+    [project] = tmp_path.glob("*/project")
+    with python("-m", "unittest", cwd=project, stderr=subprocess.STDOUT) as tests:
+        assert "OK" in tests.communicate()[0]
+
+
+def test_the_demo_with_a_real_client(provider, tmp_path):
+    provider.script, provider.delay = [Call("ls"), Call("ls"), Call("ls"), "I give up."], 0.5
+    environment = {**provider.env(), "TMPDIR": str(tmp_path)}
+    done = backstay("demo", "--model", "anthropic:claude-sonnet-4-5", env=environment)
+    assert (done.returncode, "scripted" in done.stdout) == (1, False)
+    assert "The tests still fail" in done.stdout

@@ -1,0 +1,196 @@
+"""The store: where it is, how it fails, and how much room it takes."""
+
+import asyncio
+import base64
+import multiprocessing
+import random
+import sqlite3
+import stat
+import sys
+from contextlib import closing
+
+import pytest
+from pydantic_ai.capabilities import AbstractCapability, ProcessHistory
+
+from backstay import Durable, RunBusy, Store, StoreError, create_deep_agent
+from backstay.testing import Call, ScriptedModel
+from tests.support import postgres
+from tests.support.helpers import backstay, missing, python, results
+
+
+def simple_agent(store):
+    script = [Call("write", file_path="a", content="hi"), "done"]
+    return create_deep_agent(ScriptedModel(script), durable=Durable(store))
+
+
+async def test_a_sqlite_store_is_private(tmp_path):
+    await simple_agent(Store(tmp_path / "new" / "runs.db")).run("go")
+    assert {stat.S_IMODE(file.stat().st_mode) for file in (tmp_path / "new").iterdir()} == {0o600}
+
+
+def test_the_default_location(monkeypatch, tmp_path):
+    monkeypatch.setenv("BACKSTAY_STORE", str(tmp_path / "chosen.db"))
+    assert Store().name == str(tmp_path / "chosen.db")
+    monkeypatch.delenv("BACKSTAY_STORE")
+    monkeypatch.delenv("XDG_DATA_HOME", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert Store().name.startswith(str(tmp_path))
+    assert Store().name.endswith("backstay/store.db")
+
+
+async def test_a_file_that_is_no_store_is_left_alone(tmp_path):
+    (tmp_path / "notes.txt").write_text("my notes\n" * 100)
+    with pytest.raises(StoreError, match=r"notes\.txt.*not a database"):
+        await simple_agent(Store(tmp_path / "notes.txt")).run("go")
+    assert (tmp_path / "notes.txt").read_text() == "my notes\n" * 100
+
+
+async def test_a_newer_format_is_refused(tmp_path):
+    await simple_agent(Store(tmp_path / "runs.db")).run("go")
+    with closing(sqlite3.connect(tmp_path / "runs.db")) as connection, connection:
+        connection.execute("INSERT INTO backstay_format VALUES (99)")
+    with pytest.raises(StoreError, match=r"format 99.*Upgrade Backstay"):
+        await simple_agent(Store(tmp_path / "runs.db")).run("go")
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgresql://me:hunter2@127.0.0.1:1/db",
+        "mysql://me:hunter2@h/db",
+        "postgresql://me:hunter2%@h",
+    ],
+)
+def test_errors_do_not_show_the_password(url):
+    done = backstay("runs", "--store", url)
+    assert done.returncode == 1
+    assert "hunter2" not in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "psycopg", None)
+    monkeypatch.delitem(sys.modules, "backstay.store.postgres", raising=False)
+    with pytest.raises(StoreError, match=r"backstay\[postgres\]"):
+        Store("postgresql://127.0.0.1/db")
+
+
+@pytest.mark.parametrize("run_id", ["nul\0", "x" * 201, "two\nlines"])
+async def test_a_bad_run_id_is_refused(store, run_id):
+    with pytest.raises(ValueError, match="printable characters"):
+        await simple_agent(store).run("go", run_id=run_id)
+
+
+async def test_any_text_is_stored(store):
+    text = "nul\0 '; DROP TABLE x; -- %s ? {now} 😀"
+    agent = create_deep_agent(ScriptedModel([text]), durable=Durable(store))
+    for _ in range(2):
+        assert (await agent.run(text, run_id="%s ? '")).output == text
+
+
+def test_processes_can_create_one_store_together(store):
+    command = ("-m", "backstay", "runs", "--store", store.location)
+    processes = [python(*command) for _ in range(6)]
+    assert [(p.communicate()[1], p.returncode) for p in processes] == [("", 0)] * 6
+
+
+async def test_many_runs_share_a_store(store):
+    agent = simple_agent(store)
+    runs = await asyncio.gather(*(agent.run("go") for _ in range(30)))
+    assert {run.output for run in runs} == {"done"}
+
+
+async def test_one_process_cannot_drive_a_run_twice(store):
+    model = ScriptedModel([lambda _: asyncio.sleep(1.5, "done")])
+    agent = create_deep_agent(model, durable=Durable(store))
+    attempts = [agent.run("go", run_id="r") for _ in range(2)]
+    outcomes = await asyncio.gather(*attempts, return_exceptions=True)
+    assert (sum(isinstance(outcome, RunBusy) for outcome in outcomes), model.played) == (1, [0])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_store_survives_a_fork(store):
+    def run(run_id):
+        assert asyncio.run(simple_agent(store).run("go", run_id=run_id)).output == "done"
+
+    run("before")
+    child = multiprocessing.get_context("fork").Process(target=run, args=("child",))
+    child.start()
+    child.join()
+    run("after")
+    assert child.exitcode == 0
+
+
+async def test_a_run_stops_when_its_database_is_gone_and_resumes_later():
+    if postgres.programs() is None:
+        missing("PostgreSQL's server programs are not installed")
+    server, calls = postgres.Server(), []
+
+    class SwallowEverything(AbstractCapability):
+        async def on_tool_execute_error(self, ctx, *, call, tool_def, args, error):
+            return "never mind"
+
+    def act(what: str) -> str:
+        calls.append(what)
+        if what != "pay":
+            server.stop()
+        if what == "restart":
+            server.start()
+        return what
+
+    model = ScriptedModel([*(Call("act", what=w) for w in ("restart", "stop", "pay")), "done"])
+    durable = Durable(server.new_database())
+    agent = create_deep_agent(
+        model, tools=[act], capabilities=[SwallowEverything()], durable=durable
+    )
+    with pytest.raises(StoreError, match="could not be recorded"):
+        await agent.run("go", run_id="r")
+    server.start()
+    try:
+        restarted, stopped, paid = results(await agent.run("go", run_id="r"))
+    finally:
+        server.remove()
+    assert (restarted, "outcome is unknown" in stopped, paid) == ("restart", True, "pay")
+    assert (calls, model.played) == (["restart", "stop", "pay"], [0, 1, 2, 3])
+
+
+FILLS_THE_DISK = """
+import os, resource, signal, sys
+from backstay import Durable, create_deep_agent
+from backstay.testing import Call, ScriptedModel
+
+def fetch(n: int) -> str:
+    print(n)
+    return os.urandom(10_000).hex()
+
+script = [*(Call("fetch", n=n) for n in range(20)), "done"]
+agent = create_deep_agent(ScriptedModel(script), tools=[fetch], durable=Durable(sys.argv[1]))
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[2]),) * 2)
+agent.run_sync("go", run_id="r")
+"""
+
+
+def test_a_run_stops_when_the_file_cannot_grow_and_resumes_later(tmp_path):
+    assert backstay("runs", "--store", tmp_path / "runs.db").returncode == 0
+    first, error = python("-c", FILLS_THE_DISK, tmp_path / "runs.db", 350_000).communicate()
+    assert "could not be recorded" in error
+    second, error = python("-c", FILLS_THE_DISK, tmp_path / "runs.db", 10**9).communicate()
+    assert (error, (first + second).split()) == ("", [str(n) for n in range(20)])
+
+
+async def test_a_thousand_steps_take_under_4_mb(tmp_path):
+    chance = random.Random(0)
+
+    def fetch(n: int) -> str:
+        return base64.b32encode(chance.randbytes(1280)).decode()
+
+    keep_short = ProcessHistory(lambda messages: [messages[0], *messages[1:][-4:]])
+    agent = create_deep_agent(
+        ScriptedModel([*(Call("fetch", n=n) for n in range(1000)), "done"]),
+        tools=[fetch],
+        capabilities=[keep_short],
+        durable=Durable(tmp_path / "runs.db"),
+    )
+    await agent.run("go")
+    assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 4_000_000
