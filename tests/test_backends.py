@@ -6,13 +6,19 @@ from pydantic_ai.workspaces.conformance import WorkspaceBackendSuite
 from backstay import LocalBackend, StateBackend
 
 
-class TestStateBackend(WorkspaceBackendSuite):
+class WithoutCommands(WorkspaceBackendSuite):
+    @pytest.fixture
+    def has_real_posix_shell(self):
+        return False
+
+
+class TestStateBackend(WithoutCommands):
     @pytest.fixture
     def backend(self):
         return StateBackend()
 
 
-class TestLocalBackend(WorkspaceBackendSuite):
+class TestLocalBackend(WithoutCommands):
     @pytest.fixture
     def backend(self, tmp_path):
         return LocalBackend(tmp_path)

@@ -184,7 +184,7 @@ def test_your_own_agent_is_durable_too(provider, tmp_path, agent):
         "from backstay import Durable, create_deep_agent\n"
         "def ping():\n"
         "    print('x', file=open('pings', 'a'))\n"
-        f"model = 'anthropic:claude-sonnet-4-5'\nagent = {agent}\n"
+        f"model = 'anthropic:claude-sonnet-4-6'\nagent = {agent}\n"
     )
     provider.script = [Call("ping"), "ok"]
     provider.faults.extend([None, Fault(400)])
@@ -247,6 +247,6 @@ def test_the_demo(tmp_path):
 def test_the_demo_with_a_real_client(provider, tmp_path):
     provider.script, provider.delay = [Call("ls"), Call("ls"), Call("ls"), "I give up."], 0.5
     environment = {**provider.env(), "TMPDIR": str(tmp_path)}
-    done = backstay("demo", "--model", "anthropic:claude-sonnet-4-5", env=environment)
+    done = backstay("demo", "--model", "anthropic:claude-sonnet-4-6", env=environment)
     assert (done.returncode, "scripted" in done.stdout) == (1, False)
     assert "The tests still fail" in done.stdout

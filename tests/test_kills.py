@@ -90,6 +90,7 @@ def is_unlocked(path):
         connection.close()
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_a_real_conversation_survives_twenty_kills(tmp_path):
     recording = Recording.of(public_data("runs-coding")[0]["turns"])

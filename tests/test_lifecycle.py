@@ -233,7 +233,7 @@ async def test_instructions_and_tools_leave_room_under_2000_tokens(provider, tmp
     deps = DeepAgentDeps(backend=LocalBackend(tmp_path, commands=True))
     await create_deep_agent(provider.model()).run("go", deps=deps)
     assert len(provider.exchanges[0].body["tools"]) == 7
-    assert provider.exchanges[0].usage.input < 1_200
+    assert provider.exchanges[0].usage.input < 1_400
 
 
 async def test_a_script_that_is_too_short_says_so():

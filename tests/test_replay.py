@@ -495,6 +495,7 @@ async def test_a_tool_can_opt_out():
     assert len(calls) == 2
 
 
+@dataclass
 class Nameless(AbstractCapability):
     @durable_operation("work")
     async def work(self, ctx: RunContext) -> None: ...

@@ -85,7 +85,7 @@ class Provider:
             from pydantic_ai.providers.anthropic import AnthropicProvider
 
             provider = AnthropicProvider(base_url=self.url, api_key=key)
-            return AnthropicModel(name or "claude-sonnet-4-5", provider=provider)
+            return AnthropicModel(name or "claude-sonnet-4-6", provider=provider)
         from pydantic_ai.models.openai import OpenAIChatModel
         from pydantic_ai.providers.openai import OpenAIProvider
 

@@ -160,10 +160,10 @@ class Anthropic:
     @classmethod
     def last_said(cls, body):
         said = [content for role, content in cls.turns(body) if role == "assistant"]
-        return said and (
+        return (said and (
             "".join(b["text"] for b in said[-1] if b["type"] == "text"),
             tuple(b["id"] for b in said[-1] if b["type"] == "tool_use"),
-        ) or None  # fmt: skip
+        )) or None  # fmt: skip
 
     @staticmethod
     def too_long(size, window):

@@ -1,6 +1,7 @@
 """`create_deep_agent`: a pydantic-ai `Agent` with Backstay's defaults."""
 
 from collections.abc import Sequence
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, overload
@@ -13,6 +14,7 @@ from pydantic_ai.usage import UsageLimits
 from pydantic_ai.workspaces import WorkspaceBackend
 
 from backstay.agent.durable import Durable
+from backstay.agent.durable.capability import refusing_plainly
 from backstay.agent.files import DeepAgentDeps, Files
 from backstay.agent.retries import Retries
 from backstay.core import limits
@@ -34,14 +36,15 @@ class DeepAgent(Agent[Any, Any]):
 
     if not TYPE_CHECKING:  # the signature stays the one that `Agent` declares
 
-        def iter(self, *args, usage_limits=None, deps=None, workspace=None, **options):
+        @asynccontextmanager
+        async def iter(self, *args, usage_limits=None, deps=None, workspace=None, **options):
             if isinstance(workspace, WorkspaceBackend) and isinstance(deps, DeepAgentDeps | None):
                 # A durable run takes its workspace only from a capability; ours reads the deps.
                 deps, workspace = replace(deps or DeepAgentDeps(), backend=workspace), None
-            usage_limits = usage_limits or UsageLimits(request_limit=None)
-            return super().iter(
-                *args, usage_limits=usage_limits, deps=deps, workspace=workspace, **options
-            )
+            options["usage_limits"] = usage_limits or UsageLimits(request_limit=None)
+            with refusing_plainly():
+                async with super().iter(*args, deps=deps, workspace=workspace, **options) as run:
+                    yield run
 
 
 @overload
@@ -79,9 +82,10 @@ def create_deep_agent(
         spec = AgentSpec.model_validate(spec)
     options["retries"] = _with_room_to_retry(options.get("retries", spec and spec.retries))
     options.setdefault("deps_type", DeepAgentDeps)
-    if spec is None:
-        return DeepAgent(model, capabilities=stack, **options)
-    return DeepAgent.from_spec(spec, model=model, capabilities=stack, **options)
+    with refusing_plainly():
+        if spec is None:
+            return DeepAgent(model, capabilities=stack, **options)
+        return DeepAgent.from_spec(spec, model=model, capabilities=stack, **options)
 
 
 def _switch(

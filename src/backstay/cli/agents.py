@@ -1,5 +1,6 @@
 """Building the agent that a launch describes."""
 
+import json
 import os
 import sys
 from dataclasses import dataclass
@@ -106,7 +107,11 @@ def _build_agent(spec_text: str | None) -> Agent[Any, Any]:
     if spec_text is None:
         return create_deep_agent()
     try:
-        spec = AgentSpec.from_text(spec_text, "json" if spec_text.lstrip()[:1] == "{" else "yaml")
+        # JSON may be indented with tabs, which YAML forbids.
+        fields = (json.loads if spec_text.lstrip()[:1] == "{" else yaml.safe_load)(spec_text)
+        spec = AgentSpec.model_validate(fields)
+        if unknown := fields.keys() - {*AgentSpec.model_fields, "$schema"}:
+            raise ValueError(f"These keys are not known: {', '.join(map(str, unknown))}")
         return create_deep_agent(spec=spec, defer_model_check=True)
     except ValidationError as error:
         faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())

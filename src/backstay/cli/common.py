@@ -3,25 +3,21 @@
 import json
 import shlex
 import sys
-from typing import Annotated
 
-import typer
+import click
 
 from backstay.core.text import printable
 from backstay.store import Store
 
 DONE, FAILED, USAGE, WAITING, STOPPED = range(5)
 
-RunId = Annotated[str, typer.Argument(metavar="ID", help="The run's id.")]
-StoreOption = Annotated[
-    str | None,
-    typer.Option(
-        "--store",
-        help="A SQLite file or a postgresql:// URL. By default $BACKSTAY_STORE, "
-        "or a file in your data folder.",
-    ),
-]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+run_id_argument = click.argument("run_id", metavar="ID")
+store_option = click.option(
+    "--store",
+    help="A SQLite file or a postgresql:// URL. By default $BACKSTAY_STORE, "
+    "or a file in your data folder.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 class UsageError(ValueError):

@@ -6,9 +6,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from backstay.cli.common import DONE, FAILED, command_for, say
 from backstay.store import Store, runs
@@ -38,9 +37,9 @@ _RUN_ID = "demo"
 _STEPS_BEFORE_KILL = 2
 
 
-def demo(
-    model: Annotated[str | None, typer.Option(help="A real model, in place of the script.")] = None,
-) -> None:
+@click.command()
+@click.option("--model", help="A real model, in place of the script.")
+def demo(model: str | None) -> None:
     """See an agent fix a test, get killed midway, and resume. Needs no key."""
     home = Path(tempfile.mkdtemp(prefix="backstay-demo-"))
     project, store = home / "project", Store(home / "runs.db")
@@ -59,20 +58,20 @@ def demo(
             time.sleep(0.02)
         time.sleep(0.3)  # let that step's tools finish, and the next request begin
         if first.poll():
-            raise typer.Exit(first.returncode)
+            sys.exit(first.returncode)
         was_running = first.returncode is None
         first.kill()
     if was_running:
         say(f"\n── Killed process {first.pid} with SIGKILL. Resuming in a new one. ──\n")
         if code := _backstay(store, "resume", _RUN_ID).wait():
-            raise typer.Exit(code)
+            sys.exit(code)
 
     check = subprocess.run(
         [sys.executable, "-B", "-m", "unittest"], cwd=project, capture_output=True
     )
     say(f"\nThe tests {'still fail' if check.returncode else 'now pass'}. The run's record:")
     say(f"  {command_for('show', _RUN_ID, store, name_store=True)}")
-    raise typer.Exit(FAILED if check.returncode else DONE)
+    sys.exit(FAILED if check.returncode else DONE)
 
 
 def _backstay(store: Store, *arguments: str) -> subprocess.Popen[bytes]:

@@ -17,6 +17,8 @@ _MODEL_FOR_KEY = {
     "OPENAI_API_KEY": "openai:gpt-6.2-sol",
     "OPENROUTER_API_KEY": "openrouter:anthropic/claude-sonnet-4.6",
 }
+# Other servers mostly speak only Chat Completions, over which OpenAI's newest models have no tools.
+_COMPATIBLE_MODEL = "openai-chat:gpt-5.5"
 _ENDPOINTS = ("ANTHROPIC_BASE_URL", "OPENAI_BASE_URL", "OLLAMA_BASE_URL")
 _NO_MODEL = """\
 No model was given, and no provider key is set. Do one of these:
@@ -60,9 +62,8 @@ def default_model() -> str:
         return model
     for key, model in _MODEL_FOR_KEY.items():
         if os.environ.get(key):
-            # Other servers than OpenAI's own mostly speak only its older protocol.
             is_compatible = key == "OPENAI_API_KEY" and os.environ.get("OPENAI_BASE_URL")
-            return model.replace("openai:", "openai-chat:") if is_compatible else model
+            return _COMPATIBLE_MODEL if is_compatible else model
     raise UsageError(_NO_MODEL)
 
 

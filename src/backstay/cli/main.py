@@ -3,23 +3,22 @@
 import os
 import sys
 
-import typer
+import click
 
 from backstay.cli import demo, reports, running
 from backstay.cli.common import FAILED, USAGE, UsageError, complain
 from backstay.core.errors import BackstayError
 
-app = typer.Typer(
-    help="Run an agent on a folder. Kill it anywhere, and it resumes from there.",
+
+@click.group(
     epilog="Exit codes: 0 done, 1 failed, 2 usage, 3 waiting for a person, "
     "4 stopped by a budget, loop or guard.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    commands=[running.run, running.resume, reports.runs, reports.show, demo.demo],
 )
-for command in (running.run, running.resume, reports.runs, reports.show, demo.demo):
-    app.command()(command)
+@click.version_option(package_name="backstay")
+def app() -> None:
+    """Run an agent on a folder. Kill it anywhere, and it resumes from there."""
 
 
 def main() -> None:

@@ -3,24 +3,31 @@
 import textwrap
 from dataclasses import asdict
 from datetime import UTC, datetime
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 from backstay.cli import launch as launches
 from backstay.cli import timeline
-from backstay.cli.common import JsonOption, RunId, StoreOption, command_for, print_json, say
+from backstay.cli.common import (
+    command_for,
+    json_option,
+    print_json,
+    run_id_argument,
+    say,
+    store_option,
+)
 from backstay.core.text import one_line
 from backstay.store import Store, events, journal
 from backstay.store import runs as stored
 from backstay.store.database import Transaction
 
 
-def runs(
-    limit: Annotated[int, typer.Option(min=1, max=10**9, help="How many, newest first.")] = 20,
-    store: StoreOption = None,
-    as_json: JsonOption = False,
-) -> None:
+@click.command()
+@click.option("--limit", type=click.IntRange(1, 10**9), default=20, help="How many, newest first.")
+@store_option
+@json_option
+def runs(limit: int, store: str | None, as_json: bool) -> None:
     """List runs."""
     found = Store(store).read_sync(stored.recent, limit)
     if as_json:
@@ -35,12 +42,12 @@ def runs(
         print_table(["ID", "STATUS", "STEPS", "STARTED", "TASK"], rows)
 
 
-def show(
-    run_id: RunId,
-    last: Annotated[int, typer.Option(min=0, help="How many steps; 0 shows all.")] = 100,
-    store: StoreOption = None,
-    as_json: JsonOption = False,
-) -> None:
+@click.command()
+@run_id_argument
+@click.option("--last", type=click.IntRange(0), default=100, help="How many steps; 0 shows all.")
+@store_option
+@json_option
+def show(run_id: str, last: int, store: str | None, as_json: bool) -> None:
     """Explain a run: what it did, and how it stands."""
     opened = Store(store)
     report, log = opened.read_sync(_gather, run_id, last)

@@ -1,65 +1,73 @@
 """`backstay run` and `backstay resume`."""
 
 import shlex
+import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from secrets import token_hex
-from typing import Annotated
 
-import typer
+import click
 
 from backstay.cli import launch as launches
-from backstay.cli.common import JsonOption, RunId, StoreOption, UsageError
+from backstay.cli.common import UsageError, json_option, run_id_argument, store_option
 from backstay.cli.launch import Launch
 from backstay.cli.outcome import Reporter
 from backstay.store import Store, runs
 
-Model = Annotated[
-    str | None,
-    typer.Option(help="Such as anthropic:claude-sonnet-4-6. By default, chosen from your keys."),
-]
-Allow = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="PATTERN", help="Allow commands like this, such as 'pytest *'. Repeatable."
-    ),
-]
-AllowAll = Annotated[
-    bool, typer.Option("--allow-all", help="Allow any command. Commands are not confined.")
-]
-Verbose = Annotated[
-    bool, typer.Option("--verbose", "-v", help="When piped, write progress to standard error.")
-]
+model_option = click.option(
+    "--model", help="Such as anthropic:claude-sonnet-4-6. By default, chosen from your keys."
+)
+allow_option = click.option(
+    "--allow", metavar="PATTERN", multiple=True, help="Allow commands like this: 'pytest *'."
+)
+allow_all_option = click.option(
+    "--allow-all", is_flag=True, help="Allow any command. Commands are not confined."
+)
+verbose_option = click.option(
+    "--verbose", "-v", is_flag=True, help="When piped, write progress to standard error."
+)
 
 
+@click.command()
+@click.argument("task", required=False)
+@click.option("--file", "-f", type=Path, help="Read the task from this file.")
+@click.option(
+    "--dir",
+    "folder",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True),
+    default=".",
+    help="The folder to work in. By default, this one.",
+)
+@model_option
+@click.option("--id", "run_id", help="Names the run. The same id again resumes it.")
+@click.option("--spec", type=Path, help="A pydantic-ai agent spec, YAML or JSON.")
+@click.option("--agent", metavar="MODULE:NAME", help="Your own agent.")
+@allow_option
+@allow_all_option
+@store_option
+@json_option
+@verbose_option
 def run(
-    task: Annotated[str | None, typer.Argument(help="What to do; - reads standard input.")] = None,
-    file: Annotated[Path | None, typer.Option("--file", "-f", help="Read the task here.")] = None,
-    folder: Annotated[
-        Path, typer.Option("--dir", exists=True, file_okay=False, help="The folder to work in.")
-    ] = Path(),
-    model: Model = None,
-    run_id: Annotated[
-        str | None, typer.Option("--id", help="Names the run. The same id again resumes it.")
-    ] = None,
-    spec: Annotated[
-        Path | None, typer.Option(help="A pydantic-ai agent spec, YAML or JSON.")
-    ] = None,
-    agent: Annotated[
-        str | None, typer.Option(metavar="MODULE:NAME", help="Your own agent.")
-    ] = None,
-    allow: Allow = None,
-    allow_all: AllowAll = False,
-    store: StoreOption = None,
-    as_json: JsonOption = False,
-    verbose: Verbose = False,
+    task: str | None,
+    file: Path | None,
+    folder: str,
+    model: str | None,
+    run_id: str | None,
+    spec: Path | None,
+    agent: str | None,
+    allow: Sequence[str],
+    allow_all: bool,
+    store: str | None,
+    as_json: bool,
+    verbose: bool,
 ) -> None:
-    """Give an agent a task. Every step is recorded."""
+    """Give an agent a task, as TASK or on standard input."""
     if spec and agent:
         raise UsageError("Give --spec or --agent, not both.")
     launch = Launch(
         task=launches.read_task(task, file),
-        folder=str(folder.resolve()),
+        folder=folder,
         model=model or (None if spec or agent else launches.default_model()),
         spec=launches.read_text(spec) if spec else None,
         agent=agent,
@@ -72,19 +80,27 @@ def run(
     _drive(launch, Reporter(Store(store), run_id, as_json, name_store=bool(store)), verbose)
 
 
+@click.command()
+@run_id_argument
+@model_option
+@allow_option
+@allow_all_option
+@store_option
+@json_option
+@verbose_option
 def resume(
-    run_id: RunId,
-    model: Model = None,
-    allow: Allow = None,
-    allow_all: AllowAll = False,
-    store: StoreOption = None,
-    as_json: JsonOption = False,
-    verbose: Verbose = False,
+    run_id: str,
+    model: str | None,
+    allow: Sequence[str],
+    allow_all: bool,
+    store: str | None,
+    as_json: bool,
+    verbose: bool,
 ) -> None:
     """Go on with a run from where it stopped."""
     reporter = Reporter(Store(store), run_id, as_json, name_store=bool(store))
     if reporter.store.read_sync(runs.get, run_id).status == "done":
-        raise typer.Exit(reporter.done())
+        sys.exit(reporter.done())
     launch = reporter.store.read_sync(launches.load, run_id)
     if launch is None:
         raise UsageError(
@@ -100,16 +116,16 @@ def resume(
     _drive(launch, reporter, verbose)
 
 
-def _checked(patterns: list[str] | None) -> list[str]:
-    for pattern in patterns or ():
+def _checked(patterns: Sequence[str]) -> list[str]:
+    for pattern in patterns:
         try:
             shlex.split(pattern)
         except ValueError as error:
             raise UsageError(f"--allow {pattern!r}: {error}") from error
-    return patterns or []
+    return list(patterns)
 
 
 def _drive(launch: Launch, reporter: Reporter, verbose: bool) -> None:
     from backstay.cli.execution import execute
 
-    raise typer.Exit(execute(launch, reporter, verbose=verbose))
+    sys.exit(execute(launch, reporter, verbose=verbose))

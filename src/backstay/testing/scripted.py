@@ -56,7 +56,7 @@ class ScriptedModel(Model):
     Args:
         script: Each turn is text, a `Call`, any response part, a list of these, or a function of
             the messages that returns one. It may be async, and may raise as a provider would.
-        model: A name such as `anthropic:claude-sonnet-4-5`, to have that model's prices.
+        model: A name such as `anthropic:claude-sonnet-4-6`, to have that model's prices.
         context_window: The window that it reports, in tokens.
     """
 

@@ -1,8 +1,10 @@
 """The `Durable` capability."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from copy import copy
+from inspect import isfunction
 from typing import Any, ClassVar
 
 from pydantic_ai import RunContext
@@ -75,7 +77,8 @@ class Durable(BaseDurabilityCapability[Any]):
         return JournalBackend()
 
     def for_agent(self, agent: AbstractAgent[Any, Any]) -> AbstractCapability[Any]:
-        self._refuse_unsupported(agent.root_capability)
+        if len(find(agent.root_capability, BaseDurabilityCapability)) > 1:
+            raise NotReplayable("An agent can have only one durable engine. Remove the others.")
         own = copy(self)
         own._relay = relay = Relay(id=self._relay.id)
         own._outputs = outputs.adapters_for(agent.output_type)
@@ -87,9 +90,17 @@ class Durable(BaseDurabilityCapability[Any]):
         relay.recorded = BaseDurabilityCapability.get_wrapper_toolset(durable, relay) or relay
         return CombinedCapability([Driver(self.store, relay), Retries().for_agent(agent), bound])
 
-    async def for_run(self, ctx: RunContext[Any]) -> "Durable":
-        self._refuse_unsupported(ctx.root_capability)
-        return self
+    async def before_run(self, ctx: RunContext[Any]) -> None:
+        # Operations are bound when the agent is built. Those that come later would just run again.
+        assert ctx.agent is not None
+        built_with: set[str | None] = set()
+        ctx.agent.root_capability.apply(lambda capability: built_with.add(capability.id))
+        for capability in ctx.capabilities.values():
+            if _has_operations(capability) and capability.id not in built_with - {None}:
+                raise NotReplayable(
+                    f"{type(capability).__name__} has durable operations, so it needs an id and "
+                    "must be given to the agent's constructor, not to the run."
+                )
 
     def get_default_run_id(self) -> str | None:
         """An agent that runs inside a tool call gets an id beneath that call."""
@@ -146,13 +157,24 @@ class Durable(BaseDurabilityCapability[Any]):
             recorder, ctx.run_step, output_context, output, self._outputs, lambda: handler(output)
         )
 
-    def _refuse_unsupported(self, root: AbstractCapability[Any] | None) -> None:
-        if len(find(root, BaseDurabilityCapability)) > 1:
-            raise NotReplayable("An agent can have only one durable engine. Remove the others.")
-        capabilities: list[AbstractCapability[Any]] = find(root, AbstractCapability)
-        for capability in capabilities:
-            if reason := capability.durable_unsupported_reason(self.engine_spec):
-                raise NotReplayable(f"{type(capability).__name__} cannot be replayed: {reason}")
+
+@contextmanager
+def refusing_plainly() -> Iterator[None]:
+    """pydantic-ai makes some refusals on this engine's behalf. Ours are all `NotReplayable`."""
+    try:
+        yield
+    except UserError as error:
+        if Durable.engine_spec.engine_name not in str(error):
+            raise
+        raise NotReplayable(str(error)) from error
+
+
+def _has_operations(capability: object) -> bool:
+    members = (member for kind in type(capability).__mro__ for member in vars(kind).values())
+    return any(
+        isfunction(member) and member.__code__.co_qualname.startswith("durable_operation.")
+        for member in members
+    )
 
 
 class _RelayOnly(WrapperAgent[Any, Any]):
