@@ -145,7 +145,7 @@ async def test_the_server_is_strict(provider, protocol):
     start = ModelRequest.user_text_prompt("go")
     provider.window = 1_000
     for messages in ([start, *step("a"), *step("a")], [ModelRequest.user_text_prompt("x" * 5000)]):
-        with pytest.raises(ModelHTTPError, match="not unique|maximum"):
+        with pytest.raises(ModelHTTPError, match=r"not unique|maximum"):
             await model_request(provider.model(protocol), messages)
 
 

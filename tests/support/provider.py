@@ -1,4 +1,4 @@
-"""A loopback server that speaks Anthropic's and OpenAI's protocols, and is as strict as they are."""
+"""A loopback server that speaks the Anthropic and OpenAI protocols as strictly as they do."""
 
 import json
 import sys
