@@ -5,20 +5,30 @@ from typing import TYPE_CHECKING
 
 from backstay.core.errors import (
     BackstayError,
+    BudgetExceeded,
+    ContextOverflow,
     NotReplayable,
     RunBusy,
     RunDeposed,
     RunMismatch,
     RunStopped,
     StoreError,
+    StuckLoopError,
+    UnpricedModel,
 )
 
 if TYPE_CHECKING:
     from backstay.agent import (
+        ContextManagerCapability,
+        CostTracking,
         DeepAgentDeps,
         Durable,
+        EvictionCapability,
         LocalBackend,
+        PatchToolCallsCapability,
+        Price,
         StateBackend,
+        StuckLoopDetection,
         create_deep_agent,
         idempotency_key,
     )
@@ -26,10 +36,17 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BackstayError",
+    "BudgetExceeded",
+    "ContextManagerCapability",
+    "ContextOverflow",
+    "CostTracking",
     "DeepAgentDeps",
     "Durable",
+    "EvictionCapability",
     "LocalBackend",
     "NotReplayable",
+    "PatchToolCallsCapability",
+    "Price",
     "RunBusy",
     "RunDeposed",
     "RunMismatch",
@@ -37,6 +54,9 @@ __all__ = [
     "StateBackend",
     "Store",
     "StoreError",
+    "StuckLoopDetection",
+    "StuckLoopError",
+    "UnpricedModel",
     "create_deep_agent",
     "idempotency_key",
 ]

@@ -116,9 +116,10 @@ class Provider:
         return reply, fault
 
     def _reply(self, protocol, body, exchange):
-        if "summar" in json.dumps(body.get("system") or body["messages"][0])[:300].lower():
+        if "Summarise this record" in json.dumps(body.get("system") or body["messages"][0])[:3000]:
             return Reply(self.summary)
-        index = exchange.turn = self._turn_after.get(protocol.last_said(body), 0)
+        said = protocol.last_said(body)  # unknown if its ids were changed; then go on in order
+        index = exchange.turn = self._turn_after.get(said, len(self.served) if said else 0)
         turn = self.script[index]
         turn = turn(body) if callable(turn) else turn
         said = turn if isinstance(turn, list) else [turn]

@@ -1,14 +1,24 @@
 """The deep agent, and the capabilities that it is made of."""
 
+from backstay.agent.context import ContextManagerCapability, EvictionCapability
+from backstay.agent.cost import CostTracking, Price
 from backstay.agent.durable import Durable, idempotency_key
 from backstay.agent.factory import create_deep_agent
 from backstay.agent.files import DeepAgentDeps, LocalBackend, StateBackend
+from backstay.agent.loops import StuckLoopDetection
+from backstay.agent.patching import PatchToolCallsCapability
 
 __all__ = [
+    "ContextManagerCapability",
+    "CostTracking",
     "DeepAgentDeps",
     "Durable",
+    "EvictionCapability",
     "LocalBackend",
+    "PatchToolCallsCapability",
+    "Price",
     "StateBackend",
+    "StuckLoopDetection",
     "create_deep_agent",
     "idempotency_key",
 ]

@@ -13,9 +13,13 @@ from pydantic_ai.output import OutputSpec
 from pydantic_ai.usage import UsageLimits
 from pydantic_ai.workspaces import WorkspaceBackend
 
+from backstay.agent.context import ContextManagerCapability, EvictionCapability
+from backstay.agent.cost import CostTracking
 from backstay.agent.durable import Durable
 from backstay.agent.durable.capability import refusing_plainly
 from backstay.agent.files import DeepAgentDeps, Files
+from backstay.agent.loops import StuckLoopDetection
+from backstay.agent.patching import PatchToolCallsCapability
 from backstay.agent.retries import Retries
 from backstay.core import limits
 
@@ -57,6 +61,11 @@ def create_deep_agent(
     model: Model | str | None = None,
     *,
     capabilities: Sequence[AgentCapability[Any]] | None = None,
+    context_manager: ContextManagerCapability | bool = True,
+    eviction_token_limit: EvictionCapability | int | None = limits.RESULT_TOKENS,
+    cost_tracking: CostTracking | bool = True,
+    stuck_loop_detection: StuckLoopDetection | bool = True,
+    patch_tool_calls: PatchToolCallsCapability | bool = True,
     durable: Durable | bool | None = False,
     spec: AgentSpec | dict[str, Any] | str | Path | None = None,
     **options: Any,
@@ -66,15 +75,29 @@ def create_deep_agent(
     Args:
         model: Any model that pydantic-ai knows.
         capabilities: Added to the defaults. The first is outermost.
+        context_manager: Keep the context small, valid and cached.
+        eviction_token_limit: Swap larger tool output for a preview and a path.
+        cost_tracking: Count tokens and USD. An instance can also set a budget.
+        stuck_loop_detection: Warn a model that repeats itself, then stop it.
+        patch_tool_calls: Mend histories that providers would refuse.
         durable: Record each step so that a run can be resumed. `True` uses the default store.
         spec: A pydantic-ai agent spec, or the path of one, to start from.
         **options: Passed to `Agent`: `tools`, `instructions`, `output_type` and the rest.
     """
+    given = list(capabilities or ())
+    eviction = eviction_token_limit
+    if isinstance(eviction, int) and not isinstance(eviction, bool):
+        eviction = eviction == limits.RESULT_TOKENS or EvictionCapability(eviction)
     stack: list[AgentCapability[Any]] = [
-        *(capabilities or ()),
+        *given,
+        *_default(PatchToolCallsCapability, patch_tool_calls, given),
+        *_default(StuckLoopDetection, stuck_loop_detection, given),
+        *_default(EvictionCapability, eviction, given),
+        *_default(CostTracking, cost_tracking, given),
+        *_default(ContextManagerCapability, context_manager, given),
         Files(instructions=INSTRUCTIONS),
         Retries(),
-        *_switch(durable, Durable),
+        *_default(Durable, durable, given),
     ]
     if isinstance(spec, str | Path):
         spec = AgentSpec.from_file(spec)
@@ -88,11 +111,14 @@ def create_deep_agent(
         return DeepAgent.from_spec(spec, model=model, capabilities=stack, **options)
 
 
-def _switch(
-    flag: AbstractCapability[Any] | bool | None, kind: type[AbstractCapability[Any]]
+def _default(
+    kind: type[AbstractCapability[Any]],
+    flag: AbstractCapability[Any] | bool | None,
+    given: Sequence[AgentCapability[Any]],
 ) -> list[AbstractCapability[Any]]:
+    """What a flag asks for. A default makes way for one of its kind among the user's own."""
     if flag is True:
-        return [kind()]
+        return [] if any(isinstance(capability, kind) for capability in given) else [kind()]
     if flag is False or flag is None:
         return []
     if not isinstance(flag, kind):

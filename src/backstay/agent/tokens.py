@@ -4,18 +4,21 @@ import json
 from collections.abc import Iterator
 
 from pydantic_ai.messages import (
+    AudioUrl,
     BaseToolCallPart,
     BaseToolReturnPart,
     BinaryContent,
     CachePoint,
-    FileUrl,
+    DocumentUrl,
+    ImageUrl,
     ModelMessage,
     TextContent,
     UploadedFile,
+    VideoUrl,
 )
 from pydantic_ai.models import ModelRequestParameters
 
-Media = BinaryContent | FileUrl | UploadedFile
+Media = BinaryContent | ImageUrl | AudioUrl | VideoUrl | DocumentUrl | UploadedFile
 
 PART_TOKENS = 10
 IMAGE_TOKENS = 1_600
@@ -24,6 +27,14 @@ IMAGE_TOKENS = 1_600
 def of_text(text: str) -> int:
     """Four ASCII characters make a token; other scripts take about one a character."""
     return (len(text) + 3) // 4 + (size(text) - len(text)) // 2
+
+
+def clip(text: str, limit: int) -> str:
+    """The start of `text`, within `limit` tokens."""
+    text = text[: 4 * max(0, limit)]
+    while (excess := of_text(text) - max(0, limit)) > 0:
+        text = text[: -max(1, excess // 2)]
+    return text
 
 
 def size(text: str) -> int:
@@ -68,13 +79,16 @@ def pieces(part: object) -> Iterator[str | Media]:
         yield part.tool_name
         yield args if isinstance(args, str) else json.dumps(args, ensure_ascii=False, default=str)
     elif isinstance(part, BaseToolReturnPart):
-        yield from _items(part.content) if isinstance(part.content, str) else _result(part)
+        yield from _result(part)
     else:
         yield from _items(getattr(part, "content", part))
 
 
 def _result(part: BaseToolReturnPart) -> Iterator[str | Media]:
-    yield from part.content_items(mode="str", wrap_if_error=False)
+    try:
+        yield from part.content_items(mode="str", wrap_if_error=False)
+    except ValueError:  # broken Unicode, which eviction is about to mend
+        yield ascii(part.content)
 
 
 def _items(content: object) -> Iterator[str | Media]:

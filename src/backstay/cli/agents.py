@@ -17,7 +17,14 @@ from pydantic_ai.exceptions import ToolFailed, UserError
 from pydantic_ai.models import Model, infer_model
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 
-from backstay.agent import DeepAgentDeps, Durable, LocalBackend, create_deep_agent
+from backstay.agent import (
+    CostTracking,
+    DeepAgentDeps,
+    Durable,
+    LocalBackend,
+    Price,
+    create_deep_agent,
+)
 from backstay.agent.durable.driver import Driver
 from backstay.agent.files.capability import TOOLSET_ID
 from backstay.agent.stack import find
@@ -58,11 +65,16 @@ def prepare(launch: Launch, store: Store) -> Prepared:
 
     name = launch.model or (None if agent.model else default_model())
     model = name or agent.model
-    options = {
-        "model": _resolve(model) if isinstance(model, str) else None,
-        "deps": _deps_for(agent, backend),
-        "capabilities": added,
-    }
+    assert model is not None
+    model = _resolve(model) if isinstance(model, str) else model
+
+    if not (trackings := find(agent.root_capability, CostTracking)):
+        added += (trackings := [CostTracking()])
+    if launch.budget is not None:
+        trackings[0].budget_usd = launch.budget
+    if launch.price is not None:
+        trackings[0].prices = {**trackings[0].prices, model.model_name: Price(*launch.price)}
+    options = {"model": model, "deps": _deps_for(agent, backend), "capabilities": added}
     return Prepared(agent, name, options)
 
 

@@ -36,6 +36,12 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    for row in (header, *rows):
+        say("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
 def command_for(verb: str, run_id: str, store: Store, *, name_store: bool) -> str:
     """A command about a run, ready to paste."""
     options = ["--store", store.name] if name_store else []

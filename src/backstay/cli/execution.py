@@ -16,13 +16,23 @@ from pydantic_ai.usage import UsageLimits
 
 from backstay.cli import agents
 from backstay.cli import launch as launches
-from backstay.cli.common import FAILED, STOPPED
+from backstay.cli.common import FAILED, STOPPED, USAGE
 from backstay.cli.launch import Launch
 from backstay.cli.outcome import Reporter
 from backstay.cli.progress import Progress
 from backstay.core import limits
-from backstay.core.errors import BackstayError, RunBusy, RunDeposed, RunStopped
+from backstay.core.errors import (
+    BackstayError,
+    BudgetExceeded,
+    RunBusy,
+    RunDeposed,
+    RunStopped,
+    StuckLoopError,
+    UnpricedModel,
+)
 from backstay.core.text import one_line
+
+_WHAT_IT_NEEDS = {BudgetExceeded: "--budget MORE", StuckLoopError: '"a hint"'}
 
 
 def execute(launch: Launch, reporter: Reporter, *, verbose: bool) -> int:
@@ -37,13 +47,20 @@ def execute(launch: Launch, reporter: Reporter, *, verbose: bool) -> int:
     except (asyncio.CancelledError, KeyboardInterrupt):
         return reporter.ended("interrupted", "Interrupted.", 128 + (received or [signal.SIGINT])[0])
     except (RunStopped, UsageLimitExceeded) as error:
-        return reporter.ended("stopped", str(error), STOPPED)
+        return reporter.ended(
+            "stopped", str(error), STOPPED, add=_WHAT_IT_NEEDS.get(type(error), "")
+        )
+    except UnpricedModel as error:
+        reason = f"{str(error).partition(' Declare')[0]} Give it in USD per million tokens."
+        return reporter.ended("failed", reason, USAGE, add="--price IN,OUT")
     except Exception as error:
         if isinstance(error, RunBusy | RunDeposed) or (
             isinstance(error, BackstayError) and isinstance(error, ValueError)
         ):
             raise  # this attempt was refused, which says nothing about how the run stands
         return reporter.ended("failed", _explain(error), FAILED)
+    if progress:
+        progress.sum_up(reporter.store)
     return reporter.done(already_shown=progress is not None and progress.showed_answer)
 
 

@@ -39,6 +39,9 @@ class Launch:
     import_from: str = field(default_factory=os.getcwd)
     allow: list[str] = field(default_factory=list)
     allow_all: bool = False
+    budget: str | None = None
+    price: list[str] | None = None
+    """USD per million tokens of input and of output."""
     endpoints: dict[str, str] = field(default_factory=dict)
 
 

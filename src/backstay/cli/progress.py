@@ -7,6 +7,7 @@ from typing import Any
 from pydantic_ai import RunContext
 from pydantic_ai.messages import (
     AgentStreamEvent,
+    CompactionEndEvent,
     FunctionToolCallEvent,
     FunctionToolResultEvent,
     PartDeltaEvent,
@@ -21,9 +22,12 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
+from backstay.agent.cost.tracking import COST_ID, Meter
 from backstay.agent.durable.scope import recorder_of
 from backstay.cli.timeline import describe_call, describe_result
+from backstay.core.money import format_usd
 from backstay.core.text import printable
+from backstay.store import Store, ledger, runs
 
 
 class Progress:
@@ -54,6 +58,7 @@ class Progress:
         # The last recorded step may have calls that are still to be made.
         calls = recorder.unclaimed(ctx.run_step, "tool") if recorder else []
         finished = {entry.content()["id"] for entry in calls if entry.state == "done"}
+        status = _status_of(ctx) if ctx.run_step >= recorded else ""
         if self._live:
             self._live.start()
         async for event in events:
@@ -67,9 +72,16 @@ class Progress:
             if self._replayed:
                 self.note(f"Replayed {self._replayed} recorded steps.")
                 self._replayed = 0
-            self._status = f"step {ctx.run_step}"
+            self._status = status
             self._show(event)
         self.mid_response = False
+
+    def sum_up(self, store: Store) -> None:
+        run, usd = (
+            store.read_sync(runs.get, self._run_id),
+            store.read_sync(ledger.run_usd, self._run_id),
+        )
+        self.note(f"Done in {run.steps} steps. Cost: {format_usd(usd)}.")
 
     def note(self, text: str, style: str = "dim") -> None:
         self._console.print(Text(printable(text), style))
@@ -88,6 +100,8 @@ class Progress:
                 self._write(text)
             case PartEndEvent():
                 self._flush()
+            case CompactionEndEvent():
+                self.note("Folded older steps out of the context.")
             case FunctionToolCallEvent(part=call):
                 self.showed_answer = False
                 self.note(f"● {describe_call(call.tool_name, call.args)}", "cyan")
@@ -112,3 +126,18 @@ class Progress:
         self._spinner.text = Text(f"{self._status} · {seconds} s · Ctrl-C stops", "dim")
         partial = [Text(printable(self._partial))] if self._partial else []
         return Group(*partial, self._spinner)
+
+
+def _status_of(ctx: RunContext[Any]) -> str:
+    facts = [f"step {ctx.run_step}"]
+    meter = ctx.capabilities.get(COST_ID)
+    if isinstance(meter, Meter) and meter.payer:
+        # Not the ledger's figure, which holds the worst case of the request in flight.
+        cost = format_usd(ctx.usage.cost) if ctx.usage.cost is not None else "cost unknown"
+        budget = meter.payer.budget
+        facts += [cost if budget is None else f"{cost} of {format_usd(budget)}"] * (
+            ctx.run_step > 1
+        )
+    if (used := ctx.context_window_used) is not None:
+        facts.append(f"context {used:.0%}")
+    return " · ".join(facts)

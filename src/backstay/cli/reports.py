@@ -7,18 +7,20 @@ from typing import Any
 
 import click
 
+from backstay.cli import costs, timeline
 from backstay.cli import launch as launches
-from backstay.cli import timeline
 from backstay.cli.common import (
     command_for,
     json_option,
     print_json,
+    print_table,
     run_id_argument,
     say,
     store_option,
 )
+from backstay.core.money import Spend, format_usd
 from backstay.core.text import one_line
-from backstay.store import Store, events, journal
+from backstay.store import Store, events, journal, ledger
 from backstay.store import runs as stored
 from backstay.store.database import Transaction
 
@@ -29,17 +31,28 @@ from backstay.store.database import Transaction
 @json_option
 def runs(limit: int, store: str | None, as_json: bool) -> None:
     """List runs."""
-    found = Store(store).read_sync(stored.recent, limit)
+    found = Store(store).read_sync(
+        lambda tx: [(run, ledger.run_usd(tx, run.id)) for run in stored.recent(tx, limit)]
+    )
     if as_json:
-        print_json([_summary(run) for run in found])
+        print_json(
+            [{**_summary(run), "usd": usd if usd is None else float(usd)} for run, usd in found]
+        )
     elif not found:
         say('No runs yet. Start one with: backstay run "your task"')
     else:
         rows = [
-            [run.id, run.status, str(run.steps), _local(run.created_at), one_line(run.title, 50)]
-            for run in found
+            [
+                r.id,
+                r.status,
+                str(r.steps),
+                format_usd(usd),
+                _local(r.created_at),
+                one_line(r.title, 50),
+            ]
+            for r, usd in found
         ]
-        print_table(["ID", "STATUS", "STEPS", "STARTED", "TASK"], rows)
+        print_table(["ID", "STATUS", "STEPS", "COST", "STARTED", "TASK"], rows)
 
 
 @click.command()
@@ -51,23 +64,20 @@ def show(run_id: str, last: int, store: str | None, as_json: bool) -> None:
     """Explain a run: what it did, and how it stands."""
     opened = Store(store)
     report, log = opened.read_sync(_gather, run_id, last)
+    spend = Spend.total(opened.read_sync(ledger.of_run, run_id, run_id, "model").values())
     if as_json:
         listed = [{"at": _iso(event.at), "kind": event.kind, **event.data} for event in log]
-        print_json({**report, "events": listed})
+        print_json({**report, "cost": costs.as_fields(spend), "events": listed})
         return
     for name in ("id", "status", "task", "folder", "model", "steps", "attempts"):
         if report[name] is not None:
             say(f"{name.capitalize():9} {one_line(str(report[name]), 300)}")
+    if spend.requests:
+        say(f"Cost      {costs.describe(spend)}")
     say("")
     _print_timeline(report["timeline"], log)
     if report["folder"] and report["status"] not in ("done", "running"):
         say(f"\nTo go on: {command_for('resume', run_id, opened, name_store=bool(store))}")
-
-
-def print_table(header: list[str], rows: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    for row in (header, *rows):
-        say("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 def _gather(tx: Transaction, run_id: str, last: int) -> tuple[dict[str, Any], list[events.Event]]:

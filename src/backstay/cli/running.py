@@ -13,6 +13,8 @@ from backstay.cli import launch as launches
 from backstay.cli.common import UsageError, json_option, run_id_argument, store_option
 from backstay.cli.launch import Launch
 from backstay.cli.outcome import Reporter
+from backstay.core.money import parse_usd
+from backstay.core.text import well_formed
 from backstay.store import Store, runs
 
 model_option = click.option(
@@ -23,6 +25,12 @@ allow_option = click.option(
 )
 allow_all_option = click.option(
     "--allow-all", is_flag=True, help="Allow any command. Commands are not confined."
+)
+budget_option = click.option(
+    "--budget", metavar="USD", help="A hard cap on what the run costs, over all its attempts."
+)
+price_option = click.option(
+    "--price", metavar="IN,OUT", help="USD per million tokens, for a model of unknown price."
 )
 verbose_option = click.option(
     "--verbose", "-v", is_flag=True, help="When piped, write progress to standard error."
@@ -43,6 +51,8 @@ verbose_option = click.option(
 @click.option("--id", "run_id", help="Names the run. The same id again resumes it.")
 @click.option("--spec", type=Path, help="A pydantic-ai agent spec, YAML or JSON.")
 @click.option("--agent", metavar="MODULE:NAME", help="Your own agent.")
+@budget_option
+@price_option
 @allow_option
 @allow_all_option
 @store_option
@@ -56,6 +66,8 @@ def run(
     run_id: str | None,
     spec: Path | None,
     agent: str | None,
+    budget: str | None,
+    price: str | None,
     allow: Sequence[str],
     allow_all: bool,
     store: str | None,
@@ -71,6 +83,8 @@ def run(
         model=model or (None if spec or agent else launches.default_model()),
         spec=launches.read_text(spec) if spec else None,
         agent=agent,
+        budget=_usd(budget, "--budget"),
+        price=_prices(price),
         allow=_checked(allow),
         allow_all=allow_all,
         endpoints=launches.current_endpoints(),
@@ -82,7 +96,10 @@ def run(
 
 @click.command()
 @run_id_argument
+@click.argument("hint", required=False)
 @model_option
+@budget_option
+@price_option
 @allow_option
 @allow_all_option
 @store_option
@@ -90,16 +107,21 @@ def run(
 @verbose_option
 def resume(
     run_id: str,
+    hint: str | None,
     model: str | None,
+    budget: str | None,
+    price: str | None,
     allow: Sequence[str],
     allow_all: bool,
     store: str | None,
     as_json: bool,
     verbose: bool,
 ) -> None:
-    """Go on with a run from where it stopped."""
+    """Go on with a run from where it stopped. The model gets HINT as your message."""
     reporter = Reporter(Store(store), run_id, as_json, name_store=bool(store))
     if reporter.store.read_sync(runs.get, run_id).status == "done":
+        if hint:
+            raise UsageError(f"Run {run_id!r} is done, so it cannot take a hint.")
         sys.exit(reporter.done())
     launch = reporter.store.read_sync(launches.load, run_id)
     if launch is None:
@@ -109,11 +131,30 @@ def resume(
     launch = replace(
         launch,
         model=model or launch.model,
+        budget=_usd(budget, "--budget") or launch.budget,
+        price=_prices(price) or (launch.price if model in (None, launch.model) else None),
         allow=[*launch.allow, *_checked(allow)],
         allow_all=allow_all or launch.allow_all,
         endpoints=launch.endpoints | launches.current_endpoints(),
     )
+    if hint and hint.strip():
+        reporter.store.write_sync(runs.send, run_id, well_formed(hint))
     _drive(launch, reporter, verbose)
+
+
+def _usd(text: str | None, option: str) -> str | None:
+    try:
+        return None if text is None else str(parse_usd(text, option))
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+
+
+def _prices(text: str | None) -> list[str] | None:
+    if text is not None and text.count(",") != 1:
+        raise UsageError("--price takes the prices of input and output, such as 0.25,1.50")
+    return (
+        None if text is None else [str(_usd(part.strip(), "--price")) for part in text.split(",")]
+    )
 
 
 def _checked(patterns: Sequence[str]) -> list[str]:

@@ -1,6 +1,8 @@
 """Every error that Backstay raises on purpose. `code` is stable; the message is for people."""
 
-from typing import ClassVar
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import Any, ClassVar
 
 
 class BackstayError(Exception):
@@ -49,3 +51,41 @@ class RunStopped(BackstayError):
     """A safeguard ended the run. It can go on once the cause is dealt with."""
 
     code = "run_stopped"
+
+    messages: list[Any]
+    """The history up to the stop, as pydantic-ai messages."""
+
+    def __init__(self, message: str, messages: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.messages = list(messages)
+
+
+class BudgetExceeded(RunStopped):
+    """What is left of the budget cannot pay for the next request."""
+
+    code = "budget_exceeded"
+
+    def __init__(
+        self, message: str, spent_usd: Decimal = Decimal(0), budget_usd: Decimal = Decimal(0)
+    ) -> None:
+        super().__init__(message)
+        self.spent_usd = spent_usd
+        self.budget_usd = budget_usd
+
+
+class StuckLoopError(RunStopped):
+    """The model went on repeating itself after it was told so."""
+
+    code = "stuck_loop"
+
+
+class UnpricedModel(BackstayError, ValueError):
+    """A budget cannot be kept with a model whose price is unknown."""
+
+    code = "unpriced_model"
+
+
+class ContextOverflow(BackstayError):
+    """Instructions and tool definitions leave no room in the model's window."""
+
+    code = "context_overflow"

@@ -32,6 +32,13 @@ def expiry(tx: Transaction, lease: str | None) -> float | None:
     return until
 
 
+def subjects(tx: Transaction) -> list[str]:
+    """What the live leases are for."""
+    return [
+        row[0] for row in tx.rows("SELECT subject FROM backstay_leases WHERE expires_at > {now}")
+    ]
+
+
 def _renew(tx: Transaction, leases: Iterable[str]) -> None:
     for lease in leases:
         tx.execute(

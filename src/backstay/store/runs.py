@@ -140,6 +140,11 @@ def release(
     leases.revoke(tx, lease)
 
 
+def send(tx: Transaction, run_id: str, text: str) -> None:
+    """Leave a message that the run gives to its model with the next request."""
+    log(tx, run_id, "message", {"step": get(tx, run_id).steps, "text": text})
+
+
 def stream(run_id: str) -> str:
     return f"run:{run_id}"
 

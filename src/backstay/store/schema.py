@@ -53,6 +53,27 @@ MIGRATIONS = [
         data TEXT NOT NULL,
         PRIMARY KEY (stream, seq)
     );
+    CREATE TABLE backstay_charges (
+        id TEXT PRIMARY KEY,
+        run TEXT NOT NULL,
+        root TEXT NOT NULL,
+        account TEXT,
+        at DOUBLE PRECISION NOT NULL,
+        day TEXT NOT NULL,
+        model TEXT NOT NULL,
+        confirmed INTEGER NOT NULL,
+        amount BIGINT,
+        input_tokens BIGINT NOT NULL,
+        output_tokens BIGINT NOT NULL,
+        cache_read_tokens BIGINT NOT NULL,
+        cache_write_tokens BIGINT NOT NULL
+    );
+    CREATE INDEX backstay_charges_by_root ON backstay_charges (root);
+    CREATE TABLE backstay_balances (
+        scope TEXT PRIMARY KEY,
+        amount BIGINT NOT NULL,
+        unpriced BIGINT NOT NULL
+    );
     CREATE TABLE backstay_seen (
         conversation TEXT NOT NULL,
         file TEXT NOT NULL,

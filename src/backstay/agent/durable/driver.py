@@ -10,19 +10,20 @@ from pydantic_ai import AgentRunResult, RunContext
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, WrapRunHandler
 from pydantic_ai.durable_exec import replay_scope
 from pydantic_ai.exceptions import RunCancelled, UsageLimitExceeded
-from pydantic_ai.messages import UserContent
+from pydantic_ai.messages import ModelMessage, UserContent, UserPromptPart
 from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.toolsets import AbstractToolset
 from pydantic_ai.workspaces import WorkspaceRef, WrapperWorkspace
 
+from backstay.agent import notes
 from backstay.agent.backends.state import StateBackend
 from backstay.agent.durable import identity
 from backstay.agent.durable.models import RecordedModel
 from backstay.agent.durable.recorder import Recorder
-from backstay.agent.durable.scope import DRIVER_ID
+from backstay.agent.durable.scope import DRIVER_ID, step_input
 from backstay.agent.durable.tools import OuterTools, Relay
 from backstay.core.errors import BackstayError, RunBusy, RunMismatch, RunStopped
-from backstay.store import Store, journal, runs
+from backstay.store import Store, events, journal, runs
 from backstay.store.journal import Entry
 
 
@@ -34,6 +35,7 @@ class Driver(AbstractCapability[Any]):
     relay: Relay
     id: str | None = field(default=DRIVER_ID, kw_only=True)
     recorder: Recorder | None = field(default=None, init=False)
+    _scanned: int = field(default=0, init=False)
     _compared_setup: bool = field(default=False, init=False)
 
     def get_ordering(self) -> CapabilityOrdering:
@@ -68,6 +70,22 @@ class Driver(AbstractCapability[Any]):
                 raise
             finally:
                 self.recorder = None
+
+    async def process_history(
+        self, ctx: RunContext[Any], messages: list[ModelMessage]
+    ) -> list[ModelMessage]:
+        """Deliver the messages that people have left for this run."""
+
+        async def fetch() -> list[tuple[int, str]]:
+            stream = runs.stream(str(ctx.run_id))
+            log = await self.store.read(events.read, stream, after=self._scanned)
+            self._scanned = log[-1].seq if log else self._scanned
+            return [(event.seq, event.data["text"]) for event in log if event.kind == "message"]
+
+        for seq, text in await step_input(ctx, "messages", fetch) or ():
+            self._scanned = max(self._scanned, seq)
+            messages = notes.append(messages, UserPromptPart(text))
+        return messages
 
     async def before_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext

@@ -101,7 +101,8 @@ class RecordedModel(WrapperModel):
         recorder = self._recorder
         overflows = recorder.overflows.pop(self._kind, 0)
         value = JSON_CODEC.dump(ModelResponse, response)
-        await slot.save({"overflows": overflows, "inputs": recorder.step_inputs, "value": value})
+        inputs = {name: given for name, given in recorder.step_inputs.items() if given}
+        await slot.save({"overflows": overflows, "inputs": inputs, "value": value})
 
     def _replay(self, slot: Slot) -> ModelResponse:
         recorder, content = self._recorder, slot.replay()

@@ -26,7 +26,10 @@ def store_of(ctx: RunContext[Any]) -> Store:
 async def step_input(
     ctx: RunContext[Any], name: str, fetch: Callable[[], Awaitable[T]]
 ) -> T | None:
-    """A JSON value from outside that shapes this step's request, the same again on replay."""
+    """A JSON value from outside that shapes this step's request, the same again on replay.
+
+    An empty value is not recorded, and comes back as None.
+    """
     recorder = recorder_of(ctx)
     if recorder is None:
         return await fetch()
@@ -38,3 +41,10 @@ async def once(ctx: RunContext[Any], name: str, work: Callable[[], Awaitable[T]]
     """Do work that returns a JSON value, unless an earlier attempt did it at this step."""
     recorder = recorder_of(ctx)
     return await (recorder.once(ctx.run_step, name, work) if recorder else work())
+
+
+async def log(ctx: RunContext[Any], kind: str, **data: object) -> None:
+    """Add an event to the run's log, unless this step is being replayed."""
+    recorder = recorder_of(ctx)
+    if recorder is not None and ctx.run_step > recorder.answered_steps:
+        await recorder.log(kind, step=ctx.run_step - 1, **data)

@@ -7,6 +7,7 @@ register one such toolset, the `Relay`, and pass every call through it.
 
 import logging
 import uuid
+from base64 import b64decode, b64encode
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -29,6 +30,7 @@ UNKNOWN_OUTCOME = (
     "The run was interrupted during this call, so its outcome is unknown: it may have taken full "
     "effect, some, or none. It was not repeated. Check what happened before you try it again."
 )
+_BYTES = "backstay:bytes"
 _ANY_ARGUMENTS = SchemaValidator(core_schema.any_schema())
 
 Body = Callable[[RunContext[Any]], Awaitable[Any]]
@@ -70,6 +72,10 @@ class RecordedTools(WrapperToolset[Any]):
                 raise ToolFailed(f"The tool {name!r} is no longer available.")
             return await self.wrapped.call_tool(name, tool_args, ctx, tool)
 
+        async def boxed(ctx: RunContext[Any]) -> Any:
+            result = await body(ctx)  # JSON would turn bytes into text
+            return {_BYTES: b64encode(result).decode()} if isinstance(result, bytes) else result
+
         recorder = recorder_of(ctx)
         if recorder is None or recorder.inside_work or not self._records(tool.tool_def, recorder):
             return await body(ctx)
@@ -78,10 +84,13 @@ class RecordedTools(WrapperToolset[Any]):
             tool_def=tool.tool_def,
             max_retries=tool.max_retries,
             args_validator=tool.args_validator,
-            body=body,
+            body=boxed,
             recorder=recorder,
         )
-        return await self.relay.recorded.call_tool(name, tool_args, ctx, call)
+        result = await self.relay.recorded.call_tool(name, tool_args, ctx, call)
+        return (
+            b64decode(result[_BYTES]) if isinstance(result, dict) and _BYTES in result else result
+        )
 
     def _records(self, tool: ToolDefinition, recorder: Recorder) -> bool:
         return tool.durable is not False

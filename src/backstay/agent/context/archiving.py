@@ -1,0 +1,126 @@
+"""What capabilities that take things out of the context have in common."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from pydantic_ai import (
+    BinaryContent,
+    CallToolsNode,
+    ModelRequestNode,
+    RunContext,
+    Tool,
+    ToolDefinition,
+)
+from pydantic_ai.capabilities import AbstractCapability, AgentNode, NodeResult, ValidatedToolArgs
+from pydantic_ai.exceptions import ToolFailed
+from pydantic_ai.messages import ModelRequestPart, ToolCallPart, UserPromptPart
+from pydantic_ai.toolsets import FunctionToolset
+
+from backstay.agent import notes, tokens
+from backstay.agent.backends.archive import FOLDER
+from backstay.agent.files.capability import READ_ONLY, Files, user_tool_names
+from backstay.agent.files.places import Place, archive_place, explaining_errors
+from backstay.agent.files.reading import Positive, read_place
+from backstay.agent.files.searching import grep_place
+from backstay.core import limits
+
+READERS = ("read", "grep", "archive_read", "archive_grep")
+
+_SAVED = rf"{re.escape(FOLDER)}/\w+-[0-9a-f]{{10}}\."
+_STAND_IN = re.compile(
+    rf"left out[^\n]{{0,80}}{_SAVED}|<folded_steps file=\"{_SAVED}"
+    r"|\n\[Lines? \d[^\n]{0,60}Continue with offset=[^\n]{0,40}\]\s{0,9}\Z"
+)
+_SMALL_TOKENS = 200
+
+
+@dataclass
+class Archiving(AbstractCapability[Any]):
+    """Offers `read` and `grep` for `.backstay/` where the agent has none that reach it."""
+
+    def get_toolset(self) -> FunctionToolset[Any]:
+        return self._readers
+
+    async def before_tool_execute(
+        self,
+        ctx: RunContext[Any],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: ValidatedToolArgs,
+    ) -> ValidatedToolArgs:
+        is_harmless = tool_def.annotations is not None and tool_def.annotations.read_only
+        if not is_harmless and any(map(_STAND_IN.search, _strings(call.args_as_dict()))):
+            raise ToolFailed(
+                "This call was not run: its arguments hold a marker for text that was left out, "
+                "not that text. Read what the marker points to, and use the real content."
+            )
+        return args
+
+    async def after_node_run(
+        self, ctx: RunContext[Any], *, node: "AgentNode[Any]", result: "NodeResult[Any]"
+    ) -> "NodeResult[Any]":
+        # Only here can what tools attached be told from the user's words, which must stay.
+        if isinstance(node, CallToolsNode) and isinstance(result, ModelRequestNode):
+            if node.tool_call_results is None:
+                result.request.parts = list(map(_mark_attachment, result.request.parts))
+        return result
+
+    @cached_property
+    def _readers(self) -> FunctionToolset[Any]:
+        tools = [Tool(f, annotations=READ_ONLY, prepare=self._offer) for f in (read, grep)]
+        return FunctionToolset(tools, id=f"{self.id}_readers")
+
+    def _offer(self, ctx: RunContext[Any], tool: ToolDefinition) -> ToolDefinition | None:
+        capabilities = ctx.capabilities.values()
+        first = next((c for c in capabilities if isinstance(c, Archiving)), self)
+        if first.id != self.id:
+            return None
+        if tool.name in user_tool_names(ctx):
+            return replace(tool, name=f"archive_{tool.name}")
+        return None if any(isinstance(c, Files) for c in capabilities) else tool
+
+
+async def read(
+    ctx: RunContext[Any],
+    file_path: str,
+    offset: Positive = 1,
+    limit: Positive = limits.PAGE_LINES,
+    column: Positive = 1,
+) -> str | BinaryContent:
+    """Read a file under .backstay/, which keeps what was taken out of this conversation."""
+    return await read_place(ctx, _place(ctx, file_path), file_path, offset, limit, column)
+
+
+async def grep(ctx: RunContext[Any], pattern: str, path: str = FOLDER) -> str:
+    """Search .backstay/, or one file in it, with an RE2 regex."""
+    with explaining_errors(path):
+        return await grep_place(_place(ctx, path), pattern)
+
+
+def _place(ctx: RunContext[Any], path: str) -> Place:
+    place = archive_place(ctx, path)
+    if place is None:
+        raise ToolFailed(f"This tool reaches only {FOLDER}/.")
+    return place
+
+
+def _strings(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)
+
+
+def _mark_attachment(part: ModelRequestPart) -> ModelRequestPart:
+    if not isinstance(part, UserPromptPart) or notes.kind_of(part):
+        return part
+    if tokens.of_part(part) < _SMALL_TOKENS:
+        return part
+    return notes.marked(
+        "attachment", [part.content] if isinstance(part.content, str) else part.content
+    )

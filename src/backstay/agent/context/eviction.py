@@ -1,0 +1,61 @@
+"""The `EvictionCapability`."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic_ai import RunContext
+from pydantic_ai.messages import ModelMessage, ModelResponse
+
+from backstay.agent import notes, tokens
+from backstay.agent.backends.archive import FOLDER
+from backstay.agent.context import previews
+from backstay.agent.context.archiving import READERS, Archiving
+from backstay.agent.files.places import archive_of
+from backstay.core import limits
+
+
+@dataclass
+class EvictionCapability(Archiving):
+    """Swaps oversized tool output for a preview and a path, before the model is sent it.
+
+    Args:
+        token_limit: The most that the results of one response may take, alone or together.
+    """
+
+    token_limit: int = limits.RESULT_TOKENS
+    id: str | None = field(default="backstay_eviction", kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.token_limit < 1:
+            raise ValueError("The eviction limit must be positive. None turns eviction off.")
+
+    async def process_history(
+        self, ctx: RunContext[Any], messages: list[ModelMessage]
+    ) -> list[ModelMessage]:
+        start = notes.unanswered_from(messages)
+        pages = _archive_reads(messages[start - 1]) if start else set()
+        given = [
+            part
+            for message in messages[start:]
+            for part in message.parts
+            if previews.is_output(part) and getattr(part, "tool_call_id", None) not in pages
+        ]
+        parts = list(map(previews.mended, given))
+        archive = archive_of(ctx)
+        parts = previews.fit(parts, list(map(tokens.of_part, parts)), self.token_limit, archive)
+        swaps = {id(old): new for old, new in zip(given, parts, strict=True) if new is not old}
+        if not swaps:
+            return messages
+        await archive.save()
+        return [notes.swapped(message, swaps) for message in messages]
+
+
+def _archive_reads(response: ModelMessage) -> set[str]:
+    """Pages of evicted output are bounded already, and evicting them would never end."""
+    calls = response.tool_calls if isinstance(response, ModelResponse) else []
+    return {
+        call.tool_call_id
+        for call in calls
+        if call.tool_name in READERS
+        and (call.tool_name.startswith("archive_") or FOLDER in call.args_as_json_str())
+    }

@@ -1,0 +1,211 @@
+"""The `ContextManagerCapability`: when to rewrite the history."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
+from typing import Any
+
+from pydantic_ai import RunContext
+from pydantic_ai.capabilities import CompactionRequest, CompactionResult
+from pydantic_ai.exceptions import ModelContextWindowExceededError, RetryModelRequest
+from pydantic_ai.messages import (
+    CachePoint,
+    CompactionPart,
+    ModelMessage,
+    ModelRequest,
+    ModelResponse,
+    SystemPromptPart,
+    UserPromptPart,
+)
+from pydantic_ai.models import Model, ModelRequestContext, infer_model
+from pydantic_ai.settings import ModelSettings
+from pydantic_ai.usage import RequestUsage
+
+from backstay.agent import notes, tokens
+from backstay.agent.context.archiving import Archiving
+from backstay.agent.context.compaction import Compaction
+from backstay.agent.context.gauge import Gauge, Reading
+from backstay.agent.context.summaries import summarise
+from backstay.agent.durable.scope import log
+from backstay.agent.files.places import archive_of
+from backstay.core import limits
+from backstay.core.errors import ContextOverflow
+
+_PREFACE = (
+    "Earlier steps are folded to keep this conversation short. The user's messages follow word for "
+    "word, and between them are outlines of your own steps. Each outline names a file that has the "
+    "steps in full: read it, or grep .backstay/, for any detail that you need."
+)
+_USABLE = 0.9  # of the window; the rest is for the answer, and for errors of the estimate
+_LEAST_ROOM = 0.05
+_AFTER_OVERFLOW = 0.7
+_OVERFLOW_RETRIES = 6
+
+
+@dataclass
+class ContextManagerCapability(Archiving):
+    """Keeps the context small, cached and within the model's window.
+
+    Args:
+        context_window: In tokens. By default, the model's own.
+        keep_steps: How many of the newest steps stay whole while they fit.
+        summary_model: Writes a summary near the window. By default, the run's own model.
+        cache: Switch the provider's prompt cache on, unless the model's settings say otherwise.
+    """
+
+    context_window: int | None = None
+    keep_steps: int = 10
+    summary_model: Model | str | None = None
+    cache: bool = True
+    id: str | None = field(default="backstay_context", kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.keep_steps < 1 or (self.context_window is not None and self.context_window < 1):
+            raise ValueError("keep_steps and context_window must be positive.")
+        self._gauge = Gauge()
+        self._compacted_step = 0
+        self._overflows = 0
+
+    async def for_run(self, ctx: RunContext[Any]) -> "ContextManagerCapability":
+        own = replace(self)
+        vars(own)["_readers"] = self._readers  # durable engines want the very same toolset
+        return own
+
+    async def prepare_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        model, settings = request_context.model, request_context.model_settings or {}
+        if self.cache and not any("cach" in name for name in (*settings, *(model.settings or ()))):
+            request_context.model_settings = {**settings, "cache": True}
+        if self._compacted_step != ctx.run_step:
+            self._overflows = 0
+            messages = _current(request_context.messages)
+            reading = self._gauge.read(messages, request_context.model_request_parameters)
+            room = self._room(reading, self._window(model, messages), settings)
+            if reading.history > room or self._gauge.is_worth_folding(messages, self.keep_steps):
+                ctx.request_compaction(reason="threshold", capability=self)
+        return request_context
+
+    async def on_model_request_error(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception
+    ) -> ModelResponse:
+        # pydantic-ai compacts once after an overflow. A window far below what we took needs more.
+        if isinstance(error, ModelContextWindowExceededError):
+            if 0 < self._overflows < _OVERFLOW_RETRIES:
+                ctx.request_compaction(reason="context_overflow", capability=self)
+                raise RetryModelRequest
+        raise error
+
+    async def compact_history(
+        self, ctx: RunContext[Any], request: CompactionRequest
+    ) -> CompactionResult | None:
+        sent, messages = request.conversation_request, _current(request.messages)
+        reading = self._gauge.read(
+            messages, sent.parameters, fresh=self._compacted_step == ctx.run_step
+        )
+        window = known_window = self._window(sent.model, messages)
+        if request.reason == "context_overflow":
+            self._overflows += 1
+            window = min(window, reading.setup + int(_AFTER_OVERFLOW * reading.history))
+        room = self._room(reading, window, sent.settings, strict=window == known_window)
+        self._compacted_step = ctx.run_step
+
+        usage = RequestUsage()
+
+        async def summary_of(record: str, size: int) -> str:
+            model = infer_model(self.summary_model) if self.summary_model else sent.model
+            text, used = await summarise(ctx, model, record, window=window, room=size)
+            usage.incr(used)
+            return text
+
+        archive = archive_of(ctx)
+        compaction = Compaction(_without_our_marks(messages), archive)
+        before = compaction.size
+        compaction.keep_steps(self.keep_steps)
+        if reading.history > room:
+            spare = room / reading.scale - tokens.of_text(_PREFACE) - 100
+            await compaction.squeeze(max(50, int(spare)), summary_of)
+        if compaction.size >= before and len(compaction.kept) >= len(messages) - 2:
+            self._overflows = 0
+            return None
+        await archive.save()
+        after = reading.setup + int(compaction.size * reading.scale)
+        await log(ctx, "folded", before=reading.setup + reading.history, after=after)
+
+        learned = _learned(messages) | (
+            {sent.model.model_name: window} if window < known_window else {}
+        )
+        preface = CompactionPart(_PREFACE, metadata={"backstay": {"windows": learned}})
+        system: Iterable[Any] = takewhile(
+            lambda part: isinstance(part, SystemPromptPart), request.messages[0].parts
+        )
+        head = _with_cache_point(compaction.head, sent.model, sent.settings)
+        self._gauge = Gauge()
+        return CompactionResult(
+            messages=[ModelRequest([*system, preface, *head]), *compaction.kept],
+            part=preface,
+            handler="backstay",
+            usage=usage,
+        )
+
+    def _window(self, model: Model, messages: Sequence[ModelMessage]) -> int:
+        declared = self.context_window or model.context_window or limits.UNKNOWN_WINDOW_TOKENS
+        return min(declared, _learned(messages).get(model.model_name, declared))
+
+    def _room(
+        self, reading: Reading, window: int, settings: ModelSettings | None, *, strict: bool = True
+    ) -> int:
+        """How many tokens the history may take."""
+        answer = min((settings or {}).get("max_tokens", 0), window // 4)
+        room = min(int(_USABLE * window), window - answer) - reading.setup
+        if strict and room < _LEAST_ROOM * window:
+            raise ContextOverflow(
+                f"Instructions and tool definitions take about {reading.setup:,} tokens, which "
+                f"leaves no room in a window of {window:,}. Shorten them, or use a larger model."
+            )
+        return room
+
+
+def _current(messages: Sequence[ModelMessage]) -> list[ModelMessage]:
+    """The messages that are sent: those from the latest compaction on."""
+    for index in reversed(range(len(messages))):
+        if any(isinstance(part, CompactionPart) for part in messages[index].parts):
+            return list(messages[index:])
+    return list(messages)
+
+
+def _is_ours(part: object) -> bool:
+    return isinstance(part, CompactionPart) and "backstay" in (part.metadata or {})
+
+
+def _learned(messages: Sequence[ModelMessage]) -> dict[str, int]:
+    """The windows that overflows have shown models to have. They travel with the history."""
+    for part in messages[0].parts:
+        if isinstance(part, CompactionPart) and part.metadata and _is_ours(part):
+            return dict(part.metadata["backstay"]["windows"])
+    return {}
+
+
+def _without_our_marks(messages: list[ModelMessage]) -> list[ModelMessage]:
+    first, *rest = messages
+    if not isinstance(first, ModelRequest):
+        return messages
+    parts: list[Any] = list(first.parts)
+    while parts and (isinstance(parts[0], SystemPromptPart) or _is_ours(parts[0])):
+        del parts[0]
+    parts = [
+        replace(part, content=part.content[:1]) if notes.kind_of(part) == "outline" else part
+        for part in parts
+    ]
+    return [replace(first, parts=parts), *rest]
+
+
+def _with_cache_point(head: list[Any], model: Model, settings: ModelSettings | None) -> list[Any]:
+    """Mark the end of the outlines, so that the next fold finds them still cached."""
+    retention = model.resolve_cache_retention(settings)
+    places = [at for at, part in enumerate(head) if notes.kind_of(part) == "outline"]
+    if not places or retention is None or model.system != "anthropic":
+        return head
+    last = head[places[-1]]
+    point = CachePoint(ttl="1h" if retention.total_seconds() >= 3600 else "5m")
+    return [UserPromptPart([*last.content, point]) if part is last else part for part in head]

@@ -1,0 +1,225 @@
+"""The `CostTracking` capability."""
+
+import os
+from collections import defaultdict
+from collections.abc import Mapping
+from contextvars import ContextVar
+from copy import copy
+from dataclasses import KW_ONLY, dataclass, field
+from decimal import Decimal
+from secrets import token_hex
+from typing import Any, Literal
+
+from pydantic_ai import AgentRunResult, RunContext, ToolDefinition
+from pydantic_ai.capabilities import (
+    AbstractCapability,
+    ValidatedToolArgs,
+    WrapRunHandler,
+    WrapToolExecuteHandler,
+)
+from pydantic_ai.messages import ModelMessage, ToolCallPart
+from pydantic_ai.models import Model, ModelRequestContext
+from pydantic_ai.usage import RunUsage
+
+from backstay.agent import notes
+from backstay.agent.cost.accounts import Payer, Period
+from backstay.agent.cost.metering import MeteredModel, tokens_of
+from backstay.agent.cost.prices import Amount, Price, PriceList, most_input
+from backstay.agent.durable.scope import recorder_of, step_input
+from backstay.core.errors import BudgetExceeded
+from backstay.core.money import Spend, format_usd, parse_usd, to_usd
+from backstay.store import Store, ledger
+from backstay.store.runs import check_id
+from backstay.store.store import scratch_store
+
+COST_ID = "backstay_cost"
+
+_LITTLE_SHARE, _LITTLE_REQUESTS = Decimal("0.15"), Decimal("1.5")
+_enclosing: ContextVar["Meter | None"] = ContextVar("backstay_meter", default=None)
+
+
+@dataclass
+class CostTracking(AbstractCapability[Any]):
+    """Counts tokens and USD, and keeps them within a budget.
+
+    Args:
+        budget_usd: A hard cap: for each run or, with `account`, for all of them together.
+        account: A name that runs share their spending under.
+        period: Makes an account's budget one for each UTC "day" or "month".
+        store: Where the ledger is. By default the run's durable store, or else this process.
+        prices: By model name, for models whose price is unknown or differs from the list price.
+    """
+
+    budget_usd: Amount | None = None
+    _: KW_ONLY
+    account: str | None = None
+    period: Period | None = None
+    store: Store | str | os.PathLike[str] | None = None
+    prices: Mapping[str, Price] = field(default_factory=dict)
+    id: str | None = COST_ID
+
+    def __post_init__(self) -> None:
+        if self.budget_usd is not None:
+            self.budget_usd = parse_usd(self.budget_usd, "budget_usd")
+        if self.account is not None:
+            check_id(self.account, "account name")
+        if self.period not in (None, "day", "month") or (self.period and not self.account):
+            raise ValueError("period is 'day' or 'month', and needs an account.")
+        if not all(isinstance(price, Price) for price in self.prices.values()):
+            raise TypeError("prices maps model names to Price(input=..., output=...).")
+        if not isinstance(self.store, Store | None):
+            self.store = Store(self.store)
+        self._salt = token_hex(4)
+        self._payers: dict[str, Payer] = {}
+        self._outermost: dict[str, dict[str, Spend] | None] = {}
+
+    @property
+    def total_usd(self) -> Decimal | None:
+        """What all runs of this instance cost, or None if a model's price was unknown."""
+        return self.spend().usd
+
+    def spend(self, run_id: str | None = None) -> Spend:
+        """Tokens and USD of a run with its sub-agents, or of all runs of this instance."""
+        return Spend.total(self.by_model(run_id).values())
+
+    def by_model(self, run_id: str | None = None) -> dict[str, Spend]:
+        if run_id is not None:
+            return self._of_run(run_id, "model")
+        found = defaultdict(list)
+        for run, ended in list(self._outermost.items()):
+            for model, spend in (self._of_run(run, "model") if ended is None else ended).items():
+                found[model].append(spend)
+        return {model: Spend.total(spends) for model, spends in found.items()}
+
+    def by_request(self, run_id: str) -> list[Spend]:
+        return list(self._of_run(run_id, "id").values())
+
+    async def for_run(self, ctx: RunContext[Any]) -> "Meter":
+        return Meter(self, id=self.id)
+
+    def _of_run(self, run_id: str, by: Literal["id", "model"]) -> dict[str, Spend]:
+        payer = self._payers[run_id]
+        return payer.store.read_sync(ledger.of_run, payer.run, payer.root, by)
+
+    def _open(self, ctx: RunContext[Any], parent: Payer | None) -> Payer:
+        recorder, run = recorder_of(ctx), str(ctx.run_id)
+        store = (
+            self.store if isinstance(self.store, Store) else recorder.store if recorder else None
+        )
+        if store is None:
+            # This ledger serves the whole process, in which other agents may use the same run ids.
+            store, run = scratch_store(), f"{self._salt}:{run}"
+        budget = None if self.budget_usd is None else Decimal(self.budget_usd)
+        self._payers[str(ctx.run_id)] = payer = Payer(
+            store, run, self.account, self.period, budget, parent
+        )
+        return payer
+
+
+@dataclass
+class Meter(AbstractCapability[Any]):
+    """`CostTracking` within one run."""
+
+    tracking: CostTracking
+
+    def __post_init__(self) -> None:
+        self.payer: Payer | None = None
+        self._parent: Meter | None = None
+        self._prices = PriceList(self.tracking.prices)
+        self._history: list[ModelMessage] = []
+        self._usage = RunUsage()
+        self._is_low = False
+        self._tools_running = 0
+        self._usage_before_tools: RunUsage | None = None
+
+    async def wrap_run(
+        self, ctx: RunContext[Any], *, handler: WrapRunHandler
+    ) -> AgentRunResult[Any]:
+        tracking, run_id, self._usage = self.tracking, str(ctx.run_id), ctx.usage
+        parent = self._parent = _enclosing.get()
+        self.payer = payer = tracking._open(ctx, parent.payer if parent else None)
+        self._prices = PriceList({**(parent._prices.declared if parent else {}), **tracking.prices})
+        is_outermost = all(meter.tracking is not tracking for meter in self._ancestors())
+        if is_outermost:
+            tracking._outermost[run_id] = None
+        for meter in self._ancestors():
+            if meter._usage is ctx.usage:
+                meter._usage_before_tools = None  # this run's requests are metered here
+        token = _enclosing.set(self)
+        try:
+            result = await handler()
+        except BudgetExceeded as error:
+            error.messages = list(self._history)
+            raise
+        finally:
+            _enclosing.reset(token)
+        if is_outermost:
+            spent = await payer.store.read(ledger.of_run, payer.run, payer.root, "model")
+            tracking._outermost[run_id] = spent
+        return result
+
+    def get_wrapper_model(self, model: Model) -> Model | None:
+        return MeteredModel(model, self.payer, self._prices) if self.payer else None
+
+    async def process_history(
+        self, ctx: RunContext[Any], messages: list[ModelMessage]
+    ) -> list[ModelMessage]:
+        """Tell the model when little is left, and when that is no longer so."""
+        told = await step_input(ctx, "budget", lambda: self._news(ctx, messages))
+        if not told:
+            return messages
+        self._is_low = not self._is_low
+        return notes.append(messages, notes.note(told))
+
+    async def before_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        self._history = ctx.messages
+        return request_context
+
+    async def wrap_tool_execute(
+        self,
+        ctx: RunContext[Any],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: ValidatedToolArgs,
+        handler: WrapToolExecuteHandler,
+    ) -> Any:
+        """Count a sub-agent that has no meter, but was given this run's `usage`."""
+        if not self._tools_running:
+            self._usage_before_tools = copy(ctx.usage)
+        self._tools_running += 1
+        try:
+            return await handler(args)
+        finally:
+            self._tools_running -= 1
+            before = None if self._tools_running else self._usage_before_tools
+            if self.payer and before is not None and ctx.usage.total_tokens > before.total_tokens:
+                used = ctx.usage - before
+                async with self.payer.reserving("sub-agents", used.cost, capped=False) as held:
+                    await held.settle("sub-agents", used.cost or None, tokens_of(used))
+
+    async def _news(self, ctx: RunContext[Any], messages: list[ModelMessage]) -> str | None:
+        standing = await self.payer.tightest() if self.payer else None
+        if standing is None:
+            return "There is no budget any more. Go on with the task." if self._is_low else None
+        left = to_usd(standing.left)
+        # A request is sent only if its worst case fits, so that much can never be spent.
+        needed = Decimal(0)
+        if isinstance(ctx.model, Model) and ctx.model_request_parameters:
+            size = most_input(messages, ctx.model_request_parameters)
+            if quote := self._prices.quote(ctx.model, size, {}):
+                needed = quote.base
+        little = _LITTLE_SHARE * to_usd(standing.cap) + _LITTLE_REQUESTS * needed
+        if left < little and not self._is_low:
+            return (
+                f"Only {format_usd(left)} of the budget is left, enough for a few more steps. "
+                "Wrap up now: finish what matters most, and say what remains to be done."
+            )
+        if self._is_low and left > 2 * little:
+            return f"The budget has grown: {format_usd(left)} is left. Go on with the task."
+        return None
+
+    def _ancestors(self) -> list["Meter"]:
+        return [self._parent, *self._parent._ancestors()] if self._parent else []

@@ -1,0 +1,110 @@
+"""Noticing a model that repeats itself."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pydantic_ai import RunContext
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.messages import ModelMessage, ModelResponse, UserPromptPart
+
+from backstay.agent import notes, tokens
+from backstay.agent.durable import identity
+from backstay.agent.durable.scope import log
+from backstay.agent.patching.history import is_result
+from backstay.core.errors import StuckLoopError
+from backstay.core.repeats import LONGEST_PERIOD, Cycles, Outcome
+from backstay.core.text import one_line, well_formed
+
+
+@dataclass
+class StuckLoopDetection(AbstractCapability[Any]):
+    """Tells a model what it is repeating, and raises `StuckLoopError` if it goes on.
+
+    Args:
+        warn_after: Rounds of a cycle until the first warning. Another follows every two rounds.
+        stop_after: Rounds until the run is stopped.
+        patience: How many times as many rounds a cycle gets that waits, or that varies its
+            arguments but keeps failing in the same way.
+        ignore: Tools whose calls are never counted.
+    """
+
+    warn_after: int = 3
+    stop_after: int = 7
+    patience: int = 15
+    ignore: Sequence[str] = ()
+    id: str | None = field(default="backstay_loops", kw_only=True)
+
+    def __post_init__(self) -> None:
+        if not (2 <= self.warn_after < self.stop_after and self.patience >= 1):
+            raise ValueError("Expected 2 <= warn_after < stop_after, and patience of 1 or more.")
+        self._same, self._failing = Cycles(), Cycles()
+        self._recent: deque[list[Outcome]] = deque(maxlen=LONGEST_PERIOD)
+
+    async def for_run(self, ctx: RunContext[Any]) -> "StuckLoopDetection":
+        return replace(self)
+
+    async def process_history(
+        self, ctx: RunContext[Any], messages: list[ModelMessage]
+    ) -> list[ModelMessage]:
+        start = notes.unanswered_from(messages)
+        response = messages[start - 1] if start else None
+        parts = [part for message in messages[start:] for part in message.parts]
+        if not isinstance(response, ModelResponse):
+            return messages
+        outcomes = [o for o in _outcomes(response, parts) if o.tool not in self.ignore]
+        if not outcomes:
+            return messages
+
+        # Anything new that the model is shown, such as a person's hint, breaks a cycle.
+        shown = tuple(
+            _text(part)
+            for part in parts
+            if isinstance(part, UserPromptPart) and notes.kind_of(part) != "note"
+        )
+        self._recent.append(outcomes)
+        period, rounds = self._same.add((frozenset(o.signature() for o in outcomes), shown))
+        patience = self.patience if any(o.waits for o in self._last(period)) else 1
+        failures = frozenset((o.tool, o.result) if o.failed else object() for o in outcomes)
+        failing_period, failing_rounds = self._failing.add((failures, shown))
+        if failing_rounds // self.patience > rounds // patience:
+            period, rounds, patience = failing_period, failing_rounds, self.patience
+        if rounds % patience or rounds < self.warn_after * patience:
+            return messages
+
+        what = ", then ".join(dict.fromkeys(map(_describe, self._last(period))))
+        what = f"{one_line(what, 600)}, {rounds} times with the same result"
+        if rounds >= self.stop_after * patience:
+            raise StuckLoopError(f"The model is stuck in a loop: it called {what}.", messages)
+        if (rounds // patience - self.warn_after) % 2:
+            return messages
+        await log(ctx, "loop_warning", what=what)
+        warning = (
+            f"You are repeating yourself: you have called {what}. Doing so again will not change "
+            "it. Try another approach, or finish and say what blocks you. If you are waiting for "
+            "something, sleep between checks. The run is stopped if the repetition goes on."
+        )
+        return notes.append(messages, notes.note(warning))
+
+    def _last(self, steps: int) -> list[Outcome]:
+        return [outcome for step in list(self._recent)[-steps:] for outcome in step]
+
+
+def _outcomes(response: ModelResponse, parts: Sequence[Any]) -> Iterator[Outcome]:
+    results = {part.tool_call_id: part for part in parts if is_result(part)}
+    for call in response.tool_calls:
+        if result := results.get(call.tool_call_id):
+            failed = getattr(result, "outcome", None) != "success"
+            yield Outcome(call.tool_name, call.args_as_dict(), _text(result), failed)
+
+
+def _text(part: object) -> str:
+    return "\n".join(
+        p if isinstance(p, str) else str(identity.stable(p)) for p in tokens.pieces(part)
+    )
+
+
+def _describe(outcome: Outcome) -> str:
+    args = ", ".join(f"{name}={one_line(repr(value), 60)}" for name, value in outcome.args.items())
+    return well_formed(f"{outcome.tool}({one_line(args, 120)})")
