@@ -250,3 +250,73 @@ def test_the_demo_with_a_real_client(provider, tmp_path):
     done = backstay("demo", "--model", "anthropic:claude-sonnet-4-6", env=environment)
     assert (done.returncode, "scripted" in done.stdout) == (1, False)
     assert "The tests still fail" in done.stdout
+
+
+def test_the_resume_command_names_the_same_store(provider, store):
+    provider.faults.append(Fault(400))
+    failed = backstay("run", "x", "--store", store.location, "--json", env=provider.env())
+    command = shlex.split(json.loads(failed.stdout)["resume"])[1:]
+    assert backstay(*command, env=provider.env()).stdout == "The note says hi.\n"
+
+
+def test_a_refused_resume_changes_nothing(provider, tmp_path):
+    provider.script, provider.delay = [Call("execute", command="touch a"), "ok"], 60
+    with python("-m", "backstay", "run", "x", "--id", "r", env=provider.env()) as first:
+        wait_until(lambda: provider.served)
+        rival = backstay("resume", "r", "--allow-all", "--json", env=provider.env())
+        first.kill()
+    assert (rival.returncode, json.loads(rival.stdout)["code"]) == (1, "run_busy")
+    provider.delay = 0
+    assert backstay("resume", "r", env=provider.env()).stdout == "ok\n"
+    assert os.listdir(tmp_path) == []
+
+
+def test_a_run_that_waits_for_a_person_exits_with_3(provider, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from pydantic_ai import Agent, DeferredToolRequests, Tool\n"
+        "def pay(): ...\n"
+        "tools = [Tool(pay, requires_approval=True)]\n"
+        "agent = Agent(tools=tools, output_type=[str, DeferredToolRequests])\n"
+    )
+    provider.script = [Call("pay")]
+    done = backstay("run", "x", "--agent", "mine.py:agent", env=provider.env())
+    assert (done.returncode, "waits for an answer to: pay" in done.stderr) == (3, True)
+
+
+def test_a_budget_stops_a_run_and_a_higher_one_resumes_it(provider):
+    provider.script = [*(["word " * 800, Call("ls", path=f"{n}")] for n in range(8)), "Finished."]
+    stopped = backstay("run", "x", "--id", "r", "--budget", "0.08", env=provider.env())
+    assert (stopped.returncode, "resume r --budget MORE" in stopped.stderr) == (4, True)
+    assert 0 < float(provider.bill) <= 0.08
+    code, screen = on_terminal("resume", "r", "--budget", "5", env=provider.env())
+    assert (code, "Finished." in screen, "of $5.00 · context" in screen) == (0, True, True)
+
+    spent = json.loads(backstay("cost", "--json").stdout)
+    assert spent["total"]["usd"] == float(provider.bill)
+    assert [row["usd"] for by in ("run", "model", "day") for row in spent[f"by_{by}"]] == [
+        float(provider.bill)
+    ] * 3
+    for command in (["cost"], ["runs"], ["show", "r"]):
+        assert f"${provider.bill:.4f}" in backstay(*command).stdout
+
+
+def test_a_local_models_price_is_unknown_until_declared(provider):
+    run = ["run", "x", "--model", "openai-chat:my-own"]
+    assert backstay(*run, env=provider.env("openai")).returncode == 0
+    assert "Total: unknown" in backstay("cost").stdout
+    refused = backstay(*run, "--id", "r", "--budget", "1", env=provider.env("openai"))
+    assert (refused.returncode, "--price IN,OUT" in refused.stderr) == (2, True)
+    assert backstay("resume", "r", "--price", "0.1,0.4", env=provider.env("openai")).returncode == 0
+
+
+def test_a_hint_gets_a_stuck_run_going(provider):
+    def turn(body):
+        return "Thanks." if "Try the other door" in json.dumps(body) else Call("ls")
+
+    provider.script = [turn] * 20
+    stuck = backstay("run", "x", "--id", "r", env=provider.env())
+    assert (stuck.returncode, 'resume r "a hint"' in stuck.stderr) == (4, True)
+    assert backstay("resume", "r", env=provider.env()).returncode == 4
+    assert backstay("resume", "r", "Try the other door", env=provider.env()).stdout == "Thanks.\n"
+    assert provider.served == list(range(8))
+    assert "Message: Try the other door" in backstay("show", "r").stdout

@@ -107,3 +107,8 @@ def test_allowed(command):
 )
 def test_not_allowed(command):
     assert not is_allowed(command, ["pytest *", "git status"])
+
+
+@pytest.mark.parametrize("command", ["python=1 rm x", "X=/pytest rm x", "./bin/../../bin/rm x"])
+def test_a_wildcard_in_the_program_does_not_let_another_run(command):
+    assert not is_allowed(command, ["python* *", "*/pytest *", "./bin/* *"])

@@ -174,3 +174,23 @@ async def test_an_edit_goes_through_a_link_inside_the_root(tmp_path):
     (tmp_path / "f").symlink_to("target")
     await play(LocalBackend(tmp_path), edit("old", "new"))
     assert ((tmp_path / "f").is_symlink(), (tmp_path / "target").read_text()) == (True, "new")
+
+
+async def test_a_read_that_the_model_has_not_seen_allows_no_overwriting(tmp_path):
+    file = tmp_path / "f"
+    file.write_text("one\ntwo\n")
+    overwrite = Call("write", file_path="f", content="mine\n")
+    await play(
+        LocalBackend(tmp_path),
+        READ,
+        after_a_person_writes(file, "ONE\ntwo\n", [READ, edit("two", "2"), overwrite]),
+        after_a_person_writes(file, "1\n2\n", Call("read", file_path="f", offset=2)),
+        overwrite,
+    )
+    assert file.read_text() == "1\n2\n"
+
+
+async def test_lines_of_mixed_endings_keep_theirs():
+    backend = StateBackend({"f": "a\r\nb\nc\r\n"})
+    await play(backend, edit("a\nb\nc", "new\na\nb\nc"))
+    assert backend.files["f"] == b"new\r\na\r\nb\nc\r\n"

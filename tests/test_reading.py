@@ -239,3 +239,9 @@ async def test_a_file_name_that_is_not_utf8_does_not_end_the_run(tmp_path):
     calls = [Call("ls"), Call("glob", pattern="*"), Call("grep", pattern="hit")]
     said = await play(LocalBackend(tmp_path), calls, durable=True)
     assert said == ["caf\\udce9", "caf\\udce9", "caf\\udce9:1: hit"]
+
+
+async def test_grep_matches_within_lines_and_takes_globs_as_people_write_them():
+    backend = StateBackend({"src/a.py": "one\n\n two", "b.md": " two"})
+    calls = [Call("grep", pattern=r"\s+two", glob=glob) for glob in ("./src/*.py", "!*.md")]
+    assert await play(backend, calls) == ["src/a.py:3:  two"] * 2

@@ -10,7 +10,7 @@ import sys
 from contextlib import closing
 
 import pytest
-from pydantic_ai.capabilities import AbstractCapability, ProcessHistory
+from pydantic_ai.capabilities import AbstractCapability
 
 from backstay import Durable, RunBusy, Store, StoreError, create_deep_agent
 from backstay.testing import Call, ScriptedModel
@@ -179,17 +179,16 @@ def test_a_run_stops_when_the_file_cannot_grow_and_resumes_later(tmp_path):
     assert (error, (first + second).split()) == ("", [str(n) for n in range(20)])
 
 
+@pytest.mark.slow
 async def test_a_thousand_steps_take_under_4_mb(tmp_path):
     chance = random.Random(0)
 
     def fetch(n: int) -> str:
         return base64.b32encode(chance.randbytes(1280)).decode()
 
-    keep_short = ProcessHistory(lambda messages: [messages[0], *messages[1:][-4:]])
     agent = create_deep_agent(
         ScriptedModel([*(Call("fetch", n=n) for n in range(1000)), "done"]),
         tools=[fetch],
-        capabilities=[keep_short],
         durable=Durable(tmp_path / "runs.db"),
     )
     await agent.run("go")

@@ -60,6 +60,10 @@ class Provider:
         self._server.shutdown()
         self._server.server_close()
 
+    def play(self, script):
+        """Start afresh."""
+        self.script, self.exchanges, self._turn_after = list(script), [], {}
+
     @property
     def served(self):
         return [exchange.turn for exchange in self.exchanges if exchange.turn is not None]

@@ -17,7 +17,7 @@ class Recording:
     """By the index of the turn and the call's place in it."""
 
     @classmethod
-    def of(cls, turns):
+    def of(cls, turns, *, recorded_ids=False):
         """Unanswered calls are left out, and each user message begins a run that ends with text."""
         recording, is_open = cls([], [], {}), False
         for turn in turns:
@@ -34,14 +34,27 @@ class Recording:
             for place, call in enumerate(calls, start=len(text)):
                 recording.results[index, place] = call["result"]
             said = [*text, *(Call(call["name"], **call["args"]) for call in calls)]
+            for scripted, call in (
+                zip(said[len(text) :], calls, strict=True) if recorded_ids else ()
+            ):
+                scripted.id = call["id"]
             recording.script.append(said or f"{CLOSING} {index}")
             is_open = bool(calls)
         recording.script += [CLOSING] * is_open
         return recording
 
     def tools(self, around=lambda key, answer: answer()):
+        in_order = iter(self.results)
+        recorded_ids = any(
+            hasattr(self.script[index][place], "id") for index, place in self.results
+        )
+
         def call(ctx: RunContext, **_):
-            key = tuple(map(int, ctx.tool_call_id.split("_")[1:3]))
+            key = (
+                next(in_order)
+                if recorded_ids
+                else tuple(map(int, ctx.tool_call_id.split("_")[1:3]))
+            )
             return around(key, lambda: self.results[key])
 
         names = {self.script[index][place].tool for index, place in self.results}

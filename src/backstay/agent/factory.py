@@ -21,7 +21,9 @@ from backstay.agent.files import DeepAgentDeps, Files
 from backstay.agent.loops import StuckLoopDetection
 from backstay.agent.patching import PatchToolCallsCapability
 from backstay.agent.retries import Retries
+from backstay.agent.stack import find
 from backstay.core import limits
+from backstay.core.errors import NotReplayable
 
 OutputT = TypeVar("OutputT")
 
@@ -45,6 +47,12 @@ class DeepAgent(Agent[Any, Any]):
             if isinstance(workspace, WorkspaceBackend) and isinstance(deps, DeepAgentDeps | None):
                 # A durable run takes its workspace only from a capability; ours reads the deps.
                 deps, workspace = replace(deps or DeepAgentDeps(), backend=workspace), None
+            if find(self.root_capability, Durable) and not find(
+                self.effective_root_capability, Durable
+            ):
+                raise NotReplayable(
+                    "This override removes Durable. Add capabilities to the run instead."
+                )
             options["usage_limits"] = usage_limits or UsageLimits(request_limit=None)
             with refusing_plainly():
                 async with super().iter(*args, deps=deps, workspace=workspace, **options) as run:

@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 from pydantic_ai import Agent, AgentSpec, RunContext
-from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, Hooks
 from pydantic_ai.durable_exec import BaseDurabilityCapability
 from pydantic_ai.exceptions import ToolFailed, UserError
 from pydantic_ai.models import Model, infer_model
@@ -29,7 +29,7 @@ from backstay.agent.durable.driver import Driver
 from backstay.agent.files.capability import TOOLSET_ID
 from backstay.agent.stack import find
 from backstay.cli.common import UsageError
-from backstay.cli.launch import Launch, default_model
+from backstay.cli.launch import Launch, default_model, save
 from backstay.core.commands import is_allowed
 from backstay.store import Store
 
@@ -37,7 +37,7 @@ from backstay.store import Store
 @dataclass
 class Prepared:
     agent: Agent[Any, Any]
-    model_name: str | None
+    launch: Launch
     options: dict[str, Any]
     """For `agent.run`."""
 
@@ -74,8 +74,15 @@ def prepare(launch: Launch, store: Store) -> Prepared:
         trackings[0].budget_usd = launch.budget
     if launch.price is not None:
         trackings[0].prices = {**trackings[0].prices, model.model_name: Price(*launch.price)}
-    options = {"model": model, "deps": _deps_for(agent, backend), "capabilities": added}
-    return Prepared(agent, name, options)
+    launch = replace(launch, model=name)
+
+    async def remember(ctx: RunContext[Any]) -> None:
+        # Only now, with the lease: a refused attempt must not change what the run may do.
+        await store.write(save, str(ctx.run_id), launch)
+
+    added.append(Hooks(before_run=remember))
+    options = {"model": name, "deps": _deps_for(agent, backend), "capabilities": added}
+    return Prepared(agent, launch, options)
 
 
 @dataclass
@@ -100,7 +107,7 @@ class _Gate(WrapperToolset[Any]):
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
-        is_ours = name == "execute" and tool.tool_def.capability_id == TOOLSET_ID
+        is_ours = name == "execute" and tool.tool_def.toolset_id == TOOLSET_ID
         if is_ours and not is_allowed(tool_args["command"], self.patterns):
             raise ToolFailed(f"That command was not run. {_allowed(self.patterns)}")
         return await super().call_tool(name, tool_args, ctx, tool)
@@ -128,7 +135,7 @@ def _build_agent(spec_text: str | None) -> Agent[Any, Any]:
     except ValidationError as error:
         faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
         raise UsageError(f"The spec file is not valid. {'; '.join(faults)}") from error
-    except (ValueError, TypeError, UserError, yaml.YAMLError) as error:
+    except Exception as error:  # YAML, templates and each capability have errors of their own
         raise UsageError(f"The spec file is not valid. {error}") from error
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import signal
 import sys
-from dataclasses import replace
 
 from pydantic_ai.capabilities import TRANSIENT_MODEL_ERRORS
 from pydantic_ai.exceptions import (
@@ -16,7 +15,7 @@ from pydantic_ai.usage import UsageLimits
 
 from backstay.cli import agents
 from backstay.cli import launch as launches
-from backstay.cli.common import FAILED, STOPPED, USAGE
+from backstay.cli.common import FAILED, STOPPED, USAGE, WAITING
 from backstay.cli.launch import Launch
 from backstay.cli.outcome import Reporter
 from backstay.cli.progress import Progress
@@ -31,14 +30,14 @@ from backstay.core.errors import (
     UnpricedModel,
 )
 from backstay.core.text import one_line
+from backstay.store import runs
 
 _WHAT_IT_NEEDS = {BudgetExceeded: "--budget MORE", StuckLoopError: '"a hint"'}
 
 
 def execute(launch: Launch, reporter: Reporter, *, verbose: bool) -> int:
     prepared = agents.prepare(launch, reporter.store)
-    launch = replace(launch, model=prepared.model_name)
-    reporter.store.write_sync(launches.save, reporter.run_id, launch)
+    reporter.store.write_sync(launches.register, reporter.run_id, prepared.launch)
     on_terminal = sys.stdout.isatty() and not reporter.as_json
     progress = Progress(reporter.run_id, live=on_terminal) if on_terminal or verbose else None
     received: list[int] = []
@@ -59,6 +58,9 @@ def execute(launch: Launch, reporter: Reporter, *, verbose: bool) -> int:
         ):
             raise  # this attempt was refused, which says nothing about how the run stands
         return reporter.ended("failed", _explain(error), FAILED)
+    if reporter.store.read_sync(runs.get, reporter.run_id).status == "waiting":
+        outcome = reporter.store.read_sync(runs.detail, reporter.run_id, "outcome")
+        return reporter.ended("waiting", outcome["error"], WAITING)
     if progress:
         progress.sum_up(reporter.store)
     return reporter.done(already_shown=progress is not None and progress.showed_answer)

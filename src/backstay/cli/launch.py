@@ -45,13 +45,19 @@ class Launch:
     endpoints: dict[str, str] = field(default_factory=dict)
 
 
-def save(tx: Transaction, run_id: str, launch: Launch) -> None:
+def register(tx: Transaction, run_id: str, launch: Launch) -> None:
+    """Make a new run known, or check that this launch is of the run that has the id."""
     runs.create(tx, run_id, launch.task)
     known = load(tx, run_id)
-    if known and known.task != launch.task:
+    if known is None and runs.get(tx, run_id).status == "new":
+        save(tx, run_id, launch)
+    elif known and known.task != launch.task:
         raise runs.mismatch(run_id)
-    if known and known.folder != launch.folder:
+    elif known and known.folder != launch.folder:
         raise UsageError(f"Run {run_id!r} works in {known.folder}. Use that --dir, or a new id.")
+
+
+def save(tx: Transaction, run_id: str, launch: Launch) -> None:
     runs.set_detail(tx, run_id, "launch", asdict(launch))
 
 

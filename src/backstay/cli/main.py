@@ -6,7 +6,7 @@ import sys
 import click
 
 from backstay.cli import costs, demo, reports, running
-from backstay.cli.common import FAILED, USAGE, UsageError, complain
+from backstay.cli.common import FAILED, USAGE, UsageError, complain, print_json
 from backstay.core.errors import BackstayError
 
 
@@ -29,5 +29,7 @@ def main() -> None:
     try:
         app(prog_name="backstay")
     except (BackstayError, UsageError) as error:
+        if "--json" in sys.argv:
+            print_json({"error": str(error), "code": getattr(error, "code", "usage")})
         complain(str(error))
         sys.exit(USAGE if isinstance(error, ValueError | LookupError) else FAILED)

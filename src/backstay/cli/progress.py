@@ -36,7 +36,7 @@ class Progress:
     def __init__(self, run_id: str, *, live: bool) -> None:
         self.mid_response = False
         self.showed_answer = False
-        self._console = Console(stderr=not live, highlight=False, soft_wrap=True)
+        self._console = Console(stderr=not live, highlight=False)
         self._run_id = run_id
         self._began = time.monotonic()
         self._partial = ""
@@ -84,7 +84,7 @@ class Progress:
         self.note(f"Done in {run.steps} steps. Cost: {format_usd(usd)}.")
 
     def note(self, text: str, style: str = "dim") -> None:
-        self._console.print(Text(printable(text), style))
+        self._console.print(Text(printable(text), style), soft_wrap=True)
 
     def close(self) -> None:
         self._flush()

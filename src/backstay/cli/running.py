@@ -1,6 +1,7 @@
 """`backstay run` and `backstay resume`."""
 
 import shlex
+import signal
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,7 +11,7 @@ from secrets import token_hex
 import click
 
 from backstay.cli import launch as launches
-from backstay.cli.common import UsageError, json_option, run_id_argument, store_option
+from backstay.cli.common import UsageError, complain, json_option, run_id_argument, store_option
 from backstay.cli.launch import Launch
 from backstay.cli.outcome import Reporter
 from backstay.core.money import parse_usd
@@ -167,6 +168,10 @@ def _checked(patterns: Sequence[str]) -> list[str]:
 
 
 def _drive(launch: Launch, reporter: Reporter, verbose: bool) -> None:
-    from backstay.cli.execution import execute
+    try:
+        from backstay.cli.execution import execute
 
-    sys.exit(execute(launch, reporter, verbose=verbose))
+        sys.exit(execute(launch, reporter, verbose=verbose))
+    except KeyboardInterrupt:
+        complain("Interrupted before the run began.")
+        sys.exit(128 + signal.SIGINT)

@@ -18,6 +18,7 @@ _EVENTS = {
     "interrupted": "Interrupted.",
     "failed": "Failed. {error}",
     "stopped": "Stopped. {error}",
+    "waiting": "{error}",
     "done": "Done.",
     "message": "Message: {text}",
     "folded": "Folded the context from {before:,} to about {after:,} tokens.",

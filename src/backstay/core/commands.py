@@ -39,11 +39,18 @@ def _simple_commands(command: str) -> list[list[str]]:
         elif token["word"]:
             commands[-1] += shlex.split(token["word"])
         at = token.end()
-    return [words for words in commands if words]
+    commands = [words for words in commands if words]
+    # After NAME=value, it is the next word that the shell runs.
+    return [] if any("=" in words[0] for words in commands) else commands
 
 
 def _matches(words: list[str], rule: list[str]) -> bool:
     if rule[-1:] == ["*"]:
         rule = rule[:-1]
         words = words[: len(rule)]
-    return len(words) == len(rule) and all(map(fnmatchcase, words, rule))
+    return len(words) == len(rule) and all(map(_word_matches, words, rule))
+
+
+def _word_matches(word: str, pattern: str) -> bool:
+    """A wildcard does not stand for a way out of the folder that the pattern names."""
+    return fnmatchcase(word, pattern) and (".." in pattern or ".." not in word.split("/"))

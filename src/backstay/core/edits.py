@@ -2,10 +2,12 @@
 
 import re
 from bisect import bisect_left
+from collections import defaultdict, deque
 from difflib import get_close_matches
 
 from backstay.core.text import ending_of, with_ending
 
+_LINE = re.compile(r"([^\n]*?)(\r?\n|\Z)")
 _NAMED_PLACES = 10
 _COMPARED_LINES = 20_000
 
@@ -55,10 +57,17 @@ def _find(text: str, needle: str, *, overlapping: bool) -> list[int]:
 
 
 def _with_endings_of(passage: str, new: str, usual: str) -> str:
-    """End the lines of `new` as those of `passage` end, one by one, for files that mix both."""
-    endings = re.findall(r"\r?\n", passage)
-    remaining, last = iter(endings), endings[-1] if endings else usual
-    return re.sub(r"\r?\n", lambda _: next(remaining, last), new)
+    """In a file that mixes endings, lines that stay keep theirs and others follow the passage."""
+    old_lines, new_lines = _LINE.findall(passage), _LINE.findall(new)
+    endings = [ending for _, ending in old_lines if ending] or [usual]
+    kept: dict[str, deque[str]] = defaultdict(deque)
+    for line, ending in old_lines:
+        kept[line].append(ending)
+    result = []
+    for place, (line, ending) in enumerate(new_lines):
+        own = kept[line].popleft() if kept[line] and len(old_lines) != len(new_lines) else ""
+        result.append(line + (ending and (own or endings[min(place, len(endings) - 1)])))
+    return "".join(result)
 
 
 def _line_at(text: str, position: int) -> int:

@@ -24,7 +24,7 @@ def glob_matcher(pattern: str) -> Callable[[str], bool]:
 
 class LineSearch:
     def __init__(self, pattern: str) -> None:
-        self._expression = _compile(f"(?m){pattern}")
+        self._expression = _compile(f"(?m){pattern}", within_lines=True)
 
     def excerpts(self, data: bytes) -> Iterator[str]:
         """`line: text` for each matching line of UTF-8 `data`; around the match, if it is long."""
@@ -65,9 +65,10 @@ def _translate(pattern: str) -> str:
     return _GLOB_TOKEN.sub(translate, pattern)
 
 
-def _compile(pattern: str) -> Any:
+def _compile(pattern: str, *, within_lines: bool = False) -> Any:
     options = re2.Options()
     options.log_errors = False
+    options.never_nl = within_lines
     options.never_capture = True
     try:
         return re2.compile(pattern.encode(errors="replace"), options)

@@ -6,20 +6,21 @@ from backstay.core.packing import compress, decompress
 from backstay.store.database import Transaction
 
 
-def mark_seen(tx: Transaction, conversation: str, file: str, content: str) -> None:
-    """Note the digest of a file's content, as the model last saw it."""
+def mark_seen(tx: Transaction, conversation: str, file: str, content: str, read_at: str) -> None:
+    """Note the digest of a file's content as the model last saw it, and when it first did."""
     tx.execute(
-        "INSERT INTO backstay_seen VALUES (?, ?, ?) "
-        "ON CONFLICT (conversation, file) DO UPDATE SET content = excluded.content",
-        *(conversation, file, content),
+        "INSERT INTO backstay_seen VALUES (?, ?, ?, ?) ON CONFLICT (conversation, file) DO UPDATE "
+        "SET content = excluded.content, read_at = excluded.read_at "
+        "WHERE backstay_seen.content <> excluded.content",
+        *(conversation, file, content, read_at),
     )
 
 
-def last_seen(tx: Transaction, conversation: str, file: str) -> str | None:
-    content: str | None = tx.value(
-        "SELECT content FROM backstay_seen WHERE conversation = ? AND file = ?", conversation, file
+def last_seen(tx: Transaction, conversation: str, file: str) -> tuple[str, str] | None:
+    return tx.row(
+        "SELECT content, read_at FROM backstay_seen WHERE conversation = ? AND file = ?",
+        *(conversation, file),
     )
-    return content
 
 
 def archive(tx: Transaction, conversation: str, files: Mapping[str, bytes]) -> None:

@@ -1,6 +1,8 @@
 """PostgreSQL, through psycopg."""
 
+import re
 from functools import lru_cache
+from urllib.parse import quote, urlencode
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
@@ -9,6 +11,7 @@ from backstay.core import limits
 from backstay.core.errors import StoreError
 from backstay.store.database import Connection, Database, Transaction
 
+_NAMING = ("dbname", "host", "options", "port", "user")
 _SCHEMA_LOCK = int.from_bytes(b"backstay")
 
 
@@ -27,8 +30,15 @@ class PostgreSQL(Database):
                 "The store's URL is malformed. Its form is postgresql://user:password@host/name, "
                 "with special characters percent-encoded."
             ) from None
-        host, database = self._options.get("host", ""), self._options.get("dbname", "")
-        self.name = f"postgresql://{str(host).rpartition('@')[2]}/{database}"
+        public = {key: str(value) for key, value in self._options.items() if key in _NAMING}
+        database = public.pop("dbname", "")
+        user, host, port = (public.get(key, "") for key in ("user", "host", "port"))
+        if re.fullmatch(r"[\w.-]*", user + host + port) and "options" not in public:
+            server = f"{user}{'@' * bool(user)}{host}{':' * bool(port)}{port}"
+            self.name = f"postgresql://{server}/{quote(database)}"
+        else:
+            public["host"] = host.rpartition("@")[2]  # what precedes is of a badly quoted password
+            self.name = f"postgresql:///{quote(database)}?{urlencode(public, quote_via=quote)}"
 
     def connect(self) -> Connection:
         connection = psycopg.connect(autocommit=True, **self._options)  # type: ignore[arg-type]

@@ -11,7 +11,7 @@ from backstay.core.text import one_line, printable
 from backstay.store import events, leases
 from backstay.store.database import Transaction
 
-Status = Literal["new", "running", "interrupted", "failed", "stopped", "done"]
+Status = Literal["new", "running", "interrupted", "failed", "stopped", "waiting", "done"]
 
 # A killed process cannot say so: its run is told apart from a running one by the lapsed lease.
 _SUMMARY = """

@@ -78,6 +78,7 @@ MIGRATIONS = [
         conversation TEXT NOT NULL,
         file TEXT NOT NULL,
         content TEXT NOT NULL,
+        read_at TEXT NOT NULL,
         PRIMARY KEY (conversation, file)
     );
     CREATE TABLE backstay_archive (

@@ -54,7 +54,7 @@ class Store:
 
     @property
     def name(self) -> str:
-        """The location, without credentials."""
+        """The location, without a password."""
         return self._database.name
 
     @property

@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic_ai.messages import (
     ModelMessage,
-    ModelRequest,
     ModelRequestPart,
     ModelResponse,
+    TextPart,
     UserPromptPart,
 )
 
@@ -101,15 +101,13 @@ class Compaction:
         if sum(sizes) > free:
             fitted = previews.fit(unseen, sizes, int(_STEPS_CUT_TO * free), self._archive)
             self._swap(dict(zip(map(id, unseen), fitted, strict=True)))
-        if self.size > room and isinstance(self.kept[0], ModelResponse):
+        response, *requests = self.kept
+        if self.size > room and isinstance(response, ModelResponse):
             # The response itself is too large. Its results are still shown, without their calls.
-            parts: list[Any] = [part for message in self.kept[1:] for part in message.parts]
             self._fold_before(1)
-            last = self.kept[-1]
-            assert isinstance(last, ModelRequest)
-            self.kept = [
-                replace(last, parts=[as_attachment(p) if is_result(p) else p for p in parts])
-            ]
+            stub = replace(response, parts=[TextPart("(My response is folded above.)")])
+            results = {id(p): as_attachment(p) for m in requests for p in m.parts if is_result(p)}
+            self.kept = [stub, *(notes.swapped(message, results) for message in requests)]
 
     async def _condense(self, room: int, summarise: Summariser) -> None:
         """Replace the outlines by a summary or, failing that, by their newest lines."""

@@ -57,5 +57,9 @@ def _archive_reads(response: ModelMessage) -> set[str]:
         call.tool_call_id
         for call in calls
         if call.tool_name in READERS
-        and (call.tool_name.startswith("archive_") or FOLDER in call.args_as_json_str())
+        and (call.tool_name.startswith("archive_") or FOLDER in _path_of(call.args_as_dict()))
     }
+
+
+def _path_of(args: dict[str, Any]) -> str:
+    return str(args.get("file_path") or args.get("path"))

@@ -15,8 +15,8 @@ from pydantic_ai.durable_exec import (
 )
 
 from backstay.agent.durable import identity
+from backstay.agent.durable.calls import RelayedCall, record_call
 from backstay.agent.durable.scope import once
-from backstay.agent.durable.tools import RelayedCall, record_call
 from backstay.core.packing import digest
 
 Operation = DurableOperation[Any, Any, Any]

@@ -7,11 +7,14 @@ from copy import copy
 from inspect import isfunction
 from typing import Any, ClassVar
 
-from pydantic_ai import RunContext
+from pydantic_ai import RunContext, ToolDefinition
 from pydantic_ai.agent import AbstractAgent, WrapperAgent
 from pydantic_ai.capabilities import (
     AbstractCapability,
     CombinedCapability,
+    HandleDeferredToolCalls,
+    RawToolArgs,
+    ValidatedToolArgs,
     WrapModelRequestHandler,
     WrapOutputProcessHandler,
 )
@@ -22,12 +25,12 @@ from pydantic_ai.durable_exec import (
     conversation_id_from_run_id,
 )
 from pydantic_ai.exceptions import UserError
-from pydantic_ai.messages import ModelResponse
+from pydantic_ai.messages import ModelResponse, ToolCallPart
 from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.output import OutputContext
 from pydantic_ai.toolsets import AbstractToolset
 
-from backstay.agent.durable import outputs
+from backstay.agent.durable import identity, outputs
 from backstay.agent.durable.backend import JournalBackend
 from backstay.agent.durable.driver import Driver
 from backstay.agent.durable.models import RecordedModel
@@ -130,7 +133,10 @@ class Durable(BaseDurabilityCapability[Any]):
         assert recorder is not None
         recorder.begin_step(ctx.run_step)
         request_context.model = RecordedModel(request_context.model, recorder, "aside")
-        return await handler(request_context)
+        response = await handler(request_context)
+        if recorder.has_answered():
+            return response
+        return await RecordedModel(request_context.model, recorder, "model").stand_in(response)
 
     async def before_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
@@ -142,6 +148,30 @@ class Durable(BaseDurabilityCapability[Any]):
     ) -> ModelRequestContext:
         return request_context
 
+    async def before_tool_validate(
+        self,
+        ctx: RunContext[Any],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: RawToolArgs,
+    ) -> RawToolArgs:
+        if recorder := recorder_of(ctx):
+            recorder.calls.given[call.tool_call_id] = digest(identity.stable(args))
+        return args
+
+    async def after_tool_validate(
+        self,
+        ctx: RunContext[Any],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: ValidatedToolArgs,
+    ) -> ValidatedToolArgs:
+        if recorder := recorder_of(ctx):  # as the innermost, this sees them before any other hook
+            recorder.calls.validated[call.tool_call_id] = identity.stable(args)
+        return args
+
     async def wrap_output_process(
         self,
         ctx: RunContext[Any],
@@ -151,10 +181,10 @@ class Durable(BaseDurabilityCapability[Any]):
         handler: WrapOutputProcessHandler,
     ) -> Any:
         recorder = recorder_of(ctx)
-        if recorder is None or ctx.partial_output or not output_context.has_function:
+        if recorder is None or ctx.partial_output:
             return await handler(output)
         return await outputs.record_output(
-            recorder, ctx.run_step, output_context, output, self._outputs, lambda: handler(output)
+            recorder, ctx.run_step, output_context, self._outputs, lambda: handler(output)
         )
 
 
@@ -170,6 +200,8 @@ def refusing_plainly() -> Iterator[None]:
 
 
 def _has_operations(capability: object) -> bool:
+    if isinstance(capability, HandleDeferredToolCalls):
+        return False  # its answers are recorded whether it has an id or not
     members = (member for kind in type(capability).__mro__ for member in vars(kind).values())
     return any(
         isfunction(member) and member.__code__.co_qualname.startswith("durable_operation.")

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pydantic_ai import AgentRunResult, RunContext
+from pydantic_ai import AgentRunResult, DeferredToolRequests, DeferredToolResults, RunContext
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, WrapRunHandler
 from pydantic_ai.durable_exec import replay_scope
 from pydantic_ai.exceptions import RunCancelled, UsageLimitExceeded
@@ -17,7 +17,7 @@ from pydantic_ai.workspaces import WorkspaceRef, WrapperWorkspace
 
 from backstay.agent import notes
 from backstay.agent.backends.state import StateBackend
-from backstay.agent.durable import identity
+from backstay.agent.durable import decisions, identity
 from backstay.agent.durable.models import RecordedModel
 from backstay.agent.durable.recorder import Recorder
 from backstay.agent.durable.scope import DRIVER_ID, step_input
@@ -35,6 +35,7 @@ class Driver(AbstractCapability[Any]):
     relay: Relay
     id: str | None = field(default=DRIVER_ID, kw_only=True)
     recorder: Recorder | None = field(default=None, init=False)
+    _asking: bool = field(default=False, init=False)
     _scanned: int = field(default=0, init=False)
     _compared_setup: bool = field(default=False, init=False)
 
@@ -61,8 +62,10 @@ class Driver(AbstractCapability[Any]):
             try:
                 recorder = self.recorder = await self._open(ctx, run_id, lease)
                 result = await handler()
-                outcome = {"output": identity.jsonable(result.output)}
-                await recorder.write(lambda tx: runs.release(tx, run_id, lease, "done", outcome))
+                if recorder.step < recorder.answered_steps:
+                    raise recorder.diverged()
+                ending = _success(result.output)
+                await recorder.write(lambda tx: runs.release(tx, run_id, lease, *ending))
                 return result
             except BaseException as error:
                 with suppress(BackstayError):  # the first failure is the one to report
@@ -74,7 +77,10 @@ class Driver(AbstractCapability[Any]):
     async def process_history(
         self, ctx: RunContext[Any], messages: list[ModelMessage]
     ) -> list[ModelMessage]:
-        """Deliver the messages that people have left for this run."""
+        """Restore how calls went, and deliver the messages that people have left for this run."""
+        assert self.recorder is not None
+        self.recorder.begin_step(ctx.run_step)
+        messages = await decisions.keep_verdicts(self.recorder, ctx.run_step, messages)
 
         async def fetch() -> list[tuple[int, str]]:
             stream = runs.stream(str(ctx.run_id))
@@ -95,6 +101,24 @@ class Driver(AbstractCapability[Any]):
             await _log_changes(self.recorder, identity.setup(request_context))
         return request_context
 
+    async def handle_deferred_tool_calls(
+        self, ctx: RunContext[Any], *, requests: DeferredToolRequests
+    ) -> DeferredToolResults | None:
+        """As the outermost this is asked first, so it asks the others and records their answers."""
+        root = ctx.root_capability
+        if self._asking or self.recorder is None or root is None:
+            return None
+        self._asking = True
+        try:
+            return await decisions.record_answers(
+                self.recorder,
+                ctx.run_step,
+                requests,
+                lambda remaining: root.handle_deferred_tool_calls(ctx, requests=remaining),
+            )
+        finally:
+            self._asking = False
+
     async def _claim(self, ctx: RunContext[Any], run_id: str, lease: str) -> None:
         """Wait out a dead driver's lease. One that is renewed meanwhile belongs to a live one."""
         task, origin = _text_of(ctx.prompt), identity.origin(ctx.prompt, ctx.messages)
@@ -112,7 +136,8 @@ class Driver(AbstractCapability[Any]):
         memory = backend if isinstance(backend, StateBackend) else None
         if memory is not None and memory.join((self.store.name, run_id)):
             memory.restore(await self.store.read(journal.load_files, run_id))
-        return Recorder(self.store, run_id, lease, entries, memory)
+        is_finished = (await self.store.read(runs.get, run_id)).status == "done"
+        return Recorder(self.store, run_id, lease, entries, memory, is_finished=is_finished)
 
 
 def _check_workspace(run_id: str, ref: WorkspaceRef | None, entries: Sequence[Entry]) -> None:
@@ -134,6 +159,13 @@ async def _log_changes(recorder: Recorder, setup: dict[str, str]) -> None:
     if known is not None and known != setup:
         changed = [name for name in setup if setup[name] != known.get(name)]
         await recorder.log("changed", what=changed, step=recorder.answered_steps)
+
+
+def _success(output: object) -> tuple[runs.Status, Mapping[str, object]]:
+    if isinstance(output, DeferredToolRequests):
+        tools = sorted({call.tool_name for call in (*output.approvals, *output.calls)})
+        return "waiting", {"error": f"The run waits for an answer to: {', '.join(tools)}."}
+    return "done", {"output": identity.jsonable(output)}
 
 
 def _ending(error: BaseException) -> tuple[runs.Status, Mapping[str, object]]:

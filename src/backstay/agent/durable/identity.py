@@ -1,6 +1,7 @@
 """Digests that tell whether two attempts are about the same thing."""
 
 from collections.abc import Mapping, Sequence, Set
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 from pydantic import BaseModel
@@ -45,15 +46,29 @@ def stable(value: object) -> Any:
             return digest(value)
         case BinaryContent():
             return digest(value.data)
-        case BaseModel():  # an unset field may default to the time, or to a fresh id
-            return stable({name: item for name, item in value if name in value.model_fields_set})
+        case BaseModel():
+            return stable(dict(value))
         case Mapping():
             return {str(key): stable(item) for key, item in value.items()}
         case Set():
             return sorted(map(stable, value), key=repr)
         case list() | tuple():
             return [stable(item) for item in value]
+    if is_dataclass(value):
+        return stable({field.name: getattr(value, field.name) for field in fields(value)})
     return to_jsonable_python(value, bytes_mode="base64", fallback=lambda v: type(v).__qualname__)
+
+
+def difference(before: Any, after: Any) -> Any:
+    """What changed between two results of `stable`, or None."""
+    if before == after:
+        return None
+    if isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
+        return list(map(difference, before, after))
+    if isinstance(before, dict) and isinstance(after, dict):
+        changes = {key: difference(before.get(key), after.get(key)) for key in {*before, *after}}
+        return {key: change for key, change in changes.items() if change is not None}
+    return [after]
 
 
 def jsonable(value: object) -> Any:

@@ -59,7 +59,7 @@ class RecordedModel(WrapperModel):
             async with live as stream:
                 yield stream
             return
-        slot = self._recorder.slot(self._recorder.step, self._kind)
+        slot = self._slot()
         if slot.found:
             _, prepared = self.wrapped.prepare_request(model_settings, model_request_parameters)
             yield CompletedStreamedResponse(
@@ -78,13 +78,27 @@ class RecordedModel(WrapperModel):
     async def _answer(self, send: Callable[[], Awaitable[ModelResponse]]) -> ModelResponse:
         if self._recorder.inside_work:
             return await send()
-        slot = self._recorder.slot(self._recorder.step, self._kind)
+        slot = self._slot()
         if slot.found:
             return self._replay(slot)
         with self._noting_failure(slot), slot.running():
             response = await send()
         await self._save(slot, response)
         return response
+
+    async def stand_in(self, response: ModelResponse) -> ModelResponse:
+        """Record a response that a hook supplied in place of the model's."""
+        slot = self._slot()
+        if slot.found:
+            return self._replay(slot)
+        await self._save(slot, response)
+        return response
+
+    def _slot(self) -> Slot:
+        slot = self._recorder.slot(self._recorder.step, self._kind)
+        if self._recorder.is_finished and not slot.found:
+            raise self._recorder.diverged()
+        return slot
 
     @contextmanager
     def _noting_failure(self, slot: Slot) -> Iterator[None]:

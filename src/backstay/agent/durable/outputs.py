@@ -1,4 +1,4 @@
-"""Recording what an output function returned. Like a tool, it may have side effects."""
+"""Recording how an output was judged by validators, and what an output function made of it."""
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
@@ -8,9 +8,8 @@ from pydantic import PydanticUserError, TypeAdapter
 from pydantic_ai.exceptions import ModelRetry
 from pydantic_ai.output import OutputContext
 
-from backstay.agent.durable import identity
+from backstay.agent.durable.calls import UNKNOWN_OUTCOME
 from backstay.agent.durable.recorder import Recorder
-from backstay.agent.durable.tools import UNKNOWN_OUTCOME
 from backstay.core.errors import NotReplayable
 from backstay.core.packing import digest
 
@@ -34,13 +33,14 @@ async def record_output(
     recorder: Recorder,
     step: int,
     context: OutputContext,
-    output: object,
     adapters: Adapters,
     process: Callable[[], Awaitable[Any]],
 ) -> Any:
     name = context.function_name
-    adapter = adapters.get(name, _ANY)
-    slot = recorder.slot(step, f"output:{digest([name, identity.stable(output)])}")
+    adapter = adapters.get(name, _ANY) if context.has_function else _adapter(context.output_type)
+    slot = recorder.slot(
+        step, f"output:{digest([name, context.tool_call and context.tool_call.tool_call_id])}"
+    )
     state = slot.found.state if slot.found else None
     if state == "started":
         raise ModelRetry(UNKNOWN_OUTCOME)
@@ -50,7 +50,8 @@ async def record_output(
             raise ModelRetry(content["retry"])
         return adapter.validate_json(content["value"])
 
-    await slot.save({}, "started")
+    if context.has_function:  # like a tool, it may have side effects
+        await slot.save({}, "started")
     try:
         with slot.running():
             result = await process()
@@ -60,14 +61,28 @@ async def record_output(
     except Exception:
         await slot.save({}, "raised")
         raise
-    try:
-        value = adapter.dump_json(result, by_alias=True, round_trip=True).decode()
-        if type(adapter.validate_json(value)) is not type(result):
-            raise _refusal(name)
-    except ValueError as error:
-        raise _refusal(name) from error
-    await slot.save({"value": value})
+    if (value := _as_json(adapter, result)) is not None:
+        await slot.save({"value": value})
+    elif context.has_function:
+        raise _refusal(name)
     return result
+
+
+def _as_json(adapter: TypeAdapter[Any], value: object) -> str | None:
+    """JSON from which `value` comes back as it is, if there is any."""
+    try:
+        text = adapter.dump_json(value, by_alias=True, round_trip=True, warnings="error").decode()
+        restored = adapter.validate_json(text)
+        return text if type(restored) is type(value) and restored == value else None
+    except ValueError:
+        return None
+
+
+def _adapter(output_type: Any) -> TypeAdapter[Any]:
+    try:
+        return _ANY if output_type in (None, str) else TypeAdapter(output_type)
+    except PydanticUserError:
+        return _ANY
 
 
 def _functions(spec: object) -> Iterator[Callable[..., Any]]:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from pydantic_ai.durable_exec import record_durable_unit
 
 from backstay.agent.backends.state import StateBackend
-from backstay.core.errors import RunDeposed, StoreError
+from backstay.core.errors import RunDeposed, RunMismatch, StoreError
 from backstay.core.packing import pack
 from backstay.store import Store, journal, runs
 from backstay.store.database import Transaction
@@ -52,6 +52,18 @@ class Slot:
         await self.recorder.save(Entry(self.number, self.step, self.key, state, pack(content)))
 
 
+@dataclass
+class Calls:
+    """What has become of the current step's tool calls on this attempt, by call id."""
+
+    given: dict[str, Any] = field(default_factory=dict)
+    validated: dict[str, Any] = field(default_factory=dict)
+    reached: set[str] = field(default_factory=set)
+    """No hook stopped these on the way to their tool."""
+    withheld: set[str] = field(default_factory=set)
+    """These were not run, as an earlier attempt had not run them and had gone on."""
+
+
 running_slot: ContextVar[Slot | None] = ContextVar("backstay_slot", default=None)
 
 
@@ -63,10 +75,14 @@ class Recorder:
         lease: str,
         entries: Iterable[Entry],
         memory: StateBackend | None,
+        *,
+        is_finished: bool,
     ) -> None:
         self.store = store
         self.run_id = run_id
         self.lease = lease
+        self.is_finished = is_finished
+        self.calls = Calls()
         self.step = 0
         self.answered_steps = 0
         self.step_inputs: dict[str, Any] = {}
@@ -89,6 +105,18 @@ class Recorder:
     def inside_work(self) -> bool:
         slot = running_slot.get()
         return slot is not None and slot.recorder is self
+
+    def is_settled(self, step: int) -> bool:
+        """Whether an earlier attempt went on past this step."""
+        return self.is_finished or step < self.answered_steps
+
+    def recorded_calls(self, step: int) -> set[str]:
+        """The ids of the calls that were made at this step and have not been replayed."""
+        return {entry.content()["id"] for entry in self.unclaimed(step, "tool")}
+
+    def has_answered(self) -> bool:
+        """Whether this step's request got a response through the journal."""
+        return self._occurrences[self.step, "model"] > 0
 
     def begin_step(self, step: int) -> None:
         if step != self.step:
@@ -166,6 +194,12 @@ class Recorder:
         except RunDeposed as error:
             self._failure = error
             raise
+
+    def diverged(self) -> RunMismatch:
+        return RunMismatch(
+            f"The replay of run {self.run_id!r} took another course at step {self.step} than the "
+            "run did. Resume it with the hooks, output type and run method that it had."
+        )
 
     def check(self) -> None:
         """A hook may swallow a failure to record. The run must stop all the same."""

@@ -5,48 +5,24 @@ events that it sent, but does so only for toolsets that had an id when the agent
 register one such toolset, the `Relay`, and pass every call through it.
 """
 
-import logging
-import uuid
 from base64 import b64decode, b64encode
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic_ai import RunContext, ToolDefinition
 from pydantic_ai.exceptions import ToolFailed
-from pydantic_ai.messages import ModelResponse, ToolCallPart
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, ToolsetTool, WrapperToolset
 from pydantic_core import SchemaValidator, core_schema
 
-from backstay.agent.durable import failures, identity
-from backstay.agent.durable.recorder import Recorder, Slot, running_slot
+from backstay.agent.durable.calls import RelayedCall
+from backstay.agent.durable.recorder import Recorder
 from backstay.agent.durable.scope import recorder_of
-from backstay.core.errors import NotReplayable
-from backstay.core.packing import digest
 
-logger = logging.getLogger("backstay")
-
-UNKNOWN_OUTCOME = (
-    "The run was interrupted during this call, so its outcome is unknown: it may have taken full "
-    "effect, some, or none. It was not repeated. Check what happened before you try it again."
-)
 _BYTES = "backstay:bytes"
 _ANY_ARGUMENTS = SchemaValidator(core_schema.any_schema())
 
-Body = Callable[[RunContext[Any]], Awaitable[Any]]
-
-
-def idempotency_key(ctx: RunContext[Any]) -> str:
-    """A key for the tool call in progress: the same on every attempt, and for no other call."""
-    slot = running_slot.get()
-    call = slot.key if slot and slot.recorder.run_id == ctx.run_id else ctx.tool_call_id
-    return str(uuid.uuid5(uuid.NAMESPACE_OID, repr((ctx.run_id, ctx.run_step, call))))
-
-
-@dataclass(kw_only=True)
-class RelayedCall(ToolsetTool[Any]):
-    body: Body
-    recorder: Recorder
+_in_code: ContextVar[Recorder | None] = ContextVar("backstay_in_code", default=None)
 
 
 class Relay(FunctionToolset[Any]):
@@ -77,7 +53,10 @@ class RecordedTools(WrapperToolset[Any]):
             return {_BYTES: b64encode(result).decode()} if isinstance(result, bytes) else result
 
         recorder = recorder_of(ctx)
-        if recorder is None or recorder.inside_work or not self._records(tool.tool_def, recorder):
+        if recorder is None or recorder.inside_work:
+            return await body(ctx)
+        recorder.calls.reached.add(str(ctx.tool_call_id))
+        if not self._records(tool.tool_def, recorder):
             return await body(ctx)
         call = RelayedCall(
             toolset=tool.toolset,
@@ -86,6 +65,7 @@ class RecordedTools(WrapperToolset[Any]):
             args_validator=tool.args_validator,
             body=boxed,
             recorder=recorder,
+            from_code=_in_code.get() is recorder,
         )
         result = await self.relay.recorded.call_tool(name, tool_args, ctx, call)
         return (
@@ -126,97 +106,24 @@ class OuterTools(RecordedTools):
             for name in lost
         }
 
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        recorder = recorder_of(ctx)
+        if recorder is None or name in recorder.inner_tools or not _runs_code(tool.tool_def):
+            return await super().call_tool(name, tool_args, ctx, tool)
+        token = _in_code.set(recorder)
+        try:
+            return await super().call_tool(name, tool_args, ctx, tool)
+        finally:
+            _in_code.reset(token)
+
     def _records(self, tool: ToolDefinition, recorder: Recorder) -> bool:
         # These only call other tools or change the run's own state, which replay must rebuild.
-        drives_the_run = tool.tool_kind in ("tool-search", "capability-load") or (
-            "code_arg_name" in (tool.metadata or {}) and tool.tool_kind is not None
-        )
+        drives_the_run = tool.tool_kind in ("tool-search", "capability-load") or _runs_code(tool)
         is_inner = tool.name in recorder.inner_tools
         return super()._records(tool, recorder) and not drives_the_run and not is_inner
 
 
-async def record_call(
-    call: RelayedCall,
-    args: dict[str, Any],
-    ctx: RunContext[Any],
-    run: Callable[[RelayedCall], Awaitable[Any]],
-    encode: Callable[[Any], object],
-) -> object:
-    """The encoded outcome of a tool call, from the journal or from running it now."""
-    recorder, tool = call.recorder, call.tool_def
-    label = {"name": tool.name, "id": ctx.tool_call_id}
-    slot = await _slot_for(call, args, ctx)
-    state = slot.found.state if slot.found else None
-    if state == "done":
-        return slot.replay()["value"]
-    if state == "raised" and ctx.run_step < recorder.answered_steps:
-        # The run recovered, and the model has acted on the failure since.
-        raise failures.rebuild(slot.replay()["error"])
-
-    if not _may_repeat(tool):
-        if state == "started":
-            call = replace(call, body=_tell_unknown_outcome)
-            await recorder.log("unknown_outcome", tool=tool.name, step=ctx.run_step)
-        else:
-            await slot.save(label, "started")
-    try:
-        with slot.running():
-            outcome = await run(call)
-    except Exception as error:
-        await slot.save({**label, "error": failures.describe(error)}, "raised")
-        raise
-    try:
-        value = encode(outcome)
-    except (TypeError, ValueError) as error:
-        raise NotReplayable(
-            f"The result of tool {tool.name!r} cannot be recorded: {error}. "
-            "Return text, JSON data, a Pydantic model or BinaryContent."
-        ) from error
-    await slot.save({**label, "value": value})
-    return value
-
-
-async def _slot_for(call: RelayedCall, args: dict[str, Any], ctx: RunContext[Any]) -> Slot:
-    recorder, tool, asked = call.recorder, call.tool_def, _as_asked(ctx)
-    if asked is None:
-        # Made by code, whose call ids follow the order in which earlier calls happened to finish.
-        return recorder.slot(ctx.run_step, f"tool:{digest([tool.name, identity.stable(args)])}")
-
-    chosen = {key: value for key, value in args.items() if not _is_generated(key, tool, asked)}
-    name = f"tool:{digest([tool.name, asked.tool_call_id, identity.stable(chosen)])}"
-    same_call = [
-        entry.key.rpartition(":")[0]
-        for entry in recorder.unclaimed(ctx.run_step, "tool")
-        if entry.content()["id"] == asked.tool_call_id
-    ]
-    if same_call and isinstance(call.toolset, OuterTools):
-        name = same_call[0]  # a lost tool has no schema to fill in its arguments' defaults
-    elif same_call and name not in same_call:
-        logger.warning("Run %r calls %s again, with changed arguments.", ctx.run_id, tool.name)
-        await recorder.log("arguments_changed", tool=tool.name, step=ctx.run_step)
-    return recorder.slot(ctx.run_step, name)
-
-
-def _as_asked(ctx: RunContext[Any]) -> ToolCallPart | None:
-    responses = (m for m in reversed(ctx.messages) if isinstance(m, ModelResponse))
-    response = next(responses, None)
-    calls = response.tool_calls if response else []
-    return next((call for call in calls if call.tool_call_id == ctx.tool_call_id), None)
-
-
-def _is_generated(argument: str, tool: ToolDefinition, asked: ToolCallPart) -> bool:
-    """Whether a default factory made this argument, perhaps from the clock."""
-    schema = tool.parameters_json_schema.get("properties", {}).get(argument)
-    return (
-        isinstance(schema, dict)
-        and "default" not in schema
-        and argument not in asked.args_as_dict()
-    )
-
-
-def _may_repeat(tool: ToolDefinition) -> bool:
-    return bool(tool.annotations and (tool.annotations.read_only or tool.annotations.idempotent))
-
-
-async def _tell_unknown_outcome(ctx: RunContext[Any]) -> None:
-    raise ToolFailed(UNKNOWN_OUTCOME)
+def _runs_code(tool: ToolDefinition) -> bool:
+    return tool.tool_kind is not None and "code_arg_name" in (tool.metadata or {})

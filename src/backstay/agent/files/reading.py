@@ -59,7 +59,7 @@ async def read_place(
         data = await place.read()
     content = await asyncio.to_thread(_render, place, name, data, offset, limit, column)
     if not place.is_archive:
-        await seen.mark(ctx, place, data)
+        await seen.mark_read(ctx, place, data, from_top=offset == column == 1)
     return content
 
 
@@ -73,7 +73,9 @@ def listing(paths: list[str]) -> str:
 def _render(
     place: Place, name: str, data: bytes, offset: int, limit: int, column: int
 ) -> str | BinaryContent:
-    if image := _IMAGE.match(data):
+    if (image := _IMAGE.match(data)) and (image.lastgroup != "gif" or b"\0" in data):
+        if data[12:16] == b"IHDR" and b"IEND" not in data:
+            return f"{name} is a PNG image that is cut off, and cannot be shown."
         if len(data) > limits.IMAGE_BYTES:
             return f"{name} is an image of {len(data):,} bytes, too large to show."
         return BinaryContent(data, media_type=f"image/{image.lastgroup}")

@@ -5,9 +5,11 @@ import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import islice
 from typing import Any
 
+import anyio.to_thread
 from pydantic_ai import RunContext
 from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.workspaces import Workspace
@@ -19,6 +21,9 @@ from backstay.agent.files.walking import walk
 from backstay.core import limits
 from backstay.core.patterns import BadPattern, LineSearch, glob_matcher
 from backstay.core.text import well_formed
+
+# Unlike those of asyncio, this thread does not keep the process alive once a search is given up.
+_in_own_thread = partial(anyio.to_thread.run_sync, abandon_on_cancel=True)
 
 _LITERAL_FOLDERS = re.compile(r"(?:[^*?\[{/]*/)*")
 _TIMED_OUT = f"[Stopped after {limits.SEARCH_SECONDS} s. Search a smaller folder.]"
@@ -56,7 +61,7 @@ async def grep(ctx: RunContext[Any], pattern: str, path: str = ".", glob: str = 
 async def grep_place(place: Place, pattern: str, glob: str = "") -> str:
     with _explaining_pattern():
         search = LineSearch(pattern)
-        wanted: Callable[[str], bool] = glob_matcher(f"**/{glob}") if glob else bool
+        wanted = _filter(glob)
     lines: list[str] = []
     large = 0
     try:
@@ -88,15 +93,20 @@ async def _search_files(
             lines.append(line)
 
     if disk := _plain_disk(place):
-        # One hop to a thread for the folder; one for each file would take most of the time.
-        await asyncio.to_thread(scan, _read_all(disk, paths))
+        # One hop to a thread for the batch; one for each file would take most of the time.
+        await _in_own_thread(scan, _read_all(disk, paths))
         return
     for path in paths:
         with suppress(OSError):
             if len(lines) <= limits.GREP_MATCHES and place.contains(
                 await place.tree.realpath(path)
             ):
-                await asyncio.to_thread(scan, [(path, await place.tree.read_bytes(path))])
+                await _in_own_thread(scan, [(path, await place.tree.read_bytes(path))])
+
+
+def _filter(glob: str) -> Callable[[str], bool]:
+    matches = glob_matcher(f"**/{glob.removeprefix('!').removeprefix('./') or '*'}")
+    return lambda path: not glob or matches(path) != glob.startswith("!")
 
 
 def _plain_disk(place: Place) -> LocalBackend | None:

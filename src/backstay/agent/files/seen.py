@@ -10,14 +10,33 @@ from backstay.core.packing import digest
 from backstay.store import conversations
 
 
-async def mark(ctx: RunContext[Any], place: Place, data: bytes) -> None:
-    await store_of(ctx).write(conversations.mark_seen, *_key(ctx, place), digest(data))
+async def mark_read(ctx: RunContext[Any], place: Place, data: bytes, *, from_top: bool) -> None:
+    """A later page of a file that has changed does not show the model the change."""
+    store, key = store_of(ctx), _key(ctx, place)
+    if from_top or await store.read(conversations.last_seen, *key) is None:
+        await store.write(conversations.mark_seen, *key, digest(data), _step(ctx))
+
+
+async def mark_written(
+    ctx: RunContext[Any], place: Place, data: bytes, *, after: bytes | None
+) -> None:
+    """After an edit, the model knows the new content as well as it knew what that came `after`."""
+    store, key = store_of(ctx), _key(ctx, place)
+    last = None if after is None else await store.read(conversations.last_seen, *key)
+    if after is None or (last and last[0] == digest(after)):
+        await store.write(conversations.mark_seen, *key, digest(data), last[1] if last else "")
 
 
 async def is_current(ctx: RunContext[Any], place: Place, data: bytes) -> bool | None:
-    """Whether `data` is what the model last saw of the file, or None if it has not seen it."""
+    """Whether `data` is what the model knew of the file when it made this call, if it knew any."""
     last = await store_of(ctx).read(conversations.last_seen, *_key(ctx, place))
-    return None if last is None else last == digest(data)
+    if last is None or last[1] == _step(ctx):  # a read in the same response has told it nothing yet
+        return None
+    return last[0] == digest(data)
+
+
+def _step(ctx: RunContext[Any]) -> str:
+    return digest([ctx.run_id, ctx.run_step])
 
 
 def _key(ctx: RunContext[Any], place: Place) -> tuple[str, str]:

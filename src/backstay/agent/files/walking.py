@@ -10,17 +10,20 @@ from pydantic_ai.workspaces import FileEntry
 from backstay.agent.files.places import Place
 from backstay.core.text import TextFile
 
+_BATCH_FILES = 200
+
 Rules = list[tuple[str, GitIgnoreSpec]]
 """Each .gitignore that applies, with its folder, innermost first."""
 
 
 async def walk(place: Place) -> AsyncIterator[list[FileEntry]]:
-    """The files under `place`, a folder at a time. Links to folders are not followed."""
+    """The files under `place`, in batches. Links to folders are not followed."""
     start = await place.tree.stat(place.path)
     if not start.is_dir:
         yield [start]
         return
     pending = [(place.path, await _inherited_rules(place))]
+    batch: list[FileEntry] = []
     while pending:
         folder, rules = pending.pop()
         try:
@@ -30,10 +33,14 @@ async def walk(place: Place) -> AsyncIterator[list[FileEntry]]:
         if any(entry.name == ".gitignore" for entry in entries):
             rules = await _rules_of(place, folder) + rules
         kept = [e for e in entries if e.name != ".git" and not _ignored(e.path, e.is_dir, rules)]
-        yield [entry for entry in kept if not entry.is_dir]
+        batch += [entry for entry in kept if not entry.is_dir]
+        if len(batch) >= _BATCH_FILES:
+            yield batch
+            batch = []
         for entry in reversed(kept):
             if entry.is_dir and await place.tree.realpath(entry.path) == entry.path:
                 pending.append((entry.path, rules))
+    yield batch
 
 
 async def _inherited_rules(place: Place) -> Rules:

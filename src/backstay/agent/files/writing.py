@@ -16,6 +16,7 @@ from backstay.agent.files.places import Place, explaining_errors, locate
 from backstay.core.edits import EditRefused, apply_edit
 from backstay.core.text import TextFile
 
+_READ_FIRST = "Read it from the top, and then decide."
 _locks: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
 
@@ -30,9 +31,9 @@ async def write(ctx: RunContext[Any], file_path: str, content: str) -> str:
         data = _encode(file.rewritten(content), file_path)
         if old and old != data and not (current := await seen.is_current(ctx, place, old)):
             problem = "exists already" if current is None else "has changed since you read it"
-            raise ToolFailed(f"{file_path} {problem}, and was left as it is. Read it first.")
+            raise ToolFailed(f"{file_path} {problem}, and was left as it is. {_READ_FIRST}")
         await ctx.workspace.write_bytes(place.path, data)
-        await seen.mark(ctx, place, data)
+        await seen.mark_written(ctx, place, data, after=None)
     return f"Wrote {len(data)} bytes to {file_path}"
 
 
@@ -52,15 +53,14 @@ async def edit(
         current = await seen.is_current(ctx, place, old)
         changed = f"{file_path} has changed since you read it"
         if current is False and replace_all:
-            raise ToolFailed(f"{changed}, and was left as it is. Read it first.")
+            raise ToolFailed(f"{changed}, and was left as it is. {_READ_FIRST}")
         try:
             text, count = apply_edit(file.text, old_string, new_string, replace_all=replace_all)
         except EditRefused as error:
             raise ToolFailed(f"{changed if current is False else file_path}: {error}") from error
         data = _encode(replace(file, text=text), file_path)
         await ctx.workspace.write_bytes(place.path, data)
-        if current:
-            await seen.mark(ctx, place, data)
+        await seen.mark_written(ctx, place, data, after=old)
     done = f"Replaced {count} occurrence{'s' if count > 1 else ''} in {file_path}"
     return f"{done}. Note that {changed}; those changes are kept." if current is False else done
 
@@ -70,6 +70,8 @@ async def _changing(ctx: RunContext[Any], file_path: str) -> AsyncIterator[Place
     """Locate a file, and keep other runs of this process from changing it meanwhile."""
     with explaining_errors(file_path):
         place = await locate(ctx, file_path)
+        if file_path.endswith("/"):
+            raise ToolFailed(f"{file_path} names a folder. Writing a file creates its folders.")
         if place.is_archive:
             raise ToolFailed(f"{FOLDER}/ is read-only.")
         async with _locks.setdefault((asyncio.get_running_loop(), place.path), asyncio.Lock()):

@@ -1,7 +1,7 @@
 """The `PatchToolCallsCapability`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic_ai import RunContext, ToolDefinition, UserPromptNode
@@ -46,6 +46,10 @@ class PatchToolCallsCapability(AbstractCapability[Any]):
     async def after_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
     ) -> ModelResponse:
+        last = response.parts[-1] if response.parts else None
+        if isinstance(last, ToolCallPart) and _was_cut_off(last, [response]):
+            # Half of a JSON text would end the run here, and be refused by providers later.
+            response = replace(response, parts=[*response.parts[:-1], replace(last, args={})])
         return with_unique_ids(response, set(), foreign=False)
 
     async def before_tool_validate(

@@ -1,0 +1,132 @@
+"""The rules for one tool call: when it is replayed, when it runs, and when it must not."""
+
+import asyncio
+import logging
+import uuid
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import anyio
+from pydantic_ai import RunContext, ToolDefinition
+from pydantic_ai.exceptions import ToolFailed
+from pydantic_ai.toolsets import ToolsetTool
+
+from backstay.agent.durable import failures, identity
+from backstay.agent.durable.recorder import Recorder, Slot, running_slot
+from backstay.core import limits
+from backstay.core.errors import NotReplayable
+from backstay.core.packing import digest
+
+T = TypeVar("T")
+logger = logging.getLogger("backstay")
+
+UNKNOWN_OUTCOME = (
+    "The run was interrupted during this call, so its outcome is unknown: it may have taken full "
+    "effect, some, or none. It was not repeated. Check what happened before you try it again."
+)
+_NOT_RECORDED = "No result of this call is on record, and it was not run again."
+
+
+@dataclass(kw_only=True)
+class RelayedCall(ToolsetTool[Any]):
+    body: Callable[[RunContext[Any]], Awaitable[Any]]
+    recorder: Recorder
+    from_code: bool
+
+
+def idempotency_key(ctx: RunContext[Any]) -> str:
+    """A key for the tool call in progress: the same on every attempt, and for no other call."""
+    slot = running_slot.get()
+    call = slot.key if slot and slot.recorder.run_id == ctx.run_id else ctx.tool_call_id
+    return str(uuid.uuid5(uuid.NAMESPACE_OID, repr((ctx.run_id, ctx.run_step, call))))
+
+
+async def record_call(
+    call: RelayedCall,
+    args: dict[str, Any],
+    ctx: RunContext[Any],
+    run: Callable[[RelayedCall], Awaitable[Any]],
+    encode: Callable[[Any], object],
+) -> object:
+    """The encoded outcome of a tool call, from the journal or from running it now."""
+    recorder, tool, call_id = call.recorder, call.tool_def, str(ctx.tool_call_id)
+    label = {"name": tool.name, "id": call_id}
+    slot = _slot_for(call, args, ctx)
+    state = slot.found.state if slot.found else None
+    if state == "done":
+        return slot.replay()["value"]
+    if recorder.is_settled(ctx.run_step):
+        # The model has acted on how this call went. Whatever hooks would decide today, it stands.
+        if state == "raised":
+            raise failures.rebuild(slot.replay()["error"])
+        recorder.calls.withheld.add(call_id)
+        return encode(await run(_failing(call, UNKNOWN_OUTCOME if state else _NOT_RECORDED)))
+
+    if state is None and not call.from_code and call_id in recorder.recorded_calls(ctx.run_step):
+        logger.warning("Run %r calls %s again, with changed arguments.", ctx.run_id, tool.name)
+        await recorder.log("arguments_changed", tool=tool.name, step=ctx.run_step)
+    if state == "started" and not _may_repeat(tool):
+        call = _failing(call, UNKNOWN_OUTCOME)
+        await recorder.log("unknown_outcome", tool=tool.name, step=ctx.run_step)
+    elif not _may_repeat(tool):
+        await slot.save(label, "started")
+
+    async def run_and_save() -> object:
+        try:
+            with slot.running():
+                outcome = await run(call)
+        except Exception as error:
+            await slot.save({**label, "error": failures.describe(error)}, "raised")
+            raise
+        try:
+            value = encode(outcome)
+        except (TypeError, ValueError) as error:
+            raise NotReplayable(
+                f"The result of tool {tool.name!r} cannot be recorded: {error}. "
+                "Return text, JSON data, a Pydantic model or BinaryContent."
+            ) from error
+        await slot.save({**label, "value": value})
+        return value
+
+    return await (run_and_save() if _may_repeat(tool) else _with_grace(run_and_save()))
+
+
+def _slot_for(call: RelayedCall, args: dict[str, Any], ctx: RunContext[Any]) -> Slot:
+    """A call is known by the arguments that it was given, and by what hooks made of them.
+
+    What validation added is left out, since defaults may come from the clock or from chance.
+    """
+    calls, call_id = call.recorder.calls, str(ctx.tool_call_id)
+    final = identity.stable(args)
+    given = calls.given.get(call_id, final)
+    rewritten = identity.difference(calls.validated.get(call_id, final), final)
+    # The ids of calls that code makes follow the order in which earlier ones happened to finish.
+    name = digest([call.tool_def.name, None if call.from_code else call_id, given, rewritten])
+    return call.recorder.slot(ctx.run_step, f"tool:{name}")
+
+
+def _may_repeat(tool: ToolDefinition) -> bool:
+    return bool(tool.annotations and (tool.annotations.read_only or tool.annotations.idempotent))
+
+
+def _failing(call: RelayedCall, message: str) -> RelayedCall:
+    async def body(ctx: RunContext[Any]) -> None:
+        raise ToolFailed(message)
+
+    return replace(call, body=body)
+
+
+async def _with_grace(work: Coroutine[Any, Any, T]) -> T:
+    """If cancelled, give the work a moment to finish: its outcome would otherwise be unknown."""
+    task = asyncio.create_task(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        with anyio.CancelScope(shield=True):
+            try:
+                await asyncio.wait([task], timeout=limits.GRACE_SECONDS)
+            finally:
+                task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
+        raise

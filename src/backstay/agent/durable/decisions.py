@@ -1,0 +1,85 @@
+"""Recording what hooks and people decided about calls, which they might decide otherwise today."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from typing import Any
+
+from pydantic_ai.durable_exec import JSON_CODEC
+from pydantic_ai.messages import ModelMessage, ToolReturnPart
+from pydantic_ai.tools import (
+    DeferredToolRequests,
+    DeferredToolResult,
+    DeferredToolResults,
+    ToolApproved,
+    ToolDenied,
+)
+
+from backstay.agent import notes
+from backstay.agent.durable.recorder import Calls, Recorder
+from backstay.core.text import well_formed
+
+_ANSWERS = dict[str, DeferredToolResult]
+_RAN_EARLIER = "This call was made, but its result is now withheld: {}"
+
+
+async def record_answers(
+    recorder: Recorder,
+    step: int,
+    requests: DeferredToolRequests,
+    ask: Callable[[DeferredToolRequests], Awaitable[DeferredToolResults | None]],
+) -> DeferredToolResults:
+    """The answers to deferred calls: those on record first, and then whatever handlers give."""
+    answers = DeferredToolResults()
+    remaining: DeferredToolRequests | None = requests
+    while remaining is not None:
+        slot = recorder.slot(step, "answers")
+        if slot.found:
+            new = _decode(slot.replay())
+        elif (asked := await ask(remaining)) and (asked.approvals or asked.calls):
+            new = asked
+            value = JSON_CODEC.dump(_ANSWERS, new.to_tool_call_results())
+            await slot.save({"value": value, "metadata": JSON_CODEC.dump(Any, new.metadata)})
+        else:
+            recorder.give_back(slot)
+            break
+        answers.update(new)
+        remaining = requests.remaining(answers)
+    return answers
+
+
+async def keep_verdicts(
+    recorder: Recorder, step: int, messages: list[ModelMessage]
+) -> list[ModelMessage]:
+    """Make the results of the last step's calls say what really happened to them."""
+    calls, ran_earlier = recorder.calls, recorder.recorded_calls(step - 1)
+    recorder.calls = Calls()
+    unanswered = messages[notes.unanswered_from(messages) :]
+    results: list[Any] = [p for m in unanswered for p in m.parts if isinstance(p, ToolReturnPart)]
+
+    async def verdicts() -> dict[str, list[str]]:
+        return {
+            part.tool_call_id: [
+                part.outcome,
+                well_formed(part.model_response_str(wrap_if_error=False)),
+            ]
+            for part in results
+            if part.tool_call_id not in calls.reached and step > 1
+        }
+
+    recorded = await recorder.input("verdicts", verdicts) or {}
+    swaps = {}
+    for part in results:
+        if part.tool_call_id in calls.withheld and part.tool_call_id in recorded:
+            outcome, content = recorded[part.tool_call_id]
+            swaps[id(part)] = replace(part, outcome=outcome, content=content)
+        elif part.tool_call_id in ran_earlier - calls.reached and part.outcome != "success":
+            swaps[id(part)] = replace(part, content=_RAN_EARLIER.format(part.content))
+    return [notes.swapped(message, swaps) for message in messages] if swaps else messages
+
+
+def _decode(content: dict[str, Any]) -> DeferredToolResults:
+    results = DeferredToolResults(metadata=content["metadata"])
+    for call_id, answer in JSON_CODEC.load(_ANSWERS, content["value"]).items():
+        is_approval = isinstance(answer, ToolApproved | ToolDenied)
+        (results.approvals if is_approval else results.calls)[call_id] = answer
+    return results
