@@ -58,7 +58,7 @@ async def storage(folder):
     chance = random.Random(0)
 
     def fetch(n: int) -> str:
-        return base64.b32encode(chance.randbytes(1280)).decode()
+        return base64.b64encode(chance.randbytes(1536)).decode()
 
     model = ScriptedModel([*(Call("fetch", n=n) for n in range(1000)), "done"])
     store = folder / "runs.db"

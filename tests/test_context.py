@@ -74,12 +74,15 @@ async def test_a_users_cache_setting_wins(provider):
     assert "cache_control" not in json.dumps(provider.exchanges[0].body)
 
 
-async def test_old_steps_are_folded_in_rare_batches_and_the_newest_ten_stay(provider):
+@pytest.mark.parametrize("durable", [False, True])
+async def test_old_steps_are_folded_in_rare_batches_and_the_newest_ten_stay(provider, durable):
     provider.script = [
         [Thought(f"Thought {n}."), *turn] for n, turn in enumerate(fetching(80)[:-1])
     ]
     provider.script += [Call("grep", pattern="end of 3[.]", path=".backstay"), "done"]
-    result = await agent_for(provider, sized(6_000)).run("The task, word for word.")
+    result = await agent_for(provider, sized(6_000), durable=durable).run(
+        "The task, word for word."
+    )
     assert 2 <= len(rewrites(provider)) <= 5
     for step, request in enumerate(sent(provider)[:81]):
         assert "The task, word for word." in request

@@ -184,7 +184,7 @@ async def test_a_thousand_steps_take_under_4_mb(tmp_path):
     chance = random.Random(0)
 
     def fetch(n: int) -> str:
-        return base64.b32encode(chance.randbytes(1280)).decode()
+        return base64.b64encode(chance.randbytes(1536)).decode()
 
     agent = create_deep_agent(
         ScriptedModel([*(Call("fetch", n=n) for n in range(1000)), "done"]),

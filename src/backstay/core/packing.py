@@ -31,12 +31,13 @@ _COMMON = zstd.ZstdDict(
 )
 
 
-def compress(data: bytes) -> bytes:
-    return zstd.compress(data, zstd_dict=_COMMON)
+def compress(data: bytes, like: bytes = b"") -> bytes:
+    """What `data` shares with `like` takes almost no room, and `like` is needed to read it."""
+    return zstd.compress(data, zstd_dict=_start_from(like))
 
 
-def decompress(data: bytes) -> bytes:
-    return zstd.decompress(data, zstd_dict=_COMMON)
+def decompress(data: bytes, like: bytes = b"") -> bytes:
+    return zstd.decompress(data, zstd_dict=_start_from(like))
 
 
 def pack(value: object) -> bytes:
@@ -52,3 +53,7 @@ def digest(value: object) -> str:
     """A short, stable name for bytes or a JSON value, whatever the order of its keys."""
     data = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True).encode()
     return hashlib.sha256(data).hexdigest()[:16]
+
+
+def _start_from(like: bytes) -> Any:
+    return zstd.ZstdDict(like, is_raw=True).as_prefix if like else _COMMON

@@ -1,5 +1,6 @@
 """What a conversation keeps between turns, beside its messages."""
 
+import json
 from collections.abc import Mapping
 
 from backstay.core.packing import compress, decompress
@@ -23,22 +24,49 @@ def last_seen(tx: Transaction, conversation: str, file: str) -> tuple[str, str] 
     )
 
 
-def archive(tx: Transaction, conversation: str, files: Mapping[str, bytes]) -> None:
-    """Keep what was taken out of the context. Paths name their content, so a repeat is a no-op."""
-    for path, data in files.items():
+def archive(
+    tx: Transaction, conversation: str, files: Mapping[str, bytes], run: str | None, steps: range
+) -> None:
+    """Keep what was taken out of the context. Paths name their content, so a repeat is a no-op.
+
+    The journal of `run` holds the same text at `steps`, so only the difference is stored. Those
+    entries must therefore be kept for as long as the conversation's archive is.
+    """
+    known = "SELECT 1 FROM backstay_archive WHERE conversation = ? AND path = ?"
+    new = {path: data for path, data in files.items() if not tx.row(known, conversation, path)}
+    finished = (
+        "SELECT number FROM backstay_journal "
+        "WHERE run = ? AND state = 'done' AND step BETWEEN ? AND ?"
+    )
+    rows = tx.rows(finished, run, steps.start, steps.stop - 1) if new else []
+    entries = sorted(number for (number,) in rows)
+    base = _journal_text(tx, run, entries)
+    for path, data in new.items():
         tx.execute(
-            "INSERT INTO backstay_archive VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING",
-            *(conversation, path, len(data), compress(data)),
+            "INSERT INTO backstay_archive VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
+            *(conversation, path, len(data), run, json.dumps(entries), compress(data, like=base)),
         )
 
 
 def archived(tx: Transaction, conversation: str, path: str) -> bytes | None:
-    data = tx.value(
-        "SELECT data FROM backstay_archive WHERE conversation = ? AND path = ?", conversation, path
+    row = tx.row(
+        "SELECT data, base_run, base_entries FROM backstay_archive "
+        "WHERE conversation = ? AND path = ?",
+        *(conversation, path),
     )
-    return None if data is None else decompress(data)
+    if row is None:
+        return None
+    return decompress(row[0], like=_journal_text(tx, row[1], json.loads(row[2])))
 
 
 def archived_sizes(tx: Transaction, conversation: str) -> dict[str, int]:
     rows = tx.rows("SELECT path, size FROM backstay_archive WHERE conversation = ?", conversation)
     return dict(sorted(rows))
+
+
+def _journal_text(tx: Transaction, run: str | None, entries: list[int]) -> bytes:
+    if not entries:
+        return b""
+    between = "SELECT number, data FROM backstay_journal WHERE run = ? AND number BETWEEN ? AND ?"
+    found = dict(tx.rows(between, run, entries[0], entries[-1]))
+    return b"".join(decompress(found[number]) for number in entries)

@@ -85,6 +85,8 @@ MIGRATIONS = [
         conversation TEXT NOT NULL,
         path TEXT NOT NULL,
         size BIGINT NOT NULL,
+        base_run TEXT,
+        base_entries TEXT NOT NULL,
         data {blob} NOT NULL,
         PRIMARY KEY (conversation, path)
     )

@@ -20,6 +20,8 @@ class Archive:
 
     store: Store
     conversation: str
+    run: str | None = None
+    step: int = 0
     _added: dict[str, bytes] = field(default_factory=dict, init=False)
 
     def add(self, name: str, data: bytes, suffix: str = ".txt") -> str:
@@ -28,10 +30,12 @@ class Archive:
         self._added[name] = data
         return f"{FOLDER}/{name}"
 
-    async def save(self) -> None:
+    async def save(self, *, steps_back: int) -> None:
+        """Store what was added, which comes from the last `steps_back` steps."""
         added, self._added = self._added, {}
         if added:
-            await self.store.write(conversations.archive, self.conversation, added)
+            steps = range(self.step - steps_back, self.step)
+            await self.store.write(conversations.archive, self.conversation, added, self.run, steps)
 
     async def read_bytes(self, path: str) -> bytes:
         name = path.removeprefix(f"/{FOLDER}/")

@@ -46,7 +46,7 @@ class EvictionCapability(Archiving):
         swaps = {id(old): new for old, new in zip(given, parts, strict=True) if new is not old}
         if not swaps:
             return messages
-        await archive.save()
+        await archive.save(steps_back=1)
         return [notes.swapped(message, swaps) for message in messages]
 
 

@@ -128,7 +128,7 @@ class ContextManagerCapability(Archiving):
         if compaction.size >= before and len(compaction.kept) >= len(messages) - 2:
             self._overflows = 0
             return None
-        await archive.save()
+        await archive.save(steps_back=sum(isinstance(m, ModelResponse) for m in messages))
         after = reading.setup + int(compaction.size * reading.scale)
         await log(ctx, "folded", before=reading.setup + reading.history, after=after)
 

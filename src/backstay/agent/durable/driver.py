@@ -79,6 +79,7 @@ class Driver(AbstractCapability[Any]):
     ) -> list[ModelMessage]:
         """Restore how calls went, and deliver the messages that people have left for this run."""
         assert self.recorder is not None
+        self.recorder.check()
         self.recorder.begin_step(ctx.run_step)
         messages = await decisions.keep_verdicts(self.recorder, ctx.run_step, messages)
 

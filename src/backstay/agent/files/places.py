@@ -54,7 +54,7 @@ class Place:
 
 
 def archive_of(ctx: RunContext[Any]) -> Archive:
-    return Archive(store_of(ctx), str(ctx.conversation_id))
+    return Archive(store_of(ctx), str(ctx.conversation_id), ctx.run_id, ctx.run_step)
 
 
 def archive_place(ctx: RunContext[Any], path: str) -> Place | None:

@@ -21,6 +21,7 @@ CUT_OFF = (
     "This call was not run: your response reached the output limit before its arguments were "
     "complete. Send less at once, for instance a large file in several parts."
 )
+_NO_ARGS = {"cut_off": True}
 
 
 @dataclass
@@ -49,7 +50,8 @@ class PatchToolCallsCapability(AbstractCapability[Any]):
         last = response.parts[-1] if response.parts else None
         if isinstance(last, ToolCallPart) and _was_cut_off(last, [response]):
             # Half of a JSON text would end the run here, and be refused by providers later.
-            response = replace(response, parts=[*response.parts[:-1], replace(last, args={})])
+            call: Any = last
+            response = replace(response, parts=[*response.parts[:-1], replace(call, args=_NO_ARGS)])
         return with_unique_ids(response, set(), foreign=False)
 
     async def before_tool_validate(
