@@ -1,0 +1,51 @@
+"""Numbered versions, each compressed against an earlier one. This is part of the store's format.
+
+A version's parent is its number, counted from 0, with the lowest set bit cleared. Reading one of n
+versions so takes at most log2(n) + 1 steps, and a change is stored about log2(n) / 2 times.
+"""
+
+import sys
+from collections.abc import Iterable
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+_Option = zstd.CompressionParameter
+_SHORTEST_PREFIX = 8
+_LONG_BYTES = 500_000  # past this, zstd's usual search forgets the start of the prefix
+_WINDOW_LOG_MAX = 30
+
+
+def parent(version: int) -> int | None:
+    return None if version == 1 else ((version - 1) & (version - 2)) + 1
+
+
+def ancestry(version: int) -> list[int]:
+    """The versions that are needed to read this one, oldest first."""
+    earlier = parent(version)
+    return [*ancestry(earlier), version] if earlier else [version]
+
+
+def encode(data: bytes, earlier: bytes) -> bytes:
+    options: dict[int, int] = {_Option.checksum_flag: 1}
+    if (size := len(data) + len(earlier)) > _LONG_BYTES:
+        options[_Option.window_log] = min(size.bit_length(), _WINDOW_LOG_MAX)
+        options[_Option.enable_long_distance_matching] = 1
+    return zstd.compress(data, options=options, zstd_dict=_prefix(earlier))
+
+
+def decode(deltas: Iterable[bytes]) -> bytes:
+    """The content of a version, from the deltas of its ancestry."""
+    options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: _WINDOW_LOG_MAX}
+    data = b""
+    for delta in deltas:
+        data = zstd.decompress(delta, zstd_dict=_prefix(data), options=options)
+    return data
+
+
+def _prefix(earlier: bytes) -> "tuple[zstd.ZstdDict, int] | None":
+    if len(earlier) < _SHORTEST_PREFIX:
+        return None
+    return zstd.ZstdDict(earlier, is_raw=True).as_prefix

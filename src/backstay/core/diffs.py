@@ -1,0 +1,72 @@
+"""Unified diffs, for people and models to read."""
+
+from collections.abc import Iterator
+
+from backstay.core.hunks import Hunk, Lines, hunks, lines_of
+from backstay.core.text import TextFile
+
+_CONTEXT = 3
+
+
+def as_text(data: bytes) -> TextFile | None:
+    """UTF-8 exactly as it is, other text decoded, or None for binary data."""
+    try:
+        return TextFile(data.decode())
+    except UnicodeDecodeError:
+        file = TextFile.decode(data)
+        return file if file and file.encode() == data else None
+
+
+def unified(old: bytes | None, new: bytes | None, path: str, *, limit: int | None = None) -> str:
+    """The change from `old` to `new`, where None is no file, in about `limit` characters."""
+    if old == new:
+        return ""
+    before, after = as_text(old or b""), as_text(new or b"")
+    if before is None or after is None or "\0" in before.text or "\0" in after.text:
+        return (
+            f"Binary content of {path} changed: {len(old or b''):,} to {len(new or b''):,} bytes\n"
+        )
+    if old and new and before.text == after.text:
+        return f"The encoding of {path} changed\n"
+    source = "/dev/null" if old is None else f"a/{path}"
+    target = "/dev/null" if new is None else f"b/{path}"
+    body = _body(lines_of(before.text.encode()), lines_of(after.text.encode()))
+    text = f"--- {source}\n+++ {target}\n{b''.join(body).decode()}"
+    if limit is None or len(text) <= limit:
+        return text
+    return f"{text[:limit]}\n[{len(text) - limit:,} more characters of this diff are left out]\n"
+
+
+def _body(old: Lines, new: Lines) -> Iterator[bytes]:
+    for group in _sections(hunks(old, new)):
+        first, last = group[0], group[-1]
+        above, below = min(_CONTEXT, first.start), min(_CONTEXT, len(old) - last.end)
+        source = _span(first.start - above, last.end + below)
+        target = _span(first.new_start - above, last.new_end + below)
+        yield f"@@ -{source} +{target} @@\n".encode()
+        at = first.start - above
+        for hunk in group:
+            yield from _marked(b" ", old[at : hunk.start])
+            yield from _marked(b"-", old[hunk.start : hunk.end])
+            yield from _marked(b"+", new[hunk.new_start : hunk.new_end])
+            at = hunk.end
+        yield from _marked(b" ", old[at : at + below])
+
+
+def _sections(found: list[Hunk]) -> list[list[Hunk]]:
+    sections: list[list[Hunk]] = []
+    for hunk in found:
+        if sections and hunk.start - sections[-1][-1].end <= 2 * _CONTEXT:
+            sections[-1].append(hunk)
+        else:
+            sections.append([hunk])
+    return sections
+
+
+def _span(start: int, end: int) -> str:
+    return str(end) if end - start == 1 else f"{start + (end > start)},{end - start}"
+
+
+def _marked(mark: bytes, lines: Lines) -> Iterator[bytes]:
+    for line in lines:
+        yield mark + line + (b"" if line.endswith(b"\n") else b"\n\\ No newline at end of file\n")
