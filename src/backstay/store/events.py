@@ -33,10 +33,16 @@ def append(tx: Transaction, stream: str, kind: str, data: Mapping[str, object]) 
     return seq
 
 
-def read(tx: Transaction, stream: str, *, after: int = 0) -> list[Event]:
+def last(tx: Transaction, stream: str) -> int:
+    return tx.value("SELECT seq FROM backstay_streams WHERE name = ?", stream) or 0
+
+
+def read(tx: Transaction, stream: str, *, after: int = 0, limit: int | None = None) -> list[Event]:
     rows = tx.rows(
-        "SELECT seq, at, kind, data FROM backstay_events WHERE stream = ? AND seq > ? ORDER BY seq",
+        "SELECT seq, at, kind, data FROM backstay_events WHERE stream = ? AND seq > ? "
+        "ORDER BY seq LIMIT ?",
         stream,
         after,
+        2**62 if limit is None else limit,
     )
     return [Event(seq, at, kind, json.loads(data)) for seq, at, kind, data in rows]

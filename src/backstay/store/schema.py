@@ -2,6 +2,7 @@
 
 from backstay.core.errors import StoreError
 from backstay.store.database import Transaction
+from backstay.store.workspace_tables import WORKSPACE_TABLES
 
 MIGRATIONS = [
     """
@@ -90,7 +91,8 @@ MIGRATIONS = [
         data {blob} NOT NULL,
         PRIMARY KEY (conversation, path)
     )
-    """,
+    """
+    + WORKSPACE_TABLES,
 ]
 
 

@@ -1,0 +1,129 @@
+"""Artifacts and their revisions."""
+
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, Literal
+
+from backstay.core import deltas
+from backstay.core.names import folders_of
+from backstay.store.database import Transaction
+from backstay.store.workspaces import hashed
+
+Action = Literal["created", "changed", "reverted", "archived", "restored", "unchanged"]
+
+_COLUMNS = "r.path, r.version, action, actor, size, type, merged, proposal, seq, at"
+_REVISIONS = f"SELECT {_COLUMNS} FROM backstay_revisions r WHERE space = ? AND path = ? "
+_HEADS = (
+    f"SELECT {_COLUMNS} FROM backstay_artifacts a CROSS JOIN backstay_revisions r "
+    "WHERE (r.space, r.path, r.version) = (a.space, a.path, a.version) AND a.space = ? "
+)
+_LIVE = "AND action <> 'archived' "
+
+
+@dataclass(frozen=True)
+class Revision:
+    """One version of an artifact, without its content."""
+
+    path: str
+    version: int
+    action: Action
+    actor: str
+    size: int
+    type: str | None
+    merged: bool
+    """Whether it holds changes that its writer had not seen."""
+    proposal: int | None
+    seq: int
+    at: float
+
+    @property
+    def archived(self) -> bool:
+        return self.action == "archived"
+
+
+def identify(space: str, path: str) -> str:
+    return hashed([space, path])
+
+
+def find(tx: Transaction, space: str, path: str, version: int | None = None) -> Revision | None:
+    """That version, or the latest."""
+    if version is None:
+        row = tx.row(_REVISIONS + "ORDER BY version DESC LIMIT 1", space, path.encode())
+    else:
+        row = tx.row(_REVISIONS + "AND version = ?", space, path.encode(), version)
+    return None if row is None else _revision(row)
+
+
+def history(tx: Transaction, space: str, path: str) -> list[Revision]:
+    return list(map(_revision, tx.rows(_REVISIONS + "ORDER BY version", space, path.encode())))
+
+
+def heads(
+    tx: Transaction, space: str, prefix: str, *, archived: bool = False, limit: int = 2**62
+) -> list[Revision]:
+    """The latest revision of each path that starts with `prefix`."""
+    rows = tx.rows(
+        f"{_HEADS}{'' if archived else _LIVE}AND a.path >= ? AND a.path < ? "
+        "ORDER BY a.path LIMIT ?",
+        space,
+        prefix.encode(),
+        prefix.encode() + b"\xff",
+        limit,
+    )
+    return list(map(_revision, rows))
+
+
+def in_the_way(tx: Transaction, space: str, path: str) -> Revision | None:
+    """An artifact below `path`, or at one of its folders."""
+    for folder in folders_of(path):
+        if (found := find(tx, space, folder)) and not found.archived:
+            return found
+    return next(iter(heads(tx, space, f"{path}/", limit=1)), None)
+
+
+def actors_since(tx: Transaction, space: str, path: str, version: int) -> list[str]:
+    rows = tx.rows(
+        "SELECT actor FROM backstay_revisions WHERE space = ? AND path = ? AND version > ? "
+        "GROUP BY actor ORDER BY min(version)",
+        space,
+        path.encode(),
+        version,
+    )
+    return [actor for (actor,) in rows]
+
+
+def content(tx: Transaction, space: str, path: str, version: int) -> bytes:
+    # With IN, PostgreSQL would scan the artifact's whole history until it had statistics.
+    one = "SELECT version, delta FROM backstay_revisions WHERE (space, path, version) = (?, ?, ?)"
+    keys = [(space, path.encode(), number) for number in deltas.ancestry(version)]
+    rows = tx.rows(" UNION ALL ".join([one] * len(keys)), *chain(*keys))
+    return deltas.decode(delta for _, delta in sorted(rows))
+
+
+def add(tx: Transaction, space: str, new: Revision, data: bytes) -> None:
+    parent, path = deltas.parent(new.version), new.path.encode()
+    delta = deltas.encode(data, content(tx, space, new.path, parent) if parent else b"")
+    artifact = identify(space, new.path)
+    earlier = tx.value(
+        "SELECT nth_by_actor FROM backstay_revisions WHERE artifact = ? AND actor = ? "
+        "ORDER BY seq DESC LIMIT 1",
+        artifact,
+        new.actor,
+    )
+    tx.execute(
+        "INSERT INTO backstay_revisions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        *(space, path, new.version, new.action, new.actor, new.size, new.type, int(new.merged)),
+        *(new.proposal, new.seq, new.at, artifact, (earlier or 0) + 1, delta),
+    )
+    tx.execute(
+        "INSERT INTO backstay_artifacts VALUES (?, ?, ?) "
+        "ON CONFLICT (space, path) DO UPDATE SET version = excluded.version",
+        space,
+        path,
+        new.version,
+    )
+
+
+def _revision(row: tuple[Any, ...]) -> Revision:
+    path, version, action, actor, size, kind, merged, *rest = row
+    return Revision(path.decode(), version, action, actor, size, kind, bool(merged), *rest)

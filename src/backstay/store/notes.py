@@ -1,0 +1,101 @@
+"""What a thread has missed, at a cost that does not grow with the log."""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from backstay.store import artifacts, events
+from backstay.store.database import Transaction
+from backstay.store.events import Event
+
+_BY_ACTOR = (
+    "SELECT version, nth_by_actor FROM backstay_revisions "
+    "WHERE artifact = ? AND actor = ? AND seq > ? AND seq <= ? ORDER BY seq"
+)
+
+
+@dataclass(frozen=True)
+class Changed:
+    """`actors` made `count` revisions of `path`, from version `first` to version `last`."""
+
+    path: str
+    first: int
+    last: int
+    count: int
+    actors: list[str]
+    archived: bool
+    """Whether version `last` archived it."""
+
+
+@dataclass(frozen=True)
+class Notes:
+    until: int
+    messages: list[Event]
+    decisions: list[Event]
+    changes: list[Changed]
+
+
+def deliver(tx: Transaction, space: str, thread: str, seq: int) -> None:
+    """Address an event to a thread."""
+    tx.execute("INSERT INTO backstay_inbox VALUES (?, ?, ?)", space, thread, seq)
+
+
+def gather(
+    tx: Transaction,
+    space: str,
+    thread: str,
+    paths: Collection[str],
+    *,
+    after: int,
+    until: int | None,
+    exclude: str | None,
+) -> Notes:
+    last = events.last(tx, space)
+    until = last if until is None else min(until, last)
+    if until <= after:
+        return Notes(until, [], [], [])
+    rows = tx.rows(
+        "SELECT seq, at, kind, data FROM backstay_events WHERE stream = ? AND seq IN "
+        "(SELECT seq FROM backstay_inbox WHERE space = ? AND thread = ? AND seq > ? AND seq <= ?) "
+        "ORDER BY seq",
+        *(space, space, thread, after, until),
+    )
+    inbox = [Event(seq, at, kind, json.loads(data)) for seq, at, kind, data in rows]
+    inbox = [event for event in inbox if event.data["actor"] != exclude]
+    changes = [_changed(tx, space, path, after, until, exclude) for path in sorted(paths)]
+    return Notes(
+        until,
+        messages=[event for event in inbox if event.kind == "thread.message"],
+        decisions=[event for event in inbox if event.kind != "thread.message"],
+        changes=[change for change in changes if change],
+    )
+
+
+def _changed(
+    tx: Transaction, space: str, path: str, after: int, until: int, exclude: str | None
+) -> Changed | None:
+    head = artifacts.find(tx, space, path)
+    if head is None or head.seq <= after:
+        return None
+    # Each actor's revisions are numbered, so the two at the ends give the count between them.
+    spans, artifact, actor = [], artifacts.identify(space, path), ""
+    while actor := _next_actor(tx, artifact, actor):
+        where = artifact, actor, after, until
+        if actor != exclude and (start := tx.row(f"{_BY_ACTOR} LIMIT 1", *where)):
+            [end] = tx.rows(f"{_BY_ACTOR} DESC LIMIT 1", *where)
+            spans.append((start[0], end[0], end[1] - start[1] + 1, actor))
+    if not spans:
+        return None
+    firsts, lasts, counts, actors = zip(*sorted(spans), strict=True)
+    archived = (artifacts.find(tx, space, path, max(lasts)) or head).archived
+    return Changed(path, firsts[0], max(lasts), sum(counts), list(actors), archived)
+
+
+def _next_actor(tx: Transaction, artifact: str, actor: str) -> str:
+    following = tx.value(
+        "SELECT actor FROM backstay_revisions WHERE artifact = ? AND actor > ? "
+        "ORDER BY actor LIMIT 1",
+        artifact,
+        actor,
+    )
+    return following or ""

@@ -1,0 +1,149 @@
+"""Threads: a history, a focus and a place in the log, with one run at a time."""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from backstay.core import deltas
+from backstay.core.errors import RunDeposed
+from backstay.core.packing import pack, unpack
+from backstay.core.rejections import ThreadMovedOn
+from backstay.store import events, leases
+from backstay.store.database import Transaction
+
+_THREAD = "WHERE space = ? AND name = ?"
+_TURN = "WHERE space = ? AND thread = ? AND run = ?"
+
+
+@dataclass(frozen=True)
+class ThreadState:
+    """A thread as it stood when the workspace's log ended at `seq`."""
+
+    history: bytes
+    seen: int
+    focus: frozenset[str]
+    run: str | None
+    """The run that last held the thread."""
+    finished: bool
+    """Whether that run's turn finished. True if there was none."""
+    seq: int
+
+
+def state(tx: Transaction, space: str, thread: str) -> ThreadState:
+    return _loaded(tx, space, thread, _packed(tx, space, thread))
+
+
+def start_of(tx: Transaction, space: str, thread: str, run: str) -> ThreadState | None:
+    """The thread as `run` first found it."""
+    start = tx.value(f"SELECT start FROM backstay_turns {_TURN}", space, thread, run)
+    return None if start is None else _loaded(tx, space, thread, start)
+
+
+def focus(tx: Transaction, space: str, thread: str) -> frozenset[str]:
+    paths = tx.value(f"SELECT focus FROM backstay_threads {_THREAD}", space, thread)
+    return frozenset(json.loads(paths or "[]"))
+
+
+def set_focus(tx: Transaction, space: str, thread: str, paths: Collection[str]) -> None:
+    _create(tx, space, thread)
+    listed = json.dumps(sorted(paths))
+    tx.execute(f"UPDATE backstay_threads SET focus = ? {_THREAD}", listed, space, thread)
+
+
+def claim(tx: Transaction, space: str, thread: str, run: str, lease: str) -> float | None:
+    """Hold the thread for `run`; or, if it is held, say when that lease lapses."""
+    _create(tx, space, thread)
+    [(held, history)] = tx.rows(
+        f"SELECT lease, history FROM backstay_threads {_THREAD} {{for_update}}", space, thread
+    )
+    if until := leases.expiry(tx, held):
+        return until
+    turn = tx.row(f"SELECT finished, history FROM backstay_turns {_TURN}", space, thread, run)
+    finished, left_at = turn or (False, history)
+    if not finished and left_at != history:
+        raise ThreadMovedOn(
+            f"Run {run!r} cannot go on: a later run has added to thread {thread!r}. "
+            "Start a new run."
+        )
+    if turn is None:
+        tx.execute(
+            "INSERT INTO backstay_turns VALUES (?, ?, ?, 0, ?, ?)",
+            *(space, thread, run, history, _packed(tx, space, thread)),
+        )
+    leases.revoke(tx, held)
+    leases.grant(tx, lease, f"{space}:{thread}")
+    tx.execute(
+        f"UPDATE backstay_threads SET lease = ?, run = coalesce(?, run) {_THREAD}",
+        *(lease, None if finished else run, space, thread),  # a replay leaves no trace
+    )
+    return None
+
+
+def save(
+    tx: Transaction,
+    space: str,
+    thread: str,
+    run: str,
+    lease: str,
+    *,
+    history: bytes,
+    seen: int,
+    finished: bool,
+) -> None:
+    """Save what the turn has come to, unless it has finished before."""
+    version = tx.value(
+        f"SELECT history FROM backstay_threads {_THREAD} AND lease = ? {{for_update}}",
+        *(space, thread, lease),
+    )
+    if version is None:
+        raise RunDeposed(f"Run {run!r} no longer holds thread {thread!r}, so it stops.")
+    if tx.value(f"SELECT finished FROM backstay_turns {_TURN}", space, thread, run):
+        return
+    if history != _history(tx, space, thread, version):
+        version += 1
+        delta = deltas.encode(history, _history(tx, space, thread, deltas.parent(version)))
+        tx.execute(
+            "INSERT INTO backstay_histories VALUES (?, ?, ?, ?)", space, thread, version, delta
+        )
+    tx.execute(
+        f"UPDATE backstay_threads SET history = ?, seen = ? {_THREAD}", version, seen, space, thread
+    )
+    tx.execute(
+        f"UPDATE backstay_turns SET finished = ?, history = ? {_TURN}",
+        *(int(finished), version, space, thread, run),
+    )
+
+
+def release(tx: Transaction, space: str, thread: str, lease: str) -> None:
+    tx.execute(
+        f"UPDATE backstay_threads SET lease = NULL {_THREAD} AND lease = ?", space, thread, lease
+    )
+    leases.revoke(tx, lease)
+
+
+def _create(tx: Transaction, space: str, thread: str) -> None:
+    tx.execute(
+        "INSERT INTO backstay_threads (space, name) VALUES (?, ?) ON CONFLICT DO NOTHING",
+        space,
+        thread,
+    )
+
+
+def _packed(tx: Transaction, space: str, thread: str) -> bytes:
+    """The thread's state, with its history's version in place of the history."""
+    row = tx.row(f"SELECT history, seen, focus, run FROM backstay_threads {_THREAD}", space, thread)
+    version, seen, paths, run = row or (0, 0, "[]", None)
+    finished = tx.value(f"SELECT finished FROM backstay_turns {_TURN}", space, thread, run) != 0
+    return pack([version, seen, json.loads(paths), run, finished, events.last(tx, space)])
+
+
+def _loaded(tx: Transaction, space: str, thread: str, packed: bytes) -> ThreadState:
+    version, seen, paths, run, finished, seq = unpack(packed)
+    history = _history(tx, space, thread, version)
+    return ThreadState(history, seen, frozenset(paths), run, finished, seq)
+
+
+def _history(tx: Transaction, space: str, thread: str, version: int | None) -> bytes:
+    found = "SELECT delta FROM backstay_histories WHERE space = ? AND thread = ? AND version = ?"
+    needed = deltas.ancestry(version) if version else []
+    return deltas.decode(tx.value(found, space, thread, number) for number in needed)
