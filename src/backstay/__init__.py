@@ -16,6 +16,7 @@ from backstay.core.errors import (
     StuckLoopError,
     UnpricedModel,
 )
+from backstay.core.rejections import Rejected, VersionConflict
 
 if TYPE_CHECKING:
     from backstay.agent import (
@@ -32,9 +33,10 @@ if TYPE_CHECKING:
         create_deep_agent,
         idempotency_key,
     )
-    from backstay.store import Store
+    from backstay.workspace import Artifact, Store
 
 __all__ = [
+    "Artifact",
     "BackstayError",
     "BudgetExceeded",
     "ContextManagerCapability",
@@ -47,6 +49,7 @@ __all__ = [
     "NotReplayable",
     "PatchToolCallsCapability",
     "Price",
+    "Rejected",
     "RunBusy",
     "RunDeposed",
     "RunMismatch",
@@ -57,6 +60,7 @@ __all__ = [
     "StuckLoopDetection",
     "StuckLoopError",
     "UnpricedModel",
+    "VersionConflict",
     "create_deep_agent",
     "idempotency_key",
 ]
@@ -67,6 +71,5 @@ if not TYPE_CHECKING:
         # Importing pydantic-ai takes a second, which only programs that build an agent should pay.
         if name not in __all__:
             raise AttributeError(f"module 'backstay' has no attribute {name!r}")
-        return getattr(
-            import_module("backstay.store" if name == "Store" else "backstay.agent"), name
-        )
+        layer = "workspace" if name in ("Artifact", "Store") else "agent"
+        return getattr(import_module(f"backstay.{layer}"), name)
