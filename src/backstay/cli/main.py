@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from backstay.cli import costs, demo, reports, running
+from backstay.cli import costs, demo, reports, running, workspaces
 from backstay.cli.common import FAILED, USAGE, UsageError, complain, print_json
 from backstay.core.errors import BackstayError
 
@@ -14,7 +14,15 @@ from backstay.core.errors import BackstayError
     epilog="Exit codes: 0 done, 1 failed, 2 usage, 3 waiting for a person, "
     "4 stopped by a budget, loop or guard.",
     context_settings={"help_option_names": ["-h", "--help"]},
-    commands=[running.run, running.resume, reports.runs, reports.show, costs.cost, demo.demo],
+    commands=[
+        running.run,
+        running.resume,
+        reports.runs,
+        reports.show,
+        costs.cost,
+        workspaces.workspace,
+        demo.demo,
+    ],
 )
 @click.version_option(package_name="backstay")
 def app() -> None:
