@@ -91,4 +91,4 @@ async def test_review():
 
 def test_other_commands_do_not_pay_for_workspaces():
     code = "import sys, backstay.cli.main; print({'pydantic', 'rapidfuzz'} & {*sys.modules})"
-    assert python("-c", code).communicate() == ("set()\n", "")
+    assert python("-c", code, fresh=True).communicate() == ("set()\n", "")

@@ -13,6 +13,7 @@ from pydantic_ai.messages import ToolReturnPart
 
 from backstay import DeepAgentDeps, create_deep_agent
 from backstay.testing import ScriptedModel
+from tests.support import forks
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT.parent / "shared" / "data"
@@ -64,10 +65,20 @@ async def play(backend, *turns, **options):
     return results(result)
 
 
-def python(*arguments, env=None, **options):
-    """Start Python in a new process that can import the tests' support."""
-    return subprocess.Popen(
-        [sys.executable, *map(str, arguments)],
+def python(*arguments, env=None, fresh=False, **options):
+    """Start Python in a new process that can import the tests' support.
+
+    It has pydantic-ai loaded already, unless it is `fresh` or needs an interpreter of its own.
+    """
+    arguments = list(map(str, arguments))
+    can_fork = (
+        sys.platform == "linux"
+        and options.keys() <= forks.OPTIONS
+        and (arguments[0] in ("-c", "-m") or not arguments[0].startswith("-"))
+        and not any(name.startswith(("PYTHON", "LC_", "LANG")) for name in env or ())
+    )
+    return (forks.Forked if can_fork and not fresh else subprocess.Popen)(
+        [sys.executable, *arguments],
         env={**os.environ, "PYTHONPATH": str(ROOT), **(env or {})},
         **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options},
     )
