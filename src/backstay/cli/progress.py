@@ -24,10 +24,10 @@ from rich.text import Text
 
 from backstay.agent.cost.tracking import COST_ID, Meter
 from backstay.agent.durable.scope import recorder_of
-from backstay.cli.timeline import describe_call, describe_result
 from backstay.core.money import format_usd
 from backstay.core.text import printable
 from backstay.store import Store, ledger, runs
+from backstay.store.timeline import describe_call, describe_result
 
 
 class Progress:

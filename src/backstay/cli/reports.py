@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from backstay.cli import costs, timeline
+from backstay.cli import costs
 from backstay.cli import launch as launches
 from backstay.cli.common import (
     command_for,
@@ -20,7 +20,7 @@ from backstay.cli.common import (
 )
 from backstay.core.money import Spend, format_usd
 from backstay.core.text import one_line
-from backstay.store import Store, events, journal, ledger
+from backstay.store import Store, events, journal, ledger, timeline
 from backstay.store import runs as stored
 from backstay.store.database import Transaction
 

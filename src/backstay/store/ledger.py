@@ -35,6 +35,7 @@ class Charge:
     model: str
     scopes: Sequence[str]
     """The balances that it counts towards."""
+    tenant: str = "default"
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,7 @@ def reserve(
     Returns the amount; or the standing that cannot pay; or None, to try again once the
     reservations of others are settled.
     """
+    budget: tuple[int | None, ...] = (None, None)
     if caps:
         _add(tx, charge.scopes, 0, 0)  # locks the balances
         found = standings(tx, caps)
@@ -95,14 +97,15 @@ def reserve(
         assert most is not None
         if tightest.left < least:
             return tightest
-        most = min(most, tightest.left)
+        most, budget = min(most, tightest.left), (tightest.cap, tightest.spent)
         if any(standing.left - standing.reserved < most for standing in found):
             return None
         leases.grant(tx, charge.id, _RESERVATION + json.dumps(dict.fromkeys(charge.scopes, most)))
     _add(tx, charge.scopes, most or 0, most is None)
     tx.execute(
-        "INSERT INTO backstay_charges VALUES (?, ?, ?, ?, {now}, ?, ?, 0, ?, 0, 0, 0, 0)",
+        "INSERT INTO backstay_charges VALUES (?, ?, ?, ?, {now}, ?, ?, 0, ?, 0, 0, 0, 0, ?, ?, ?)",
         *(charge.id, charge.run, charge.root, charge.account, charge.day, charge.model, most),
+        *(charge.tenant, *budget),
     )
     return most or 0
 
@@ -127,12 +130,16 @@ def abandon(tx: Transaction, charge: Charge) -> None:
     leases.revoke(tx, charge.id)
 
 
-def totals(tx: Transaction, by: Grouping, *, since: str = "") -> dict[str, Spend]:
+def totals(
+    tx: Transaction, by: Grouping, *, since: str = "", tenant: str | None = None
+) -> dict[str, Spend]:
     column = "root" if by == "run" else by
     rows = tx.rows(
-        f"SELECT {column}, {_SUMS} FROM backstay_charges WHERE day >= ? "
+        f"SELECT {column}, {_SUMS} FROM backstay_charges "
+        "WHERE day >= ? AND tenant = coalesce(?, tenant) "
         f"GROUP BY {column} ORDER BY max(at) DESC",
         since,
+        tenant,
     )
     return {name: _spend(*sums) for name, *sums in rows}
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from backstay.core import limits
 from backstay.core.errors import InvalidName, RunDeposed, RunMismatch, UnknownRun
@@ -13,12 +13,14 @@ from backstay.store.database import Transaction
 
 Status = Literal["new", "running", "interrupted", "failed", "stopped", "waiting", "done"]
 
+_CHANGES_OF_STATUS = {"started", "resumed", "killed", *get_args(Status)}
+
 # A killed process cannot say so: its run is told apart from a running one by the lapsed lease.
 _SUMMARY = """
     SELECT r.id, title,
         CASE WHEN status = 'running' AND coalesce(expires_at, 0) < {now}
             THEN 'interrupted' ELSE status END,
-        attempts, steps, created_at, updated_at
+        attempts, steps, created_at, updated_at, tenant
     FROM backstay_runs r LEFT JOIN backstay_leases l ON l.id = r.lease
 """
 
@@ -32,6 +34,7 @@ class Run:
     steps: int
     created_at: float
     updated_at: float
+    tenant: str
 
 
 def check_id(name: str, kind: str = "run id") -> None:
@@ -75,21 +78,28 @@ def create(tx: Transaction, run_id: str, task: str) -> None:
     )
 
 
-def claim(tx: Transaction, run_id: str, lease: str, *, task: str, origin: str) -> float | None:
+def claim(
+    tx: Transaction, run_id: str, lease: str, *, task: str, origin: str, tenant: str = "default"
+) -> float | None:
     """Become the run's driver; or, if it has one, say when that one's lease lapses."""
     create(tx, run_id, task)
-    [(held, status, known_origin, attempts, steps)] = tx.rows(
-        "SELECT lease, status, origin, attempts, steps FROM backstay_runs "
+    [(held, status, known_origin, attempts, steps, owner)] = tx.rows(
+        "SELECT lease, status, origin, attempts, steps, tenant FROM backstay_runs "
         "WHERE id = ? {for_update}",
         run_id,
     )
+    if known_origin is not None and owner != tenant:
+        raise RunMismatch(f"The run id {run_id!r} is taken by another tenant. Use a new one.")
     if known_origin not in (None, origin):
         raise mismatch(run_id)
     if until := leases.expiry(tx, held):
         return until
     leases.revoke(tx, held)
     leases.grant(tx, lease, stream(run_id))
-    tx.execute("UPDATE backstay_runs SET lease = ?, origin = ? WHERE id = ?", lease, origin, run_id)
+    tx.execute(
+        "UPDATE backstay_runs SET lease = ?, origin = ?, tenant = ? WHERE id = ?",
+        *(lease, origin, tenant, run_id),
+    )
     if status != "done":
         if status == "running":
             log(tx, run_id, "killed", {"step": steps})
@@ -149,5 +159,13 @@ def stream(run_id: str) -> str:
     return f"run:{run_id}"
 
 
+def tenant_stream(tenant: str) -> str:
+    """Every change of status among a tenant's runs."""
+    return f"runs:{tenant}"
+
+
 def log(tx: Transaction, run_id: str, kind: str, data: Mapping[str, object]) -> None:
     events.append(tx, stream(run_id), kind, data)
+    if kind in _CHANGES_OF_STATUS:
+        tenant = tx.value("SELECT tenant FROM backstay_runs WHERE id = ?", run_id)
+        events.append(tx, tenant_stream(tenant), kind, {"run": run_id})

@@ -1,6 +1,7 @@
 """The store's tables, as numbered migrations. A released migration never changes."""
 
 from backstay.core.errors import StoreError
+from backstay.store.console_tables import CONSOLE_TABLES
 from backstay.store.database import Transaction
 from backstay.store.workspace_tables import WORKSPACE_TABLES
 
@@ -8,6 +9,7 @@ MIGRATIONS = [
     """
     CREATE TABLE backstay_runs (
         id TEXT PRIMARY KEY,
+        tenant TEXT NOT NULL DEFAULT 'default',
         title TEXT NOT NULL,
         status TEXT NOT NULL,
         attempts INTEGER NOT NULL DEFAULT 0,
@@ -21,6 +23,8 @@ MIGRATIONS = [
         updated_at DOUBLE PRECISION NOT NULL
     );
     CREATE INDEX backstay_runs_by_age ON backstay_runs (created_at);
+    CREATE INDEX backstay_runs_by_tenant ON backstay_runs (tenant, created_at, id);
+    CREATE INDEX backstay_runs_by_status ON backstay_runs (tenant, status);
     CREATE TABLE backstay_leases (
         id TEXT PRIMARY KEY,
         subject TEXT NOT NULL,
@@ -67,7 +71,10 @@ MIGRATIONS = [
         input_tokens BIGINT NOT NULL,
         output_tokens BIGINT NOT NULL,
         cache_read_tokens BIGINT NOT NULL,
-        cache_write_tokens BIGINT NOT NULL
+        cache_write_tokens BIGINT NOT NULL,
+        tenant TEXT NOT NULL,
+        cap BIGINT,
+        cap_spent BIGINT
     );
     CREATE INDEX backstay_charges_by_root ON backstay_charges (root);
     CREATE TABLE backstay_balances (
@@ -92,7 +99,8 @@ MIGRATIONS = [
         PRIMARY KEY (conversation, path)
     )
     """
-    + WORKSPACE_TABLES,
+    + WORKSPACE_TABLES
+    + CONSOLE_TABLES,
 ]
 
 

@@ -25,6 +25,7 @@ class Payer:
     period: Period | None
     budget: Decimal | None
     parent: "Payer | None"
+    tenant: str = "default"
 
     def chain(self) -> Iterator["Payer"]:
         yield self
@@ -66,6 +67,7 @@ class Payer:
                         day=day,
                         model=model,
                         scopes=list({s for p in payers for s in p.scopes_on(day).values()}),
+                        tenant=payers[-1].tenant,
                     )
                     await reservation.add(store, charge, caps, to_units(least))
             except BudgetExceeded:

@@ -25,7 +25,7 @@ from backstay.agent import notes
 from backstay.agent.cost.accounts import Payer, Period
 from backstay.agent.cost.metering import MeteredModel, tokens_of
 from backstay.agent.cost.prices import Amount, Price, PriceList, most_input
-from backstay.agent.durable.scope import recorder_of, step_input
+from backstay.agent.durable.scope import recorder_of, step_input, tenant_of
 from backstay.core.errors import BudgetExceeded
 from backstay.core.money import Spend, format_usd, parse_usd, to_usd
 from backstay.store import Store, ledger
@@ -111,7 +111,7 @@ class CostTracking(AbstractCapability[Any]):
             store, run = scratch_store(), f"{self._salt}:{run}"
         budget = None if self.budget_usd is None else Decimal(self.budget_usd)
         self._payers[str(ctx.run_id)] = payer = Payer(
-            store, run, self.account, self.period, budget, parent
+            store, run, self.account, self.period, budget, parent, tenant_of(ctx)
         )
         return payer
 

@@ -40,6 +40,7 @@ from backstay.agent.durable.tools import InnerTools, Relay
 from backstay.agent.retries import Retries
 from backstay.agent.stack import find
 from backstay.core.errors import NotReplayable
+from backstay.core.names import check_name
 from backstay.core.packing import digest
 from backstay.store import Store
 
@@ -49,6 +50,7 @@ class Durable(BaseDurabilityCapability[Any]):
 
     Args:
         store: A `Store`, or the location of one. By default, `Store()`.
+        tenant: Whose runs these are. The console shows a tenant only its own.
         models: Model instances that are given to `run(model=...)`. Needed only by capabilities
             that have a `durable_operation`.
     """
@@ -65,10 +67,12 @@ class Durable(BaseDurabilityCapability[Any]):
         self,
         store: Store | str | os.PathLike[str] | None = None,
         *,
+        tenant: str = "default",
         models: Mapping[str, Model] | None = None,
     ) -> None:
         super().__init__(models=models, name="backstay")
         self.store = store if isinstance(store, Store) else Store(store)
+        self.tenant = check_name(tenant, "tenant")
         self._relay = Relay(id="backstay_relay")
         self._outputs: outputs.Adapters = {}
 
@@ -91,7 +95,8 @@ class Durable(BaseDurabilityCapability[Any]):
             raise NotReplayable(str(error)) from error
         [durable] = find(bound, Durable)
         relay.recorded = BaseDurabilityCapability.get_wrapper_toolset(durable, relay) or relay
-        return CombinedCapability([Driver(self.store, relay), Retries().for_agent(agent), bound])
+        driver = Driver(self.store, relay, self.tenant)
+        return CombinedCapability([driver, Retries().for_agent(agent), bound])
 
     async def before_run(self, ctx: RunContext[Any]) -> None:
         # Operations are bound when the agent is built. Those that come later would just run again.

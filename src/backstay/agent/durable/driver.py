@@ -20,7 +20,7 @@ from backstay.agent.backends.state import StateBackend
 from backstay.agent.durable import decisions, identity
 from backstay.agent.durable.models import RecordedModel
 from backstay.agent.durable.recorder import Recorder
-from backstay.agent.durable.scope import DRIVER_ID, step_input
+from backstay.agent.durable.scope import DRIVER_ID, step_input, tenant_of
 from backstay.agent.durable.tools import OuterTools, Relay
 from backstay.core.errors import BackstayError, RunBusy, RunMismatch, RunStopped
 from backstay.store import Store, events, journal, runs
@@ -33,6 +33,7 @@ class Driver(AbstractCapability[Any]):
 
     store: Store
     relay: Relay
+    tenant: str
     id: str | None = field(default=DRIVER_ID, kw_only=True)
     recorder: Recorder | None = field(default=None, init=False)
     _asking: bool = field(default=False, init=False)
@@ -123,8 +124,10 @@ class Driver(AbstractCapability[Any]):
     async def _claim(self, ctx: RunContext[Any], run_id: str, lease: str) -> None:
         """Wait out a dead driver's lease. One that is renewed meanwhile belongs to a live one."""
         task, origin = _text_of(ctx.prompt), identity.origin(ctx.prompt, ctx.messages)
-        first = None
-        while until := await self.store.write(runs.claim, run_id, lease, task=task, origin=origin):
+        first, tenant = None, tenant_of(ctx)
+        while until := await self.store.write(
+            runs.claim, run_id, lease, task=task, origin=origin, tenant=tenant
+        ):
             if until != (first := first or until):
                 raise RunBusy(f"Run {run_id!r} is being driven by another live process.")
             await asyncio.sleep(0.05)
@@ -137,8 +140,16 @@ class Driver(AbstractCapability[Any]):
         memory = backend if isinstance(backend, StateBackend) else None
         if memory is not None and memory.join((self.store.name, run_id)):
             memory.restore(await self.store.read(journal.load_files, run_id))
-        is_finished = (await self.store.read(runs.get, run_id)).status == "done"
-        return Recorder(self.store, run_id, lease, entries, memory, is_finished=is_finished)
+        run = await self.store.read(runs.get, run_id)
+        return Recorder(
+            self.store,
+            run_id,
+            lease,
+            entries,
+            memory,
+            is_finished=run.status == "done",
+            tenant=run.tenant,
+        )
 
 
 def _check_workspace(run_id: str, ref: WorkspaceRef | None, entries: Sequence[Entry]) -> None:

@@ -77,9 +77,11 @@ class Recorder:
         memory: StateBackend | None,
         *,
         is_finished: bool,
+        tenant: str,
     ) -> None:
         self.store = store
         self.run_id = run_id
+        self.tenant = tenant
         self.lease = lease
         self.is_finished = is_finished
         self.calls = Calls()

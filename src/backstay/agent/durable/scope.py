@@ -5,8 +5,9 @@ from typing import Any, TypeVar
 
 from pydantic_ai import RunContext
 
-from backstay.agent.durable.recorder import Recorder
+from backstay.agent.durable.recorder import Recorder, running_slot
 from backstay.store.store import Store, scratch_store
+from backstay.workspace import Workspace
 
 T = TypeVar("T")
 
@@ -21,6 +22,16 @@ def recorder_of(ctx: RunContext[Any]) -> Recorder | None:
 def store_of(ctx: RunContext[Any]) -> Store:
     recorder = recorder_of(ctx)
     return recorder.store if recorder else scratch_store()
+
+
+def tenant_of(ctx: RunContext[Any]) -> str:
+    """Whose run this is: its parent's, that of its session's workspace, or as `Durable` says."""
+    if slot := running_slot.get():
+        return slot.recorder.tenant
+    workspace = getattr(ctx.deps, "workspace", None)
+    if isinstance(workspace, Workspace) and workspace.tenant != "default":
+        return workspace.tenant
+    return str(getattr(ctx.capabilities.get(DRIVER_ID), "tenant", "default"))
 
 
 async def step_input(
