@@ -16,6 +16,10 @@ MIGRATIONS = [
         steps INTEGER NOT NULL DEFAULT 0,
         lease TEXT,
         origin TEXT,
+        root TEXT NOT NULL,
+        parent TEXT,
+        parent_step INTEGER,
+        parent_call TEXT,
         setup {blob},
         launch {blob},
         outcome {blob},
@@ -23,6 +27,7 @@ MIGRATIONS = [
         updated_at DOUBLE PRECISION NOT NULL
     );
     CREATE INDEX backstay_runs_by_age ON backstay_runs (created_at);
+    CREATE INDEX backstay_runs_by_root ON backstay_runs (root);
     CREATE INDEX backstay_runs_by_tenant ON backstay_runs (tenant, created_at, id);
     CREATE INDEX backstay_runs_by_status ON backstay_runs (tenant, status);
     CREATE TABLE backstay_leases (
