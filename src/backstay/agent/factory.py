@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from pydantic_ai import Agent, AgentSpec
+from pydantic_ai import Agent, AgentSpec, RunContext
 from pydantic_ai.capabilities import AbstractCapability, AgentCapability
 from pydantic_ai.models import Model
 from pydantic_ai.output import OutputSpec
@@ -37,6 +37,14 @@ to its end, and make reasonable assumptions where it is silent.
 - End with a short, true account: what you did, what you checked, and what is left undone."""
 
 
+class _StillDurable(AbstractCapability[Any]):
+    async def before_run(self, ctx: RunContext[Any]) -> None:
+        if not find(ctx.root_capability, Durable):
+            raise NotReplayable(
+                "This override removes Durable. Add capabilities to the run instead."
+            )
+
+
 class DeepAgent(Agent[Any, Any]):
     """An `Agent` whose runs have no request limit unless the caller sets one."""
 
@@ -47,12 +55,8 @@ class DeepAgent(Agent[Any, Any]):
             if isinstance(workspace, WorkspaceBackend) and isinstance(deps, DeepAgentDeps | None):
                 # A durable run takes its workspace only from a capability; ours reads the deps.
                 deps, workspace = replace(deps or DeepAgentDeps(), backend=workspace), None
-            if find(self.root_capability, Durable) and not find(
-                self.effective_root_capability, Durable
-            ):
-                raise NotReplayable(
-                    "This override removes Durable. Add capabilities to the run instead."
-                )
+            if find(self.root_capability, Durable):
+                options["capabilities"] = [*(options.get("capabilities") or ()), _StillDurable()]
             options["usage_limits"] = usage_limits or UsageLimits(request_limit=None)
             with refusing_plainly():
                 async with super().iter(*args, deps=deps, workspace=workspace, **options) as run:
