@@ -10,13 +10,16 @@ from backstay.core.errors import (
     NotReplayable,
     RunBusy,
     RunDeposed,
+    RunFinished,
     RunMismatch,
     RunStopped,
+    StoppedByPerson,
     StoreError,
     StuckLoopError,
     UnpricedModel,
 )
 from backstay.core.rejections import Rejected, VersionConflict
+from backstay.core.requests import AlreadyDecided, Decision, NobodyToAsk, Request, RunPaused
 
 if TYPE_CHECKING:
     from backstay.agent import (
@@ -36,25 +39,32 @@ if TYPE_CHECKING:
     from backstay.workspace import Artifact, Store
 
 __all__ = [
+    "AlreadyDecided",
     "Artifact",
     "BackstayError",
     "BudgetExceeded",
     "ContextManagerCapability",
     "ContextOverflow",
     "CostTracking",
+    "Decision",
     "DeepAgentDeps",
     "Durable",
     "EvictionCapability",
     "LocalBackend",
+    "NobodyToAsk",
     "NotReplayable",
     "PatchToolCallsCapability",
     "Price",
     "Rejected",
+    "Request",
     "RunBusy",
     "RunDeposed",
+    "RunFinished",
     "RunMismatch",
+    "RunPaused",
     "RunStopped",
     "StateBackend",
+    "StoppedByPerson",
     "Store",
     "StoreError",
     "StuckLoopDetection",

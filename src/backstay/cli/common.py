@@ -1,6 +1,8 @@
 """What the commands share: options, exit codes and plain output."""
 
+import getpass
 import json
+import os
 import shlex
 import sys
 
@@ -22,6 +24,13 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 class UsageError(ValueError):
     """The command was given something that it cannot work with."""
+
+
+def user_name() -> str:
+    try:
+        return os.environ.get("BACKSTAY_ACTOR") or getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return f"user {os.getuid()}"
 
 
 def say(text: str) -> None:

@@ -11,7 +11,14 @@ from secrets import token_hex
 import click
 
 from backstay.cli import launch as launches
-from backstay.cli.common import UsageError, complain, json_option, run_id_argument, store_option
+from backstay.cli.common import (
+    UsageError,
+    complain,
+    json_option,
+    run_id_argument,
+    store_option,
+    user_name,
+)
 from backstay.cli.launch import Launch
 from backstay.cli.outcome import Reporter
 from backstay.core.money import parse_usd
@@ -139,7 +146,7 @@ def resume(
         endpoints=launch.endpoints | launches.current_endpoints(),
     )
     if hint and hint.strip():
-        reporter.store.write_sync(runs.send, run_id, well_formed(hint))
+        reporter.store.write_sync(runs.send, run_id, well_formed(hint), by=user_name())
     _drive(launch, reporter, verbose)
 
 

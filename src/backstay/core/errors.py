@@ -23,6 +23,12 @@ class UnknownRun(BackstayError, LookupError):
     code = "unknown_run"
 
 
+class RunFinished(BackstayError, ValueError):
+    """The run has its answer, so nothing more can be said to it."""
+
+    code = "run_finished"
+
+
 class RunBusy(BackstayError):
     """Another live process is driving this run."""
 
@@ -77,6 +83,12 @@ class StuckLoopError(RunStopped):
     """The model went on repeating itself after it was told so."""
 
     code = "stuck_loop"
+
+
+class StoppedByPerson(RunStopped):
+    """Someone asked for the run to stop. Running it again resumes it."""
+
+    code = "stopped_by_person"
 
 
 class UnpricedModel(BackstayError, ValueError):

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from secrets import token_hex
@@ -16,7 +16,8 @@ _BEATS_PER_LEASE = 5
 
 def grant(tx: Transaction, lease: str, subject: str) -> None:
     tx.execute(
-        "INSERT INTO backstay_leases VALUES (?, ?, {now} + ?)", lease, subject, limits.LEASE_SECONDS
+        "INSERT INTO backstay_leases (id, subject, expires_at) VALUES (?, ?, {now} + ?)",
+        *(lease, subject, limits.LEASE_SECONDS),
     )
 
 
@@ -39,13 +40,21 @@ def subjects(tx: Transaction) -> list[str]:
     ]
 
 
-def _renew(tx: Transaction, leases: Iterable[str]) -> None:
-    for lease in leases:
+def ask_to_stop(tx: Transaction, lease: str | None, by: str) -> bool:
+    """Leave word for the lease's holder, if it is alive. Its next heartbeat finds it."""
+    return bool(
         tx.execute(
-            "UPDATE backstay_leases SET expires_at = {now} + ? WHERE id = ?",
-            limits.LEASE_SECONDS,
-            lease,
+            "UPDATE backstay_leases SET stop_by = coalesce(stop_by, ?) "
+            "WHERE id = ? AND expires_at > {now}",
+            *(by, lease),
         )
+    )
+
+
+def _renew(tx: Transaction, leases: Iterable[str]) -> dict[str, str | None]:
+    """Says for each lease who has asked its holder to stop."""
+    renewal = "UPDATE backstay_leases SET expires_at = {now} + ? WHERE id = ? RETURNING stop_by"
+    return {lease: tx.value(renewal, limits.LEASE_SECONDS, lease) for lease in leases}
 
 
 class Heartbeat:
@@ -53,16 +62,19 @@ class Heartbeat:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._held: set[str] = set()
+        self._held: dict[str, Callable[[str], object] | None] = {}
         self._lock = threading.Lock()
         self._beating = False
 
     @contextmanager
-    def lease(self) -> Iterator[str]:
-        """A new lease id. Once granted, the lease is renewed until the block ends."""
+    def lease(self, on_stop: Callable[[str], object] | None = None) -> Iterator[str]:
+        """A new lease id. Once granted, the lease is renewed until the block ends.
+
+        `on_stop` is called once, on the heartbeat's thread, with the name of who asks for a stop.
+        """
         lease = token_hex(8)
         with self._lock:
-            self._held.add(lease)
+            self._held[lease] = on_stop
             if not self._beating:
                 self._beating = True
                 threading.Thread(target=self._beat, name="backstay-heartbeat", daemon=True).start()
@@ -70,7 +82,7 @@ class Heartbeat:
             yield lease
         finally:
             with self._lock:
-                self._held.discard(lease)
+                del self._held[lease]
 
     def _beat(self) -> None:
         while True:
@@ -81,4 +93,13 @@ class Heartbeat:
                     self._beating = False
                     return
             with suppress(StoreError):  # the run's own next write reports it
-                self._database.transact(partial(_renew, leases=held), write=True, patient=False)
+                renew = partial(_renew, leases=held)
+                self._pass_on(self._database.transact(renew, write=True, patient=False))
+
+    def _pass_on(self, stops: dict[str, str | None]) -> None:
+        with self._lock:
+            for lease, by in stops.items():
+                if by and (on_stop := self._held.get(lease)):
+                    self._held[lease] = None
+                    with suppress(RuntimeError):  # its event loop has closed; the others go on
+                        on_stop(by)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from backstay.core import limits
-from backstay.core.errors import InvalidName, RunDeposed, RunMismatch, UnknownRun
+from backstay.core.errors import InvalidName, RunDeposed, RunFinished, RunMismatch, UnknownRun
+from backstay.core.names import check_message, check_name
 from backstay.core.packing import pack, unpack
 from backstay.core.text import one_line, printable
 from backstay.store import events, leases
@@ -106,7 +107,7 @@ def claim(
         log(tx, run_id, "resumed" if attempts else "started", {"step": steps})
         tx.execute(
             "UPDATE backstay_runs SET status = 'running', attempts = attempts + 1, outcome = NULL, "
-            "updated_at = {now} WHERE id = ?",
+            "finishing = 0, updated_at = {now} WHERE id = ?",
             run_id,
         )
     return None
@@ -150,9 +151,35 @@ def release(
     leases.revoke(tx, lease)
 
 
-def send(tx: Transaction, run_id: str, text: str) -> None:
+def lock(tx: Transaction, run_id: str) -> Run:
+    """The run, which nobody else can change until the commit."""
+    check_id(run_id)
+    tx.execute("SELECT 1 FROM backstay_runs WHERE id = ? {for_update}", run_id)
+    return get(tx, run_id)
+
+
+def send(tx: Transaction, run_id: str, text: str, *, by: str) -> Run:
     """Leave a message that the run gives to its model with the next request."""
-    log(tx, run_id, "message", {"step": get(tx, run_id).steps, "text": text})
+    message = {"text": check_message(text, "message"), "by": check_name(by, "sender's name")}
+    run = lock(tx, run_id)
+    finishing = tx.value("SELECT finishing FROM backstay_runs WHERE id = ?", run_id)
+    if run.status == "done" or (run.status == "running" and finishing):
+        raise RunFinished(f"Run {run_id!r} is done, so it cannot take a message.")
+    log(tx, run_id, "message", {"step": run.steps, **message})
+    return run
+
+
+def set_finishing(tx: Transaction, run_id: str, finishing: bool) -> None:
+    """A run that has its answer takes no more messages, though it is not yet released."""
+    tx.execute("UPDATE backstay_runs SET finishing = ? WHERE id = ?", int(finishing), run_id)
+
+
+def stop(tx: Transaction, run_id: str, *, by: str) -> bool:
+    """Ask the run's driver to stop, wherever it is. False if the run is not running."""
+    check_name(by, "name of who stops the run")
+    is_running = lock(tx, run_id).status == "running"
+    lease = tx.value("SELECT lease FROM backstay_runs WHERE id = ?", run_id)
+    return is_running and leases.ask_to_stop(tx, lease, by)
 
 
 def stream(run_id: str) -> str:

@@ -15,6 +15,7 @@ MIGRATIONS = [
         attempts INTEGER NOT NULL DEFAULT 0,
         steps INTEGER NOT NULL DEFAULT 0,
         lease TEXT,
+        finishing INTEGER NOT NULL DEFAULT 0,
         origin TEXT,
         root TEXT NOT NULL,
         parent TEXT,
@@ -33,8 +34,28 @@ MIGRATIONS = [
     CREATE TABLE backstay_leases (
         id TEXT PRIMARY KEY,
         subject TEXT NOT NULL,
-        expires_at DOUBLE PRECISION NOT NULL
+        expires_at DOUBLE PRECISION NOT NULL,
+        stop_by TEXT
     );
+    CREATE TABLE backstay_requests (
+        id TEXT PRIMARY KEY,
+        run TEXT NOT NULL,
+        root TEXT NOT NULL,
+        step INTEGER NOT NULL,
+        place INTEGER NOT NULL,
+        kind TEXT NOT NULL,
+        tool TEXT NOT NULL,
+        args {blob} NOT NULL,
+        created_at DOUBLE PRECISION NOT NULL,
+        expires_at DOUBLE PRECISION,
+        verdict TEXT,
+        decided_by TEXT,
+        decided_at DOUBLE PRECISION,
+        details {blob}
+    );
+    CREATE INDEX backstay_requests_by_run ON backstay_requests (run);
+    CREATE INDEX backstay_requests_by_root ON backstay_requests (root);
+    CREATE INDEX backstay_requests_open ON backstay_requests (created_at) WHERE verdict IS NULL;
     CREATE TABLE backstay_journal (
         run TEXT NOT NULL,
         number INTEGER NOT NULL,

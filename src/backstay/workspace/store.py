@@ -1,10 +1,12 @@
 """The store as applications see it: with workspaces."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from backstay import store
 from backstay.core.names import check_name
-from backstay.store import workspaces
+from backstay.core.requests import Decision, Request
+from backstay.store import requests, runs, workspaces
 from backstay.workspace.handle import Workspace
 from backstay.workspace.scope import Scope
 from backstay.workspace.typed import Artifact, Types, TypesGiven, Upgrade
@@ -34,3 +36,32 @@ class Store(store.Store):
 
     async def workspaces(self, *, tenant: str = "default") -> list[str]:
         return await self.read(workspaces.names, check_name(tenant, "tenant"))
+
+    async def pending(self, run_id: str | None = None) -> list[Request]:
+        """What waits for a person, oldest first: in one run and its sub-agents, or in all."""
+        return await self.read(requests.pending, run_id)
+
+    async def requests(self, run_id: str) -> list[Request]:
+        """All that a run and its sub-agents have asked, each with its decision if it has one."""
+        return await self.read(requests.of_run, run_id)
+
+    async def approve(
+        self, request_id: str, *, by: str, args: dict[str, Any] | None = None
+    ) -> Request:
+        """Let the call run, with `args` in place of the model's if they are given."""
+        return await self.write(requests.decide, request_id, Decision("approved", by, args=args))
+
+    async def deny(self, request_id: str, reason: str = "", *, by: str) -> Request:
+        """Refuse a call, or decline to answer a question. The model gets the reason."""
+        return await self.write(requests.decide, request_id, Decision("denied", by, reason))
+
+    async def answer(self, request_id: str, text: str, *, by: str) -> Request:
+        return await self.write(requests.decide, request_id, Decision("answered", by, text))
+
+    async def say(self, run_id: str, text: str, *, by: str) -> None:
+        """Give the run's model a message, with its next request."""
+        await self.write(runs.send, run_id, text, by=by)
+
+    async def stop(self, run_id: str, *, by: str) -> bool:
+        """Ask a run to stop, in whichever process it is. False if it is not running."""
+        return await self.write(runs.stop, run_id, by=by)
