@@ -75,13 +75,22 @@ class Store:
     def write_sync(self, work: Work[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         return self._ready().transact(lambda tx: work(tx, *args, **kwargs), write=True)
 
+    async def flush(self) -> None:
+        """Wait until what was committed would outlive this process. Call it before acting on that.
+
+        Here a commit is enough. A store that copies its commits elsewhere may gather several.
+        """
+
     def close(self) -> None:
         """Close idle connections. The store opens new ones if it is used again."""
         self._database.close()
 
-    def _start(self) -> None:
+    def _open(self) -> Database:
         location = self._location
-        self._database = SQLite(location) if isinstance(location, Path) else _postgres(location)
+        return SQLite(location) if isinstance(location, Path) else _postgres(location)
+
+    def _start(self) -> None:
+        self._database = self._open()
         self._pid = os.getpid()
         self._migrated = False
         self._migrating = threading.Lock()

@@ -103,6 +103,7 @@ class Reservation:
         if isinstance(got, Standing):
             raise exceeded(got, f"the next request could cost {format_usd(to_usd(least))}")
         self._open.append((store, charge))
+        await store.flush()
         if self.units is not None:
             self.units = got
 

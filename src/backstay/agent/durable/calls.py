@@ -71,6 +71,7 @@ async def record_call(
         await recorder.log("unknown_outcome", tool=tool.name, step=ctx.run_step)
     elif not _may_repeat(tool):
         await slot.save(label, "started")
+    await recorder.store.flush()
 
     async def run_and_save() -> object:
         try:
