@@ -7,6 +7,7 @@ from backstay.core.errors import (
     BackstayError,
     BudgetExceeded,
     ContextOverflow,
+    InvalidConfig,
     NotReplayable,
     RunBusy,
     RunDeposed,
@@ -16,6 +17,7 @@ from backstay.core.errors import (
     StoppedByPerson,
     StoreError,
     StuckLoopError,
+    ToolsetUnavailable,
     UnpricedModel,
 )
 from backstay.core.rejections import Rejected, VersionConflict
@@ -50,6 +52,7 @@ __all__ = [
     "DeepAgentDeps",
     "Durable",
     "EvictionCapability",
+    "InvalidConfig",
     "LocalBackend",
     "NobodyToAsk",
     "NotReplayable",
@@ -69,6 +72,7 @@ __all__ = [
     "StoreError",
     "StuckLoopDetection",
     "StuckLoopError",
+    "ToolsetUnavailable",
     "UnpricedModel",
     "VersionConflict",
     "create_deep_agent",

@@ -101,3 +101,15 @@ class ContextOverflow(BackstayError):
     """Instructions and tool definitions leave no room in the model's window."""
 
     code = "context_overflow"
+
+
+class ToolsetUnavailable(BackstayError):
+    """A database or MCP server that the agent needs cannot be reached."""
+
+    code = "toolset_unavailable"
+
+
+class InvalidConfig(BackstayError, ValueError):
+    """A configuration file cannot be read, or says something that cannot be done."""
+
+    code = "invalid_config"
