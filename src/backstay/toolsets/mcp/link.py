@@ -1,0 +1,105 @@
+"""One connection to a server, shared by all who use it and replaced when it dies."""
+
+import asyncio
+import contextvars
+import time
+from collections.abc import Callable
+from typing import Any
+
+import anyio
+from fastmcp.exceptions import McpError
+from mcp.types import METHOD_NOT_FOUND
+from pydantic_ai.mcp import MCPToolset
+
+from backstay.core import limits
+from backstay.toolsets.mcp.servers import Server
+
+Client = MCPToolset[Any]
+
+
+class Unreachable(Exception):
+    pass
+
+
+class _Connection:
+    """Opened and closed by a task of its own, so that cancelling one run harms no other."""
+
+    def __init__(self, server: Server, build: Callable[[Any], Client]) -> None:
+        self.client: Client | None = None
+        self.failure = "the connection was closed"
+        self.settled = asyncio.Event()
+        self._closing = asyncio.Event()
+        self.task = asyncio.create_task(self._hold(server, build), context=contextvars.Context())
+        self.task.add_done_callback(lambda _: self.settled.set())
+
+    @property
+    def is_over(self) -> bool:
+        return self._closing.is_set() or self.task.done()
+
+    def close(self) -> None:
+        if not self.is_over and not self.settled.is_set():
+            self.task.cancel()
+        self._closing.set()
+
+    async def _hold(self, server: Server, build: Callable[[Any], Client]) -> None:
+        try:
+            async with server.open() as transport, build(transport) as self.client:
+                self.settled.set()
+                await self._closing.wait()
+        except Exception as error:
+            self.failure = server.explain(error)
+
+
+class Link:
+    def __init__(self, server: Server, build: Callable[[Any], Client]) -> None:
+        self.users = 0
+        self._server, self._build = server, build
+        self._current: _Connection | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._has_worked = False
+
+    @property
+    def client(self) -> Client | None:
+        """The client as it is, without connecting."""
+        return self._current.client if self._current and not self._current.is_over else None
+
+    async def connect(self) -> Client:
+        """A client whose server has just shown itself alive. One that is restarting gets time."""
+        deadline = time.monotonic() + limits.RECONNECT_SECONDS * self._has_worked
+        while True:
+            if self._current is None or self._current.is_over:
+                self._current = _Connection(self._server, self._build)
+                self._tasks.add(self._current.task)
+                self._current.task.add_done_callback(self._tasks.discard)
+            connection = self._current
+            is_new = not connection.settled.is_set()
+            await connection.settled.wait()
+            if connection.client is None:
+                if time.monotonic() >= deadline:
+                    self._has_worked = False
+                    raise Unreachable(connection.failure)
+                await asyncio.sleep(0.25)
+            elif not connection.is_over and (is_new or await _is_alive(connection.client)):
+                self._has_worked = True
+                return connection.client
+            else:
+                connection.close()
+
+    async def close(self) -> None:
+        if self._current:
+            self._current.close()
+        if self._tasks:
+            with anyio.CancelScope(shield=True):
+                await asyncio.wait(self._tasks)
+
+
+async def _is_alive(client: Client) -> bool:
+    # A dead connection fails at once. A server that is slow to answer is only busy.
+    with anyio.move_on_after(limits.MCP_PING_SECONDS):
+        try:
+            await client.client.ping()
+        except McpError as error:
+            return error.error.code == METHOD_NOT_FOUND  # newer protocols have no ping
+        except Exception:
+            return False
+    return True

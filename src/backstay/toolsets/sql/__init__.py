@@ -1,0 +1,3 @@
+from backstay.toolsets.sql.toolset import SQLToolset
+
+__all__ = ["SQLToolset"]

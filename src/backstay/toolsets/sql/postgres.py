@@ -1,0 +1,161 @@
+"""PostgreSQL: a read-only transaction, names resolved by the server, and rows from a cursor."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from decimal import Decimal
+from functools import cached_property
+from typing import Any
+
+from pydantic_core import from_json
+from sqlalchemy import text
+
+from backstay.toolsets.sql import postgres_functions, postgres_text
+from backstay.toolsets.sql.results import Rows
+from backstay.toolsets.sql.session import Session, Table
+from backstay.toolsets.sql.statements import Name, Refused, Statement
+
+_NUMERIC_TYPES = (1700, 1231)  # numeric and numeric[]
+_FLOAT_TYPES = (700, 701)
+_LARGEST_FETCH = 64
+_SET = text("SELECT pg_catalog.set_config(:name, :value, true)")
+_RESOLVE = text("""
+    SELECT nspname::text, relname::text
+    FROM pg_catalog.unnest(CAST(:names AS text[])) WITH ORDINALITY AS asked (name, place)
+    LEFT JOIN pg_catalog.pg_class c ON c.oid = pg_catalog.to_regclass(name)
+    LEFT JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
+    ORDER BY place
+""")
+_ALL_TABLES = """
+    SELECT nspname::text, relname::text
+    FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
+    WHERE relkind IN ('r', 'p', 'v', 'm', 'f') AND NOT relispartition
+      AND nspname !~ '^(pg_|information_schema$)'
+      AND pg_catalog.has_any_column_privilege(c.oid, 'SELECT')
+"""
+_LOCKED = """
+    SELECT relation::regclass::text FROM pg_catalog.pg_lock_status()
+    WHERE pid = pg_catalog.pg_backend_pid() AND locktype = 'relation'
+"""
+
+
+class PostgresSession(Session):
+    @contextmanager
+    def transaction(self, *, writes: bool) -> Iterator[None]:
+        if self.driver.autocommit:  # the user's engine; the pool puts its own level back
+            self.connection.execution_options(isolation_level="READ COMMITTED")
+        if not writes:
+            self.execute("SET TRANSACTION READ ONLY")
+        settings = {
+            # Holds even if this process is killed.
+            "statement_timeout": str(min(math.ceil(self.policy.timeout * 1000) + 100, 2**31 - 1)),
+            "standard_conforming_strings": "on",
+            "bytea_output": "hex",
+        }
+        if self.policy.schema:
+            settings["search_path"] = _quoted((self.policy.schema,))
+        for name, value in settings.items():
+            self.connection.execute(_SET, {"name": name, "value": value})
+        yield
+
+    @cached_property
+    def default_schema(self) -> str:
+        return self.execute("SELECT pg_catalog.current_schema()").scalar() or ""
+
+    def resolve(self, names: Sequence[Name]) -> list[Table | None]:
+        with self._leaving_no_locks():
+            rows = self.connection.execute(_RESOLVE, {"names": list(map(_quoted, names))}).all()
+        return [Table(schema, name) if name else None for schema, name in rows]
+
+    def all_tables(self) -> list[Table]:
+        tables = [Table(*row) for row in self.execute(_ALL_TABLES)]
+        return [table for table in tables if self.policy.schema in (None, table.schema)]
+
+    def clean(self, sql: str) -> str:
+        return postgres_text.clean(sql)
+
+    def vet(self, statement: Statement, tables: list[Table]) -> None:
+        confined = self.allowed is not None
+        if confined or not self.policy.writes:
+            with self._leaving_no_locks():
+                found = [
+                    *postgres_functions.doubtful(self.connection, statement, confined=confined)
+                ]
+            for schema, name in found:
+                self.permit_function(name, f"{schema}.{name}")
+        if confined:
+            # The server has the last word: parsing a statement locks each table that it uses.
+            for table in tables:
+                self._parse(f"SELECT * FROM {_quoted(table)}")
+            expected = set(self.execute(_LOCKED).scalars())
+            self._parse(statement.text)
+            if others := set(self.execute(_LOCKED).scalars()) - expected:
+                raise Refused(f"The statement uses {min(others)}, which is not allowed.")
+
+    def plan(self, statement: Statement) -> bool:
+        if statement.kind != "define":
+            self.execute(f"EXPLAIN {statement.text}")
+        return statement.kind != "define"
+
+    @contextmanager
+    def run(self, statement: Statement) -> Iterator[Rows]:
+        if statement.kind != "read" or statement.explain:
+            with super().run(statement) as result:
+                yield result
+            return
+        self.execute(f"DECLARE backstay_shape NO SCROLL CURSOR FOR {statement.text}")
+        with self.execute("FETCH 0 FROM backstay_shape") as shape:
+            described = (shape.cursor.description or []) if shape.returns_rows else []
+        if not described:
+            raise Refused("Select at least one column.")
+        # The server writes each value as JSON and cuts it. So a huge one is never sent, and none
+        # is bent to fit a Python type, which has no months in an interval and no infinite date.
+        aliases = [f"c{place}" for place in range(len(described))]
+        most = self.policy.max_bytes
+        values = (f"pg_catalog.left(pg_catalog.to_json({c})::text, {most})" for c in aliases)
+        self.execute(
+            f"DECLARE backstay_rows NO SCROLL CURSOR FOR SELECT {', '.join(values)} "
+            f"FROM ({statement.text}) AS result ({', '.join(aliases)})"
+        )
+        yield Rows([column[0] for column in described], self._fetch([c[1] for c in described]))
+
+    def _fetch(self, types: list[int]) -> Iterator[list[Any]]:
+        count = 1
+        while rows := self.execute(f"FETCH {count} FROM backstay_rows").all():
+            for row in rows:
+                yield [self._decode(value, kind) for value, kind in zip(row, types, strict=True)]
+            count = min(count * 2, _LARGEST_FETCH)
+
+    def _decode(self, value: str | None, kind: int) -> Any:
+        if value is None:
+            return None
+        if len(value) == self.policy.max_bytes:  # cut short, and too long to be shown whole
+            return from_json(value, allow_partial="trailing-strings") if value[0] == '"' else value
+        if kind in _NUMERIC_TYPES:
+            return json.loads(value, parse_float=str, parse_int=str)
+        if kind in _FLOAT_TYPES:
+            return json.loads(value, parse_int=float)
+        try:
+            return json.loads(value, parse_float=_exact)
+        except (ValueError, RecursionError):  # more digits or levels than Python takes
+            return value
+
+    def _parse(self, sql: str) -> None:
+        self.execute(f"PREPARE backstay_check AS {sql}; DEALLOCATE backstay_check")
+
+    @contextmanager
+    def _leaving_no_locks(self) -> Iterator[None]:
+        """Our own locks on the catalog would hide a statement's."""
+        self.execute("SAVEPOINT backstay")
+        yield
+        self.execute("ROLLBACK TO backstay")
+
+
+def _quoted(name: Name) -> str:
+    return ".".join('"' + part.replace('"', '""') + '"' for part in name)
+
+
+def _exact(number: str) -> float | str:
+    """A float, unless that would lose digits."""
+    return float(number) if Decimal(repr(float(number))) == Decimal(number) else number

@@ -1,0 +1,89 @@
+"""Which functions a statement may call, judged by what PostgreSQL's catalog says of them.
+
+A read-only transaction does not stop a function from reading a table that is not allowed, or from
+acting outside the transaction, as `pg_terminate_backend` and `dblink_exec` do.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from sqlalchemy import Connection, Row, text
+from sqlglot import exp
+
+from backstay.toolsets.sql import postgres_text
+from backstay.toolsets.sql.postgres_text import Call
+from backstay.toolsets.sql.statements import Statement
+
+_VOLATILE_BUT_HARMLESS = re.compile(
+    r"random(_normal)?|clock_timestamp|timeofday|gen_random_uuid|uuidv[47]|array_(shuffle|sample)"
+    r"|system|bernoulli|pg_\w+_size"
+)
+_READS_TABLES_OR_CATALOG = re.compile(
+    r"pg_(?!typeof$|size_|column_size$|input_)\w+|_pg_\w+|\w+_to_xml\w*|\w+_description"
+    r"|has_\w+_privilege|to_reg\w+|reg(class|type|proc|role|namespace)\w*|current_setting"
+    r"|format_type|row_security_active"
+)
+# Objects with an oid below 16384 came with the server.
+_FUNCTIONS = text("""
+    WITH operators AS (
+        SELECT oprcode::oid FROM pg_catalog.pg_operator
+        WHERE oid >= 16384 AND pg_catalog.strpos(:marks, oprname::text) > 0
+          AND oprname NOT IN (SELECT oprname FROM pg_catalog.pg_operator WHERE oid < 16384)
+    )
+    SELECT proname::text AS name, nspname::text AS schema, provolatile::text AS volatility,
+        p.oid < 16384 AS built_in,
+        p.oid IN (TABLE operators) AS operator,
+        nspname = ANY (pg_catalog.current_schemas(true)) AS on_path,
+        pronargs > 0 AND pronargs - pronargdefaults <= 1 AS takes_one,
+        (SELECT typtype IN ('c', 'p', 'd') FROM pg_catalog.pg_type WHERE oid = proargtypes[0])
+            AS takes_row,
+        EXISTS (
+            SELECT FROM pg_catalog.pg_depend
+            WHERE classid = p.tableoid AND objid = p.oid AND deptype = 'e'
+        ) AS from_extension
+    FROM pg_catalog.pg_proc p JOIN pg_catalog.pg_namespace n ON n.oid = pronamespace
+    WHERE proname = ANY (CAST(:names AS name[]) || ARRAY(
+        SELECT proname FROM pg_catalog.pg_proc WHERE oid = ANY (ARRAY(TABLE operators))
+    ))
+""")
+_NAME_BYTES = 63
+
+
+def doubtful(
+    connection: Connection, statement: Statement, *, confined: bool
+) -> Iterator[tuple[str, str]]:
+    """The schema and name of each function that needs the user's leave."""
+    calls: dict[str, list[Call]] = {}
+    for call in postgres_text.calls(statement.text):
+        calls.setdefault(_stored(call.name), []).append(call)
+    # `t.f` is f(t), and t is a row unless it comes from a function.
+    sources = statement.tree.find_all(exp.Table, exp.Unnest, exp.Lateral)
+    only_rows = all(isinstance(source.this, exp.Identifier | exp.Subquery) for source in sources)
+    values = {"names": list(calls), "marks": postgres_text.marks(statement.text)}
+    for function in connection.execute(_FUNCTIONS, values):
+        reached = (_reaches(call, function, only_rows) for call in calls.get(function.name, []))
+        if (function.operator or any(reached)) and not _is_harmless(function, confined):
+            yield function.schema, function.name
+
+
+def _stored(name: str) -> str:
+    return name.encode()[:_NAME_BYTES].decode(errors="ignore")
+
+
+def _reaches(call: Call, function: Row[Any], only_rows: bool) -> bool:
+    if call.form == "call":
+        return bool(_stored(call.schema) == function.schema if call.schema else function.on_path)
+    fits = function.takes_row or call.form == "any_field" or not only_rows
+    return bool(function.on_path and function.takes_one and fits)
+
+
+def _is_harmless(function: Row[Any], confined: bool) -> bool:
+    if function.volatility == "v":
+        if not (function.built_in and _VOLATILE_BUT_HARMLESS.fullmatch(function.name)):
+            return False
+    if not confined:
+        return True
+    if function.built_in:
+        return not _READS_TABLES_OR_CATALOG.fullmatch(function.name)
+    return bool(function.from_extension and function.volatility == "i")

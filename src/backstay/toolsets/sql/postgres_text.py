@@ -1,0 +1,97 @@
+"""PostgreSQL's lexical rules. Where a string or comment ends must not rest on another parser."""
+
+import re
+import string
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from backstay.toolsets.sql.statements import ONE_STATEMENT, Refused
+
+_LETTER = r"A-Za-z_\x80-\U0010ffff"
+_TOKEN = re.compile(
+    rf"""
+      (?P<gap>     [ \t\n\r\f\v]+ | --[^\n\r]* )
+    | (?P<comment> /\* )
+    | (?P<string>  [eE]'(?:[^'\\]|\\.|'')*+' | (?:[uU]&|[bBxXnN])?'(?:[^']|'')*+'
+                 | (?P<tag>\$(?:[{_LETTER}][{_LETTER}0-9]*)?\$) .*? (?P=tag) )
+    | (?P<bad>     [eE]?' | [uU]&" | \$ )
+    | (?P<name>    "(?:[^"]|"")++" | [{_LETTER}][{_LETTER}0-9$]* )
+    | (?P<number>  [0-9][0-9_.]* (?:[eE][-+]?[0-9]+)? )
+    | (?P<mark>    . )
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_COMMENT_EDGE = re.compile(r"/\*|\*/")
+_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
+_UNCLOSED = 'The SQL has an unclosed quote or comment, a parameter such as $1, or a U&"name".'
+
+
+class Call(NamedTuple):
+    name: str
+    schema: str | None
+    form: str
+    """`call` is f(x). `field` is t.f and `any_field` is (x).f, either of which can mean f(x)."""
+
+
+def clean(sql: str) -> str:
+    """The one statement in `sql`, on one line, without comments, and with `TABLE t` spelled out."""
+    pieces: list[str] = []
+    last, depth, ended = "", 0, False
+    for kind, text in _tokens(sql):
+        if kind == "gap":
+            pieces.append(" ")
+        elif text == ";":
+            ended = True
+        elif ended:
+            raise Refused(ONE_STATEMENT)
+        elif (depth := depth + (text == "(") - (text == ")")) < 0:
+            raise Refused("The SQL closes a parenthesis that it did not open.")
+        else:
+            begins_query = last in ("", "(", ")", "union", "intersect", "except", "all")
+            last = text.lower()
+            pieces.append("SELECT * FROM" if last == "table" and begins_query else text)
+    if not last:
+        raise Refused(ONE_STATEMENT)
+    return "".join(pieces).strip(" ")
+
+
+def calls(sql: str) -> set[Call]:
+    """All that might call a function. Most are keywords and columns, which name none."""
+    tokens = [token for token in _tokens(sql) if token[0] != "gap"]
+    texts = ["", "", *(_name(text) if kind == "name" else text for kind, text in tokens), ""]
+    found = set()
+    for place, (kind, _) in enumerate(tokens):
+        qualifier, before, name, after = texts[place : place + 4]
+        if kind == "name" and after == "(":
+            found.add(Call(name, qualifier if before == "." else None, "call"))
+        elif kind == "name" and before == ".":
+            found.add(Call(name, None, "any_field" if qualifier in (")", "]") else "field"))
+    return found
+
+
+def marks(sql: str) -> str:
+    """The punctuation and operators."""
+    return "".join(text if kind == "mark" else " " for kind, text in _tokens(sql))
+
+
+def _name(text: str) -> str:
+    return text[1:-1].replace('""', '"') if text[0] == '"' else text.translate(_LOWER)
+
+
+def _tokens(sql: str) -> Iterator[tuple[str, str]]:
+    place = 0
+    while match := _TOKEN.match(sql, place):
+        kind, place = str(match.lastgroup), match.end()
+        if kind == "bad" or match[0] == '"':
+            raise Refused(_UNCLOSED)
+        if kind == "comment":
+            kind, place = "gap", _end_of_comment(sql, place)
+        yield kind, match[0]
+
+
+def _end_of_comment(sql: str, start: int) -> int:
+    depth = 1
+    for edge in _COMMENT_EDGE.finditer(sql, start):
+        if not (depth := depth + (1 if edge[0] == "/*" else -1)):
+            return edge.end()
+    raise Refused(_UNCLOSED)

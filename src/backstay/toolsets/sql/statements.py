@@ -1,0 +1,124 @@
+"""What a statement does and which tables it names, as far as its text tells."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from sqlglot import Dialect, exp
+from sqlglot.errors import ParseError, SqlglotError
+from sqlglot.tokens import TokenType
+
+Name = tuple[str, ...]
+"""The parts of a dotted name, in the case in which the database looks them up."""
+
+ONE_STATEMENT = "Send exactly one statement."
+_CHANGES = (exp.Insert, exp.Update, exp.Delete, exp.Merge)
+_DEFINITIONS = (exp.Create, exp.Alter, exp.Drop, exp.TruncateTable, exp.Into)
+_EXPLAIN = re.compile(
+    r"explain\b\s*(\((?!\s*(select|with|values)\b)[\w\s,]*\)\s*|(analy[sz]e|verbose|query\s+plan)\s+)*",
+    re.IGNORECASE,
+)
+
+
+class Refused(Exception):
+    """The statement was not carried out. The message is for the model."""
+
+
+@dataclass(frozen=True)
+class Statement:
+    text: str
+    explain: str
+    """The EXPLAIN and its options that came before `text`, if any."""
+    tree: exp.Expression
+    kind: Literal["read", "change", "define"]
+
+    def tables(self, *, ctes_see_all: bool) -> set[Name]:
+        """Every name that stands for a table or view, rather than for a WITH query."""
+        return {
+            name
+            for node, name in _sources(self.tree)
+            if len(name) > 1 or _is_target(node) or name[0] not in _ctes_at(node, ctes_see_all)
+        }
+
+
+def parse(text: str, dialect: Dialect) -> Statement:
+    """Read one statement that has no comments or final semicolon."""
+    explain = match[0] if (match := _EXPLAIN.match(text)) else ""
+    text = text.removeprefix(explain)
+    try:
+        tokens = dialect.tokenize(text)
+        # sqlglot would take an unknown statement for an opaque command, and log it.
+        is_command = not tokens or tokens[0].token_type in dialect.tokenizer_class.COMMANDS
+        trees = [None] if is_command else dialect.parser().parse(tokens, text)
+    except ParseError as error:
+        fault = error.errors[0] if error.errors else {}
+        near = f"{fault.get('highlight', '')}{fault.get('end_context', '')}"[:60]
+        raise Refused(f"The SQL cannot be parsed near: {near}") from error
+    except (SqlglotError, RecursionError) as error:
+        raise Refused("The SQL cannot be parsed: it is malformed or nested too deeply.") from error
+    if len(trees) != 1:
+        raise Refused(ONE_STATEMENT)
+    tree = trees[0]
+    if not isinstance(tree, (exp.Query, exp.Values, *_CHANGES, *_DEFINITIONS)):
+        raise Refused("That kind of statement is not allowed. Use SELECT, WITH or VALUES.")
+    assert isinstance(tree, exp.Expression)
+    for identifier in tree.find_all(exp.Identifier):
+        dialect.normalize_identifier(identifier)
+    if tree.find(*_DEFINITIONS, exp.Command):
+        return Statement(text, explain, tree, "define")
+    return Statement(text, explain, tree, "change" if tree.find(*_CHANGES) else "read")
+
+
+def without_comments(sql: str, dialect: Dialect) -> str:
+    """The statement alone. Some databases run what is in a comment, so none is sent."""
+    tokenizer = dialect.tokenizer()
+    try:
+        tokens = tokenizer.tokenize(sql)
+    except SqlglotError as error:
+        raise Refused("The SQL cannot be parsed: a quote or comment is not closed.") from error
+    if tokens and tokens[0].text.upper() == "EXPLAIN":  # all that follows it is a single token
+        return "EXPLAIN " + without_comments(sql[tokens[0].end + 1 :], dialect)
+    while tokens and tokens[-1].token_type == TokenType.SEMICOLON:
+        tokens.pop()
+    if not tokens or any(token.token_type == TokenType.SEMICOLON for token in tokens):
+        raise Refused(ONE_STATEMENT)
+    pieces, end = [], 0
+    for token in tokens:
+        if token.end >= end:
+            pieces += [" " * (token.start > end), sql[max(end, token.start) : token.end + 1]]
+            end = token.end + 1
+    return "".join(pieces).strip()
+
+
+def _sources(tree: exp.Expression) -> Iterator[tuple[exp.Expression, Name]]:
+    for table in tree.find_all(exp.Table):
+        is_function = isinstance(table.this, exp.Func) or table.args.get("rows_from")
+        if not is_function and table.arg_key != "indexed" and not table.find_ancestor(exp.Lock):
+            yield table, tuple(part.name for part in table.parts)
+    for test in tree.find_all(exp.In):  # SQLite's `x IN table`
+        field = test.args.get("field")
+        if isinstance(field, exp.Column):
+            yield test, tuple(part.name for part in field.parts)
+        elif field and not isinstance(field, exp.Func):
+            yield test, (field.name,)
+
+
+def _is_target(node: exp.Expression) -> bool:
+    """A write goes to the real table, even where a WITH query has its name."""
+    holder = node.parent if isinstance(node.parent, exp.Schema) else node
+    return holder.arg_key == "this" and isinstance(holder.parent, _CHANGES)
+
+
+def _ctes_at(node: exp.Expression, see_all: bool) -> Iterator[str]:
+    """The WITH queries in scope. Without RECURSIVE, each sees only those before it."""
+    child = node
+    while isinstance(parent := child.parent, exp.Expression):
+        if isinstance(parent, exp.With):
+            every = see_all or parent.recursive
+            yield from (cte.alias for cte in parent.expressions[: None if every else child.index])
+        elif not isinstance(child, exp.With):
+            for clause in parent.iter_expressions():
+                if isinstance(clause, exp.With):
+                    yield from (cte.alias for cte in clause.expressions)
+        child = parent
