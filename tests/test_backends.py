@@ -3,7 +3,7 @@
 import pytest
 from pydantic_ai.workspaces.conformance import WorkspaceBackendSuite
 
-from backstay import LocalBackend, StateBackend
+from backstay import ArtifactBackend, LocalBackend, StateBackend
 
 
 class WithoutCommands(WorkspaceBackendSuite):
@@ -16,6 +16,12 @@ class TestStateBackend(WithoutCommands):
     @pytest.fixture
     def backend(self):
         return StateBackend()
+
+
+class TestArtifactBackend(WithoutCommands):
+    @pytest.fixture
+    def backend(self, store):
+        return ArtifactBackend(store.workspace("launch", actor="alice"))
 
 
 class TestLocalBackend(WithoutCommands):

@@ -102,7 +102,9 @@ async def test_condensed_changes_agree_with_the_log(ws):
     chance, versions = random.Random(0), {}
     for number in range(60):
         path, actor = chance.choice("abc"), chance.choice(["bot", "Bob", "éva"])
-        made = await ws.as_actor(actor).write(path, str(number), base=versions.get(path))
+        made = await ws.as_actor(actor, thread="t").write(
+            path, str(number), base=versions.get(path)
+        )
         versions[path] = made.version
     log = await ws.events()
     for _ in range(40):

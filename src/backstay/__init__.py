@@ -25,6 +25,8 @@ from backstay.core.requests import AlreadyDecided, Decision, NobodyToAsk, Reques
 
 if TYPE_CHECKING:
     from backstay.agent import (
+        ArtifactBackend,
+        ArtifactWorkspace,
         ContextManagerCapability,
         CostTracking,
         DeepAgentDeps,
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
         LocalBackend,
         PatchToolCallsCapability,
         Price,
+        Session,
         StateBackend,
         StuckLoopDetection,
         create_deep_agent,
@@ -43,6 +46,8 @@ if TYPE_CHECKING:
 __all__ = [
     "AlreadyDecided",
     "Artifact",
+    "ArtifactBackend",
+    "ArtifactWorkspace",
     "BackstayError",
     "BudgetExceeded",
     "ContextManagerCapability",
@@ -66,6 +71,7 @@ __all__ = [
     "RunMismatch",
     "RunPaused",
     "RunStopped",
+    "Session",
     "StateBackend",
     "StoppedByPerson",
     "Store",

@@ -1,5 +1,6 @@
 """The deep agent, and the capabilities that it is made of."""
 
+from backstay.agent.backends.artifacts import ArtifactBackend
 from backstay.agent.context import ContextManagerCapability, EvictionCapability
 from backstay.agent.cost import CostTracking, Price
 from backstay.agent.durable import Durable, idempotency_key
@@ -7,8 +8,11 @@ from backstay.agent.factory import create_deep_agent
 from backstay.agent.files import DeepAgentDeps, LocalBackend, StateBackend
 from backstay.agent.loops import StuckLoopDetection
 from backstay.agent.patching import PatchToolCallsCapability
+from backstay.agent.shared import ArtifactWorkspace, Session
 
 __all__ = [
+    "ArtifactBackend",
+    "ArtifactWorkspace",
     "ContextManagerCapability",
     "CostTracking",
     "DeepAgentDeps",
@@ -17,6 +21,7 @@ __all__ = [
     "LocalBackend",
     "PatchToolCallsCapability",
     "Price",
+    "Session",
     "StateBackend",
     "StuckLoopDetection",
     "create_deep_agent",

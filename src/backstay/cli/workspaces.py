@@ -13,8 +13,15 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import click
 
-from backstay.cli.common import UsageError, complain, json_option, print_json, say, store_option
-from backstay.cli.reports import print_table
+from backstay.cli.common import (
+    UsageError,
+    complain,
+    json_option,
+    print_json,
+    print_table,
+    say,
+    store_option,
+)
 from backstay.core import limits
 from backstay.core.rejections import NotFound
 from backstay.core.text import one_line

@@ -11,7 +11,7 @@ from backstay.store.workspaces import hashed
 
 Action = Literal["created", "changed", "reverted", "archived", "restored", "unchanged"]
 
-_COLUMNS = "r.path, r.version, action, actor, size, type, merged, proposal, seq, at"
+_COLUMNS = "r.path, r.version, action, actor, size, type, merged, proposal, r.seq, at"
 _REVISIONS = f"SELECT {_COLUMNS} FROM backstay_revisions r WHERE space = ? AND path = ? "
 _HEADS = (
     f"SELECT {_COLUMNS} FROM backstay_artifacts a CROSS JOIN backstay_revisions r "
@@ -45,6 +45,11 @@ def identify(space: str, path: str) -> str:
     return hashed([space, path])
 
 
+def writer(actor: str, thread: str | None) -> str:
+    """One actor in two threads is two writers, since neither knows what the other did."""
+    return f"{actor}\n{thread or ''}"
+
+
 def find(tx: Transaction, space: str, path: str, version: int | None = None) -> Revision | None:
     """That version, or the latest."""
     if version is None:
@@ -52,6 +57,18 @@ def find(tx: Transaction, space: str, path: str, version: int | None = None) -> 
     else:
         row = tx.row(_REVISIONS + "AND version = ?", space, path.encode(), version)
     return None if row is None else _revision(row)
+
+
+def as_of(tx: Transaction, space: str, path: str, seq: int) -> Revision | None:
+    """The revision that was the latest when the log ended at `seq`."""
+    latest = _REVISIONS + "AND seq <= ? ORDER BY version DESC LIMIT 1"
+    row = tx.row(latest, space, path.encode(), seq)
+    return None if row is None else _revision(row)
+
+
+def changed_after(tx: Transaction, space: str, seq: int) -> list[str]:
+    rows = tx.rows("SELECT path FROM backstay_artifacts WHERE space = ? AND seq > ?", space, seq)
+    return sorted(path.decode() for (path,) in rows)
 
 
 def history(tx: Transaction, space: str, path: str) -> list[Revision]:
@@ -100,27 +117,25 @@ def content(tx: Transaction, space: str, path: str, version: int) -> bytes:
     return deltas.decode(delta for _, delta in sorted(rows))
 
 
-def add(tx: Transaction, space: str, new: Revision, data: bytes) -> None:
+def add(tx: Transaction, space: str, new: Revision, data: bytes, thread: str | None) -> None:
     parent, path = deltas.parent(new.version), new.path.encode()
     delta = deltas.encode(data, content(tx, space, new.path, parent) if parent else b"")
-    artifact = identify(space, new.path)
+    artifact, by = identify(space, new.path), writer(new.actor, thread)
     earlier = tx.value(
-        "SELECT nth_by_actor FROM backstay_revisions WHERE artifact = ? AND actor = ? "
+        "SELECT nth_by_writer FROM backstay_revisions WHERE artifact = ? AND writer = ? "
         "ORDER BY seq DESC LIMIT 1",
         artifact,
-        new.actor,
+        by,
     )
     tx.execute(
-        "INSERT INTO backstay_revisions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        "INSERT INTO backstay_revisions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
         *(space, path, new.version, new.action, new.actor, new.size, new.type, int(new.merged)),
-        *(new.proposal, new.seq, new.at, artifact, (earlier or 0) + 1, delta),
+        *(new.proposal, new.seq, new.at, artifact, by, (earlier or 0) + 1, delta),
     )
     tx.execute(
-        "INSERT INTO backstay_artifacts VALUES (?, ?, ?) "
-        "ON CONFLICT (space, path) DO UPDATE SET version = excluded.version",
-        space,
-        path,
-        new.version,
+        "INSERT INTO backstay_artifacts VALUES (?, ?, ?, ?) "
+        "ON CONFLICT (space, path) DO UPDATE SET version = excluded.version, seq = excluded.seq",
+        *(space, path, new.version, new.seq),
     )
 
 

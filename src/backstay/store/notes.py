@@ -1,16 +1,16 @@
 """What a thread has missed, at a cost that does not grow with the log."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Container
 from dataclasses import dataclass
 
 from backstay.store import artifacts, events
 from backstay.store.database import Transaction
 from backstay.store.events import Event
 
-_BY_ACTOR = (
-    "SELECT version, nth_by_actor FROM backstay_revisions "
-    "WHERE artifact = ? AND actor = ? AND seq > ? AND seq <= ? ORDER BY seq"
+_BY_WRITER = (
+    "SELECT version, nth_by_writer, actor FROM backstay_revisions "
+    "WHERE artifact = ? AND writer = ? AND seq > ? AND seq <= ? ORDER BY seq"
 )
 
 
@@ -44,7 +44,7 @@ def gather(
     tx: Transaction,
     space: str,
     thread: str,
-    paths: Collection[str],
+    paths: Container[str],
     *,
     after: int,
     until: int | None,
@@ -62,7 +62,9 @@ def gather(
     )
     inbox = [Event(seq, at, kind, json.loads(data)) for seq, at, kind, data in rows]
     inbox = [event for event in inbox if event.data["actor"] != exclude]
-    changes = [_changed(tx, space, path, after, until, exclude) for path in sorted(paths)]
+    own = exclude and artifacts.writer(exclude, thread)
+    touched = [path for path in artifacts.changed_after(tx, space, after) if path in paths]
+    changes = [_changed(tx, space, path, after, until, own) for path in touched]
     return Notes(
         until,
         messages=[event for event in inbox if event.kind == "thread.message"],
@@ -72,30 +74,29 @@ def gather(
 
 
 def _changed(
-    tx: Transaction, space: str, path: str, after: int, until: int, exclude: str | None
+    tx: Transaction, space: str, path: str, after: int, until: int, own: str | None
 ) -> Changed | None:
-    head = artifacts.find(tx, space, path)
-    if head is None or head.seq <= after:
-        return None
-    # Each actor's revisions are numbered, so the two at the ends give the count between them.
-    spans, artifact, actor = [], artifacts.identify(space, path), ""
-    while actor := _next_actor(tx, artifact, actor):
-        where = artifact, actor, after, until
-        if actor != exclude and (start := tx.row(f"{_BY_ACTOR} LIMIT 1", *where)):
-            [end] = tx.rows(f"{_BY_ACTOR} DESC LIMIT 1", *where)
-            spans.append((start[0], end[0], end[1] - start[1] + 1, actor))
+    # Each writer's revisions are numbered, so the two at the ends give the count between them.
+    spans, artifact, writer = [], artifacts.identify(space, path), ""
+    while writer := _next_writer(tx, artifact, writer):
+        where = artifact, writer, after, until
+        if writer != own and (start := tx.row(f"{_BY_WRITER} LIMIT 1", *where)):
+            [end] = tx.rows(f"{_BY_WRITER} DESC LIMIT 1", *where)
+            spans.append((start[0], end[0], end[1] - start[1] + 1, start[2]))
     if not spans:
         return None
     firsts, lasts, counts, actors = zip(*sorted(spans), strict=True)
-    archived = (artifacts.find(tx, space, path, max(lasts)) or head).archived
-    return Changed(path, firsts[0], max(lasts), sum(counts), list(actors), archived)
+    last = artifacts.find(tx, space, path, max(lasts))
+    assert last is not None
+    named = list(dict.fromkeys(actors))
+    return Changed(path, firsts[0], last.version, sum(counts), named, last.archived)
 
 
-def _next_actor(tx: Transaction, artifact: str, actor: str) -> str:
+def _next_writer(tx: Transaction, artifact: str, writer: str) -> str:
     following = tx.value(
-        "SELECT actor FROM backstay_revisions WHERE artifact = ? AND actor > ? "
-        "ORDER BY actor LIMIT 1",
+        "SELECT writer FROM backstay_revisions WHERE artifact = ? AND writer > ? "
+        "ORDER BY writer LIMIT 1",
         artifact,
-        actor,
+        writer,
     )
     return following or ""

@@ -44,6 +44,12 @@ def focus(tx: Transaction, space: str, thread: str) -> frozenset[str]:
     return frozenset(json.loads(paths or "[]"))
 
 
+def place(tx: Transaction, space: str, thread: str) -> tuple[frozenset[str], int]:
+    """The thread's focus, and the last `seq` that it has seen."""
+    seen = tx.value(f"SELECT seen FROM backstay_threads {_THREAD}", space, thread)
+    return focus(tx, space, thread), seen or 0
+
+
 def set_focus(tx: Transaction, space: str, thread: str, paths: Collection[str]) -> None:
     _create(tx, space, thread)
     listed = json.dumps(sorted(paths))

@@ -1,8 +1,8 @@
 """The tables of shared workspaces, which are part of the first migration.
 
 `space` is a workspace's id. Paths are UTF-8 bytes, which both databases sort alike.
-A revision's `artifact` stands for its space and path in the index by actor. If both indexes began
-with the same columns, PostgreSQL would take the wrong one until it had statistics.
+A revision's `artifact` stands for its space and path in the index by writer. If both indexes
+began with the same columns, PostgreSQL would take the wrong one until it had statistics.
 """
 
 WORKSPACE_TABLES = """;
@@ -22,8 +22,10 @@ WORKSPACE_TABLES = """;
         space TEXT NOT NULL,
         path {blob} NOT NULL,
         version BIGINT NOT NULL,
+        seq BIGINT NOT NULL,
         PRIMARY KEY (space, path)
     );
+    CREATE INDEX backstay_artifacts_by_seq ON backstay_artifacts (space, seq);
     CREATE TABLE backstay_revisions (
         space TEXT NOT NULL,
         path {blob} NOT NULL,
@@ -37,11 +39,12 @@ WORKSPACE_TABLES = """;
         seq BIGINT NOT NULL,
         at DOUBLE PRECISION NOT NULL,
         artifact TEXT NOT NULL,
-        nth_by_actor BIGINT NOT NULL,
+        writer TEXT NOT NULL,
+        nth_by_writer BIGINT NOT NULL,
         delta {blob} NOT NULL,
         PRIMARY KEY (space, path, version)
     );
-    CREATE INDEX backstay_revisions_by_actor ON backstay_revisions (artifact, actor, seq);
+    CREATE INDEX backstay_revisions_by_writer ON backstay_revisions (artifact, writer, seq);
     CREATE TABLE backstay_policies (
         space TEXT NOT NULL,
         scope TEXT NOT NULL,
@@ -81,6 +84,15 @@ WORKSPACE_TABLES = """;
         version BIGINT NOT NULL,
         delta {blob} NOT NULL,
         PRIMARY KEY (space, thread, version)
+    );
+    CREATE TABLE backstay_views (
+        space TEXT NOT NULL,
+        reader TEXT NOT NULL,
+        path {blob} NOT NULL,
+        version BIGINT NOT NULL,
+        prior BIGINT NOT NULL,
+        step TEXT NOT NULL,
+        PRIMARY KEY (space, reader, path)
     );
     CREATE TABLE backstay_inbox (
         space TEXT NOT NULL,

@@ -13,7 +13,7 @@ from backstay.store.workspaces import Policy
 from backstay.workspace import posting, reviewing, turns, writing
 from backstay.workspace.changes import Archive, Change, Content, Edit, Restore, Revert, Write
 from backstay.workspace.reading import Reader, paths_in
-from backstay.workspace.scope import Tags
+from backstay.workspace.scope import Keys, Tags
 from backstay.workspace.typed import Artifact
 
 
@@ -42,6 +42,15 @@ class Workspace(Reader):
     def actor(self) -> str:
         return self._scope.actor
 
+    @property
+    def is_agent(self) -> bool:
+        return self._scope.agent
+
+    @property
+    def id(self) -> str:
+        """Tells this workspace from every other in the store."""
+        return self._scope.space
+
     def as_actor(
         self, name: str, *, agent: bool = False, run: str | None = None, thread: str | None = None
     ) -> "Workspace":
@@ -52,11 +61,18 @@ class Workspace(Reader):
         scope = self._scope.tagged(run, thread)
         return Workspace(replace(scope, actor=name, agent=agent or scope.agent))
 
+    def with_keys(self, keys: Keys) -> "Workspace":
+        """The same handle, whose calls take their idempotency keys from `keys` by default."""
+        return Workspace(replace(self._scope, keys=keys))
+
     async def commit(self, changes: Iterable[Change], **tags: Unpack[Tags]) -> list[Revision]:
         """Make all of the changes, in order, or none."""
         listed = list(changes)
         made = await self._scope.once(
-            "commit", lambda tx, scope: [vars(writing.apply(tx, scope, c)) for c in listed], tags
+            "commit",
+            lambda tx, scope: [vars(writing.apply(tx, scope, change)) for change in listed],
+            tags,
+            about=[getattr(change, "path", None) for change in listed],
         )
         return [Revision(**fields) for fields in made]
 

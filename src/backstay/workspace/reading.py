@@ -150,13 +150,16 @@ class Reader:
         paths: Iterable[str] = (),
         exclude: str | None = None,
     ) -> Notes:
-        """The thread's messages and decisions, and changes to `paths`, by all but `exclude`."""
+        """The thread's messages and decisions, and changes to `paths`.
+
+        What the actor `exclude` did in this thread is left out.
+        """
         check_number(until or 0, "seq")
         return await self._read(
             notes.gather,
             self._space,
             check_name(thread, "thread"),
-            paths_in(paths),
+            set(paths_in(paths)),
             after=check_number(after, "seq"),
             until=until,
             exclude=exclude,

@@ -1,6 +1,7 @@
 """Who acts on which workspace, and how each of their calls becomes one transaction."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypedDict
@@ -10,6 +11,9 @@ from backstay.core.rejections import InvalidInput, NotAllowed
 from backstay.store import Store, events, workspaces
 from backstay.store.database import Transaction
 from backstay.workspace.typed import Types
+
+Keys = Callable[[str], AbstractContextManager[str | None]]
+"""Lends a key to a call that has none. It is told what the call is about."""
 
 
 class Tags(TypedDict, total=False):
@@ -31,6 +35,7 @@ class Scope:
     agent: bool = False
     run: str | None = None
     thread: str | None = None
+    keys: Keys = lambda about: nullcontext()
 
     def __post_init__(self) -> None:
         check_name(self.tenant, "tenant")
@@ -58,7 +63,9 @@ class Scope:
         if self.agent:
             raise NotAllowed(f"Only a person can {to}.")
 
-    async def once(self, call: str, work: Callable[[Transaction, "Scope"], Any], tags: Tags) -> Any:
+    async def once(
+        self, call: str, work: Callable[[Transaction, "Scope"], Any], tags: Tags, about: object = ""
+    ) -> Any:
         """Run `work`, whose result is JSON, under the workspace's lock; or recall its result."""
         if unknown := tags.keys() - Tags.__optional_keys__:
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
@@ -77,4 +84,5 @@ class Scope:
                 workspaces.remember(tx, self.space, key, {"call": call, "result": result})
             return result
 
-        return await self.store.write(transact)
+        with nullcontext(key) if key else self.keys(f"{self.space} {call} {about}") as key:
+            return await self.store.write(transact)

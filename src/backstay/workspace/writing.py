@@ -73,7 +73,7 @@ def land(
         seq,
         time.time(),
     )
-    artifacts.add(tx, scope.space, new, data)
+    artifacts.add(tx, scope.space, new, data, scope.thread)
     return new
 
 

@@ -32,6 +32,7 @@ class Slot:
     number: int
     found: Entry | None
     children: Iterator[int] = field(default_factory=count)
+    effects: Counter[str] = field(default_factory=Counter)
 
     def replay(self) -> dict[str, Any]:
         assert self.found is not None

@@ -1,6 +1,7 @@
 """What other capabilities may ask of a run's journal. All of it also works without `Durable`."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from pydantic_ai import RunContext
@@ -12,6 +13,7 @@ from backstay.workspace import Workspace
 T = TypeVar("T")
 
 DRIVER_ID = "backstay_driver"
+THREAD_ID = "backstay_thread"
 
 
 def recorder_of(ctx: RunContext[Any]) -> Recorder | None:
@@ -22,6 +24,28 @@ def recorder_of(ctx: RunContext[Any]) -> Recorder | None:
 def store_of(ctx: RunContext[Any]) -> Store:
     recorder = recorder_of(ctx)
     return recorder.store if recorder else scratch_store()
+
+
+def conversation_of(ctx: RunContext[Any]) -> tuple[Store, str]:
+    """Where, and under what name, to keep what must last as long as the run's history."""
+    thread = getattr(ctx.capabilities.get(THREAD_ID), "conversation", None)
+    return thread or (store_of(ctx), str(ctx.conversation_id))
+
+
+@contextmanager
+def effect_key(about: str) -> Iterator[str | None]:
+    """A key for one effect of the recorded work in progress, the same if that work runs again."""
+    slot = running_slot.get()
+    if slot is None:
+        yield None
+        return
+    slot.effects[about] = number = slot.effects[about] + 1
+    try:
+        yield repr((slot.recorder.run_id, slot.step, slot.key, about, number))
+    except Exception:
+        if slot.effects[about] == number:  # a try that failed must not shift the later keys
+            slot.effects[about] -= 1
+        raise
 
 
 def tenant_of(ctx: RunContext[Any]) -> str:

@@ -1,6 +1,6 @@
 """The capability that gives a run its workspace and the tools to work in it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -10,14 +10,14 @@ from pydantic_ai.tools import ToolAnnotations
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 from pydantic_ai.workspaces import (
     SupportsCommands,
-    Workspace,
     WorkspaceBackend,
     WorkspaceRef,
-    WrapperWorkspace,
 )
 
 from backstay.agent.backends.state import StateBackend
+from backstay.agent.files import versioned
 from backstay.agent.files.executing import execute
+from backstay.agent.files.places import backend_of
 from backstay.agent.files.reading import ls, read
 from backstay.agent.files.searching import glob, grep
 from backstay.agent.files.writing import edit, write
@@ -25,6 +25,7 @@ from backstay.core.errors import RunMismatch
 
 TOOLSET_ID = "backstay_files"
 READ_ONLY = ToolAnnotations(read_only=True)
+IDEMPOTENT = ToolAnnotations(idempotent=True)
 
 
 @dataclass
@@ -83,10 +84,15 @@ def _tools() -> list[Tool[Any]]:
     # Changes are sequential, so that those of one response happen in the order that it gave.
     return [
         *(Tool(function, annotations=READ_ONLY) for function in (ls, read, glob, grep)),
-        Tool(write, sequential=True, annotations=ToolAnnotations(idempotent=True)),
-        Tool(edit, sequential=True),
+        Tool(write, sequential=True, annotations=IDEMPOTENT),
+        Tool(edit, sequential=True, prepare=_idempotent_on_artifacts),
         Tool(execute, sequential=True),
     ]
+
+
+async def _idempotent_on_artifacts(ctx: RunContext[Any], tool: ToolDefinition) -> ToolDefinition:
+    """There each write has a key, so a call that a kill cut off can be made again."""
+    return replace(tool, annotations=IDEMPOTENT) if versioned.artifacts_of(ctx) else tool
 
 
 def _is_offered(ctx: RunContext[Any], tool: ToolDefinition) -> bool:
@@ -95,10 +101,4 @@ def _is_offered(ctx: RunContext[Any], tool: ToolDefinition) -> bool:
         return False
     if workspace.read_only:
         return tool.annotations == READ_ONLY
-    return tool.name != "execute" or isinstance(_backend_of(workspace), SupportsCommands)
-
-
-def _backend_of(workspace: Workspace) -> WorkspaceBackend:
-    while isinstance(workspace, WrapperWorkspace):
-        workspace = workspace.wrapped
-    return workspace.backend
+    return tool.name != "execute" or isinstance(backend_of(workspace), SupportsCommands)

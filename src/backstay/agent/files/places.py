@@ -9,11 +9,18 @@ from typing import Any, Protocol
 
 from pydantic_ai import RunContext
 from pydantic_ai.exceptions import ToolFailed
-from pydantic_ai.workspaces import FileEntry, WorkspaceError, WorkspaceUnavailableError
+from pydantic_ai.workspaces import (
+    FileEntry,
+    Workspace,
+    WorkspaceBackend,
+    WorkspaceError,
+    WorkspaceUnavailableError,
+    WrapperWorkspace,
+)
 
 from backstay.agent.backends.archive import FOLDER, Archive
 from backstay.agent.backends.state import path_error
-from backstay.agent.durable.scope import store_of
+from backstay.agent.durable.scope import conversation_of
 from backstay.core import limits
 from backstay.core.text import TextFile, one_line, well_formed
 
@@ -53,8 +60,14 @@ class Place:
         return TextFile.decode(data)
 
 
+def backend_of(workspace: Workspace) -> WorkspaceBackend:
+    while isinstance(workspace, WrapperWorkspace):
+        workspace = workspace.wrapped
+    return workspace.backend
+
+
 def archive_of(ctx: RunContext[Any]) -> Archive:
-    return Archive(store_of(ctx), str(ctx.conversation_id), ctx.run_id, ctx.run_step)
+    return Archive(*conversation_of(ctx), ctx.run_id, ctx.run_step)
 
 
 def archive_place(ctx: RunContext[Any], path: str) -> Place | None:
@@ -90,3 +103,13 @@ def explaining_errors(path: str) -> Iterator[None]:
     except (OSError, WorkspaceError) as error:
         reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
         raise ToolFailed(well_formed(f"{one_line(path, 300)}: {reason}")) from error
+
+
+def encode(file: TextFile, name: str) -> bytes:
+    try:
+        return file.encode()
+    except UnicodeEncodeError as error:
+        character = error.object[error.start]
+        raise ToolFailed(
+            f"{name} is saved as {file.encoding}, which has no {character!a}. Nothing was changed."
+        ) from error

@@ -9,7 +9,7 @@ from pydantic import Field
 from pydantic_ai import BinaryContent, RunContext
 from pydantic_ai.exceptions import ToolFailed
 
-from backstay.agent.files import seen
+from backstay.agent.files import seen, versioned
 from backstay.agent.files.places import Place, explaining_errors, locate
 from backstay.core import limits
 from backstay.core.paging import PastTheEnd, page
@@ -58,8 +58,11 @@ async def read_place(
     with explaining_errors(name):
         data = await place.read()
     content = await asyncio.to_thread(_render, place, name, data, offset, limit, column)
-    if not place.is_archive:
-        await seen.mark_read(ctx, place, data, from_top=offset == column == 1)
+    if place.is_archive:
+        return content
+    if artifacts := versioned.artifacts_of(ctx):
+        return await artifacts.shown(place, data, content, from_top=offset == column == 1)
+    await seen.mark_read(ctx, place, data, from_top=offset == column == 1)
     return content
 
 

@@ -14,7 +14,7 @@ async def mark_read(ctx: RunContext[Any], place: Place, data: bytes, *, from_top
     """A later page of a file that has changed does not show the model the change."""
     store, key = store_of(ctx), _key(ctx, place)
     if from_top or await store.read(conversations.last_seen, *key) is None:
-        await store.write(conversations.mark_seen, *key, digest(data), _step(ctx))
+        await store.write(conversations.mark_seen, *key, digest(data), step_of(ctx))
 
 
 async def mark_written(
@@ -30,12 +30,14 @@ async def mark_written(
 async def is_current(ctx: RunContext[Any], place: Place, data: bytes) -> bool | None:
     """Whether `data` is what the model knew of the file when it made this call, if it knew any."""
     last = await store_of(ctx).read(conversations.last_seen, *_key(ctx, place))
-    if last is None or last[1] == _step(ctx):  # a read in the same response has told it nothing yet
+    if last is None or last[1] == step_of(
+        ctx
+    ):  # a read in the same response has told it nothing yet
         return None
     return last[0] == digest(data)
 
 
-def _step(ctx: RunContext[Any]) -> str:
+def step_of(ctx: RunContext[Any]) -> str:
     return digest([ctx.run_id, ctx.run_step])
 
 

@@ -11,8 +11,8 @@ from pydantic_ai import RunContext
 from pydantic_ai.exceptions import ToolFailed
 
 from backstay.agent.backends.archive import FOLDER
-from backstay.agent.files import seen
-from backstay.agent.files.places import Place, explaining_errors, locate
+from backstay.agent.files import seen, versioned
+from backstay.agent.files.places import Place, encode, explaining_errors, locate
 from backstay.core.edits import EditRefused, apply_edit
 from backstay.core.text import TextFile
 
@@ -23,12 +23,14 @@ _locks: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 async def write(ctx: RunContext[Any], file_path: str, content: str) -> str:
     """Create a file, or replace one that you have read. To change part of a file, use edit."""
     async with _changing(ctx, file_path) as place:
+        if artifacts := versioned.artifacts_of(ctx):
+            return await artifacts.write(place, content)
         try:
             old = await place.read()
         except FileNotFoundError:
             old = b""
         file = TextFile.decode(old) or TextFile("")
-        data = _encode(file.rewritten(content), file_path)
+        data = encode(file.rewritten(content), file_path)
         if old and old != data and not (current := await seen.is_current(ctx, place, old)):
             problem = "exists already" if current is None else "has changed since you read it"
             raise ToolFailed(f"{file_path} {problem}, and was left as it is. {_READ_FIRST}")
@@ -46,6 +48,8 @@ async def edit(
 ) -> str:
     """Replace text in a file. old_string must match exactly, and only once unless replace_all."""
     async with _changing(ctx, file_path) as place:
+        if artifacts := versioned.artifacts_of(ctx):
+            return await artifacts.edit(place, old_string, new_string, replace_all=replace_all)
         old = await place.read()
         file = TextFile.decode(old)
         if file is None:
@@ -58,7 +62,7 @@ async def edit(
             text, count = apply_edit(file.text, old_string, new_string, replace_all=replace_all)
         except EditRefused as error:
             raise ToolFailed(f"{changed if current is False else file_path}: {error}") from error
-        data = _encode(replace(file, text=text), file_path)
+        data = encode(replace(file, text=text), file_path)
         await ctx.workspace.write_bytes(place.path, data)
         await seen.mark_written(ctx, place, data, after=old)
     done = f"Replaced {count} occurrence{'s' if count > 1 else ''} in {file_path}"
@@ -76,13 +80,3 @@ async def _changing(ctx: RunContext[Any], file_path: str) -> AsyncIterator[Place
             raise ToolFailed(f"{FOLDER}/ is read-only.")
         async with _locks.setdefault((asyncio.get_running_loop(), place.path), asyncio.Lock()):
             yield place
-
-
-def _encode(file: TextFile, name: str) -> bytes:
-    try:
-        return file.encode()
-    except UnicodeEncodeError as error:
-        character = error.object[error.start]
-        raise ToolFailed(
-            f"{name} is saved as {file.encoding}, which has no {character!a}. Nothing was changed."
-        ) from error

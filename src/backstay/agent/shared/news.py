@@ -1,0 +1,85 @@
+"""What happened in the workspace while the model was not looking, in words."""
+
+from collections.abc import Sequence
+from typing import TypedDict
+
+from pydantic_ai import framing
+
+from backstay.core import limits
+from backstay.core.diffs import unified
+from backstay.core.text import one_line
+from backstay.store import notes, threads, views
+from backstay.store.database import Transaction
+from backstay.store.events import Event
+from backstay.store.notes import Changed
+from backstay.workspace import lookup
+
+_NOTE = framing.register_tag("workspace_note")
+_MESSAGE = framing.register_tag("thread_message")
+_NAMED_ACTORS = 5
+_LEAST_DIFF_CHARS = 200
+
+
+class News(TypedDict):
+    until: int
+    note: str
+    messages: list[str]
+
+
+def gather(
+    tx: Transaction, space: str, thread: str, actor: str, reader: str, after: int, since: int
+) -> News:
+    """What followed `after` in the log. Changes up to `since` are no news to this model."""
+    focus, known = threads.focus(tx, space, thread), views.followed(tx, space, reader)
+    paths = focus.union(known)
+    found = notes.gather(tx, space, thread, paths, after=after, until=None, exclude=actor)
+    changes = found.changes
+    if after < since:
+        later = notes.gather(
+            tx, space, thread, paths, after=since, until=found.until, exclude=actor
+        )
+        changes = later.changes
+    changes = [c for c in changes if c.path in focus or c.last > known[c.path]]
+    room = limits.NOTE_DIFF_CHARS // (len(changes) or 1)
+    lines = [
+        *map(_decision, found.decisions[: limits.NOTE_ITEMS]),
+        *_rest(found.decisions, "of your proposals were decided"),
+        *(_change(tx, space, change, room) for change in changes[: limits.NOTE_ITEMS]),
+        *_rest(changes, "artifacts were changed. Read them before you rely on them"),
+    ]
+    return News(
+        until=found.until,
+        note=framing.wrap(_NOTE, "\n".join(lines)) if lines else "",
+        messages=[
+            framing.wrap(_MESSAGE, event.data["text"], by=event.data["actor"])
+            for event in found.messages
+        ],
+    )
+
+
+def _change(tx: Transaction, space: str, change: Changed, room: int) -> str:
+    actors, path = change.actors, change.path
+    who = ", ".join(actors[:_NAMED_ACTORS]) + " and others" * (len(actors) > _NAMED_ACTORS)
+    if change.archived:
+        return f"{who} archived {path}."
+    times = f" {change.count:,} times" * (change.count > 1)
+    verb = "created" if change.last == 1 else "changed"
+    told = f"{who} {verb} {path}{times}, to version {change.last}"
+    if room < _LEAST_DIFF_CHARS:
+        return f"{told}."
+    before, after = (lookup.visible(tx, space, path, v) for v in (change.first - 1, change.last))
+    diff = unified(before, after, path, limit=room).rstrip("\n")
+    return f"{told}:\n{diff}" if diff else f"{told}, which left it as it was."
+
+
+def _decision(event: Event) -> str:
+    data, verb = event.data, event.kind.removeprefix("proposal.").replace("withdrawn", "withdrew")
+    told = f"{data['actor']} {verb} your proposal {data['proposal']} for {data['path']}"
+    if data["reason"]:
+        return f"{told}: {one_line(data['reason'], limits.NOTE_DIFF_CHARS // 3)}"
+    return f"{told}, with changes." if data["amended"] else f"{told}."
+
+
+def _rest(items: Sequence[object], what: str) -> list[str]:
+    more = len(items) - limits.NOTE_ITEMS
+    return [f"{more:,} more {what}."] if more > 0 else []

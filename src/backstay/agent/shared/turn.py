@@ -1,0 +1,103 @@
+"""One run's hold on a thread: its history, its instructions and its place in the log."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from pydantic_ai import RunContext
+from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter, UserPromptPart
+
+from backstay.agent import notes
+from backstay.agent.durable.scope import once, recorder_of, step_input
+from backstay.agent.shared import news
+from backstay.agent.shared.briefing import Moment, brief
+from backstay.agent.shared.news import News
+from backstay.agent.shared.session import Session, messages_in
+from backstay.store import views, workspaces
+from backstay.store.database import Transaction
+from backstay.workspace import Turn
+
+_MOMENT = "backstay_briefing"
+
+
+class AgentTurn:
+    def __init__(self, session: Session[Any], held: Turn) -> None:
+        self.session = session
+        self.history = messages_in(held.start.history)
+        self.instructions = ""
+        self._held = held
+        self._store, self._space = session.workspace.store, session.workspace.id
+        self.conversation = self._store, workspaces.hashed([self._space, session.thread])
+        self._fetched = held.start.seen
+        self._moment: Moment | None = None
+        self._opening: ModelMessage | None = None
+        session.run_id, session.focus, session.seen = held.run, held.start.focus, held.start.seen
+
+    async def brief(self, budget: int) -> None:
+        """Keep the last turn's instructions if they still fit, and with them the cache."""
+        start, thread = self._held.start, self.session.thread
+        policies = await self.session.workspace.policies()
+        binding = [[*p] for p in policies if p.scope != "thread" or p.target == thread]
+        moment = Moment(start.seq, sorted(start.focus), binding)
+        kept = (self.history[0].metadata or {}).get(_MOMENT) if self.history else None
+        self._moment = Moment(**kept) if kept and Moment(**kept).fits(moment) else moment
+        briefing = await self._store.read(brief, self._space, self._moment, budget)
+        self.instructions = briefing.text
+
+        def mark_known(tx: Transaction) -> None:
+            for shown in briefing.whole:
+                views.know(tx, self._space, self.conversation[1], shown.path, shown.version)
+
+        if self._moment is moment and briefing.whole:
+            await self._store.write(mark_known)
+
+    async def catch_up(self, ctx: RunContext[Any]) -> None:
+        """Queue what is new for the request that is about to be made."""
+        self._queue(
+            ctx, await step_input(replace(ctx, run_step=ctx.run_step + 1), "news", self._news)
+        )
+
+    async def listen(self, ctx: RunContext[Any]) -> None:
+        """The model has given its answer. A message that came meanwhile gets one more request."""
+
+        async def if_spoken_to() -> News | None:
+            found = await self._news()
+            return found if found and found["messages"] else None
+
+        self._queue(ctx, await once(ctx, "late_news", if_spoken_to))
+
+    def delivered(self) -> None:
+        self.session.seen = self._fetched
+
+    async def save(
+        self, ctx: RunContext[Any], messages: Sequence[ModelMessage], *, finished: bool = False
+    ) -> None:
+        recorder = recorder_of(ctx)
+        if recorder and ctx.run_step < recorder.answered_steps and not finished:
+            return  # an earlier attempt has saved more than this
+        first, *rest = messages
+        # A fold replaces the first message, and breaks the cache: a good time for a new picture.
+        self._opening = self._opening or first
+        if self._moment and first.parts == self._opening.parts:
+            first = replace(
+                first, metadata={**(first.metadata or {}), _MOMENT: asdict(self._moment)}
+            )
+        history = ModelMessagesTypeAdapter.dump_json([first, *rest])
+        await self._held.save(history, seen=self.session.seen, finished=finished)
+
+    async def _news(self) -> News | None:
+        thread, actor = self.session.thread, self.session.workspace.actor
+        since = 0 if self.history else self._held.start.seq
+        found = await self._store.read(
+            news.gather, self._space, thread, actor, self.conversation[1], self._fetched, since
+        )
+        if found["note"] or found["messages"]:
+            return found
+        self._fetched = found["until"]
+        return None
+
+    def _queue(self, ctx: RunContext[Any], found: News | None) -> None:
+        if found:
+            self._fetched = found["until"]
+            note = [notes.marked("note", [found["note"]])] if found["note"] else []
+            ctx.enqueue(*note, *map(UserPromptPart, found["messages"]))

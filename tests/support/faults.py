@@ -1,0 +1,30 @@
+"""A process that dies at one of its writes to the store, without the cost of a process."""
+
+from itertools import count
+
+from backstay import Store
+
+
+class Killed(BaseException):
+    pass
+
+
+class DyingStore(Store):
+    """Dies before or after commit number `at`, and from then on writes nothing."""
+
+    def __init__(self, location, at, *, after_commit):
+        super().__init__(location)
+        self.dead = False
+        self._writes, self._at, self._after_commit = count(1), at, after_commit
+
+    def write_sync(self, work, *args, **kwargs):
+        if not self.dead and next(self._writes) != self._at:
+            return super().write_sync(work, *args, **kwargs)
+        if self._after_commit and not self.dead:
+            super().write_sync(work, *args, **kwargs)
+        self.dead = True
+        raise Killed
+
+
+def lapse_leases(store):
+    store.write_sync(lambda tx: tx.execute("DELETE FROM backstay_leases"))
