@@ -55,3 +55,8 @@ TOOL_ERROR_CHARS = 2_000
 BRIEFING_CHARS = 24_000
 NOTE_DIFF_CHARS = 6_000
 NOTE_ITEMS = 30
+
+MIRROR_PART_BYTES = 32_000  # as base64 and with one more step, under the 64 KB that Airflow advises
+MIRROR_DELAY_SECONDS = 0.1
+KILL_SECONDS = 4  # Airflow follows SIGTERM with SIGKILL after 5
+KILL_POLL_SECONDS = 0.05
