@@ -218,3 +218,15 @@ async def test_each_write_happens_once_wherever_the_kill_falls(tmp_path, after_c
             "run.ended": 1,
         }
     assert at > 20
+
+
+async def test_posted_messages_alone_start_a_turn(alice, provider, protocol):
+    provider.script = [Call("ls"), "one", "two"]
+    agent = create_deep_agent(
+        provider.model(protocol), capabilities=[ArtifactWorkspace()], durable=Durable(alice.store)
+    )
+    session = await Session.start(alice, thread="t1", focus=["plan.md"])
+    for answer in ("one", "two"):
+        await alice.post("t1", f"Say {answer}")
+        result = await agent.run(deps=session)
+        assert (result.output, len(told(result))) == (answer, 1)
