@@ -290,3 +290,17 @@ async def test_the_bill_for_a_real_conversation():
                 assert shown[f"toolu_{turn:020}_{place}"][0]["text"] == result
     texts = [block.get("text") for block in blocks]
     assert all(prompt in texts for prompt in recording.prompts)
+
+
+@pytest.mark.parametrize("steps", [5, 20])
+async def test_a_log_of_new_messages_is_as_good_as_the_folded_history(provider, steps):
+    provider.script = [*fetching(14), *fetching(steps), "done again"]
+    agent, log = agent_for(provider, sized(2_000), 10_000, system_prompt="Be kind."), []
+    for prompt in ("First.", "Second."):
+        result = await agent.run(prompt, message_history=log)
+        log += result.new_messages()
+    assert result.compactions
+    for history in (result.all_messages(), log):
+        await agent.run("Third.", message_history=history)
+    assert sent(provider)[-1] == sent(provider)[-2]
+    assert json.dumps(provider.exchanges[-1].body).count("Be kind.") == 1

@@ -273,3 +273,28 @@ async def test_thinking_fits_in_what_is_left(provider):
 def test_bad_options_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         CostTracking(**options)
+
+
+@pytest.mark.parametrize("durable", [False, True])
+async def test_a_runs_cap_and_an_accounts_cap_hold_together(provider, durable):
+    provider.script = talking(50)
+    own, shared = CostTracking(0.1), CostTracking(0.15, account=f"both-{durable}")
+    agent = create_deep_agent(provider.model(), cost_tracking=shared, durable=durable)
+    for cap in ("0.1", "0.15"):
+        with pytest.raises(BudgetExceeded) as stop:
+            await agent.run("go", capabilities=[own])
+        assert stop.value.budget_usd == Decimal(cap) >= provider.bill
+    assert own.total_usd == shared.total_usd == provider.bill
+    assert json.dumps(provider.exchanges[-1].body).count("Wrap up now") == 1
+    with pytest.raises(ValueError, match="one CostTracking"):
+        create_deep_agent(cost_tracking=own, capabilities=[CostTracking(1)])
+
+
+@pytest.mark.parametrize(
+    ("name", "most"), [("gpt-4", 2_048), ("gpt-4-turbo", 4_096), ("gpt-4.1", 16_384)]
+)
+@pytest.mark.filterwarnings("ignore:Model .* is deprecated")
+async def test_a_budget_asks_no_more_of_a_model_than_it_can_write(provider, name, most):
+    provider.script = ["done"]
+    await Agent(provider.model("openai", name=name), capabilities=[CostTracking(5)]).run("go")
+    assert provider.exchanges[0].body["max_completion_tokens"] == most

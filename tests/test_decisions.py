@@ -167,3 +167,23 @@ async def test_an_override_cannot_switch_recording_off():
     agent = create_deep_agent(ScriptedModel(["done"]), durable=True)
     with agent.override(spec={"capabilities": ["Thinking"]}), pytest.raises(NotReplayable):
         await plainly(agent)
+
+
+@pytest.mark.parametrize("handled", [False, True])
+async def test_an_output_function_that_failed_is_not_run_again_once_the_run_went_on(handled):
+    ran = []
+
+    def publish(ok: str) -> bool:
+        ran.append(ok)
+        if handled and ok == "perhaps":
+            raise Crash
+        return Verdict(ok=ok).ok
+
+    async def ask_again(ctx, **_):
+        raise ModelRetry("Again.")
+
+    model = ScriptedModel([Call("final_result", ok=ok) for ok in ("perhaps", "yes")])
+    hooks = [Hooks(output_process_error=ask_again)] * handled
+    agent = create_deep_agent(model, output_type=publish, capabilities=hooks, durable=True)
+    first, again = [await agent.run("go", run_id="r") for _ in range(2)]
+    assert (again.output, ran, results(again)) == (True, ["perhaps", "yes"], results(first))

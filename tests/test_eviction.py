@@ -4,6 +4,7 @@ import base64
 import json
 import os
 import re
+from dataclasses import dataclass
 
 import pytest
 from pydantic_ai import Agent, BinaryContent, ModelRetry, ToolReturn
@@ -23,6 +24,11 @@ LINES = "".join(f"line {n}\r\n" for n in range(11_000))
 ROWS = [{"id": n, "name": f"é{n}"} for n in range(6_000)]
 IMAGE = BinaryContent(b"\x89PNG\r\n\x1a\n" + bytes(300), media_type="image/png")
 NOISE = bytes(range(256)) * 400
+
+
+@dataclass
+class Entry:
+    name: str
 
 
 def giving(value):
@@ -66,16 +72,20 @@ async def test_paging_rebuilds_what_was_evicted(value, whole, durable):
     "value",
     [
         "a\udcffb",
-        {"k\ud800": ["v\ud800"]},
+        {"k\ud800": [{"v\ud800"}]},
+        Entry("a\udcff"),
+        ToolReturn("see below", content=["a\ud800"]),
         ToolReturn("see below", content=LINES),
         [IMAGE] * 40,
         BinaryContent(LINES.encode() * 5, media_type="text/plain"),
     ],
-    ids=["broken", "nested", "attached", "images", "document"],
+    ids=["broken", "nested", "object", "beside", "attached", "images", "document"],
 )
 async def test_no_shape_of_output_gets_past(provider, value, durable):
     provider.script = [Call("fetch"), "ok"]
-    await create_deep_agent(provider.model(), tools=[giving(value)], durable=durable).run("go")
+    await create_deep_agent(provider.model(), tools=[giving(value)], durable=durable).run(
+        "go \udcff"
+    )
     assert provider.exchanges[1].usage.input < 15_000
 
 

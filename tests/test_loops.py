@@ -46,6 +46,7 @@ async def test_a_cycle_is_warned_and_stopped_at_its_seventh_round(period):
     [
         lambda n: Call("look", **dict([("a", 1), ("b", 2)][:: (-1) ** n])),
         lambda n: Call("run", command="make", description=f"Try number {n}"),
+        lambda n: Call("run", command="make; sleep 0"),
         lambda n: Call("look", a=1, reasoning=f"Maybe {n}", timestamp=n),
         lambda n: Call("edit", old_string=f"x{n}", new_string=f"x{n}"),
     ],
@@ -83,7 +84,10 @@ async def test_changes_that_change_nothing():
         ([Call("format", path=f"{n}.py") for n in range(30)], lambda n: "unchanged"),
         ([c for n in range(15) for c in (Call("edit", to=n), Call("test"))], lambda n: "same"),
         ([Call("poll"), Call("sleep", seconds=5)] * 30, lambda n: "pending"),
-        ([Call("run", command="sleep 5; curl host")] * 30, lambda n: "pending"),
+        ([Call("run", command="sleep 5; curl host")] * 9, lambda n: "pending"),
+        ([Call("run", command="sleep $DELAY; curl host")] * 9, lambda n: "pending"),
+        ([Call("poll"), Call("run", cmd=["sleep", "5"])] * 9, lambda n: "pending"),
+        ([Call("python", code="time.sleep(0.5); check()")] * 9, lambda n: "pending"),
     ],
 )
 async def test_progress_and_waiting_are_left_alone(calls, answer):

@@ -22,8 +22,9 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from backstay.agent.cost.tracking import COST_ID, Meter
+from backstay.agent.cost.tracking import Meter
 from backstay.agent.durable.scope import recorder_of
+from backstay.agent.stack import find
 from backstay.core.money import format_usd
 from backstay.core.text import printable
 from backstay.store import Store, ledger, runs
@@ -130,8 +131,8 @@ class Progress:
 
 def _status_of(ctx: RunContext[Any]) -> str:
     facts = [f"step {ctx.run_step}"]
-    meter = ctx.capabilities.get(COST_ID)
-    if isinstance(meter, Meter) and meter.payer:
+    meter = next(iter(find(ctx.root_capability, Meter)), None)
+    if meter and meter.payer:
         # Not the ledger's figure, which holds the worst case of the request in flight.
         cost = format_usd(ctx.usage.cost) if ctx.usage.cost is not None else "cost unknown"
         budget = meter.payer.budget

@@ -25,7 +25,8 @@ _TIMES = re.compile(
 )
 _SCANNED_CHARS = 20_000
 _WAITING_TOOL = re.compile(r"sleep|wait|pause", re.IGNORECASE)
-_WAITING_COMMAND = re.compile(r"\bsleep[ (]+(?!0\b[^.])\d")
+_WAITING_COMMAND = re.compile(r"""\bsleep(?: -[a-z]+)?[ (',"]+(?!0(?![.\d]))[\d$]""", re.IGNORECASE)
+_COMMANDS = ("command", "cmd", "code", "script")
 _NOTHING_DONE = re.compile(
     r"no changes?\b|nothing (?:to|changed)|unchanged|up.to.date|no-?op", re.I
 )
@@ -42,10 +43,10 @@ class Outcome:
 
     @property
     def waits(self) -> bool:
-        command = self.args.get("command", self.args.get("cmd"))
+        commands = (str(self.args[name]) for name in _COMMANDS if name in self.args)
         return bool(
             _WAITING_TOOL.search(self.tool)
-            or (isinstance(command, str) and _WAITING_COMMAND.search(command))
+            or any(map(_WAITING_COMMAND.search, commands))
             or any(value and _WAITING_TOOL.search(name) for name, value in self.args.items())
         )
 

@@ -33,6 +33,7 @@ class EvictionCapability(Archiving):
         self, ctx: RunContext[Any], messages: list[ModelMessage]
     ) -> list[ModelMessage]:
         start = notes.unanswered_from(messages)
+        messages = [*messages[:start], *map(_mended, messages[start:])]
         pages = _archive_reads(messages[start - 1]) if start else set()
         given = [
             part
@@ -40,14 +41,18 @@ class EvictionCapability(Archiving):
             for part in message.parts
             if previews.is_output(part) and getattr(part, "tool_call_id", None) not in pages
         ]
-        parts = list(map(previews.mended, given))
         archive = archive_of(ctx)
-        parts = previews.fit(parts, list(map(tokens.of_part, parts)), self.token_limit, archive)
+        parts = previews.fit(given, list(map(tokens.of_part, given)), self.token_limit, archive)
         swaps = {id(old): new for old, new in zip(given, parts, strict=True) if new is not old}
         if not swaps:
             return messages
         await archive.save(steps_back=1)
         return [notes.swapped(message, swaps) for message in messages]
+
+
+def _mended(message: ModelMessage) -> Any:
+    swaps = {id(part): new for part in message.parts if (new := previews.mended(part)) is not part}
+    return notes.swapped(message, swaps)
 
 
 def _archive_reads(response: ModelMessage) -> set[str]:

@@ -140,9 +140,13 @@ class ContextManagerCapability(Archiving):
             lambda part: isinstance(part, SystemPromptPart), request.messages[0].parts
         )
         head = _with_cache_point(compaction.head, sent.model, sent.settings)
+        # Without the run's id, `new_messages()` would leave this out, and the prompt with it.
+        first = ModelRequest(
+            [*system, preface, *head], run_id=ctx.run_id, conversation_id=ctx.conversation_id
+        )
         self._gauge = Gauge()
         return CompactionResult(
-            messages=[ModelRequest([*system, preface, *head]), *compaction.kept],
+            messages=[first, *compaction.kept],
             part=preface,
             handler="backstay",
             usage=usage,

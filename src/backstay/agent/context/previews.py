@@ -3,10 +3,17 @@
 import base64
 import mimetypes
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from typing import Any
 
-from pydantic_ai.messages import BinaryContent, ModelRequestPart, ToolReturnPart, UserPromptPart
+from pydantic import BaseModel, TypeAdapter
+from pydantic_ai.messages import (
+    BinaryContent,
+    ModelRequestPart,
+    TextContent,
+    ToolReturnPart,
+    UserPromptPart,
+)
 
 from backstay.agent import notes, tokens
 from backstay.agent.backends.archive import Archive
@@ -16,6 +23,7 @@ from backstay.core.text import TextFile, well_formed
 
 _PREVIEW_TOKENS = 600
 _MARKER_TOKENS = 70
+_ANY: TypeAdapter[Any] = TypeAdapter(Any)
 
 
 def is_output(part: object) -> bool:
@@ -88,13 +96,21 @@ def _mend(value: Any) -> Any:
     if isinstance(value, str):
         text = well_formed(value)
         return value if text == value else text
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | set | frozenset):
         items = list(map(_mend, value))
         return value if all(new is old for new, old in zip(items, value, strict=True)) else items
     if isinstance(value, dict):
         pairs = list(value.items())
         new = _mend(pairs)
         return value if new is pairs else dict(new)
+    if isinstance(value, TextContent):
+        text = _mend(value.content)
+        return value if text is value.content else replace(value, content=text)
+    if isinstance(value, BaseModel) or (
+        is_dataclass(value) and not isinstance(value, tokens.Media)
+    ):
+        data = _ANY.dump_python(value, by_alias=True)
+        return value if (new := _mend(data)) is data else new
     return value
 
 

@@ -76,7 +76,7 @@ class MeteredModel(WrapperModel):
     ) -> AsyncIterator[_Request]:
         payer, model = self._payer, self.wrapped
         settings: ModelSettings = {**(model.settings or {}), **(given or {})}
-        wanted, least = answer_sizes(settings, parameters)
+        wanted, least = answer_sizes(model, settings, parameters)
         bound = most_input(messages, parameters)
         quote = self._prices.quote(model, min(bound, model.context_window or bound), settings)
         if quote is None and payer.is_capped:

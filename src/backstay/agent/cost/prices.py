@@ -1,5 +1,6 @@
 """What a request cost, and the most that it could."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields
@@ -21,6 +22,8 @@ Amount = Decimal | float | str
 _MILLION = 1_000_000
 _TOOL_PROMPT_TOKENS = 800  # what providers add to explain tools
 _LEAST_ANSWER, _LEAST_THINKING = 256, 1_024
+_SHORT_ANSWER = 4_096
+_GIVES_SHORT_ANSWERS = re.compile(r"claude-3-(?!7)|gpt-3|gpt-4(?:$|-)|gpt-4o-2024-05")
 
 
 @dataclass(frozen=True)
@@ -126,13 +129,23 @@ def most_input(messages: Sequence[ModelMessage], parameters: ModelRequestParamet
     return setup + _bytes(messages) + _TOOL_PROMPT_TOKENS * bool(parameters.function_tools)
 
 
-def answer_sizes(settings: ModelSettings, parameters: ModelRequestParameters) -> tuple[int, int]:
+def answer_sizes(
+    model: Model, settings: ModelSettings, parameters: ModelRequestParameters
+) -> tuple[int, int]:
     """The `max_tokens` that a request should have, and the least that is worth sending it with."""
     explicit = dict(settings).get("anthropic_thinking")
     thinking = explicit.get("budget_tokens", 0) if isinstance(explicit, dict) else 0
     thinking = thinking or _LEAST_THINKING * bool(parameters.thinking)
-    wanted = settings.get("max_tokens") or limits.BUDGETED_OUTPUT_TOKENS + thinking * bool(explicit)
+    usual = min(map(_longest_answer, _members(model))) + thinking * bool(explicit)
+    wanted = settings.get("max_tokens") or usual
     return wanted, min(wanted, thinking + _LEAST_ANSWER)
+
+
+def _longest_answer(model: Model) -> int:
+    """Old and small models refuse a `max_tokens` that others take."""
+    is_old = _GIVES_SHORT_ANSWERS.search(model.model_name)
+    most = _SHORT_ANSWER if is_old else limits.BUDGETED_OUTPUT_TOKENS
+    return min(most, model.context_window // 4) if model.context_window else most
 
 
 def _bytes(messages: Sequence[ModelMessage]) -> int:

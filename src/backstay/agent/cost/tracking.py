@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import KW_ONLY, dataclass, field
@@ -18,7 +18,7 @@ from pydantic_ai.capabilities import (
     WrapToolExecuteHandler,
 )
 from pydantic_ai.messages import ModelMessage, ToolCallPart
-from pydantic_ai.models import Model, ModelRequestContext
+from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters
 from pydantic_ai.usage import RunUsage
 
 from backstay.agent import notes
@@ -26,8 +26,10 @@ from backstay.agent.cost.accounts import Payer, Period
 from backstay.agent.cost.metering import MeteredModel, tokens_of
 from backstay.agent.cost.prices import Amount, Price, PriceList, most_input
 from backstay.agent.durable.scope import recorder_of, step_input, tenant_of
+from backstay.agent.stack import find
 from backstay.core.errors import BudgetExceeded
 from backstay.core.money import Spend, format_usd, parse_usd, to_usd
+from backstay.core.packing import digest
 from backstay.store import Store, ledger
 from backstay.store.runs import check_id
 from backstay.store.store import scratch_store
@@ -69,6 +71,8 @@ class CostTracking(AbstractCapability[Any]):
             raise TypeError("prices maps model names to Price(input=..., output=...).")
         if not isinstance(self.store, Store | None):
             self.store = Store(self.store)
+        if self.account and self.id == COST_ID:  # holds beside a run's own cap, not in its place
+            self.id = f"{COST_ID}_{digest([self.account, self.period])}"
         self._salt = token_hex(4)
         self._payers: dict[str, Payer] = {}
         self._outermost: dict[str, dict[str, Spend] | None] = {}
@@ -94,21 +98,26 @@ class CostTracking(AbstractCapability[Any]):
     def by_request(self, run_id: str) -> list[Spend]:
         return list(self._of_run(run_id, "id").values())
 
+    @classmethod
+    def combine(cls, capabilities: Sequence[AbstractCapability[Any]]) -> AbstractCapability[Any]:
+        raise ValueError("An agent takes one CostTracking for its runs, and one for each account.")
+
     async def for_run(self, ctx: RunContext[Any]) -> "Meter":
         return Meter(self, id=self.id)
 
     def _of_run(self, run_id: str, by: Literal["id", "model"]) -> dict[str, Spend]:
-        payer = self._payers[run_id]
+        if (payer := self._payers.get(run_id)) is None:
+            raise KeyError(f"This CostTracking has not seen a run with the id {run_id!r}.")
         return payer.store.read_sync(ledger.of_run, payer.run, payer.root, by)
 
-    def _open(self, ctx: RunContext[Any], parent: Payer | None) -> Payer:
+    def _open(self, ctx: RunContext[Any], parent: Payer | None, salt: str) -> Payer:
         recorder, run = recorder_of(ctx), str(ctx.run_id)
         store = (
             self.store if isinstance(self.store, Store) else recorder.store if recorder else None
         )
         if store is None:
             # This ledger serves the whole process, in which other agents may use the same run ids.
-            store, run = scratch_store(), f"{self._salt}:{run}"
+            store, run = scratch_store(), f"{salt}:{run}"
         budget = None if self.budget_usd is None else Decimal(self.budget_usd)
         self._payers[str(ctx.run_id)] = payer = Payer(
             store, run, self.account, self.period, budget, parent, tenant_of(ctx)
@@ -128,6 +137,8 @@ class Meter(AbstractCapability[Any]):
         self._prices = PriceList(self.tracking.prices)
         self._history: list[ModelMessage] = []
         self._usage = RunUsage()
+        self._parameters = ModelRequestParameters()  # of the latest request
+        self._is_active = True
         self._is_low = False
         self._tools_running = 0
         self._usage_before_tools: RunUsage | None = None
@@ -137,7 +148,11 @@ class Meter(AbstractCapability[Any]):
     ) -> AgentRunResult[Any]:
         tracking, run_id, self._usage = self.tracking, str(ctx.run_id), ctx.usage
         parent = self._parent = _enclosing.get()
-        self.payer = payer = tracking._open(ctx, parent.payer if parent else None)
+        # Of several meters on one run the innermost does the work, and charges all their payers.
+        meters = find(ctx.root_capability, Meter) or [self]
+        self._is_active = meters[-1] is self
+        salt = meters[0].tracking._salt
+        self.payer = payer = tracking._open(ctx, parent.payer if parent else None, salt)
         self._prices = PriceList({**(parent._prices.declared if parent else {}), **tracking.prices})
         is_outermost = all(meter.tracking is not tracking for meter in self._ancestors())
         if is_outermost:
@@ -159,12 +174,18 @@ class Meter(AbstractCapability[Any]):
         return result
 
     def get_wrapper_model(self, model: Model) -> Model | None:
-        return MeteredModel(model, self.payer, self._prices) if self.payer else None
+        return (
+            MeteredModel(model, self.payer, self._prices)
+            if self.payer and self._is_active
+            else None
+        )
 
     async def process_history(
         self, ctx: RunContext[Any], messages: list[ModelMessage]
     ) -> list[ModelMessage]:
         """Tell the model when little is left, and when that is no longer so."""
+        if not self._is_active:
+            return messages
         told = await step_input(ctx, "budget", lambda: self._news(ctx, messages))
         if not told:
             return messages
@@ -175,6 +196,7 @@ class Meter(AbstractCapability[Any]):
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
         self._history = ctx.messages
+        self._parameters = request_context.model_request_parameters
         return request_context
 
     async def wrap_tool_execute(
@@ -187,7 +209,7 @@ class Meter(AbstractCapability[Any]):
         handler: WrapToolExecuteHandler,
     ) -> Any:
         """Count a sub-agent that has no meter, but was given this run's `usage`."""
-        if not self._tools_running:
+        if self._is_active and not self._tools_running:
             self._usage_before_tools = copy(ctx.usage)
         self._tools_running += 1
         try:
@@ -207,8 +229,8 @@ class Meter(AbstractCapability[Any]):
         left = to_usd(standing.left)
         # A request is sent only if its worst case fits, so that much can never be spent.
         needed = Decimal(0)
-        if isinstance(ctx.model, Model) and ctx.model_request_parameters:
-            size = most_input(messages, ctx.model_request_parameters)
+        if isinstance(ctx.model, Model):
+            size = most_input(messages, self._parameters)
             if quote := self._prices.quote(ctx.model, size, {}):
                 needed = quote.base
         little = _LITTLE_SHARE * to_usd(standing.cap) + _LITTLE_REQUESTS * needed

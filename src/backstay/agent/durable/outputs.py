@@ -4,10 +4,11 @@ import inspect
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any, get_type_hints
 
-from pydantic import PydanticUserError, TypeAdapter
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic_ai.exceptions import ModelRetry
 from pydantic_ai.output import OutputContext
 
+from backstay.agent.durable import failures
 from backstay.agent.durable.calls import UNKNOWN_OUTCOME
 from backstay.agent.durable.recorder import Recorder
 from backstay.core.errors import NotReplayable
@@ -44,6 +45,8 @@ async def record_output(
     state = slot.found.state if slot.found else None
     if state == "started":
         raise ModelRetry(UNKNOWN_OUTCOME)
+    if state == "raised" and recorder.is_settled(step):
+        raise failures.rebuild(slot.replay()["error"])
     if state == "done":
         content = slot.replay()
         if "retry" in content:
@@ -58,8 +61,11 @@ async def record_output(
     except ModelRetry as retry:
         await slot.save({"retry": retry.message})
         raise
-    except Exception:
-        await slot.save({}, "raised")
+    except ValidationError as error:  # also goes back to the model, and must in the same words
+        await slot.save({"retry": str(error)})
+        raise ModelRetry(str(error)) from error
+    except Exception as error:
+        await slot.save({"error": failures.describe(error)}, "raised")
         raise
     if (value := _as_json(adapter, result)) is not None:
         await slot.save({"value": value})
