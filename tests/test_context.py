@@ -301,6 +301,6 @@ async def test_a_log_of_new_messages_is_as_good_as_the_folded_history(provider, 
         log += result.new_messages()
     assert result.compactions
     for history in (result.all_messages(), log):
-        await agent.run("Third.", message_history=history)
+        assert len((await agent.run("Third.", message_history=history)).new_messages()) == 2
     assert sent(provider)[-1] == sent(provider)[-2]
     assert json.dumps(provider.exchanges[-1].body).count("Be kind.") == 1

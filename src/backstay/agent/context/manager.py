@@ -71,6 +71,11 @@ class ContextManagerCapability(Archiving):
         vars(own)["_readers"] = self._readers  # durable engines want the very same toolset
         return own
 
+    async def before_run(self, ctx: RunContext[Any]) -> None:
+        """In a log that was appended to, the latest fold stands for all that came before it."""
+        folds = [at for at, message in enumerate(ctx.messages) if any(map(_is_ours, message.parts))]
+        del ctx.messages[: max(folds, default=0)]
+
     async def prepare_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
@@ -171,9 +176,10 @@ class ContextManagerCapability(Archiving):
 
 
 def _current(messages: Sequence[ModelMessage]) -> list[ModelMessage]:
-    """The messages that are sent: those from the latest compaction on."""
+    """The messages that are sent: those from a provider's latest compaction on."""
     for index in reversed(range(len(messages))):
-        if any(isinstance(part, CompactionPart) for part in messages[index].parts):
+        parts = messages[index].parts if isinstance(messages[index], ModelResponse) else ()
+        if any(isinstance(part, CompactionPart) for part in parts):
             return list(messages[index:])
     return list(messages)
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from pydantic_ai import framing
 from pydantic_ai.messages import (
-    CompactionPart,
     ModelMessage,
     ModelRequest,
     ModelRequestPart,
@@ -36,11 +35,6 @@ class _Call:
 
 def mend(messages: list[ModelMessage], provider: str, *, close_last: bool) -> list[ModelMessage]:
     """A valid history. Without `close_last`, calls of the last response stay open, as they are."""
-    # In a log that is appended to, the steps that a compaction kept stand on both sides of it.
-    starts = [at for at, message in enumerate(messages) if at and _is_compaction(message)]
-    if starts:
-        current = mend(messages[starts[-1] :], provider, close_last=close_last)
-        return [*messages[: starts[-1]], *current]
     end = max(0, notes.unanswered_from(messages) - 1)
     last = messages[end] if messages else None
     if not close_last and isinstance(last, ModelResponse) and last.tool_calls:
@@ -80,11 +74,6 @@ def mend(messages: list[ModelMessage], provider: str, *, close_last: bool) -> li
 def is_result(part: object) -> bool:
     is_retry = getattr(part, "part_kind", None) == "retry-prompt"
     return isinstance(part, ToolReturnPart) or (is_retry and bool(getattr(part, "tool_name", None)))
-
-
-def _is_compaction(message: ModelMessage) -> bool:
-    parts = message.parts if isinstance(message, ModelRequest) else ()
-    return any(isinstance(part, CompactionPart) for part in parts)
 
 
 def _is_sound(messages: Sequence[ModelMessage], provider: str) -> bool:
