@@ -1,10 +1,8 @@
 """Copying between a folder and a workspace. Both directions check everything before they write."""
 
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from secrets import token_hex
 
 from pathspec import GitIgnoreSpec
 
@@ -13,7 +11,7 @@ from backstay.core import limits
 from backstay.core.names import folders_of
 from backstay.core.rejections import Rejected
 from backstay.store.sqlite import is_store_file
-from backstay.workspace import Workspace, Write
+from backstay.workspace import Workspace, Write, disk
 
 Report = dict[str, list[str]]
 Ignores = list[tuple[Path, GitIgnoreSpec]]
@@ -65,7 +63,7 @@ async def export_folder(ws: Workspace, folder: Path, *, overwrite: bool) -> Repo
             _refuse_to_replace([p for p in report["written"] if (root / p).exists()], "the folder")
         for path in report["written"]:
             data = (await ws.read(path, version=versions[path])).data
-            _put(root / path, data, overwrite=overwrite)
+            disk.replace(str(root / path), data)
     except OSError as error:
         raise Rejected(f"The export stopped: {error}") from None
     return report
@@ -111,19 +109,3 @@ def _refuse_to_replace(paths: list[str], where: str) -> None:
             f"Nothing was copied, because {where} has other content for {named}. "
             "Add --overwrite to replace it."
         )
-
-
-def _put(file: Path, data: bytes, *, overwrite: bool) -> None:
-    file.parent.mkdir(parents=True, exist_ok=True)
-    if not (overwrite and file.exists()):
-        with file.open("xb") as new:
-            new.write(data)
-        return
-    # Replacing, not rewriting, leaves no half-written file and follows no hard link.
-    spare = file.with_name(f".backstay-{token_hex(8)}")
-    try:
-        spare.write_bytes(data)
-        shutil.copymode(file, spare)
-        spare.replace(file)
-    finally:
-        spare.unlink(missing_ok=True)

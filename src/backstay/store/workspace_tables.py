@@ -94,6 +94,18 @@ WORKSPACE_TABLES = """;
         step TEXT NOT NULL,
         PRIMARY KEY (space, reader, path)
     );
+    CREATE TABLE backstay_folder_changes (
+        run TEXT NOT NULL,
+        path {blob} NOT NULL,
+        number INTEGER NOT NULL,
+        state TEXT NOT NULL,
+        new_folders INTEGER NOT NULL,
+        original {blob},
+        previous {blob},
+        content {blob},
+        diff {blob} NOT NULL,
+        PRIMARY KEY (run, path, number)
+    );
     CREATE TABLE backstay_inbox (
         space TEXT NOT NULL,
         thread TEXT NOT NULL,

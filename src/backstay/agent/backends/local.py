@@ -3,17 +3,15 @@
 import asyncio
 import errno
 import os
-import stat
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
-from secrets import token_hex
 
 from pydantic_ai.workspaces import FileEntry, LocalWorkspaceBackend
 
 from backstay.agent.backends.state import path_error
 from backstay.core import limits
 from backstay.store.sqlite import is_store_file
+from backstay.workspace import disk
 
 # Passed to commands beside pydantic-ai's own PATH, HOME and locale. No other variable is.
 _HARMLESS = ("CONDA_PREFIX", "LOGNAME", "SSL_CERT_FILE", "TMPDIR", "TZ", "USER", "VIRTUAL_ENV")
@@ -58,7 +56,7 @@ class LocalBackend:
         return await asyncio.to_thread(self.read_sync, path)
 
     async def write_bytes(self, path: str, data: bytes) -> None:
-        await asyncio.to_thread(_replace, self._inside(path), data)
+        await asyncio.to_thread(disk.replace, self._inside(path), data)
 
     async def stat(self, path: str) -> FileEntry:
         self._inside(path)
@@ -86,7 +84,7 @@ class LocalBackend:
         descriptor = os.open(self._inside(path), os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
         try:
             status = os.fstat(descriptor)
-            _require_file(status, path)
+            disk.require_file(status, path)
             if status.st_size > limits.FILE_BYTES:
                 raise path_error(errno.EFBIG, path)
             with open(descriptor, "rb", buffering=0, closefd=False) as file:
@@ -101,50 +99,3 @@ class LocalBackend:
         if is_store_file(real):
             raise PermissionError(errno.EACCES, "This is the run's own store", path)
         return real
-
-
-def _require_file(status: os.stat_result, path: str) -> None:
-    if stat.S_ISDIR(status.st_mode):
-        raise path_error(errno.EISDIR, path)
-    if not stat.S_ISREG(status.st_mode):
-        raise OSError(errno.EINVAL, "Not a regular file", path)
-
-
-def _replace(path: str, data: bytes) -> None:
-    """Swap in a complete new file, with the old one's mode and owner."""
-    folder = os.path.dirname(path)
-    try:
-        old = os.stat(path)
-    except FileNotFoundError:
-        old = None
-        os.makedirs(folder, exist_ok=True)
-    if old is not None:
-        _require_file(old, path)
-        if not os.access(path, os.W_OK):  # a rename would not ask
-            raise path_error(errno.EACCES, path)
-    draft = os.path.join(folder, f".backstay-{token_hex(6)}.tmp")
-    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666)
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(data)
-            file.flush()
-            if old is not None:
-                with suppress(PermissionError):
-                    os.fchown(descriptor, old.st_uid, old.st_gid)
-                os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
-            os.fsync(descriptor)
-        os.replace(draft, path)
-    except BaseException:
-        os.unlink(draft)
-        raise
-    _sync_folder(folder)
-
-
-def _sync_folder(folder: str) -> None:
-    """The journal is about to say that the file was written; a power cut must not undo that."""
-    with suppress(OSError):  # not every file system can
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -1,0 +1,165 @@
+"""A run's changes to a folder on disk: recording them, accepting them and taking them back."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from itertools import groupby, takewhile
+from pathlib import Path
+
+from backstay.core.diffs import as_text, unified
+from backstay.core.merging import Clash, merge
+from backstay.core.rejections import NotAllowed, NotFound, VersionConflict
+from backstay.store import Store, folders, journal, runs
+from backstay.store.database import Transaction
+from backstay.store.folders import FileChange, State
+from backstay.workspace import disk
+
+Content = bytes | None
+
+
+def record(
+    tx: Transaction,
+    run_id: str,
+    state: State,
+    file: tuple[str, str],
+    old: Content,
+    new: Content,
+    mask: Callable[[str], str],
+) -> None:
+    """Note that the run replaces `old` by `new`. `file` is a folder, and a path under it."""
+    folder, path = file
+    last = folders.last(tx, run_id, path)
+    if last and last.state == state and old in (last.content, last.previous):
+        change = replace(last, previous=old, content=new)
+    else:
+        missing = takewhile(lambda parent: not parent.exists(), Path(path).parents)
+        number = last.number + 1 if last else 1
+        change = FileChange(path, number, state, len(list(missing)), old, old, new)
+    shown = _masked(change.original, mask), _masked(new, mask)
+    folders.save(tx, run_id, change, unified(*shown, os.path.relpath(path, folder)))
+
+
+def undo(store: Store, run_id: str) -> list[str]:
+    """Take back what a run wrote, keeping later edits, and return the paths that changed."""
+    return _settle(store, run_id, "written", "undone", _undone)
+
+
+def accept(store: Store, run_id: str) -> list[str]:
+    """Merge what a run staged into the folder, and return the paths that changed."""
+    return _settle(store, run_id, "staged", "written", _accepted)
+
+
+def discard(store: Store, run_id: str) -> None:
+    _settle(store, run_id, "staged", "discarded", lambda changes, current: None)
+
+
+def commands_run(tx: Transaction, run_id: str) -> int:
+    """How many commands a run and its sub-agents executed. What they did is not recorded."""
+    family = [run_id, *(run.id for run in runs.descendants(tx, run_id))]
+    calls = (e.content() for run in family for e in journal.load(tx, run) if e.kind == "tool")
+    made = (call for call in calls if call["name"] == "execute")
+    return sum("value" not in call or "result" in call["value"] for call in made)
+
+
+def _settle(
+    store: Store,
+    run_id: str,
+    old: State,
+    new: State,
+    outcome: Callable[[list[FileChange], Content], Content],
+) -> list[str]:
+    run = store.read_sync(runs.get, run_id)
+    if run.root != run_id:
+        raise NotAllowed(f"Run {run_id!r} is part of run {run.root!r}, which has its changes.")
+    if run.status == "running":
+        raise NotAllowed(f"Run {run_id!r} is still running. Stop it first.")
+    changes = store.read_sync(folders.having, run_id, old)
+    if not changes:
+        raise NotFound(f"Run {run_id!r} has no {old} changes.")
+    plan = _plan(changes, outcome) if new != "discarded" else {}
+    with ExitStack() as on_failure:
+        for path, (current, wanted) in plan.items():
+            _put(path, current, wanted)
+            on_failure.callback(_put, path, wanted, current)
+        store.write_sync(folders.move, run_id, old, new)
+        on_failure.pop_all()
+    if new == "undone":
+        _remove_new_folders(changes)
+    return list(plan)
+
+
+def _plan(
+    changes: list[FileChange], outcome: Callable[[list[FileChange], Content], Content]
+) -> dict[str, tuple[Content, Content]]:
+    plan, clashes = {}, []
+    for path, own in groupby(changes, lambda change: change.path):
+        try:
+            current = _read(path)
+            if (wanted := outcome(list(own), current)) != current:
+                plan[path] = current, wanted
+        except (Clash, OSError) as clash:
+            clashes.append(f"  {path}: {getattr(clash, 'strerror', clash)}")
+    if clashes:
+        told = "Nothing was changed, because the run and someone else both changed:"
+        raise VersionConflict("\n".join([told, *clashes]))
+    return plan
+
+
+def _undone(changes: list[FileChange], current: Content) -> Content:
+    for change in reversed(changes):
+        is_untouched = current == change.previous
+        current = (
+            change.original if is_untouched else _merge(change.content, change.original, current)
+        )
+    return current
+
+
+def _accepted(changes: list[FileChange], current: Content) -> Content:
+    for change in changes:
+        current = _merge(change.original, change.content, current)
+    return current
+
+
+def _merge(base: Content, ours: Content, theirs: Content) -> Content:
+    if ours in (base, theirs):
+        return theirs
+    if theirs == base:
+        return ours
+    if base is None or ours is None or theirs is None:
+        raise Clash("whether it exists" if theirs is None else "a file that the run created")
+    return merge(base, ours, theirs)
+
+
+def _read(path: str) -> Content:
+    if os.path.realpath(path) != path:
+        raise Clash("the path, which now leads through a link")
+    try:
+        disk.require_file(os.stat(path), path)
+    except FileNotFoundError:
+        return None
+    return Path(path).read_bytes()
+
+
+def _put(path: str, expected: Content, wanted: Content) -> None:
+    try:
+        if _read(path) != expected:
+            raise VersionConflict(f"Nothing was changed, because {path} is being edited.")
+        if wanted is None:
+            os.unlink(path)
+        else:
+            disk.replace(path, wanted)
+    except OSError as error:
+        raise NotAllowed(f"Nothing was changed. {path}: {error.strerror}") from error
+
+
+def _remove_new_folders(changes: list[FileChange]) -> None:
+    made = {folder for each in changes for folder in Path(each.path).parents[: each.new_folders]}
+    for folder in sorted(made, reverse=True):
+        with suppress(OSError):  # it holds something else
+            folder.rmdir()
+
+
+def _masked(data: Content, mask: Callable[[str], str]) -> Content:
+    file = as_text(data) if data else None
+    return safe.encode() if file and (safe := mask(file.text)) != file.text else data
