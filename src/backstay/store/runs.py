@@ -1,7 +1,7 @@
 """Runs: who drives each one, and how it stands."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any, Literal, get_args
 
 from backstay.core import limits
@@ -21,7 +21,7 @@ _SUMMARY = """
     SELECT r.id, title,
         CASE WHEN status = 'running' AND coalesce(expires_at, 0) < {now}
             THEN 'interrupted' ELSE status END,
-        attempts, steps, created_at, updated_at, tenant
+        attempts, steps, created_at, updated_at, tenant, root, parent, parent_step, parent_call
     FROM backstay_runs r LEFT JOIN backstay_leases l ON l.id = r.lease
 """
 
@@ -36,6 +36,20 @@ class Run:
     created_at: float
     updated_at: float
     tenant: str
+    root: str
+    """The outermost run that this one is part of. That may be itself."""
+    parent: str | None
+    parent_step: int | None
+    parent_call: str | None
+
+
+@dataclass(frozen=True)
+class Caller:
+    """The tool call that a run happens inside."""
+
+    run: str
+    step: int
+    call: str | None
 
 
 def check_id(name: str, kind: str = "run id") -> None:
@@ -46,7 +60,20 @@ def check_id(name: str, kind: str = "run id") -> None:
 
 
 def recent(tx: Transaction, limit: int) -> list[Run]:
-    return [Run(*row) for row in tx.rows(_SUMMARY + "ORDER BY created_at DESC LIMIT ?", limit)]
+    """The newest runs that are part of no other."""
+    rows = tx.rows(_SUMMARY + "WHERE parent IS NULL ORDER BY created_at DESC LIMIT ?", limit)
+    return [Run(*row) for row in rows]
+
+
+def descendants(tx: Transaction, run_id: str) -> list[Run]:
+    """The runs inside this one at any depth, oldest first."""
+    rows = tx.rows(_SUMMARY + "WHERE root = ? ORDER BY created_at", get(tx, run_id).root)
+    family = {row[0]: Run(*row) for row in rows}
+
+    def is_inside(run: Run) -> bool:
+        return run.parent is not None and (run.parent == run_id or is_inside(family[run.parent]))
+
+    return list(filter(is_inside, family.values()))
 
 
 def get(tx: Transaction, run_id: str) -> Run:
@@ -68,14 +95,17 @@ def set_detail(
     tx.execute(f"UPDATE backstay_runs SET {name} = ? WHERE id = ?", pack(value), run_id)
 
 
-def create(tx: Transaction, run_id: str, task: str) -> None:
+def create(tx: Transaction, run_id: str, task: str, caller: Caller | None = None) -> None:
     """Make the run known, unless it is."""
     check_id(run_id)
     tx.execute(
-        "INSERT INTO backstay_runs (id, title, status, created_at, updated_at) "
-        "VALUES (?, ?, 'new', {now}, {now}) ON CONFLICT (id) DO NOTHING",
+        "INSERT INTO backstay_runs "
+        "(id, title, status, created_at, updated_at, root, parent, parent_step, parent_call) "
+        "VALUES (?, ?, 'new', {now}, {now}, ?, ?, ?, ?) ON CONFLICT (id) DO NOTHING",
         run_id,
         printable(one_line(task, 200)),
+        get(tx, caller.run).root if caller else run_id,
+        *(astuple(caller) if caller else (None, None, None)),
     )
 
 

@@ -17,7 +17,7 @@ MIGRATIONS = [
         lease TEXT,
         finishing INTEGER NOT NULL DEFAULT 0,
         origin TEXT,
-        root TEXT,
+        root TEXT NOT NULL,
         parent TEXT,
         parent_step INTEGER,
         parent_call TEXT,
