@@ -23,6 +23,20 @@ class Backstay:
     async def subscribe(self):
         return self._ws.subscribe(after=await self._ws.seq())
 
+    async def agent(self, model, name):
+        """A function that runs one turn of a thread that follows the text."""
+        from pydantic_ai import Agent
+
+        from backstay import ArtifactWorkspace, Session
+
+        agent = Agent(model, capabilities=[ArtifactWorkspace()])
+        await self._ws.focus(name, ["text"])
+
+        async def turn():
+            await agent.run("Go on.", deps=await Session.start(self._ws, thread=name))
+
+        return turn
+
     async def close(self):
         self._store.close()
 
@@ -57,6 +71,20 @@ class Artifactr:
 
     async def subscribe(self):
         return self._ws.subscribe(after_seq=await self._ws.head_seq())
+
+    async def agent(self, model, name):
+        from artifactr import ArtifactWorkspace, Session
+        from artifactr.core import SetFocus
+        from pydantic_ai import Agent
+
+        agent = Agent(model, capabilities=[ArtifactWorkspace([self._type])])
+        thread = await self._ws.create_thread(name)
+        await self._ws.commit(SetFocus(thread_id=thread.id, artifact_ids=("text",)))
+
+        async def turn():
+            await agent.run("Go on.", deps=Session.start(self._ws, thread.id, app=None))
+
+        return turn
 
     async def close(self):
         await self._engine.dispose()

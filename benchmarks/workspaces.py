@@ -17,7 +17,7 @@ from statistics import median, quantiles
 
 from benchmarks.workspace_drivers import DRIVERS
 
-WRITERS, EDITS_EACH, SIGNALS = 8, 40, 60
+WRITERS, EDITS_EACH, SIGNALS, THREADS = 8, 40, 60, 9
 
 
 def document(lines):
@@ -103,7 +103,37 @@ async def listen(driver, *_):
     return heard
 
 
-TRIALS = [one_writer, eight_writers, long_history, subscriber]
+async def starting_a_turn(driver, *_):
+    """Each thread's second turn, which in the long log has all 10,000 edits to catch up on."""
+    from pydantic_ai.messages import ModelResponse, TextPart
+    from pydantic_ai.models.function import FunctionModel
+
+    asked = []
+
+    async def model(messages, info):
+        asked.append(time.perf_counter())
+        return ModelResponse([TextPart("Done.")])
+
+    async def wait_for_request(turn):
+        began = time.perf_counter()
+        await turn()
+        return 1000 * (asked[-1] - began)
+
+    await driver.create(document(40))
+    turns = [await driver.agent(FunctionModel(model), f"thread {n}") for n in range(2 * THREADS)]
+    for turn in turns:
+        await turn()
+    empty = median([await wait_for_request(turn) for turn in turns[:THREADS]])
+    for count in range(10_000):
+        await driver.edit(mark(0, count), mark(0, count + 1))
+    long = median([await wait_for_request(turn) for turn in turns[THREADS:]])
+    return {
+        "ms to start a turn after 10,000 edits": long,
+        "  times that after none": long / empty,
+    }
+
+
+TRIALS = [one_writer, eight_writers, long_history, subscriber, starting_a_turn]
 
 
 def start(python, name, trial, file):
