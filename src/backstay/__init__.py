@@ -25,6 +25,7 @@ from backstay.core.requests import AlreadyDecided, Decision, NobodyToAsk, Reques
 
 if TYPE_CHECKING:
     from backstay.agent import (
+        Approvals,
         ArtifactBackend,
         ArtifactWorkspace,
         ContextManagerCapability,
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AlreadyDecided",
+    "Approvals",
     "Artifact",
     "ArtifactBackend",
     "ArtifactWorkspace",

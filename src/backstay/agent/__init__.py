@@ -1,5 +1,6 @@
 """The deep agent, and the capabilities that it is made of."""
 
+from backstay.agent.approvals import Approvals
 from backstay.agent.backends.artifacts import ArtifactBackend
 from backstay.agent.context import ContextManagerCapability, EvictionCapability
 from backstay.agent.cost import CostTracking, Price
@@ -11,6 +12,7 @@ from backstay.agent.patching import PatchToolCallsCapability
 from backstay.agent.shared import ArtifactWorkspace, Session
 
 __all__ = [
+    "Approvals",
     "ArtifactBackend",
     "ArtifactWorkspace",
     "ContextManagerCapability",

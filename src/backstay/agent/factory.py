@@ -17,6 +17,7 @@ from backstay.agent.context import ContextManagerCapability, EvictionCapability
 from backstay.agent.cost import CostTracking
 from backstay.agent.durable import Durable
 from backstay.agent.durable.capability import refusing_plainly
+from backstay.agent.durable.steering import naming_stops
 from backstay.agent.files import DeepAgentDeps, Files
 from backstay.agent.loops import StuckLoopDetection
 from backstay.agent.patching import PatchToolCallsCapability
@@ -58,7 +59,7 @@ class DeepAgent(Agent[Any, Any]):
             if find(self.root_capability, Durable):
                 options["capabilities"] = [*(options.get("capabilities") or ()), _StillDurable()]
             options["usage_limits"] = usage_limits or UsageLimits(request_limit=None)
-            with refusing_plainly():
+            with refusing_plainly(), naming_stops():
                 async with super().iter(*args, deps=deps, workspace=workspace, **options) as run:
                     yield run
 

@@ -8,6 +8,7 @@ from backstay.core import limits
 from backstay.core.errors import BackstayError
 from backstay.core.names import check_message, check_name
 from backstay.core.rejections import InvalidInput
+from backstay.core.text import one_line
 
 Kind = Literal["approval", "question"]
 Verdict = Literal["approved", "denied", "answered", "expired"]
@@ -109,6 +110,27 @@ def checked(request: Request, decision: Decision) -> Decision:
     args = None if decision.args is None else _as_json(decision.args)
     is_edited = json.dumps(args, sort_keys=True) != json.dumps(request.args, sort_keys=True)
     return Decision(decision.verdict, decision.by, text, args if is_edited else None)
+
+
+def refusal(request: Request, decision: Decision) -> str:
+    """What the model is told of a request that was denied or has expired."""
+    if decision.verdict == "expired":
+        said = "Nobody answered in time."
+    elif request.kind == "question":
+        said = f"No answer: declined by {decision.by}."
+    else:
+        said = f"Denied by {decision.by}."
+    if request.kind == "approval":
+        said += " The call was not run."
+    return f"{said} Reason: {decision.text}" if decision.text else said
+
+
+def edit_notice(request: Request, decision: Decision) -> str:
+    before, after = (json.dumps(a, ensure_ascii=False) for a in (request.args, decision.args))
+    return (
+        f"{decision.by} changed the arguments of your call {request.tool}({one_line(before, 200)}) "
+        f"before approving it. Its result is for these arguments: {after}"
+    )
 
 
 def _as_json(args: object) -> dict[str, Any]:

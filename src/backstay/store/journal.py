@@ -7,7 +7,7 @@ from typing import Any, Literal
 from backstay.core.packing import compress, decompress, unpack
 from backstay.store.database import Transaction
 
-State = Literal["started", "raised", "done"]
+State = Literal["started", "raised", "paused", "done"]
 FileState = bytes | Literal["folder", "removed"]
 
 

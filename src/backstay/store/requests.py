@@ -87,8 +87,9 @@ def decide(tx: Transaction, request_id: str, decision: Decision) -> Request:
     )
     request = get(tx, request_id)
     if is_first:
-        details = {"by": decision.by, "text": decision.text, "edited": decision.args is not None}
-        _log(tx, request, decision.verdict, **details)
+        is_edited = decision.args is not None
+        text = decision.text or ("The arguments were edited." if is_edited else "")
+        _log(tx, request, decision.verdict, by=decision.by, text=text, edited=is_edited)
     elif request.decision is None or replace(request.decision, at=None) != decision:
         raise AlreadyDecided(request)
     return request

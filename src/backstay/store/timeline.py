@@ -20,7 +20,13 @@ _EVENTS = {
     "stopped": "Stopped. {error}",
     "waiting": "{error}",
     "done": "Done.",
-    "message": "Message: {text}",
+    "message": "Message from {by}: {text}",
+    "unread": "The answer had been streamed, so the model did not get the last message.",
+    "asked": "Asked about {tool}, in request {request}.",
+    "approved": "{by} approved {tool}. {text}",
+    "denied": "{by} denied {tool}. {text}",
+    "answered": "{by} answered: {text}",
+    "expired": "Request {request} about {tool} expired.",
     "folded": "Folded the context from {before:,} to about {after:,} tokens.",
     "loop_warning": "Warned the model: it called {what}.",
     "changed": "Changed since the last attempt: {what}.",
@@ -75,8 +81,8 @@ def describe_event(event: Event) -> str:
 
 
 def _outcome(entry: Entry, content: dict[str, Any]) -> dict[str, str]:
-    if entry.state == "started":
-        return {"outcome": "started"}
+    if entry.state in ("started", "paused"):
+        return {"outcome": entry.state}
     if entry.state == "raised":
         return {"outcome": "raised", "result": content["error"]["message"][:_KEPT_CHARS]}
     value = content["value"]

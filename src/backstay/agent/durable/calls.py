@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import anyio
 from pydantic_ai import RunContext, ToolDefinition
-from pydantic_ai.exceptions import ToolFailed
+from pydantic_ai.exceptions import CallDeferred, ToolFailed
 from pydantic_ai.toolsets import ToolsetTool
 
 from backstay.agent.durable import failures, identity
@@ -17,6 +17,7 @@ from backstay.agent.durable.recorder import Recorder, Slot, running_slot
 from backstay.core import limits
 from backstay.core.errors import NotReplayable
 from backstay.core.packing import digest
+from backstay.core.requests import RunPaused
 
 T = TypeVar("T")
 logger = logging.getLogger("backstay")
@@ -25,6 +26,7 @@ UNKNOWN_OUTCOME = (
     "The run was interrupted during this call, so its outcome is unknown: it may have taken full "
     "effect, some, or none. It was not repeated. Check what happened before you try it again."
 )
+PAUSED = "backstay_paused"
 _NOT_RECORDED = "No result of this call is on record, and it was not run again."
 
 
@@ -77,6 +79,11 @@ async def record_call(
         try:
             with slot.running():
                 outcome = await run(call)
+        except RunPaused as paused:
+            # A run inside this call waits. Deferring the call lets its siblings finish first.
+            await slot.save(label, "paused")
+            recorder.waiting += paused.requests
+            raise CallDeferred({PAUSED: True}) from None
         except Exception as error:
             await slot.save({**label, "error": failures.describe(error)}, "raised")
             raise

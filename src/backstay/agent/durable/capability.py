@@ -24,13 +24,13 @@ from pydantic_ai.durable_exec import (
     DurabilityEngineSpec,
     conversation_id_from_run_id,
 )
-from pydantic_ai.exceptions import UserError
+from pydantic_ai.exceptions import ApprovalRequired, UserError
 from pydantic_ai.messages import ModelResponse, ToolCallPart
 from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.output import OutputContext
 from pydantic_ai.toolsets import AbstractToolset
 
-from backstay.agent.durable import identity, outputs
+from backstay.agent.durable import asking, identity, outputs
 from backstay.agent.durable.backend import JournalBackend
 from backstay.agent.durable.driver import Driver
 from backstay.agent.durable.models import RecordedModel
@@ -175,6 +175,18 @@ class Durable(BaseDurabilityCapability[Any]):
     ) -> ValidatedToolArgs:
         if recorder := recorder_of(ctx):  # as the innermost, this sees them before any other hook
             recorder.calls.validated[call.tool_call_id] = identity.stable(args)
+        return args
+
+    async def before_tool_execute(
+        self,
+        ctx: RunContext[Any],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: ValidatedToolArgs,
+    ) -> ValidatedToolArgs:
+        if await asking.is_held(recorder_of(ctx), ctx):  # by `Approvals` that the agent has lost
+            raise ApprovalRequired
         return args
 
     async def wrap_output_process(

@@ -4,26 +4,41 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-from pydantic_ai import AgentRunResult, DeferredToolRequests, DeferredToolResults, RunContext
-from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, WrapRunHandler
+from pydantic_ai import (
+    AgentRunResult,
+    CallToolsNode,
+    DeferredToolRequests,
+    DeferredToolResults,
+    RunContext,
+)
+from pydantic_ai.capabilities import (
+    AbstractCapability,
+    AgentNode,
+    CapabilityOrdering,
+    NodeResult,
+    WrapRunHandler,
+)
 from pydantic_ai.durable_exec import replay_scope
-from pydantic_ai.exceptions import RunCancelled, UsageLimitExceeded
-from pydantic_ai.messages import ModelMessage, UserContent, UserPromptPart
+from pydantic_ai.exceptions import RunCancelled, UsageLimitExceeded, UserError
+from pydantic_ai.messages import ModelMessage, UserContent
 from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.toolsets import AbstractToolset
 from pydantic_ai.workspaces import WorkspaceRef, WrapperWorkspace
+from pydantic_graph import End
 
-from backstay.agent import notes
 from backstay.agent.backends.state import StateBackend
-from backstay.agent.durable import decisions, identity
+from backstay.agent.durable import asking, decisions, identity
 from backstay.agent.durable.models import RecordedModel
 from backstay.agent.durable.recorder import Recorder
-from backstay.agent.durable.scope import DRIVER_ID, step_input, tenant_of
+from backstay.agent.durable.scope import DRIVER_ID, tenant_of
+from backstay.agent.durable.steering import Mailbox
 from backstay.agent.durable.tools import OuterTools, Relay
-from backstay.core.errors import BackstayError, RunBusy, RunMismatch, RunStopped
-from backstay.store import Store, events, journal, runs
+from backstay.core.errors import BackstayError, RunBusy, RunMismatch, RunStopped, StoppedByPerson
+from backstay.core.requests import RunPaused
+from backstay.store import Store, journal, runs
 from backstay.store.journal import Entry
 
 
@@ -37,7 +52,8 @@ class Driver(AbstractCapability[Any]):
     id: str | None = field(default=DRIVER_ID, kw_only=True)
     recorder: Recorder | None = field(default=None, init=False)
     _asking: bool = field(default=False, init=False)
-    _scanned: int = field(default=0, init=False)
+    _mailbox: Mailbox = field(init=False, repr=False, compare=False)
+    _stopped_by: str | None = field(default=None, init=False)
     _compared_setup: bool = field(default=False, init=False)
 
     def get_ordering(self) -> CapabilityOrdering:
@@ -58,11 +74,14 @@ class Driver(AbstractCapability[Any]):
     ) -> AgentRunResult[Any]:
         assert ctx.run_id is not None
         run_id = ctx.run_id
-        with self.store.heartbeat.lease() as lease, replay_scope():
+        loop = asyncio.get_running_loop()
+        on_stop = partial(loop.call_soon_threadsafe, self._stop, ctx)
+        with self.store.heartbeat.lease(on_stop) as lease, replay_scope():
             await self._claim(ctx, run_id, lease)
             try:
                 recorder = self.recorder = await self._open(ctx, run_id, lease)
-                result = await handler()
+                self._mailbox = Mailbox(recorder)
+                result = await self._run(recorder, handler)
                 if recorder.step < recorder.answered_steps:
                     raise recorder.diverged()
                 ending = _success(result.output)
@@ -75,25 +94,32 @@ class Driver(AbstractCapability[Any]):
             finally:
                 self.recorder = None
 
+    async def on_run_error(
+        self, ctx: RunContext[Any], *, error: BaseException
+    ) -> AgentRunResult[Any]:
+        # pydantic-ai asks handlers once a step, and objects if an approved call defers again.
+        if isinstance(error, UserError) and self.recorder is not None:
+            self.recorder.pause_if_waiting()
+        raise error
+
     async def process_history(
         self, ctx: RunContext[Any], messages: list[ModelMessage]
     ) -> list[ModelMessage]:
         """Restore how calls went, and deliver the messages that people have left for this run."""
         assert self.recorder is not None
         self.recorder.check()
+        self.recorder.pause_if_waiting()  # in case a hook has swallowed the pause
         self.recorder.begin_step(ctx.run_step)
         messages = await decisions.keep_verdicts(self.recorder, ctx.run_step, messages)
+        return await self._mailbox.deliver(messages)
 
-        async def fetch() -> list[tuple[int, str]]:
-            stream = runs.stream(str(ctx.run_id))
-            log = await self.store.read(events.read, stream, after=self._scanned)
-            self._scanned = log[-1].seq if log else self._scanned
-            return [(event.seq, event.data["text"]) for event in log if event.kind == "message"]
-
-        for seq, text in await step_input(ctx, "messages", fetch) or ():
-            self._scanned = max(self._scanned, seq)
-            messages = notes.append(messages, UserPromptPart(text))
-        return messages
+    async def after_node_run(
+        self, ctx: RunContext[Any], *, node: "AgentNode[Any]", result: "NodeResult[Any]"
+    ) -> "NodeResult[Any]":
+        if isinstance(result, End) and not isinstance(result.data.output, DeferredToolRequests):
+            # `run_stream` ends from another node, after its caller has got the answer.
+            await self._mailbox.close(ctx, can_go_on=isinstance(node, CallToolsNode))
+        return result
 
     async def before_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
@@ -107,19 +133,37 @@ class Driver(AbstractCapability[Any]):
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
     ) -> DeferredToolResults | None:
         """As the outermost this is asked first, so it asks the others and records their answers."""
-        root = ctx.root_capability
-        if self._asking or self.recorder is None or root is None:
+        root, recorder = ctx.root_capability, self.recorder
+        if self._asking or recorder is None or root is None:
             return None
-        self._asking = True
+
+        async def ask(remaining: DeferredToolRequests) -> DeferredToolResults | None:
+            given = await root.handle_deferred_tool_calls(ctx, requests=remaining)
+            return given or await asking.ask(recorder, ctx, remaining)
+
+        self._asking, answers = True, None
         try:
-            return await decisions.record_answers(
-                self.recorder,
-                ctx.run_step,
-                requests,
-                lambda remaining: root.handle_deferred_tool_calls(ctx, requests=remaining),
-            )
+            if own := asking.without_paused(requests):
+                answers = await decisions.record_answers(recorder, ctx.run_step, own, ask)
         finally:
             self._asking = False
+        recorder.pause_if_waiting()
+        asking.announce_edits(ctx, answers)
+        return answers
+
+    async def _run(self, recorder: Recorder, handler: WrapRunHandler) -> AgentRunResult[Any]:
+        try:
+            result = await handler()
+        except (asyncio.CancelledError, RunCancelled):
+            if self._stopped_by is None:
+                raise
+            raise StoppedByPerson(f"{self._stopped_by} stopped the run.") from None
+        recorder.pause_if_waiting()
+        return result
+
+    def _stop(self, ctx: RunContext[Any], by: str) -> None:
+        self._stopped_by = by
+        ctx.cancel()
 
     async def _claim(self, ctx: RunContext[Any], run_id: str, lease: str) -> None:
         """Wait out a dead driver's lease. One that is renewed meanwhile belongs to a live one."""
@@ -181,6 +225,8 @@ def _success(output: object) -> tuple[runs.Status, Mapping[str, object]]:
 
 
 def _ending(error: BaseException) -> tuple[runs.Status, Mapping[str, object]]:
+    if isinstance(error, RunPaused):
+        return "waiting", {"error": str(error)}
     if isinstance(error, RunCancelled) or not isinstance(error, Exception):
         return "interrupted", {}
     status: runs.Status = (

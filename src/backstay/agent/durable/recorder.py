@@ -13,6 +13,7 @@ from pydantic_ai.durable_exec import record_durable_unit
 from backstay.agent.backends.state import StateBackend
 from backstay.core.errors import RunDeposed, RunMismatch, StoreError
 from backstay.core.packing import pack
+from backstay.core.requests import Request, RunPaused
 from backstay.store import Store, journal, runs
 from backstay.store.database import Transaction
 from backstay.store.journal import Entry, State
@@ -86,6 +87,8 @@ class Recorder:
         self.lease = lease
         self.is_finished = is_finished
         self.calls = Calls()
+        self.waiting: list[Request] = []
+        """What people have yet to answer, here or in sub-agents. The run pauses after this step."""
         self.step = 0
         self.answered_steps = 0
         self.step_inputs: dict[str, Any] = {}
@@ -208,3 +211,7 @@ class Recorder:
         """A hook may swallow a failure to record. The run must stop all the same."""
         if self._failure is not None:
             raise self._failure
+
+    def pause_if_waiting(self) -> None:
+        if self.waiting:
+            raise RunPaused(self.run_id, self.waiting)

@@ -1,0 +1,214 @@
+"""Getting people's answers to deferred calls: from a handler, from the store, or by pausing."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pydantic_ai import RunContext
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.messages import ToolCallPart
+from pydantic_ai.tools import DeferredToolRequests, DeferredToolResults, ToolApproved, ToolDenied
+
+from backstay.agent import notes
+from backstay.agent.durable import identity
+from backstay.agent.durable.calls import PAUSED
+from backstay.agent.durable.recorder import Recorder
+from backstay.agent.stack import find
+from backstay.core import limits
+from backstay.core.packing import digest
+from backstay.core.requests import (
+    AlreadyDecided,
+    Decision,
+    NobodyToAsk,
+    Request,
+    checked,
+    edit_notice,
+    refusal,
+)
+from backstay.store import Store, runs
+from backstay.store import requests as stored
+from backstay.store.database import Transaction
+
+logger = logging.getLogger("backstay")
+
+_NOTICE = "backstay_notice"
+
+
+class Asker(AbstractCapability[Any]):
+    """What `Approvals` adds to the asking that every durable run can do."""
+
+    def patience(self) -> float | None:
+        """Seconds until a request expires."""
+        raise NotImplementedError
+
+    async def consult(self, request: Request) -> Decision | None:
+        raise NotImplementedError
+
+
+async def is_held(
+    recorder: Recorder | None,
+    ctx: RunContext[Any],
+    rule: Callable[[], Awaitable[bool]] | None = None,
+) -> bool:
+    """Whether this call needs approval. Once it did it does, whatever the rule says on replay."""
+    if ctx.tool_call_approved:
+        return False
+    if recorder is None or recorder.inside_work:
+        return rule is not None and await rule()
+    slot = recorder.slot(ctx.run_step, f"held:{digest(ctx.tool_call_id)}")
+    if slot.found:
+        return True
+    if rule is None or recorder.is_settled(ctx.run_step) or not await rule():
+        recorder.give_back(slot)
+        return False
+    await slot.save({})
+    return True
+
+
+async def ask(
+    recorder: Recorder | None, ctx: RunContext[Any], deferred: DeferredToolRequests
+) -> DeferredToolResults | None:
+    """The answers to all approvals and questions, or to none: calls must run in their order."""
+    calls = [c for c in (*deferred.approvals, *deferred.calls) if _is_for_people(deferred, c)]
+    if not calls:
+        return None
+    askers = find(ctx.root_capability, Asker)
+    patience = min(filter(None, (asker.patience() for asker in askers)), default=None)
+    requests = [_request(ctx, deferred, call) for call in calls]
+    if recorder is None:
+        requests = [await _ask_in_memory(askers, request, patience) for request in requests]
+    else:
+        requests = await _ask_on_record(recorder, askers, requests, patience)
+    unanswered = [request for request in requests if request.decision is None]
+    if not unanswered:
+        return _results(calls, requests)
+    if recorder is not None and (recorder.waiting or not _returns_deferred(ctx)):
+        recorder.waiting += unanswered
+    elif not _returns_deferred(ctx):
+        raise NobodyToAsk(
+            f"The call of {unanswered[0].tool} needs an answer, and nobody gave one. Give "
+            "Approvals a handler that answers, or make the run durable so that it can pause."
+        )
+    return None
+
+
+def announce_edits(ctx: RunContext[Any], results: DeferredToolResults | None) -> None:
+    """The history keeps the model's own arguments, so it has to be told of the reviewer's."""
+    for metadata in results.metadata.values() if results else ():
+        if _NOTICE in metadata:
+            ctx.enqueue(notes.note(metadata[_NOTICE]))
+
+
+def without_paused(deferred: DeferredToolRequests) -> DeferredToolRequests | None:
+    """Leave out the calls that only wait for a run inside them. No handler can answer those."""
+    paused = (call_id for call_id, metadata in deferred.metadata.items() if PAUSED in metadata)
+    return deferred.remaining(DeferredToolResults(calls=dict.fromkeys(paused)))
+
+
+def _is_for_people(deferred: DeferredToolRequests, call: ToolCallPart) -> bool:
+    return deferred.kind(call.tool_call_id) != "external"
+
+
+def _returns_deferred(ctx: RunContext[Any]) -> bool:
+    """Whether the application has chosen to deal with open requests in pydantic-ai's way."""
+
+    def includes(spec: object) -> bool:
+        if isinstance(spec, Sequence) and not isinstance(spec, str):
+            return any(map(includes, spec))
+        return spec is DeferredToolRequests or any(map(includes, getattr(spec, "__args__", ())))
+
+    return ctx.agent is not None and includes(ctx.agent.output_type)
+
+
+def _request(ctx: RunContext[Any], deferred: DeferredToolRequests, call: ToolCallPart) -> Request:
+    run_id, args = str(ctx.run_id), identity.jsonable(call.args_as_dict())
+    return Request(
+        # The id is all that ties a decision to a call, so it covers the tool and the arguments.
+        id=digest([run_id, ctx.run_step, call.tool_call_id, call.tool_name, args]),
+        run_id=run_id,
+        root_id=run_id,
+        step=ctx.run_step,
+        kind="approval" if deferred.kind(call.tool_call_id) == "approval" else "question",
+        tool=call.tool_name,
+        args=args,
+        created_at=time.time(),
+    )
+
+
+async def _consult(askers: Sequence[Asker], request: Request) -> Decision | None:
+    for asker in askers:
+        if decision := await asker.consult(request):
+            return decision
+    return None
+
+
+async def _ask_in_memory(
+    askers: Sequence[Asker], request: Request, patience: float | None
+) -> Request:
+    request = replace(request, expires_at=patience and time.time() + patience)
+    try:
+        async with asyncio.timeout(patience) as limit:
+            decision = await _consult(askers, request)
+        decision = decision and checked(request, decision)
+    except TimeoutError:
+        if not limit.expired():
+            raise
+        decision = Decision("expired", "")
+    if decision:
+        logger.info("Run %r: the call of %s was %s.", request.run_id, request.tool, decision)
+    return replace(request, decision=decision)
+
+
+async def _ask_on_record(
+    recorder: Recorder, askers: Sequence[Asker], requests: list[Request], patience: float | None
+) -> list[Request]:
+    def file(tx: Transaction) -> None:
+        root = runs.get(tx, recorder.run_id).root
+        for place, request in enumerate(requests):
+            stored.file(tx, replace(request, root_id=root), place, patience)
+
+    await recorder.write(file)
+    for request in requests if askers else ():
+        request = await recorder.store.read(stored.get, request.id)
+        if request.decision is None:
+            await _race(recorder.store, askers, request)
+    await recorder.write(file)  # makes final what has expired meanwhile
+    return await recorder.store.read(lambda tx: [stored.get(tx, r.id) for r in requests])
+
+
+async def _race(store: Store, askers: Sequence[Asker], request: Request) -> None:
+    """Ask the handlers, until someone else answers or the request expires."""
+    asking = asyncio.create_task(_consult(askers, request))
+    try:
+        while not (await asyncio.wait([asking], timeout=limits.ANSWER_POLL_SECONDS))[0]:
+            if (await store.read(stored.get, request.id)).decision:
+                return
+    finally:
+        if asking.cancel():
+            await asyncio.gather(asking, return_exceptions=True)
+    if decision := asking.result():
+        try:
+            await store.write(stored.decide, request.id, decision)
+        except AlreadyDecided as lost:
+            logger.warning("%s", lost)
+
+
+def _results(calls: Sequence[ToolCallPart], requests: Sequence[Request]) -> DeferredToolResults:
+    results = DeferredToolResults()
+    for call, request in zip(calls, requests, strict=True):
+        decision, call_id = request.decision, call.tool_call_id
+        assert decision is not None
+        if decision.verdict == "approved":
+            results.approvals[call_id] = ToolApproved(override_args=decision.args)
+            if decision.args is not None:
+                results.metadata[call_id] = {_NOTICE: edit_notice(request, decision)}
+        elif request.kind == "approval":
+            results.approvals[call_id] = ToolDenied(refusal(request, decision))
+        elif decision.verdict == "answered":
+            results.calls[call_id] = decision.text
+        else:
+            results.calls[call_id] = refusal(request, decision)
+    return results

@@ -1,0 +1,87 @@
+"""What people do to a run while it works: send it messages, and stop it."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from pydantic_ai import RunContext
+from pydantic_ai.exceptions import RunCancelled
+from pydantic_ai.messages import ModelMessage, UserPromptPart
+
+from backstay.agent import notes
+from backstay.agent.durable.recorder import Recorder
+from backstay.core.errors import StoppedByPerson
+from backstay.store import events, runs
+from backstay.store.database import Transaction
+
+logger = logging.getLogger("backstay")
+
+_LATE = "A message came while you were finishing. Act on it, then give your whole answer again."
+
+
+class Mailbox:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._scanned = 0
+        self._closed = False
+
+    async def deliver(self, messages: list[ModelMessage]) -> list[ModelMessage]:
+        """Add what is new to the request that is about to be sent."""
+        recorder = self._recorder
+        if self._closed:  # something else has made the run go on
+            self._closed = False
+            await recorder.write(lambda tx: runs.set_finishing(tx, recorder.run_id, False))
+
+        async def fetch() -> list[tuple[int, str]]:
+            log = await recorder.store.read(self._unscanned)
+            self._scanned = log[-1].seq if log else self._scanned
+            return [(event.seq, _attributed(event)) for event in log if event.kind == "message"]
+
+        for seq, text in await recorder.input("messages", fetch) or ():
+            self._scanned = max(self._scanned, seq)
+            messages = notes.append(messages, UserPromptPart(text))
+        return messages
+
+    async def close(self, ctx: RunContext[Any], *, can_go_on: bool) -> None:
+        """The run is about to end. Take no more messages, or go on for those that have come."""
+        recorder = self._recorder
+        slot = recorder.slot(ctx.run_step, "late")
+
+        def close_if_empty(tx: Transaction) -> None:
+            is_empty = all(event.kind != "message" for event in self._unscanned(tx))
+            self._closed = is_empty or not can_go_on
+            runs.set_finishing(tx, recorder.run_id, self._closed)
+            if self._closed and not is_empty:
+                logger.warning("Run %r had streamed its answer when a message came.", ctx.run_id)
+                runs.log(tx, recorder.run_id, "unread", {"step": ctx.run_step})
+
+        if not slot.found:
+            if recorder.is_settled(ctx.run_step):
+                return
+            await recorder.write(close_if_empty)
+            if self._closed:
+                return
+            await slot.save({})
+        ctx.enqueue(notes.note(_LATE))
+
+    def _unscanned(self, tx: Transaction) -> list[events.Event]:
+        return events.read(tx, runs.stream(self._recorder.run_id), after=self._scanned)
+
+
+@contextmanager
+def naming_stops() -> Iterator[None]:
+    """pydantic-ai ends a cancelled run with `RunCancelled`, whatever the driver raises."""
+    try:
+        yield
+    except RunCancelled as cancelled:
+        cause: BaseException | None = cancelled
+        while cause is not None and not isinstance(cause, StoppedByPerson):
+            cause = cause.__context__
+        if cause is None:
+            raise
+        raise StoppedByPerson(str(cause), cancelled.all_messages()) from None
+
+
+def _attributed(message: events.Event) -> str:
+    return f"Message from {message.data['by']}:\n{message.data['text']}"
