@@ -1,0 +1,71 @@
+"""The `todo` tool. A plan lives in the history alone, so it follows a run through replays and turns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, Literal
+
+from pydantic_ai import RunContext, Tool, ToolDefinition, framing
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.exceptions import ToolFailed
+from pydantic_ai.messages import ModelMessage, ToolCallPart, ToolReturnPart, UserPromptPart
+from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
+from typing_extensions import TypedDict
+
+from backstay.agent import notes
+from backstay.agent.files.capability import READ_ONLY, user_tool_names
+from backstay.core import limits, plans
+
+_ID = "backstay_planning"
+_TAG = framing.register_tag("your_plan")
+
+
+class Step(TypedDict):
+    text: str
+    status: Literal["todo", "doing", "done"]
+
+
+@dataclass
+class Planning(AbstractCapability[Any]):
+    """Offers `todo`, with which the model keeps a plan. Folding the context keeps the plan whole."""
+
+    id: str | None = field(default=_ID, kw_only=True)
+
+    def __post_init__(self) -> None:
+        self._toolset = FunctionToolset([_tool()], id=_ID)
+
+    def get_toolset(self) -> AbstractToolset[Any]:
+        return self._toolset
+
+
+async def todo(steps: list[Step]) -> str:
+    """Set your whole plan, for work of many steps. Update it as you go, beside your other calls."""
+    if len(steps) > limits.PLAN_STEPS or any(len(s["text"]) > limits.STEP_CHARS for s in steps):
+        raise ToolFailed(
+            f"A plan has at most {limits.PLAN_STEPS} steps of {limits.STEP_CHARS} characters."
+        )
+    return f"{sum(step['status'] == 'done' for step in steps)} of {len(steps)} steps done."
+
+
+def restated(messages: Sequence[ModelMessage]) -> list[UserPromptPart]:
+    """The latest plan in these messages, if there is one, to keep when they are folded."""
+    accepted = set()
+    for part in (part for message in reversed(messages) for part in reversed(message.parts)):
+        if isinstance(part, UserPromptPart) and notes.kind_of(part) == "plan":
+            return [part]
+        if isinstance(part, ToolReturnPart) and part.outcome == "success":
+            accepted.add(part.tool_call_id)
+        elif isinstance(part, ToolCallPart) and part.tool_name == "todo":
+            if part.tool_call_id in accepted:
+                lines = plans.lines_of(part.args_as_dict())
+                return [notes.marked("plan", [framing.wrap(_TAG, "\n".join(lines))])] if lines else []
+    return []
+
+
+@cache
+def _tool() -> Tool[Any]:
+    return Tool(todo, annotations=READ_ONLY, prepare=_offer)
+
+
+def _offer(ctx: RunContext[Any], tool: ToolDefinition) -> ToolDefinition | None:
+    return None if tool.name in user_tool_names(ctx) else tool
