@@ -14,8 +14,8 @@ from pydantic_ai.messages import (
     UserPromptPart,
 )
 
-Kind = Literal["note", "outline", "attachment"]
-"""A passing remark; a stand-in for folded steps; what a tool sent beside its result."""
+Kind = Literal["note", "outline", "attachment", "plan"]
+"""A passing remark; a stand-in for folded steps; what a tool sent beside its result; the plan."""
 
 _TAG = framing.register_tag("harness_note")
 

@@ -58,7 +58,9 @@ def restated(messages: Sequence[ModelMessage]) -> list[UserPromptPart]:
         elif isinstance(part, ToolCallPart) and part.tool_name == "todo":
             if part.tool_call_id in accepted:
                 lines = plans.lines_of(part.args_as_dict())
-                return [notes.marked("plan", [framing.wrap(_TAG, "\n".join(lines))])] if lines else []
+                return (
+                    [notes.marked("plan", [framing.wrap(_TAG, "\n".join(lines))])] if lines else []
+                )
     return []
 
 

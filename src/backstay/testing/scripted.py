@@ -1,6 +1,6 @@
 """A model that says what its script says."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -11,6 +11,7 @@ from pydantic_ai.messages import (
     ModelResponsePart,
     TextPart,
     ToolCallPart,
+    UserPromptPart,
 )
 from pydantic_ai.models import (
     CompletedStreamedResponse,
@@ -56,6 +57,7 @@ class ScriptedModel(Model):
     Args:
         script: Each turn is text, a `Call`, any response part, a list of these, or a function of
             the messages that returns one. It may be async, and may raise as a provider would.
+        tasks: Scripts for sub-agents, by the prompt that `task` gives them.
         model: A name such as `anthropic:claude-sonnet-4-6`, to have that model's prices.
         context_window: The window that it reports, in tokens.
     """
@@ -64,6 +66,7 @@ class ScriptedModel(Model):
         self,
         script: Sequence[Turn],
         *,
+        tasks: Mapping[str, Sequence[Turn]] | None = None,
         model: str = "backstay:scripted",
         context_window: int = 200_000,
     ) -> None:
@@ -71,6 +74,9 @@ class ScriptedModel(Model):
         self.script = list(script)
         self.played: list[int] = []
         """The index of each turn that was asked for."""
+        self.tasks = {
+            prompt: ScriptedModel(turns, model=model) for prompt, turns in (tasks or {}).items()
+        }
         self._system, _, self._name = model.rpartition(":")
 
     @property
@@ -87,6 +93,8 @@ class ScriptedModel(Model):
         model_settings: ModelSettings | None,
         model_request_parameters: ModelRequestParameters,
     ) -> ModelResponse:
+        if self.tasks and (child := self.tasks.get(_first_prompt(messages))):
+            return await child.request(messages, model_settings, model_request_parameters)
         index = _next_turn(messages)
         if index >= len(self.script):
             raise ScriptExhausted(f"The script has {len(self.script)} turns; one more was needed.")
@@ -119,6 +127,11 @@ class ScriptedModel(Model):
         yield CompletedStreamedResponse(
             response, model_request_parameters=prepared, replay_events=True
         )
+
+
+def _first_prompt(messages: list[ModelMessage]) -> str:
+    said = (part.content for m in messages for part in m.parts if isinstance(part, UserPromptPart))
+    return next((content for content in said if isinstance(content, str)), "")
 
 
 def _next_turn(messages: list[ModelMessage]) -> int:

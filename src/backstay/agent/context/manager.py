@@ -21,7 +21,7 @@ from pydantic_ai.models import Model, ModelRequestContext, infer_model
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
 
-from backstay.agent import notes, tokens
+from backstay.agent import notes, planning, tokens
 from backstay.agent.context.archiving import Archiving
 from backstay.agent.context.compaction import Compaction
 from backstay.agent.context.gauge import Gauge, Reading
@@ -127,12 +127,16 @@ class ContextManagerCapability(Archiving):
         compaction = Compaction(_without_our_marks(messages), archive)
         before = compaction.size
         compaction.keep_steps(self.keep_steps)
+        plan = planning.restated(messages)
         if reading.history > room:
             spare = room / reading.scale - tokens.of_text(_PREFACE) - 100
+            spare -= sum(map(tokens.of_part, plan))
             await compaction.squeeze(max(50, int(spare)), summary_of)
         if compaction.size >= before and len(compaction.kept) >= len(messages) - 2:
             self._overflows = 0
             return None
+        if not planning.restated(compaction.kept):
+            compaction.head += plan
         await archive.save(steps_back=sum(isinstance(m, ModelResponse) for m in messages))
         after = reading.setup + int(compaction.size * reading.scale)
         await log(ctx, "folded", before=reading.setup + reading.history, after=after)

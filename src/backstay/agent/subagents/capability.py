@@ -40,6 +40,7 @@ from backstay.agent.files.capability import IDEMPOTENT, user_tool_names
 from backstay.agent.stack import find
 from backstay.agent.subagents.children import Heritage, SubAgent, build
 from backstay.core import errors, limits
+from backstay.core.requests import RunPaused
 from backstay.core.text import one_line, well_formed
 
 SUBAGENTS_ID = "backstay_subagents"
@@ -47,8 +48,10 @@ GENERAL = SubAgent("general", "Has your tools.")
 
 _USAGE_KEY = "backstay_usage"
 # The parent's model can do nothing about these. Once they are dealt with, the child goes on.
-_ENDS_THE_RUN = ("run_paused", "stopped_by_person", "budget_exceeded", "unpriced_model")
-_ENDS_THE_RUN_TOO = (
+_ENDS_THE_RUN = (
+    RunPaused,
+    errors.StoppedByPerson,
+    errors.UnpricedModel,
     errors.StoreError,
     errors.RunBusy,
     errors.RunDeposed,
@@ -165,12 +168,14 @@ class SubAgents(AbstractCapability[Any]):
             answer = await child
         except Exception as error:
             if _ends_the_run(error, kind, ctx):
-                if self._children and not isinstance(error, errors.RunPaused):
+                if self._children and not isinstance(error, RunPaused):
                     await asyncio.wait(self._children)  # raising would cancel them
                 raise
             self._used_in_vain.append(usage - before)
             reason = well_formed(one_line(f"{type(error).__name__}: {error}", 1_000))
-            raise ToolFailed(f"The sub-agent failed, perhaps after changing things. {reason}") from None
+            raise ToolFailed(
+                f"The sub-agent failed, perhaps after changing things. {reason}"
+            ) from None
         used = _usage().dump_python(usage - before, mode="json")
         return ToolReturn(answer, metadata={_USAGE_KEY: used})
 
@@ -206,7 +211,7 @@ def _ends_the_run(error: Exception, kind: SubAgent, ctx: RunContext[Any]) -> boo
         return error.budget_usd not in own
     if isinstance(error, TRANSIENT_MODEL_ERRORS):
         return recorder_of(ctx) is not None  # resuming keeps the child's work; a new one would not
-    return isinstance(error, _ENDS_THE_RUN_TOO) or getattr(error, "code", None) in _ENDS_THE_RUN
+    return isinstance(error, _ENDS_THE_RUN)
 
 
 def _of_run(ctx: RunContext[Any]) -> SubAgents:
