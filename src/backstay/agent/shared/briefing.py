@@ -7,9 +7,10 @@ from pydantic_ai import framing
 
 from backstay.core import limits
 from backstay.core.diffs import as_text
-from backstay.store import artifacts
+from backstay.store import artifacts, workspaces
 from backstay.store.artifacts import Revision
 from backstay.store.database import Transaction
+from backstay.store.threads import ThreadState
 
 _ARTIFACT = framing.register_tag("workspace_artifact")
 
@@ -25,12 +26,12 @@ _FOCUS = "These artifacts are in focus. Each is shown at the version named; note
 class Moment:
     """All that the instructions depend on. It is kept with the thread's history, as JSON."""
 
-    seq: int
-    focus: list[str]
+    versions: dict[str, int]
+    """Of each path in focus; 0 where there is no artifact."""
     policies: list[list[str]]
 
     def fits(self, now: "Moment") -> bool:
-        return (self.focus, self.policies) == (now.focus, now.policies)
+        return (self.versions.keys(), self.policies) == (now.versions.keys(), now.policies)
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,20 @@ class Briefing:
     """What the text shows in full, exactly as it is."""
 
 
+def moment_of(tx: Transaction, space: str, thread: str, start: ThreadState) -> Moment:
+    """As it was when the turn first began, also if the turn is being resumed."""
+    found = {path: artifacts.as_of(tx, space, path, start.seq) for path in sorted(start.focus)}
+    policies = workspaces.policies(tx, space)
+    return Moment(
+        {path: r.version if r and not r.archived else 0 for path, r in found.items()},
+        [[*policy] for policy in policies if policy.scope != "thread" or policy.target == thread],
+    )
+
+
 def brief(tx: Transaction, space: str, moment: Moment, budget: int) -> Briefing:
-    named = moment.focus[: limits.LISTED_PATHS // 5]
-    found = [artifacts.as_of(tx, space, path, moment.seq) for path in named]
-    live = sorted((r for r in found if r and not r.archived), key=lambda revision: revision.size)
+    named = sorted(moment.versions)[: limits.BRIEFING_PATHS]
+    found = (artifacts.find(tx, space, path, moment.versions[path]) for path in named)
+    live = sorted(filter(None, found), key=lambda revision: revision.size)
     shown = {path: framing.wrap(_ARTIFACT, "[There is none yet.]", path=path) for path in named}
     whole = []
     for place, revision in enumerate(live):  # what a small one leaves goes to the larger ones
@@ -52,7 +63,7 @@ def brief(tx: Transaction, space: str, moment: Moment, budget: int) -> Briefing:
         facts: dict[str, Any] = {"version": str(revision.version), "type": revision.type}
         shown[revision.path] = framing.wrap(_ARTIFACT, body, path=revision.path, **facts)
         whole += [revision] * is_whole
-    more = len(moment.focus) - len(named)
+    more = len(moment.versions) - len(named)
     focus = [_FOCUS, *shown.values(), *[f"{more:,} more are in focus."] * bool(more)]
     return Briefing("\n\n".join([_INTRODUCTION, _actions(moment), *focus * bool(named)]), whole)
 

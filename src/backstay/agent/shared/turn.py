@@ -10,7 +10,7 @@ from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter, UserPro
 from backstay.agent import notes
 from backstay.agent.durable.scope import once, recorder_of, step_input
 from backstay.agent.shared import news
-from backstay.agent.shared.briefing import Moment, brief
+from backstay.agent.shared.briefing import Moment, brief, moment_of
 from backstay.agent.shared.news import News
 from backstay.agent.shared.session import Session, messages_in
 from backstay.store import views, workspaces
@@ -35,10 +35,9 @@ class AgentTurn:
 
     async def brief(self, budget: int) -> None:
         """Keep the last turn's instructions if they still fit, and with them the cache."""
-        start, thread = self._held.start, self.session.thread
-        policies = await self.session.workspace.policies()
-        binding = [[*p] for p in policies if p.scope != "thread" or p.target == thread]
-        moment = Moment(start.seq, sorted(start.focus), binding)
+        moment = await self._store.read(
+            moment_of, self._space, self.session.thread, self._held.start
+        )
         kept = (self.history[0].metadata or {}).get(_MOMENT) if self.history else None
         self._moment = Moment(**kept) if kept and Moment(**kept).fits(moment) else moment
         briefing = await self._store.read(brief, self._space, self._moment, budget)
