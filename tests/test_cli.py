@@ -158,14 +158,15 @@ def test_commands_must_be_allowed(provider, tmp_path, options, made):
     (tmp_path / "own.yaml").write_text("capabilities:\n  - LocalWorkspace: .")
     commands = ["touch a", "touch b; mkdir c"]
     provider.script = [*(Call("execute", command=command) for command in commands), "ok"]
-    assert backstay("run", "x", *options, env=provider.env()).returncode == 0
+    assert backstay("run", "x", "--no-ask", *options, env=provider.env()).returncode == 0
     assert sorted(os.listdir(tmp_path)) == [*made, "own.yaml"]
 
 
 def test_a_refused_command_stays_refused_when_more_is_allowed(provider, tmp_path):
     provider.script = [Call("execute", command="touch a"), "ok"]
     provider.faults.extend([None, Fault(400)])
-    assert backstay("run", "x", "--id", "r", "--allow", "ls", env=provider.env()).returncode == 1
+    options = ["--id", "r", "--allow", "ls", "--no-ask"]
+    assert backstay("run", "x", *options, env=provider.env()).returncode == 1
     assert backstay("resume", "r", "--allow-all", env=provider.env()).returncode == 0
     assert os.listdir(tmp_path) == []
 
@@ -267,7 +268,7 @@ def test_a_refused_resume_changes_nothing(provider, tmp_path):
         first.kill()
     assert (rival.returncode, json.loads(rival.stdout)["code"]) == (1, "run_busy")
     provider.delay = 0
-    assert backstay("resume", "r", env=provider.env()).stdout == "ok\n"
+    assert backstay("resume", "r", env=provider.env()).returncode == 3
     assert os.listdir(tmp_path) == []
 
 
@@ -319,4 +320,4 @@ def test_a_hint_gets_a_stuck_run_going(provider):
     assert backstay("resume", "r", env=provider.env()).returncode == 4
     assert backstay("resume", "r", "Try the other door", env=provider.env()).stdout == "Thanks.\n"
     assert provider.served == list(range(8))
-    assert "Message: Try the other door" in backstay("show", "r").stdout
+    assert ": Try the other door" in backstay("show", "r").stdout

@@ -11,11 +11,10 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 from pydantic_ai import Agent, AgentSpec, RunContext
-from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, Hooks
+from pydantic_ai.capabilities import AbstractCapability, Hooks
 from pydantic_ai.durable_exec import BaseDurabilityCapability
-from pydantic_ai.exceptions import ToolFailed, UserError
+from pydantic_ai.exceptions import UserError
 from pydantic_ai.models import Model, infer_model
-from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 
 from backstay.agent import (
     CostTracking,
@@ -26,11 +25,12 @@ from backstay.agent import (
     create_deep_agent,
 )
 from backstay.agent.durable.driver import Driver
-from backstay.agent.files.capability import TOOLSET_ID
+from backstay.agent.lineage import parent_of
 from backstay.agent.stack import find
 from backstay.cli.common import UsageError
-from backstay.cli.launch import Launch, default_model, save
-from backstay.core.commands import is_allowed
+from backstay.cli.launch import Launch, default_model
+from backstay.cli.permissions import Permissions, adopt
+from backstay.cli.prompt import Prompt
 from backstay.store import Store
 
 
@@ -42,10 +42,10 @@ class Prepared:
     """For `agent.run`."""
 
 
-def prepare(launch: Launch, store: Store) -> Prepared:
+def prepare(launch: Launch, store: Store, prompt: Prompt | None = None) -> Prepared:
     os.environ.update(launch.endpoints)
     try:
-        backend = LocalBackend(launch.folder, commands=launch.allow_all or bool(launch.allow))
+        backend = LocalBackend(launch.folder, commands=launch.may_run_commands)
     except NotADirectoryError as error:
         raise UsageError(str(error)) from error
     if launch.agent:
@@ -53,9 +53,7 @@ def prepare(launch: Launch, store: Store) -> Prepared:
     else:
         agent = _build_agent(launch.spec)
 
-    added: list[AbstractCapability[Any]] = []
-    if not launch.allow_all:  # also with no patterns: the agent may bring its own workspace
-        added.append(AllowedCommands(launch.allow))
+    added: list[AbstractCapability[Any]] = [Permissions(launch, store, prompt or Prompt())]
     if drivers := find(agent.root_capability, Driver):
         drivers[0].store = store  # `resume` will look in the command's store
     elif find(agent.root_capability, BaseDurabilityCapability):
@@ -78,48 +76,12 @@ def prepare(launch: Launch, store: Store) -> Prepared:
 
     async def remember(ctx: RunContext[Any]) -> None:
         # Only now, with the lease: a refused attempt must not change what the run may do.
-        await store.write(save, str(ctx.run_id), launch)
+        if parent_of(ctx) is None:
+            await store.write(adopt, str(ctx.run_id), launch)
 
     added.append(Hooks(before_run=remember))
     options = {"model": name, "deps": _deps_for(agent, backend), "capabilities": added}
     return Prepared(agent, launch, options)
-
-
-@dataclass
-class AllowedCommands(AbstractCapability[Any]):
-    patterns: list[str]
-
-    def get_instructions(self) -> str | None:
-        return _allowed(self.patterns) if self.patterns else None
-
-    def get_ordering(self) -> CapabilityOrdering:
-        # Inside the journal: a refusal stays one, though more may be allowed when the run resumes.
-        return CapabilityOrdering(position="innermost", wrapped_by=[Durable])
-
-    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
-        return _Gate(toolset, self.patterns)
-
-
-@dataclass
-class _Gate(WrapperToolset[Any]):
-    patterns: list[str]
-
-    async def call_tool(
-        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
-    ) -> Any:
-        is_ours = name == "execute" and tool.tool_def.toolset_id == TOOLSET_ID
-        if is_ours and not is_allowed(tool_args["command"], self.patterns):
-            raise ToolFailed(f"That command was not run. {_allowed(self.patterns)}")
-        return await super().call_tool(name, tool_args, ctx, tool)
-
-
-def _allowed(patterns: list[str]) -> str:
-    if not patterns:
-        return "No commands are allowed."
-    return (
-        f"Only these commands are allowed: {', '.join(f'`{p}`' for p in patterns)}. "
-        "Redirections, substitutions and variables are not."
-    )
 
 
 def _build_agent(spec_text: str | None) -> Agent[Any, Any]:

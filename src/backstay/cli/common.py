@@ -33,6 +33,11 @@ def user_name() -> str:
         return f"user {os.getuid()}"
 
 
+actor_option = click.option(
+    "--actor", default=user_name, help="Who you are. By default $BACKSTAY_ACTOR, or your user name."
+)
+
+
 def say(text: str) -> None:
     print(printable(text), flush=True)
 

@@ -52,7 +52,8 @@ def demo(model: str | None) -> None:
 
     task = f"A test fails. Fix the code, not the test. Run the tests with `{TEST_COMMAND}`."
     chosen = ["--model", model] if model else ["--agent", "backstay.cli.demo_agent:agent"]
-    options = ["--id", _RUN_ID, "--dir", str(project), "--allow", f"{TEST_COMMAND} *", *chosen]
+    options = ["--id", _RUN_ID, "--dir", str(project), "--allow", f"{TEST_COMMAND} *"]
+    options += ["--no-ask", *chosen]
     with _backstay(store, "run", task, *options) as first:
         while first.poll() is None and _steps(store) < _STEPS_BEFORE_KILL:
             time.sleep(0.02)

@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import sys
+from contextlib import nullcontext
 
 from pydantic_ai.capabilities import TRANSIENT_MODEL_ERRORS
 from pydantic_ai.exceptions import (
@@ -13,12 +14,14 @@ from pydantic_ai.exceptions import (
 )
 from pydantic_ai.usage import UsageLimits
 
+from backstay.agent.durable.steering import naming_stops
 from backstay.cli import agents
 from backstay.cli import launch as launches
-from backstay.cli.common import FAILED, STOPPED, USAGE, WAITING
+from backstay.cli.common import FAILED, STOPPED, USAGE
 from backstay.cli.launch import Launch
 from backstay.cli.outcome import Reporter
 from backstay.cli.progress import Progress
+from backstay.cli.prompt import Prompt
 from backstay.core import limits
 from backstay.core.errors import (
     BackstayError,
@@ -29,6 +32,7 @@ from backstay.core.errors import (
     StuckLoopError,
     UnpricedModel,
 )
+from backstay.core.requests import RunPaused
 from backstay.core.text import one_line
 from backstay.store import runs
 
@@ -36,13 +40,19 @@ _WHAT_IT_NEEDS = {BudgetExceeded: "--budget MORE", StuckLoopError: '"a hint"'}
 
 
 def execute(launch: Launch, reporter: Reporter, *, verbose: bool) -> int:
-    prepared = agents.prepare(launch, reporter.store)
+    prompt = Prompt()
+    prepared = agents.prepare(launch, reporter.store, prompt)
     reporter.store.write_sync(launches.register, reporter.run_id, prepared.launch)
     on_terminal = sys.stdout.isatty() and not reporter.as_json
     progress = Progress(reporter.run_id, live=on_terminal) if on_terminal or verbose else None
+    if progress:
+        prompt.hush = lambda: nullcontext(progress.close())
     received: list[int] = []
     try:
-        asyncio.run(_attempt(prepared, launch.task, reporter.run_id, progress, received))
+        with naming_stops():
+            asyncio.run(_attempt(prepared, launch.task, reporter.run_id, progress, received))
+    except RunPaused:
+        return reporter.waiting()
     except (asyncio.CancelledError, KeyboardInterrupt):
         return reporter.ended("interrupted", "Interrupted.", 128 + (received or [signal.SIGINT])[0])
     except (RunStopped, UsageLimitExceeded) as error:
@@ -59,8 +69,7 @@ def execute(launch: Launch, reporter: Reporter, *, verbose: bool) -> int:
             raise  # this attempt was refused, which says nothing about how the run stands
         return reporter.ended("failed", _explain(error), FAILED)
     if reporter.store.read_sync(runs.get, reporter.run_id).status == "waiting":
-        outcome = reporter.store.read_sync(runs.detail, reporter.run_id, "outcome")
-        return reporter.ended("waiting", outcome["error"], WAITING)
+        return reporter.waiting()
     if progress:
         progress.sum_up(reporter.store)
     return reporter.done(already_shown=progress is not None and progress.showed_answer)

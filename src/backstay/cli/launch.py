@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 
 from backstay.cli.common import UsageError
 from backstay.core import limits
+from backstay.core.commands import is_allowed
 from backstay.core.text import TextFile, well_formed
 from backstay.store import runs
 from backstay.store.database import Transaction
@@ -39,10 +40,20 @@ class Launch:
     import_from: str = field(default_factory=os.getcwd)
     allow: list[str] = field(default_factory=list)
     allow_all: bool = False
+    ask: bool = True
+    always: list[str] = field(default_factory=list)
+    """What a person has answered with "always"."""
     budget: str | None = None
     price: list[str] | None = None
     """USD per million tokens of input and of output."""
     endpoints: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def may_run_commands(self) -> bool:
+        return self.ask or self.allow_all or bool(self.allow)
+
+    def allows(self, command: str) -> bool:
+        return self.allow_all or is_allowed(command, self.allow)
 
 
 def register(tx: Transaction, run_id: str, launch: Launch) -> None:

@@ -5,18 +5,24 @@ import sys
 
 import click
 
-from backstay.cli import costs, demo, reports, running, workspaces
+from backstay.cli import answering, costs, demo, reports, running, steering, workspaces
 from backstay.cli.common import FAILED, USAGE, UsageError, complain, print_json
 from backstay.core.errors import BackstayError
 
 
 @click.group(
     epilog="Exit codes: 0 done, 1 failed, 2 usage, 3 waiting for a person, "
-    "4 stopped by a budget, loop or guard.",
+    "4 stopped by a person, budget, loop or guard.",
     context_settings={"help_option_names": ["-h", "--help"]},
     commands=[
         running.run,
         running.resume,
+        steering.say,
+        steering.stop,
+        answering.pending,
+        answering.approve,
+        answering.deny,
+        answering.answer,
         reports.runs,
         reports.show,
         costs.cost,

@@ -4,8 +4,9 @@ import json
 import sys
 from dataclasses import dataclass
 
-from backstay.cli.common import DONE, command_for, complain, print_json, say
-from backstay.store import Store, runs
+from backstay.cli import answering
+from backstay.cli.common import DONE, WAITING, command_for, complain, print_json, say
+from backstay.store import Store, requests, runs
 
 
 @dataclass
@@ -28,9 +29,21 @@ class Reporter:
             say(text)
         return DONE
 
-    def ended(self, status: runs.Status, reason: str, code: int, *, add: str = "") -> int:
+    def waiting(self) -> int:
+        reason = self.store.read_sync(runs.detail, self.run_id, "outcome")["error"]
+        pending = self.store.read_sync(requests.pending, self.run_id)
+        if pending:
+            complain(answering.listing(pending, self.store, name_store=self.name_store) + "\n")
+        listed = [answering.as_fields(request) for request in pending]
+        return self.ended("waiting", reason, WAITING, requests=listed)
+
+    def ended(
+        self, status: runs.Status, reason: str, code: int, *, add: str = "", **more: object
+    ) -> int:
         command = command_for("resume", self.run_id, self.store, name_store=self.name_store)
         if self.as_json:
-            print_json({"id": self.run_id, "status": status, "error": reason, "resume": command})
+            print_json(
+                {"id": self.run_id, "status": status, "error": reason, "resume": command} | more
+            )
         complain(f"{reason}\nTo go on: {command} {add}".rstrip())
         return code

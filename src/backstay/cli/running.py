@@ -34,6 +34,9 @@ allow_option = click.option(
 allow_all_option = click.option(
     "--allow-all", is_flag=True, help="Allow any command. Commands are not confined."
 )
+no_ask_option = click.option(
+    "--no-ask", is_flag=True, help="Never wait for a person: refuse what is not allowed."
+)
 budget_option = click.option(
     "--budget", metavar="USD", help="A hard cap on what the run costs, over all its attempts."
 )
@@ -63,6 +66,7 @@ verbose_option = click.option(
 @price_option
 @allow_option
 @allow_all_option
+@no_ask_option
 @store_option
 @json_option
 @verbose_option
@@ -78,6 +82,7 @@ def run(
     price: str | None,
     allow: Sequence[str],
     allow_all: bool,
+    no_ask: bool,
     store: str | None,
     as_json: bool,
     verbose: bool,
@@ -95,6 +100,7 @@ def run(
         price=_prices(price),
         allow=_checked(allow),
         allow_all=allow_all,
+        ask=not no_ask,
         endpoints=launches.current_endpoints(),
     )
     run_id = token_hex(4) if run_id is None else run_id
@@ -110,6 +116,7 @@ def run(
 @price_option
 @allow_option
 @allow_all_option
+@no_ask_option
 @store_option
 @json_option
 @verbose_option
@@ -121,6 +128,7 @@ def resume(
     price: str | None,
     allow: Sequence[str],
     allow_all: bool,
+    no_ask: bool,
     store: str | None,
     as_json: bool,
     verbose: bool,
@@ -143,6 +151,7 @@ def resume(
         price=_prices(price) or (launch.price if model in (None, launch.model) else None),
         allow=[*launch.allow, *_checked(allow)],
         allow_all=allow_all or launch.allow_all,
+        ask=launch.ask and not no_ask,
         endpoints=launch.endpoints | launches.current_endpoints(),
     )
     if hint and hint.strip():

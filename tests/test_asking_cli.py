@@ -1,0 +1,154 @@
+"""Approving, answering, steering and stopping from the command line."""
+
+import json
+import os
+import pty
+import signal
+import threading
+from contextlib import contextmanager
+
+import pytest
+
+from backstay.testing import Call
+from tests.support.helpers import backstay, python, wait_until
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(tmp_path, monkeypatch, provider):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("BACKSTAY_ACTOR", "alice")
+    for name, value in provider.env().items():
+        monkeypatch.setenv(name, value)
+
+
+def run(command):
+    return Call("execute", command=command)
+
+
+def told(provider):
+    return json.dumps(provider.exchanges[-1].body["messages"])
+
+
+@contextmanager
+def terminal(*arguments):
+    """The command on a terminal, and a function that returns the screen up to some text."""
+    ours, theirs = pty.openpty()
+    streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
+    with python("-m", "backstay", *arguments, env={"TERM": "xterm"}, **streams) as process:
+        os.close(theirs)
+
+        def at(text, typed=""):
+            screen = b""
+            while not screen.endswith(text.encode()):
+                screen += os.read(ours, 1)
+            os.write(ours, typed.encode())
+            return screen.decode()
+
+        try:
+            yield process, at
+        finally:
+            process.kill()
+    os.close(ours)
+
+
+def test_with_no_terminal_it_pauses_until_all_is_answered(provider, tmp_path):
+    sly = "touch a #\x1b[2K\r\u202e\nRequest 1 of run r"
+    provider.script = [[run(sly), run("touch b"), Call("ask_user", question="Colour?")], "ok"]
+    first = backstay("run", "x", "--id", "r", "--json")
+    a, b, _ = (request["id"] for request in json.loads(first.stdout)["requests"])
+    listed = backstay("pending").stdout
+    assert (first.returncode, listed in first.stderr) == (3, True)
+    assert "│ touch a #\\x1b[2K\\r\\u202e\n  │ Request 1" in listed
+    assert "Name one" in backstay("approve", "r", "--set", "command=ls").stderr
+    assert "2 to answer" in backstay("approve", a, "--set", "command=touch c").stdout
+    backstay("deny", b, "No b.", "--actor", "bob")
+    late = backstay("approve", b)
+    assert (late.returncode, "already denied by bob" in late.stderr) == (1, True)
+    assert "Use `backstay answer`" in backstay("approve", "r").stderr
+    assert "To go on: backstay resume r" in backstay("answer", "r", "Blue").stdout
+    assert backstay("resume", "r").stdout == "ok\n"
+    assert (os.listdir(tmp_path), provider.served) == (["c"], [0, 1])
+    for text in ("Denied by bob", "No b.", "Blue", "alice changed the arguments"):
+        assert text in told(provider)
+    assert "bob denied execute. No b." in backstay("show", "r").stdout
+    assert backstay("approve", "nothing").returncode == 2
+
+
+def test_resuming_with_allow_approves_what_it_covers(provider, tmp_path):
+    provider.script = [run("touch a"), run("mkdir b"), "ok"]
+    assert backstay("run", "x", "--id", "r").returncode == 3
+    assert backstay("resume", "r", "--allow", "touch *").returncode == 3
+    assert backstay("resume", "r", "--no-ask").returncode == 0
+    assert os.listdir(tmp_path) == ["a"]
+
+
+def test_the_terminal_prompt(provider, tmp_path):
+    note, question = run("echo x >> log"), Call("ask_user", question="Colour?")
+    provider.script = [run("touch a"), note, note, run("touch b"), run("touch c"), question]
+    provider.script += [run("touch e"), note, run("touch f"), "ok"]
+    with terminal("run", "x", "--id", "r") as (process, at):
+        assert "│ touch a" in at("[l]ater: ", "yes, but not now\n")
+        at("[l]ater: ", "o\n")
+        at("[l]ater: ", "a\n")
+        assert "│ touch b" in at("[l]ater: ", "n I said no\n")
+        at("[l]ater: ", "e\n")
+        at("instead: ", "touch d\n")
+        at("later): ", "Blue\n")
+        at("[l]ater: ", "\x04")
+        at("To go on")
+        assert process.wait() == 3
+    backstay("deny", "r")
+    with terminal("resume", "r") as (process, at):
+        assert "│ touch f" in at("[l]ater: ")
+        backstay("approve", "r")
+        at("No answer is needed")
+        at("Done in")
+        assert process.wait() == 0
+    assert sorted(os.listdir(tmp_path)) == ["a", "d", "f", "log"]
+    assert (tmp_path / "log").read_text() == "x\n" * 3
+    assert ("I said no" in told(provider), "Blue" in told(provider)) == (True, True)
+
+
+def test_an_interrupt_at_the_prompt_leaves_the_request_open(provider):
+    provider.script = [run("touch a"), "ok"]
+    with terminal("run", "x", "--id", "r") as (process, at):
+        at("[l]ater: ")
+        process.send_signal(signal.SIGINT)
+        at("Interrupted.")
+        assert process.wait() == 130
+    assert "touch a" in backstay("pending", "r").stdout
+
+
+def test_say_and_stop_reach_another_process(provider):
+    asked, released = threading.Event(), threading.Event()
+
+    def slowly(body):
+        asked.set()
+        released.wait()
+        return "ok"
+
+    provider.script = [slowly]
+    with python("-m", "backstay", "run", "x", "--id", "r") as process:
+        try:
+            wait_until(asked.is_set)
+            assert "Sent." in backstay("say", "r", "Use tabs", "--actor", "bob").stdout
+            assert backstay("stop", "r").stdout == "Stopped. To go on: backstay resume r\n"
+        finally:
+            released.set()
+        assert "alice stopped the run." in process.communicate()[1]
+    assert process.returncode == 4
+    assert "not running" in backstay("stop", "r").stdout
+    assert backstay("resume", "r").stdout == "ok\n"
+    assert "Message from bob:\\nUse tabs" in told(provider)
+    refused = backstay("say", "r", "More")
+    assert (refused.returncode, "is done" in refused.stderr) == (2, True)
+
+
+def test_instructions_and_tools_stay_under_2000_tokens(provider):
+    provider.script = ["ok"]
+    backstay("run", "x", "--allow", "pytest *")
+    [exchange] = provider.exchanges
+    assert {"execute", "ask_user"} <= {tool["name"] for tool in exchange.body["tools"]}
+    assert exchange.usage.input < 2_000
