@@ -19,6 +19,7 @@ from backstay.toolsets.sql.statements import Name, Refused, Statement
 _NUMERIC_TYPES = (1700, 1231)  # numeric and numeric[]
 _FLOAT_TYPES = (700, 701)
 _LARGEST_FETCH = 64
+_SEQUENCES = ("nextval", "currval", "lastval")
 _SET = text("SELECT pg_catalog.set_config(:name, :value, true)")
 _RESOLVE = text("""
     SELECT nspname::text, relname::text
@@ -52,6 +53,7 @@ class PostgresSession(Session):
             "statement_timeout": str(min(math.ceil(self.policy.timeout * 1000) + 100, 2**31 - 1)),
             "standard_conforming_strings": "on",
             "bytea_output": "hex",
+            "cursor_tuple_fraction": "1",  # the plan, and so the order, of a plain query
         }
         if self.policy.schema:
             settings["search_path"] = _quoted((self.policy.schema,))
@@ -77,13 +79,12 @@ class PostgresSession(Session):
 
     def vet(self, statement: Statement, tables: list[Table]) -> None:
         confined = self.allowed is not None
-        if confined or not self.policy.writes:
-            with self._leaving_no_locks():
-                found = [
-                    *postgres_functions.doubtful(self.connection, statement, confined=confined)
-                ]
-            for schema, name in found:
-                self.permit_function(name, f"{schema}.{name}")
+        with self._leaving_no_locks():
+            functions = postgres_functions.doubtful(self.connection, statement, confined=confined)
+        for function in functions:
+            if not (self.policy.writes and function.built_in and function.name in _SEQUENCES):
+                self.permit_function(function.name, f"{function.schema}.{function.name}")
+        self._may_have_effects = self.policy.writes and any(f.volatility == "v" for f in functions)
         if confined:
             # The server has the last word: parsing a statement locks each table that it uses.
             for table in tables:
@@ -119,6 +120,8 @@ class PostgresSession(Session):
             f"FROM ({statement.text}) AS result ({', '.join(aliases)})"
         )
         yield Rows([column[0] for column in described], self._fetch([c[1] for c in described]))
+        if self._may_have_effects:  # or they would be committed for the first rows only
+            self.execute("MOVE ALL FROM backstay_rows")
 
     def _fetch(self, types: list[int]) -> Iterator[list[Any]]:
         count = 1

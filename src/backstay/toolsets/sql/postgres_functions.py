@@ -5,7 +5,6 @@ acting outside the transaction, as `pg_terminate_backend` and `dblink_exec` do.
 """
 
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from sqlalchemy import Connection, Row, text
@@ -50,10 +49,8 @@ _FUNCTIONS = text("""
 _NAME_BYTES = 63
 
 
-def doubtful(
-    connection: Connection, statement: Statement, *, confined: bool
-) -> Iterator[tuple[str, str]]:
-    """The schema and name of each function that needs the user's leave."""
+def doubtful(connection: Connection, statement: Statement, *, confined: bool) -> list[Row[Any]]:
+    """The functions that the statement may call, and that need the user's leave."""
     calls: dict[str, list[Call]] = {}
     for call in postgres_text.calls(statement.text):
         calls.setdefault(_stored(call.name), []).append(call)
@@ -61,10 +58,12 @@ def doubtful(
     sources = statement.tree.find_all(exp.Table, exp.Unnest, exp.Lateral)
     only_rows = all(isinstance(source.this, exp.Identifier | exp.Subquery) for source in sources)
     values = {"names": list(calls), "marks": postgres_text.marks(statement.text)}
+    found = []
     for function in connection.execute(_FUNCTIONS, values):
         reached = (_reaches(call, function, only_rows) for call in calls.get(function.name, []))
         if (function.operator or any(reached)) and not _is_harmless(function, confined):
-            yield function.schema, function.name
+            found.append(function)
+    return found
 
 
 def _stored(name: str) -> str:

@@ -49,6 +49,11 @@ class SQLiteSession(Session):
         return super().resolve([tuple(map(self._folded, name)) for name in names])
 
     def vet(self, statement: Statement, tables: list[Table]) -> None:
+        if self.allowed is not None:  # a virtual table can be called like a function
+            for call in statement.tree.find_all(exp.Anonymous):
+                is_source = isinstance(call.parent, exp.Table) or call.arg_key == "field"
+                if is_source and call.name.lower() not in _JSON_TABLES:
+                    tables = [*tables, self.permit(self.resolve([(call.name,)])[0], call.name)]
         self._authorizer = _Authorizer(self, statement, tables)
 
     def plan(self, statement: Statement) -> bool:
@@ -136,8 +141,9 @@ class _Authorizer:
                 session.execute(f"SELECT * FROM {session.spell(table, qualified=True)} LIMIT 0")
         finally:
             session.driver.set_authorizer(None)
+        reached = self._named | {table for table, _ in self._through_views}
         for kind, name, page in session.execute("SELECT type, name, rootpage FROM sqlite_master"):
             if kind == "trigger":
                 self._triggers.add(name)
-            elif kind == "table" and not page and name.lower() in self._named:
+            elif kind == "table" and not page and name.lower() in reached:
                 self._virtual += (f"{name.lower()}_",)
