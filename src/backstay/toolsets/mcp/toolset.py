@@ -164,7 +164,8 @@ class MCPToolset(AbstractToolset[Any]):
             raise ToolFailed(f"The tool {name!r} is no longer available.")
         hints = tool.tool_def.annotations
         may_repeat = bool(hints and (hints.read_only or hints.idempotent))
-        for is_last in (not may_repeat, True):
+        is_last = not may_repeat
+        while True:
             client = await self._connect()
             try:
                 return await client.call_tool(listed.tool_def.name, tool_args, ctx, listed)
@@ -177,6 +178,7 @@ class MCPToolset(AbstractToolset[Any]):
                 if is_last or code == REQUEST_TIMEOUT:
                     problem = self._problem("did not finish the call", self._server.explain(error))
                     raise ToolFailed(problem + ("" if may_repeat else _UNKNOWN_OUTCOME)) from None
+                is_last = True
 
     @property
     def _shared(self) -> _Shared:

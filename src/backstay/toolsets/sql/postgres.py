@@ -74,8 +74,8 @@ class PostgresSession(Session):
         tables = [Table(*row) for row in self.execute(_ALL_TABLES)]
         return [table for table in tables if self.policy.schema in (None, table.schema)]
 
-    def clean(self, sql: str) -> str:
-        return postgres_text.clean(sql)
+    def split(self, sql: str) -> list[str]:
+        return postgres_text.split(sql)
 
     def vet(self, statement: Statement, tables: list[Table]) -> None:
         confined = self.allowed is not None
@@ -122,6 +122,7 @@ class PostgresSession(Session):
         yield Rows([column[0] for column in described], self._fetch([c[1] for c in described]))
         if self._may_have_effects:  # or they would be committed for the first rows only
             self.execute("MOVE ALL FROM backstay_rows")
+        self.execute("CLOSE backstay_shape; CLOSE backstay_rows")
 
     def _fetch(self, types: list[int]) -> Iterator[list[Any]]:
         count = 1

@@ -5,7 +5,7 @@ import string
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from backstay.toolsets.sql.statements import ONE_STATEMENT, Refused
+from backstay.toolsets.sql.statements import Refused
 
 _LETTER = r"A-Za-z_\x80-\U0010ffff"
 _TOKEN = re.compile(
@@ -22,6 +22,7 @@ _TOKEN = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _COMMENT_EDGE = re.compile(r"/\*|\*/")
+_BEFORE_QUERY = (";", "(", ")", "union", "intersect", "except", "all", "distinct")
 _LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 _UNCLOSED = 'The SQL has an unclosed quote or comment, a parameter such as $1, or a U&"name".'
 
@@ -33,26 +34,23 @@ class Call(NamedTuple):
     """`call` is f(x). `field` is t.f and `any_field` is (x).f, either of which can mean f(x)."""
 
 
-def clean(sql: str) -> str:
-    """The one statement in `sql`, on one line, without comments, and with `TABLE t` spelled out."""
-    pieces: list[str] = []
-    last, depth, ended = "", 0, False
+def split(sql: str) -> list[str]:
+    """The statements in `sql`, each on one line, without comments, with `TABLE t` spelled out."""
+    statements: list[list[str]] = [[]]
+    last, depth = ";", 0
     for kind, text in _tokens(sql):
+        depth += (text == "(") - (text == ")")
+        if depth < 0 or (depth and text == ";"):  # either could break out of what we wrap it in
+            raise Refused("The SQL's parentheses do not match.")
         if kind == "gap":
-            pieces.append(" ")
-        elif text == ";":
-            ended = True
-        elif ended:
-            raise Refused(ONE_STATEMENT)
-        elif (depth := depth + (text == "(") - (text == ")")) < 0:
-            raise Refused("The SQL closes a parenthesis that it did not open.")
+            statements[-1].append(" ")
+            continue
+        begins_query, last = last in _BEFORE_QUERY, text.lower()
+        if text == ";":
+            statements.append([])
         else:
-            begins_query = last in ("", "(", ")", "union", "intersect", "except", "all")
-            last = text.lower()
-            pieces.append("SELECT * FROM" if last == "table" and begins_query else text)
-    if not last:
-        raise Refused(ONE_STATEMENT)
-    return "".join(pieces).strip(" ")
+            statements[-1].append("SELECT * FROM" if last == "table" and begins_query else text)
+    return [text for pieces in statements if (text := "".join(pieces).strip(" "))]
 
 
 def calls(sql: str) -> set[Call]:

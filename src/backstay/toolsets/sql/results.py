@@ -28,7 +28,7 @@ def to_json(value: object) -> str:
     return well_formed(text)
 
 
-def render(result: Rows, max_rows: int, max_bytes: int) -> str:
+def render(result: Rows, max_rows: int, max_bytes: int) -> dict[str, Any]:
     kept: list[list[Any]] = []
     room = max_bytes - _size(list(result.columns)) - _NOTE_BYTES
     cut = None
@@ -46,10 +46,10 @@ def render(result: Rows, max_rows: int, max_bytes: int) -> str:
     answer: dict[str, Any] = {"columns": list(result.columns), "rows": kept, "row_count": len(kept)}
     if result.affected is not None:
         answer["rows_affected"] = result.affected
-    text = to_json(answer | ({"truncated": True, "note": cut} if cut else {}))
-    if len(text.encode()) > max_bytes:
+    answer |= {"truncated": True, "note": cut} if cut else {}
+    if _size(answer) > max_bytes:
         raise Refused(f"The column names alone are over {max_bytes} bytes. Select fewer columns.")
-    return text
+    return answer
 
 
 def listing(

@@ -141,11 +141,19 @@ class Session:
 
     # Statements
 
-    def admit(self, sql: str) -> Statement:
-        """The statement, unless it breaks a rule."""
+    def parse(self, sql: str) -> list[Statement]:
         if len(sql) > limits.SQL_CHARS or "\0" in sql:
-            raise Refused(f"A statement may have {limits.SQL_CHARS:,} characters, and no NUL.")
-        statement = statements.parse(self.clean(sql), self.dialect)
+            raise Refused(f"The SQL may have {limits.SQL_CHARS:,} characters, and no NUL.")
+        texts = self.split(sql)
+        if not 0 < len(texts) <= limits.SQL_STATEMENTS:
+            raise Refused(f"Send one statement, or up to {limits.SQL_STATEMENTS} queries.")
+        parsed = [statements.parse(text, self.dialect) for text in texts]
+        if self.policy.writes and len(parsed) > 1 and any(s.kind != "read" for s in parsed):
+            raise Refused("Send a statement that changes something by itself.")
+        return parsed
+
+    def admit(self, statement: Statement) -> Statement:
+        """The statement, to be planned or run next, unless it breaks a rule."""
         if statement.kind != "read" and not self.policy.writes:
             raise Refused("This database is read-only. Use SELECT, WITH or VALUES.")
         if statement.kind == "define" and self.allowed is not None:
@@ -158,8 +166,8 @@ class Session:
         self.vet(statement, tables)
         return statement
 
-    def clean(self, sql: str) -> str:
-        return statements.without_comments(sql, self.dialect)
+    def split(self, sql: str) -> list[str]:
+        return statements.split(sql, self.dialect)
 
     def vet(self, statement: Statement, tables: list[Table]) -> None:
         """Refuse what could write or read by other means than naming a table."""

@@ -12,7 +12,6 @@ from sqlglot.tokens import TokenType
 Name = tuple[str, ...]
 """The parts of a dotted name, in the case in which the database looks them up."""
 
-ONE_STATEMENT = "Send exactly one statement."
 _CHANGES = (exp.Insert, exp.Update, exp.Delete, exp.Merge)
 _DEFINITIONS = (exp.Create, exp.Alter, exp.Drop, exp.TruncateTable, exp.Into)
 _EXPLAIN = re.compile(
@@ -57,9 +56,7 @@ def parse(text: str, dialect: Dialect) -> Statement:
         raise Refused(f"The SQL cannot be parsed near: {near}") from error
     except (SqlglotError, RecursionError) as error:
         raise Refused("The SQL cannot be parsed: it is malformed or nested too deeply.") from error
-    if len(trees) != 1:
-        raise Refused(ONE_STATEMENT)
-    tree = trees[0]
+    tree = trees[0] if len(trees) == 1 else None
     if not isinstance(tree, (exp.Query, exp.Values, *_CHANGES, *_DEFINITIONS)):
         raise Refused("That kind of statement is not allowed. Use SELECT, WITH or VALUES.")
     assert isinstance(tree, exp.Expression)
@@ -70,25 +67,23 @@ def parse(text: str, dialect: Dialect) -> Statement:
     return Statement(text, explain, tree, "change" if tree.find(*_CHANGES) else "read")
 
 
-def without_comments(sql: str, dialect: Dialect) -> str:
-    """The statement alone. Some databases run what is in a comment, so none is sent."""
-    tokenizer = dialect.tokenizer()
+def split(sql: str, dialect: Dialect) -> list[str]:
+    """The statements in `sql`. Some databases run what is in a comment, so those are left out."""
     try:
-        tokens = tokenizer.tokenize(sql)
+        tokens = dialect.tokenize(sql)
     except SqlglotError as error:
         raise Refused("The SQL cannot be parsed: a quote or comment is not closed.") from error
     if tokens and tokens[0].text.upper() == "EXPLAIN":  # all that follows it is a single token
-        return "EXPLAIN " + without_comments(sql[tokens[0].end + 1 :], dialect)
-    while tokens and tokens[-1].token_type == TokenType.SEMICOLON:
-        tokens.pop()
-    if not tokens or any(token.token_type == TokenType.SEMICOLON for token in tokens):
-        raise Refused(ONE_STATEMENT)
-    pieces, end = [], 0
+        return [f"EXPLAIN {text}" for text in split(sql[tokens[0].end + 1 :], dialect)]
+    statements: list[list[str]] = [[]]
+    end = 0
     for token in tokens:
-        if token.end >= end:
-            pieces += [" " * (token.start > end), sql[max(end, token.start) : token.end + 1]]
-            end = token.end + 1
-    return "".join(pieces).strip()
+        if token.token_type == TokenType.SEMICOLON:
+            statements.append([])
+        elif token.end >= end:
+            statements[-1] += [" " * (token.start > end), sql[max(end, token.start) : token.end + 1]]
+        end = token.end + 1
+    return ["".join(pieces).strip() for pieces in statements if pieces]
 
 
 def _sources(tree: exp.Expression) -> Iterator[tuple[exp.Expression, Name]]:

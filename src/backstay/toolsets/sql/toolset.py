@@ -15,6 +15,7 @@ from backstay.toolsets.sql.session import Policy, Session
 from backstay.toolsets.sql.statements import Refused
 
 _LEAST_BYTES = 100
+_MORE = "more_results"
 
 
 class SQLToolset(FunctionToolset[Any]):
@@ -110,15 +111,20 @@ class SQLToolset(FunctionToolset[Any]):
 
     async def _query(self, sql: str) -> str:
         def work(session: Session) -> str:
-            with session.run(session.admit(sql)) as rows:
-                return results.render(rows, self._max_rows, self._max_bytes)
+            statements, found = session.parse(sql), []
+            count = len(statements)
+            share = self._max_bytes // count - (len(_MORE) if count > 1 else 0)
+            for statement in statements:
+                with session.run(session.admit(statement)) as rows:
+                    found.append(results.render(rows, self._max_rows, share))
+            return results.to_json(found[0] | ({_MORE: found[1:]} if count > 1 else {}))
 
         return await self._call(work, writes=self._writes)
 
     async def _check_query(self, sql: str) -> str:
         def work(session: Session) -> str:
-            planned = session.plan(session.admit(sql))
-            note = {} if planned else {"note": "The columns and types were not checked."}
+            planned = [session.plan(session.admit(statement)) for statement in session.parse(sql)]
+            note = {} if all(planned) else {"note": "The columns and types were not checked."}
             return results.to_json({"valid": True, **note})
 
         try:
