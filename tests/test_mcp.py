@@ -240,7 +240,11 @@ FILE = """{
 
 @pytest.mark.parametrize(
     ("encoding", "ending", "key"),
-    [("utf-8-sig", "\r\n", "mcpServers"), ("utf-16", "\r\n", "servers"), ("cp1252", "\n", "servers")],
+    [
+        ("utf-8-sig", "\r\n", "mcpServers"),
+        ("utf-16", "\r\n", "servers"),
+        ("cp1252", "\n", "servers"),
+    ],
 )
 async def test_the_file_as_people_save_it(encoding, ending, key, tmp_path, monkeypatch):
     monkeypatch.setenv("GIVEN", "a")

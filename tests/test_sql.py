@@ -270,13 +270,17 @@ async def test_read_only_without_an_allow_list(shop):
     queries = WRITES["both"] + WRITES[shop.kind]
     got = await rows(shop.url, *queries)
     assert [sql for sql, answer in zip(queries, got, strict=True) if "failed" not in answer] == []
-    assert shop.direct("SELECT sum(total), (SELECT count(*) FROM customers) FROM orders") == [[30, 2]]
+    assert shop.direct("SELECT sum(total), (SELECT count(*) FROM customers) FROM orders") == [
+        [30, 2]
+    ]
 
 
 async def test_an_allowed_function_may_read_but_still_not_write(pg):
     queries = ["SELECT peek()", "SELECT bump()", "SELECT nextval('counter')"]
     functions = ["public.peek", "BUMP", "nextval"]
-    peek, *writes = await rows(pg.url, *queries, allowed_tables=ALLOWED, allowed_functions=functions)
+    peek, *writes = await rows(
+        pg.url, *queries, allowed_tables=ALLOWED, allowed_functions=functions
+    )
     assert peek == [["swordfish"]]
     assert all("read-only transaction" in answer for answer in writes)
 
@@ -304,10 +308,21 @@ async def test_listing_describing_and_checking(shop, caplog):
         allowed_tables=[*ALLOWED, "typo"],
         max_columns=2,
     )
-    assert listed["tables"] == ['"MixedCase"', '"odd name%"', "customers", "names", "nested", "orders"]
+    assert listed["tables"] == [
+        '"MixedCase"',
+        '"odd name%"',
+        "customers",
+        "names",
+        "nested",
+        "orders",
+    ]
     assert "'typo'" in caplog.text
     assert orders["columns"][0].items() >= {"name": "id", "primary_key": True}.items()
-    assert orders["columns"][1] == {"name": "customer", "type": "INTEGER", "references": "customers(id)"}
+    assert orders["columns"][1] == {
+        "name": "customer",
+        "type": "INTEGER",
+        "references": "customers(id)",
+    }
     assert "2 of 5 columns" in orders["note"]
     assert narrowed["columns"] == [{"name": "secret", "type": "INTEGER"}]
     assert mixed["columns"][0]["name"] == "Value"
@@ -343,7 +358,9 @@ async def test_a_huge_value_stays_on_the_server(pg):
 
 
 @settings(max_examples=15)
-@given(st.text('aé😀"\\\n\x01', min_size=1, max_size=8), st.integers(1, 400), st.integers(400, 3_000))
+@given(
+    st.text('aé😀"\\\n\x01', min_size=1, max_size=8), st.integers(1, 400), st.integers(400, 3_000)
+)
 def test_text_comes_whole_or_marked_and_within_the_cap(shop, piece, times, cap):
     text = piece * times
     call = Call("query", sql=f"SELECT '{text}' AS t FROM orders")
@@ -403,7 +420,9 @@ async def test_cancelling_the_run_cancels_the_query(pg):
     await until_running(1)
     run.cancel()
     await until_running(0)
-    assert isinstance((await asyncio.gather(run, return_exceptions=True))[0], asyncio.CancelledError)
+    assert isinstance(
+        (await asyncio.gather(run, return_exceptions=True))[0], asyncio.CancelledError
+    )
 
 
 async def test_errors_end_the_run_only_past_max_retries(shop):
@@ -446,7 +465,10 @@ async def test_a_query_that_writes_is_run_to_its_end(pg):
 
 async def test_under_durable_a_write_is_made_once(own_shop, tmp_path):
     toolset = SQLToolset(own_shop.url, allow_writes=True)
-    turns = [Call("query", sql="UPDATE orders SET total = total + 1"), crash_once(Call("list_tables"))]
+    turns = [
+        Call("query", sql="UPDATE orders SET total = total + 1"),
+        crash_once(Call("list_tables")),
+    ]
     options = {"capabilities": [Durable(Store(tmp_path / "runs.db"))], "run_id": "a"}
     with pytest.raises(Crash):
         await answers(toolset, *turns, **options)
@@ -468,16 +490,22 @@ async def test_your_own_engine_is_left_as_it_was(own_shop):
     url = own_shop.url.replace("postgresql:", "postgresql+psycopg:")
     engine = create_engine(url, isolation_level="AUTOCOMMIT", pool_size=1, max_overflow=0)
     queries = ["SELECT count(*) FROM orders", "SELECT bump()", "SELECT nope FROM orders"]
-    count, *refused = await rows(engine, *queries, allowed_tables=ALLOWED, allowed_functions=["bump"])
+    count, *refused = await rows(
+        engine, *queries, allowed_tables=ALLOWED, allowed_functions=["bump"]
+    )
     assert (count, all("failed" in answer for answer in refused)) == ([[2]], True)
     with engine.connect() as connection:
         connection.exec_driver_sql("UPDATE secrets SET word = 'new'")
     engine.dispose()
-    assert own_shop.direct("SELECT word, (SELECT count(*) FROM customers) FROM secrets") == [["new", 2]]
+    assert own_shop.direct("SELECT word, (SELECT count(*) FROM customers) FROM secrets") == [
+        ["new", 2]
+    ]
 
 
 async def test_another_dialect_is_strict_and_says_so(caplog):
-    engine = create_engine("sqlite://", poolclass=StaticPool, connect_args={"check_same_thread": False})
+    engine = create_engine(
+        "sqlite://", poolclass=StaticPool, connect_args={"check_same_thread": False}
+    )
     engine.raw_connection().executescript(SHOP)
     engine.dialect.name = "other"
     refused = ["SELECT * FROM secrets", "SELECT sqlite_source_id()", "DELETE FROM orders"]
@@ -555,14 +583,19 @@ async def test_analysts_queries_give_what_a_direct_connection_gives(postgres_ser
             options = {"allowed_tables": [name for (name,) in listed], "max_rows": 1_000}
             texts = [query["sql"] for query in queries if query["database"] == database["database"]]
             for sql, answer in zip(texts, await ask(url, *texts, **options), strict=True):
-                assert not isinstance(answer, str), (sql, answer)
+                matched += 1
+                try:
+                    direct = connection.execute(sql)
+                except psycopg.errors.SyntaxError as error:  # such as `{a, b}`, for "either column"
+                    direct = f"failed: {error.diag.message_primary}"
+                if isinstance(direct, str) or isinstance(answer, str):
+                    assert answer == direct, sql
+                    continue
                 ours = [answer, *answer.get("more_results", [])]  # some hold several statements
-                direct = connection.execute(sql)
                 for result in ours:
                     assert result["columns"] == [column.name for column in direct.description]
                     for row, expected in zip(result["rows"], direct.fetchall(), strict=True):
                         pairs = zip(row, expected, strict=True)
                         assert all(same(*pair, connection) for pair in pairs), (sql, row, expected)
                     assert bool(direct.nextset()) == (result is not ours[-1])
-                matched += 1
     assert matched == len(queries) > 0

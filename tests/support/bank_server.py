@@ -1,6 +1,6 @@
 """An MCP server that can die in the middle of a call. It keeps a log in the folder it is given.
 
-    bank_server.py FOLDER [http|sse PORT]
+bank_server.py FOLDER [http|sse PORT]
 """
 
 import os

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 from pydantic_ai import Agent, AgentSpec, RunContext
-from pydantic_ai.capabilities import AbstractCapability, Hooks
+from pydantic_ai.capabilities import AbstractCapability, Hooks, Toolset
 from pydantic_ai.durable_exec import BaseDurabilityCapability
 from pydantic_ai.exceptions import UserError
 from pydantic_ai.models import Model, infer_model
@@ -27,6 +27,7 @@ from backstay.agent import (
 from backstay.agent.durable.driver import Driver
 from backstay.agent.lineage import parent_of
 from backstay.agent.stack import find
+from backstay.cli import servers
 from backstay.cli.common import UsageError
 from backstay.cli.launch import Launch, default_model
 from backstay.cli.permissions import Permissions, adopt
@@ -72,7 +73,9 @@ def prepare(launch: Launch, store: Store, prompt: Prompt | None = None) -> Prepa
         trackings[0].budget_usd = launch.budget
     if launch.price is not None:
         trackings[0].prices = {**trackings[0].prices, model.model_name: Price(*launch.price)}
-    launch = replace(launch, model=name)
+    toolsets, digests = servers.load(launch)
+    added += map(Toolset, toolsets)
+    launch = replace(launch, model=name, mcp=digests)
 
     async def remember(ctx: RunContext[Any]) -> None:
         # Only now, with the lease: a refused attempt must not change what the run may do.

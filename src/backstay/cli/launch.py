@@ -47,6 +47,8 @@ class Launch:
     price: list[str] | None = None
     """USD per million tokens of input and of output."""
     endpoints: dict[str, str] = field(default_factory=dict)
+    mcp: dict[str, str | None] = field(default_factory=dict)
+    """The path of each `mcpServers` file and, once it has been read, its digest."""
 
     @property
     def may_run_commands(self) -> bool:

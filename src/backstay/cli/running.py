@@ -37,6 +37,9 @@ allow_all_option = click.option(
 no_ask_option = click.option(
     "--no-ask", is_flag=True, help="Never wait for a person: refuse what is not allowed."
 )
+mcp_option = click.option(
+    "--mcp", metavar="FILE", multiple=True, help="Use the MCP servers in this mcpServers file."
+)
 budget_option = click.option(
     "--budget", metavar="USD", help="A hard cap on what the run costs, over all its attempts."
 )
@@ -67,6 +70,7 @@ verbose_option = click.option(
 @allow_option
 @allow_all_option
 @no_ask_option
+@mcp_option
 @store_option
 @json_option
 @verbose_option
@@ -83,6 +87,7 @@ def run(
     allow: Sequence[str],
     allow_all: bool,
     no_ask: bool,
+    mcp: Sequence[str],
     store: str | None,
     as_json: bool,
     verbose: bool,
@@ -102,6 +107,7 @@ def run(
         allow_all=allow_all,
         ask=not no_ask,
         endpoints=launches.current_endpoints(),
+        mcp=_files(mcp),
     )
     run_id = token_hex(4) if run_id is None else run_id
     runs.check_id(run_id)
@@ -117,6 +123,7 @@ def run(
 @allow_option
 @allow_all_option
 @no_ask_option
+@mcp_option
 @store_option
 @json_option
 @verbose_option
@@ -129,6 +136,7 @@ def resume(
     allow: Sequence[str],
     allow_all: bool,
     no_ask: bool,
+    mcp: Sequence[str],
     store: str | None,
     as_json: bool,
     verbose: bool,
@@ -153,6 +161,7 @@ def resume(
         allow_all=allow_all or launch.allow_all,
         ask=launch.ask and not no_ask,
         endpoints=launch.endpoints | launches.current_endpoints(),
+        mcp=_files(mcp) or launch.mcp,
     )
     if hint and hint.strip():
         reporter.store.write_sync(runs.send, run_id, well_formed(hint), by=user_name())
@@ -172,6 +181,10 @@ def _prices(text: str | None) -> list[str] | None:
     return (
         None if text is None else [str(_usd(part.strip(), "--price")) for part in text.split(",")]
     )
+
+
+def _files(paths: Sequence[str]) -> dict[str, str | None]:
+    return {str(Path(path).expanduser().absolute()): None for path in paths}
 
 
 def _checked(patterns: Sequence[str]) -> list[str]:

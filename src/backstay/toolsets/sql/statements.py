@@ -81,7 +81,10 @@ def split(sql: str, dialect: Dialect) -> list[str]:
         if token.token_type == TokenType.SEMICOLON:
             statements.append([])
         elif token.end >= end:
-            statements[-1] += [" " * (token.start > end), sql[max(end, token.start) : token.end + 1]]
+            statements[-1] += [
+                " " * (token.start > end),
+                sql[max(end, token.start) : token.end + 1],
+            ]
         end = token.end + 1
     return ["".join(pieces).strip() for pieces in statements if pieces]
 
