@@ -1,0 +1,38 @@
+"""Changing a file whose secrets the model knows only as placeholders."""
+
+from collections.abc import Mapping
+
+from pydantic_ai.exceptions import ToolFailed
+
+from backstay.core.edits import EditRefused, apply_edit
+from backstay.core.masking import PLACEHOLDER, Masker, restore
+
+
+def rewritten(masker: Masker, old: str, content: str) -> str:
+    """`content` with the values that the file held. No other placeholder may be in it."""
+    if type(masker) is Masker or not PLACEHOLDER.search(content):
+        return content
+    return _restored(content, masker.values(old))
+
+
+def edited(masker: Masker, text: str, old: str, new: str, *, replace_all: bool) -> tuple[str, int]:
+    """Make an edit to the text as the model sees it, so that none can match inside a secret."""
+    shown = masker.mask(text)
+    if shown == text:
+        return apply_edit(text, old, rewritten(masker, text, new), replace_all=replace_all)
+    old = old if old in shown else masker.mask(old)
+    result, count = apply_edit(shown, old, new, replace_all=replace_all)
+    before, taken, put, after = (len(PLACEHOLDER.findall(t)) for t in (shown, old, new, result))
+    if after != before + count * (put - taken):
+        raise EditRefused("old_string matches part of a [REDACTED:…] placeholder. Leave it whole.")
+    return _restored(result, masker.values(text)), count
+
+
+def _restored(text: str, values: Mapping[str, str]) -> str:
+    for placeholder in PLACEHOLDER.findall(text):
+        if placeholder not in values:
+            raise ToolFailed(
+                f"{placeholder} stands for a value that this file does not hold, so nothing was "
+                "written. A hidden value stays where it is: leave it out, or refer to it by name."
+            )
+    return restore(text, values)

@@ -1,0 +1,188 @@
+"""Masking what is not plain text: nested values, messages, records and errors.
+
+What holds nothing to mask comes back as the very same object, and nothing given is changed, except
+errors.
+"""
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Set
+from contextlib import suppress
+from copy import copy
+from dataclasses import fields, is_dataclass, replace
+from functools import cache
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_ai.messages import BaseToolCallPart, BinaryContent, ThinkingPart
+from pydantic_core import to_jsonable_python
+
+from backstay.core.masking import Masker
+
+T = TypeVar("T")
+Change = Callable[[str], str]
+
+# What pydantic-ai and providers need as it is, and no user or tool wrote.
+_STRUCTURE = {
+    *("id", "kind", "signature", "state", "outcome", "usage", "timestamp", "finish_reason"),
+    *("tool_name", "model_name", "provider_name", "provider_url", "media_type", "workspace_ref"),
+    *("authority", "canonical_system", "pricing_provider", "types", "backstay:bytes"),
+}
+_SHORTEST_CARD = 10**11
+
+
+def masked(value: T, masker: Masker) -> T:
+    """`value` with every text inside it masked. A value that cannot hold that becomes text."""
+    result: T = changed(value, masker.mask)
+    return result
+
+
+def changed(value: Any, change: Change) -> Any:
+    """`value` with `change` made to every text inside it."""
+    match value:
+        case None | bool() | float() | type():
+            return value
+        case str():
+            return _unless_same(value, change(value))
+        case int():
+            return _by_text(value, change) if abs(value) >= _SHORTEST_CARD else value
+        case bytes() | bytearray():
+            text = change(value.decode(errors="surrogateescape"))
+            return _unless_same(value, text.encode(errors="surrogateescape"))
+        case Mapping():
+            pairs = [changed(pair, change) for pair in value.items()]
+            is_same = all(k is a and v is b for (k, v), (a, b) in zip(pairs, value.items()))  # noqa: B905
+            return value if is_same else dict(pairs)
+        case list() | tuple() | Set():
+            items = [changed(item, change) for item in value]
+            if all(new is old for new, old in zip(items, value, strict=True)):
+                return value
+            build = set if isinstance(value, Set) else getattr(value, "_make", type(value))
+            return build(items)
+        case BinaryContent() if not is_text(value):
+            return value
+        case BaseToolCallPart(args=str(args)):
+            return _with(value, {"args": _in_json(args, change)})
+        case ThinkingPart():  # a provider refuses a signature that does not match
+            text = change(value.content)
+            return value if text == value.content else replace(value, content=text, signature=None)
+        case BaseModel():
+            return _in_model(value, change)
+    if is_dataclass(value):
+        names = _fields_of(type(value))
+        return _with(value, {name: changed(getattr(value, name), change) for name in names})
+    if isinstance(value, Iterator):
+        return changed(list(value), change)
+    return _by_text(value, change)
+
+
+def is_text(content: BinaryContent) -> bool:
+    kind = content.media_type.partition(";")[0]
+    return kind.startswith("text/") or kind.endswith(("json", "/xml", "+xml", "yaml", "toml"))
+
+
+def masked_record(data: Any, masker: Masker) -> Any:
+    """Mask JSON that pydantic-ai is to read back."""
+    if type(masker) is Masker:
+        return data
+    if isinstance(data, str):
+        return masker.mask(data)
+    if isinstance(data, list | tuple):
+        return [masked_record(item, masker) for item in data]
+    if isinstance(data, Mapping) and data.get("kind") != "binary":
+        return {k: v if _is_structure(k) else masked_record(v, masker) for k, v in data.items()}
+    return data
+
+
+def masked_error(error: BaseException, masker: Masker) -> BaseException:
+    """The error, masked in place with its causes; or a stand-in, if it cannot be changed."""
+    seen: set[int] = set()
+
+    def clean(error: BaseException) -> BaseException:
+        if id(error) in seen:
+            return error
+        seen.add(id(error))
+        if isinstance(error, BaseExceptionGroup):
+            members = [clean(member) for member in error.exceptions]
+            if members != list(error.exceptions):
+                error = error.derive(members)
+        _mask_attributes(error, masker)
+        error.__context__ = error.__context__ and clean(error.__context__)
+        if error.__cause__ is not None:
+            error.__cause__ = clean(error.__cause__)
+        text = _described(error)
+        if (safe := masker.mask(text)) == text:
+            return error
+        kind = ValueError if isinstance(error, ValueError) else RuntimeError
+        stand_in = kind(f"{type(error).__name__}: {safe}")
+        stand_in.__suppress_context__ = True
+        return stand_in.with_traceback(error.__traceback__)
+
+    return clean(error)
+
+
+def _described(error: BaseException) -> str:
+    if isinstance(error, ValidationError):  # its own text cuts the middle out of long inputs
+        return repr(error.errors(include_url=False, include_context=False))
+    return str(error)
+
+
+def _mask_attributes(error: BaseException, masker: Masker) -> None:
+    for name in ("args", "filename", "filename2", "strerror", *vars(error)):
+        value = getattr(error, name, None)
+        if isinstance(value, str | bytes | list | tuple | dict):
+            if (safe := masked(value, masker)) is not value:
+                with suppress(AttributeError, TypeError):
+                    setattr(error, name, safe)
+
+
+def _is_structure(name: object) -> bool:
+    return name in _STRUCTURE or str(name).endswith(("_id", "_kind"))
+
+
+@cache
+def _fields_of(kind: type) -> list[str]:
+    names = [field.name for field in fields(kind)]
+    if kind.__module__.startswith("pydantic_ai."):
+        return [name for name in names if not (name[0] == "_" or _is_structure(name))]
+    return names
+
+
+def _with(value: Any, attributes: Mapping[str, object]) -> Any:
+    differing = {name: new for name, new in attributes.items() if new is not getattr(value, name)}
+    if differing:
+        value = copy(value)
+        for name, new in differing.items():
+            object.__setattr__(value, name, new)
+    return value
+
+
+def _in_model(model: BaseModel, change: Change) -> Any:
+    update = {name: new for name, old in model if (new := changed(old, change)) is not old}
+    model = model.model_copy(update=update) if update else model
+    try:  # computed fields and serializers may say more than the fields do
+        dumped = model.model_dump(mode="json", by_alias=True, warnings=False, fallback=repr)
+    except ValueError:
+        return model
+    safe = changed(dumped, change)
+    return model if safe is dumped else safe
+
+
+def _in_json(text: str, change: Change) -> str:
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError):
+        return _unless_same(text, change(text))
+    new = changed(data, change)
+    return text if new is data else json.dumps(to_jsonable_python(new), ensure_ascii=False)
+
+
+def _by_text(value: Any, change: Change) -> Any:
+    try:
+        text = str(value)
+    except ValueError:  # an integer of thousands of digits
+        return value
+    return value if (new := change(text)) == text else new
+
+
+def _unless_same(old: T, new: T) -> T:
+    return old if new == old else new

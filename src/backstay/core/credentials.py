@@ -1,0 +1,137 @@
+"""Finding credentials in a text: given ones in any usual encoding, and others by their format.
+
+Every pattern starts with a literal, which `re` searches for quickly, and none can fail after
+reading without bound from many places. That keeps the time linear.
+"""
+
+import re
+from base64 import b64encode
+from collections.abc import Iterator
+from typing import NamedTuple
+
+
+class Found(NamedTuple):
+    start: int
+    end: int
+    kind: str
+
+
+_SHORT = 6
+_JSON_ESCAPES = {"\n": "n", "\r": "r", "\t": "t", "\b": "b", "\f": "f"}
+_BACKSLASHES = r"\\{1,4}"  # JSON inside JSON doubles them
+_LINE_BREAK = r"(?:\r?\n {0,12}|(?:\\r)?\\n)?"
+_BASE64_VARIANTS = {"+": r"(?:[+-]|%2[Bb])", "/": r"(?:\\?/|_|%2[Ff])"}
+
+
+class Secret:
+    """One given value: as it is, percent-encoded, JSON-escaped, or anywhere inside base64."""
+
+    def __init__(self, value: str) -> None:
+        written = "".join(map(_spellings, value))
+        data = value.encode(errors="surrogatepass")
+        if len(value) < _SHORT:  # it would turn up inside harmless words, and in any base64
+            whole = re.escape(b64encode(data).decode())
+            self._forms = [(re.compile(rf"(?<![^\W_])(?:{written}|{whole})(?![^\W_])"), 0)]
+        else:
+            self._forms = [(re.compile(written), 0), *(_base64(data, at) for at in range(3))]
+        self.reach = 2 * len(value) + 10 * sum(not _is_plain(character) for character in value)
+        """No form of the value is longer than this."""
+
+    def find(self, text: str) -> Iterator[Found]:
+        for pattern, shared in self._forms:
+            for match in pattern.finditer(text):
+                start = match.start()
+                start -= shared if text[start - 1 : start].isalnum() else 0
+                yield Found(start, match.end(), "secret")
+
+
+def _is_plain(character: str) -> bool:
+    return character.isascii() and character.isalnum()
+
+
+def _spellings(character: str) -> str:
+    if _is_plain(character):
+        return character
+    utf8, utf16 = (character.encode(name, "surrogatepass") for name in ("utf-8", "utf-16-be"))
+    percent = "".join(f"%(?:25)?{byte:02x}" for byte in utf8)
+    escaped = "".join(f"{_BACKSLASHES}u{unit}" for unit in utf16.hex(" ", 2).split())
+    forms = [f"(?i:{percent}|{escaped})"]
+    if character in "\\\"'/" or character in _JSON_ESCAPES:
+        forms.append(_BACKSLASHES + re.escape(_JSON_ESCAPES.get(character, character)))
+    forms += {" ": [r"\+"], "\n": [r"\r\n", r"\\r\\n"]}.get(character, [])
+    return f"(?:{'|'.join([*forms, re.escape(character)])})"
+
+
+def _base64(data: bytes, offset: int) -> tuple[re.Pattern[str], int]:
+    """The characters that `data` alone decides, and how many before them it has a share in."""
+    encoded = b64encode(bytes(offset) + data).decode()
+    bits = 8 * (offset + len(data))
+    own = encoded[(8 * offset + 5) // 6 : bits // 6]
+    pattern = _LINE_BREAK.join(_BASE64_VARIANTS.get(character, character) for character in own)
+    tail = r"[A-Za-z0-9+/_-]?(?:=|%3[Dd]){0,2}" if bits % 6 else ""
+    return re.compile(pattern + tail), int(offset > 0)
+
+
+def _token(prefix: str, rest: str, *, not_after: str = "A-Za-z0-9") -> re.Pattern[str]:
+    """A word that starts with `prefix`. An escape such as `\\n` or `%3D` also ends a word."""
+    start = re.escape(prefix)
+    edge = rf"(?<![{not_after}]{start})|(?<=\\[nrt]{start})|(?<=%[0-9A-F]{{2}}{start})"
+    return re.compile(f"{start}(?:{edge}){rest}", re.ASCII)
+
+
+_TOKENS = [
+    _token("sk-", r"(?:(?:ant|proj|or|svcacct|admin)-[\w-]{20,}|[A-Za-z0-9][\w-]{19,})"),
+    _token("sk_", r"(?:live|test)_[A-Za-z0-9]{16,}"),  # Stripe
+    _token("rk_", r"(?:live|test)_[A-Za-z0-9]{16,}"),
+    _token("whsec_", r"[A-Za-z0-9]{24,}"),
+    _token("gh", r"[pousr]_[A-Za-z0-9]{30,}"),  # GitHub
+    _token("github_pat_", r"\w{30,}"),
+    _token("glpat-", r"[\w-]{20,}"),  # GitLab
+    _token("xox", r"[abeprs]-[A-Za-z0-9-]{10,}"),  # Slack
+    _token("xapp-", r"\d-[A-Za-z0-9-]{10,}"),
+    _token("hooks.slack.com/services/", r"(?P<value>[\w/]{20,})"),
+    _token("AKIA", r"[A-Z0-9]{16}\b"),  # AWS
+    _token("ASIA", r"[A-Z0-9]{16}\b"),
+    _token("AIza", r"[\w-]{35,}"),  # Google
+    _token("ya29.", r"[\w-]{20,}"),
+    _token("GOCSPX-", r"[\w-]{20,}"),
+    _token("hf_", r"[A-Za-z0-9]{30,}"),  # Hugging Face
+    _token("gsk_", r"[A-Za-z0-9]{40,}"),  # Groq
+    _token("xai-", r"[A-Za-z0-9]{40,}"),
+    _token("npm_", r"[A-Za-z0-9]{36,}"),
+    _token("pypi-", r"AgE[\w-]{40,}"),
+    _token("SG.", r"[\w-]{16,64}\.[\w-]{16,}"),  # SendGrid
+    _token("AccountKey=", r"(?P<value>[A-Za-z0-9+/]{40,}={0,2})"),  # Azure
+    _token("eyJ", r"[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*", not_after=r"\w-"),  # JSON Web Token
+]
+_AWS_SECRET = r"""["']?\s{0,3}[:=]\s{0,3}["']?(?P<value>[A-Za-z0-9+/]{40})"""
+_BY_CONTEXT = [
+    _token("Bearer ", r"(?=[\w.~+/-]{0,40}\d)(?P<value>[\w.~+/-]{19,}[\w=]=*)"),
+    _token("uthorization", r"""["']?: ["']?Basic (?P<value>[A-Za-z0-9+/]{8,}=*)""", not_after="_"),
+    _token("secret_access_key", _AWS_SECRET),
+    _token("SECRET_ACCESS_KEY", _AWS_SECRET),
+    _token("SecretAccessKey", _AWS_SECRET),
+]
+_WORDS = re.compile(r"(?:[a-z]{1,15}\d{0,4}[-_])+[a-z]{0,15}\d{0,4}")
+_URL_PASSWORD = re.compile(r"""://[^\s/:@"'\0]{0,128}:([^\s/"'\0]{1,256})@(?=[\w\[])""")
+_STAND_IN = re.compile(r"[$<{%].*[>}s]|\$\w+|\*+|x+|\.+|pass(?:word)?|pwd?", re.IGNORECASE)
+# Also a key that is cut off before its last line, or written in a JSON string.
+_PRIVATE_KEY = re.compile(
+    r"PRIVATE KEY(?: BLOCK)?-----(?:\s|\\[rn]){1,40}+"
+    r"(?:[A-Z][\w-]{1,20}: [^\n\\]{1,80}+(?:\s|\\[rn]){1,40}+){0,4}+"
+    r"((?:[A-Za-z0-9+/=]{16,}+(?:\s|\\[rn]){1,40}+(?=[A-Za-z0-9+/=]))*+[A-Za-z0-9+/=]++)"
+)
+
+
+def find_tokens(text: str) -> Iterator[Found]:
+    """Keys and tokens of well-known formats, passwords in URLs, and private keys."""
+    for pattern in (*_TOKENS, *_BY_CONTEXT):
+        for match in pattern.finditer(text):
+            if not _WORDS.fullmatch(match[0]):  # such as sk-learn-pipeline-example
+                yield Found(*match.span(match.lastgroup or 0), "token")
+    for match in _URL_PASSWORD.finditer(text):
+        if not _STAND_IN.fullmatch(match[1]):
+            yield Found(*match.span(1), "password")
+    for match in _PRIVATE_KEY.finditer(text):
+        if len(match[1]) >= 16:
+            yield Found(*match.span(1), "key")

@@ -1,0 +1,184 @@
+"""Putting placeholders in the place of values, and values back in the place of placeholders."""
+
+import hmac
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from backstay.core import limits
+from backstay.core.credentials import Found, Secret, find_tokens
+
+PLACEHOLDER = re.compile(r"\[REDACTED:[a-z]+:[0-9a-f]{10}\]")
+
+_UNGUESSABLE_CHARS = 20
+_CREDENTIALS = ("secret", "token", "key")
+_CONTEXT_CHARS = 128
+_LAST_BREAK = re.compile(r".*[\s\u2e80-\uffff]", re.DOTALL)
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+    placeholder: str
+
+
+class Masker:
+    """What can be done with the values in a text. This one finds none; subclasses do."""
+
+    @property
+    def reach(self) -> int:
+        """How far a given value may extend."""
+        return 0
+
+    def spans(self, text: str) -> list[Span]:
+        """In order, and not overlapping."""
+        return []
+
+    def mask(self, text: str) -> str:
+        return _replaced(text, self.spans(text))
+
+    def values(self, text: str) -> dict[str, str]:
+        """What each placeholder in the masked text stands for, which may be itself."""
+        literal = {found: found for found in PLACEHOLDER.findall(text)}
+        return literal | {name: text[start:end] for start, end, name in self.spans(text)}
+
+
+class Rules(Masker):
+    """Masks given secrets, known formats of credentials and, with `pii`, personal data.
+
+    A placeholder holds a hash of its value, so it is the same wherever and whenever it is made.
+    The hash of a value that could be found by trying is keyed with `private_key()`.
+    """
+
+    def __init__(
+        self,
+        secrets: Callable[[], Iterable[str]],
+        *,
+        tokens: bool,
+        pii: bool,
+        private_key: Callable[[], bytes],
+        on_found: Callable[[str, str], None] | None = None,
+    ) -> None:
+        self._secrets = secrets
+        self._private_key = private_key
+        self._on_found = on_found
+        self._known: dict[str, Secret] = {}
+        self._formats: list[Callable[[str], Iterator[Found]]] = [find_tokens] if tokens else []
+        self._clean: set[int] = set()  # a history is masked again at every step
+        if pii:
+            from backstay.core.personal import find_personal  # loads tables of number formats
+
+            self._formats.append(find_personal)
+
+    @property
+    def reach(self) -> int:
+        return max((secret.reach for secret in self._current().values()), default=0)
+
+    def given(self) -> dict[str, str]:
+        """The secrets, by placeholder."""
+        return {self._placeholder("secret", value): value for value in self._current()}
+
+    def _current(self) -> dict[str, Secret]:
+        """Every secret that was ever given. Other threads may be reading the last answer."""
+        known = self._known
+        values = map(str.strip, self._secrets())  # one from a file ends with a line break
+        if new := {value: Secret(value) for value in values if value and value not in known}:
+            known = self._known = known | new
+        return known
+
+    def spans(self, text: str) -> list[Span]:
+        secrets, clean = self._current(), self._clean
+        if hash((text, len(secrets))) in clean:
+            return []
+        finders = [*(secret.find for secret in secrets.values()), *self._formats]
+        blanked = PLACEHOLDER.sub(lambda match: "\0" * len(match[0]), text)
+        found = _joined(one for find in finders for one in find(blanked))
+        if not found:
+            if len(clean) > limits.REMEMBERED_VALUES:
+                clean.clear()
+            clean.add(hash((text, len(secrets))))
+        spans = [Span(a, b, self._placeholder(kind, text[a:b])) for a, b, kind in found]
+        if self._on_found:
+            for start, end, name in spans:
+                self._on_found(name, text[start:end])
+        return spans
+
+    def _placeholder(self, kind: str, value: str) -> str:
+        is_unguessable = kind in _CREDENTIALS and len(value) >= _UNGUESSABLE_CHARS
+        key = b"" if is_unguessable else self._private_key()
+        tag = hmac.digest(key, value.encode(errors="surrogatepass"), "sha256").hex()[:10]
+        # A credential has one name, whether it was given or known by its format.
+        return f"[REDACTED:{'secret' if kind in _CREDENTIALS else kind}:{tag}]"
+
+
+class Several(Masker):
+    """Masks what any of `maskers` would. Of values that overlap, the first and longest counts."""
+
+    def __init__(self, maskers: Sequence[Masker]) -> None:
+        self._maskers = maskers
+
+    @property
+    def reach(self) -> int:
+        return max(masker.reach for masker in self._maskers)
+
+    def spans(self, text: str) -> list[Span]:
+        found = (Found(*span) for masker in self._maskers for span in masker.spans(text))
+        return [Span(*one) for one in _joined(found)]
+
+
+class Trickle:
+    """Masks a text that comes in pieces. It holds back the end, where a value may have begun."""
+
+    def __init__(self, masker: Masker) -> None:
+        self._masker = masker
+        self._behind = ""
+        self._pieces: list[str] = []
+        self._size = self._due = 0
+
+    def feed(self, piece: str) -> str:
+        self._pieces.append(piece)
+        self._size += len(piece)
+        held = max(self._masker.reach, _CONTEXT_CHARS)
+        if self._size <= max(held, self._due):
+            return ""
+        return self._release(held)
+
+    def finish(self) -> str:
+        return self._release(0)
+
+    def _release(self, held: int) -> str:
+        text, done = self._behind + "".join(self._pieces), len(self._behind)
+        spans = [span for span in self._masker.spans(text) if span.end > done]
+        cut = len(text)
+        if held:
+            last_break = _LAST_BREAK.match(text, done, len(text) - held)
+            cut = last_break.end() if last_break else done
+            cut = max(done, min([cut, *(span.start for span in spans if span.end > cut)]))
+        inside = [Span(max(0, a - done), b - done, name) for a, b, name in spans if b <= cut]
+        self._behind, self._pieces = text[:cut][-_CONTEXT_CHARS:], [text[cut:]]
+        self._size = len(text) - cut
+        self._due = self._size + self._size // 8  # so that a long wait costs linear time
+        return _replaced(text[done:cut], inside)
+
+
+def restore(text: str, values: Mapping[str, str]) -> str:
+    """The text with the values of its placeholders. Those that are not in `values` stay."""
+    return PLACEHOLDER.sub(lambda match: values.get(match[0], match[0]), text)
+
+
+def _joined(found: Iterable[Found]) -> list[Found]:
+    joined: list[Found] = []
+    for one in sorted(found, key=lambda one: (one.start, -one.end)):
+        if not joined or one.start >= joined[-1].end:
+            joined.append(one)
+        elif one.end > joined[-1].end:
+            joined[-1] = joined[-1]._replace(end=one.end)
+    return joined
+
+
+def _replaced(text: str, spans: Sequence[Span]) -> str:
+    pieces, done = [], 0
+    for start, end, placeholder in spans:
+        pieces += [text[done:start], placeholder]
+        done = end
+    return "".join([*pieces, text[done:]]) if spans else text

@@ -1,0 +1,199 @@
+"""The inner half of `Redact`: next to the model and the tools, inside the journal."""
+
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_ai import RunContext
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+from pydantic_ai.durable_exec import BaseDurabilityCapability
+from pydantic_ai.exceptions import ModelRetry, ToolFailed
+from pydantic_ai.messages import ModelMessage, ModelResponse
+from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters, StreamedResponse
+from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.settings import ModelSettings
+from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
+from pydantic_ai.usage import RequestUsage
+
+from backstay.agent.masking import changed, masked, masked_error
+from backstay.core.masking import PLACEHOLDER, Masker, Rules, restore
+from backstay.guards.streams import MaskedStream
+from backstay.guards.vault import Vault
+
+# In a response's metadata: the placeholders of values that the model itself put in its calls.
+_OWN = "backstay_own_values"
+
+
+@dataclass
+class Edges(AbstractCapability[Any]):
+    rules: Rules
+    vault: Vault
+    reveal: Collection[str]
+    ctx: RunContext[Any] | None = field(default=None, init=False, repr=False)
+
+    def get_ordering(self) -> CapabilityOrdering:
+        return CapabilityOrdering(position="innermost", wrapped_by=[BaseDurabilityCapability])
+
+    async def for_run(self, ctx: RunContext[Any]) -> "Edges":
+        return replace(self)
+
+    async def before_run(self, ctx: RunContext[Any]) -> None:
+        self.ctx = ctx
+
+    def get_wrapper_model(self, model: Model) -> Model:
+        return _MaskedModel(model, self)
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+        return _MaskedTools(toolset, self)
+
+    async def process_history(
+        self, ctx: RunContext[Any], messages: list[ModelMessage]
+    ) -> list[ModelMessage]:
+        return masked(messages, self.rules)  # what other capabilities have added
+
+    async def keep(self, ctx: RunContext[Any], value: object) -> Any:
+        """Mask a value, and keep what is taken out of it where a tool may need that."""
+        safe = masked(value, self.rules)
+        if self.reveal:
+            await self.vault.save(ctx, _placeholders(safe))
+        return safe
+
+    async def mask_response(self, response: ModelResponse) -> ModelResponse:
+        safe = masked(response, self.rules)
+        if safe is response:
+            return response
+        own: dict[str, str] = {}
+        for call in response.tool_calls:
+            _each_text(call, lambda text: own.update(self.rules.values(text)))
+        given = self.rules.given().values()
+        # What the model made up is no secret from it, and its calls would be wrong without it.
+        own = {name: v for name, v in own.items() if name != v and not _holds(v, given)}
+        if not own:
+            return safe
+        for name, value in own.items():
+            self.vault.remember(name, value)
+        if self.ctx is not None:
+            await self.vault.save(self.ctx, set(own))
+        metadata = safe.metadata or {}
+        return replace(safe, metadata={**metadata, _OWN: [*metadata.get(_OWN, ()), *own]})
+
+    async def real_arguments(self, ctx: RunContext[Any], tool: str, args: dict[str, Any]) -> Any:
+        names = _placeholders(args)
+        if names and tool not in self.reveal:
+            responses = (m for m in reversed(ctx.messages) if isinstance(m, ModelResponse))
+            names &= set((next(responses, ModelResponse([])).metadata or {}).get(_OWN, ()))
+        values = self.rules.given() if names else {}
+        for name in sorted(names - values.keys()):
+            if (value := await self.vault.recall(ctx, name)) is not None:
+                values[name] = value
+        return changed(args, lambda text: restore(text, {n: values[n] for n in names & {*values}}))
+
+
+class _MaskedModel(WrapperModel):
+    def __init__(self, wrapped: Model, edges: Edges) -> None:
+        super().__init__(wrapped)
+        self._edges = edges
+
+    def _masked(
+        self,
+        messages: list[ModelMessage],
+        settings: ModelSettings | None,
+        parameters: ModelRequestParameters,
+    ) -> tuple[list[ModelMessage], ModelSettings | None, ModelRequestParameters]:
+        rules = self._edges.rules
+        parameters = replace(
+            parameters,
+            instruction_parts=masked(parameters.instruction_parts, rules),
+            function_tools=[
+                tool
+                if (text := masked(tool.description, rules)) is tool.description
+                else replace(tool, description=text)
+                for tool in parameters.function_tools
+            ],
+        )
+        return masked(messages, rules), settings, parameters
+
+    async def request(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+    ) -> ModelResponse:
+        request = self._masked(messages, model_settings, model_request_parameters)
+        return await self._edges.mask_response(await self.wrapped.request(*request))
+
+    @asynccontextmanager
+    async def request_stream(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+        run_context: RunContext[Any] | None = None,
+    ) -> AsyncIterator[StreamedResponse]:
+        request = self._masked(messages, model_settings, model_request_parameters)
+        async with self.wrapped.request_stream(*request, run_context) as stream:
+            yield MaskedStream(stream, self._edges.rules, self._edges.mask_response)
+
+    async def count_tokens(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+    ) -> RequestUsage:
+        request = self._masked(messages, model_settings, model_request_parameters)
+        return await self.wrapped.count_tokens(*request)
+
+    async def compact_messages(
+        self, request_context: ModelRequestContext, *, instructions: str | None = None
+    ) -> ModelResponse:
+        messages, _, parameters = self._masked(
+            request_context.messages, None, request_context.model_request_parameters
+        )
+        request_context.messages, request_context.model_request_parameters = messages, parameters
+        instructions = masked(instructions, self._edges.rules)
+        return await self.wrapped.compact_messages(request_context, instructions=instructions)
+
+
+@dataclass
+class _MaskedTools(WrapperToolset[Any]):
+    edges: Edges
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        tool_args = await self.edges.real_arguments(ctx, name, tool_args)
+        if name in self.edges.reveal and (unknown := _placeholders(tool_args)):
+            raise ToolFailed(f"{min(unknown)} stands for no known value, so nothing was done.")
+        try:
+            result = await super().call_tool(name, tool_args, ctx, tool)
+        except Exception as error:
+            safe = masked_error(error, self.edges.rules)
+            await self.edges.keep(ctx, str(safe))
+            if safe is error:
+                raise
+            is_retry = isinstance(error, ValidationError)
+            failure = ModelRetry(str(safe)) if is_retry else safe
+        else:
+            return await self.edges.keep(ctx, result)
+        raise failure  # out here, so that the first error is not its context
+
+
+def _each_text(value: object, visit: Callable[[str], object]) -> None:
+    def look(text: str) -> str:
+        visit(text)
+        return text
+
+    changed(value, look)
+
+
+def _placeholders(value: object) -> set[str]:
+    found: set[str] = set()
+    _each_text(value, lambda text: found.update(PLACEHOLDER.findall(text)))
+    return found
+
+
+def _holds(value: str, secrets: Collection[str]) -> bool:
+    rules = Rules(lambda: secrets, tokens=False, pii=False, private_key=bytes)
+    return bool(rules.spans(value))

@@ -1,0 +1,151 @@
+"""The `InputGuard` capability."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from pydantic_ai import CallToolsNode, ModelRequestNode, RunContext, UserPromptNode
+from pydantic_ai.capabilities import AgentNode, CapabilityOrdering, NodeResult
+from pydantic_ai.messages import (
+    AgentStreamEvent,
+    BinaryContent,
+    EnqueuedMessagesEvent,
+    ModelMessage,
+    TextContent,
+    UserContent,
+    UserPromptPart,
+)
+from pydantic_ai.models import ModelRequestContext
+
+from backstay.agent import notes
+from backstay.agent.context.archiving import Archiving
+from backstay.agent.durable.scope import once
+from backstay.agent.guarding import Guard, masker_of
+from backstay.agent.masking import is_text
+from backstay.core.errors import GuardBlocked
+from backstay.core.packing import digest
+from backstay.guards.verdicts import GuardFunction, Verdict, ask, note_block, takes_context
+
+Content = str | Sequence[UserContent]
+
+_LEFT_OUT = "A message to you was blocked by a guard, and is left out."
+
+
+@dataclass
+class InputGuard(Guard):
+    """Judges the prompt, and each message that reaches the run later, before the model sees it.
+
+    Args:
+        guard: A plain or async function of `(text)` or `(ctx, text)`.
+        inherit: Also judge the tasks that sub-agents are given.
+    """
+
+    guard: GuardFunction
+    inherit: bool = field(default=True, kw_only=True)
+    _passed: set[str] = field(default_factory=set, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        takes_context(self.guard, "text")
+
+    def for_child(self) -> Guard | None:
+        return replace(self) if self.inherit else None
+
+    async def for_run(self, ctx: RunContext[Any]) -> "InputGuard":
+        return replace(self)
+
+    def get_ordering(self) -> CapabilityOrdering:
+        return CapabilityOrdering(wraps=[Archiving])
+
+    async def before_node_run(
+        self, ctx: RunContext[Any], *, node: "AgentNode[Any]"
+    ) -> "AgentNode[Any]":
+        # This early, since a run that is given approvals calls tools before its first request.
+        if isinstance(node, UserPromptNode) and node.user_prompt is not None:
+            node.user_prompt = await self._judge(ctx, node.user_prompt, is_prompt=True)
+        return node
+
+    async def after_node_run(
+        self, ctx: RunContext[Any], *, node: "AgentNode[Any]", result: "NodeResult[Any]"
+    ) -> "NodeResult[Any]":
+        if isinstance(node, CallToolsNode) and isinstance(result, ModelRequestNode):
+            if node.model_response.tool_calls:  # what tools attached is not the user's input
+                self._pass(ctx, *(part.content for part in _said([result.request])))
+        return result
+
+    async def process_history(
+        self, ctx: RunContext[Any], messages: list[ModelMessage]
+    ) -> list[ModelMessage]:
+        swaps = {}
+        for part in _said(messages):
+            if (content := await self._judge(ctx, part.content)) is not part.content:
+                swaps[id(part)] = replace(part, content=content)
+        return [notes.swapped(message, swaps) for message in messages] if swaps else messages
+
+    async def prepare_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        """Judge what was added after `process_history`. Only the part leads to the history."""
+        for part in _said(request_context.messages):
+            part.content = await self._judge(ctx, part.content)
+        return request_context
+
+    async def _judge(
+        self, ctx: RunContext[Any], content: Content, *, is_prompt: bool = False
+    ) -> Content:
+        text = masker_of(ctx).mask(_text_of(content))
+        if text in self._passed:
+            return content
+        fresh: list[Verdict] = []
+
+        async def decide() -> dict[str, Any]:
+            verdict = await ask(self.guard, ctx, text=text)
+            if verdict.action == "rewrite" and not isinstance(verdict.value, str):
+                verdict = Verdict.block("The guard rewrote the input to something other than text.")
+            if is_prompt and not verdict.passes:  # not recorded: a resume asks the guard again
+                raise _blocked(ctx, "prompt", verdict)
+            fresh.append(verdict)
+            return asdict(verdict)
+
+        verdict = Verdict(**await once(ctx, f"input_guard:{digest(text)}", decide))
+        if not verdict.passes:
+            if fresh:
+                await note_block(ctx, "a message", verdict.reason)
+                raise _blocked(ctx, "message", verdict)
+            return notes.note(_LEFT_OUT).content
+        if verdict.action == "rewrite":
+            content = _with_text(content, verdict.value)
+        self._pass(ctx, content)
+        return content
+
+    def _pass(self, ctx: RunContext[Any], *contents: Content) -> None:
+        self._passed.update(masker_of(ctx).mask(_text_of(content)) for content in contents)
+
+
+def _blocked(ctx: RunContext[Any], what: str, verdict: Verdict) -> GuardBlocked:
+    history = ctx.messages[: notes.unanswered_from(ctx.messages)]
+    message = f"An input guard blocked the {what}. {verdict.reason}"
+    return GuardBlocked(message, history, stage="input", reason=verdict.reason)
+
+
+def _said(messages: Sequence[ModelMessage]) -> Iterator[UserPromptPart]:
+    """What the model has not seen yet, and Backstay did not write."""
+    for message in messages[notes.unanswered_from(messages) :]:
+        for part in message.parts:
+            if isinstance(part, UserPromptPart) and not notes.kind_of(part):
+                yield part
+
+
+def _text_in(item: UserContent) -> str | None:
+    if isinstance(item, BinaryContent) and is_text(item):
+        return item.data.decode(errors="replace")
+    return item.content if isinstance(item, TextContent) else item if isinstance(item, str) else None
+
+
+def _text_of(content: Content) -> str:
+    texts = [content] if isinstance(content, str) else map(_text_in, content)
+    return "\n".join(text for text in texts if text is not None)
+
+
+def _with_text(content: Content, text: str) -> Content:
+    media = [] if isinstance(content, str) else [i for i in content if _text_in(i) is None]
+    return [text, *media] if media else text

@@ -1,0 +1,280 @@
+"""The `OutputGuard` capability.
+
+A response is held until it is whole. Text that passes goes on; the rest is taken out before any
+stream, hook or journal entry has it. It comes back in two places: to be validated and judged as the
+run's output, and in later requests, so that the model knows what it said.
+"""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pydantic_ai import AgentRunResult, RunContext
+from pydantic_ai.capabilities import RawOutput, WrapOutputProcessHandler
+from pydantic_ai.durable_exec import JSON_CODEC
+from pydantic_ai.exceptions import ModelRetry
+from pydantic_ai.messages import ModelMessage, ModelResponse, TextPart, ThinkingPart
+from pydantic_ai.models import (
+    CompletedStreamedResponse,
+    Model,
+    ModelRequestContext,
+    ModelRequestParameters,
+    StreamedResponse,
+)
+from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.output import OutputContext
+from pydantic_ai.settings import ModelSettings
+
+from backstay.agent.durable.scope import recorder_of
+from backstay.agent.guarding import Guard, masker_of
+from backstay.agent.masking import masked
+from backstay.agent.stack import find
+from backstay.core.errors import GuardBlocked
+from backstay.core.packing import digest
+from backstay.guards import withholding
+from backstay.guards.verdicts import GuardFunction, Verdict, ask, note_block, takes_context
+from backstay.guards.withholding import WITHHELD
+from backstay.store import events, runs
+
+_HELD = "backstay_withheld"
+
+
+@dataclass
+class _Step:
+    """What became of the current step's response."""
+
+    original: ModelResponse | None = None
+    """Set if anything was taken out."""
+    passed: str | None = None
+    """The digest of the answer, if that is text and was shown."""
+    refusal: Verdict | None = None
+    output_call: str | None = None
+
+
+@dataclass
+class OutputGuard(Guard):
+    """Judges the run's output, text or structured. Nothing is shown before it has passed.
+
+    Args:
+        guard: A plain or async function of `(output)` or `(ctx, output)`.
+        inherit: Also judge the answers of sub-agents, if this agent's own output is text.
+    """
+
+    guard: GuardFunction
+    inherit: bool = field(default=True, kw_only=True)
+    _ctx: RunContext[Any] | None = field(default=None, init=False, repr=False)
+    _step: _Step = field(default_factory=_Step, init=False, repr=False)
+    _originals: dict[str, ModelResponse] = field(default_factory=dict, init=False, repr=False)
+    _takes_text: bool = field(default=True, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        takes_context(self.guard, "output")
+
+    def for_child(self) -> Guard | None:
+        return replace(self) if self.inherit and self._takes_text else None
+
+    async def for_run(self, ctx: RunContext[Any]) -> "OutputGuard":
+        return replace(self)
+
+    def get_wrapper_model(self, model: Model) -> Model:
+        return _HeldModel(model, self)
+
+    async def before_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        self._takes_text = _takes_text(request_context.model_request_parameters)
+        if _guards(ctx)[0] is self:  # the first acts for all, or it would judge what others left
+            self._ctx, self._step = ctx, _Step()
+            recorder = recorder_of(ctx)
+            if recorder is not None and (record := recorder.step_inputs.get(_HELD)):
+                self._hold(record)
+        return request_context
+
+    def _hold(self, record: dict[str, Any]) -> None:
+        self._step.passed, self._step.original = record["passed"], None
+        if record["original"]:
+            self._step.original = JSON_CODEC.load(ModelResponse, record["original"])
+            self._originals[record["name"]] = self._step.original
+
+    def restored(self, messages: list[ModelMessage]) -> list[ModelMessage]:
+        if not self._originals:
+            return messages
+        return [
+            replace(message, parts=original.parts)
+            if isinstance(message, ModelResponse)
+            and (original := self._originals.get((message.metadata or {}).get(_HELD, "")))
+            else message
+            for message in messages
+        ]
+
+    def is_asked_by(self, messages: list[ModelMessage]) -> bool:
+        """Whether this is the run's own request, and not one for a summary."""
+        return self._ctx is not None and not (len(messages) == 1 and messages[0].run_id is None)
+
+    async def screened(
+        self, response: ModelResponse, parameters: ModelRequestParameters
+    ) -> ModelResponse:
+        ctx = self._ctx
+        assert ctx is not None
+        self._step = _Step()
+        output_tools = [tool.name for tool in parameters.output_tools]
+        parts, passed = [], None
+        for part in response.parts:
+            if isinstance(part, ThinkingPart) and part.content:
+                if (await self._ask_of_text(ctx, part.content)).action != "allow":
+                    continue
+            parts.append(withholding.without_arguments(part, output_tools))
+        if text := withholding.answer_text(response):
+            verdict = await self._ask_of_text(ctx, text)
+            shown = verdict.value if verdict.action == "rewrite" else text
+            if verdict.passes and isinstance(shown, str):
+                passed = digest(shown)
+                if shown != "".join(p.content for p in parts if isinstance(p, TextPart)):
+                    parts = withholding.with_text(parts, shown)
+            elif response.tool_calls:
+                parts = [part for part in parts if not isinstance(part, TextPart)]
+            else:
+                parts = withholding.with_text(parts, WITHHELD)
+                self._step.refusal = verdict if self._takes_text else None
+
+        is_whole, name = parts == list(response.parts), f"{ctx.run_id}:{ctx.run_step}"
+        original = None if is_whole else JSON_CODEC.dump(ModelResponse, response)
+        record = {"name": name, "passed": passed, "original": original}
+        self._hold(record)
+        if recorder := recorder_of(ctx):
+            recorder.step_inputs[_HELD] = record  # saved with the response, but never shown
+        if is_whole:
+            return response
+        return replace(response, parts=parts, metadata={**(response.metadata or {}), _HELD: name})
+
+    async def _ask_of_text(self, ctx: RunContext[Any], text: str) -> Verdict:
+        """A guard that expects structured output is not given text."""
+        return await _ask_all(ctx, text) if self._takes_text else Verdict.block()
+
+    async def before_output_validate(
+        self, ctx: RunContext[Any], *, output_context: OutputContext, output: RawOutput
+    ) -> RawOutput:
+        if self._ctx is not None and ctx.partial_output:
+            raise ModelRetry("Only the whole output is judged.")  # streams skip it
+        if (original := self._step.original) is None:
+            return output
+        if output_context.tool_call is None:
+            return self._text(output)
+        wanted = output_context.tool_call.tool_call_id
+        calls = (call for call in original.tool_calls if call.tool_call_id == wanted)
+        return next((call.args or {} for call in calls), output)
+
+    def _text(self, output: Any) -> Any:
+        step = self._step
+        is_withheld = step.passed is None and isinstance(output, str) and output == WITHHELD
+        return withholding.answer_text(step.original) if is_withheld and step.original else output
+
+    async def wrap_output_process(
+        self,
+        ctx: RunContext[Any],
+        *,
+        output_context: OutputContext,
+        output: Any,
+        handler: WrapOutputProcessHandler,
+    ) -> Any:
+        if self._ctx is not None and ctx.partial_output:
+            raise ModelRetry("Only the whole output is judged.")
+        result = await handler(self._text(output))
+        if self._step.output_call is None and output_context.tool_call is not None:
+            self._step.output_call = output_context.tool_call.tool_call_id
+        return result
+
+    async def after_output_process(
+        self, ctx: RunContext[Any], *, output_context: OutputContext, output: Any
+    ) -> Any:
+        step, is_text = self._step, isinstance(output, str)
+        if _guards(ctx)[0] is not self or (is_text and digest(output) == step.passed):
+            return output
+        if is_text and step.refusal and output == self._text(WITHHELD):
+            verdict = step.refusal
+        else:
+            verdict = await _ask_all(ctx, masked(output, masker_of(ctx)))
+        if verdict.passes:
+            return verdict.value if verdict.action == "rewrite" else output
+        await note_block(ctx, "the output", verdict.reason)
+        if verdict.action == "retry" or await _has_new_message(ctx):
+            raise ModelRetry(f"A guard refused this answer. {verdict.reason}")
+        message = f"An output guard blocked the output. {verdict.reason}"
+        raise GuardBlocked(message, ctx.messages, stage="output", reason=verdict.reason)
+
+    async def after_run(
+        self, ctx: RunContext[Any], *, result: AgentRunResult[Any]
+    ) -> AgentRunResult[Any]:
+        step, response = self._step, result.response
+        if step.original is not None and (step.output_call or response.text == WITHHELD):
+            withholding.with_output(response, step.output_call, result.output)
+        return result
+
+
+class _HeldModel(WrapperModel):
+    def __init__(self, wrapped: Model, guard: OutputGuard) -> None:
+        super().__init__(wrapped)
+        self._guard = guard
+
+    async def request(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+    ) -> ModelResponse:
+        guard, parameters = self._guard, model_request_parameters
+        response = await self.wrapped.request(guard.restored(messages), model_settings, parameters)
+        return await guard.screened(response, parameters) if guard.is_asked_by(messages) else response
+
+    @asynccontextmanager
+    async def request_stream(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+        run_context: RunContext[Any] | None = None,
+    ) -> AsyncIterator[StreamedResponse]:
+        guard = self._guard
+        async with self.wrapped.request_stream(
+            guard.restored(messages), model_settings, model_request_parameters, run_context
+        ) as stream:
+            if not guard.is_asked_by(messages):
+                yield stream
+                return
+            async for _ in stream:
+                pass
+        response = await guard.screened(stream.get(), model_request_parameters)
+        yield CompletedStreamedResponse(
+            response, model_request_parameters=stream.model_request_parameters, replay_events=True
+        )
+
+
+def _guards(ctx: RunContext[Any]) -> list[OutputGuard]:
+    return find(ctx.root_capability, OutputGuard)
+
+
+def _takes_text(parameters: ModelRequestParameters) -> bool:
+    return parameters.allow_text_output and parameters.output_object is None
+
+
+async def _ask_all(ctx: RunContext[Any], output: Any) -> Verdict:
+    outcome = Verdict.allow()
+    for guard in _guards(ctx):
+        verdict = await ask(guard.guard, ctx, output=output)
+        if not verdict.passes:
+            return verdict
+        if verdict.action == "rewrite":
+            output = masked(verdict.value, masker_of(ctx))
+            outcome = Verdict.rewrite(output)
+    return outcome
+
+
+async def _has_new_message(ctx: RunContext[Any]) -> bool:
+    """Whether the run was stopped at this output before, and someone has answered that."""
+    recorder = recorder_of(ctx)
+    if recorder is None:
+        return False
+    log = await recorder.store.read(events.read, runs.stream(recorder.run_id))
+    since = [event.kind for event in log if event.data.get("step") == ctx.run_step]
+    return "stopped" in since and "message" in since[since.index("stopped") :]

@@ -1,0 +1,164 @@
+"""The `Redact` capability."""
+
+from collections.abc import AsyncIterable, Callable, Iterable
+from copy import copy
+from typing import Any, TypeVar
+
+from pydantic import SecretStr
+from pydantic_ai import AgentRunResult, ModelRequestNode, RunContext, ToolDefinition, UserPromptNode
+from pydantic_ai.agent import AbstractAgent
+from pydantic_ai.capabilities import (
+    AbstractCapability,
+    AgentNode,
+    CapabilityOrdering,
+    CombinedCapability,
+    ValidatedToolArgs,
+    WrapRunHandler,
+    WrapToolExecuteHandler,
+)
+from pydantic_ai.messages import AgentStreamEvent, ModelMessage, ToolCallPart
+from pydantic_ai.output import OutputContext
+
+from backstay.agent.guarding import Guard
+from backstay.agent.masking import masked, masked_error
+from backstay.core.masking import Masker, Rules
+from backstay.guards.edges import Edges
+from backstay.guards.logs import masking_logs
+from backstay.guards.vault import Vault
+from backstay.store import sealed
+
+T = TypeVar("T")
+Secrets = Iterable[str | SecretStr]
+
+
+class Redact(Guard):
+    """Keeps secrets from the model, the store, logs and events. Placeholders take their place.
+
+    Args:
+        secrets: Values to mask, also when percent-encoded, JSON-escaped or in base64; or a quick
+            function that returns those known so far.
+        pii: Also mask e-mail addresses, cards, IBANs, US social security numbers, IP addresses
+            and phone numbers.
+        tokens: Also mask keys and tokens of well-known formats.
+        reveal: The tools that are given real values for the placeholders in their arguments.
+        key: What keeps short values from being guessed from their placeholders. By default,
+            `BACKSTAY_REDACT_KEY`, or a key in the user's data folder.
+    """
+
+    def __init__(
+        self,
+        secrets: Secrets | Callable[[], Iterable[str]] = (),
+        *,
+        pii: bool = False,
+        tokens: bool = True,
+        reveal: Iterable[str] = (),
+        key: str | None = None,
+    ) -> None:
+        added: list[str] = []
+        source = secrets if callable(secrets) else tuple
+        private_key = key.encode if key else sealed.private_key
+        self._added = added
+        self._reveal = frozenset([reveal] if isinstance(reveal, str) else reveal)
+        self._vault = Vault(private_key)
+        self._rules = Rules(
+            lambda: (*added, *source()),
+            tokens=tokens,
+            pii=pii,
+            private_key=private_key,
+            on_found=self._vault.remember if self._reveal else None,
+        )
+        if not callable(secrets):
+            self.add(*([secrets] if isinstance(secrets, str | SecretStr) else secrets))
+
+    def add(self, *secrets: str | SecretStr) -> None:
+        """Mask these too from now on, also in runs that are under way."""
+        for secret in secrets:
+            value = secret.get_secret_value() if isinstance(secret, SecretStr) else secret
+            if not isinstance(value, str):
+                raise TypeError(f"A secret is a string, not {type(value).__name__}.")
+            if value not in self._added:
+                self._added.append(value)
+
+    def mask(self, value: T) -> T:
+        """A text, or anything with texts inside it, as the model would be shown it."""
+        return masked(value, self._rules)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Redact) and other._rules is self._rules
+
+    def get_masker(self) -> Masker:
+        return self._rules
+
+    def get_ordering(self) -> CapabilityOrdering:
+        return CapabilityOrdering(position="outermost")
+
+    def for_agent(self, agent: AbstractAgent[Any, Any]) -> AbstractCapability[Any]:
+        return CombinedCapability([copy(self), self._edges()])
+
+    def _edges(self) -> Edges:
+        return Edges(self._rules, self._vault, self._reveal)
+
+    async def wrap_run(
+        self, ctx: RunContext[Any], *, handler: WrapRunHandler
+    ) -> AgentRunResult[Any]:
+        with masking_logs(self._rules):
+            try:
+                result = await handler()
+            except Exception as error:
+                if (safe := masked_error(error, self._rules)) is error:
+                    raise
+            else:
+                history = result.all_messages()
+                history[:] = self.mask(history)
+                return result
+        raise safe  # out here, so that the first error is not its context
+
+    async def before_node_run(
+        self, ctx: RunContext[Any], *, node: "AgentNode[Any]"
+    ) -> "AgentNode[Any]":
+        if isinstance(node, UserPromptNode):
+            node.user_prompt = await self._edges().keep(ctx, node.user_prompt)
+            node.deferred_tool_results = self.mask(node.deferred_tool_results)
+        elif isinstance(node, ModelRequestNode):
+            node.request.parts = self.mask(node.request.parts)
+        return node
+
+    async def process_history(
+        self, ctx: RunContext[Any], messages: list[ModelMessage]
+    ) -> list[ModelMessage]:
+        safe = self.mask(messages)
+        if self._reveal and safe is not messages:
+            news = [new for new, old in zip(safe, messages, strict=True) if new is not old]
+            await self._edges().keep(ctx, news)
+        return safe
+
+    async def wrap_tool_execute(
+        self,
+        ctx: RunContext[Any],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: ValidatedToolArgs,
+        handler: WrapToolExecuteHandler,
+    ) -> Any:
+        try:  # for what hooks, and the tools of wrapper toolsets, have to say
+            return self.mask(await handler(args))
+        except Exception as error:
+            masked_error(error, self._rules)
+            raise
+
+    async def after_output_process(
+        self, ctx: RunContext[Any], *, output_context: OutputContext, output: Any
+    ) -> Any:
+        return self.mask(output)
+
+    @property
+    def has_wrap_run_event_stream(self) -> bool:
+        return False  # no reason to stream a run that nobody listens to
+
+    async def wrap_run_event_stream(
+        self, ctx: RunContext[Any], *, stream: AsyncIterable[AgentStreamEvent]
+    ) -> AsyncIterable[AgentStreamEvent]:
+        async for event in super().wrap_run_event_stream(ctx, stream=stream):
+            is_masked = event.event_kind in ("part_start", "part_delta", "part_end")
+            yield event if is_masked else self.mask(event)

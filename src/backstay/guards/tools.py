@@ -1,0 +1,118 @@
+"""The `ToolGuard` capability."""
+
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_ai import RunContext, ToolDefinition
+from pydantic_ai.capabilities import CapabilityOrdering, ValidatedToolArgs
+from pydantic_ai.exceptions import ToolFailed
+from pydantic_ai.messages import ToolCallPart
+
+from backstay.agent.durable import identity
+from backstay.agent.durable.scope import recorder_of
+from backstay.agent.guarding import Guard
+from backstay.agent.stack import find
+from backstay.core.packing import digest
+from backstay.guards.verdicts import GuardFunction, Verdict, ask, note_block, takes_context
+
+
+@dataclass
+class ToolGuard(Guard):
+    """Judges each tool call before it runs. The model is told of a block, and the run goes on.
+
+    Args:
+        guard: A plain or async function of `(tool, args)` or `(ctx, tool, args)`.
+    """
+
+    guard: GuardFunction
+    _passed: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        takes_context(self.guard, "tool", "args")
+
+    def for_child(self) -> Guard:
+        return replace(self)
+
+    async def for_run(self, ctx: RunContext[Any]) -> "ToolGuard":
+        return replace(self)
+
+    def get_ordering(self) -> CapabilityOrdering:
+        return CapabilityOrdering(position="innermost")  # the last to see a call that is to run
+
+    async def wrap_tool_validate(
+        self,
+        ctx: RunContext[Any],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: Any,
+        handler: Any,
+    ) -> ValidatedToolArgs:
+        """Judge this early, so that nobody is asked to approve a call that would be blocked."""
+        validated: ValidatedToolArgs = await handler(args)
+        if _guards(ctx)[-1] is self:
+            validated = await _judge(ctx, call, validated)
+            self._passed[call.tool_call_id] = digest(identity.stable(validated))
+        return validated
+
+    async def before_tool_execute(
+        self,
+        ctx: RunContext[Any],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: ValidatedToolArgs,
+    ) -> ValidatedToolArgs:
+        """Judge again if a hook has changed the arguments since."""
+        if _guards(ctx)[-1] is not self:
+            return args
+        is_same = self._passed.pop(call.tool_call_id, None) == digest(identity.stable(args))
+        return args if is_same else await _judge(ctx, call, args)
+
+
+def _guards(ctx: RunContext[Any]) -> list[ToolGuard]:
+    """The last asks them all in turn, since it alone sees the arguments that are final."""
+    return find(ctx.root_capability, ToolGuard)
+
+
+async def _judge(
+    ctx: RunContext[Any], call: ToolCallPart, args: ValidatedToolArgs
+) -> ValidatedToolArgs:
+    recorder = recorder_of(ctx)
+    slot = None
+    if recorder is not None and not recorder.inside_work:
+        slot = recorder.slot(ctx.run_step, f"guard:{digest([call.tool_name, call.tool_call_id])}")
+        # A call that has not been made yet is judged by today's rules.
+        is_past = recorder.is_settled(ctx.run_step) or (
+            call.tool_call_id in recorder.recorded_calls(ctx.run_step)
+        )
+        if slot.found and is_past:
+            if refusal := slot.replay()["refusal"]:
+                raise ToolFailed(refusal)
+            return args
+    verdict = await _ask_all(ctx, call.tool_name, args)
+    refusal = "" if verdict.passes else f"A guard blocked this call. {verdict.reason}"
+    if slot is not None and verdict.action != "rewrite":  # new arguments may hold a credential
+        await slot.save({"refusal": refusal})
+    if refusal:
+        await note_block(ctx, f"a call to {call.tool_name}", verdict.reason)
+        raise ToolFailed(refusal)
+    return verdict.value if verdict.action == "rewrite" else args
+
+
+async def _ask_all(ctx: RunContext[Any], tool: str, args: ValidatedToolArgs) -> Verdict:
+    outcome = Verdict.allow()
+    for guard in _guards(ctx):
+        verdict = await ask(guard.guard, ctx, tool=tool, args=deepcopy(args))
+        if not verdict.passes:
+            return verdict
+        if verdict.action == "rewrite":
+            assert ctx.tool_manager is not None and ctx.tool_manager.tools is not None
+            try:
+                args = ctx.tool_manager.tools[tool].args_validator.validate_python(verdict.value)
+            except ValidationError:
+                return Verdict.block("The guard rewrote its arguments to ones that are not valid.")
+            outcome = Verdict.rewrite(args)
+    return outcome

@@ -1,0 +1,39 @@
+"""Remembering the values that a tool may be given in place of their placeholders."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from pydantic_ai import RunContext
+
+from backstay.agent.durable.scope import recorder_of
+from backstay.core import limits
+from backstay.store import sealed
+
+
+class Vault:
+    """In memory, and for a durable run also in its store, encrypted."""
+
+    def __init__(self, key: Callable[[], bytes]) -> None:
+        self._key = key
+        self._values: OrderedDict[str, str] = OrderedDict()
+
+    def remember(self, placeholder: str, value: str) -> None:
+        self._values[placeholder] = value
+        with suppress(KeyError):  # another thread may have been quicker
+            self._values.move_to_end(placeholder)
+            if len(self._values) > limits.REMEMBERED_VALUES:
+                self._values.popitem(last=False)
+
+    async def save(self, ctx: RunContext[Any], placeholders: set[str]) -> None:
+        """Call this before the placeholders are recorded, so that no kill can come between."""
+        values = {name: value for name in placeholders if (value := self._values.get(name))}
+        if values and (recorder := recorder_of(ctx)):
+            await recorder.store.write(sealed.keep, self._key(), values)
+
+    async def recall(self, ctx: RunContext[Any], placeholder: str) -> str | None:
+        value, recorder = self._values.get(placeholder), recorder_of(ctx)
+        if value is None and recorder is not None:
+            return await recorder.store.read(sealed.recall, self._key(), placeholder)
+        return value

@@ -1,0 +1,103 @@
+"""What a guard decides, and how it is asked."""
+
+import asyncio
+import inspect
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic_ai import RunContext
+
+from backstay.agent.durable.scope import recorder_of
+from backstay.agent.guarding import masker_of
+from backstay.core.errors import BudgetExceeded, RunDeposed, StoreError
+
+logger = logging.getLogger("backstay")
+
+_NO_REASON = "The guard gave no reason."
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What a guard may return when `True` or `False` does not say enough."""
+
+    action: Literal["allow", "block", "rewrite", "retry"]
+    reason: str = ""
+    value: Any = None
+
+    @classmethod
+    def allow(cls) -> "Verdict":
+        return cls("allow")
+
+    @classmethod
+    def block(cls, reason: str = _NO_REASON) -> "Verdict":
+        return cls("block", reason)
+
+    @classmethod
+    def rewrite(cls, value: Any) -> "Verdict":
+        """Go on with `value` in place of what was judged."""
+        return cls("rewrite", value=value)
+
+    @classmethod
+    def retry(cls, reason: str) -> "Verdict":
+        """Tell the model why, and let it try again. For an input, this is a block."""
+        return cls("retry", reason)
+
+    @property
+    def passes(self) -> bool:
+        return self.action in ("allow", "rewrite")
+
+
+GuardFunction = Callable[..., bool | Verdict | Awaitable[bool | Verdict]]
+
+
+def takes_context(guard: GuardFunction, *names: str) -> bool:
+    """Whether the guard wants the run's context before the values that have these names."""
+    if not callable(guard):
+        raise TypeError(f"A guard is a function, not {type(guard).__name__}.")
+    try:
+        signature = inspect.signature(guard)
+    except ValueError:  # a built-in one
+        return False
+    for extra in ((), ("ctx",)):
+        try:
+            signature.bind(*extra, *names)
+        except TypeError:
+            continue
+        return bool(extra)
+    wanted = ", ".join(names)
+    raise TypeError(f"This guard must take ({wanted}) or (ctx, {wanted}), not {signature}.")
+
+
+async def ask(guard: GuardFunction, ctx: RunContext[Any], **values: Any) -> Verdict:
+    """The guard's verdict. One that fails, or gives no clear answer, blocks."""
+    arguments = [*[ctx] * takes_context(guard, *values), *values.values()]
+    answer: object
+    try:
+        if inspect.iscoroutinefunction(guard):
+            answer = guard(*arguments)
+        else:
+            answer = await asyncio.to_thread(guard, *arguments)
+        if inspect.isawaitable(answer):
+            answer = await answer
+    except (BudgetExceeded, RunDeposed, StoreError):
+        raise
+    except Exception as error:
+        # The error's own message may quote what must not be shown.
+        frame = inspect.getinnerframes(error.__traceback__, 0)[-1]  # type: ignore[arg-type]
+        name = type(error).__name__
+        logger.warning("A guard raised %s at %s:%d.", name, frame.filename, frame.lineno)
+        return Verdict.block(f"The guard failed with {name}.")
+    if isinstance(answer, bool):
+        return Verdict.allow() if answer else Verdict.block()
+    if not isinstance(answer, Verdict):
+        kind = type(answer).__name__
+        return Verdict.block(f"The guard returned {kind}, not True, False or a Verdict.")
+    return Verdict(answer.action, masker_of(ctx).mask(answer.reason), answer.value)
+
+
+async def note_block(ctx: RunContext[Any], what: str, reason: str) -> None:
+    recorder = recorder_of(ctx)
+    if recorder is not None and not recorder.is_settled(ctx.run_step):
+        await recorder.log("blocked", what=what, reason=reason)

@@ -1,0 +1,87 @@
+"""Values that a run needs again but the store must not show, and the key that they are kept under.
+
+The key is never in the store: it is `BACKSTAY_REDACT_KEY`, or a file in the user's data folder.
+"""
+
+import hashlib
+import logging
+import os
+import secrets
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from platformdirs import user_data_path
+
+from backstay.store.database import Transaction
+
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+KEY_VARIABLE = "BACKSTAY_REDACT_KEY"
+
+_NONCE_BYTES = 12
+
+
+def private_key() -> bytes:
+    given = os.environ.get(KEY_VARIABLE, "").strip()
+    return os.fsencode(given) or _key_in(user_data_path("backstay") / "redact.key")
+
+
+@cache
+def _key_in(path: Path) -> bytes:
+    fresh = secrets.token_hex(32).encode()
+    try:
+        if not path.exists():
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=path.parent) as file, suppress(FileExistsError):
+                file.write(fresh)
+                file.flush()
+                os.fsync(file.fileno())
+                os.link(file.name, path)  # of two processes one wins, and neither sees half a key
+        return path.read_bytes().strip() or fresh
+    except OSError as error:
+        message = "%s cannot be used (%s), so placeholders will differ after a restart. Set %s."
+        logging.getLogger("backstay").warning(message, path, error.strerror, KEY_VARIABLE)
+        return fresh
+
+
+def seal(key: bytes, name: str, data: bytes) -> bytes:
+    nonce = secrets.token_bytes(_NONCE_BYTES)
+    return nonce + _cipher(key).encrypt(nonce, data, name.encode(errors="surrogatepass"))
+
+
+def unseal(key: bytes, name: str, data: bytes) -> bytes | None:
+    """None if it was sealed under another key or name."""
+    from cryptography.exceptions import InvalidTag
+
+    nonce, rest = data[:_NONCE_BYTES], data[_NONCE_BYTES:]
+    try:
+        return _cipher(key).decrypt(nonce, rest, name.encode(errors="surrogatepass"))
+    except InvalidTag:
+        return None
+
+
+def _cipher(key: bytes) -> "AESGCM":
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+    return AESGCM(hashlib.sha256(b"seal:" + key).digest())
+
+
+def keep(tx: Transaction, key: bytes, values: Mapping[str, str]) -> None:
+    for name, value in sorted(values.items()):
+        data = seal(key, name, value.encode(errors="surrogatepass"))
+        tx.execute(
+            "INSERT INTO backstay_sealed VALUES (?, ?) "
+            "ON CONFLICT (placeholder) DO UPDATE SET data = excluded.data",
+            *(name, data),
+        )
+
+
+def recall(tx: Transaction, key: bytes, name: str) -> str | None:
+    data = tx.value("SELECT data FROM backstay_sealed WHERE placeholder = ?", name)
+    value = None if data is None else unseal(key, name, bytes(data))
+    return None if value is None else value.decode(errors="surrogatepass")
