@@ -91,6 +91,19 @@ class StoppedByPerson(RunStopped):
     code = "stopped_by_person"
 
 
+class GuardBlocked(RunStopped):
+    """A guard refused an input or the output. `messages` holds nothing that was refused."""
+
+    code = "guard_blocked"
+
+    def __init__(
+        self, message: str, messages: Sequence[Any] = (), stage: str = "", reason: str = ""
+    ) -> None:
+        super().__init__(message, messages)
+        self.stage = stage
+        self.reason = reason
+
+
 class UnpricedModel(BackstayError, ValueError):
     """A budget cannot be kept with a model whose price is unknown."""
 

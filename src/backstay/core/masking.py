@@ -30,6 +30,9 @@ class Masker:
         """How far a given value may extend."""
         return 0
 
+    def private_key(self) -> bytes:
+        return b""
+
     def spans(self, text: str) -> list[Span]:
         """In order, and not overlapping."""
         return []
@@ -73,6 +76,9 @@ class Rules(Masker):
     @property
     def reach(self) -> int:
         return max((secret.reach for secret in self._current().values()), default=0)
+
+    def private_key(self) -> bytes:
+        return self._private_key()
 
     def given(self) -> dict[str, str]:
         """The secrets, by placeholder."""
@@ -120,6 +126,9 @@ class Several(Masker):
     @property
     def reach(self) -> int:
         return max(masker.reach for masker in self._maskers)
+
+    def private_key(self) -> bytes:
+        return self._maskers[0].private_key()
 
     def spans(self, text: str) -> list[Span]:
         found = (Found(*span) for masker in self._maskers for span in masker.spans(text))

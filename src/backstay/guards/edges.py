@@ -18,7 +18,7 @@ from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 from pydantic_ai.usage import RequestUsage
 
 from backstay.agent.masking import changed, masked, masked_error
-from backstay.core.masking import PLACEHOLDER, Masker, Rules, restore
+from backstay.core.masking import PLACEHOLDER, Rules, restore
 from backstay.guards.streams import MaskedStream
 from backstay.guards.vault import Vault
 

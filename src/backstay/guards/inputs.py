@@ -7,9 +7,7 @@ from typing import Any
 from pydantic_ai import CallToolsNode, ModelRequestNode, RunContext, UserPromptNode
 from pydantic_ai.capabilities import AgentNode, CapabilityOrdering, NodeResult
 from pydantic_ai.messages import (
-    AgentStreamEvent,
     BinaryContent,
-    EnqueuedMessagesEvent,
     ModelMessage,
     TextContent,
     UserContent,
@@ -138,7 +136,9 @@ def _said(messages: Sequence[ModelMessage]) -> Iterator[UserPromptPart]:
 def _text_in(item: UserContent) -> str | None:
     if isinstance(item, BinaryContent) and is_text(item):
         return item.data.decode(errors="replace")
-    return item.content if isinstance(item, TextContent) else item if isinstance(item, str) else None
+    return (
+        item.content if isinstance(item, TextContent) else item if isinstance(item, str) else None
+    )
 
 
 def _text_of(content: Content) -> str:

@@ -225,7 +225,9 @@ class _HeldModel(WrapperModel):
     ) -> ModelResponse:
         guard, parameters = self._guard, model_request_parameters
         response = await self.wrapped.request(guard.restored(messages), model_settings, parameters)
-        return await guard.screened(response, parameters) if guard.is_asked_by(messages) else response
+        return (
+            await guard.screened(response, parameters) if guard.is_asked_by(messages) else response
+        )
 
     @asynccontextmanager
     async def request_stream(

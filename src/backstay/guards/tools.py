@@ -109,7 +109,8 @@ async def _ask_all(ctx: RunContext[Any], tool: str, args: ValidatedToolArgs) -> 
         if not verdict.passes:
             return verdict
         if verdict.action == "rewrite":
-            assert ctx.tool_manager is not None and ctx.tool_manager.tools is not None
+            assert ctx.tool_manager is not None
+            assert ctx.tool_manager.tools is not None
             try:
                 args = ctx.tool_manager.tools[tool].args_validator.validate_python(verdict.value)
             except ValidationError:

@@ -33,6 +33,14 @@ def append(tx: Transaction, stream: str, kind: str, data: Mapping[str, object]) 
     return seq
 
 
+def amend(tx: Transaction, stream: str, seq: int, data: Mapping[str, object]) -> None:
+    """Only for taking a secret out of an event."""
+    tx.execute(
+        "UPDATE backstay_events SET data = ? WHERE stream = ? AND seq = ?",
+        *(json.dumps(data), stream, seq),
+    )
+
+
 def last(tx: Transaction, stream: str) -> int:
     return tx.value("SELECT seq FROM backstay_streams WHERE name = ?", stream) or 0
 

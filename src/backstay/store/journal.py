@@ -1,10 +1,13 @@
 """The journal: what each step of a run returned, and the in-memory files that go with it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from backstay.core.masking import Masker
 from backstay.core.packing import compress, decompress, unpack
+from backstay.core.text import TextFile
+from backstay.store import sealed
 from backstay.store.database import Transaction
 
 State = Literal["started", "raised", "paused", "done"]
@@ -45,9 +48,14 @@ def load(tx: Transaction, run_id: str, *, from_step: int = 0) -> list[Entry]:
     return [Entry(*row) for row in rows]
 
 
-def save_files(tx: Transaction, run_id: str, files: Mapping[str, FileState]) -> None:
+def save_files(
+    tx: Transaction, run_id: str, files: Mapping[str, FileState], masker: Masker
+) -> None:
+    """Files have to come back exact, so one that holds a secret is encrypted."""
     for path, state in files.items():
         kind, data = ("file", compress(state)) if isinstance(state, bytes) else (state, None)
+        if data and isinstance(state, bytes) and _holds_secret(state, masker):
+            kind, data = "sealed", sealed.seal(masker.private_key(), path, data)
         tx.execute(
             "INSERT INTO backstay_run_files VALUES (?, ?, ?, ?) "
             "ON CONFLICT (run, path) DO UPDATE SET kind = excluded.kind, data = excluded.data",
@@ -55,9 +63,19 @@ def save_files(tx: Transaction, run_id: str, files: Mapping[str, FileState]) -> 
         )
 
 
-def load_files(tx: Transaction, run_id: str) -> dict[str, FileState]:
+def load_files(tx: Transaction, run_id: str, key: Callable[[], bytes]) -> dict[str, FileState]:
     rows = tx.rows("SELECT path, kind, data FROM backstay_run_files WHERE run = ?", run_id)
-    return {
-        path.decode(errors="surrogatepass"): decompress(data) if kind == "file" else kind
-        for path, kind, data in rows
-    }
+    files: dict[str, FileState] = {}
+    for name, kind, data in rows:
+        path = name.decode(errors="surrogatepass")
+        if kind == "sealed":
+            data = sealed.opened(key(), path, data)
+        files[path] = kind if data is None else decompress(data)
+    return files
+
+
+def _holds_secret(data: bytes, masker: Masker) -> bool:
+    if type(masker) is Masker:
+        return False
+    file = TextFile.decode(data)
+    return bool(masker.spans(file.text if file else data.decode("latin-1")))

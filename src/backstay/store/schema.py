@@ -72,6 +72,10 @@ MIGRATIONS = [
         data {blob},
         PRIMARY KEY (run, path)
     );
+    CREATE TABLE backstay_sealed (
+        placeholder TEXT PRIMARY KEY,
+        data {blob} NOT NULL
+    );
     CREATE TABLE backstay_streams (
         name TEXT PRIMARY KEY,
         seq BIGINT NOT NULL

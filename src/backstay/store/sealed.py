@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 
 from platformdirs import user_data_path
 
+from backstay.core.errors import RunMismatch
 from backstay.store.database import Transaction
 
 if TYPE_CHECKING:
@@ -63,6 +64,15 @@ def unseal(key: bytes, name: str, data: bytes) -> bytes | None:
         return _cipher(key).decrypt(nonce, rest, name.encode(errors="surrogatepass"))
     except InvalidTag:
         return None
+
+
+def opened(key: bytes, name: str, data: bytes) -> bytes:
+    if (value := unseal(key, name, data)) is None:
+        raise RunMismatch(
+            f"This run has {name} on record, encrypted because it holds a secret. Resume it with "
+            f"the Redact and the key that it had. To share a key, set {KEY_VARIABLE}."
+        )
+    return value
 
 
 def _cipher(key: bytes) -> "AESGCM":

@@ -28,6 +28,7 @@ _EVENTS = {
     "answered": "{by} answered: {text}",
     "expired": "Request {request} about {tool} expired.",
     "folded": "Folded the context from {before:,} to about {after:,} tokens.",
+    "blocked": "A guard blocked {what}. {reason}",
     "loop_warning": "Warned the model: it called {what}.",
     "changed": "Changed since the last attempt: {what}.",
     "unknown_outcome": "{tool} was cut off, and not repeated. The model was told so.",

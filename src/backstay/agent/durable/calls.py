@@ -14,6 +14,7 @@ from pydantic_ai.toolsets import ToolsetTool
 
 from backstay.agent.durable import failures, identity
 from backstay.agent.durable.recorder import Recorder, Slot, running_slot
+from backstay.agent.masking import masked_record
 from backstay.core import limits
 from backstay.core.errors import NotReplayable
 from backstay.core.packing import digest
@@ -85,10 +86,11 @@ async def record_call(
             recorder.waiting += paused.requests
             raise CallDeferred({PAUSED: True}) from None
         except Exception as error:
-            await slot.save({**label, "error": failures.describe(error)}, "raised")
+            described = masked_record(failures.describe(error), recorder.masker)
+            await slot.save({**label, "error": described}, "raised")
             raise
         try:
-            value = encode(outcome)
+            value = masked_record(encode(outcome), recorder.masker)  # with what the tool sent
         except (TypeError, ValueError) as error:
             raise NotReplayable(
                 f"The result of tool {tool.name!r} cannot be recorded: {error}. "

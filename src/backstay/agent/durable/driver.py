@@ -36,7 +36,10 @@ from backstay.agent.durable.recorder import Recorder
 from backstay.agent.durable.scope import DRIVER_ID, tenant_of
 from backstay.agent.durable.steering import Mailbox
 from backstay.agent.durable.tools import OuterTools, Relay
+from backstay.agent.guarding import masker_of
+from backstay.agent.masking import masked
 from backstay.core.errors import BackstayError, RunBusy, RunMismatch, RunStopped, StoppedByPerson
+from backstay.core.masking import Masker
 from backstay.core.requests import RunPaused
 from backstay.store import Store, journal, runs
 from backstay.store.journal import Entry
@@ -84,12 +87,14 @@ class Driver(AbstractCapability[Any]):
                 result = await self._run(recorder, handler)
                 if recorder.step < recorder.answered_steps:
                     raise recorder.diverged()
-                ending = _success(result.output)
+                ending = _success(result.output, recorder.masker)
                 await recorder.write(lambda tx: runs.release(tx, run_id, lease, *ending))
                 return result
             except BaseException as error:
                 with suppress(BackstayError):  # the first failure is the one to report
-                    await self.store.write(runs.release, run_id, lease, *_ending(error))
+                    status, outcome = _ending(error)
+                    outcome = masked(outcome, masker_of(ctx))
+                    await self.store.write(runs.release, run_id, lease, status, outcome)
                 raise
             finally:
                 self.recorder = None
@@ -167,7 +172,8 @@ class Driver(AbstractCapability[Any]):
 
     async def _claim(self, ctx: RunContext[Any], run_id: str, lease: str) -> None:
         """Wait out a dead driver's lease. One that is renewed meanwhile belongs to a live one."""
-        task, origin = _text_of(ctx.prompt), identity.origin(ctx.prompt, ctx.messages)
+        task = masker_of(ctx).mask(_text_of(ctx.prompt))
+        origin = identity.origin(ctx.prompt, ctx.messages)
         first, tenant = None, tenant_of(ctx)
         while until := await self.store.write(
             runs.claim, run_id, lease, task=task, origin=origin, tenant=tenant
@@ -179,11 +185,11 @@ class Driver(AbstractCapability[Any]):
     async def _open(self, ctx: RunContext[Any], run_id: str, lease: str) -> Recorder:
         entries = await self.store.read(journal.load, run_id)
         _check_workspace(run_id, ctx.workspace.ref, entries)
-        workspace = ctx.workspace
+        workspace, masker = ctx.workspace, masker_of(ctx)
         backend = workspace.wrapped.backend if isinstance(workspace, WrapperWorkspace) else None
         memory = backend if isinstance(backend, StateBackend) else None
         if memory is not None and memory.join((self.store.name, run_id)):
-            memory.restore(await self.store.read(journal.load_files, run_id))
+            memory.restore(await self.store.read(journal.load_files, run_id, masker.private_key))
         run = await self.store.read(runs.get, run_id)
         return Recorder(
             self.store,
@@ -193,6 +199,7 @@ class Driver(AbstractCapability[Any]):
             memory,
             is_finished=run.status == "done",
             tenant=run.tenant,
+            masker=masker,
         )
 
 
@@ -217,11 +224,11 @@ async def _log_changes(recorder: Recorder, setup: dict[str, str]) -> None:
         await recorder.log("changed", what=changed, step=recorder.answered_steps)
 
 
-def _success(output: object) -> tuple[runs.Status, Mapping[str, object]]:
+def _success(output: object, masker: Masker) -> tuple[runs.Status, Mapping[str, object]]:
     if isinstance(output, DeferredToolRequests):
         tools = sorted({call.tool_name for call in (*output.approvals, *output.calls)})
         return "waiting", {"error": f"The run waits for an answer to: {', '.join(tools)}."}
-    return "done", {"output": identity.jsonable(output)}
+    return "done", {"output": masked(identity.jsonable(output), masker)}
 
 
 def _ending(error: BaseException) -> tuple[runs.Status, Mapping[str, object]]:

@@ -11,7 +11,9 @@ from typing import Any, TypeVar
 from pydantic_ai.durable_exec import record_durable_unit
 
 from backstay.agent.backends.state import StateBackend
+from backstay.agent.masking import masked, masked_record
 from backstay.core.errors import RunDeposed, RunMismatch, StoreError
+from backstay.core.masking import Masker
 from backstay.core.packing import pack
 from backstay.core.requests import Request, RunPaused
 from backstay.store import Store, journal, runs
@@ -80,10 +82,12 @@ class Recorder:
         *,
         is_finished: bool,
         tenant: str,
+        masker: Masker,
     ) -> None:
         self.store = store
         self.run_id = run_id
         self.tenant = tenant
+        self.masker = masker
         self.lease = lease
         self.is_finished = is_finished
         self.calls = Calls()
@@ -158,14 +162,14 @@ class Recorder:
         if slot.found:
             return slot.replay()["value"]
         with slot.running():
-            value = await work()
+            value = masked_record(await work(), self.masker)
         await slot.save({"value": value})
         return value
 
     async def input(self, name: str, fetch: Callable[[], Awaitable[T]]) -> T | None:
         """Outside input to this step's request. It is recorded with the response to it."""
         if name not in self.step_inputs and self.step > self.answered_steps:
-            self.step_inputs[name] = await fetch()
+            self.step_inputs[name] = masked_record(await fetch(), self.masker)
         return self.step_inputs.get(name)
 
     async def save(self, entry: Entry) -> None:
@@ -173,6 +177,7 @@ class Recorder:
         await self.write(lambda tx: journal.save(tx, self.run_id, entry), steps=steps)
 
     async def log(self, kind: str, **data: object) -> None:
+        data = masked(data, self.masker)
         await self.write(lambda tx: runs.log(tx, self.run_id, kind, {"step": self.step, **data}))
 
     async def write(self, work: Callable[[Transaction], object], *, steps: int = 0) -> None:
@@ -186,7 +191,7 @@ class Recorder:
                 return 0
             # Read under the run's lock, so that an older state never overwrites a newer one.
             version, changes = self._memory.changes_since(self._memory_version)
-            journal.save_files(tx, self.run_id, changes)
+            journal.save_files(tx, self.run_id, changes, self.masker)
             return version
 
         try:

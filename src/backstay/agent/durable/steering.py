@@ -11,6 +11,7 @@ from pydantic_ai.messages import ModelMessage, UserPromptPart
 
 from backstay.agent import notes
 from backstay.agent.durable.recorder import Recorder
+from backstay.agent.masking import masked
 from backstay.core.errors import StoppedByPerson
 from backstay.store import events, runs
 from backstay.store.database import Transaction
@@ -29,6 +30,7 @@ class Mailbox:
     async def deliver(self, messages: list[ModelMessage]) -> list[ModelMessage]:
         """Add what is new to the request that is about to be sent."""
         recorder = self._recorder
+        masker, stream = recorder.masker, runs.stream(recorder.run_id)
         if self._closed:  # something else has made the run go on
             self._closed = False
             await recorder.write(lambda tx: runs.set_finishing(tx, recorder.run_id, False))
@@ -36,6 +38,12 @@ class Mailbox:
         async def fetch() -> list[tuple[int, str]]:
             log = await recorder.store.read(self._unscanned)
             self._scanned = log[-1].seq if log else self._scanned
+            for event in log:  # a sender in another process does not know the run's secrets
+                if (
+                    event.kind == "message"
+                    and (data := masked(event.data, masker)) is not event.data
+                ):
+                    await recorder.store.write(events.amend, stream, event.seq, data)
             return [(event.seq, _attributed(event)) for event in log if event.kind == "message"]
 
         for seq, text in await recorder.input("messages", fetch) or ():

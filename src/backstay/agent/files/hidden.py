@@ -28,6 +28,20 @@ def edited(masker: Masker, text: str, old: str, new: str, *, replace_all: bool) 
     return _restored(result, masker.values(text)), count
 
 
+def passages(
+    masker: Masker, text: str, old: str, new: str, *, replace_all: bool
+) -> tuple[str, str]:
+    """`old` and `new` with their real values, for an edit that something else is to make."""
+    values = masker.values(text)
+    if not values:
+        return old, rewritten(masker, text, new)
+    wanted, _ = edited(masker, text, old, new, replace_all=replace_all)
+    old, new = restore(old, values), restore(new, values)
+    if apply_edit(text, old, new, replace_all=True)[0] != wanted:
+        raise EditRefused("old_string is too short. Add neighbouring text.")
+    return old, new
+
+
 def _restored(text: str, values: Mapping[str, str]) -> str:
     for placeholder in PLACEHOLDER.findall(text):
         if placeholder not in values:

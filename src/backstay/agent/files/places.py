@@ -21,7 +21,9 @@ from pydantic_ai.workspaces import (
 from backstay.agent.backends.archive import FOLDER, Archive
 from backstay.agent.backends.state import path_error
 from backstay.agent.durable.scope import conversation_of
+from backstay.agent.guarding import masker_of
 from backstay.core import limits
+from backstay.core.masking import Masker
 from backstay.core.text import TextFile, one_line, well_formed
 
 
@@ -38,6 +40,8 @@ class Place:
     root: str
     path: str
     """Absolute, inside the root, with symlinks resolved."""
+    masker: Masker
+    """Files are masked before they are cut into pages or excerpts, which could halve a secret."""
 
     @property
     def is_archive(self) -> bool:
@@ -72,7 +76,9 @@ def archive_of(ctx: RunContext[Any]) -> Archive:
 
 def archive_place(ctx: RunContext[Any], path: str) -> Place | None:
     virtual = posixpath.normpath("/" + path.lstrip("/"))
-    return Place(archive_of(ctx), "/", virtual) if virtual.split("/")[1] == FOLDER else None
+    if virtual.split("/")[1] != FOLDER:
+        return None
+    return Place(archive_of(ctx), "/", virtual, masker_of(ctx))
 
 
 async def locate(ctx: RunContext[Any], path: str) -> Place:
@@ -82,7 +88,7 @@ async def locate(ctx: RunContext[Any], path: str) -> Place:
     root = await workspace.working_dir()
     if place := archive_place(ctx, path.removeprefix(f"{root}/")):
         return place
-    place = Place(workspace, root, await workspace.realpath(path))
+    place = Place(workspace, root, await workspace.realpath(path), masker_of(ctx))
     # In a tree whose root is "/", climbing out would quietly lead back in.
     climbs = root == "/" and posixpath.normpath(path.lstrip("/")).split("/")[0] == ".."
     if climbs or not place.contains(place.path):

@@ -87,6 +87,6 @@ def _render(
         kind = mimetypes.guess_type(place.path)[0] or "unknown type"
         return f"{name} is a binary file ({kind}, {len(data):,} bytes), which cannot be shown."
     try:
-        return page(file.text, offset, limit, column) or "[The file is empty.]"
+        return page(place.masker.mask(file.text), offset, limit, column) or "[The file is empty.]"
     except PastTheEnd as error:
         raise ToolFailed(f"{name}: {error}") from error

@@ -19,6 +19,7 @@ from backstay.agent.files.places import Place, explaining_errors, locate
 from backstay.agent.files.reading import listing
 from backstay.agent.files.walking import walk
 from backstay.core import limits
+from backstay.core.masking import Masker
 from backstay.core.patterns import BadPattern, LineSearch, glob_matcher
 from backstay.core.text import well_formed
 
@@ -87,7 +88,7 @@ async def _search_files(
         found = (
             f"{place.relative(path)}:{excerpt}"
             for path, data in files
-            for excerpt in search.excerpts(_as_utf8(place, path, data))
+            for excerpt in _excerpts(place, search, _as_utf8(place, path, data))
         )
         for line in islice(found, max(0, limits.GREP_MATCHES + 1 - len(lines))):
             lines.append(line)
@@ -102,6 +103,14 @@ async def _search_files(
                 await place.tree.realpath(path)
             ):
                 await _in_own_thread(scan, [(path, await place.tree.read_bytes(path))])
+
+
+def _excerpts(place: Place, search: LineSearch, data: bytes) -> Iterable[str]:
+    if type(place.masker) is Masker:
+        return search.excerpts(data)
+    if next(iter(search.excerpts(data)), None) is None:  # masking takes longer than searching
+        return ()
+    return search.excerpts(place.masker.mask(data.decode()).encode())
 
 
 def _filter(glob: str) -> Callable[[str], bool]:

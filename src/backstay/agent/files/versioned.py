@@ -9,8 +9,11 @@ from pydantic_ai.exceptions import ModelRetry, ToolFailed
 
 from backstay.agent.backends.artifacts import ArtifactBackend
 from backstay.agent.durable.scope import conversation_of, effect_key
+from backstay.agent.files import hidden
 from backstay.agent.files.places import Place, backend_of, encode
 from backstay.agent.files.seen import step_of
+from backstay.core.edits import EditRefused
+from backstay.core.masking import Masker
 from backstay.core.rejections import EditFailed, Rejected
 from backstay.core.text import TextFile
 from backstay.store import views
@@ -78,12 +81,19 @@ class Artifacts:
         path, base = place.path[1:], await self._base(place, step_of(self._ctx))
         old = (await self._workspace.read(path, version=base)).data if base else b""
         file = TextFile.decode(old) or TextFile("")
+        content = hidden.rewritten(place.masker, file.text, content)
         return Write(path, encode(file.rewritten(content), path), base=base)
 
     async def _edit(
         self, place: Place, old: str, new: str, every: bool, make: Callable[[Edit], Awaitable[T]]
     ) -> T:
         path = place.path[1:]
+        if type(place.masker) is not Masker:
+            file = TextFile.decode((await self._workspace.read(path)).data) or TextFile("")
+            try:
+                old, new = hidden.passages(place.masker, file.text, old, new, replace_all=every)
+            except EditRefused as error:
+                raise ToolFailed(f"{path}: {error}") from error
         if base := await self._base(place, step_of(self._ctx)):
             # A passage that this version lacks is from a note, or from the model's own edit.
             with suppress(EditFailed):

@@ -11,9 +11,9 @@ from pydantic_ai import RunContext
 from pydantic_ai.exceptions import ToolFailed
 
 from backstay.agent.backends.archive import FOLDER
-from backstay.agent.files import seen, versioned
+from backstay.agent.files import hidden, seen, versioned
 from backstay.agent.files.places import Place, encode, explaining_errors, locate
-from backstay.core.edits import EditRefused, apply_edit
+from backstay.core.edits import EditRefused
 from backstay.core.text import TextFile
 
 _READ_FIRST = "Read it from the top, and then decide."
@@ -30,6 +30,7 @@ async def write(ctx: RunContext[Any], file_path: str, content: str) -> str:
         except FileNotFoundError:
             old = b""
         file = TextFile.decode(old) or TextFile("")
+        content = hidden.rewritten(place.masker, file.text, content)
         data = encode(file.rewritten(content), file_path)
         if old and old != data and not (current := await seen.is_current(ctx, place, old)):
             problem = "exists already" if current is None else "has changed since you read it"
@@ -59,7 +60,9 @@ async def edit(
         if current is False and replace_all:
             raise ToolFailed(f"{changed}, and was left as it is. {_READ_FIRST}")
         try:
-            text, count = apply_edit(file.text, old_string, new_string, replace_all=replace_all)
+            text, count = hidden.edited(
+                place.masker, file.text, old_string, new_string, replace_all=replace_all
+            )
         except EditRefused as error:
             raise ToolFailed(f"{changed if current is False else file_path}: {error}") from error
         data = encode(replace(file, text=text), file_path)
