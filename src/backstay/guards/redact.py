@@ -19,6 +19,7 @@ from pydantic_ai.capabilities import (
 from pydantic_ai.messages import AgentStreamEvent, ModelMessage, ToolCallPart
 from pydantic_ai.output import OutputContext
 
+from backstay.agent.context.archiving import Archiving
 from backstay.agent.guarding import Guard
 from backstay.agent.masking import masked, masked_error
 from backstay.core.masking import Masker, Rules
@@ -90,7 +91,7 @@ class Redact(Guard):
         return self._rules
 
     def get_ordering(self) -> CapabilityOrdering:
-        return CapabilityOrdering(position="outermost")
+        return CapabilityOrdering(wraps=[Archiving])  # which stores what it takes out of a history
 
     def for_agent(self, agent: AbstractAgent[Any, Any]) -> AbstractCapability[Any]:
         return CombinedCapability([copy(self), self._edges()])
