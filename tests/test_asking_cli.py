@@ -141,7 +141,7 @@ def test_say_and_stop_reach_another_process(provider):
     assert process.returncode == 4
     assert "not running" in backstay("stop", "r").stdout
     assert backstay("resume", "r").stdout == "ok\n"
-    assert "Message from bob:\\nUse tabs" in told(provider)
+    assert ('by=\\"bob\\"' in told(provider), "Use tabs" in told(provider)) == (True, True)
     refused = backstay("say", "r", "More")
     assert (refused.returncode, "is done" in refused.stderr) == (2, True)
 

@@ -1,12 +1,14 @@
 """The `Approvals` capability, and the `ask_user` tool."""
 
+import logging
 from collections.abc import Awaitable, Callable, Collection
 from copy import copy, deepcopy
 from dataclasses import KW_ONLY, dataclass, field, replace
 from datetime import timedelta
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import cache
-from inspect import isawaitable, iscoroutinefunction
+from inspect import isawaitable
 from math import inf
 from typing import Any, Self
 
@@ -21,12 +23,15 @@ from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 from backstay.agent.durable import Durable, asking
 from backstay.agent.durable.scope import recorder_of
 from backstay.agent.files.capability import READ_ONLY, user_tool_names
+from backstay.agent.lineage import parent_of
 from backstay.agent.stack import find
 from backstay.core.requests import Decision, Request
 
 Rule = Callable[[str, dict[str, Any]], bool | Awaitable[bool]]
 Answer = Decision | bool | str | None
 Handler = Callable[[Request], Answer | Awaitable[Answer]]
+
+logger = logging.getLogger("backstay")
 
 _HANDLER = "handler"
 _TOOLSET_ID = "backstay_questions"
@@ -88,6 +93,18 @@ class Approvals(asking.Asker):
         verdict = self.ask(tool.name, args)
         return bool(await verdict if isawaitable(verdict) else verdict)
 
+    async def prepare_tools(
+        self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]
+    ) -> list[ToolDefinition]:
+        """Point out a likely typo. It is no error, as tools may come later or be a sub-agent's."""
+        if ctx.run_step == 1 and not callable(self.ask) and parent_of(ctx) is None:
+            names = {tool.name for tool in tool_defs}
+            for unknown in set(self.ask) - names:
+                for meant in get_close_matches(unknown, names, n=1, cutoff=0.8):
+                    if not any(fnmatchcase(meant, name) for name in self.ask):
+                        logger.warning("No tool is named %r. %r runs unasked.", unknown, meant)
+        return tool_defs
+
     async def before_tool_execute(
         self,
         ctx: RunContext[Any],
@@ -134,10 +151,8 @@ class Approvals(asking.Asker):
         if self.handler is None:
             return None
         request = replace(request, args=deepcopy(request.args))
-        if iscoroutinefunction(self.handler):
-            answer = self.handler(request)
-        else:  # it may well block, on input() for one
-            answer = await to_thread.run_sync(self.handler, request, abandon_on_cancel=True)
+        # A plain function may well block, on input() for one. An async one returns at once.
+        answer = await to_thread.run_sync(self.handler, request, abandon_on_cancel=True)
         return _decision(request, await answer if isawaitable(answer) else answer)
 
     def _offers_questions(self, ctx: RunContext[Any], tool: ToolDefinition) -> bool:

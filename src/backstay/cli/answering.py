@@ -103,7 +103,7 @@ def listing(found: Sequence[Request], store: Store, *, name_store: bool) -> str:
 
 
 def as_fields(request: Request) -> dict[str, Any]:
-    fields = asdict(request) | {
+    fields: dict[str, Any] = asdict(request) | {
         "created_at": _iso(request.created_at),
         "expires_at": _iso(request.expires_at),
     }

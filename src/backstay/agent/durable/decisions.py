@@ -4,8 +4,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
+from pydantic_ai import RunContext
 from pydantic_ai.durable_exec import JSON_CODEC
-from pydantic_ai.messages import ModelMessage, ToolReturnPart
+from pydantic_ai.messages import ModelMessage, ModelResponse, ToolReturnPart
 from pydantic_ai.tools import (
     DeferredToolRequests,
     DeferredToolResult,
@@ -16,6 +17,7 @@ from pydantic_ai.tools import (
 
 from backstay.agent import notes
 from backstay.agent.durable.recorder import Calls, Recorder
+from backstay.core.packing import digest
 from backstay.core.text import well_formed
 
 _ANSWERS = dict[str, DeferredToolResult]
@@ -24,7 +26,7 @@ _RAN_EARLIER = "This call was made, but its result is now withheld: {}"
 
 async def record_answers(
     recorder: Recorder,
-    step: int,
+    ctx: RunContext[Any],
     requests: DeferredToolRequests,
     ask: Callable[[DeferredToolRequests], Awaitable[DeferredToolResults | None]],
 ) -> DeferredToolResults:
@@ -32,7 +34,7 @@ async def record_answers(
     answers = DeferredToolResults()
     remaining: DeferredToolRequests | None = requests
     while remaining is not None:
-        slot = recorder.slot(step, "answers")
+        slot = recorder.slot(ctx.run_step, _name(ctx, requests))
         if slot.found:
             new = _decode(slot.replay())
         elif (asked := await ask(remaining)) and (asked.approvals or asked.calls):
@@ -75,6 +77,15 @@ async def keep_verdicts(
         elif part.tool_call_id in ran_earlier - calls.reached and part.outcome != "success":
             swaps[id(part)] = replace(part, content=_RAN_EARLIER.format(part.content))
     return [notes.swapped(message, swaps) for message in messages] if swaps else messages
+
+
+def _name(ctx: RunContext[Any], requests: DeferredToolRequests) -> str:
+    """Calls that code makes ask one by one and in any order, so each has its own record."""
+    call = (*requests.approvals, *requests.calls)[0]
+    response = next(m for m in reversed(ctx.messages) if isinstance(m, ModelResponse))
+    if any(made.tool_call_id == call.tool_call_id for made in response.tool_calls):
+        return "answers"
+    return f"answers:{digest([call.tool_call_id, call.tool_name, call.args_as_json_str()])}"
 
 
 def _decode(content: dict[str, Any]) -> DeferredToolResults:

@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 from pydantic_ai import (
@@ -34,7 +34,7 @@ from backstay.agent.durable import asking, decisions, identity
 from backstay.agent.durable.models import RecordedModel
 from backstay.agent.durable.recorder import Recorder
 from backstay.agent.durable.scope import DRIVER_ID, tenant_of
-from backstay.agent.durable.steering import Mailbox
+from backstay.agent.durable.steering import Mailbox, stop
 from backstay.agent.durable.tools import OuterTools, Relay
 from backstay.agent.guarding import masker_of
 from backstay.agent.masking import masked
@@ -43,6 +43,8 @@ from backstay.core.masking import Masker
 from backstay.core.requests import RunPaused
 from backstay.store import Store, journal, runs
 from backstay.store.journal import Entry
+
+_asking: ContextVar[object] = ContextVar("backstay_asking", default=None)
 
 
 @dataclass
@@ -54,9 +56,9 @@ class Driver(AbstractCapability[Any]):
     tenant: str
     id: str | None = field(default=DRIVER_ID, kw_only=True)
     recorder: Recorder | None = field(default=None, init=False)
-    _asking: bool = field(default=False, init=False)
+    _at_work: bool = field(default=True, init=False)
     _mailbox: Mailbox = field(init=False, repr=False, compare=False)
-    _stopped_by: str | None = field(default=None, init=False)
+    _stop_reason: str | None = field(default=None, init=False)
     _compared_setup: bool = field(default=False, init=False)
 
     def get_ordering(self) -> CapabilityOrdering:
@@ -78,7 +80,10 @@ class Driver(AbstractCapability[Any]):
         assert ctx.run_id is not None
         run_id = ctx.run_id
         loop = asyncio.get_running_loop()
-        on_stop = partial(loop.call_soon_threadsafe, self._stop, ctx)
+
+        def on_stop(by: str) -> None:
+            loop.call_soon_threadsafe(self._stop, ctx, by)
+
         with self.store.heartbeat.lease(on_stop) as lease, replay_scope():
             await self._claim(ctx, run_id, lease)
             try:
@@ -139,19 +144,19 @@ class Driver(AbstractCapability[Any]):
     ) -> DeferredToolResults | None:
         """As the outermost this is asked first, so it asks the others and records their answers."""
         root, recorder = ctx.root_capability, self.recorder
-        if self._asking or recorder is None or root is None:
+        if _asking.get() is self or recorder is None or root is None:
             return None
 
         async def ask(remaining: DeferredToolRequests) -> DeferredToolResults | None:
             given = await root.handle_deferred_tool_calls(ctx, requests=remaining)
             return given or await asking.ask(recorder, ctx, remaining)
 
-        self._asking, answers = True, None
+        token, answers = _asking.set(self), None
         try:
             if own := asking.without_paused(requests):
-                answers = await decisions.record_answers(recorder, ctx.run_step, own, ask)
+                answers = await decisions.record_answers(recorder, ctx, own, ask)
         finally:
-            self._asking = False
+            _asking.reset(token)
         recorder.pause_if_waiting()
         asking.announce_edits(ctx, answers)
         return answers
@@ -160,15 +165,17 @@ class Driver(AbstractCapability[Any]):
         try:
             result = await handler()
         except (asyncio.CancelledError, RunCancelled):
-            if self._stopped_by is None:
+            if self._stop_reason is None:
                 raise
-            raise StoppedByPerson(f"{self._stopped_by} stopped the run.") from None
+            raise StoppedByPerson(self._stop_reason) from None
+        finally:
+            self._at_work = False
         recorder.pause_if_waiting()
         return result
 
     def _stop(self, ctx: RunContext[Any], by: str) -> None:
-        self._stopped_by = by
-        ctx.cancel()
+        if self._at_work:
+            self._stop_reason = stop(ctx, by)
 
     async def _claim(self, ctx: RunContext[Any], run_id: str, lease: str) -> None:
         """Wait out a dead driver's lease. One that is renewed meanwhile belongs to a live one."""

@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
-from pydantic_ai import RunContext
+from pydantic_ai import RunContext, framing
 from pydantic_ai.exceptions import RunCancelled
 from pydantic_ai.messages import ModelMessage, UserPromptPart
 
@@ -18,6 +19,9 @@ from backstay.store.database import Transaction
 
 logger = logging.getLogger("backstay")
 
+_stops: ContextVar[dict[str | None, str] | None] = ContextVar("backstay_stops", default=None)
+
+_MESSAGE = framing.register_tag("person_message")
 _LATE = "A message came while you were finishing. Act on it, then give your whole answer again."
 
 
@@ -77,19 +81,30 @@ class Mailbox:
         return events.read(tx, runs.stream(self._recorder.run_id), after=self._scanned)
 
 
+def stop(ctx: RunContext[Any], by: str) -> str:
+    """Cancel the run, and return the reason."""
+    reason = f"{by} stopped the run."
+    if (reasons := _stops.get()) is not None:
+        reasons[ctx.run_id] = reason
+    ctx.cancel()
+    return reason
+
+
 @contextmanager
 def naming_stops() -> Iterator[None]:
     """pydantic-ai ends a cancelled run with `RunCancelled`, whatever the driver raises."""
+    reasons: dict[str | None, str] = {}
+    token = _stops.set(reasons)
     try:
         yield
     except RunCancelled as cancelled:
-        cause: BaseException | None = cancelled
-        while cause is not None and not isinstance(cause, StoppedByPerson):
-            cause = cause.__context__
-        if cause is None:
+        if cancelled.run_id not in reasons:
             raise
-        raise StoppedByPerson(str(cause), cancelled.all_messages()) from None
+        raise StoppedByPerson(reasons[cancelled.run_id], cancelled.all_messages()) from None
+    finally:
+        with suppress(ValueError):  # an abandoned stream is closed from another context
+            _stops.reset(token)
 
 
 def _attributed(message: events.Event) -> str:
-    return f"Message from {message.data['by']}:\n{message.data['text']}"
+    return framing.wrap(_MESSAGE, message.data["text"], by=message.data["by"])
