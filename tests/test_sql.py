@@ -149,6 +149,7 @@ ORDINARY = {
         'SELECT id FROM public.orders, "public"."MixedCase"',
         "(SELECT id FROM ONLY orders) ORDER BY 1 DESC",
         "TABLE customers",
+        "SELECT o.total FROM orders o, generate_series(1, 1) g",
         "SELECT * FROM generate_series(1, 3) g, unnest(ARRAY[1]) WITH ORDINALITY u",
         "SELECT age(day, '2020-01-01')::text, to_char(day, 'YYYY'), extract(day FROM day)::int "
         "FROM orders",
@@ -208,6 +209,8 @@ OUT_OF_BOUNDS = {
         'SELECT public."peek" /**/ ()',
         "SELECT o.spy FROM orders o",
         "SELECT (1).total",
+        "SELECT (SELECT o.total FROM unnest(ARRAY[1]) o) FROM orders o",
+        "SELECT (SELECT abs.total FROM abs(1)) FROM orders abs",
         "SELECT g.total FROM generate_series(1, 1) g",
         "SELECT @@@@ 1",
         "SELECT query_to_xml('SELECT * FROM secrets', true, true, '')",
@@ -317,14 +320,15 @@ async def test_listing_describing_and_checking(shop, caplog):
         "orders",
     ]
     assert "'typo'" in caplog.text
+    integer = "INTEGER" if shop.kind == "sqlite" else "integer"
     assert orders["columns"][0].items() >= {"name": "id", "primary_key": True}.items()
     assert orders["columns"][1] == {
         "name": "customer",
-        "type": "INTEGER",
+        "type": integer,
         "references": "customers(id)",
     }
     assert "2 of 5 columns" in orders["note"]
-    assert narrowed["columns"] == [{"name": "secret", "type": "INTEGER"}]
+    assert narrowed["columns"] == [{"name": "secret", "type": integer}]
     assert mixed["columns"][0]["name"] == "Value"
     assert "not allowed" in hidden
     assert (good, bad["valid"], "totl" in bad["error"]) == ({"valid": True}, False, True)

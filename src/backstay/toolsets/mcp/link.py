@@ -8,7 +8,7 @@ from typing import Any
 
 import anyio
 from fastmcp.exceptions import McpError
-from mcp.types import METHOD_NOT_FOUND
+from mcp.types import INVALID_PARAMS, METHOD_NOT_FOUND, REQUEST_TIMEOUT
 from pydantic_ai.mcp import MCPToolset
 
 from backstay.core import limits
@@ -94,12 +94,17 @@ class Link:
 
 
 async def _is_alive(client: Client) -> bool:
-    # A dead connection fails at once. A server that is slow to answer is only busy.
-    with anyio.move_on_after(limits.MCP_PING_SECONDS):
+    """A dead connection fails at once. A server that is slow to answer is only busy."""
+
+    async def ping() -> bool:
         try:
             await client.client.ping()
-        except McpError as error:
-            return error.error.code == METHOD_NOT_FOUND  # newer protocols have no ping
+        except McpError as error:  # newer protocols have no ping, but a refusal is a sign of life
+            return error.error.code in (METHOD_NOT_FOUND, INVALID_PARAMS, REQUEST_TIMEOUT)
         except Exception:
             return False
-    return True
+        return True
+
+    # Not cancelled when late: some servers die of a cancellation.
+    answered, _ = await asyncio.wait([asyncio.create_task(ping())], timeout=limits.MCP_PING_SECONDS)
+    return all(task.result() for task in answered)

@@ -57,7 +57,7 @@ class Program(Server):
 
     @property
     def name(self) -> str:
-        return os.path.basename(self.target)
+        return os.path.basename(str(self.target))
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Any]:

@@ -85,7 +85,7 @@ class MCPToolset(AbstractToolset[Any]):
             raise ValueError("args must be a list.")
         self._server = Server(server)
         if command is not None:
-            words, folder = [*map(os.fspath, args)], os.fspath(cwd) if cwd else None
+            words, folder = [str(arg) for arg in args], os.fspath(cwd) if cwd else None
             self._server = Program(os.fspath(command), words, env or {}, folder, env_provider)
         elif isinstance(server, str):
             self._server = Remote(server, headers or {}, transport, token_provider)

@@ -86,7 +86,7 @@ class _Job:
             timer.start()
             try:
                 return self._transact(session)
-            except (SQLAlchemyError, TimeoutError, UnicodeError) as error:
+            except (SQLAlchemyError, TimeoutError, ValueError) as error:
                 if self.committing and connection.invalidated:
                     raise Refused(_UNKNOWN) from None
                 raise Refused(self.too_slow if self.stopped.is_set() else _reason(error)) from None

@@ -35,6 +35,17 @@ _ALL_TABLES = """
       AND nspname !~ '^(pg_|information_schema$)'
       AND pg_catalog.has_any_column_privilege(c.oid, 'SELECT')
 """
+_COLUMNS = text("""
+    SELECT attname::text AS name, pg_catalog.format_type(atttypid, atttypmod) AS type,
+        ARRAY(
+            SELECT enumlabel::text FROM pg_catalog.pg_enum
+            WHERE enumtypid = atttypid ORDER BY enumsortorder
+        ) AS "values",
+        attnotnull AS not_null, pg_catalog.col_description(attrelid, attnum) AS comment
+    FROM pg_catalog.pg_attribute
+    WHERE attrelid = pg_catalog.to_regclass(:table) AND attnum > 0 AND NOT attisdropped
+    ORDER BY attnum
+""")
 _LOCKED = """
     SELECT relation::regclass::text FROM pg_catalog.pg_lock_status()
     WHERE pid = pg_catalog.pg_backend_pid() AND locktype = 'relation'
@@ -73,6 +84,11 @@ class PostgresSession(Session):
     def all_tables(self) -> list[Table]:
         tables = [Table(*row) for row in self.execute(_ALL_TABLES)]
         return [table for table in tables if self.policy.schema in (None, table.schema)]
+
+    def reflect(self, table: Table) -> list[dict[str, Any]]:
+        # SQLAlchemy does not know every type.
+        rows = self.connection.execute(_COLUMNS, {"table": _quoted(table)}).mappings()
+        return [dict(row) for row in rows]
 
     def split(self, sql: str) -> list[str]:
         return postgres_text.split(sql)
@@ -124,7 +140,7 @@ class PostgresSession(Session):
             self.execute("MOVE ALL FROM backstay_rows")
         self.execute("CLOSE backstay_shape; CLOSE backstay_rows")
 
-    def _fetch(self, types: list[int]) -> Iterator[list[Any]]:
+    def _fetch(self, types: list[Any]) -> Iterator[list[Any]]:
         count = 1
         while rows := self.execute(f"FETCH {count} FROM backstay_rows").all():
             for row in rows:

@@ -54,13 +54,12 @@ def doubtful(connection: Connection, statement: Statement, *, confined: bool) ->
     calls: dict[str, list[Call]] = {}
     for call in postgres_text.calls(statement.text):
         calls.setdefault(_stored(call.name), []).append(call)
-    # `t.f` is f(t), and t is a row unless it comes from a function.
-    sources = statement.tree.find_all(exp.Table, exp.Unnest, exp.Lateral)
-    only_rows = all(isinstance(source.this, exp.Identifier | exp.Subquery) for source in sources)
+    called = {call.name for same in calls.values() for call in same if not call.is_field}
+    rows = _row_names(statement) - called
     values = {"names": list(calls), "marks": postgres_text.marks(statement.text)}
     found = []
     for function in connection.execute(_FUNCTIONS, values):
-        reached = (_reaches(call, function, only_rows) for call in calls.get(function.name, []))
+        reached = (_reaches(call, function, rows) for call in calls.get(function.name, []))
         if (function.operator or any(reached)) and not _is_harmless(function, confined):
             found.append(function)
     return found
@@ -70,11 +69,21 @@ def _stored(name: str) -> str:
     return name.encode()[:_NAME_BYTES].decode(errors="ignore")
 
 
-def _reaches(call: Call, function: Row[Any], only_rows: bool) -> bool:
-    if call.form == "call":
-        return bool(_stored(call.schema) == function.schema if call.schema else function.on_path)
-    fits = function.takes_row or call.form == "any_field" or not only_rows
-    return bool(function.on_path and function.takes_one and fits)
+def _row_names(statement: Statement) -> set[str]:
+    """The aliases that stand for rows. That of a function may stand for a single value."""
+    rows: set[str] = set()
+    others: set[str] = set()
+    for source in statement.tree.find_all(exp.Table, exp.Subquery, exp.Unnest, exp.Lateral):
+        is_row = isinstance(source.this, exp.Identifier | exp.Query)
+        (rows if is_row else others).add(source.alias_or_name)
+    return rows - others
+
+
+def _reaches(call: Call, function: Row[Any], rows: set[str]) -> bool:
+    if call.is_field:
+        fits = function.takes_row or call.qualifier not in rows
+        return bool(function.on_path and function.takes_one and fits)
+    return bool(_stored(call.qualifier) == function.schema if call.qualifier else function.on_path)
 
 
 def _is_harmless(function: Row[Any], confined: bool) -> bool:

@@ -29,9 +29,9 @@ _UNCLOSED = 'The SQL has an unclosed quote or comment, a parameter such as $1, o
 
 class Call(NamedTuple):
     name: str
-    schema: str | None
-    form: str
-    """`call` is f(x). `field` is t.f and `any_field` is (x).f, either of which can mean f(x)."""
+    qualifier: str | None
+    is_field: bool
+    """Whether it is written `t.f`, which can mean f(t)."""
 
 
 def split(sql: str) -> list[str]:
@@ -60,10 +60,8 @@ def calls(sql: str) -> set[Call]:
     found = set()
     for place, (kind, _) in enumerate(tokens):
         qualifier, before, name, after = texts[place : place + 4]
-        if kind == "name" and after == "(":
-            found.add(Call(name, qualifier if before == "." else None, "call"))
-        elif kind == "name" and before == ".":
-            found.add(Call(name, None, "any_field" if qualifier in (")", "]") else "field"))
+        if kind == "name" and (after == "(" or before == "."):
+            found.add(Call(name, qualifier if before == "." else None, is_field=after != "("))
     return found
 
 

@@ -61,7 +61,7 @@ class Session:
         if stop := getattr(self.driver, "cancel", None) or getattr(self.driver, "interrupt", None):
             stop()
 
-    def execute(self, sql: str, *, stream: bool = False) -> CursorResult[Any]:
+    def execute(self, sql: str, *, stream: bool = False) -> "CursorResult[*tuple[Any, ...]]":
         """Send `sql` as it is: `%` and `:` are not placeholders."""
         self.check_time()
         options = {"no_parameters": True, "stream_results": stream}
@@ -125,19 +125,24 @@ class Session:
                 link["constrained_columns"], link["referred_columns"], strict=False
             )
         }
-        described = []
-        for column in self.inspector.get_columns(*where):
-            name, kind = column["name"], column["type"]
-            facts = {
+        described = [
+            {**column, "primary_key": name in key, "references": references.get(name)}
+            for column in self.reflect(table)
+            for name in [column["name"]]
+        ]
+        return [{what: fact for what, fact in column.items() if fact} for column in described]
+
+    def reflect(self, table: Table) -> list[dict[str, Any]]:
+        return [
+            {
+                "name": column["name"],
                 "type": not isinstance(kind, NullType) and kind.compile(self.connection.dialect),
-                "values": getattr(kind, "enums", None),
                 "not_null": not column["nullable"],
-                "primary_key": name in key,
-                "references": references.get(name),
                 "comment": column.get("comment"),
             }
-            described.append({"name": name} | {k: fact for k, fact in facts.items() if fact})
-        return described
+            for column in self.inspector.get_columns(table.name, table.schema or None)
+            for kind in [column["type"]]
+        ]
 
     # Statements
 
