@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -79,10 +79,10 @@ class Driver(AbstractCapability[Any]):
     ) -> AgentRunResult[Any]:
         assert ctx.run_id is not None
         run_id = ctx.run_id
-        loop = asyncio.get_running_loop()
+        loop, context = asyncio.get_running_loop(), copy_context()
 
         def on_stop(by: str) -> None:
-            loop.call_soon_threadsafe(self._stop, ctx, by)
+            loop.call_soon_threadsafe(self._stop, ctx, by, context=context)
 
         with self.store.heartbeat.lease(on_stop) as lease, replay_scope():
             await self._claim(ctx, run_id, lease)
