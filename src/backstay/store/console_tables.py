@@ -13,5 +13,19 @@ CONSOLE_TABLES = """;
     CREATE TABLE backstay_dismissals (
         run TEXT PRIMARY KEY,
         attempts INTEGER NOT NULL
-    )
+    );
+    CREATE TABLE backstay_chats (
+        space TEXT NOT NULL,
+        thread TEXT NOT NULL,
+        tenant TEXT NOT NULL,
+        workspace TEXT NOT NULL,
+        asked BIGINT NOT NULL,
+        asked_at DOUBLE PRECISION NOT NULL,
+        run TEXT,
+        began BIGINT NOT NULL,
+        owed INTEGER NOT NULL,
+        PRIMARY KEY (space, thread)
+    );
+    CREATE INDEX backstay_chats_owed ON backstay_chats (owed);
+    CREATE INDEX backstay_turns_by_run ON backstay_turns (run)
 """

@@ -1,0 +1,74 @@
+"""Who is asking, and the part of the store that they may see."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Annotated
+
+from fastapi import Depends, Query, Request
+
+from backstay.core.errors import UnknownRun
+from backstay.core.names import check_name
+from backstay.store import runs
+from backstay.workspace import Store, Workspace
+from backstay.workspace.typed import TypesGiven
+
+if TYPE_CHECKING:
+    from backstay.console.turns import Turns
+
+
+@dataclass(frozen=True)
+class Caller:
+    """A person or program. What they change or decide is attributed to `actor`."""
+
+    actor: str
+    _: KW_ONLY
+    tenant: str = "default"
+    read_only: bool = False
+
+    def __post_init__(self) -> None:
+        check_name(self.actor, "actor")
+        check_name(self.tenant, "tenant")
+
+
+@dataclass(frozen=True)
+class Visit:
+    """One request's way into the store. Runs and workspaces are reached only through it."""
+
+    store: Store
+    caller: Caller
+    types: TypesGiven
+    turns: "Turns | None"
+    root: str
+    """The path that the console is mounted at."""
+
+    def workspace(self, name: str) -> Workspace:
+        caller = self.caller
+        return self.store.workspace(
+            name, actor=caller.actor, tenant=caller.tenant, types=self.types
+        )
+
+    async def run(self, run_id: str) -> runs.Run:
+        """Another tenant's run gets the same answer as one that does not exist."""
+        try:
+            run = await self.store.read(runs.get, run_id)
+        except UnknownRun:
+            run = None
+        if run is None or run.tenant != self.caller.tenant:
+            raise UnknownRun(f"There is no run {run_id!r}.")
+        return run
+
+
+async def _visit(request: Request) -> Visit:
+    visit: Visit = request.state.backstay
+    return visit
+
+
+Visiting = Annotated[Visit, Depends(_visit)]
+
+
+async def _workspace(
+    visit: Visiting, workspace: Annotated[str, Query(description="The workspace's name.")]
+) -> Workspace:
+    return visit.workspace(workspace)
+
+
+InWorkspace = Annotated[Workspace, Depends(_workspace)]

@@ -1,0 +1,100 @@
+"""Putting the console together: as a router for an application, or as an application."""
+
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import asynccontextmanager, nullcontext
+from importlib.metadata import version
+from importlib.resources import files
+from secrets import token_hex
+from typing import TYPE_CHECKING, Annotated, Any
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.security import HTTPBearer
+from starlette.exceptions import HTTPException
+
+from backstay.console import chat, events, inbox, pages, runs, spend, workspaces
+from backstay.console.access import Caller, Visit
+from backstay.console.gate import Gate, token_holder
+from backstay.console.safety import SafeRoute, check_origin, refusal
+from backstay.core.rejections import NotAllowed, NotFound
+from backstay.workspace import Store
+from backstay.workspace.typed import TypesGiven
+
+if TYPE_CHECKING:
+    from pydantic_ai import Agent
+
+_STATIC = {"css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+
+
+def router(
+    store: Store,
+    *,
+    auth: Callable[..., Any],
+    agent: "Agent[Any, Any] | None" = None,
+    app: object = None,
+    types: TypesGiven = (),
+) -> APIRouter:
+    """The pages and the API, for `FastAPI.include_router`.
+
+    Args:
+        store: What to show.
+        auth: A FastAPI dependency that returns a `Caller`, or raises.
+        agent: Answers in threads. Without one there is no chat.
+        app: Your own dependencies, which the agent's tools find in `ctx.deps.app`.
+        types: The types of documents, as for `Store.workspace`.
+    """
+    turns = None
+    if agent is not None:
+        from backstay.console.turns import Turns  # only chat needs pydantic-ai
+
+        turns = Turns(store, agent, app, types)
+    anchor = f"backstay_{token_hex(4)}"  # an application may mount more than one console
+
+    async def admit(request: Request, caller: Annotated[Caller, Depends(auth)]) -> None:
+        if not isinstance(caller, Caller):
+            raise NotAllowed("The application's `auth` did not return a Caller.")
+        root = request.url_for(anchor, name="_").path.removesuffix("/static/_")
+        request.state.backstay = Visit(store, caller, types, turns, root)
+        check_origin(request)
+        if caller.read_only and request.method not in ("GET", "HEAD"):
+            raise NotAllowed(f"{caller.actor} has read-only access.")
+
+    @asynccontextmanager
+    async def lifespan(_: object) -> AsyncIterator[None]:
+        async with turns.running() if turns else nullcontext():
+            yield
+
+    console = APIRouter(route_class=SafeRoute, lifespan=lifespan)
+    console.add_api_route("/static/{name}", _static, name=anchor, include_in_schema=False)
+    for part in (inbox, runs, workspaces, chat, spend, events, pages):
+        console.include_router(part.routes, dependencies=[Depends(admit)])
+    return console
+
+
+def create_app(store: Store, *, hosts: Collection[str] = (), **options: Any) -> FastAPI:
+    """The console behind Backstay's own tokens, for loopback and `hosts`. See `router`."""
+    app = FastAPI(
+        title="Backstay",
+        version=version("backstay"),
+        openapi_url="/api/openapi.json",
+        docs_url=None,  # these pages would load their scripts from a CDN
+        redoc_url=None,
+        dependencies=[Depends(HTTPBearer(auto_error=False))],  # for the schema; `Gate` checks it
+        exception_handlers={HTTPException: _no_such_route},
+    )
+    app.include_router(router(store, auth=token_holder, **options))
+    app.add_middleware(Gate, store=store, hosts=hosts)
+    return app
+
+
+def _static(name: str) -> Response:
+    found = {file.name: file for file in (files(__package__) / "static").iterdir()}
+    if name not in found:
+        raise NotFound("There is no such file.")
+    return Response(found[name].read_bytes(), media_type=_STATIC[name.rpartition(".")[2]])
+
+
+async def _no_such_route(request: Request, error: HTTPException) -> Response:
+    code = str(error.detail).lower().replace(" ", "_")
+    response = refusal(request, error.status_code, code, f"{error.detail}.", as_page=True)
+    response.headers.update(error.headers or {})
+    return response

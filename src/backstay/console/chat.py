@@ -1,0 +1,103 @@
+"""The API for threads."""
+
+import math
+from typing import Any
+
+from pydantic import BaseModel
+
+from backstay.console.access import InWorkspace, Visiting
+from backstay.console.runs import Limit, Saying, json_safe
+from backstay.console.safety import api_router
+from backstay.console.workspaces import Key
+from backstay.core.names import check_name
+from backstay.core.requests import Request
+from backstay.store import chats, overview, requests, runs
+from backstay.store.database import Transaction
+from backstay.store.overview import Listed
+
+routes = api_router("threads")
+
+
+class Message(BaseModel):
+    seq: int
+    at: float
+    actor: str
+    text: str
+
+
+class Turn(BaseModel):
+    run: Listed
+    output: Any
+    requests: list[Request]
+
+
+class Thread(BaseModel):
+    """Its latest messages and turns, oldest first."""
+
+    name: str
+    messages: list[Message]
+    turns: list[Turn]
+
+    def in_order(self) -> list[Message | Turn]:
+        """A turn stands where it ended, or last while it has not."""
+
+        def place(item: Message | Turn) -> float:
+            if isinstance(item, Message):
+                return item.at
+            is_open = item.run.status in ("new", "running", "waiting")
+            return math.inf if is_open else item.run.updated_at
+
+        return sorted([*self.messages, *self.turns], key=place)
+
+
+class Posting(Saying):
+    """`focus` are paths that the agent is shown, and whose changes it is told of."""
+
+    focus: list[str] = []
+
+
+class Posted(BaseModel):
+    seq: int
+
+
+@routes.get("/threads")
+async def list_threads(ws: InWorkspace) -> list[str]:
+    """The names of a workspace's threads."""
+    return await ws.store.read(chats.threads, ws.id)
+
+
+@routes.get("/threads/{name:path}")
+async def get_thread(ws: InWorkspace, name: str, limit: Limit = 50) -> Thread:
+    """A thread's messages, and the agent's turns in it."""
+    place = ws.id, check_name(name, "thread")
+
+    def gather(tx: Transaction) -> Thread:
+        messages = [
+            Message(seq=event.seq, at=event.at, actor=event.data["actor"], text=event.data["text"])
+            for event in chats.messages(tx, *place, limit=limit)
+        ]
+        turns = [
+            Turn(
+                run=run,
+                output=json_safe((runs.detail(tx, run.id, "outcome") or {}).get("output")),
+                requests=json_safe(requests.pending(tx, run.id)),
+            )
+            for run_id in chats.turns(tx, *place, limit=limit)
+            if (run := overview.one(tx, ws.tenant, run_id))
+        ]
+        return Thread(name=name, messages=messages[::-1], turns=turns[::-1])
+
+    return await ws.store.read(gather)
+
+
+@routes.post("/threads/{name:path}/messages")
+async def post_message(
+    visit: Visiting, ws: InWorkspace, name: str, body: Posting, key: Key
+) -> Posted:
+    """Post a message. It steers the turn in progress or, if the console has an agent, starts one."""
+    if body.focus:
+        await ws.focus(name, body.focus)
+    seq = await ws.post(name, body.text, key=key)
+    if visit.turns:
+        await ws.store.write(chats.ask, chats.Chat(ws.tenant, ws.name, name), seq)
+    return Posted(seq=seq)

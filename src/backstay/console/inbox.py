@@ -1,0 +1,117 @@
+"""The API for what waits for a person."""
+
+from contextlib import suppress
+from typing import Any
+
+from pydantic import BaseModel
+
+from backstay.console.access import Visiting
+from backstay.console.runs import Saying, json_safe
+from backstay.console.safety import Body, api_router
+from backstay.core.errors import UnknownRun
+from backstay.core.requests import Request, UnknownRequest
+from backstay.core.text import one_line
+from backstay.store import overview, proposals, requests, workspaces
+from backstay.store.database import Transaction
+from backstay.store.overview import Listed
+from backstay.workspace import Proposal
+
+routes = api_router("inbox")
+
+SHOWN = 100
+
+
+class Asking(BaseModel):
+    request: Request
+    task: str
+
+
+class Proposing(BaseModel):
+    workspace: str
+    proposal: Proposal
+
+
+class Inbox(BaseModel):
+    """Up to 100 of each: the oldest that wait, and the latest runs that ended early.
+
+    `ready` are paused runs whose requests are all decided. They go on when they are run again.
+    """
+
+    requests: list[Asking]
+    proposals: list[Proposing]
+    stalled: list[Listed]
+    ready: list[Listed]
+
+
+class Approving(Body):
+    """`args` replace the model's arguments in full."""
+
+    args: dict[str, Any] | None = None
+
+
+class Denying(Body):
+    reason: str = ""
+
+
+@routes.get("/inbox")
+async def get_inbox(visit: Visiting) -> Inbox:
+    """Approvals, questions and proposals that wait, and runs that stopped."""
+    tenant = visit.caller.tenant
+
+    def gather(tx: Transaction) -> Inbox:
+        pending = requests.pending(tx, tenant=tenant)
+        blocked = {request.root_id for request in pending}
+        return Inbox(
+            requests=[
+                Asking(request=json_safe(request), task=run.task)
+                for request in pending[:SHOWN]
+                if (run := overview.one(tx, tenant, request.root_id))
+            ],
+            proposals=[
+                Proposing(workspace=name, proposal=proposal)
+                for name in workspaces.names(tx, tenant)
+                for proposal in proposals.having(tx, workspaces.identify(tenant, name), "open")
+            ][:SHOWN],
+            stalled=overview.stalled(tx, tenant, SHOWN),
+            ready=[
+                run
+                for run in overview.paused(tx, tenant, SHOWN + len(blocked))
+                if run.id not in blocked
+            ][:SHOWN],
+        )
+
+    return await visit.store.read(gather)
+
+
+@routes.get("/requests/{id}")
+async def get_request(visit: Visiting, id: str) -> Request:
+    """A request, with its decision if it has one."""
+    with suppress(UnknownRun):
+        if request := await visit.store.read(requests.find, id):
+            await visit.run(request.run_id)
+            return json_safe(request)
+    raise UnknownRequest(f"There is no request {one_line(id, 60)!r}.")
+
+
+@routes.post("/requests/{id}/approve")
+async def approve(visit: Visiting, id: str, body: Approving | None = None) -> Request:
+    """Approve a call, as it is or with other arguments."""
+    await get_request(visit, id)
+    await visit.store.approve(id, by=visit.caller.actor, args=body.args if body else None)
+    return await get_request(visit, id)
+
+
+@routes.post("/requests/{id}/deny")
+async def deny(visit: Visiting, id: str, body: Denying | None = None) -> Request:
+    """Refuse a call or a question. The model is told the reason."""
+    await get_request(visit, id)
+    await visit.store.deny(id, body.reason if body else "", by=visit.caller.actor)
+    return await get_request(visit, id)
+
+
+@routes.post("/requests/{id}/answer")
+async def answer(visit: Visiting, id: str, body: Saying) -> Request:
+    """Answer a question."""
+    await get_request(visit, id)
+    await visit.store.answer(id, body.text, by=visit.caller.actor)
+    return await get_request(visit, id)

@@ -1,0 +1,182 @@
+"""From text to HTML. Whatever a model, tool or artifact says is escaped here or by Jinja."""
+
+import json
+import posixpath
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote, urlencode
+
+from fastapi import Response
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markdown_it import MarkdownIt
+from markdown_it.token import Token
+from markupsafe import Markup, escape
+from pygments import highlight
+from pygments.formatters import HtmlFormatter
+from pygments.lexers import get_lexer_by_name, get_lexer_for_filename
+from pygments.util import ClassNotFound
+
+from backstay.console import charts
+from backstay.core import limits
+from backstay.core.money import format_usd
+from backstay.core.text import printable
+
+_HUNK = re.compile(r"@@ -(\d+)(?:,\d+)? \+(\d+)")
+_INVISIBLE = re.compile("[\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_ELSEWHERE = re.compile(r"[a-z][a-z0-9+.-]*:|//", re.IGNORECASE)
+
+Place = tuple[str, str]
+"""A workspace, and the path of an artifact in it."""
+
+
+class DiffLine(NamedTuple):
+    kind: str
+    old: int | str
+    new: int | str
+    text: str
+
+
+def page(template: str, **values: Any) -> Response:
+    return Response(_templates.get_template(template).render(values), media_type="text/html")
+
+
+@lru_cache(maxsize=64)
+def code(text: str, name: str = "") -> Markup:
+    """Highlighted as the language, or the file, of that name."""
+    text = printable(text)
+    with suppress(ClassNotFound):
+        if len(text) <= limits.RENDERED_CHARS:
+            find = get_lexer_for_filename if "." in name else get_lexer_by_name
+            return Markup(highlight(text, find(name, stripnl=False), HtmlFormatter(nowrap=True)))
+    return escape(text)
+
+
+@lru_cache(maxsize=128)
+def markdown(text: str, place: Place | None = None) -> Markup:
+    """Raw HTML stays text, and an image becomes a link. Relative links start from `place`."""
+    if len(text) > limits.RENDERED_CHARS:
+        return Markup("<pre>{}</pre>").format(printable(text))
+    tokens = _markdown.parse(printable(text.removeprefix("\ufeff")))
+    for token in tokens:
+        if align := token.attrs.pop("style", None):  # the content policy allows no inline style
+            token.attrs["class"] = str(align).removeprefix("text-align:")
+        token.children = token.children and list(_defused(token.children, place))
+    return Markup(_markdown.renderer.render(tokens, _markdown.options, {}))
+
+
+def _defused(tokens: Sequence[Token], place: Place | None) -> Iterator[Token]:
+    for token in tokens:
+        if token.type == "image":
+            yield _linked(Token("link_open", "a", 1, {"href": token.attrs["src"]}), place)
+            yield Token("text", "", 0, content=f"Image: {token.content or token.attrs['src']}")
+            yield Token("link_close", "a", -1)
+        else:
+            yield _linked(token, place) if token.type == "link_open" else token
+
+
+def _linked(link: Token, place: Place | None) -> Token:
+    target = str(link.attrs.pop("href"))
+    if target.lower().startswith(("http://", "https://", "mailto:")):
+        link.attrs |= {"href": target, "rel": "noopener noreferrer", "target": "_blank"}
+    elif place and not _ELSEWHERE.match(target) and (file := unquote(target.partition("#")[0])):
+        other = posixpath.normpath(posixpath.join(posixpath.dirname(place[1]), file))
+        link.attrs["href"] = query(name=place[0], path=other.lstrip("/"))
+    return link
+
+
+def diff_lines(diff: str) -> Iterator[DiffLine]:
+    lines, old, new, has_begun = diff.removesuffix("\n").split("\n"), 0, 0, False
+    for line in lines[: limits.SHOWN_DIFF_LINES]:
+        mark, text = line[:1], line[1:].removesuffix("\r")
+        if found := _HUNK.match(line):
+            old, new, has_begun = int(found[1]), int(found[2]), True
+            yield DiffLine("note", "", "", line)
+        elif has_begun and mark in ("+", "-", " "):
+            kind = {"+": "added", "-": "removed", " ": "same"}[mark]
+            yield DiffLine(kind, "" if mark == "+" else old, "" if mark == "-" else new, text)
+            old, new = old + (mark != "+"), new + (mark != "-")
+        elif not line.startswith(("--- ", "+++ ")):
+            yield DiffLine("note", "", "", line)
+    if (more := len(lines) - limits.SHOWN_DIFF_LINES) > 0:
+        yield DiffLine("note", "", "", f"{more:,} more lines are not shown. The API has them all.")
+
+
+def query(**values: object) -> str:
+    return "?" + urlencode({name: v for name, v in values.items() if v not in (None, "")})
+
+
+def usd(amount: float | None) -> str:
+    return format_usd(None if amount is None else Decimal(amount))
+
+
+def count(number: float) -> str:
+    for size, unit in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if number >= size * 0.9995:
+            return f"{number / size:.3g}{unit}"
+    return f"{number:.0f}"
+
+
+def duration(seconds: float) -> str:
+    for size, unit, part, subunit in (
+        (86_400, "d", 3_600, "h"),
+        (3_600, "h", 60, "m"),
+        (60, "m", 1, "s"),
+    ):
+        if seconds >= size:
+            return f"{seconds // size:.0f}{unit} {seconds % size // part:.0f}{subunit}"
+    return f"{seconds:.1f}s" if seconds < 10 else f"{seconds:.0f}s"
+
+
+def moment(at: float) -> Markup:
+    """The browser puts this in its reader's own terms."""
+    when = datetime.fromtimestamp(at, UTC)
+    html = Markup('<time datetime="{}">{}</time>')
+    return html.format(when.isoformat(timespec="seconds"), f"{when:%Y-%m-%d %H:%M} UTC")
+
+
+def pretty(value: object) -> str:
+    """JSON that reads back as `value`, even once its invisible characters are spelled out."""
+    text = json.dumps(value, indent=2, ensure_ascii=False)
+    return _INVISIBLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def arguments(args: object) -> object:
+    """Some providers send a call's arguments as text."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(args) if isinstance(args, str) else args
+    return args
+
+
+def resume_command(run_id: str) -> str:
+    return shlex.join(["backstay", "resume", *["--"] * run_id.startswith("-"), run_id])
+
+
+def _shown(value: object) -> object:
+    # A reviewer must see what is there, not what a right-to-left mark makes of it.
+    return printable(value) if type(value) is str else value
+
+
+_markdown = MarkdownIt("js-default", {"highlight": lambda text, name, _: str(code(text, name))})
+_templates = Environment(
+    loader=PackageLoader(__package__),
+    autoescape=True,
+    finalize=_shown,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_templates.globals |= {"query": query, "charts": charts, "limits": limits}
+_templates.filters |= {
+    **{f.__name__: f for f in (code, markdown, diff_lines, usd, count, duration, moment)},
+    **{f.__name__: f for f in (pretty, arguments, resume_command)},
+    "segment": lambda name: quote(name, safe=""),
+    "grouped": "{:,}".format,
+    "share": charts.share,
+}

@@ -1,0 +1,211 @@
+"""The API for runs."""
+
+from dataclasses import is_dataclass, replace
+from datetime import UTC, date, datetime, time
+from typing import Annotated, Any, TypeVar, cast
+
+from fastapi import Query
+from pydantic import BaseModel
+
+from backstay.console.access import Visiting
+from backstay.console.safety import Body, Number, api_router
+from backstay.console.spend import Cost
+from backstay.console.workspaces import Diff
+from backstay.core import limits
+from backstay.core.money import Spend
+from backstay.core.requests import Request
+from backstay.core.text import well_formed
+from backstay.store import events, folders, journal, ledger, overview, requests, runs, timeline
+from backstay.store.database import Transaction
+from backstay.store.overview import Budget, Listed, Point
+from backstay.workspace import authored
+
+T = TypeVar("T")
+
+routes = api_router("runs")
+
+Limit = Annotated[int, Query(ge=1, le=limits.LISTED_ROWS)]
+_CHART_POINTS = 200
+
+
+class RunReport(BaseModel):
+    """`usage` is a sample of the run's model requests, and `requests` are those that wait."""
+
+    run: Listed
+    model: str | None
+    folder: str | None
+    output: Any
+    cost: Cost
+    budget: Budget | None
+    usage: list[Point]
+    requests: list[Request]
+
+
+class Call(BaseModel):
+    """`title` and `summary` are one line each. `result` is cut at 2,000 characters."""
+
+    tool: str
+    title: str
+    args: Any = None
+    outcome: str
+    summary: str = ""
+    result: str = ""
+
+
+class Step(BaseModel):
+    step: int
+    text: str
+    calls: list[Call]
+
+
+class Happening(BaseModel):
+    """An event of the run's log. It came after the response of `step`."""
+
+    seq: int
+    at: float
+    step: int
+    kind: str
+    text: str
+    data: dict[str, Any]
+
+
+class Timeline(BaseModel):
+    first: int
+    last: int
+    steps: list[Step]
+    events: list[Happening]
+    children: list[Listed]
+
+
+class Change(Diff):
+    state: folders.State
+
+
+class Saying(Body):
+    text: str
+
+
+class Stopping(BaseModel):
+    was_running: bool
+
+
+def json_safe(value: T) -> T:
+    """Models and tools may say things that UTF-8 cannot hold."""
+    if isinstance(value, str):
+        return cast(T, well_formed(value))
+    if isinstance(value, dict):
+        return cast(T, {json_safe(key): json_safe(item) for key, item in value.items()})
+    if isinstance(value, list):
+        return cast(T, [json_safe(item) for item in value])
+    if is_dataclass(value) and not isinstance(value, type):
+        return cast(T, replace(value, **json_safe(vars(value))))
+    return value
+
+
+@routes.get("/runs")
+async def list_runs(
+    visit: Visiting,
+    q: Annotated[str, Query(max_length=200, description="Words of the task or the id.")] = "",
+    status: runs.Status | None = None,
+    since: Annotated[date | None, Query(description="A UTC day.")] = None,
+    before: Annotated[str | None, Query(description="The last id of the previous page.")] = None,
+    limit: Limit = 50,
+) -> list[Listed]:
+    """Runs, newest first. Those of sub-agents are listed only if `q` finds them."""
+    return await visit.store.read(
+        overview.search,
+        visit.caller.tenant,
+        words=q,
+        status=status,
+        since=datetime.combine(since, time(), UTC).timestamp() if since else None,
+        before=(await visit.run(before)).id if before else None,
+        limit=limit,
+    )
+
+
+@routes.get("/runs/{id:path}")
+async def get_run(visit: Visiting, id: str) -> RunReport:
+    """How a run stands, what it cost, and what it waits for."""
+    tenant = (await visit.run(id)).tenant
+
+    def gather(tx: Transaction) -> RunReport:
+        setup, launch, outcome = (
+            json_safe(runs.detail(tx, id, name) or {}) for name in ("setup", "launch", "outcome")
+        )
+        run = overview.one(tx, tenant, id)
+        assert run is not None
+        usage, budget = overview.usage(tx, tenant, id, _CHART_POINTS)
+        root = runs.get(tx, id).root
+        return RunReport(
+            run=replace(run, task=launch.get("task", run.task)[: limits.MESSAGE_CHARS]),
+            model=setup.get("model"),
+            folder=launch.get("folder"),
+            output=outcome.get("output"),
+            cost=Cost.of(Spend.total(ledger.of_run(tx, id, root, "model").values())),
+            budget=budget,
+            usage=usage,
+            requests=json_safe(requests.pending(tx, id)),
+        )
+
+    return await visit.store.read(gather)
+
+
+@routes.get("/timeline/{id:path}")
+async def get_timeline(
+    visit: Visiting, id: str, last: Number | None = None, limit: Limit = 50
+) -> Timeline:
+    """Up to `limit` steps that end with `last`, with their events and sub-agents."""
+    tenant = (await visit.run(id)).tenant
+
+    def gather(tx: Transaction) -> Timeline:
+        latest = runs.get(tx, id).steps
+        end = latest if last is None else min(last, latest)
+        shown = range(max(1, end - limit + 1), end + 1)
+        steps = timeline.steps_of(journal.load(tx, id, from_step=shown.start, to_step=end))
+        for call in (call for step in steps for call in step["calls"]):
+            call["title"] = timeline.describe_call(call["tool"], call.get("args"))
+        happenings = [
+            {**vars(event), "step": step, "text": timeline.describe_event(event)}
+            for event in events.read(tx, runs.stream(id))
+            if min(step := event.data["step"], latest) in shown or (not step and shown.start == 1)
+        ]
+        return Timeline(
+            first=shown.start,
+            last=end,
+            steps=json_safe(cast(Any, steps)),
+            events=json_safe(cast(Any, happenings)),
+            children=overview.children(tx, tenant, id, shown),
+        )
+
+    return await visit.store.read(gather)
+
+
+@routes.get("/changes/{id:path}")
+async def get_changes(visit: Visiting, id: str) -> list[Change]:
+    """What a run changed in its folder or workspace."""
+    tenant = (await visit.run(id)).tenant
+    on_disk = await visit.store.read(folders.diffs, id)
+    in_workspace = await visit.store.read(authored.diffs, tenant, id)
+    return [
+        *(Change(**json_safe(vars(change))) for change in on_disk),
+        *(Change(path=path, state="written", diff=diff) for path, diff in in_workspace),
+    ]
+
+
+@routes.post("/runs/{id:path}/messages", status_code=204)
+async def steer_run(visit: Visiting, id: str, body: Saying) -> None:
+    """Leave a message, which the model gets with its next request."""
+    await visit.store.say((await visit.run(id)).id, body.text, by=visit.caller.actor)
+
+
+@routes.post("/runs/{id:path}/stop")
+async def stop_run(visit: Visiting, id: str) -> Stopping:
+    """Ask a run to stop, in whichever process it is. It can be resumed."""
+    was_running = await visit.store.stop((await visit.run(id)).id, by=visit.caller.actor)
+    return Stopping(was_running=was_running)
+
+
+@routes.post("/runs/{id:path}/dismiss", status_code=204)
+async def dismiss_run(visit: Visiting, id: str) -> None:
+    """Take a run that ended early out of the inbox."""
+    await visit.store.write(overview.dismiss, (await visit.run(id)).id, by=visit.caller.actor)

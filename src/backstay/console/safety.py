@@ -1,0 +1,128 @@
+"""What every route does, wherever it is mounted: bound the request, and explain a refusal."""
+
+import logging
+from collections.abc import Callable, Coroutine
+from typing import Annotated, Any
+
+from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from fastapi.routing import APIRoute
+from pydantic import BaseModel, ConfigDict, Field
+from starlette.exceptions import HTTPException as BareHTTPException
+from starlette.types import Message
+
+from backstay.console.rendering import page
+from backstay.core import limits
+from backstay.core.errors import BackstayError, StoreError
+from backstay.core.rejections import NotAllowed
+from backstay.core.text import one_line, well_formed
+
+logger = logging.getLogger("backstay")
+
+Number = Annotated[int, Field(ge=0, lt=2**31)]
+
+HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "img-src 'self'; connect-src 'self'; form-action 'self'; base-uri 'none'; "
+    "frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+_TOO_LARGE = f"A request holds at most {limits.REQUEST_BYTES:,} bytes."
+
+
+class Body(BaseModel):
+    # A misspelt `args` would otherwise approve the call as it was.
+    model_config = ConfigDict(extra="forbid")
+
+
+class Problem(BaseModel):
+    """Why a call was refused. `code` is stable, and `error` is for people."""
+
+    error: str
+    code: str
+
+
+class SafeRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def guarded(request: Request) -> Response:
+            try:
+                response = await handle(_bounded(request))
+            except (BackstayError, RequestValidationError, _TooLarge) as error:
+                response = refusal(request, *_explained(error), as_page=not self.include_in_schema)
+            except BareHTTPException as error:
+                if error.status_code != 400:  # those of an application's own authentication
+                    raise
+                response = refusal(request, 400, "malformed", "The body is not valid JSON.")
+            for name, value in HEADERS.items():
+                response.headers.setdefault(name, value)
+            return response
+
+        return guarded
+
+
+def api_router(tag: str) -> APIRouter:
+    refused: dict[int | str, dict[str, Any]] = {"4XX": {"model": Problem}}
+    return APIRouter(prefix="/api", route_class=SafeRoute, tags=[tag], responses=refused)
+
+
+def refusal(
+    request: Request, status: int, code: str, message: str, *, as_page: bool = False
+) -> Response:
+    if as_page and "text/html" in request.headers.get("accept", ""):
+        visit = getattr(request.state, "backstay", None)
+        root = visit.root if visit else request.scope.get("root_path", "")
+        response = page("refused.html", root=root, status=status, message=message)
+    else:
+        response = JSONResponse({"error": well_formed(message), "code": code})
+    response.status_code = status
+    response.headers.update(HEADERS)
+    return response
+
+
+def check_origin(request: Request) -> None:
+    """A browser sends its cookies along with requests that another site's page makes."""
+    origin, site = request.headers.get("origin"), request.headers.get("sec-fetch-site")
+    # Only a browser sets Sec-Fetch-Site, which stays right behind a proxy that rewrites Host.
+    if origin is not None and site != "same-origin":
+        if origin.partition("://")[2].lower() != request.headers.get("host", "").lower():
+            raise NotAllowed(f"Requests from the origin {one_line(origin, 80)} are refused.")
+
+
+class _TooLarge(HTTPException):
+    """FastAPI lets only its own kind of exception out of reading a body."""
+
+
+def _bounded(request: Request) -> Request:
+    declared, seen = request.headers.get("content-length", ""), 0
+    if declared.isdecimal() and int(declared[:20]) > limits.REQUEST_BYTES:
+        raise _TooLarge(413)
+
+    async def receive() -> Message:
+        nonlocal seen
+        message = await request.receive()
+        seen += len(message.get("body", b""))
+        if seen > limits.REQUEST_BYTES:
+            raise _TooLarge(413)
+        return message
+
+    return Request(request.scope, receive)
+
+
+def _explained(error: Exception) -> tuple[int, str, str]:
+    if isinstance(error, RequestValidationError):
+        faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:5])
+        return 422, "invalid_input", one_line("; ".join(faults), 500)
+    if not isinstance(error, BackstayError):
+        return 413, "too_large", _TOO_LARGE
+    if isinstance(error, StoreError):
+        logger.error("%s", error)  # it names the store, which is not for every caller
+        return 503, error.code, "The store cannot be used just now. Try again."
+    statuses = {NotAllowed: 403, LookupError: 404, ValueError: 422}
+    status = next((status for kind, status in statuses.items() if isinstance(error, kind)), 409)
+    return status, error.code, str(error)

@@ -1,0 +1,106 @@
+"""Driving the agent's turns. The store says what is owed, so a restart loses none of it."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterable, AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+from pydantic_ai import Agent, RunContext
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.messages import (
+    AgentStreamEvent,
+    PartDeltaEvent,
+    PartStartEvent,
+    TextPart,
+    TextPartDelta,
+)
+
+from backstay.agent import ArtifactWorkspace, Durable, Session
+from backstay.agent.durable.driver import Driver
+from backstay.agent.stack import find
+from backstay.core import limits
+from backstay.core.errors import RunBusy, RunDeposed, StoreError
+from backstay.core.requests import RunPaused
+from backstay.core.text import well_formed
+from backstay.store import chats
+from backstay.store.chats import Chat
+from backstay.workspace import Store, Workspace
+from backstay.workspace.typed import TypesGiven
+
+logger = logging.getLogger("backstay")
+
+
+class Turns:
+    def __init__(
+        self, store: Store, agent: Agent[Any, Any], app: object, types: TypesGiven
+    ) -> None:
+        self._store, self._agent, self._app, self._types = store, agent, app, types
+        self._added: list[AbstractCapability[Any]] = []
+        if not find(agent.root_capability, ArtifactWorkspace):
+            self._added.append(ArtifactWorkspace())
+        if not (drivers := find(agent.root_capability, Driver)):
+            self._added.append(Durable(store))
+        elif drivers[0].store.name != store.name:
+            raise ValueError(f"The agent's Durable must use the console's store, {store.name}.")
+        self._driving: dict[Chat, asyncio.Task[None]] = {}
+        self._said: dict[Chat, str] = {}
+
+    def typing(self, ws: Workspace) -> dict[str, str]:
+        """By thread, the end of what the turn in progress has said so far."""
+        return {
+            chat.thread: well_formed(text)
+            for chat, text in self._said.items()
+            if (chat.tenant, chat.workspace) == (ws.tenant, ws.name)
+        }
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        watching = asyncio.create_task(self._watch())
+        try:
+            yield
+        finally:
+            tasks = [watching, *self._driving.values()]
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _watch(self) -> None:
+        while True:
+            with suppress(StoreError):  # it is tried again
+                for chat in await self._store.read(chats.needing_care):
+                    if chat not in self._driving and len(self._driving) < limits.CHAT_TURNS:
+                        if run_id := await self._store.write(chats.next_run, chat):
+                            self._driving[chat] = asyncio.create_task(self._drive(chat, run_id))
+            await asyncio.sleep(limits.STREAM_POLL_SECONDS * 2)
+
+    async def _drive(self, chat: Chat, run_id: str) -> None:
+        async def listen(_: RunContext[Any], stream: AsyncIterable[AgentStreamEvent]) -> None:
+            async for event in stream:
+                said = self._said.get(chat, "")
+                if isinstance(event, PartStartEvent) and isinstance(event.part, TextPart):
+                    said += "\n\n" * bool(said) + event.part.content
+                elif isinstance(event, PartDeltaEvent) and isinstance(event.delta, TextPartDelta):
+                    said += event.delta.content_delta
+                self._said[chat] = said[-limits.TYPING_CHARS :]
+
+        try:
+            ws = self._store.workspace(
+                chat.workspace, actor="agent", tenant=chat.tenant, types=self._types
+            )
+            await self._agent.run(
+                deps=await Session.start(ws, thread=chat.thread, app=self._app),
+                run_id=run_id,
+                capabilities=self._added,
+                event_stream_handler=listen,
+            )
+        except (RunPaused, RunBusy, RunDeposed):
+            pass  # a person, or another server, has the next move
+        except Exception as error:
+            reason = f"{type(error).__name__}: {error}"
+            logger.warning("Run %r ended early. Its page says why.", run_id)
+            with suppress(StoreError):
+                await self._store.write(chats.give_up, run_id, reason)
+        finally:
+            self._said.pop(chat, None)
+            del self._driving[chat]

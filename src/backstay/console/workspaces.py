@@ -1,0 +1,220 @@
+"""The API for artifacts and proposals. Each route is one call on a workspace's handle."""
+
+from typing import Annotated, Literal, Self
+from urllib.parse import quote
+
+from fastapi import Depends, Header, Query, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import JSONResponse
+from pydantic import Base64Bytes, BaseModel, model_validator
+
+from backstay.console.access import InWorkspace, Visiting
+from backstay.console.safety import HEADERS, Body, Number, Problem, api_router
+from backstay.core.diffs import as_text
+from backstay.core.rejections import VersionConflict
+from backstay.core.retyping import Passage, retyped, side_by_side
+from backstay.store.proposals import Status
+from backstay.workspace import Proposal, Revision, Workspace
+
+routes = api_router("workspaces")
+
+# SVG is left out, since it can hold scripts.
+IMAGES = {"png": "png", "jpg": "jpeg", "jpeg": "jpeg", "gif": "gif", "webp": "webp"}
+
+
+async def _key(visit: Visiting, idempotency_key: Annotated[str, Header()] = "") -> str | None:
+    return repr(("api", visit.caller.actor, idempotency_key)) if idempotency_key else None
+
+
+Key = Annotated[str | None, Depends(_key)]
+
+
+class Content(BaseModel):
+    """`text` is null for binary data, which `/raw` gives."""
+
+    revision: Revision
+    text: str | None
+
+
+class Based(Body):
+    base: Number | None = None
+
+
+class Writing(Based):
+    """`text` is stored in the encoding and line endings of version `base`; `base64` as it is."""
+
+    text: str | None = None
+    base64: Base64Bytes | None = None
+
+    @model_validator(mode="after")
+    def _has_one_content(self) -> Self:
+        if (self.text is None) == (self.base64 is None):
+            raise ValueError("give either text or base64")
+        return self
+
+
+class Reverting(Based):
+    to: Number
+
+
+class Accepting(Based):
+    """`text` is accepted in place of what was proposed."""
+
+    text: str | None = None
+
+
+class Rejecting(Body):
+    reason: str
+
+
+class Clash(Problem):
+    """Join one side of each of `passages`, and write that with `current` as its base."""
+
+    current: int
+    actors: list[str]
+    diff: str
+    passages: list[Passage]
+
+
+class Diff(BaseModel):
+    path: str
+    diff: str
+
+
+def text_in(data: bytes | None) -> str | None:
+    file = None if data is None else as_text(data)
+    return file.text if file and "\0" not in file.text else None
+
+
+@routes.get("/workspaces")
+async def list_workspaces(visit: Visiting) -> list[str]:
+    """The names of the workspaces."""
+    return await visit.store.workspaces(tenant=visit.caller.tenant)
+
+
+@routes.get("/artifacts")
+async def list_artifacts(
+    ws: InWorkspace, prefix: str = "", archived: bool = False
+) -> list[Revision]:
+    """The latest revision of each artifact."""
+    return await ws.list(prefix, archived=archived)
+
+
+@routes.get("/artifacts/{path:path}")
+async def read_artifact(ws: InWorkspace, path: str, version: Number | None = None) -> Content:
+    """A version, by default the latest."""
+    found = await ws.read(path, version=version)
+    fields = {name: getattr(found, name) for name in Revision.__dataclass_fields__}
+    return Content(revision=Revision(**fields), text=await run_in_threadpool(text_in, found.data))
+
+
+@routes.get("/raw/{path:path}", response_class=Response)
+async def download_artifact(ws: InWorkspace, path: str, version: Number | None = None) -> Response:
+    """A version's exact bytes."""
+    found = await ws.read(path, version=version)
+    image = IMAGES.get(path.rpartition(".")[2].lower())
+    headers = {
+        "Content-Disposition": f"attachment; filename*=UTF-8''{quote(path.rpartition('/')[2])}",
+        "Content-Security-Policy": f"{HEADERS['Content-Security-Policy']}; sandbox",
+    }
+    return Response(
+        found.data, 200, headers, f"image/{image}" if image else "application/octet-stream"
+    )
+
+
+@routes.put("/artifacts/{path:path}", response_model=Revision, responses={409: {"model": Clash}})
+async def write_artifact(
+    ws: InWorkspace, path: str, body: Writing, key: Key
+) -> Revision | Response:
+    """Create an artifact, or change version `base`, merging with what has changed since."""
+    data = body.base64 or await _stored_form(ws, path, body.base, body.text or "")
+    try:
+        return await ws.write(path, data, base=body.base, key=key)
+    except VersionConflict as conflict:
+        return await _clash(ws, conflict, body.text)
+
+
+@routes.post("/artifacts/{path:path}/revert")
+async def revert_artifact(ws: InWorkspace, path: str, body: Reverting, key: Key) -> Revision:
+    """Write version `to` again. Changes after `base` are kept."""
+    return await ws.revert(path, to=body.to, base=body.base, key=key)
+
+
+@routes.post("/artifacts/{path:path}/archive")
+async def archive_artifact(ws: InWorkspace, path: str, body: Based, key: Key) -> Revision:
+    """Hide an artifact, unless it changed after `base`."""
+    return await ws.archive(path, base=body.base, key=key)
+
+
+@routes.post("/artifacts/{path:path}/restore")
+async def restore_artifact(ws: InWorkspace, path: str, key: Key) -> Revision:
+    """Bring an archived artifact back."""
+    return await ws.restore(path, key=key)
+
+
+@routes.get("/history/{path:path}")
+async def get_history(ws: InWorkspace, path: str) -> list[Revision]:
+    """Every revision, oldest first."""
+    return await ws.history(path)
+
+
+@routes.get("/diff/{path:path}")
+async def get_diff(
+    ws: InWorkspace, path: str, old: Number | None = None, new: Number | None = None
+) -> Diff:
+    """A unified diff between two versions, by default of the latest change."""
+    return Diff(path=path, diff=await ws.diff(path, old, new))
+
+
+@routes.get("/proposals")
+async def list_proposals(
+    ws: InWorkspace, status: Annotated[Status | Literal["all"], Query()] = "open"
+) -> list[Proposal]:
+    """Proposals with their diffs, oldest first."""
+    return await ws.proposals(None if status == "all" else status)
+
+
+@routes.post("/proposals/{id}/accept", response_model=Proposal, responses={409: {"model": Clash}})
+async def accept_proposal(
+    ws: InWorkspace, id: Number, key: Key, body: Accepting | None = None
+) -> Proposal | Response:
+    """Merge a proposal, or other text in its place. On a clash it stays open."""
+    body, proposal = body or Accepting(), await ws.proposal(id)
+    base = proposal.base if body.base is None else body.base
+    data = None if body.text is None else await _stored_form(ws, proposal.path, base, body.text)
+    try:
+        return await ws.accept(id, data, base=body.base, key=key)
+    except VersionConflict as conflict:
+        yours = text_in(await ws.proposed(id)) if body.text is None else body.text
+        return await _clash(ws, conflict, yours)
+
+
+@routes.post("/proposals/{id}/reject")
+async def reject_proposal(ws: InWorkspace, id: Number, body: Rejecting, key: Key) -> Proposal:
+    """Close a proposal. Its author is told the reason."""
+    return await ws.reject(id, reason=body.reason, key=key)
+
+
+async def _data(ws: Workspace, path: str, version: int | None) -> bytes:
+    return b"" if version is None else (await ws.read(path, version=version)).data
+
+
+async def _stored_form(ws: Workspace, path: str, base: int | None, text: str) -> bytes:
+    return await run_in_threadpool(retyped, await _data(ws, path, base), text)
+
+
+async def _clash(ws: Workspace, conflict: VersionConflict, yours: str | None) -> Response:
+    base = text_in(await _data(ws, conflict.path, conflict.base))
+    theirs = text_in(await _data(ws, conflict.path, conflict.current))
+    passages: list[Passage] = []
+    if base is not None and yours is not None and theirs is not None:
+        passages = await run_in_threadpool(side_by_side, base, yours, theirs)
+    clash = Clash(
+        error=str(conflict),
+        code=conflict.code,
+        current=conflict.current,
+        actors=conflict.actors,
+        diff=conflict.diff,
+        passages=passages,
+    )
+    return JSONResponse(clash.model_dump(), 409)

@@ -1,0 +1,168 @@
+"""One tenant's runs, as someone who looks them over needs them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from backstay.core.money import to_usd
+from backstay.core.packing import unpack
+from backstay.core.text import printable, well_formed
+from backstay.store import ledger, runs
+from backstay.store.database import Transaction
+
+_LISTED = f"""
+    SELECT r.id, r.title, {runs.STATUS}, r.attempts, r.steps, r.created_at, r.updated_at,
+        r.parent, r.parent_step, b.amount, b.unpriced,
+        CASE WHEN r.status <> 'done' THEN r.outcome END
+    FROM backstay_runs r LEFT JOIN backstay_leases l ON l.id = r.lease
+        LEFT JOIN backstay_balances b ON b.scope = '{ledger.run_scope("")}' || r.id
+    WHERE r.tenant = ?
+"""
+_STALLED = f"""
+    AND r.status IN ('failed', 'stopped', 'interrupted', 'running') AND {runs.STATUS} <> 'running'
+    AND r.parent IS NULL AND NOT EXISTS
+        (SELECT 1 FROM backstay_dismissals d WHERE d.run = r.id AND d.attempts = r.attempts)
+"""
+_SEARCHED_WORDS = 8
+
+
+@dataclass(frozen=True)
+class Listed:
+    """`usd` includes sub-agents, and is None if it is not known."""
+
+    id: str
+    task: str
+    status: runs.Status
+    attempts: int
+    steps: int
+    created_at: float
+    updated_at: float
+    parent: str | None
+    parent_step: int | None
+    usd: float | None
+    error: str | None
+
+
+@dataclass(frozen=True)
+class Point:
+    """A model request. `usd` is what the run had spent by its end."""
+
+    request: int
+    input_tokens: int
+    cache_read_tokens: int
+    usd: float
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The tightest cap on the latest request, which other runs may share."""
+
+    usd: float
+    spent_usd: float
+
+
+def one(tx: Transaction, tenant: str, run_id: str) -> Listed | None:
+    return next(iter(_listed(tx, "AND r.id = ?", tenant, run_id)), None)
+
+
+def search(
+    tx: Transaction,
+    tenant: str,
+    *,
+    words: str = "",
+    status: runs.Status | None = None,
+    since: float | None = None,
+    before: str | None = None,
+    limit: int,
+) -> list[Listed]:
+    """Runs older than the run `before`, newest first. Only words find those of sub-agents."""
+    conditions: list[tuple[str, Sequence[object]]] = [
+        _mentions(word) for word in printable(words).split()[:_SEARCHED_WORDS]
+    ] or [("r.parent IS NULL", [])]
+    if status is not None:
+        conditions.append((f"{runs.STATUS} = ?", [status]))
+    if since is not None:
+        conditions.append(("r.created_at >= ?", [since]))
+    if before is not None:
+        cursor = "(r.created_at, r.id) < (?, ?)"
+        conditions.append((cursor, [runs.get(tx, before).created_at, before]))
+    where = "".join(f"AND {condition} " for condition, _ in conditions)
+    values = [value for _, given in conditions for value in given]
+    return _listed(
+        tx, f"{where} ORDER BY r.created_at DESC, r.id DESC LIMIT ?", tenant, *values, limit
+    )
+
+
+def children(tx: Transaction, tenant: str, run_id: str, steps: range) -> list[Listed]:
+    """The runs that were started at these steps."""
+    return _listed(
+        tx,
+        "AND r.id IN (SELECT id FROM backstay_runs WHERE parent = ? AND parent_step BETWEEN ? AND ? "
+        "AND root = (SELECT root FROM backstay_runs WHERE id = ?)) "
+        "ORDER BY r.created_at + 0",  # an expression, or SQLite would walk the index by age
+        *(tenant, run_id, steps.start, steps.stop - 1, run_id),
+    )
+
+
+def stalled(tx: Transaction, tenant: str, limit: int) -> list[Listed]:
+    """Runs that ended early, and that nobody has dismissed since. The latest comes first."""
+    return _listed(tx, f"{_STALLED} ORDER BY r.updated_at DESC LIMIT ?", tenant, limit)
+
+
+def paused(tx: Transaction, tenant: str, limit: int) -> list[Listed]:
+    waiting = "AND r.status = 'waiting' AND r.parent IS NULL ORDER BY r.updated_at DESC LIMIT ?"
+    return _listed(tx, waiting, tenant, limit)
+
+
+def dismiss(tx: Transaction, run_id: str, *, by: str) -> None:
+    """Take a run out of the inbox, until it is resumed and ends early again."""
+    run = runs.lock(tx, run_id)
+    if run.status in ("failed", "stopped", "interrupted") and tx.execute(
+        "INSERT INTO backstay_dismissals VALUES (?, ?) ON CONFLICT (run) DO UPDATE "
+        "SET attempts = excluded.attempts WHERE backstay_dismissals.attempts <> excluded.attempts",
+        *(run_id, run.attempts),
+    ):
+        runs.log(tx, run_id, "dismissed", {"step": run.steps, "by": by})
+
+
+def usage(
+    tx: Transaction, tenant: str, run_id: str, most: int
+) -> tuple[list[Point], Budget | None]:
+    """About `most` of the run's own requests: from each stretch of them, the largest."""
+    rows = tx.rows(
+        "SELECT run, confirmed, input_tokens, cache_read_tokens, coalesce(amount, 0), cap, "
+        "cap_spent FROM backstay_charges WHERE tenant = ? AND ? IN (root, run) "
+        "AND root = (SELECT root FROM backstay_runs WHERE id = ?) ORDER BY at",
+        *(tenant, run_id, run_id),
+    )
+    points: list[Point] = []
+    budget, spent = None, 0
+    for run, confirmed, sent, cached, amount, cap, cap_spent in rows:
+        spent += amount
+        if run == run_id and confirmed:
+            points.append(Point(len(points) + 1, sent, cached, float(to_usd(spent))))
+            budget = None if cap is None else (cap, cap_spent + amount - spent)
+    stride = -(-len(points) // most) or 1
+    kept = [
+        max(points[at : at + stride], key=lambda point: point.input_tokens)
+        for at in range(0, len(points), stride)
+    ]
+    if kept and kept[-1] is not points[-1]:
+        kept.append(points[-1])
+    return kept, budget and Budget(float(to_usd(budget[0])), float(to_usd(budget[1] + spent)))
+
+
+def _mentions(word: str) -> tuple[str, list[str]]:
+    # SQLite folds the case of ASCII only.
+    forms = {word} if word.isascii() else {word, word.lower(), word.upper(), word.capitalize()}
+    escaped = [form.replace("!", "!!").replace("%", "!%").replace("_", "!_") for form in forms]
+    like = "lower(r.title || ' ' || r.id) LIKE lower(?) ESCAPE '!'"
+    return f"({' OR '.join([like] * len(forms))})", [f"%{form}%" for form in escaped]
+
+
+def _listed(tx: Transaction, clauses: str, *values: object) -> list[Listed]:
+    found = []
+    for *fields, amount, unpriced, outcome in tx.rows(_LISTED + clauses, *values):
+        usd = None if amount is None or unpriced else float(to_usd(amount))
+        error = outcome and unpack(outcome).get("error")
+        found.append(Listed(*(*fields, usd, error and well_formed(error))))
+    return found

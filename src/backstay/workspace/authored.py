@@ -1,0 +1,40 @@
+"""What a turn changed in its workspace."""
+
+import json
+
+from backstay.core.diffs import unified
+from backstay.core.packing import unpack
+from backstay.store.database import Transaction
+from backstay.workspace import lookup
+
+
+def diffs(tx: Transaction, tenant: str, run_id: str) -> list[tuple[str, str]]:
+    """A path and a diff for each stretch of the run's versions that has nobody else's in it."""
+    turns = tx.rows(
+        "SELECT space, start FROM backstay_turns JOIN backstay_workspaces w ON w.id = space "
+        "WHERE run = ? AND w.tenant = ?",
+        *(run_id, tenant),
+    )
+    return [
+        (path, diff)
+        for space, start in turns
+        for path, old, new in _stretches(tx, space, run_id, after=unpack(start)[-1])
+        if (diff := _diff(tx, space, path, old, new))
+    ]
+
+
+def _diff(tx: Transaction, space: str, path: str, old: int, new: int) -> str:
+    return unified(lookup.visible(tx, space, path, old), lookup.visible(tx, space, path, new), path)
+
+
+def _stretches(tx: Transaction, space: str, run_id: str, after: int) -> list[tuple[str, int, int]]:
+    rows = tx.rows(
+        "SELECT data FROM backstay_events WHERE stream = ? AND seq > ? AND kind LIKE ?",
+        *(space, after, "artifact.%"),
+    )
+    changes = (json.loads(data) for (data,) in rows)
+    found: list[tuple[str, int, int]] = []
+    for path, version in sorted((c["path"], c["version"]) for c in changes if c["run"] == run_id):
+        follows = found and (found[-1][0], found[-1][2]) == (path, version - 1)
+        found.append((path, found.pop()[1] if follows else version - 1, version))
+    return found
