@@ -17,12 +17,17 @@ from backstay.cli.common import (
     say,
     store_option,
 )
-from backstay.cli.workspaces import load_type, name_argument, type_option, user_name
+from backstay.cli.workspaces import (
+    actor_option,
+    load_type,
+    name_argument,
+    tenant_option,
+    type_option,
+    user_name,
+)
 from backstay.core import limits
 from backstay.store import Store, links, tokens
 
-actor_option = click.option("--actor", help="Who you are. By default your user name.")
-tenant_option = click.option("--tenant", default="default", help="Whose runs and workspaces.")
 read_only_option = click.option("--read-only", is_flag=True, help="Allow no changes.")
 
 

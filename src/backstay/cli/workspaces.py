@@ -34,13 +34,12 @@ Command = Callable[..., Awaitable[None]]
 name_argument = click.argument("name", metavar="WORKSPACE")
 id_argument = click.argument("number", metavar="ID", type=click.IntRange(1, 2**62))
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace what differs.")
-_SHARED = [
-    click.option("--type", "types", multiple=True, metavar="MODULE:CLASS", help="A document type."),
-    click.option("--actor", help="Who you are. By default your user name."),
-    click.option("--tenant", default="default", help="Whose workspaces."),
-    store_option,
-    json_option,
-]
+type_option = click.option(
+    "--type", "types", multiple=True, metavar="MODULE:CLASS", help="A document type."
+)
+actor_option = click.option("--actor", help="Who you are. By default your user name.")
+tenant_option = click.option("--tenant", default="default", help="The tenant to act in.")
+_SHARED = [type_option, actor_option, tenant_option, store_option, json_option]
 
 
 @click.group()
@@ -65,8 +64,8 @@ def on_workspace(*, existing: bool = True) -> Callable[[Command], Callable[..., 
             opened = Store(store)
             if name is None:
                 return await _list_workspaces(opened, tenant, **options)
-            kinds = list(map(_load_type, types))
-            ws = opened.workspace(name, actor=actor or _user(), tenant=tenant, types=kinds)
+            kinds = list(map(load_type, types))
+            ws = opened.workspace(name, actor=actor or user_name(), tenant=tenant, types=kinds)
             if existing and name not in await opened.workspaces(tenant=tenant):
                 raise NotFound(f"There is no workspace {name!r} in {opened.name}.")
             return await command(ws, **options)
@@ -232,14 +231,14 @@ def _plain(record: "Revision | Proposal") -> dict[str, Any]:
     return {**vars(record), "at": at}
 
 
-def _user() -> str:
+def user_name() -> str:
     try:
         return getpass.getuser()
     except (KeyError, OSError):
         raise UsageError("You have no user name here. Give one with --actor.") from None
 
 
-def _load_type(name: str) -> Any:
+def load_type(name: str) -> Any:
     module, _, attribute = name.partition(":")
     sys.path.append(os.getcwd())
     try:

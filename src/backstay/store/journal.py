@@ -38,12 +38,13 @@ def save(tx: Transaction, run_id: str, entry: Entry) -> None:
     )
 
 
-def load(tx: Transaction, run_id: str, *, from_step: int = 0) -> list[Entry]:
+def load(
+    tx: Transaction, run_id: str, *, from_step: int = 0, to_step: int = 2**31 - 1
+) -> list[Entry]:
     rows = tx.rows(
         "SELECT number, step, key, state, data FROM backstay_journal "
-        "WHERE run = ? AND step >= ? ORDER BY number",
-        run_id,
-        from_step,
+        "WHERE run = ? AND step BETWEEN ? AND ? ORDER BY number",
+        *(run_id, from_step, to_step),
     )
     return [Entry(*row) for row in rows]
 

@@ -17,10 +17,12 @@ Status = Literal["new", "running", "interrupted", "failed", "stopped", "waiting"
 _CHANGES_OF_STATUS = {"started", "resumed", "killed", *get_args(Status)}
 
 # A killed process cannot say so: its run is told apart from a running one by the lapsed lease.
-_SUMMARY = """
-    SELECT r.id, title,
-        CASE WHEN status = 'running' AND coalesce(expires_at, 0) < {now}
-            THEN 'interrupted' ELSE status END,
+STATUS = """
+    CASE WHEN status = 'running' AND coalesce(expires_at, 0) < {now}
+        THEN 'interrupted' ELSE status END
+"""
+_SUMMARY = f"""
+    SELECT r.id, title, {STATUS},
         attempts, steps, created_at, updated_at, tenant, root, parent, parent_step, parent_call
     FROM backstay_runs r LEFT JOIN backstay_leases l ON l.id = r.lease
 """

@@ -27,6 +27,7 @@ _EVENTS = {
     "denied": "{by} denied {tool}. {text}",
     "answered": "{by} answered: {text}",
     "expired": "Request {request} about {tool} expired.",
+    "dismissed": "{by} dismissed this from the inbox.",
     "folded": "Folded the context from {before:,} to about {after:,} tokens.",
     "blocked": "A guard blocked {what}. {reason}",
     "loop_warning": "Warned the model: it called {what}.",
