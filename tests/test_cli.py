@@ -238,7 +238,8 @@ def test_the_demo(tmp_path):
     assert done.returncode == 0
     for text in ("is scripted", "with SIGKILL", "Replayed", "The tests now pass"):
         assert text in done.stdout
-    shown = backstay(*shlex.split(done.stdout.splitlines()[-1])[1:])
+    shown = backstay(*shlex.split(done.stdout.splitlines()[-3])[1:])
+    assert "both the agent's change and the person's" in done.stdout
     assert "The process was killed." in shown.stdout
     [project] = tmp_path.glob("*/project")
     with python("-m", "unittest", cwd=project, stderr=subprocess.STDOUT) as tests:

@@ -10,6 +10,7 @@ from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.test import TestModel
 
 from backstay import Artifact, ArtifactWorkspace, Durable, Session, Store, create_deep_agent
+from backstay.guards import Redact
 from backstay.testing import Call, ScriptedModel
 from tests.support.sessions import PLAN, answers, edit, kinds, then, told, turn
 
@@ -248,3 +249,20 @@ async def test_the_harness_file_tools_get_versions(alice):
     await agent.run("go", deps=await Session.start(alice, thread="t1"))
     assert await text(alice) == "done\nitem 2\nitem 3\nitem 4\nmine\n"
     assert [revision.actor for revision in await alice.history("plan.md")][-1] == "agent"
+
+
+async def test_no_part_of_a_secret_is_in_instructions_notes_clashes_or_proposals(alice):
+    secret = "first half\nsecond half"
+    await alice.edit("plan.md", "item 3", secret)
+    calls = [
+        edit("item 2", "x"),
+        Call("propose", file_path="plan.md", rationale="Why.", old_string="item 4", content="y"),
+    ]
+    model = ScriptedModel(
+        [then(lambda: alice.edit("plan.md", "item 2", "hers, item 2"), calls), "done"]
+    )
+    agent = Agent(model, capabilities=[ArtifactWorkspace(), Redact(secrets=[secret])])
+    await agent.run("go", deps=await Session.start(alice, thread="t1", focus=["plan.md"]))
+    history = (await alice.thread("t1")).history.decode()
+    assert history.count("+hers") == 2
+    assert " half" not in history + (await alice.proposal(1)).diff

@@ -11,10 +11,11 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 from pydantic_ai import Agent, AgentSpec, RunContext
-from pydantic_ai.capabilities import AbstractCapability, Hooks, Toolset
+from pydantic_ai.capabilities import AbstractCapability, Hooks, LocalWorkspace, Toolset
 from pydantic_ai.durable_exec import BaseDurabilityCapability
 from pydantic_ai.exceptions import UserError
 from pydantic_ai.models import Model, infer_model
+from pydantic_ai.workspaces import WorkspaceBackend
 
 from backstay.agent import (
     CostTracking,
@@ -24,6 +25,7 @@ from backstay.agent import (
     Price,
     create_deep_agent,
 )
+from backstay.agent.backends.staged import StagedBackend
 from backstay.agent.durable.driver import Driver
 from backstay.agent.lineage import parent_of
 from backstay.agent.stack import find
@@ -32,6 +34,7 @@ from backstay.cli.common import UsageError
 from backstay.cli.launch import Launch, default_model
 from backstay.cli.permissions import Permissions, adopt
 from backstay.cli.prompt import Prompt
+from backstay.cli.review import Review
 from backstay.store import Store
 
 
@@ -45,6 +48,7 @@ class Prepared:
 
 def prepare(launch: Launch, store: Store, prompt: Prompt | None = None) -> Prepared:
     os.environ.update(launch.endpoints)
+    backend: WorkspaceBackend
     try:
         backend = LocalBackend(launch.folder, commands=launch.may_run_commands)
     except NotADirectoryError as error:
@@ -55,6 +59,10 @@ def prepare(launch: Launch, store: Store, prompt: Prompt | None = None) -> Prepa
         agent = _build_agent(launch.spec)
 
     added: list[AbstractCapability[Any]] = [Permissions(launch, store, prompt or Prompt())]
+    if launch.review:
+        if find(agent.root_capability, LocalWorkspace):
+            raise UsageError("This agent has its own workspace, so --review cannot be used.")
+        added.append(Review(backend := StagedBackend(launch.folder, store)))
     if drivers := find(agent.root_capability, Driver):
         drivers[0].store = store  # `resume` will look in the command's store
     elif find(agent.root_capability, BaseDurabilityCapability):
@@ -128,7 +136,7 @@ def _resolve(name: str) -> Model:
         raise UsageError(f"The model {name!r} cannot be used. {error}") from error
 
 
-def _deps_for(agent: Agent[Any, Any], backend: LocalBackend) -> object:
+def _deps_for(agent: Agent[Any, Any], backend: WorkspaceBackend) -> object:
     kind = agent.deps_type
     if kind in (object, type(None)):
         return DeepAgentDeps(backend)

@@ -15,7 +15,6 @@ from backstay.cli.common import (
 )
 from backstay.core.text import printable
 from backstay.store import Store, folders, runs
-from backstay.workspace import folders as changes
 
 _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 _REMARKS = {
@@ -33,7 +32,10 @@ def diff(run_id: str, store: str | None, as_json: bool) -> None:
     """Show what a run's file tools changed."""
     opened = Store(store)
     root = opened.read_sync(runs.get, run_id).root
-    found, commands = opened.read_sync(folders.diffs, root), _commands(opened, root)
+    found, commands = (
+        opened.read_sync(folders.diffs, root),
+        opened.read_sync(folders.commands_run, root),
+    )
     if as_json:
         return print_json({"id": root, "files": list(map(asdict, found)), "commands": commands})
     text = "".join(each.diff for each in found)
@@ -55,10 +57,12 @@ def diff(run_id: str, store: str | None, as_json: bool) -> None:
 @json_option
 def undo(run_id: str, store: str | None, as_json: bool) -> None:
     """Take back what a run's file tools changed. Later edits are kept."""
+    from backstay.workspace.folders import undo
+
     opened = Store(store)
-    commands = _commands(opened, run_id)
+    commands = opened.read_sync(folders.commands_run, run_id)
     try:
-        _report("Took back", changes.undo(opened, run_id), as_json, commands=commands)
+        _report("Took back", undo(opened, run_id), as_json, commands=commands)
     finally:
         _mention(commands)
 
@@ -69,7 +73,9 @@ def undo(run_id: str, store: str | None, as_json: bool) -> None:
 @json_option
 def accept(run_id: str, store: str | None, as_json: bool) -> None:
     """Merge the changes of a `run --review` into its folder."""
-    _report("Merged", changes.accept(Store(store), run_id), as_json)
+    from backstay.workspace.folders import accept
+
+    _report("Merged", accept(Store(store), run_id), as_json)
 
 
 @click.command()
@@ -77,7 +83,9 @@ def accept(run_id: str, store: str | None, as_json: bool) -> None:
 @store_option
 def discard(run_id: str, store: str | None) -> None:
     """Drop the changes of a `run --review`."""
-    changes.discard(Store(store), run_id)
+    from backstay.workspace.folders import discard
+
+    discard(Store(store), run_id)
     say("Discarded. The folder is as it was.")
 
 
@@ -88,10 +96,6 @@ def _report(verb: str, paths: list[str], as_json: bool, **facts: object) -> None
         say("\n".join([f"{verb} the changes to:", *(f"  {path}" for path in paths)]))
     else:
         say("The folder was like that already.")
-
-
-def _commands(store: Store, run_id: str) -> int:
-    return store.read_sync(changes.commands_run, run_id)
 
 
 def _mention(commands: int) -> None:

@@ -20,6 +20,11 @@ def median(values):
     middle = len(ordered) // 2
     return ordered[middle]
 '''
+ADDITION = """
+
+def spread(values):
+    return max(values) - min(values)
+"""
 TESTS = """\
 import unittest
 
@@ -60,6 +65,9 @@ def demo(model: str | None) -> None:
         time.sleep(0.3)  # let that step's tools finish, and the next request begin
         if first.poll():
             sys.exit(first.returncode)
+        with (project / "stats.py").open("a") as module:
+            module.write(ADDITION)
+        say("\n── The agent has read stats.py. A person now adds a function to that file. ──")
         was_running = first.returncode is None
         first.kill()
     if was_running:
@@ -70,8 +78,12 @@ def demo(model: str | None) -> None:
     check = subprocess.run(
         [sys.executable, "-B", "-m", "unittest"], cwd=project, capture_output=True
     )
-    say(f"\nThe tests {'still fail' if check.returncode else 'now pass'}. The run's record:")
-    say(f"  {command_for('show', _RUN_ID, store, name_store=True)}")
+    say(f"\nThe tests {'still fail' if check.returncode else 'now pass'}.")
+    if ADDITION in (project / "stats.py").read_text():
+        say("stats.py holds both the agent's change and the person's.")
+    say("See the run, see its changes, or take them back:")
+    for verb in ("show", "diff", "undo"):
+        say(f"  {command_for(verb, _RUN_ID, store, name_store=True)}")
     sys.exit(FAILED if check.returncode else DONE)
 
 

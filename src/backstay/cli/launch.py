@@ -41,6 +41,7 @@ class Launch:
     allow: list[str] = field(default_factory=list)
     allow_all: bool = False
     ask: bool = True
+    review: bool = False
     always: list[str] = field(default_factory=list)
     """What a person has answered with "always"."""
     budget: str | None = None
@@ -49,6 +50,10 @@ class Launch:
     endpoints: dict[str, str] = field(default_factory=dict)
     mcp: dict[str, str | None] = field(default_factory=dict)
     """The path of each `mcpServers` file and, once it has been read, its digest."""
+
+    def __post_init__(self) -> None:
+        if self.review and (self.allow or self.allow_all):
+            raise UsageError("Commands would change the folder, so --review cannot allow any.")
 
     @property
     def may_run_commands(self) -> bool:
@@ -68,6 +73,9 @@ def register(tx: Transaction, run_id: str, launch: Launch) -> None:
         raise runs.mismatch(run_id)
     elif known and known.folder != launch.folder:
         raise UsageError(f"Run {run_id!r} works in {known.folder}. Use that --dir, or a new id.")
+    elif known and known.review != launch.review:
+        began = "with" if known.review else "without"
+        raise UsageError(f"Run {run_id!r} began {began} --review. Go on so, or use a new id.")
 
 
 def save(tx: Transaction, run_id: str, launch: Launch) -> None:

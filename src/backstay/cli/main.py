@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from backstay.cli import answering, costs, demo, reports, running, steering, workspaces
+from backstay.cli import answering, changes, costs, demo, reports, running, steering, workspaces
 from backstay.cli.common import FAILED, USAGE, UsageError, complain, print_json
 from backstay.core.errors import BackstayError
 
@@ -25,6 +25,10 @@ from backstay.core.errors import BackstayError
         answering.answer,
         reports.runs,
         reports.show,
+        changes.diff,
+        changes.undo,
+        changes.accept,
+        changes.discard,
         costs.cost,
         workspaces.workspace,
         demo.demo,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from backstay.cli import answering
 from backstay.cli.common import DONE, WAITING, command_for, complain, print_json, say
-from backstay.store import Store, requests, runs
+from backstay.store import Store, folders, requests, runs
 
 
 @dataclass
@@ -21,12 +21,21 @@ class Reporter:
     def done(self, *, already_shown: bool = False) -> int:
         output = self.store.read_sync(runs.detail, self.run_id, "outcome")["output"]
         text = output if isinstance(output, str) else json.dumps(output, indent=2)
+        diffs = self.store.read_sync(folders.diffs, self.run_id)
+        staged = sorted({each.path for each in diffs if each.state == "staged"})
         if self.as_json:
-            print_json({"id": self.run_id, "status": "done", "output": output})
+            review = {"staged": staged} if staged else {}
+            print_json({"id": self.run_id, "status": "done", "output": output} | review)
         elif not sys.stdout.isatty():
             print(text)  # a pipe or a file gets the answer exactly
         elif not (already_shown and isinstance(output, str)):
             say(text)
+        if staged:
+            verbs = ("diff", "accept", "discard")
+            next_steps = (
+                command_for(v, self.run_id, self.store, name_store=self.name_store) for v in verbs
+            )
+            complain("\n  ".join(["The changes wait for your review:", *next_steps]))
         return DONE
 
     def waiting(self) -> int:

@@ -65,6 +65,7 @@ verbose_option = click.option(
 @click.option("--id", "run_id", help="Names the run. The same id again resumes it.")
 @click.option("--spec", type=Path, help="A pydantic-ai agent spec, YAML or JSON.")
 @click.option("--agent", metavar="MODULE:NAME", help="Your own agent.")
+@click.option("--review", is_flag=True, help="Leave the folder alone until you accept the changes.")
 @budget_option
 @price_option
 @allow_option
@@ -82,6 +83,7 @@ def run(
     run_id: str | None,
     spec: Path | None,
     agent: str | None,
+    review: bool,
     budget: str | None,
     price: str | None,
     allow: Sequence[str],
@@ -101,6 +103,7 @@ def run(
         model=model or (None if spec or agent else launches.default_model()),
         spec=launches.read_text(spec) if spec else None,
         agent=agent,
+        review=review,
         budget=_usd(budget, "--budget"),
         price=_prices(price),
         allow=_checked(allow),

@@ -1,9 +1,11 @@
 """Unified diffs, for people and models to read."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from backstay.core.hunks import Hunk, Lines, hunks, lines_of
 from backstay.core.text import TextFile
+
+Mask = Callable[[str], str]
 
 _CONTEXT = 3
 
@@ -17,8 +19,13 @@ def as_text(data: bytes) -> TextFile | None:
         return file if file and file.encode() == data else None
 
 
-def unified(old: bytes | None, new: bytes | None, path: str, *, limit: int | None = None) -> str:
-    """The change from `old` to `new`, where None is no file, in about `limit` characters."""
+def unified(
+    old: bytes | None, new: bytes | None, path: str, *, limit: int | None = None, mask: Mask = str
+) -> str:
+    """The change from `old` to `new`, where None is no file, in about `limit` characters.
+
+    The texts are masked whole, since a diff may show only part of a secret.
+    """
     if old == new:
         return ""
     before, after = as_text(old or b""), as_text(new or b"")
@@ -30,7 +37,7 @@ def unified(old: bytes | None, new: bytes | None, path: str, *, limit: int | Non
         return f"The encoding of {path} changed\n"
     source = "/dev/null" if old is None else f"a/{path}"
     target = "/dev/null" if new is None else f"b/{path}"
-    body = _body(lines_of(before.text.encode()), lines_of(after.text.encode()))
+    body = _body(*(lines_of(mask(side.text).encode()) for side in (before, after)))
     text = f"--- {source}\n+++ {target}\n{b''.join(body).decode()}"
     if limit is None or len(text) <= limit:
         return text

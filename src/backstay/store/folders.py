@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from backstay.core import deltas
 from backstay.core.packing import pack, unpack
+from backstay.store import journal, runs
 from backstay.store.database import Transaction
 
 State = Literal["staged", "written", "undone", "discarded"]
@@ -80,6 +81,14 @@ def move(tx: Transaction, run_id: str, old: State, new: State) -> None:
     tx.execute(
         "UPDATE backstay_folder_changes SET state = ? WHERE run = ? AND state = ?", new, run_id, old
     )
+
+
+def commands_run(tx: Transaction, run_id: str) -> int:
+    """How many commands a run and its sub-agents executed. What they did is not recorded."""
+    family = [run_id, *(run.id for run in runs.descendants(tx, run_id))]
+    calls = (e.content() for run in family for e in journal.load(tx, run) if e.kind == "tool")
+    made = (call for call in calls if call["name"] == "execute")
+    return sum("value" not in call or "result" in call["value"] for call in made)
 
 
 def _encode(data: bytes | None, like: bytes) -> bytes | None:

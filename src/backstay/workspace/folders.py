@@ -7,10 +7,10 @@ from dataclasses import replace
 from itertools import groupby, takewhile
 from pathlib import Path
 
-from backstay.core.diffs import as_text, unified
+from backstay.core.diffs import Mask, unified
 from backstay.core.merging import Clash, merge
 from backstay.core.rejections import NotAllowed, NotFound, VersionConflict
-from backstay.store import Store, folders, journal, runs
+from backstay.store import Store, folders, runs
 from backstay.store.database import Transaction
 from backstay.store.folders import FileChange, State
 from backstay.workspace import disk
@@ -25,7 +25,7 @@ def record(
     file: tuple[str, str],
     old: Content,
     new: Content,
-    mask: Callable[[str], str],
+    mask: Mask,
 ) -> None:
     """Note that the run replaces `old` by `new`. `file` is a folder, and a path under it."""
     folder, path = file
@@ -36,8 +36,8 @@ def record(
         missing = takewhile(lambda parent: not parent.exists(), Path(path).parents)
         number = last.number + 1 if last else 1
         change = FileChange(path, number, state, len(list(missing)), old, old, new)
-    shown = _masked(change.original, mask), _masked(new, mask)
-    folders.save(tx, run_id, change, unified(*shown, os.path.relpath(path, folder)))
+    diff = unified(change.original, new, os.path.relpath(path, folder), mask=mask)
+    folders.save(tx, run_id, change, diff)
 
 
 def undo(store: Store, run_id: str) -> list[str]:
@@ -52,14 +52,6 @@ def accept(store: Store, run_id: str) -> list[str]:
 
 def discard(store: Store, run_id: str) -> None:
     _settle(store, run_id, "staged", "discarded", lambda changes, current: None)
-
-
-def commands_run(tx: Transaction, run_id: str) -> int:
-    """How many commands a run and its sub-agents executed. What they did is not recorded."""
-    family = [run_id, *(run.id for run in runs.descendants(tx, run_id))]
-    calls = (e.content() for run in family for e in journal.load(tx, run) if e.kind == "tool")
-    made = (call for call in calls if call["name"] == "execute")
-    return sum("value" not in call or "result" in call["value"] for call in made)
 
 
 def _settle(
@@ -158,8 +150,3 @@ def _remove_new_folders(changes: list[FileChange]) -> None:
     for folder in sorted(made, reverse=True):
         with suppress(OSError):  # it holds something else
             folder.rmdir()
-
-
-def _masked(data: Content, mask: Callable[[str], str]) -> Content:
-    file = as_text(data) if data else None
-    return safe.encode() if file and (safe := mask(file.text)) != file.text else data

@@ -5,6 +5,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from typing import Any, Unpack
 
+from backstay.core.diffs import Mask
 from backstay.core.rejections import InvalidInput
 from backstay.store import Store
 from backstay.store.artifacts import Revision
@@ -64,6 +65,10 @@ class Workspace(Reader):
     def with_keys(self, keys: Keys) -> "Workspace":
         """The same handle, whose calls take their idempotency keys from `keys` by default."""
         return Workspace(replace(self._scope, keys=keys))
+
+    def with_mask(self, mask: Mask) -> "Workspace":
+        """The same handle, whose diffs are of texts that went through `mask`."""
+        return Workspace(replace(self._scope, mask=mask))
 
     async def commit(self, changes: Iterable[Change], **tags: Unpack[Tags]) -> list[Revision]:
         """Make all of the changes, in order, or none."""

@@ -89,7 +89,8 @@ class Reader:
         def compare(tx: Transaction) -> str:
             last = lookup.revision(tx, self._space, path, new).version
             before = lookup.visible(tx, self._space, path, last - 1 if old is None else old)
-            return unified(before, lookup.visible(tx, self._space, path, last), path, limit=limit)
+            after = lookup.visible(tx, self._space, path, last)
+            return unified(before, after, path, limit=limit, mask=self._scope.mask)
 
         return await self._read(compare)
 

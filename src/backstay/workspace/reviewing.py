@@ -23,7 +23,9 @@ def propose(tx: Transaction, scope: Scope, change: Change, rationale: str) -> Pr
     # A clash is told now, while the author can still mend it.
     current = artifacts.content(tx, space, path, head.version) if head else b""
     writing.reconcile(tx, scope, draft, head, current)
-    diff = unified(lookup.visible(tx, space, path, draft.base or 0), draft.data, path)
+    diff = unified(
+        lookup.visible(tx, space, path, draft.base or 0), draft.data, path, mask=scope.mask
+    )
     if not diff:
         raise InvalidInput(f"The proposal would not change {path}.")
     proposal = Proposal(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypedDict
 
+from backstay.core.diffs import Mask
 from backstay.core.names import check_name
 from backstay.core.rejections import InvalidInput, NotAllowed
 from backstay.store import Store, events, workspaces
@@ -36,6 +37,7 @@ class Scope:
     run: str | None = None
     thread: str | None = None
     keys: Keys = lambda about: nullcontext()
+    mask: Mask = str
 
     def __post_init__(self) -> None:
         check_name(self.tenant, "tenant")

@@ -127,7 +127,7 @@ def _conflict(
     space, path, base = scope.space, draft.path, draft.base
     actors = artifacts.actors_since(tx, space, path, base or 0)
     before, now = lookup.visible(tx, space, path, base or 0), lookup.visible(tx, space, path, None)
-    diff = unified(before, now, path, limit=limits.CONFLICT_DIFF_CHARS)
+    diff = unified(before, now, path, limit=limits.CONFLICT_DIFF_CHARS, mask=scope.mask)
     who = ", ".join(actors[:_NAMED_ACTORS]) + " and others" * (len(actors) > _NAMED_ACTORS)
     what = f"changed {path} after version {base}" if base else f"already wrote {path}"
     message = (

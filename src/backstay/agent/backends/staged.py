@@ -1,27 +1,29 @@
 """A folder as it would be with a run's changes, which are kept in the store until accepted."""
 
 import errno
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from pydantic_ai.workspaces import FileEntry
 
 from backstay.agent.backends.local import LocalBackend
 from backstay.agent.backends.state import StateBackend
+from backstay.core.diffs import Mask
 from backstay.store import Store, folders
 from backstay.workspace.folders import record
 
 
 class StagedBackend:
-    def __init__(self, root: str, store: Store, run_id: str) -> None:
-        self.mask: Callable[[str], str] = str
+    def __init__(self, root: str, store: Store) -> None:
+        self._mask: Mask = str
         self._disk = LocalBackend(root)
-        self._store, self._run_id = store, run_id
+        self._store, self._run_id = store, ""
         self._staged = StateBackend()
         self.ref, self.working_dir = self._disk.ref, self._disk.working_dir
         self.realpath = self._disk.realpath
 
-    async def load(self) -> None:
+    async def open(self, run_id: str, mask: Mask) -> None:
         """Take up what earlier attempts of the run staged."""
+        self._run_id, self._mask = run_id, mask
         for change in await self._store.read(folders.having, self._run_id, "staged"):
             await self._staged.write_bytes(change.path, change.content or b"")
 
@@ -36,7 +38,7 @@ class StagedBackend:
             old = None
         await self._staged.write_bytes(real, data)
         file = str(self._disk.root), real
-        await self._store.write(record, self._run_id, "staged", file, old, data, self.mask)
+        await self._store.write(record, self._run_id, "staged", file, old, data, self._mask)
 
     async def stat(self, path: str) -> FileEntry:
         holder = await self._holder(path)

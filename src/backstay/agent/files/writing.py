@@ -11,7 +11,7 @@ from pydantic_ai import RunContext
 from pydantic_ai.exceptions import ToolFailed
 
 from backstay.agent.backends.archive import FOLDER
-from backstay.agent.files import hidden, seen, versioned
+from backstay.agent.files import hidden, history, seen, versioned
 from backstay.agent.files.places import Place, encode, explaining_errors, locate
 from backstay.core.edits import EditRefused
 from backstay.core.text import TextFile
@@ -28,14 +28,14 @@ async def write(ctx: RunContext[Any], file_path: str, content: str) -> str:
         try:
             old = await place.read()
         except FileNotFoundError:
-            old = b""
-        file = TextFile.decode(old) or TextFile("")
+            old = None
+        file = TextFile.decode(old or b"") or TextFile("")
         content = hidden.rewritten(place.masker, file.text, content)
         data = encode(file.rewritten(content), file_path)
         if old and old != data and not (current := await seen.is_current(ctx, place, old)):
             problem = "exists already" if current is None else "has changed since you read it"
             raise ToolFailed(f"{file_path} {problem}, and was left as it is. {_READ_FIRST}")
-        await ctx.workspace.write_bytes(place.path, data)
+        await history.replace_file(ctx, place, old, data)
         await seen.mark_written(ctx, place, data, after=None)
     return f"Wrote {len(data)} bytes to {file_path}"
 
@@ -66,7 +66,7 @@ async def edit(
         except EditRefused as error:
             raise ToolFailed(f"{changed if current is False else file_path}: {error}") from error
         data = encode(replace(file, text=text), file_path)
-        await ctx.workspace.write_bytes(place.path, data)
+        await history.replace_file(ctx, place, old, data)
         await seen.mark_written(ctx, place, data, after=old)
     done = f"Replaced {count} occurrence{'s' if count > 1 else ''} in {file_path}"
     return f"{done}. Note that {changed}; those changes are kept." if current is False else done

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic_ai import framing
 
-from backstay.core.diffs import as_text
+from backstay.core.diffs import Mask, as_text
 from backstay.store import artifacts, workspaces
 from backstay.store.artifacts import Revision
 from backstay.store.database import Transaction
@@ -51,14 +51,15 @@ def moment_of(tx: Transaction, space: str, thread: str, start: ThreadState) -> M
     )
 
 
-def brief(tx: Transaction, space: str, moment: Moment, budget: int) -> Briefing:
+def brief(tx: Transaction, space: str, moment: Moment, budget: int, mask: Mask) -> Briefing:
     named = sorted(moment.versions)[:_NAMED_PATHS]
     found = (artifacts.find(tx, space, path, moment.versions[path]) for path in named)
     live = sorted(filter(None, found), key=lambda revision: revision.size)
     shown = {path: framing.wrap(_ARTIFACT, "[There is none yet.]", path=path) for path in named}
     whole = []
     for place, revision in enumerate(live):  # what a small one leaves goes to the larger ones
-        body, is_whole = _body(tx, space, revision, budget // (len(live) - place))
+        data = artifacts.content(tx, space, revision.path, revision.version)
+        body, is_whole = _body(data, budget // (len(live) - place), mask)
         budget = max(0, budget - len(body))
         facts: dict[str, Any] = {"version": str(revision.version), "type": revision.type}
         shown[revision.path] = framing.wrap(_ARTIFACT, body, path=revision.path, **facts)
@@ -68,13 +69,13 @@ def brief(tx: Transaction, space: str, moment: Moment, budget: int) -> Briefing:
     return Briefing("\n\n".join([_INTRODUCTION, _actions(moment), *focus * bool(named)]), whole)
 
 
-def _body(tx: Transaction, space: str, revision: Revision, room: int) -> tuple[str, bool]:
-    file = as_text(artifacts.content(tx, space, revision.path, revision.version))
+def _body(data: bytes, room: int, mask: Mask) -> tuple[str, bool]:
+    file = as_text(data)
     if file is None or "\0" in file.text:
-        return f"[{revision.size:,} bytes of binary data.]", False
-    if len(file.text) > room:
-        return f"{file.text[:room]}\n[{len(file.text) - room:,} more characters. Read it.]", False
-    return file.text, framing.neutralize_tags(file.text) == file.text
+        return f"[{len(data):,} bytes of binary data.]", False
+    if len(text := mask(file.text)) > room:
+        return f"{text[:room]}\n[{len(text) - room:,} more characters. Read it.]", False
+    return text, framing.neutralize_tags(text) == text
 
 
 def _actions(moment: Moment) -> str:

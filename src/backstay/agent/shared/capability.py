@@ -38,6 +38,7 @@ from pydantic_graph import End
 from backstay.agent.durable.scope import THREAD_ID, recorder_of
 from backstay.agent.files.capability import IDEMPOTENT, Files
 from backstay.agent.files.versioned import refusal
+from backstay.agent.guarding import masker_of
 from backstay.agent.patching.history import mend
 from backstay.agent.shared.session import Session
 from backstay.agent.shared.tools import propose, withdraw
@@ -107,13 +108,13 @@ class ArtifactWorkspace(AbstractCapability[Session[Any]]):
 
     async def wrap_run(self, ctx: Context, *, handler: WrapRunHandler) -> AgentRunResult[Any]:
         session, run_id = ctx.deps, str(ctx.run_id)
-        idle = session.workspace
+        idle, mask = session.workspace, masker_of(ctx).mask
         replays = find(ctx.root_capability, BaseDurabilityCapability)
         if not replays and await idle.turn_start(session.thread, run_id):
             raise RunMismatch(f"Thread {session.thread!r} has had a run {run_id!r}. Use a new id.")
         async with idle.turn(session.thread, run=run_id) as held:
-            session.backend.workspace = idle.as_actor(idle.actor, run=run_id)
-            turn = self._turn = AgentTurn(session, held)
+            session.backend.workspace = idle.as_actor(idle.actor, run=run_id).with_mask(mask)
+            turn = self._turn = AgentTurn(session, held, mask)
             try:
                 await turn.brief(self.briefing_chars)
                 await _log(ctx, "run.started")

@@ -1,12 +1,12 @@
 """What happened in the workspace while the model was not looking, in words."""
 
 from collections.abc import Sequence
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 from pydantic_ai import framing
 
 from backstay.core import limits
-from backstay.core.diffs import unified
+from backstay.core.diffs import Mask, unified
 from backstay.core.text import one_line
 from backstay.store import notes, threads, views
 from backstay.store.database import Transaction
@@ -26,10 +26,17 @@ class News(TypedDict):
     messages: list[str]
 
 
-def gather(
-    tx: Transaction, space: str, thread: str, actor: str, reader: str, after: int, since: int
-) -> News:
+class Listener(NamedTuple):
+    space: str
+    thread: str
+    actor: str
+    reader: str
+    mask: Mask
+
+
+def gather(tx: Transaction, to: Listener, after: int, since: int) -> News:
     """What followed `after` in the log. Changes up to `since` are no news to this model."""
+    space, thread, actor, reader, _ = to
     focus, known = threads.focus(tx, space, thread), views.followed(tx, space, reader)
     paths = focus.union(known)
     found = notes.gather(tx, space, thread, paths, after=after, until=None, exclude=actor)
@@ -44,7 +51,7 @@ def gather(
     lines = [
         *map(_decision, found.decisions[: limits.NOTE_ITEMS]),
         *_rest(found.decisions, "of your proposals were decided"),
-        *(_change(tx, space, change, room) for change in changes[: limits.NOTE_ITEMS]),
+        *(_change(tx, to, change, room) for change in changes[: limits.NOTE_ITEMS]),
         *_rest(changes, "artifacts were changed. Read them before you rely on them"),
     ]
     return News(
@@ -57,7 +64,7 @@ def gather(
     )
 
 
-def _change(tx: Transaction, space: str, change: Changed, room: int) -> str:
+def _change(tx: Transaction, to: Listener, change: Changed, room: int) -> str:
     actors, path = change.actors, change.path
     who = ", ".join(actors[:_NAMED_ACTORS]) + " and others" * (len(actors) > _NAMED_ACTORS)
     if change.archived:
@@ -67,8 +74,8 @@ def _change(tx: Transaction, space: str, change: Changed, room: int) -> str:
     told = f"{who} {verb} {path}{times}, to version {change.last}"
     if room < _LEAST_DIFF_CHARS:
         return f"{told}."
-    before, after = (lookup.visible(tx, space, path, v) for v in (change.first - 1, change.last))
-    diff = unified(before, after, path, limit=room).rstrip("\n")
+    before, after = (lookup.visible(tx, to.space, path, v) for v in (change.first - 1, change.last))
+    diff = unified(before, after, path, limit=room, mask=to.mask).rstrip("\n")
     return f"{told}:\n{diff}" if diff else f"{told}, which left it as it was."
 
 

@@ -11,8 +11,9 @@ from backstay.agent import notes
 from backstay.agent.durable.scope import once, recorder_of, step_input
 from backstay.agent.shared import news
 from backstay.agent.shared.briefing import Moment, brief, moment_of
-from backstay.agent.shared.news import News
+from backstay.agent.shared.news import Listener, News
 from backstay.agent.shared.session import Session, messages_in
+from backstay.core.diffs import Mask
 from backstay.store import views, workspaces
 from backstay.store.database import Transaction
 from backstay.workspace import Turn
@@ -21,11 +22,11 @@ _MOMENT = "backstay_briefing"
 
 
 class AgentTurn:
-    def __init__(self, session: Session[Any], held: Turn) -> None:
+    def __init__(self, session: Session[Any], held: Turn, mask: Mask) -> None:
         self.session = session
         self.history = messages_in(held.start.history)
         self.instructions = ""
-        self._held = held
+        self._held, self._mask = held, mask
         self._store, self._space = session.workspace.store, session.workspace.id
         self.conversation = self._store, workspaces.hashed([self._space, session.thread])
         self._fetched = held.start.seen
@@ -40,7 +41,7 @@ class AgentTurn:
         )
         kept = (self.history[0].metadata or {}).get(_MOMENT) if self.history else None
         self._moment = Moment(**kept) if kept and Moment(**kept).fits(moment) else moment
-        briefing = await self._store.read(brief, self._space, self._moment, budget)
+        briefing = await self._store.read(brief, self._space, self._moment, budget, self._mask)
         self.instructions = briefing.text
 
         def mark_known(tx: Transaction) -> None:
@@ -85,11 +86,12 @@ class AgentTurn:
         await self._held.save(history, seen=self.session.seen, finished=finished)
 
     async def _news(self) -> News | None:
-        thread, actor = self.session.thread, self.session.workspace.actor
-        since = 0 if self.history else self._held.start.seq
-        found = await self._store.read(
-            news.gather, self._space, thread, actor, self.conversation[1], self._fetched, since
+        session = self.session
+        to = Listener(
+            self._space, session.thread, session.workspace.actor, self.conversation[1], self._mask
         )
+        since = 0 if self.history else self._held.start.seq
+        found = await self._store.read(news.gather, to, self._fetched, since)
         if found["note"] or found["messages"]:
             return found
         self._fetched = found["until"]

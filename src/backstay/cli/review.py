@@ -1,0 +1,27 @@
+"""`run --review`: the agent works on a copy in the store, and the folder waits."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_ai import RunContext
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.workspaces import WorkspaceRef
+
+from backstay.agent.backends.staged import StagedBackend
+from backstay.agent.guarding import masker_of
+
+
+@dataclass
+class Review(AbstractCapability[Any]):
+    backend: StagedBackend
+
+    def get_instructions(self) -> str:
+        return (
+            "A person reviews your changes before they reach the folder. You cannot run commands."
+        )
+
+    def get_workspace(self, ctx: RunContext[Any], *, ref: WorkspaceRef | None) -> StagedBackend:
+        return self.backend
+
+    async def before_run(self, ctx: RunContext[Any]) -> None:
+        await self.backend.open(str(ctx.run_id), masker_of(ctx).mask)
