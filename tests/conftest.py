@@ -25,6 +25,7 @@ def _private_environment(monkeypatch, tmp_path_factory):
     for name in list(os.environ):
         if name.endswith(("_API_KEY", "_BASE_URL", "_AUTH_TOKEN")) or name.startswith("BACKSTAY_"):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("BACKSTAY_REDACT_KEY", "the-key-of-all-tests")
     monkeypatch.setenv("BACKSTAY_STORE", str(tmp_path_factory.mktemp("store") / "default.db"))
 
 

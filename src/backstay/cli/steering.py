@@ -5,7 +5,7 @@ import time
 
 import click
 
-from backstay.cli import common
+from backstay.cli import common, keys
 from backstay.cli.answering import what_next
 from backstay.cli.common import actor_option, json_option, print_json, run_id_argument, store_option
 from backstay.core import limits
@@ -21,7 +21,7 @@ from backstay.store import Store, runs
 def say(run_id: str, text: str, actor: str, store: str | None, as_json: bool) -> None:
     """Send a run a message. Its model gets it with the next request."""
     opened = Store(store)
-    run = opened.write_sync(runs.send, run_id, text, by=actor)
+    run = opened.write_sync(runs.send, run_id, keys.mask(text), by=actor)
     if as_json:
         print_json({"id": run_id, "status": run.status})
     elif run.status == "running":

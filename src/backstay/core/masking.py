@@ -3,6 +3,8 @@
 import hmac
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from backstay.core import limits
@@ -44,6 +46,12 @@ class Masker:
         """What each placeholder in the masked text stands for, which may be itself."""
         literal = {found: found for found in PLACEHOLDER.findall(text)}
         return literal | {name: text[start:end] for start, end, name in self.spans(text)}
+
+
+NOTHING = Masker()
+
+ambient: ContextVar[Masker] = ContextVar("backstay_masker", default=NOTHING)
+"""The masker of the run in progress, for what is not handed one: log records and diffs."""
 
 
 class Rules(Masker):
@@ -117,7 +125,7 @@ class Rules(Masker):
         return f"[REDACTED:{'secret' if kind in _CREDENTIALS else kind}:{tag}]"
 
 
-class Several(Masker):
+class _Several(Masker):
     """Masks what any of `maskers` would. Of values that overlap, the first and longest counts."""
 
     def __init__(self, maskers: Sequence[Masker]) -> None:
@@ -168,6 +176,20 @@ class Trickle:
         self._size = len(text) - cut
         self._due = self._size + self._size // 8  # so that a long wait costs linear time
         return _replaced(text[done:cut], inside)
+
+
+def combined(*maskers: Masker) -> Masker:
+    distinct = [masker for masker in dict.fromkeys(maskers) if masker is not NOTHING]
+    return _Several(distinct) if len(distinct) > 1 else distinct[0] if distinct else NOTHING
+
+
+@contextmanager
+def in_force(masker: Masker) -> Iterator[None]:
+    token = ambient.set(combined(ambient.get(), masker))
+    try:
+        yield
+    finally:
+        ambient.reset(token)
 
 
 def restore(text: str, values: Mapping[str, str]) -> str:

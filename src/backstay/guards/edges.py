@@ -36,6 +36,9 @@ class Edges(AbstractCapability[Any]):
     def get_ordering(self) -> CapabilityOrdering:
         return CapabilityOrdering(position="innermost", wrapped_by=[BaseDurabilityCapability])
 
+    def for_subagent(self, ctx: RunContext[Any]) -> None:
+        """The `Redact` that a child inherits brings its own."""
+
     async def for_run(self, ctx: RunContext[Any]) -> "Edges":
         return replace(self)
 

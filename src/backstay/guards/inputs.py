@@ -1,11 +1,12 @@
 """The `InputGuard` capability."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from pydantic_ai import CallToolsNode, ModelRequestNode, RunContext, UserPromptNode
-from pydantic_ai.capabilities import AgentNode, CapabilityOrdering, NodeResult
+from pydantic_ai.capabilities import AbstractCapability, AgentNode, CapabilityOrdering, NodeResult
 from pydantic_ai.messages import (
     BinaryContent,
     ModelMessage,
@@ -18,8 +19,8 @@ from pydantic_ai.models import ModelRequestContext
 from backstay.agent import notes
 from backstay.agent.context.archiving import Archiving
 from backstay.agent.durable.scope import once
-from backstay.agent.guarding import Guard, masker_of
-from backstay.agent.masking import is_text
+from backstay.agent.guarding import masker_of
+from backstay.agent.masking import is_text, masked
 from backstay.core.errors import GuardBlocked
 from backstay.core.packing import digest
 from backstay.guards.verdicts import GuardFunction, Verdict, ask, note_block, takes_context
@@ -30,7 +31,7 @@ _LEFT_OUT = "A message to you was blocked by a guard, and is left out."
 
 
 @dataclass
-class InputGuard(Guard):
+class InputGuard(AbstractCapability[Any]):
     """Judges the prompt, and each message that reaches the run later, before the model sees it.
 
     Args:
@@ -45,8 +46,8 @@ class InputGuard(Guard):
     def __post_init__(self) -> None:
         takes_context(self.guard, "text")
 
-    def for_child(self) -> Guard | None:
-        return replace(self) if self.inherit else None
+    def for_subagent(self, ctx: RunContext[Any]) -> "InputGuard | None":
+        return self if self.inherit else None
 
     async def for_run(self, ctx: RunContext[Any]) -> "InputGuard":
         return replace(self)
@@ -57,15 +58,21 @@ class InputGuard(Guard):
     async def before_node_run(
         self, ctx: RunContext[Any], *, node: "AgentNode[Any]"
     ) -> "AgentNode[Any]":
+        def stop(verdict: Verdict) -> None:  # before it is recorded: a resume asks the guard again
+            raise _blocked(ctx, "the prompt", verdict, ctx.messages)
+
         # This early, since a run that is given approvals calls tools before its first request.
         if isinstance(node, UserPromptNode) and node.user_prompt is not None:
-            node.user_prompt = await self._judge(ctx, node.user_prompt, is_prompt=True)
+            node.user_prompt = await self._judge(ctx, node.user_prompt, stop)
         return node
 
     async def after_node_run(
         self, ctx: RunContext[Any], *, node: "AgentNode[Any]", result: "NodeResult[Any]"
     ) -> "NodeResult[Any]":
-        if isinstance(node, CallToolsNode) and isinstance(result, ModelRequestNode):
+        if isinstance(node, UserPromptNode) and isinstance(result, ModelRequestNode):
+            # A request that the given history ends with belongs to the caller, and must not change.
+            result.request.parts = list(map(copy, result.request.parts))
+        elif isinstance(node, CallToolsNode) and isinstance(result, ModelRequestNode):
             if node.model_response.tool_calls:  # what tools attached is not the user's input
                 self._pass(ctx, *(part.content for part in _said([result.request])))
         return result
@@ -73,45 +80,46 @@ class InputGuard(Guard):
     async def process_history(
         self, ctx: RunContext[Any], messages: list[ModelMessage]
     ) -> list[ModelMessage]:
-        swaps = {}
-        for part in _said(messages):
-            if (content := await self._judge(ctx, part.content)) is not part.content:
-                swaps[id(part)] = replace(part, content=content)
-        return [notes.swapped(message, swaps) for message in messages] if swaps else messages
+        await self._screen(ctx, messages)
+        return messages
 
     async def prepare_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
-        """Judge what was added after `process_history`. Only the part leads to the history."""
-        for part in _said(request_context.messages):
-            part.content = await self._judge(ctx, part.content)
+        await self._screen(ctx, request_context.messages)  # what other hooks have added since
         return request_context
 
+    async def _screen(self, ctx: RunContext[Any], messages: Sequence[ModelMessage]) -> None:
+        refusals: list[Verdict] = []
+        for part in _said(messages):
+            # In place, since the event that announces a queued message holds this same part.
+            part.content = await self._judge(ctx, part.content, refusals.append)
+        for refusal in refusals:
+            await note_block(ctx, "a message", refusal.reason)
+        if refusals:
+            raise _blocked(ctx, "a message", refusals[0], messages)
+
     async def _judge(
-        self, ctx: RunContext[Any], content: Content, *, is_prompt: bool = False
+        self, ctx: RunContext[Any], content: Content, on_refusal: Callable[[Verdict], None]
     ) -> Content:
+        """What is to stand in the place of `content`. A refusal on record is not told again."""
         text = masker_of(ctx).mask(_text_of(content))
         if text in self._passed:
             return content
-        fresh: list[Verdict] = []
 
         async def decide() -> dict[str, Any]:
             verdict = await ask(self.guard, ctx, text=text)
             if verdict.action == "rewrite" and not isinstance(verdict.value, str):
                 verdict = Verdict.block("The guard rewrote the input to something other than text.")
-            if is_prompt and not verdict.passes:  # not recorded: a resume asks the guard again
-                raise _blocked(ctx, "prompt", verdict)
-            fresh.append(verdict)
+            if not verdict.passes:
+                on_refusal(verdict)
             return asdict(verdict)
 
         verdict = Verdict(**await once(ctx, f"input_guard:{digest(text)}", decide))
         if not verdict.passes:
-            if fresh:
-                await note_block(ctx, "a message", verdict.reason)
-                raise _blocked(ctx, "message", verdict)
             return notes.note(_LEFT_OUT).content
         if verdict.action == "rewrite":
-            content = _with_text(content, verdict.value)
+            content = _with_text(content, masker_of(ctx).mask(verdict.value))
         self._pass(ctx, content)
         return content
 
@@ -119,9 +127,11 @@ class InputGuard(Guard):
         self._passed.update(masker_of(ctx).mask(_text_of(content)) for content in contents)
 
 
-def _blocked(ctx: RunContext[Any], what: str, verdict: Verdict) -> GuardBlocked:
-    history = ctx.messages[: notes.unanswered_from(ctx.messages)]
-    message = f"An input guard blocked the {what}. {verdict.reason}"
+def _blocked(
+    ctx: RunContext[Any], what: str, verdict: Verdict, history: Sequence[ModelMessage]
+) -> GuardBlocked:
+    message = f"An input guard blocked {what}. {verdict.reason}"
+    history = masked(history, masker_of(ctx))
     return GuardBlocked(message, history, stage="input", reason=verdict.reason)
 
 

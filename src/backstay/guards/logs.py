@@ -2,26 +2,15 @@
 
 import logging
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
-from backstay.core.masking import Masker
-
-_maskers: ContextVar[tuple[Masker, ...]] = ContextVar("backstay_log_maskers", default=())
+from backstay.core.masking import NOTHING, Masker, ambient
 
 
-@contextmanager
-def masking_logs(masker: Masker) -> Iterator[None]:
+def mask_logs() -> None:
     # A filter would have to be on every logger or handler, also on those that are made later.
     if not isinstance(factory := logging.getLogRecordFactory(), _Factory):
         logging.setLogRecordFactory(_Factory(factory))
-    token = _maskers.set((*_maskers.get(), masker))
-    try:
-        yield
-    finally:
-        _maskers.reset(token)
 
 
 class _Factory:
@@ -30,13 +19,12 @@ class _Factory:
 
     def __call__(self, *args: Any, **options: Any) -> logging.LogRecord:
         record: logging.LogRecord = self._wrapped(*args, **options)
-        maskers = _maskers.get()
-        token = _maskers.set(())  # masking may log
-        try:
-            for masker in maskers:
+        if (masker := ambient.get()) is not NOTHING:
+            token = ambient.set(NOTHING)  # masking may log
+            try:
                 _mask(record, masker)
-        finally:
-            _maskers.reset(token)
+            finally:
+                ambient.reset(token)
         return record
 
 

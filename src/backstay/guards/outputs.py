@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic_ai import AgentRunResult, RunContext
-from pydantic_ai.capabilities import RawOutput, WrapOutputProcessHandler
+from pydantic_ai.capabilities import AbstractCapability, RawOutput, WrapOutputProcessHandler
 from pydantic_ai.durable_exec import JSON_CODEC
 from pydantic_ai.exceptions import ModelRetry
 from pydantic_ai.messages import ModelMessage, ModelResponse, TextPart, ThinkingPart
@@ -27,7 +27,7 @@ from pydantic_ai.output import OutputContext
 from pydantic_ai.settings import ModelSettings
 
 from backstay.agent.durable.scope import recorder_of
-from backstay.agent.guarding import Guard, masker_of
+from backstay.agent.guarding import masker_of
 from backstay.agent.masking import masked
 from backstay.agent.stack import find
 from backstay.core.errors import GuardBlocked
@@ -53,7 +53,7 @@ class _Step:
 
 
 @dataclass
-class OutputGuard(Guard):
+class OutputGuard(AbstractCapability[Any]):
     """Judges the run's output, text or structured. Nothing is shown before it has passed.
 
     Args:
@@ -71,8 +71,8 @@ class OutputGuard(Guard):
     def __post_init__(self) -> None:
         takes_context(self.guard, "output")
 
-    def for_child(self) -> Guard | None:
-        return replace(self) if self.inherit and self._takes_text else None
+    def for_subagent(self, ctx: RunContext[Any]) -> "OutputGuard | None":
+        return self if self.inherit and _guards(ctx)[0]._takes_text else None
 
     async def for_run(self, ctx: RunContext[Any]) -> "OutputGuard":
         return replace(self)

@@ -20,11 +20,12 @@ from pydantic_ai.messages import AgentStreamEvent, ModelMessage, ToolCallPart
 from pydantic_ai.output import OutputContext
 
 from backstay.agent.context.archiving import Archiving
-from backstay.agent.guarding import Guard
+from backstay.agent.guarding import Masking
 from backstay.agent.masking import masked, masked_error
-from backstay.core.masking import Masker, Rules
+from backstay.agent.shared import ArtifactWorkspace
+from backstay.core.masking import Rules, in_force
 from backstay.guards.edges import Edges
-from backstay.guards.logs import masking_logs
+from backstay.guards.logs import mask_logs
 from backstay.guards.vault import Vault
 from backstay.store import sealed
 
@@ -32,7 +33,7 @@ T = TypeVar("T")
 Secrets = Iterable[str | SecretStr]
 
 
-class Redact(Guard):
+class Redact(Masking):
     """Keeps secrets from the model, the store, logs and events. Placeholders take their place.
 
     Args:
@@ -61,7 +62,7 @@ class Redact(Guard):
         self._added = added
         self._reveal = frozenset([reveal] if isinstance(reveal, str) else reveal)
         self._vault = Vault(private_key)
-        self._rules = Rules(
+        self.masker = self._rules = Rules(
             lambda: (*added, *source()),
             tokens=tokens,
             pii=pii,
@@ -87,11 +88,8 @@ class Redact(Guard):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Redact) and other._rules is self._rules
 
-    def get_masker(self) -> Masker:
-        return self._rules
-
     def get_ordering(self) -> CapabilityOrdering:
-        return CapabilityOrdering(wraps=[Archiving])  # which stores what it takes out of a history
+        return CapabilityOrdering(wraps=[Archiving, ArtifactWorkspace])  # these store histories
 
     def for_agent(self, agent: AbstractAgent[Any, Any]) -> AbstractCapability[Any]:
         return CombinedCapability([copy(self), self._edges()])
@@ -102,17 +100,21 @@ class Redact(Guard):
     async def wrap_run(
         self, ctx: RunContext[Any], *, handler: WrapRunHandler
     ) -> AgentRunResult[Any]:
-        with masking_logs(self._rules):
+        mask_logs()
+        with in_force(self._rules):
             try:
-                result = await handler()
+                return await handler()
             except Exception as error:
                 if (safe := masked_error(error, self._rules)) is error:
                     raise
-            else:
-                history = result.all_messages()
-                history[:] = self.mask(history)
-                return result
         raise safe  # out here, so that the first error is not its context
+
+    async def after_run(
+        self, ctx: RunContext[Any], *, result: AgentRunResult[Any]
+    ) -> AgentRunResult[Any]:
+        history = result.all_messages()
+        history[:] = self.mask(history)  # hooks can add to a request after `process_history`
+        return result
 
     async def before_node_run(
         self, ctx: RunContext[Any], *, node: "AgentNode[Any]"
@@ -121,7 +123,8 @@ class Redact(Guard):
             node.user_prompt = await self._edges().keep(ctx, node.user_prompt)
             node.deferred_tool_results = self.mask(node.deferred_tool_results)
         elif isinstance(node, ModelRequestNode):
-            node.request.parts = self.mask(node.request.parts)
+            if (parts := self.mask(node.request.parts)) is not node.request.parts:
+                node.request.parts = await self._edges().keep(ctx, parts)
         return node
 
     async def process_history(

@@ -6,20 +6,25 @@ from typing import Any
 
 from pydantic import ValidationError
 from pydantic_ai import RunContext, ToolDefinition
-from pydantic_ai.capabilities import CapabilityOrdering, ValidatedToolArgs
+from pydantic_ai.capabilities import (
+    AbstractCapability,
+    CapabilityOrdering,
+    RawToolArgs,
+    ValidatedToolArgs,
+    WrapToolValidateHandler,
+)
 from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.messages import ToolCallPart
 
 from backstay.agent.durable import identity
 from backstay.agent.durable.scope import recorder_of
-from backstay.agent.guarding import Guard
 from backstay.agent.stack import find
 from backstay.core.packing import digest
 from backstay.guards.verdicts import GuardFunction, Verdict, ask, note_block, takes_context
 
 
 @dataclass
-class ToolGuard(Guard):
+class ToolGuard(AbstractCapability[Any]):
     """Judges each tool call before it runs. The model is told of a block, and the run goes on.
 
     Args:
@@ -31,9 +36,6 @@ class ToolGuard(Guard):
 
     def __post_init__(self) -> None:
         takes_context(self.guard, "tool", "args")
-
-    def for_child(self) -> Guard:
-        return replace(self)
 
     async def for_run(self, ctx: RunContext[Any]) -> "ToolGuard":
         return replace(self)
@@ -47,11 +49,11 @@ class ToolGuard(Guard):
         *,
         call: ToolCallPart,
         tool_def: ToolDefinition,
-        args: Any,
-        handler: Any,
+        args: RawToolArgs,
+        handler: WrapToolValidateHandler,
     ) -> ValidatedToolArgs:
         """Judge this early, so that nobody is asked to approve a call that would be blocked."""
-        validated: ValidatedToolArgs = await handler(args)
+        validated = await handler(args)
         if _guards(ctx)[-1] is self:
             validated = await _judge(ctx, call, validated)
             self._passed[call.tool_call_id] = digest(identity.stable(validated))

@@ -17,6 +17,8 @@ from typing import TYPE_CHECKING
 from platformdirs import user_data_path
 
 from backstay.core.errors import RunMismatch
+from backstay.core.masking import Masker
+from backstay.core.packing import pack, unpack
 from backstay.store.database import Transaction
 
 if TYPE_CHECKING:
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 KEY_VARIABLE = "BACKSTAY_REDACT_KEY"
 
 _NONCE_BYTES = 12
+_ENVELOPE = "backstay:sealed:"
 
 
 def private_key() -> bytes:
@@ -73,6 +76,18 @@ def opened(key: bytes, name: str, data: bytes) -> bytes:
             f"the Redact and the key that it had. To share a key, set {KEY_VARIABLE}."
         )
     return value
+
+
+def enveloped(text: str, name: str, masker: Masker) -> str:
+    return _ENVELOPE + seal(masker.private_key(), name, pack(text)).hex()
+
+
+def from_envelope(text: str, name: str, masker: Masker) -> str:
+    """A text that is in no envelope is itself."""
+    if not text.startswith(_ENVELOPE):
+        return text
+    data = bytes.fromhex(text.removeprefix(_ENVELOPE))
+    return str(unpack(opened(masker.private_key(), name, data)))
 
 
 def _cipher(key: bytes) -> "AESGCM":

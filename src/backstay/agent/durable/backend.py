@@ -14,9 +14,11 @@ from pydantic_ai.durable_exec import (
     durable_unit_scope,
 )
 
-from backstay.agent.durable import identity
+from backstay.agent.durable import exact, identity
 from backstay.agent.durable.calls import RelayedCall, record_call
 from backstay.agent.durable.scope import once
+from backstay.agent.guarding import masker_of
+from backstay.agent.masking import masked
 from backstay.core.packing import digest
 
 Operation = DurableOperation[Any, Any, Any]
@@ -50,6 +52,8 @@ class _Recorded:
                 run=lambda call: self._run(replace(params, tool=call)),
                 encode=codec.dump,
             )
+        elif isinstance(params, WorkspaceCallParams):
+            encoded = await self._in_workspace(params)
         else:
 
             async def work() -> object:
@@ -57,6 +61,20 @@ class _Recorded:
 
             encoded = await once(params.run_context, self._name(params), work)
         return codec.load(encoded)
+
+    async def _in_workspace(self, params: WorkspaceCallParams) -> Any:
+        """A hook may write back the file that it has read, so that is never masked."""
+        masker = masker_of(params.run_context)
+
+        async def work() -> object:
+            result = await self._run(params)
+            encoded = self.operation.result_codec.dump(result)
+            holds_secret = params.call.method != "ensure" and any(
+                masked(part, masker) is not part for part in (encoded, result.data)
+            )
+            return exact.recordable(encoded, masker, holds_secret=holds_secret)
+
+        return exact.recalled(await once(params.run_context, self._name(params), work), masker)
 
     async def _run(self, params: Any) -> Any:
         with durable_unit_scope():

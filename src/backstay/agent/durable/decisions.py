@@ -16,7 +16,9 @@ from pydantic_ai.tools import (
 )
 
 from backstay.agent import notes
+from backstay.agent.durable import exact
 from backstay.agent.durable.recorder import Calls, Recorder
+from backstay.agent.masking import masked
 from backstay.core.packing import digest
 from backstay.core.text import well_formed
 
@@ -36,11 +38,14 @@ async def record_answers(
     while remaining is not None:
         slot = recorder.slot(ctx.run_step, _name(ctx, requests))
         if slot.found:
-            new = _decode(slot.replay())
+            new = _decode(exact.recalled(slot.replay(), recorder.masker))
         elif (asked := await ask(remaining)) and (asked.approvals or asked.calls):
-            new = asked
+            new, masker = asked, recorder.masker
+            new.calls = masked(new.calls, masker)
             value = JSON_CODEC.dump(_ANSWERS, new.to_tool_call_results())
-            await slot.save({"value": value, "metadata": JSON_CODEC.dump(Any, new.metadata)})
+            record = {"value": value, "metadata": JSON_CODEC.dump(Any, new.metadata)}
+            holds_secret = masked(record, masker) is not record  # a reviewer may have typed one
+            await slot.save(exact.recordable(record, masker, holds_secret=holds_secret))
         else:
             recorder.give_back(slot)
             break

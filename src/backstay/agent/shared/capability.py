@@ -45,7 +45,7 @@ from backstay.agent.shared.tools import propose, withdraw
 from backstay.agent.shared.turn import AgentTurn
 from backstay.agent.stack import find
 from backstay.core import limits
-from backstay.core.errors import BackstayError, RunMismatch
+from backstay.core.errors import BackstayError, GuardBlocked, RunMismatch
 from backstay.core.rejections import Rejected
 from backstay.store import Store
 
@@ -198,6 +198,9 @@ class ArtifactWorkspace(AbstractCapability[Session[Any]]):
     async def _break_off(self, ctx: Context, turn: AgentTurn, error: BaseException) -> None:
         if self._calling:  # keep the results of the calls that did finish
             await turn.save(self._calling, self._calling.messages)
+        if isinstance(error, GuardBlocked) and error.stage == "input" and error.messages:
+            turn.delivered()  # or the message would block every later turn of the thread
+            await turn.save(ctx, error.messages)
         code = getattr(error, "code", None)
         kind = "run.paused" if code == "run_paused" else "run.failed"
         await _log(ctx, kind, step=self._step, error=type(error).__name__)
