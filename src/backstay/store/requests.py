@@ -6,7 +6,7 @@ from typing import Any
 from backstay.core.packing import pack, unpack
 from backstay.core.requests import AlreadyDecided, Decision, Request, UnknownRequest, checked
 from backstay.core.text import one_line
-from backstay.store import runs
+from backstay.store import events, runs
 from backstay.store.database import Transaction
 
 _SELECT = """
@@ -93,6 +93,17 @@ def decide(tx: Transaction, request_id: str, decision: Decision) -> Request:
     elif request.decision is None or replace(request.decision, at=None) != decision:
         raise AlreadyDecided(request)
     return request
+
+
+def amend(tx: Transaction, request: Request, text: str) -> None:
+    """Replace the text of a request's decision, here and in the log: it held a secret."""
+    assert request.decision is not None
+    details = pack([text, request.decision.args])
+    tx.execute("UPDATE backstay_requests SET details = ? WHERE id = ?", details, request.id)
+    stream = runs.stream(request.run_id)
+    for event in events.read(tx, stream):
+        if event.data.get("request") == request.id and "text" in event.data:
+            events.amend(tx, stream, event.seq, {**event.data, "text": text})
 
 
 def _log(tx: Transaction, request: Request, kind: str, **data: object) -> None:

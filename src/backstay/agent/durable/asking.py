@@ -16,8 +16,11 @@ from backstay.agent import notes
 from backstay.agent.durable import identity
 from backstay.agent.durable.calls import PAUSED
 from backstay.agent.durable.recorder import Recorder
+from backstay.agent.guarding import masker_of
+from backstay.agent.masking import masked
 from backstay.agent.stack import find
 from backstay.core import limits
+from backstay.core.masking import Masker
 from backstay.core.packing import digest
 from backstay.core.requests import (
     AlreadyDecided,
@@ -28,8 +31,8 @@ from backstay.core.requests import (
     edit_notice,
     refusal,
 )
-from backstay.store import Store, runs
 from backstay.store import requests as stored
+from backstay.store import runs
 from backstay.store.database import Transaction
 
 logger = logging.getLogger("backstay")
@@ -84,7 +87,7 @@ async def ask(
         requests = await _ask_on_record(recorder, askers, requests, patience)
     unanswered = [request for request in requests if request.decision is None]
     if not unanswered:
-        return _results(calls, requests)
+        return _results(calls, requests, masker_of(ctx))
     if recorder is not None and (recorder.waiting or not _returns_deferred(ctx)):
         recorder.waiting += unanswered
     elif not _returns_deferred(ctx):
@@ -165,22 +168,29 @@ async def _ask_in_memory(
 async def _ask_on_record(
     recorder: Recorder, askers: Sequence[Asker], requests: list[Request], patience: float | None
 ) -> list[Request]:
+    mask = recorder.masker.mask
+
     def file(tx: Transaction) -> None:
         root = runs.get(tx, recorder.run_id).root
         for place, request in enumerate(requests):
-            stored.file(tx, replace(request, root_id=root), place, patience)
+            known = stored.file(tx, replace(request, root_id=root), place, patience)
+            # Whoever answers from another process does not know the run's secrets.
+            if known.decision and (text := mask(known.decision.text)) != known.decision.text:
+                stored.amend(tx, known, text)
 
     await recorder.write(file)
     for request in requests if askers else ():
         request = await recorder.store.read(stored.get, request.id)
         if request.decision is None:
-            await _race(recorder.store, askers, request)
-    await recorder.write(file)  # makes final what has expired meanwhile
+            await _race(recorder, askers, request)
+    if askers:
+        await recorder.write(file)  # makes final what has expired meanwhile
     return await recorder.store.read(lambda tx: [stored.get(tx, r.id) for r in requests])
 
 
-async def _race(store: Store, askers: Sequence[Asker], request: Request) -> None:
+async def _race(recorder: Recorder, askers: Sequence[Asker], request: Request) -> None:
     """Ask the handlers, until someone else answers or the request expires."""
+    store = recorder.store
     asking = asyncio.create_task(_consult(askers, request))
     try:
         while not (await asyncio.wait([asking], timeout=limits.ANSWER_POLL_SECONDS))[0]:
@@ -191,12 +201,15 @@ async def _race(store: Store, askers: Sequence[Asker], request: Request) -> None
             await asyncio.gather(asking, return_exceptions=True)
     if decision := asking.result():
         try:
-            await store.write(stored.decide, request.id, decision)
+            safe = replace(decision, text=recorder.masker.mask(decision.text))
+            await store.write(stored.decide, request.id, safe)
         except AlreadyDecided as lost:
             logger.warning("%s", lost)
 
 
-def _results(calls: Sequence[ToolCallPart], requests: Sequence[Request]) -> DeferredToolResults:
+def _results(
+    calls: Sequence[ToolCallPart], requests: Sequence[Request], masker: Masker
+) -> DeferredToolResults:
     results = DeferredToolResults()
     for call, request in zip(calls, requests, strict=True):
         decision, call_id = request.decision, call.tool_call_id
@@ -204,7 +217,8 @@ def _results(calls: Sequence[ToolCallPart], requests: Sequence[Request]) -> Defe
         if decision.verdict == "approved":
             results.approvals[call_id] = ToolApproved(override_args=decision.args)
             if decision.args is not None:
-                results.metadata[call_id] = {_NOTICE: edit_notice(request, decision)}
+                notice = edit_notice(masked(request, masker), masked(decision, masker))
+                results.metadata[call_id] = {_NOTICE: notice}
         elif request.kind == "approval":
             results.approvals[call_id] = ToolDenied(refusal(request, decision))
         elif decision.verdict == "answered":
