@@ -103,7 +103,7 @@ def test_the_terminal_prompt(provider, tmp_path):
     with terminal("resume", "r") as (process, at):
         assert "│ touch f" in at("[l]ater: ")
         backstay("approve", "r")
-        at("No answer is needed")
+        at("No longer waiting")
         at("Done in")
         assert process.wait() == 0
     assert sorted(os.listdir(tmp_path)) == ["a", "d", "f", "log"]

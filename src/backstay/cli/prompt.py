@@ -73,7 +73,7 @@ class Prompt:
                     complain("")
                     return None
                 except asyncio.CancelledError:
-                    complain("\nNo answer is needed here any more.")
+                    complain("\nNo longer waiting for an answer here.")
                     raise
 
     async def _until_understood(self, request: Request) -> Decision:

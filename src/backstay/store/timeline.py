@@ -91,4 +91,5 @@ def _outcome(entry: Entry, content: dict[str, Any]) -> dict[str, str]:
     result = value.get("result", value.get("message", ""))
     text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
     outcome = "ok" if "result" in value else value["kind"].replace("_", " ")
+    outcome = "asked" if outcome in ("call deferred", "approval required") else outcome
     return {"outcome": outcome, "summary": describe_result(text), "result": text[:_KEPT_CHARS]}
