@@ -1,0 +1,123 @@
+"""`backstay serve`, `token` and `mcp`, each in a process of its own."""
+
+import json
+import signal
+import sys
+from urllib.parse import urlsplit
+
+import pytest
+from mcp import Client, StdioServerParameters
+
+from backstay import Store
+from tests.support.console import client
+from tests.support.helpers import backstay, python, wait_until
+
+pytestmark = pytest.mark.slow
+
+AGENT = """
+import os, signal
+from backstay import create_deep_agent
+from backstay.testing import Call, ScriptedModel
+
+def die_once(_):
+    if not os.path.exists("died"):
+        open("died", "w").close()
+        os.kill(os.getpid(), signal.SIGKILL)
+    return "Written."
+
+agent = create_deep_agent(ScriptedModel([Call("write", file_path="a.md", content="a"), die_once]))
+"""
+
+
+def linked_client(process):
+    link = urlsplit(next(line for line in process.stdout if "?token=" in line).strip())
+    assert link.hostname == "127.0.0.1"
+    secret = link.query.removeprefix("token=")
+    return client(f"http://{link.netloc}", Authorization=f"Bearer {secret}")
+
+
+@pytest.fixture
+def start():
+    started = []
+
+    def start(*arguments, **options):
+        started.append(python("-m", "backstay", *arguments, "--port", "0", **options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def test_a_turn_survives_the_kill_of_its_server(start, tmp_path):
+    (tmp_path / "mine.py").write_text(AGENT)
+    first = start("serve", "--agent", "mine:agent", "--actor", "alice", cwd=tmp_path)
+    linked_client(first).post("/api/threads/t/messages?workspace=w", json={"text": "Write."})
+    assert first.wait() == -signal.SIGKILL
+    second = start("serve", "--agent", "mine:agent", cwd=tmp_path)
+    api = linked_client(second)
+    wait_until(lambda: api.get("/api/threads/t?workspace=w").json()["turns"][0]["output"])
+    assert len(api.get("/api/history/a.md?workspace=w").json()) == 1
+
+    busy = backstay("serve", "--port", api.base_url.port)
+    assert (busy.returncode, "Try another --port" in busy.stderr) == (2, True)
+
+    made = json.loads(backstay("token", "issue", "--actor", "ci", "--read-only", "--json").stdout)
+    reader = client(api.base_url, Authorization=f"Bearer {made['token']}")
+    assert reader.get("/api/runs").status_code == 200
+    assert f"{made['id']}  ci" in backstay("token", "list").stdout
+    backstay("token", "revoke", made["id"])
+    assert reader.get("/api/runs").status_code == 401
+
+    with api.stream("GET", "/api/events"):
+        second.send_signal(signal.SIGINT)
+        assert (second.wait(), second.stderr.read()) == (0, "")
+
+
+def test_the_demo_has_something_on_every_page(start, tmp_path):
+    api = linked_client(start("demo", "--serve", env={"TMPDIR": str(tmp_path)}))
+    assert "middle - 1" in api.get("/api/changes/demo").json()[0]["diff"]
+    wait_until(lambda: len(api.get("/api/inbox").json()["requests"]) == 2)
+    for page in ("/", "/runs", "/runs/demo", "/runs/incident-0214", "/spend"):
+        assert 'class="empty"' not in api.get(page).raise_for_status().text
+
+
+def test_a_missing_extra_is_named():
+    code = "import sys; sys.modules['fastapi'] = None; from backstay.cli.main import main; main()"
+    with python("-c", code, "serve", fresh=True) as process:
+        assert process.stderr.read().strip().endswith("pip install 'backstay[console]'")
+
+
+async def test_an_outside_agent_edits_through_mcp(tmp_path):
+    alice = Store(tmp_path / "runs.db").workspace("launch", actor="alice")
+    await alice.write("plan.md", b"Friday\r\nnobody\r\n")
+    await alice.propose_only(path="legal/**")
+    command = ["-m", "backstay", "mcp", "launch", "--actor", "ide", "--store", alice.store.name]
+    async with Client(StdioServerParameters(command=sys.executable, args=command)) as mcp:
+
+        async def call(tool, **arguments):
+            result = await mcp.call_tool(tool, arguments)
+            return "! " * bool(result.is_error) + result.content[0].text
+
+        assert (await call("read", path="plan.md")).startswith("[plan.md, version 1]\nFriday")
+        await alice.edit("plan.md", "Friday", "Monday")
+        assert "merged" in await call("write", path="plan.md", content="Friday\nIDE\n", base=1)
+        assert (await alice.read("plan.md")).data == b"Monday\r\nIDE\r\n"
+        clash = await call("edit", path="plan.md", old_string="Friday", new_string="Now", base=1)
+        assert clash.startswith("! ")
+        assert "+Monday" in clash
+        assert "version 3, changed by ide" in await call("list_artifacts")
+        assert "propose-only" in await call("write", path="legal/a.md", content="x")
+        await call("propose", path="legal/a.md", content="x", rationale="Needed.")
+        await alice.reject(1, reason="Not yet.")
+        assert await call("proposals") == "1: legal/a.md by ide, rejected: Not yet."
+
+
+async def test_read_only_mcp_offers_no_changes(tmp_path):
+    from backstay.console.mcp import server
+
+    ws = Store(tmp_path / "runs.db").workspace("launch", actor="ide")
+    async with Client(server(ws, read_only=True)) as mcp:
+        names = {tool.name for tool in (await mcp.list_tools()).tools}
+    assert names == {"list_artifacts", "read", "history", "diff", "proposals"}
