@@ -218,7 +218,8 @@ def test_decisions_are_attributed_and_the_first_one_stands(console):
     store, alice, bob = console.store, console.client(), console.client("bob")
     run(store, "r", [calls, "done"])
     big, small, question = (
-        f"/api/requests/{each['request']['id']}" for each in alice.get("/api/inbox").json()["requests"]
+        f"/api/requests/{each['request']['id']}"
+        for each in alice.get("/api/inbox").json()["requests"]
     )
     assert alice.post(f"{big}/approve", json={"arguments": {"amount": 9}}).status_code == 422
     edited = alice.post(f"{big}/approve", json={"args": {"amount": 9}}).json()
@@ -342,7 +343,12 @@ def turns(api):
 
 def test_a_turn_is_started_steered_paused_and_goes_on_after_a_restart(store):
     hold, heard = Hold(Call("write", file_path="a.md", content="hi\n")), []
-    script = [hold, Call("pay", amount=1), lambda sent: heard.append(str(sent)) or "First.", "Second."]
+    script = [
+        hold,
+        Call("pay", amount=1),
+        lambda sent: heard.append(str(sent)) or "First.",
+        "Second.",
+    ]
     with Console(store, agent=agent_of(store, script)) as console:
         api = console.client(tenant="acme")
         say(api, "Write it.")

@@ -1,5 +1,6 @@
 """`backstay serve`, `token` and `mcp`. Web libraries are loaded only when one of them runs."""
 
+import os
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
@@ -173,9 +174,14 @@ def mcp(
 
 
 def _chat_agent(target: str, store: Store) -> Any:
-    from backstay.cli.agents import chat_agent
+    from backstay.agent.durable.driver import Driver
+    from backstay.agent.stack import find
+    from backstay.cli.agents import import_agent
 
-    return chat_agent(target, store)
+    agent = import_agent(target, os.getcwd())
+    for driver in find(agent.root_capability, Driver):
+        driver.store = store  # the pages look in the command's store
+    return agent
 
 
 def _missing_extra() -> UsageError:

@@ -34,11 +34,13 @@ class Proposing(BaseModel):
 class Inbox(BaseModel):
     """Up to 100 of each: the oldest that wait, and the latest runs that ended early.
 
+    `staged` are runs whose changes to a folder wait for review.
     `ready` are paused runs whose requests are all decided. They go on when they are run again.
     """
 
     requests: list[Asking]
     proposals: list[Proposing]
+    staged: list[Listed]
     stalled: list[Listed]
     ready: list[Listed]
 
@@ -72,6 +74,7 @@ async def get_inbox(visit: Visiting) -> Inbox:
                 for name in workspaces.names(tx, tenant)
                 for proposal in proposals.having(tx, workspaces.identify(tenant, name), "open")
             ][:SHOWN],
+            staged=overview.staging(tx, tenant, SHOWN),
             stalled=overview.stalled(tx, tenant, SHOWN),
             ready=[
                 run

@@ -1,10 +1,12 @@
 """The API for runs."""
 
+import os
 from dataclasses import is_dataclass, replace
 from datetime import UTC, date, datetime, time
 from typing import Annotated, Any, TypeVar, cast
 
 from fastapi import Query
+from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel
 
 from backstay.console.access import Visiting
@@ -13,12 +15,14 @@ from backstay.console.spend import Cost
 from backstay.console.workspaces import Diff
 from backstay.core import limits
 from backstay.core.money import Spend
+from backstay.core.rejections import NotFound
 from backstay.core.requests import Request
 from backstay.core.text import well_formed
 from backstay.store import events, folders, journal, ledger, overview, requests, runs, timeline
 from backstay.store.database import Transaction
 from backstay.store.overview import Budget, Listed, Point
 from backstay.workspace import authored
+from backstay.workspace.folders import accept, discard
 
 T = TypeVar("T")
 
@@ -190,6 +194,21 @@ async def get_changes(visit: Visiting, id: str) -> list[Change]:
         *(Change(**json_safe(vars(change))) for change in on_disk),
         *(Change(path=path, state="written", diff=diff) for path, diff in in_workspace),
     ]
+
+
+@routes.post("/changes/{id:path}/accept")
+async def accept_changes(visit: Visiting, id: str) -> list[str]:
+    """Merge what a run staged into its folder, and name the files that changed."""
+    launch = await visit.store.read(runs.detail, (await visit.run(id)).id, "launch")
+    if not (launch and os.path.isdir(launch["folder"])):
+        raise NotFound("The run's folder is not on this machine. Accept its changes where it is.")
+    return json_safe(await run_in_threadpool(accept, visit.store, id))
+
+
+@routes.post("/changes/{id:path}/discard", status_code=204)
+async def discard_changes(visit: Visiting, id: str) -> None:
+    """Drop what a run staged."""
+    await run_in_threadpool(discard, visit.store, (await visit.run(id)).id)
 
 
 @routes.post("/runs/{id:path}/messages", status_code=204)

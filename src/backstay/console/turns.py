@@ -23,6 +23,7 @@ from backstay.core import limits
 from backstay.core.errors import RunBusy, RunDeposed, StoreError
 from backstay.core.requests import RunPaused
 from backstay.core.text import well_formed
+from backstay.guards import Redact
 from backstay.store import chats
 from backstay.store.chats import Chat
 from backstay.workspace import Store, Workspace
@@ -54,6 +55,11 @@ class Turns:
             if (chat.tenant, chat.workspace) == (ws.tenant, ws.name)
         }
 
+    def mask(self, text: str) -> str:
+        for redact in find(self._agent.root_capability, Redact):
+            text = redact.mask(text)
+        return text
+
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         watching = asyncio.create_task(self._watch())
@@ -70,7 +76,7 @@ class Turns:
             with suppress(StoreError):  # it is tried again
                 for chat in await self._store.read(chats.needing_care):
                     if chat not in self._driving and len(self._driving) < limits.CHAT_TURNS:
-                        if run_id := await self._store.write(chats.next_run, chat):
+                        if run_id := await self._store.write(chats.next_run, chat, self.mask):
                             self._driving[chat] = asyncio.create_task(self._drive(chat, run_id))
             await asyncio.sleep(limits.STREAM_POLL_SECONDS * 2)
 
@@ -97,7 +103,7 @@ class Turns:
         except (RunPaused, RunBusy, RunDeposed):
             pass  # a person, or another server, has the next move
         except Exception as error:
-            reason = f"{type(error).__name__}: {error}"
+            reason = self.mask(f"{type(error).__name__}: {error}")
             logger.warning("Run %r ended early. Its page says why.", run_id)
             with suppress(StoreError):
                 await self._store.write(chats.give_up, run_id, reason)

@@ -1,6 +1,7 @@
 """Threads in which the console's agent owes an answer. They outlive the server that was asked."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from backstay.store import leases, requests, runs, workspaces
@@ -38,7 +39,7 @@ def needing_care(tx: Transaction) -> list[Chat]:
     return [Chat(*names) for *names, run in rows if run is None or not _is_occupied(tx, run)]
 
 
-def next_run(tx: Transaction, chat: Chat) -> str | None:
+def next_run(tx: Transaction, chat: Chat, mask: Callable[[str], str]) -> str | None:
     """The run to drive now: the one that was left unfinished, or a new one for unseen messages."""
     row = tx.row(
         f"SELECT asked, asked_at, run, began FROM backstay_chats {_CHAT} {{for_update}}", *chat.key
@@ -59,7 +60,7 @@ def next_run(tx: Transaction, chat: Chat) -> str | None:
         tx.execute(f"UPDATE backstay_chats SET owed = 0 {_CHAT}", *chat.key)
         return None
     run_id = f"turn-{workspaces.hashed([*chat.key, asked])[:12]}"
-    runs.create(tx, run_id, messages(tx, *chat.key, limit=1)[0].data["text"])
+    runs.create(tx, run_id, mask(messages(tx, *chat.key, limit=1)[0].data["text"]))
     tx.execute("UPDATE backstay_runs SET tenant = ? WHERE id = ?", chat.tenant, run_id)
     tx.execute(f"UPDATE backstay_chats SET run = ?, began = asked {_CHAT}", run_id, *chat.key)
     return str(run_id)

@@ -113,6 +113,13 @@ def paused(tx: Transaction, tenant: str, limit: int) -> list[Listed]:
     return _listed(tx, waiting, tenant, limit)
 
 
+def staging(tx: Transaction, tenant: str, limit: int) -> list[Listed]:
+    """Runs whose changes to a folder wait for review."""
+    staged = "SELECT run FROM backstay_folder_changes WHERE state = 'staged'"
+    clauses = f"AND r.id IN ({staged}) AND {runs.STATUS} <> 'running' ORDER BY r.updated_at LIMIT ?"
+    return _listed(tx, clauses, tenant, limit)
+
+
 def dismiss(tx: Transaction, run_id: str, *, by: str) -> None:
     """Take a run out of the inbox, until it is resumed and ends early again."""
     run = runs.lock(tx, run_id)
