@@ -9,7 +9,9 @@ from pathlib import Path
 
 import click
 
+from backstay.cli import serving
 from backstay.cli.common import DONE, FAILED, command_for, say
+from backstay.cli.workspaces import user_name
 from backstay.store import Store, runs
 
 TEST_COMMAND = "python3 -B -m unittest"
@@ -44,8 +46,12 @@ _STEPS_BEFORE_KILL = 2
 
 @click.command()
 @click.option("--model", help="A real model, in place of the script.")
-def demo(model: str | None) -> None:
+@click.option("--serve", is_flag=True, help="Then open the console on this run and a few more.")
+@serving.port_option
+def demo(model: str | None, serve: bool, port: int) -> None:
     """See an agent fix a test, get killed midway, and resume. Needs no key."""
+    if serve:
+        serving.require_extra()
     home = Path(tempfile.mkdtemp(prefix="backstay-demo-"))
     project, store = home / "project", Store(home / "runs.db")
     project.mkdir()
@@ -84,7 +90,17 @@ def demo(model: str | None) -> None:
     say("See the run, see its changes, or take them back:")
     for verb in ("show", "diff", "undo"):
         say(f"  {command_for(verb, _RUN_ID, store, name_store=True)}")
+    if serve:
+        _serve(store.name, port)
     sys.exit(FAILED if check.returncode else DONE)
+
+
+def _serve(store: str, port: int) -> None:
+    from backstay.cli import demo_scene
+
+    say("\nAdding a few scripted runs and a workspace.")
+    demo_scene.fill(store, user_name())
+    serving.run_server(store, port=port, agent=f"{demo_scene.__name__}:agent")
 
 
 def _backstay(store: Store, *arguments: str) -> subprocess.Popen[bytes]:

@@ -31,6 +31,9 @@ from backstay.core.errors import BackstayError
         changes.discard,
         costs.cost,
         workspaces.workspace,
+        serving.serve,
+        serving.token,
+        serving.mcp,
         demo.demo,
     ],
 )

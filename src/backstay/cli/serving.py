@@ -5,6 +5,7 @@ import socket
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
+from importlib.util import find_spec
 from typing import Any
 
 import click
@@ -30,10 +31,17 @@ from backstay.core import limits
 from backstay.store import Store, links, tokens
 
 read_only_option = click.option("--read-only", is_flag=True, help="Allow no changes.")
+port_option = click.option(
+    "--port",
+    type=click.IntRange(0, 65_535),
+    default=links.PORT,
+    show_default=True,
+    help="The console's port; 0 takes a free one.",
+)
 
 
 @click.command()
-@click.option("--port", type=click.IntRange(0, 65_535), default=links.PORT, show_default=True)
+@port_option
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--allow-host", "hosts", multiple=True, help="A further name that it is reached by.")
 @click.option("--agent", metavar="MODULE:NAME", help="The agent that answers in threads.")
@@ -56,15 +64,12 @@ def run_server(
     types: Sequence[str] = (),
     actor: str | None = None,
     tenant: str = "default",
-    page: str = "/",
 ) -> None:
-    try:
-        import uvicorn
+    require_extra()
+    import uvicorn
 
-        from backstay.console import create_app
-        from backstay.console.gate import LOOPBACK
-    except ImportError as error:
-        raise _missing_extra() from error
+    from backstay.console import create_app
+    from backstay.console.gate import LOOPBACK
     from backstay.workspace import Store
 
     opened = Store(store)
@@ -88,7 +93,7 @@ def run_server(
         complain("Other machines can reach this address, and it has no TLS. Put a proxy in front.")
     name = f"[{host}]" if ":" in host else host
     say(f"The console for {opened.name} is open until Ctrl-C:")
-    say(f"  http://{name}:{listener.getsockname()[1]}{page}?token={secret}")
+    say(f"  http://{name}:{listener.getsockname()[1]}/?token={secret}")
     # An access log would hold the tokens of links.
     config = uvicorn.Config(
         app, log_level="warning", access_log=False, timeout_graceful_shutdown=3, ws="none"
@@ -162,10 +167,8 @@ def mcp(
     name: str, actor: str, tenant: str, read_only: bool, types: list[str], store: str | None
 ) -> None:
     """Serve a workspace to an outside agent, over MCP on standard input and output."""
-    try:
-        from backstay.console.mcp import server
-    except ImportError as error:
-        raise _missing_extra() from error
+    require_extra()
+    from backstay.console.mcp import server
     from backstay.workspace import Store
 
     kinds = list(map(load_type, types))
@@ -176,13 +179,14 @@ def mcp(
 def _chat_agent(target: str, store: Store) -> Any:
     from backstay.agent.durable.driver import Driver
     from backstay.agent.stack import find
-    from backstay.cli.agents import import_agent
+    from backstay.cli.agents import _import_agent
 
-    agent = import_agent(target, os.getcwd())
+    agent = _import_agent(target, os.getcwd())
     for driver in find(agent.root_capability, Driver):
         driver.store = store  # the pages look in the command's store
     return agent
 
 
-def _missing_extra() -> UsageError:
-    return UsageError("This needs the console's extra: pip install 'backstay[console]'")
+def require_extra() -> None:
+    if not all(map(find_spec, ("fastapi", "jinja2", "mcp", "sse_starlette", "uvicorn"))):
+        raise UsageError("This needs the console's extra: pip install 'backstay[console]'")
