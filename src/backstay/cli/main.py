@@ -5,7 +5,17 @@ import sys
 
 import click
 
-from backstay.cli import answering, changes, costs, demo, reports, running, steering, workspaces
+from backstay.cli import (
+    answering,
+    changes,
+    costs,
+    demo,
+    reports,
+    running,
+    serving,
+    steering,
+    workspaces,
+)
 from backstay.cli.common import FAILED, USAGE, UsageError, complain, print_json
 from backstay.core.errors import BackstayError
 
