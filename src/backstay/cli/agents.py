@@ -27,15 +27,20 @@ from backstay.agent import (
 )
 from backstay.agent.backends.staged import StagedBackend
 from backstay.agent.durable.driver import Driver
+from backstay.agent.guarding import masker_in
 from backstay.agent.lineage import parent_of
 from backstay.agent.stack import find
-from backstay.cli import servers
+from backstay.cli import keys, servers
 from backstay.cli.common import UsageError
 from backstay.cli.launch import Launch, default_model
 from backstay.cli.permissions import Permissions, adopt
 from backstay.cli.prompt import Prompt
 from backstay.cli.review import Review
-from backstay.store import Store
+from backstay.core.masking import Masker
+from backstay.guards import Redact
+from backstay.store import Store, sealed
+
+_SPEC = "its spec file"
 
 
 @dataclass
@@ -53,12 +58,15 @@ def prepare(launch: Launch, store: Store, prompt: Prompt | None = None) -> Prepa
         backend = LocalBackend(launch.folder, commands=launch.may_run_commands)
     except NotADirectoryError as error:
         raise UsageError(str(error)) from error
+    redact = Redact(keys.held())
     if launch.agent:
         agent = _import_agent(launch.agent, launch.import_from)
     else:
-        agent = _build_agent(launch.spec)
+        agent = _build_agent(
+            launch.spec and sealed.from_envelope(launch.spec, _SPEC, redact.masker)
+        )
 
-    added: list[AbstractCapability[Any]] = [Permissions(launch, store, prompt or Prompt())]
+    added: list[AbstractCapability[Any]] = [redact, Permissions(launch, store, prompt or Prompt())]
     if launch.review:
         if find(agent.root_capability, LocalWorkspace):
             raise UsageError("This agent has its own workspace, so --review cannot be used.")
@@ -83,7 +91,9 @@ def prepare(launch: Launch, store: Store, prompt: Prompt | None = None) -> Prepa
         trackings[0].prices = {**trackings[0].prices, model.model_name: Price(*launch.price)}
     toolsets, digests = servers.load(launch)
     added += map(Toolset, toolsets)
-    launch = replace(launch, model=name, mcp=digests)
+    launch = _masked(
+        replace(launch, model=name, mcp=digests), masker_in(agent.root_capability, redact)
+    )
 
     async def remember(ctx: RunContext[Any]) -> None:
         # Only now, with the lease: a refused attempt must not change what the run may do.
@@ -93,6 +103,18 @@ def prepare(launch: Launch, store: Store, prompt: Prompt | None = None) -> Prepa
     added.append(Hooks(before_run=remember))
     options = {"model": name, "deps": _deps_for(agent, backend), "capabilities": added}
     return Prepared(agent, launch, options)
+
+
+def _masked(launch: Launch, masker: Masker) -> Launch:
+    """The launch as it may be stored. A spec is needed exactly, and so is encrypted instead."""
+    spec = launch.spec
+    return replace(
+        launch,
+        task=masker.mask(launch.task),
+        spec=sealed.enveloped(spec, _SPEC, masker) if spec and masker.spans(spec) else spec,
+        allow=list(map(masker.mask, launch.allow)),
+        endpoints={name: url for name, url in launch.endpoints.items() if not masker.spans(url)},
+    )
 
 
 def _build_agent(spec_text: str | None) -> Agent[Any, Any]:

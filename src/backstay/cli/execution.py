@@ -36,8 +36,6 @@ from backstay.core.requests import RunPaused
 from backstay.core.text import one_line
 from backstay.store import runs
 
-_WHAT_IT_NEEDS = {BudgetExceeded: "--budget MORE", StuckLoopError: '"a hint"'}
-
 
 def execute(launch: Launch, reporter: Reporter, *, verbose: bool) -> int:
     prompt = Prompt()
@@ -50,15 +48,15 @@ def execute(launch: Launch, reporter: Reporter, *, verbose: bool) -> int:
     received: list[int] = []
     try:
         with naming_stops():
-            asyncio.run(_attempt(prepared, launch.task, reporter.run_id, progress, received))
+            asyncio.run(
+                _attempt(prepared, prepared.launch.task, reporter.run_id, progress, received)
+            )
     except RunPaused:
         return reporter.waiting()
     except (asyncio.CancelledError, KeyboardInterrupt):
         return reporter.ended("interrupted", "Interrupted.", 128 + (received or [signal.SIGINT])[0])
     except (RunStopped, UsageLimitExceeded) as error:
-        return reporter.ended(
-            "stopped", str(error), STOPPED, add=_WHAT_IT_NEEDS.get(type(error), "")
-        )
+        return reporter.ended("stopped", str(error), STOPPED, add=_what_it_needs(error))
     except UnpricedModel as error:
         reason = f"{str(error).partition(' Declare')[0]} Give it in USD per million tokens."
         return reporter.ended("failed", reason, USAGE, add="--price IN,OUT")
@@ -116,6 +114,12 @@ def _cancel_on_signals(received: list[int]) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             loop.add_signal_handler(number, stop, number)
+
+
+def _what_it_needs(stop: Exception) -> str:
+    if isinstance(stop, StuckLoopError) or getattr(stop, "stage", None) == "output":
+        return '"a hint"'
+    return "--budget MORE" if isinstance(stop, BudgetExceeded) else ""
 
 
 def _explain(error: Exception) -> str:

@@ -10,6 +10,7 @@ from secrets import token_hex
 
 import click
 
+from backstay.cli import keys
 from backstay.cli import launch as launches
 from backstay.cli.common import (
     UsageError,
@@ -167,7 +168,7 @@ def resume(
         mcp=_files(mcp) or launch.mcp,
     )
     if hint and hint.strip():
-        reporter.store.write_sync(runs.send, run_id, well_formed(hint), by=user_name())
+        reporter.store.write_sync(runs.send, run_id, keys.mask(well_formed(hint)), by=user_name())
     _drive(launch, reporter, verbose)
 
 
