@@ -18,5 +18,4 @@ def get_provider_info() -> dict[str, Any]:
             for kind, hook in {"backstay_llm": "ModelHook", "backstay_mcp": "MCPHook"}.items()
         ],
         "extra-links": ["backstay.airflow.operator.RunLink"],
-        "plugins": [{"name": "backstay", "plugin-class": "backstay.airflow.plugin.BackstayPlugin"}],
     }

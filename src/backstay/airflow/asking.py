@@ -1,0 +1,121 @@
+"""Asking a person, on Airflow's page of required actions. `plugin` is the other half."""
+
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, NoReturn
+
+from airflow.sdk.exceptions import AirflowFailException, AirflowRuntimeError, TaskAwaitingInput
+from airflow.sdk.execution_time import task_runner
+from airflow.sdk.execution_time.comms import CreateHITLDetailPayload
+from airflow.sdk.execution_time.hitl import update_hitl_detail_response
+
+from backstay.airflow.state import REQUEST_KEY, TaskState
+from backstay.core.packing import digest
+from backstay.core.text import printable
+
+APPROVE, REJECT, REVISE = "Approve", "Reject", "Request changes"
+
+logger = logging.getLogger("airflow.task.backstay")
+
+_GENERAL_SUBJECT = "An agent is waiting for your decision"
+_GENERAL_BODY = "What it asks is at the end of this task's log. Read that before you answer."
+_COMMENT = {
+    "value": None,
+    "description": "For the agent: your reason, your answer, or what to change.",
+    "schema": {"type": ["string", "null"]},
+}
+
+
+@dataclass(frozen=True)
+class Question:
+    subject: str
+    body: str
+    options: Sequence[str]
+    timeout: timedelta | None
+    about: Mapping[str, Any]
+    """Comes back with the answer."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    about: Mapping[str, Any]
+    choice: str | None
+    """None if the time to answer is over."""
+    comment: str
+    person: str
+
+    @classmethod
+    def of(cls, asked: Mapping[str, Any], event: Mapping[str, Any]) -> "Answer | None":
+        """None if it was given on a page that still showed an earlier request."""
+        if event.get("error_type") == "timeout":
+            return cls(asked["about"], None, "", "airflow")
+        given = event.get("params_input") or {}
+        if not event.get("chosen_options") or given.get("request") not in (None, asked["request"]):
+            logger.warning("That was no answer to the current request, so it is made again.")
+            return None
+        person = (event.get("responded_by_user") or {}).get("name") or "airflow"
+        comment = str(given.get("comment") or given.get("reason") or "").strip()
+        return cls(asked["about"], event["chosen_options"][0], comment, person)
+
+
+def fenced(text: str) -> str:
+    """Markdown that shows `text` as it is."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}\n{printable(text)}\n{fence}"
+
+
+def ask(
+    ti: Any, state: TaskState, question: Question, users: Sequence[Mapping[str, str]]
+) -> NoReturn:
+    """Free the worker's slot until a person answers."""
+    name = digest([question.about, question.body])
+    assignees = [{"id": str(user["id"]), "name": user["name"]} for user in users]
+    state.set(
+        REQUEST_KEY,
+        {
+            "subject": question.subject,
+            "body": question.body,
+            "options": list(question.options),
+            "params": {"comment": _COMMENT, "request": {"value": name, "schema": {"const": name}}},
+            "assignees": assignees,
+        },
+    )
+    logger.info("%s\n%s", question.subject, question.body)
+
+    def is_shown_truly() -> bool:
+        shown: Any = task_runner.SUPERVISOR_COMMS.send(
+            CreateHITLDetailPayload.model_validate(
+                {
+                    "ti_id": ti.id,
+                    "subject": _GENERAL_SUBJECT,
+                    "body": _GENERAL_BODY,
+                    "options": [APPROVE, REJECT, REVISE],
+                    "params": {"comment": _COMMENT},
+                    "assigned_users": assignees,
+                }
+            )
+        )
+        is_current = (shown.params or {}).get("request", {}).get("value") == name
+        return bool(is_current or shown.body == _GENERAL_BODY)
+
+    def close() -> None:
+        with suppress(AirflowRuntimeError):  # someone has just answered it
+            update_hitl_detail_response(ti.id, [REJECT], {})
+
+    # A request that nobody answered is still open, and Airflow leaves an open one alone.
+    for _ in range(2):
+        if is_shown_truly():
+            raise TaskAwaitingInput(
+                method_name="execute_complete",
+                kwargs={"about": dict(question.about), "request": name},
+                timeout=question.timeout,
+            )
+        close()
+    raise AirflowFailException(
+        "Airflow would show this request under the text of an earlier one. Install Backstay on "
+        "the API server, and clear the task."
+    )

@@ -1,0 +1,118 @@
+"""From an operator's arguments to its agent."""
+
+from copy import copy
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from pydantic_ai import Agent
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.toolsets import AbstractToolset
+
+from backstay.agent import ContextManagerCapability, CostTracking, Durable, create_deep_agent
+from backstay.agent.shared import ArtifactWorkspace
+from backstay.agent.stack import find
+from backstay.airflow import masking, sealing
+from backstay.airflow.hooks import ModelHook
+from backstay.airflow.sealing import unseal
+from backstay.airflow.tool_log import ToolLog
+from backstay.airflow.toolsets import ConnectionToolset
+from backstay.store import Store
+
+if TYPE_CHECKING:
+    from backstay.airflow.operator import AgentOperator
+
+
+class Recipe:
+    """An agent but for its stores. It fetches the connections, so that their secrets are known."""
+
+    def __init__(self, task: "AgentOperator") -> None:
+        sealing.check_capabilities(vars(task))
+        self._task = task
+        self._options = options = dict(unseal(task.agent_params) or {})
+        inside = options.pop("capabilities", None)
+        self._capabilities = list(unseal(task.capabilities) or inside or ())
+        self._toolsets = [*(unseal(task.toolsets) or ()), *(options.pop("toolsets", None) or ())]
+        self._model = ModelHook(task.llm_conn_id, task.model_id, task.fallback_conn_ids).get_conn()
+        if "durable" in options or self._given(Durable):
+            raise ValueError("A task is made durable by the operator's durable= or store_conn_id=.")
+        self._tracking = self._take_tracking()
+        offered = [c.get_toolset() for c in self._capabilities if isinstance(c, AbstractCapability)]
+        for toolset in (*self._toolsets, *offered):
+            if isinstance(toolset, AbstractToolset):
+                toolset.apply(_connect)
+
+    @property
+    def has_budget(self) -> bool:
+        return self._tracking is not None and self._tracking.budget_usd is not None
+
+    def build(self, journal: Store, ledger: Store, run_id: str) -> Agent[Any, Any]:
+        task, options = self._task, dict(self._options)
+        if tracking := copy(self._tracking):
+            tracking.store = tracking.store or ledger
+            if task.enable_hitl_review:  # each round is a run, and all share one budget
+                tracking.account = tracking.account or run_id
+        if not task.cache_prompt and not self._given(ContextManagerCapability):
+            options.setdefault("context_manager", ContextManagerCapability(cache=False))
+        given = options.pop("instructions", None)
+        instructions = [
+            task.system_prompt,
+            *(given if isinstance(given, list | tuple) else [given]),
+        ]
+        capabilities = [
+            *([ToolLog()] if task.enable_tool_logging else []),
+            masking.redact(),
+            *self._capabilities,
+            *(
+                [ArtifactWorkspace()]
+                if task.workspace and not self._given(ArtifactWorkspace)
+                else []
+            ),
+        ]
+        options.setdefault("output_type", unseal(task.output_type))
+        agent: Agent[Any, Any] = create_deep_agent(
+            self._model,
+            instructions=[item for item in instructions if item],
+            toolsets=self._toolsets,
+            capabilities=capabilities,
+            cost_tracking=tracking or False,
+            durable=Durable(journal),
+            **options,
+        )
+        return agent
+
+    def _given(self, kind: type[AbstractCapability[Any]]) -> list[Any]:
+        each = (c for c in self._capabilities if isinstance(c, AbstractCapability))
+        return [found for capability in each for found in find(capability, kind)]
+
+    def _take_tracking(self) -> CostTracking | None:
+        """The one meter of this task, from whichever argument gives it."""
+        task, tracking = self._task, self._options.pop("cost_tracking", True)
+        for own in self._given(CostTracking):
+            tracking = own
+            self._capabilities = [c for c in map(_without_tracking, self._capabilities) if c]
+        wanted: dict[str, Any] = {
+            "budget_usd": task.budget_usd,
+            "account": task.budget_account,
+            "period": task.budget_period,
+        }
+        wanted = {name: value for name, value in wanted.items() if value is not None}
+        if not tracking and not wanted:
+            return None
+        tracking = CostTracking() if tracking is True else tracking
+        if not tracking or any(getattr(tracking, name) is not None for name in wanted):
+            raise ValueError("The budget is set twice: on the operator, and by cost tracking.")
+        tracking = replace(tracking, **wanted)
+        if tracking.account and not (tracking.store or task.store_conn_id):
+            raise ValueError("An account is shared between tasks, so it needs store_conn_id.")
+        return tracking
+
+
+def _connect(toolset: AbstractToolset[Any]) -> None:
+    if isinstance(toolset, ConnectionToolset):
+        toolset.for_task()
+
+
+def _without_tracking(capability: Any) -> Any:
+    if not isinstance(capability, AbstractCapability):
+        return capability
+    return capability.visit_and_replace(lambda c: None if isinstance(c, CostTracking) else c)

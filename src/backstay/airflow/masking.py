@@ -1,0 +1,77 @@
+"""Keeping the secrets that Airflow knows of from the model, the journal, XCom and the log."""
+
+import json
+import os
+import re
+from base64 import b64encode
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from hashlib import sha256
+from inspect import isawaitable
+from secrets import token_hex
+from typing import Any, TypeVar
+from urllib.parse import quote, quote_plus
+
+from airflow.sdk import conf
+from airflow.sdk._shared.secrets_masker import _secrets_masker
+from airflow.sdk.log import mask_secret
+from anyio import to_thread
+
+from backstay.guards import Redact
+
+T = TypeVar("T")
+
+_seen: set[str] = set()
+_values: list[str] = []
+
+
+def secrets() -> list[str]:
+    """Those of every connection and variable that this task has fetched, in a tool or elsewhere.
+
+    Airflow masks only their exact text in the log, so it is told of their encoded forms here.
+    """
+    for pattern in set(_secrets_masker().patterns) - _seen:
+        value = re.sub(r"\\(.)", r"\1", pattern, flags=re.DOTALL)
+        _seen.add(pattern)
+        if not value.startswith("{"):  # a connection's whole extra; its secrets come one by one
+            forms = sorted(set(_encoded(value)))
+            _seen.update(map(re.escape, forms))
+            _values.append(value)
+            mask_secret([*forms])
+    return _values
+
+
+@cache
+def redact() -> Redact:
+    """With a key that workers share, a secret has the same placeholder on every try."""
+    shared = os.environ.get("BACKSTAY_REDACT_KEY") or conf.get("core", "fernet_key", fallback=None)
+    key = sha256(f"backstay {shared or token_hex()}".encode()).hexdigest()
+    return Redact(secrets, tokens=False, key=key)
+
+
+def mask(value: T) -> T:
+    return redact().mask(value)
+
+
+def masked_provider(provide: Callable[[], Any]) -> Callable[[], Any]:
+    """Wrap a function that returns a token, or an environment, so that its secrets are masked."""
+
+    async def provide_masked() -> Any:
+        given = await to_thread.run_sync(provide)
+        given = await given if isawaitable(given) else given
+        values = list(given.values()) if isinstance(given, Mapping) else [given]
+        if news := [value for value in values if value not in _values]:
+            mask_secret(news)
+            secrets()
+        return given
+
+    return provide_masked
+
+
+def _encoded(value: str) -> Iterator[str]:
+    data = value.encode(errors="surrogatepass")
+    yield from (quote(data), quote(data, safe=""), quote_plus(data), repr(value)[1:-1])
+    yield from (json.dumps(value, ensure_ascii=escaped)[1:-1] for escaped in (True, False))
+    for offset in range(3):  # wherever it starts within base64, as it does in Basic auth
+        encoded = b64encode(bytes(offset) + data).decode()
+        yield encoded[(8 * offset + 5) // 6 : 8 * (offset + len(data)) // 6]

@@ -1,0 +1,180 @@
+"""A `Store` that lives in the task state store.
+
+It is an SQLite database in memory. The statements that changed it are copied to Airflow, and a
+later attempt runs them again. So the journal, the ledger and approvals work as they do anywhere.
+
+Round trips are the cost. Commits are sent together, before a request or a tool depends on them or
+else a moment later. Each send rewrites the last part until that is full, which leaves few parts
+to read on a retry and to delete at the end.
+"""
+
+import json
+import re
+import sqlite3
+import threading
+import time
+import zlib
+from base64 import b64decode, b64encode
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from backstay.airflow.state import TaskState
+from backstay.core import limits
+from backstay.core.errors import StoreError
+from backstay.store.database import Connection, Database, Transaction
+from backstay.store.sqlite import SQLite
+from backstay.workspace import Store
+
+T = TypeVar("T")
+
+# A lease dies with its process. Airflow fences that process out, by refusing its writes.
+_NOT_COPIED = re.compile(r"\s*(SELECT\b|(INSERT INTO|UPDATE|DELETE FROM) backstay_leases\b)")
+
+
+class MirroredStore(Store):
+    """`held` keeps all commits back until `send` is called."""
+
+    def __init__(self, state: TaskState, prefix: str, *, held: bool = False) -> None:
+        self.prefix = prefix
+        self.is_held = held
+        self._parts = _Parts(state, prefix, held)
+        super().__init__(prefix)
+
+    @property
+    def part_count(self) -> int:
+        return self._parts.count
+
+    def send(self) -> None:
+        self._parts.send()
+
+    async def flush(self) -> None:
+        if not self.is_held:
+            await self._in_thread(self.send)
+
+    def _open(self) -> Database:
+        return _Memory(self._parts)
+
+
+class _Parts:
+    """Transactions as lines of JSON, compressed into numbered values of the task state store."""
+
+    def __init__(self, state: TaskState, prefix: str, held: bool) -> None:
+        self.prefix = prefix
+        self.count = 0
+        self.failure: StoreError | None = None
+        self._state = state
+        self._held = held
+        self._unsent: list[bytes] = []
+        self._sending = threading.Lock()
+        self._timer: threading.Timer | None = None
+        self._compressor = zlib.compressobj()
+        self._open_part = b""
+
+    def load(self) -> list[bytes]:
+        parts = self._state.parts(self.prefix)
+        self.count = len(parts)
+        return [
+            line
+            for part in parts
+            for line in zlib.decompressobj().decompress(b64decode(part)).splitlines()
+        ]
+
+    def add(self, line: bytes) -> None:
+        self._unsent.append(line)
+        if self._timer is None and not self._held:
+            self._timer = timer = threading.Timer(limits.MIRROR_DELAY_SECONDS, self._send_quietly)
+            timer.daemon = True
+            timer.start()
+
+    def send(self) -> None:
+        with self._sending:
+            timer, self._timer = self._timer, None
+            if timer is not None:
+                timer.cancel()
+            while self._unsent and self.failure is None:
+                self._send_part()
+            if self.failure is not None:
+                raise self.failure
+
+    def _send_quietly(self) -> None:
+        with suppress(StoreError):  # the next transaction reports it
+            self.send()
+
+    def _send_part(self) -> None:
+        if not self._open_part:
+            self.count += 1
+        while self._unsent and len(self._open_part) < limits.MIRROR_PART_BYTES:
+            line = self._unsent.pop(0) + b"\n"
+            self._open_part += self._compressor.compress(line)
+            self._open_part += self._compressor.flush(zlib.Z_SYNC_FLUSH)
+        try:
+            self._state.set(f"{self.prefix}/{self.count - 1}", b64encode(self._open_part).decode())
+        except Exception as error:
+            self.failure = StoreError(f"Airflow's task state store cannot be written: {error}")
+        if len(self._open_part) >= limits.MIRROR_PART_BYTES:
+            self._compressor, self._open_part = zlib.compressobj(), b""
+
+
+class _Memory(SQLite):
+    def __init__(self, parts: _Parts) -> None:
+        super().__init__(Path(parts.prefix))
+        self._parts = parts
+        self._turn = threading.Lock()
+        self._connection = sqlite3.connect(
+            ":memory:", isolation_level=None, check_same_thread=False
+        )
+        self._connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)  # stored SQL opens no file
+        try:
+            super().transact(partial(_repeat, lines=parts.load()), write=True)
+        except (ValueError, TypeError, zlib.error, StoreError) as error:
+            raise StoreError(
+                f"The task state under {parts.prefix!r} cannot be read: {error}. To start afresh, "
+                "delete the task's state."
+            ) from error
+
+    def connect(self) -> Connection:
+        return self._connection
+
+    def close(self) -> None:
+        """The one connection is the database."""
+
+    def transact(self, work: Callable[[Transaction], T], *, write: bool, patient: bool = True) -> T:
+        if self._parts.failure is not None:
+            raise self._parts.failure
+        with self._turn:
+            noting = _Noting(self, self._connection)
+            result = super().transact(lambda _: work(noting), write=write)
+            if noting.statements:
+                line = json.dumps([time.time(), noting.statements], default=_from_bytes)
+                self._parts.add(line.encode())
+        return result
+
+
+class _Noting(Transaction):
+    def __init__(self, database: Database, connection: Connection) -> None:
+        super().__init__(database, connection)
+        self.statements: list[tuple[str, tuple[object, ...]]] = []
+
+    def _cursor(self, sql: str, parameters: tuple[object, ...]) -> Any:
+        cursor = super()._cursor(sql, parameters)
+        if not _NOT_COPIED.match(sql):
+            self.statements.append((sql, parameters))
+        return cursor
+
+
+def _repeat(tx: Transaction, lines: list[bytes]) -> None:
+    for line in lines:
+        at, statements = json.loads(line, object_hook=_to_bytes)
+        for sql, parameters in statements:
+            tx.rows(sql.replace("{now}", repr(at)), *parameters)
+
+
+def _from_bytes(value: bytes) -> dict[str, str]:
+    return {"bytes": b64encode(value).decode()}
+
+
+def _to_bytes(value: dict[str, str]) -> bytes:
+    return b64decode(value["bytes"])

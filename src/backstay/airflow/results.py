@@ -1,0 +1,52 @@
+"""What a task leaves in XCom."""
+
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any
+
+from pydantic_ai import AgentRunResult
+from pydantic_ai.messages import ModelMessagesTypeAdapter
+from pydantic_ai.usage import RunUsage
+
+from backstay.agent.durable.identity import jsonable
+from backstay.agent.masking import changed
+from backstay.airflow import masking
+
+if TYPE_CHECKING:
+    from backstay.airflow.operator import AgentOperator
+
+_COUNTS = (
+    *("requests", "tool_calls", "input_tokens", "output_tokens"),
+    *("cache_read_tokens", "cache_write_tokens"),
+)
+
+
+def usage_data(usage: RunUsage) -> dict[str, Any]:
+    cost = None if usage.cost is None else str(usage.cost)
+    return {name: getattr(usage, name) for name in (*_COUNTS, "total_tokens")} | {"cost": cost}
+
+
+def usage_from(data: Mapping[str, Any]) -> RunUsage:
+    cost = Decimal(data["cost"]) if data.get("cost") else None
+    return RunUsage(cost=cost, **{name: data.get(name, 0) for name in _COUNTS})
+
+
+def push_usage(task: "AgentOperator", ti: Any, run_id: str, usage: RunUsage) -> None:
+    if task.do_xcom_push:
+        ti.xcom_push("run_id", run_id)
+        ti.xcom_push("usage", usage_data(usage))
+
+
+def push_result(task: "AgentOperator", ti: Any, result: AgentRunResult[Any]) -> Any:
+    """Push what goes with the output, and return that."""
+    if task.do_xcom_push:
+        ti.xcom_push("model_name", result.response.model_name)
+        if task.message_history is not None:
+            history = ModelMessagesTypeAdapter.dump_json(_storable(result.all_messages()))
+            ti.xcom_push("message_history", history.decode())
+    return _storable(jsonable(result.output) if task.serialize_output else result.output)
+
+
+def _storable(value: object) -> Any:
+    """PostgreSQL refuses a NUL in an XCom, which would fail the task after all its work."""
+    return changed(masking.mask(value), lambda text: text.replace("\0", "\ufffd"))
