@@ -74,7 +74,7 @@ async def test_a_users_cache_setting_wins(provider):
     assert "cache_control" not in json.dumps(provider.exchanges[0].body)
 
 
-@pytest.mark.parametrize("durable", [False, True])
+@pytest.mark.parametrize("durable", [pytest.param(False, marks=pytest.mark.slow), True])
 async def test_old_steps_are_folded_in_rare_batches_and_the_newest_ten_stay(provider, durable):
     provider.script = [
         [Thought(f"Thought {n}."), *turn] for n, turn in enumerate(fetching(80)[:-1])
@@ -92,6 +92,7 @@ async def test_old_steps_are_folded_in_rare_batches_and_the_newest_ten_stay(prov
     assert "end of 3." in results(result)[-1]
 
 
+@pytest.mark.slow
 async def test_later_turns_keep_every_message_and_can_search_the_earlier_ones(provider):
     provider.script = [turn for n in range(40) for turn in (Call("fetch", n=n), f"Answer {n}.")]
     provider.script += [Call("grep", pattern="end of 0", path=".backstay"), "done"]
@@ -119,6 +120,7 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.slow
 async def test_a_small_window_is_never_passed(provider, protocol, shape):
     fetch, provider.script = SHAPES[shape]
     fetch.__name__ = "fetch"
@@ -144,6 +146,7 @@ def failing(_):
 @pytest.mark.parametrize(
     "summary", [failing, " ", "long " * 50_000], ids=["fails", "blank", "endless"]
 )
+@pytest.mark.slow
 async def test_a_bad_summariser_loses_nothing(provider, summary):
     provider.script = [
         *fetching(100)[:-1],
@@ -165,6 +168,7 @@ async def test_a_huge_message_is_kept_where_the_model_can_search_it(provider):
     assert (provider.refusals, "needle 42" in results(result)[0]) == ([], True)
 
 
+@pytest.mark.slow
 async def test_a_large_message_that_fits_stays_whole(provider):
     provider.script, prompt = fetching(30), "word " * 12_000
     await agent_for(provider, sized(1_500), 25_000).run(prompt)
@@ -239,7 +243,7 @@ async def test_an_overflow_far_past_the_window(provider):
     assert provider.served == [0]
 
 
-@pytest.mark.parametrize("known_window", [True, False])
+@pytest.mark.parametrize("known_window", [pytest.param(True, marks=pytest.mark.slow), False])
 async def test_a_resumed_run_sends_what_it_would_have_sent(provider, known_window):
     provider.script = [
         *fetching(110)[:-1],

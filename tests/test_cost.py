@@ -8,30 +8,18 @@ from decimal import Decimal
 import pytest
 from pydantic_ai import Agent, RunContext
 from pydantic_ai.exceptions import ModelHTTPError
-from pydantic_ai.messages import ModelResponse, TextPart
+from pydantic_ai.messages import ModelResponse
 from pydantic_ai.models.fallback import FallbackModel
-from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.usage import RequestUsage
 
 from backstay import BudgetExceeded, CostTracking, Durable, Price, UnpricedModel, create_deep_agent
 from backstay.testing import Call, ScriptedModel
 from tests.support.helpers import backstay, public_data, python, wait_until
 from tests.support.provider import Fault, Provider
-from tests.support.spender import spend
+from tests.support.recorded import priced, reporting
+from tests.support.spender import spend, talking
 
 SHORT = [Call("ls"), Call("ls", path="a"), "done"]
-
-
-def talking(steps, words=900):
-    """Requests of about two cents."""
-    return [*(["word " * words, Call("ls", path=f"{n}")] for n in range(steps)), "done"]
-
-
-def reporting(usages, name="claude-sonnet-4-5"):
-    usages = iter(usages)
-    return FunctionModel(
-        lambda *_: ModelResponse([TextPart("ok")], usage=next(usages)), model_name=name
-    )
 
 
 async def drain(ctx, events):
@@ -72,19 +60,10 @@ async def test_cache_reads_and_both_kinds_of_write(prices):
     )
 
 
+@pytest.mark.slow
 async def test_it_matches_a_real_bill():
-    turns = [turn for turn in public_data("runs-coding")[0]["turns"] if turn.get("usd")]
-    cost = CostTracking()
-    for turn in turns:
-        used = turn["usage"]
-        usage = RequestUsage(
-            input_tokens=used["uncached_input"] + used["cache_read"] + used["cache_write"],
-            cache_read_tokens=used["cache_read"],
-            cache_write_tokens=used["cache_write"],
-            output_tokens=used["output"],
-        )
-        await Agent(reporting([usage], turn["model"]), capabilities=[cost]).run("go")
-    assert float(cost.total_usd) == pytest.approx(sum(turn["usd"] for turn in turns), rel=0.005)
+    counted, recorded = await priced(public_data("runs-coding")[0]["turns"])
+    assert counted == pytest.approx(recorded, rel=0.005)
 
 
 async def test_a_failed_run_counts_and_a_replayed_step_counts_once(provider, store):
@@ -186,6 +165,7 @@ async def test_twenty_runs_share_an_account(provider, store):
     assert 0.8 <= provider.bill <= 1
 
 
+@pytest.mark.slow
 def test_four_processes_share_an_account(provider, store):
     provider.script, provider.delay = talking(100), 0.02
     command = ("-m", "tests.support.spender", store.location, 5)
@@ -204,6 +184,7 @@ async def test_runs_wait_for_each_other_rather_than_fail(provider):
 
 
 @pytest.mark.parametrize(("period", "later"), [("day", "2031-01-02"), ("month", "2031-02-01")])
+@pytest.mark.slow
 async def test_a_budget_for_a_period_starts_afresh(provider, store, monkeypatch, period, later):
     provider.script = talking(50)
     cost = CostTracking(0.1, account="team", period=period, store=store)

@@ -41,6 +41,7 @@ def test_a_tool_cut_off_by_a_kill_is_not_repeated(start, store, tmp_path):
 
 
 @pytest.mark.parametrize("annotation", ["idempotent", "read_only"])
+@pytest.mark.slow
 def test_a_tool_that_is_safe_to_repeat_runs_again_with_its_key(start, tmp_path, annotation):
     first = start(annotation)
     wait_until(lambda: payments(tmp_path))
@@ -52,6 +53,7 @@ def test_a_tool_that_is_safe_to_repeat_runs_again_with_its_key(start, tmp_path, 
     assert one == two
 
 
+@pytest.mark.slow
 def test_two_live_processes_cannot_drive_one_run(start, tmp_path):
     first = start()
     wait_until(lambda: payments(tmp_path))
@@ -60,6 +62,7 @@ def test_two_live_processes_cannot_drive_one_run(start, tmp_path):
     assert first.communicate()[0] == "paid | hi\n"
 
 
+@pytest.mark.slow
 def test_a_deposed_process_cannot_write(start, store, tmp_path):
     frozen = start()
     wait_until(lambda: payments(tmp_path))
@@ -92,19 +95,22 @@ def is_unlocked(path):
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-def test_a_real_conversation_survives_twenty_kills(tmp_path):
-    recording = Recording.of(public_data("runs-coding")[0]["turns"])
+@pytest.mark.parametrize(
+    ("turns", "kills"), [(80, 5), pytest.param(1_000, 20, marks=pytest.mark.exhaustive)]
+)
+def test_a_real_conversation_survives_kills(tmp_path, turns, kills):
+    recording = Recording.of(public_data("runs-coding")[0]["turns"][:turns])
     expected = {f"model {index}" for index in range(len(recording.script))}
     expected |= {f"tool {key}" for key in recording.results}
     chance, log = random.Random(2), tmp_path / "log"
     log.touch()
-    command = ("-m", "tests.support.recorded_worker", tmp_path / "runs.db", log)
+    command = ("-m", "tests.support.recorded_worker", tmp_path / "runs.db", log, turns)
 
     def lines():
         return log.read_text().splitlines()
 
     in_flight = []
-    for goal in sorted(chance.sample(range(1, len(expected) - 40), 20)):
+    for goal in sorted(chance.sample(range(1, len(expected) - 40), kills)):
         goal = max(goal, len(lines()) + 1)
         with python(*command) as process:
             wait_until(lambda: len(lines()) >= goal or process.poll() is not None, 200)  # noqa: B023

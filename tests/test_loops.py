@@ -1,8 +1,6 @@
 """`StuckLoopDetection`."""
 
 import asyncio
-import json
-from itertools import groupby
 
 import pytest
 from pydantic_ai import Agent, RunContext, Tool, ToolFailed, UsageLimits
@@ -10,7 +8,7 @@ from pydantic_ai import Agent, RunContext, Tool, ToolFailed, UsageLimits
 from backstay import StuckLoopDetection, StuckLoopError, create_deep_agent
 from backstay.testing import Call, ScriptedModel
 from tests.support.helpers import Crash, crash_once, public_data, results
-from tests.support.recorded import Recording
+from tests.support.recorded import most_repeats, warned_and_stopped
 
 UNLIMITED = UsageLimits(request_limit=None)
 
@@ -35,6 +33,7 @@ async def outcome(calls, answer=lambda step: "same", **options):
 
 
 @pytest.mark.parametrize("period", range(1, 9))
+@pytest.mark.slow
 async def test_a_cycle_is_warned_and_stopped_at_its_seventh_round(period):
     cycle = [Call("look", at=n) for n in range(period)]
     assert await outcome(cycle * 3) == (3 * period, True, False)
@@ -90,6 +89,7 @@ async def test_changes_that_change_nothing():
         ([Call("python", code="time.sleep(0.5); check()")] * 9, lambda n: "pending"),
     ],
 )
+@pytest.mark.slow
 async def test_progress_and_waiting_are_left_alone(calls, answer):
     assert await outcome(calls, answer) == (len(calls), False, False)
 
@@ -133,29 +133,11 @@ async def test_it_can_be_switched_off_or_told_to_ignore_a_tool():
         assert (await agent.run("go")).output == "ok"
 
 
-async def warned_and_stopped(run):
-    recording = Recording.of(run["turns"])
-    agent = Agent(
-        ScriptedModel(recording.script),
-        tools=recording.tools(),
-        capabilities=[StuckLoopDetection()],
-    )
-    try:
-        history = await recording.converse(agent, usage_limits=UNLIMITED)
-    except StuckLoopError as error:
-        return "repeating yourself" in str(error.messages), True
-    return "repeating yourself" in str(history), False
-
-
 @pytest.mark.slow
 async def test_recorded_loops_are_caught():
     caught = []
     for run in public_data("runs-repair"):
-        calls = [call for turn in run["turns"] for call in turn.get("calls", ())]
-        same = groupby(
-            json.dumps([c["name"], c["args"], c["result"]], sort_keys=True) for c in calls
-        )
-        if (repeats := max(len(list(group)) for _, group in same)) >= 5:
+        if (repeats := most_repeats(run)) >= 5:
             caught.append((repeats, *await warned_and_stopped(run)))
     assert [warned for _, warned, _ in caught] == [True] * 11
     assert [stopped for repeats, _, stopped in caught if repeats >= 8] == [True] * 6

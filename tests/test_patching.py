@@ -151,9 +151,10 @@ async def test_calls_that_await_approval_are_left_alone(provider):
 
 
 @pytest.mark.slow
-async def test_recorded_conversations_with_reused_ids_pass_and_none_is_stopped(provider):
+@pytest.mark.parametrize("every", [4, pytest.param(1, marks=pytest.mark.exhaustive)])
+async def test_recorded_conversations_with_reused_ids_pass_and_none_is_stopped(provider, every):
     model = provider.model()
-    for run in public_data("runs-airline"):
+    for run in public_data("runs-airline")[::every]:
         recording = Recording.of(run["turns"], recorded_ids=True)
         provider.play(recording.script)
         history = await recording.converse(create_deep_agent(model, tools=recording.tools()))

@@ -1,10 +1,16 @@
 """Playing a recorded conversation: its model turns as a script, its results from stand-in tools."""
 
+import json
 from dataclasses import dataclass
+from itertools import groupby
 
-from pydantic_ai import RunContext, Tool
+from pydantic_ai import Agent, RunContext, Tool, UsageLimits
+from pydantic_ai.messages import ModelResponse, TextPart
+from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.usage import RequestUsage
 
-from backstay.testing import Call
+from backstay import CostTracking, StuckLoopDetection, StuckLoopError
+from backstay.testing import Call, ScriptedModel
 
 CLOSING = "(no answer was recorded)"
 
@@ -71,3 +77,46 @@ class Recording:
             )
             history = result.all_messages()
         return history
+
+
+async def warned_and_stopped(run):
+    recording = Recording.of(run["turns"])
+    agent = Agent(
+        ScriptedModel(recording.script),
+        tools=recording.tools(),
+        capabilities=[StuckLoopDetection()],
+    )
+    try:
+        history = await recording.converse(agent, usage_limits=UsageLimits(request_limit=None))
+    except StuckLoopError as error:
+        return "repeating yourself" in str(error.messages), True
+    return "repeating yourself" in str(history), False
+
+
+def most_repeats(run):
+    """The longest row of identical calls with identical results."""
+    calls = [call for turn in run["turns"] for call in turn.get("calls", ())]
+    rows = groupby(json.dumps([c["name"], c["args"], c["result"]], sort_keys=True) for c in calls)
+    return max((len(list(row)) for _, row in rows), default=0)
+
+
+def reporting(usages, name="claude-sonnet-4-5"):
+    usages = iter(usages)
+    return FunctionModel(
+        lambda *_: ModelResponse([TextPart("ok")], usage=next(usages)), model_name=name
+    )
+
+
+async def priced(turns):
+    """What `CostTracking` makes of these turns' usage, and the USD that were recorded for them."""
+    cost, billed = CostTracking(), [turn for turn in turns if turn.get("usd")]
+    for turn in billed:
+        used = turn["usage"]
+        usage = RequestUsage(
+            input_tokens=used["uncached_input"] + used["cache_read"] + used["cache_write"],
+            cache_read_tokens=used["cache_read"],
+            cache_write_tokens=used["cache_write"],
+            output_tokens=used["output"],
+        )
+        await Agent(reporting([usage], turn["model"]), capabilities=[cost]).run("go")
+    return float(cost.total_usd), sum(turn["usd"] for turn in billed)

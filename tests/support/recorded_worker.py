@@ -1,4 +1,4 @@
-"""Plays `runs-coding` durably, and logs what really runs: `recorded_worker.py STORE LOG`."""
+"""Plays `runs-coding` durably, and logs what runs: `recorded_worker.py STORE LOG TURNS`."""
 
 import asyncio
 import os
@@ -10,7 +10,7 @@ from backstay.testing import ScriptedModel
 from tests.support.helpers import public_data
 from tests.support.recorded import Recording
 
-recording = Recording.of(public_data("runs-coding")[0]["turns"])
+recording = Recording.of(public_data("runs-coding")[0]["turns"][: int(sys.argv[3])])
 log = os.open(sys.argv[2], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
 

@@ -4,6 +4,12 @@ import asyncio
 import sys
 
 from backstay import BudgetExceeded, CostTracking, create_deep_agent
+from backstay.testing import Call
+
+
+def talking(steps, words=900):
+    """Requests of about two cents."""
+    return [*(["word " * words, Call("ls", path=f"{n}")] for n in range(steps)), "done"]
 
 
 async def spend(model, store, runs):
