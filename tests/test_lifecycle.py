@@ -153,7 +153,8 @@ async def test_a_capability_adds_instructions_and_tools_and_hides_ours(provider,
     )
     assert results(await agent.run("go")) == ["noon"]
     body = provider.exchanges[0].body
-    assert {tool["name"] for tool in body["tools"]} == {"now", "ls", "read", "glob", "grep"}
+    offered = {tool["name"] for tool in body["tools"]}
+    assert offered == {"now", "ls", "read", "glob", "grep", "todo", "task"}
     for instruction in ("Be brief.", "Mind the time.", "You work unattended"):
         assert instruction in json.dumps(body["system"])
 
@@ -232,7 +233,7 @@ async def test_instructions_and_tools_leave_room_under_2000_tokens(provider, tmp
     provider.script = ["done"]
     deps = DeepAgentDeps(backend=LocalBackend(tmp_path, commands=True))
     await create_deep_agent(provider.model()).run("go", deps=deps)
-    assert len(provider.exchanges[0].body["tools"]) == 7
+    assert len(provider.exchanges[0].body["tools"]) == 9
     assert provider.exchanges[0].usage.input < 1_400
 
 

@@ -9,7 +9,9 @@ from backstay.agent.factory import create_deep_agent
 from backstay.agent.files import DeepAgentDeps, LocalBackend, StateBackend
 from backstay.agent.loops import StuckLoopDetection
 from backstay.agent.patching import PatchToolCallsCapability
+from backstay.agent.planning import Planning
 from backstay.agent.shared import ArtifactWorkspace, Session
+from backstay.agent.subagents import SubAgent, SubAgents
 
 __all__ = [
     "Approvals",
@@ -22,10 +24,13 @@ __all__ = [
     "EvictionCapability",
     "LocalBackend",
     "PatchToolCallsCapability",
+    "Planning",
     "Price",
     "Session",
     "StateBackend",
     "StuckLoopDetection",
+    "SubAgent",
+    "SubAgents",
     "create_deep_agent",
     "idempotency_key",
 ]

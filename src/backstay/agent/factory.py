@@ -1,6 +1,6 @@
 """`create_deep_agent`: a pydantic-ai `Agent` with Backstay's defaults."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -21,8 +21,10 @@ from backstay.agent.durable.steering import naming_stops
 from backstay.agent.files import DeepAgentDeps, Files
 from backstay.agent.loops import StuckLoopDetection
 from backstay.agent.patching import PatchToolCallsCapability
+from backstay.agent.planning import Planning
 from backstay.agent.retries import Retries
 from backstay.agent.stack import find
+from backstay.agent.subagents import SubAgent, SubAgents
 from backstay.core import limits
 from backstay.core.errors import NotReplayable
 
@@ -79,6 +81,8 @@ def create_deep_agent(
     cost_tracking: CostTracking | bool = True,
     stuck_loop_detection: StuckLoopDetection | bool = True,
     patch_tool_calls: PatchToolCallsCapability | bool = True,
+    subagents: SubAgents | Sequence[SubAgent | Mapping[str, Any]] | bool = True,
+    planning: Planning | bool = True,
     durable: Durable | bool | None = False,
     spec: AgentSpec | dict[str, Any] | str | Path | None = None,
     **options: Any,
@@ -93,6 +97,8 @@ def create_deep_agent(
         cost_tracking: Count tokens and USD. An instance can also set a budget.
         stuck_loop_detection: Warn a model that repeats itself, then stop it.
         patch_tool_calls: Mend histories that providers would refuse.
+        subagents: Offer `task`, to hand work to children. A list adds named kinds of them.
+        planning: Offer `todo`, to keep a plan.
         durable: Record each step so that a run can be resumed. `True` uses the default store.
         spec: A pydantic-ai agent spec, or the path of one, to start from.
         **options: Passed to `Agent`: `tools`, `instructions`, `output_type` and the rest.
@@ -101,6 +107,8 @@ def create_deep_agent(
     eviction = eviction_token_limit
     if isinstance(eviction, int) and not isinstance(eviction, bool):
         eviction = eviction == limits.RESULT_TOKENS or EvictionCapability(eviction)
+    if isinstance(subagents, Sequence):
+        subagents = SubAgents(subagents) if subagents else True
     stack: list[AgentCapability[Any]] = [
         *given,
         *_default(PatchToolCallsCapability, patch_tool_calls, given),
@@ -109,6 +117,8 @@ def create_deep_agent(
         *_default(CostTracking, cost_tracking, given),
         *_default(ContextManagerCapability, context_manager, given),
         Files(instructions=INSTRUCTIONS),
+        *_default(Planning, planning, given),
+        *_default(SubAgents, subagents, given),
         Retries(),
         *_default(Durable, durable, given),
     ]

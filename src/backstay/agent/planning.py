@@ -1,4 +1,4 @@
-"""The `todo` tool. A plan lives in the history alone, so it follows a run through replays and turns."""
+"""The `todo` tool. A plan lives in the history alone, so it outlasts replays and turns."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ class Step(TypedDict):
 
 @dataclass
 class Planning(AbstractCapability[Any]):
-    """Offers `todo`, with which the model keeps a plan. Folding the context keeps the plan whole."""
+    """Offers `todo`, with which the model keeps a plan. Folding the context keeps it whole."""
 
     id: str | None = field(default=_ID, kw_only=True)
 

@@ -56,6 +56,7 @@ async def record_call(
     recorder, tool, call_id = call.recorder, call.tool_def, str(ctx.tool_call_id)
     label = {"name": tool.name, "id": call_id}
     slot = _slot_for(call, args, ctx)
+    slot.call_id = call_id
     state = slot.found.state if slot.found else None
     if state == "done":
         return slot.replay()["value"]

@@ -32,7 +32,7 @@ from pydantic_graph import End
 from backstay.agent.backends.state import StateBackend
 from backstay.agent.durable import asking, decisions, identity
 from backstay.agent.durable.models import RecordedModel
-from backstay.agent.durable.recorder import Recorder
+from backstay.agent.durable.recorder import Recorder, Slot, running_slot
 from backstay.agent.durable.scope import DRIVER_ID, tenant_of
 from backstay.agent.durable.steering import Mailbox, stop
 from backstay.agent.durable.tools import OuterTools, Relay
@@ -181,6 +181,9 @@ class Driver(AbstractCapability[Any]):
         """Wait out a dead driver's lease. One that is renewed meanwhile belongs to a live one."""
         task = masker_of(ctx).mask(_text_of(ctx.prompt))
         origin = identity.origin(ctx.prompt, ctx.messages)
+        if slot := self._enclosing():
+            caller = runs.Caller(slot.recorder.run_id, slot.step, slot.call_id)
+            await self.store.write(runs.create, run_id, task, caller)
         first, tenant = None, tenant_of(ctx)
         while until := await self.store.write(
             runs.claim, run_id, lease, task=task, origin=origin, tenant=tenant
@@ -207,7 +210,13 @@ class Driver(AbstractCapability[Any]):
             is_finished=run.status == "done",
             tenant=run.tenant,
             masker=masker,
+            parent=slot.recorder if (slot := self._enclosing()) else None,
         )
+
+    def _enclosing(self) -> Slot | None:
+        """The work of another run in this store that this run happens inside."""
+        slot = running_slot.get()
+        return slot if slot and slot.recorder.store.name == self.store.name else None
 
 
 def _check_workspace(run_id: str, ref: WorkspaceRef | None, entries: Sequence[Entry]) -> None:

@@ -35,6 +35,7 @@ class Slot:
     number: int
     found: Entry | None
     children: Iterator[int] = field(default_factory=count)
+    call_id: str | None = None
     effects: Counter[str] = field(default_factory=Counter)
 
     def replay(self) -> dict[str, Any]:
@@ -83,9 +84,12 @@ class Recorder:
         is_finished: bool,
         tenant: str,
         masker: Masker,
+        parent: "Recorder | None",
     ) -> None:
         self.store = store
         self.run_id = run_id
+        self.root: Recorder = parent.root if parent else self
+        """That of the outermost run that this one is part of."""
         self.tenant = tenant
         self.masker = masker
         self.lease = lease
@@ -99,6 +103,8 @@ class Recorder:
         self.overflows: Counter[str] = Counter()
         self.inner_tools: Collection[str] = ()
         self._memory = memory
+        # Runs that share files in memory keep one record of them, or one would restore stale ones.
+        self._keeper: Recorder = parent._keeper if parent and parent._memory is memory else self
         self._memory_version = memory.version if memory else 0
         self._pending: dict[int, dict[str, Entry]] = defaultdict(dict)
         self._occurrences: Counter[tuple[int, str]] = Counter()
@@ -183,19 +189,22 @@ class Recorder:
     async def write(self, work: Callable[[Transaction], object], *, steps: int = 0) -> None:
         """Commit `work` together with the in-memory files, if this attempt still drives the run."""
         self.check()
+        keeper = self._keeper
 
         def commit(tx: Transaction) -> int:
             runs.hold(tx, self.run_id, self.lease, steps=steps)
             work(tx)
             if self._memory is None:
                 return 0
+            if keeper is not self:
+                runs.hold(tx, keeper.run_id, keeper.lease)
             # Read under the run's lock, so that an older state never overwrites a newer one.
-            version, changes = self._memory.changes_since(self._memory_version)
-            journal.save_files(tx, self.run_id, changes, self.masker)
+            version, changes = self._memory.changes_since(keeper._memory_version)
+            journal.save_files(tx, keeper.run_id, changes, keeper.masker)
             return version
 
         try:
-            self._memory_version = await self.store.write(commit)
+            keeper._memory_version = await self.store.write(commit)
         except StoreError as error:
             self._failure = StoreError(
                 f"A step of run {self.run_id!r} could not be recorded, so the run stops. "

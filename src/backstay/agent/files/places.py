@@ -22,6 +22,7 @@ from backstay.agent.backends.archive import FOLDER, Archive
 from backstay.agent.backends.state import path_error
 from backstay.agent.durable.scope import conversation_of
 from backstay.agent.guarding import masker_of
+from backstay.agent.lineage import root_of
 from backstay.core import limits
 from backstay.core.masking import Masker
 from backstay.core.text import TextFile, one_line, well_formed
@@ -71,7 +72,8 @@ def backend_of(workspace: Workspace) -> WorkspaceBackend:
 
 
 def archive_of(ctx: RunContext[Any]) -> Archive:
-    return Archive(*conversation_of(ctx), ctx.run_id, ctx.run_step)
+    """Sub-agents share it, so that a path in a task or an answer leads somewhere."""
+    return Archive(*conversation_of(root_of(ctx)), ctx.run_id, ctx.run_step)
 
 
 def archive_place(ctx: RunContext[Any], path: str) -> Place | None:
