@@ -24,7 +24,7 @@ def account(processes):
     with Provider(talking(100), delay=0.02) as provider, tempfile.TemporaryDirectory() as folder:
         command = ("-m", "tests.support.spender", f"{folder}/runs.db", 20 // processes)
         started = [python(*command, env=provider.env()) for _ in range(processes)]
-        assert not any([process.communicate()[1] for process in started])
+        assert [process.communicate()[1] for process in started] == [""] * processes
     print(f"20 runs on $1, {processes} process(es): ${provider.bill:.4f} in", end=" ")
     print(len(provider.served), "requests")
 
