@@ -16,7 +16,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_ai.messages import BaseToolCallPart, BinaryContent, ThinkingPart
 from pydantic_core import to_jsonable_python
 
-from backstay.core.masking import Masker
+from backstay.core.masking import NOTHING, Masker
 
 T = TypeVar("T")
 Change = Callable[[str], str]
@@ -82,7 +82,7 @@ def is_text(content: BinaryContent) -> bool:
 
 def masked_record(data: Any, masker: Masker) -> Any:
     """Mask JSON that pydantic-ai is to read back."""
-    if type(masker) is Masker:
+    if masker is NOTHING:
         return data
     if isinstance(data, str):
         return masker.mask(data)

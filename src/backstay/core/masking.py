@@ -3,8 +3,6 @@
 import hmac
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import NamedTuple
 
 from backstay.core import limits
@@ -49,9 +47,6 @@ class Masker:
 
 
 NOTHING = Masker()
-
-ambient: ContextVar[Masker] = ContextVar("backstay_masker", default=NOTHING)
-"""The masker of the run in progress, for what is not handed one: log records and diffs."""
 
 
 class Rules(Masker):
@@ -181,15 +176,6 @@ class Trickle:
 def combined(*maskers: Masker) -> Masker:
     distinct = [masker for masker in dict.fromkeys(maskers) if masker is not NOTHING]
     return _Several(distinct) if len(distinct) > 1 else distinct[0] if distinct else NOTHING
-
-
-@contextmanager
-def in_force(masker: Masker) -> Iterator[None]:
-    token = ambient.set(combined(ambient.get(), masker))
-    try:
-        yield
-    finally:
-        ambient.reset(token)
 
 
 def restore(text: str, values: Mapping[str, str]) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import ValidationError
-from pydantic_ai import RunContext
+from pydantic_ai import RunContext, ToolDefinition
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
 from pydantic_ai.durable_exec import BaseDurabilityCapability
 from pydantic_ai.exceptions import ModelRetry, ToolFailed
@@ -14,16 +14,19 @@ from pydantic_ai.messages import ModelMessage, ModelResponse
 from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters, StreamedResponse
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
+from pydantic_ai.tools import ToolAnnotations
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 from pydantic_ai.usage import RequestUsage
 
 from backstay.agent.masking import changed, masked, masked_error
+from backstay.agent.stack import find
 from backstay.core.masking import PLACEHOLDER, Rules, restore
 from backstay.guards.streams import MaskedStream
 from backstay.guards.vault import Vault
 
 # In a response's metadata: the placeholders of values that the model itself put in its calls.
 _OWN = "backstay_own_values"
+_PATH_ARGUMENTS = {"path", "file_path", "filename"}
 
 
 @dataclass
@@ -91,7 +94,8 @@ class Edges(AbstractCapability[Any]):
         for name in sorted(names - values.keys()):
             if (value := await self.vault.recall(ctx, name)) is not None:
                 values[name] = value
-        return changed(args, lambda text: restore(text, {n: values[n] for n in names & {*values}}))
+        values = {name: value for name, value in values.items() if name in names}
+        return changed(args, lambda text: restore(text, values)) if values else args
 
 
 class _MaskedModel(WrapperModel):
@@ -167,8 +171,15 @@ class _MaskedTools(WrapperToolset[Any]):
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
         tool_args = await self.edges.real_arguments(ctx, name, tool_args)
-        if name in self.edges.reveal and (unknown := _placeholders(tool_args)):
-            raise ToolFailed(f"{min(unknown)} stands for no known value, so nothing was done.")
+        everyone = find(ctx.root_capability, Edges)
+        if everyone[-1].rules is self.edges.rules and (left := _placeholders(tool_args)):
+            if any(name in edges.reveal for edges in everyone):
+                raise ToolFailed(f"{min(left)} stands for no known value, so nothing was done.")
+            if _would_keep_placeholders(tool.tool_def, tool_args):
+                raise ToolFailed(
+                    f"{min(left)} stands for a value that this tool may not be given, so nothing "
+                    "was done. Leave it out; to change the file that holds it, use edit."
+                )
         try:
             result = await super().call_tool(name, tool_args, ctx, tool)
         except Exception as error:
@@ -181,6 +192,14 @@ class _MaskedTools(WrapperToolset[Any]):
         else:
             return await self.edges.keep(ctx, result)
         raise failure  # out here, so that the first error is not its context
+
+
+def _would_keep_placeholders(tool: ToolDefinition, args: dict[str, Any]) -> bool:
+    """Whether the tool might write a placeholder over the value that it stands for."""
+    if str(tool.toolset_id).startswith("backstay_"):
+        return tool.name == "execute"  # our other tools put a file's own values back
+    hints = tool.annotations or ToolAnnotations()
+    return not hints.read_only and bool(hints.destructive or args.keys() & _PATH_ARGUMENTS)
 
 
 def _each_text(value: object, visit: Callable[[str], object]) -> None:

@@ -2,15 +2,26 @@
 
 import logging
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
-from backstay.core.masking import NOTHING, Masker, ambient
+from backstay.core.masking import NOTHING, Masker, combined
+
+_in_force: ContextVar[Masker] = ContextVar("backstay_log_masker", default=NOTHING)
 
 
-def mask_logs() -> None:
+@contextmanager
+def masking_logs(masker: Masker) -> Iterator[None]:
     # A filter would have to be on every logger or handler, also on those that are made later.
     if not isinstance(factory := logging.getLogRecordFactory(), _Factory):
         logging.setLogRecordFactory(_Factory(factory))
+    token = _in_force.set(combined(_in_force.get(), masker))
+    try:
+        yield
+    finally:
+        _in_force.reset(token)
 
 
 class _Factory:
@@ -19,12 +30,12 @@ class _Factory:
 
     def __call__(self, *args: Any, **options: Any) -> logging.LogRecord:
         record: logging.LogRecord = self._wrapped(*args, **options)
-        if (masker := ambient.get()) is not NOTHING:
-            token = ambient.set(NOTHING)  # masking may log
+        if (masker := _in_force.get()) is not NOTHING:
+            token = _in_force.set(NOTHING)  # masking may log
             try:
                 _mask(record, masker)
             finally:
-                ambient.reset(token)
+                _in_force.reset(token)
         return record
 
 

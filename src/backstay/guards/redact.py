@@ -23,9 +23,9 @@ from backstay.agent.context.archiving import Archiving
 from backstay.agent.guarding import Masking
 from backstay.agent.masking import masked, masked_error
 from backstay.agent.shared import ArtifactWorkspace
-from backstay.core.masking import Rules, in_force
+from backstay.core.masking import Rules
 from backstay.guards.edges import Edges
-from backstay.guards.logs import mask_logs
+from backstay.guards.logs import masking_logs
 from backstay.guards.vault import Vault
 from backstay.store import sealed
 
@@ -100,8 +100,7 @@ class Redact(Masking):
     async def wrap_run(
         self, ctx: RunContext[Any], *, handler: WrapRunHandler
     ) -> AgentRunResult[Any]:
-        mask_logs()
-        with in_force(self._rules):
+        with masking_logs(self._rules):
             try:
                 return await handler()
             except Exception as error:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from backstay.core.masking import Masker
+from backstay.core.masking import NOTHING, Masker
 from backstay.core.packing import compress, decompress, unpack
 from backstay.core.text import TextFile
 from backstay.store import sealed
@@ -76,7 +76,7 @@ def load_files(tx: Transaction, run_id: str, key: Callable[[], bytes]) -> dict[s
 
 
 def _holds_secret(data: bytes, masker: Masker) -> bool:
-    if type(masker) is Masker:
+    if masker is NOTHING:
         return False
     file = TextFile.decode(data)
     return bool(masker.spans(file.text if file else data.decode("latin-1")))

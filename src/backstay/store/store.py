@@ -10,7 +10,6 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
 from functools import cache
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
@@ -116,7 +115,7 @@ class Store:
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
         self._notice_fork()
-        future = asyncio.wrap_future(self._threads.submit(copy_context().run, work))
+        future = asyncio.wrap_future(self._threads.submit(work))
         try:
             return await asyncio.shield(future)
         except asyncio.CancelledError:

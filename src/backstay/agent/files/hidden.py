@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from pydantic_ai.exceptions import ToolFailed
 
 from backstay.core.edits import EditRefused, apply_edit
-from backstay.core.masking import PLACEHOLDER, Masker, restore
+from backstay.core.masking import NOTHING, PLACEHOLDER, Masker, restore
 
 
 def rewritten(masker: Masker, old: str, content: str) -> str:
     """`content` with the values that the file held. No other placeholder may be in it."""
-    if type(masker) is Masker or not PLACEHOLDER.search(content):
+    if masker is NOTHING or not PLACEHOLDER.search(content):
         return content
     return _restored(content, masker.values(old))
 

@@ -19,7 +19,7 @@ from backstay.agent.files.places import Place, explaining_errors, locate
 from backstay.agent.files.reading import listing
 from backstay.agent.files.walking import walk
 from backstay.core import limits
-from backstay.core.masking import Masker
+from backstay.core.masking import NOTHING
 from backstay.core.patterns import BadPattern, LineSearch, glob_matcher
 from backstay.core.text import well_formed
 
@@ -106,7 +106,7 @@ async def _search_files(
 
 
 def _excerpts(place: Place, search: LineSearch, data: bytes) -> Iterable[str]:
-    if type(place.masker) is Masker:
+    if place.masker is NOTHING:
         return search.excerpts(data)
     if next(iter(search.excerpts(data)), None) is None:  # masking takes longer than searching
         return ()

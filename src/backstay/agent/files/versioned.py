@@ -13,7 +13,7 @@ from backstay.agent.files import hidden
 from backstay.agent.files.places import Place, backend_of, encode
 from backstay.agent.files.seen import step_of
 from backstay.core.edits import EditRefused
-from backstay.core.masking import Masker
+from backstay.core.masking import NOTHING
 from backstay.core.rejections import EditFailed, Rejected
 from backstay.core.text import TextFile
 from backstay.store import views
@@ -88,7 +88,7 @@ class Artifacts:
         self, place: Place, old: str, new: str, every: bool, make: Callable[[Edit], Awaitable[T]]
     ) -> T:
         path = place.path[1:]
-        if type(place.masker) is not Masker:
+        if place.masker is not NOTHING:
             file = TextFile.decode((await self._workspace.read(path)).data) or TextFile("")
             try:
                 old, new = hidden.passages(place.masker, file.text, old, new, replace_all=every)
