@@ -50,6 +50,7 @@ def test_piped_it_prints_only_the_answer(provider, protocol, tmp_path):
     assert os.listdir(tmp_path) == ["note.txt"]
 
 
+@pytest.mark.slow
 def test_runs_and_show(provider, tmp_path):
     assert "No runs yet" in backstay("runs").stdout
     (tmp_path / "sub").mkdir()
@@ -70,6 +71,7 @@ def test_runs_and_show(provider, tmp_path):
     assert provider.served == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_listing_does_not_import_pydantic_ai():
     with python("-X", "importtime", "-m", "backstay", "runs") as process:
         imported = process.communicate()[1]
@@ -77,6 +79,7 @@ def test_listing_does_not_import_pydantic_ai():
     assert "pydantic" not in imported
 
 
+@pytest.mark.slow
 def test_the_task_from_a_file_or_standard_input(provider, tmp_path):
     provider.script = ["ok"]
     (tmp_path / "task.txt").write_bytes("Café\r\ntwo\r\n".encode("utf-16"))
@@ -103,6 +106,7 @@ def test_the_task_from_a_file_or_standard_input(provider, tmp_path):
         (["show", "absent"], "no run 'absent'"),
     ],
 )
+@pytest.mark.slow
 def test_usage_errors_name_their_cause(arguments, cause, tmp_path):
     (tmp_path / "tabs.yaml").write_text("capabilities:\n\t- Thinking")
     (tmp_path / "typo.yaml").write_text("model: test\ninstructons: Be brief.")
@@ -120,6 +124,7 @@ def test_a_bad_key_gets_a_plain_message(provider):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_resume_needs_only_the_id_and_the_store(provider, tmp_path, number):
     (tmp_path / "work").mkdir()
     (tmp_path / "agent.yaml").write_text("instructions: Be brief.")
@@ -154,6 +159,7 @@ def test_resume_needs_only_the_id_and_the_store(provider, tmp_path, number):
         (["--allow-all"], ["a", "b", "c"]),
     ],
 )
+@pytest.mark.slow
 def test_commands_must_be_allowed(provider, tmp_path, options, made):
     (tmp_path / "own.yaml").write_text("capabilities:\n  - LocalWorkspace: .")
     commands = ["touch a", "touch b; mkdir c"]
@@ -226,6 +232,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_it_contacts_only_the_model(provider, protocol, monkeypatch):
     monkeypatch.delenv("PYDANTIC_AI_NO_VERSION_CHECK")
     with python("-c", WATCHES_THE_NETWORK, "run", "x", env=provider.env(protocol)) as process:
@@ -246,6 +253,7 @@ def test_the_demo(tmp_path):
         assert "OK" in tests.communicate()[0]
 
 
+@pytest.mark.slow
 def test_the_demo_with_a_real_client(provider, tmp_path):
     provider.script, provider.delay = [Call("ls"), Call("ls"), Call("ls"), "I give up."], 0.5
     environment = {**provider.env(), "TMPDIR": str(tmp_path)}
@@ -254,6 +262,7 @@ def test_the_demo_with_a_real_client(provider, tmp_path):
     assert "The tests still fail" in done.stdout
 
 
+@pytest.mark.slow
 def test_the_resume_command_names_the_same_store(provider, store):
     provider.faults.append(Fault(400))
     failed = backstay("run", "x", "--store", store.location, "--json", env=provider.env())
@@ -261,6 +270,7 @@ def test_the_resume_command_names_the_same_store(provider, store):
     assert backstay(*command, env=provider.env()).stdout == "The note says hi.\n"
 
 
+@pytest.mark.slow
 def test_a_refused_resume_changes_nothing(provider, tmp_path):
     provider.script, provider.delay = [Call("execute", command="touch a"), "ok"], 60
     with python("-m", "backstay", "run", "x", "--id", "r", env=provider.env()) as first:
@@ -302,6 +312,7 @@ def test_a_budget_stops_a_run_and_a_higher_one_resumes_it(provider):
         assert f"${provider.bill:.4f}" in backstay(*command).stdout
 
 
+@pytest.mark.slow
 def test_a_local_models_price_is_unknown_until_declared(provider):
     run = ["run", "x", "--model", "openai-chat:my-own"]
     assert backstay(*run, env=provider.env("openai")).returncode == 0

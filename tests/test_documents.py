@@ -16,6 +16,8 @@ from backstay.core.rejections import (
 )
 from backstay.workspace import Archive, Edit, Write
 
+pytestmark = pytest.mark.slow  # nothing here uses pydantic-ai
+
 
 class Task(Artifact):
     name: str

@@ -58,6 +58,7 @@ async def test_rewriting_a_file_keeps_its_encoding_and_line_endings(form):
     ),
     form=st.sampled_from(list(SAVED_AS)),
 )
+@pytest.mark.slow
 def test_any_passage_that_read_returned_can_be_replaced(around, form):
     before, inside, after = map("".join, around)
     mark, encoding = SAVED_AS[form]

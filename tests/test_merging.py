@@ -14,6 +14,8 @@ from backstay.core.documents import merge_values
 from backstay.core.merging import Clash, merge
 from tests.support.helpers import missing
 
+pytestmark = pytest.mark.slow  # nothing here uses pydantic-ai
+
 endings = st.sampled_from(["\n", "\r\n"])
 splices = st.lists(st.tuples(st.integers(0, 30), st.integers(0, 2), st.integers(0, 2)), max_size=3)
 

@@ -88,12 +88,14 @@ async def test_any_text_is_stored(store):
         assert (await agent.run(text, run_id="%s ? '")).output == text
 
 
+@pytest.mark.slow
 def test_processes_can_create_one_store_together(store):
     command = ("-m", "backstay", "runs", "--store", store.location)
     processes = [python(*command) for _ in range(6)]
     assert [(p.communicate()[1], p.returncode) for p in processes] == [("", 0)] * 6
 
 
+@pytest.mark.slow
 async def test_many_runs_share_a_store(store):
     agent = simple_agent(store)
     runs = await asyncio.gather(*(agent.run("go") for _ in range(30)))
@@ -121,6 +123,7 @@ def test_a_store_survives_a_fork(store):
     assert child.exitcode == 0
 
 
+@pytest.mark.slow
 async def test_a_run_stops_when_its_database_is_gone_and_resumes_later():
     if postgres.programs() is None:
         missing("PostgreSQL's server programs are not installed")
@@ -171,6 +174,7 @@ agent.run_sync("go", run_id="r")
 """
 
 
+@pytest.mark.slow
 def test_a_run_stops_when_the_file_cannot_grow_and_resumes_later(tmp_path):
     assert backstay("runs", "--store", tmp_path / "runs.db").returncode == 0
     first, error = python("-c", FILLS_THE_DISK, tmp_path / "runs.db", 350_000).communicate()

@@ -12,6 +12,8 @@ from backstay.core.rejections import ThreadBusy, ThreadMovedOn
 from backstay.workspace import Changed, Write
 from tests.support.helpers import python
 
+pytestmark = pytest.mark.slow  # nothing here uses pydantic-ai
+
 
 @pytest.fixture
 def ws(store):

@@ -13,6 +13,8 @@ from backstay.core.rejections import EditFailed, InvalidInput, NotFound, NotText
 from backstay.workspace import Archive, Edit, Write
 from tests.support.helpers import python
 
+pytestmark = pytest.mark.slow  # nothing here uses pydantic-ai
+
 
 @pytest.fixture
 def ws(store):

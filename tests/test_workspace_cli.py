@@ -9,6 +9,8 @@ from backstay import Artifact, Store
 from backstay.workspace import Write
 from tests.support.helpers import backstay, python
 
+pytestmark = pytest.mark.slow  # nothing here uses pydantic-ai
+
 
 class Note(Artifact):
     a: int = 0
