@@ -65,6 +65,7 @@ class PostgresSession(Session):
             "standard_conforming_strings": "on",
             "bytea_output": "hex",
             "cursor_tuple_fraction": "1",  # the plan, and so the order, of a plain query
+            "jit": "off",  # it would compile for all the rows, where we fetch a few
         }
         if self.policy.schema:
             settings["search_path"] = _quoted((self.policy.schema,))
