@@ -12,7 +12,7 @@ from pydantic_ai.messages import ModelResponse, ToolCallPart
 
 from backstay import NotReplayable, RunMismatch, create_deep_agent
 from backstay.testing import Call, ScriptedModel
-from tests.support.helpers import Crash, results
+from tests.support.helpers import Crash, crash_once, results
 
 
 class Verdict(BaseModel):
@@ -187,3 +187,21 @@ async def test_an_output_function_that_failed_is_not_run_again_once_the_run_went
     agent = create_deep_agent(model, output_type=publish, capabilities=hooks, durable=True)
     first, again = [await agent.run("go", run_id="r") for _ in range(2)]
     assert (again.output, ran, results(again)) == (True, ["perhaps", "yes"], results(first))
+
+
+async def test_a_tool_whose_error_was_handled_is_not_run_again_if_the_next_request_is_lost(pay):
+    def pay_and_fail() -> str:
+        raise RuntimeError(f"{pay()}, but no receipt")
+
+    async def explain(ctx, *, error, **_):
+        return str(error)
+
+    agent = create_deep_agent(
+        ScriptedModel([Call("pay_and_fail"), crash_once("done")]),
+        tools=[pay_and_fail],
+        capabilities=[Hooks(tool_execute_error=explain)],
+        durable=True,
+    )
+    with pytest.raises(Crash):
+        await plainly(agent)
+    assert (results(await agent.run("go", run_id="r")), pay.calls) == (["paid, but no receipt"], 1)

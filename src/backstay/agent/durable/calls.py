@@ -60,7 +60,8 @@ async def record_call(
     state = slot.found.state if slot.found else None
     if state == "done":
         return slot.replay()["value"]
-    if recorder.is_settled(ctx.run_step):
+    is_handled = state == "raised" and slot.found and slot.found.content().get("handled")
+    if is_handled or recorder.is_settled(ctx.run_step):
         # The model has acted on how this call went. Whatever hooks would decide today, it stands.
         if state == "raised":
             raise failures.rebuild(slot.replay()["error"])
@@ -88,7 +89,8 @@ async def record_call(
             raise CallDeferred({PAUSED: True}) from None
         except Exception as error:
             described = masked_record(failures.describe(error), recorder.masker)
-            await slot.save({**label, "error": described}, "raised")
+            await slot.save(record := {**label, "error": described}, "raised")
+            recorder.calls.raised.append((slot, record))
             raise
         try:
             value = masked_record(encode(outcome), recorder.masker)  # with what the tool sent

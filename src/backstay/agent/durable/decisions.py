@@ -60,6 +60,8 @@ async def keep_verdicts(
     """Make the results of the last step's calls say what really happened to them."""
     calls, ran_earlier = recorder.calls, recorder.recorded_calls(step - 1)
     recorder.calls = Calls()
+    for slot, record in calls.raised:  # a hook made a result of the error, or we would not be here
+        await slot.save({**record, "handled": True}, "raised")
     unanswered = messages[notes.unanswered_from(messages) :]
     results: list[Any] = [p for m in unanswered for p in m.parts if isinstance(p, ToolReturnPart)]
 

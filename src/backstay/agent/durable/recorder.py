@@ -67,6 +67,7 @@ class Calls:
     """No hook stopped these on the way to their tool."""
     withheld: set[str] = field(default_factory=set)
     """These were not run, as an earlier attempt had not run them and had gone on."""
+    raised: list[tuple[Slot, dict[str, Any]]] = field(default_factory=list)
 
 
 running_slot: ContextVar[Slot | None] = ContextVar("backstay_slot", default=None)
