@@ -152,3 +152,27 @@ def test_instructions_and_tools_stay_under_2000_tokens(provider):
     [exchange] = provider.exchanges
     assert {"execute", "ask_user"} <= {tool["name"] for tool in exchange.body["tools"]}
     assert exchange.usage.input < 2_000
+
+
+def test_an_approved_command_that_is_killed_does_not_run_again(provider, tmp_path):
+    os.mkfifo(tmp_path / "gate")
+    provider.script = [run("echo x >> log; cat gate"), "ok"]
+    backstay("run", "x", "--id", "r")
+    backstay("approve", "r")
+    with python("-m", "backstay", "resume", "r") as process, open(tmp_path / "gate", "w"):
+        process.kill()
+        process.wait()
+    assert backstay("resume", "r").stdout == "ok\n"
+    assert ((tmp_path / "log").read_text(), "outcome is unknown" in told(provider)) == ("x\n", True)
+
+
+def test_a_sub_agents_command_is_approved_by_the_parents_id(provider, tmp_path):
+    def first(body):
+        is_child = "help me" in json.dumps(body["messages"][0])
+        return run("touch a") if is_child else Call("task", prompt="help me")
+
+    provider.script = [first, "ok"]
+    paused = backstay("run", "x", "--id", "r")
+    assert (paused.returncode, "A sub-agent wants to run" in paused.stderr) == (3, True)
+    backstay("approve", "r")
+    assert (backstay("resume", "r").stdout, os.listdir(tmp_path)) == ("ok\n", ["a"])

@@ -143,3 +143,21 @@ async def test_a_stop_as_the_run_starts():
     with pytest.raises(StoppedByPerson):
         await agent.run("go", run_id="r")
     assert Store().read_sync(runs.get, "r").status == "stopped"
+
+
+async def test_a_stop_reaches_sub_agents():
+    store, stops = Store(), [True]
+
+    async def turn(_):
+        if stops:
+            assert await store.stop("r", by="alice") is stops.pop()
+            await asyncio.Event().wait()
+        return "helped"
+
+    model = ScriptedModel([Call("task", prompt="help"), "done"], tasks={"help": [Call("ls"), turn]})
+    agent = create_deep_agent(model, durable=True)
+    with pytest.raises(StoppedByPerson):
+        await agent.run("go", run_id="r")
+    assert [run.status for run in store.read_sync(runs.descendants, "r")] == ["interrupted"]
+    assert results(await agent.run("go", run_id="r")) == ["helped"]
+    assert model.tasks["help"].played == [0, 1, 1]
