@@ -69,7 +69,7 @@ def changed(value: Any, change: Change) -> Any:
             return _in_model(value, change)
     if is_dataclass(value):
         names = _fields_of(type(value))
-        return _with(value, {name: changed(getattr(value, name), change) for name in names})
+        return _with(value, {name: changed(getattr(value, name, None), change) for name in names})
     if isinstance(value, Iterator):
         return changed(list(value), change)
     return _by_text(value, change)
@@ -148,7 +148,9 @@ def _fields_of(kind: type) -> list[str]:
 
 
 def _with(value: Any, attributes: Mapping[str, object]) -> Any:
-    differing = {name: new for name, new in attributes.items() if new is not getattr(value, name)}
+    differing = {
+        name: new for name, new in attributes.items() if new is not getattr(value, name, None)
+    }
     if differing:
         value = copy(value)
         for name, new in differing.items():
@@ -179,7 +181,7 @@ def _in_json(text: str, change: Change) -> str:
 def _by_text(value: Any, change: Change) -> Any:
     try:
         text = str(value)
-    except ValueError:  # an integer of thousands of digits
+    except Exception:  # then nothing else can show it either
         return value
     return value if (new := change(text)) == text else new
 

@@ -27,7 +27,7 @@ class Secret:
     """One given value: as it is, percent-encoded, JSON-escaped, or anywhere inside base64."""
 
     def __init__(self, value: str) -> None:
-        written = "".join(map(_spellings, value))
+        written = "".join(map(_spellings, re.findall(r"\\+|.", value, re.DOTALL)))
         data = value.encode(errors="surrogatepass")
         if len(value) < _SHORT:  # it would turn up inside harmless words, and in any base64
             whole = re.escape(b64encode(data).decode())
@@ -52,11 +52,13 @@ def _is_plain(character: str) -> bool:
 def _spellings(character: str) -> str:
     if _is_plain(character):
         return character
+    if character[0] == "\\":  # a whole run of them: one by one, the ways to match would multiply
+        return rf"(?:\\|%(?:25)?5[Cc]){{{len(character)},{4 * len(character)}}}"
     utf8, utf16 = (character.encode(name, "surrogatepass") for name in ("utf-8", "utf-16-be"))
     percent = "".join(f"%(?:25)?{byte:02x}" for byte in utf8)
     escaped = "".join(f"{_BACKSLASHES}u{unit}" for unit in utf16.hex(" ", 2).split())
     forms = [f"(?i:{percent}|{escaped})"]
-    if character in "\\\"'/" or character in _JSON_ESCAPES:
+    if character in "\"'/" or character in _JSON_ESCAPES:
         forms.append(_BACKSLASHES + re.escape(_JSON_ESCAPES.get(character, character)))
     forms += {" ": [r"\+"], "\n": [r"\r\n", r"\\r\\n"]}.get(character, [])
     return f"(?:{'|'.join([*forms, re.escape(character)])})"

@@ -23,7 +23,7 @@ from backstay.agent.guarding import masker_of
 from backstay.agent.masking import is_text, masked
 from backstay.core.errors import GuardBlocked
 from backstay.core.packing import digest
-from backstay.guards.verdicts import GuardFunction, Verdict, ask, note_block, takes_context
+from backstay.guards.verdicts import GuardFunction, Verdict, ask, check, note_block
 
 Content = str | Sequence[UserContent]
 
@@ -44,7 +44,7 @@ class InputGuard(AbstractCapability[Any]):
     _passed: set[str] = field(default_factory=set, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        takes_context(self.guard, "text")
+        check(self, self.guard, "text")
 
     def for_subagent(self, ctx: RunContext[Any]) -> "InputGuard | None":
         return self if self.inherit else None

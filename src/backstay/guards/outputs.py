@@ -26,6 +26,7 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.output import OutputContext
 from pydantic_ai.settings import ModelSettings
 
+from backstay.agent.durable.models import HELD
 from backstay.agent.durable.scope import recorder_of
 from backstay.agent.guarding import masker_of
 from backstay.agent.masking import masked
@@ -33,11 +34,9 @@ from backstay.agent.stack import find
 from backstay.core.errors import GuardBlocked
 from backstay.core.packing import digest
 from backstay.guards import withholding
-from backstay.guards.verdicts import GuardFunction, Verdict, ask, note_block, takes_context
+from backstay.guards.verdicts import GuardFunction, Verdict, ask, check, note_block
 from backstay.guards.withholding import WITHHELD
 from backstay.store import events, runs
-
-_HELD = "backstay_withheld"
 
 
 @dataclass
@@ -69,7 +68,7 @@ class OutputGuard(AbstractCapability[Any]):
     _takes_text: bool = field(default=True, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        takes_context(self.guard, "output")
+        check(self, self.guard, "output")
 
     def for_subagent(self, ctx: RunContext[Any]) -> "OutputGuard | None":
         return self if self.inherit and _guards(ctx)[0]._takes_text else None
@@ -87,7 +86,7 @@ class OutputGuard(AbstractCapability[Any]):
         if _guards(ctx)[0] is self:  # the first acts for all, or it would judge what others left
             self._ctx, self._step = ctx, _Step()
             recorder = recorder_of(ctx)
-            if recorder is not None and (record := recorder.step_inputs.get(_HELD)):
+            if recorder is not None and (record := recorder.step_inputs.pop(HELD, None)):
                 self._hold(record)
         return request_context
 
@@ -101,9 +100,9 @@ class OutputGuard(AbstractCapability[Any]):
         if not self._originals:
             return messages
         return [
-            replace(message, parts=original.parts)
+            withholding.as_said(message, original)
             if isinstance(message, ModelResponse)
-            and (original := self._originals.get((message.metadata or {}).get(_HELD, "")))
+            and (original := self._originals.get((message.metadata or {}).get(HELD, "")))
             else message
             for message in messages
         ]
@@ -132,7 +131,7 @@ class OutputGuard(AbstractCapability[Any]):
                 passed = digest(shown)
                 if shown != "".join(p.content for p in parts if isinstance(p, TextPart)):
                     parts = withholding.with_text(parts, shown)
-            elif response.tool_calls:
+            elif response.tool_calls or response.state == "suspended":
                 parts = [part for part in parts if not isinstance(part, TextPart)]
             else:
                 parts = withholding.with_text(parts, WITHHELD)
@@ -143,10 +142,10 @@ class OutputGuard(AbstractCapability[Any]):
         record = {"name": name, "passed": passed, "original": original}
         self._hold(record)
         if recorder := recorder_of(ctx):
-            recorder.step_inputs[_HELD] = record  # saved with the response, but never shown
+            recorder.step_inputs[HELD] = record  # saved with the response, but never shown
         if is_whole:
             return response
-        return replace(response, parts=parts, metadata={**(response.metadata or {}), _HELD: name})
+        return replace(response, parts=parts, metadata={**(response.metadata or {}), HELD: name})
 
     async def _ask_of_text(self, ctx: RunContext[Any], text: str) -> Verdict:
         """A guard that expects structured output is not given text."""
@@ -161,9 +160,7 @@ class OutputGuard(AbstractCapability[Any]):
             return output
         if output_context.tool_call is None:
             return self._text(output)
-        wanted = output_context.tool_call.tool_call_id
-        calls = (call for call in original.tool_calls if call.tool_call_id == wanted)
-        return next((call.args or {} for call in calls), output)
+        return withholding.arguments_of(output_context.tool_call, original)
 
     def _text(self, output: Any) -> Any:
         step = self._step

@@ -20,7 +20,7 @@ from backstay.agent.durable import identity
 from backstay.agent.durable.scope import recorder_of
 from backstay.agent.stack import find
 from backstay.core.packing import digest
-from backstay.guards.verdicts import GuardFunction, Verdict, ask, note_block, takes_context
+from backstay.guards.verdicts import GuardFunction, Verdict, ask, check, note_block
 
 
 @dataclass
@@ -35,7 +35,7 @@ class ToolGuard(AbstractCapability[Any]):
     _passed: dict[str, str] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        takes_context(self.guard, "tool", "args")
+        check(self, self.guard, "tool", "args")
 
     async def for_run(self, ctx: RunContext[Any]) -> "ToolGuard":
         return replace(self)

@@ -3,11 +3,13 @@
 import asyncio
 import inspect
 import logging
+import traceback
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from pydantic_ai import RunContext
+from pydantic_ai.capabilities import AbstractCapability
 
 from backstay.agent.durable.scope import recorder_of
 from backstay.agent.guarding import masker_of
@@ -52,7 +54,13 @@ class Verdict:
 GuardFunction = Callable[..., bool | Verdict | Awaitable[bool | Verdict]]
 
 
-def takes_context(guard: GuardFunction, *names: str) -> bool:
+def check(capability: AbstractCapability[Any], guard: GuardFunction, *names: str) -> None:
+    if capability.defer_loading:
+        raise ValueError("A guard cannot be left for the model to load.")
+    _takes_context(guard, *names)
+
+
+def _takes_context(guard: GuardFunction, *names: str) -> bool:
     """Whether the guard wants the run's context before the values that have these names."""
     if not callable(guard):
         raise TypeError(f"A guard is a function, not {type(guard).__name__}.")
@@ -72,7 +80,7 @@ def takes_context(guard: GuardFunction, *names: str) -> bool:
 
 async def ask(guard: GuardFunction, ctx: RunContext[Any], **values: Any) -> Verdict:
     """The guard's verdict. One that fails, or gives no clear answer, blocks."""
-    arguments = [*[ctx] * takes_context(guard, *values), *values.values()]
+    arguments = [*[ctx] * _takes_context(guard, *values), *values.values()]
     answer: object
     try:
         if inspect.iscoroutinefunction(guard):
@@ -85,7 +93,7 @@ async def ask(guard: GuardFunction, ctx: RunContext[Any], **values: Any) -> Verd
         raise
     except Exception as error:
         # The error's own message may quote what must not be shown.
-        frame = inspect.getinnerframes(error.__traceback__, 0)[-1]  # type: ignore[arg-type]
+        frame = traceback.extract_tb(error.__traceback__)[-1]
         name = type(error).__name__
         logger.warning("A guard raised %s at %s:%d.", name, frame.filename, frame.lineno)
         return Verdict.block(f"The guard failed with {name}.")

@@ -9,11 +9,14 @@ from pydantic_ai.messages import (
     ModelResponsePart,
     NativeToolCallPart,
     TextPart,
+    ThinkingPart,
     ToolCallPart,
 )
 from pydantic_core import to_json, to_jsonable_python
 
 WITHHELD = "[withheld]"
+
+_PROSE = TextPart | ThinkingPart
 
 
 def answer_text(response: ModelResponse) -> str:
@@ -33,8 +36,29 @@ def with_text(parts: Collection[ModelResponsePart], text: str) -> list[ModelResp
 
 
 def without_arguments(part: ModelResponsePart, tools: Collection[str]) -> ModelResponsePart:
-    is_output = isinstance(part, ToolCallPart) and part.tool_name in tools
-    return replace(part, args={}) if is_output and isinstance(part, ToolCallPart) else part
+    if isinstance(part, ToolCallPart) and part.tool_name in tools:
+        return replace(part, args={})
+    return part
+
+
+def arguments_of(call: ToolCallPart, original: ModelResponse) -> str | dict[str, Any]:
+    """What was taken out of a call. A hook may have given the call another id since."""
+    alike = [other for other in original.tool_calls if other.tool_name == call.tool_name]
+    same = [other for other in alike if other.tool_call_id == call.tool_call_id]
+    return call.args or [*same, *alike, call][0].args or {}
+
+
+def as_said(response: ModelResponse, original: ModelResponse) -> ModelResponse:
+    """The response with what was taken out of it, and with what hooks have made of its calls."""
+    kept = [part for part in response.parts if not isinstance(part, _PROSE)]
+    if len(kept) != sum(not isinstance(part, _PROSE) for part in original.parts):
+        return response
+    others = (
+        replace(part, args=arguments_of(part, original)) if isinstance(part, ToolCallPart) else part
+        for part in kept
+    )
+    parts = [part if isinstance(part, _PROSE) else next(others) for part in original.parts]
+    return replace(response, parts=parts)
 
 
 def with_output(response: ModelResponse, call_id: str | None, output: Any) -> None:

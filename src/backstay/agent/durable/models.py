@@ -20,6 +20,10 @@ from pydantic_ai.settings import ModelSettings
 
 from backstay.agent.durable.recorder import Recorder, Slot
 
+HELD = "backstay_withheld"
+"""The step input that has what `OutputGuard` took out of a response. The guard claims it before
+the response is replayed; if the run no longer has one, the response is replayed whole."""
+
 
 class RecordedModel(WrapperModel):
     """Answers from the journal where it can. `kind` keeps a run's own requests from side ones."""
@@ -125,5 +129,6 @@ class RecordedModel(WrapperModel):
             with self._noting_failure(slot):
                 raise ModelContextWindowExceededError(self.model_name, "The prompt was too long.")
         del recorder.overflows[self._kind]
-        response: ModelResponse = JSON_CODEC.load(ModelResponse, content["value"])
+        held = recorder.step_inputs.get(HELD, {}).get("original") if self._kind == "model" else None
+        response: ModelResponse = JSON_CODEC.load(ModelResponse, held or content["value"])
         return response
