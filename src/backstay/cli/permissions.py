@@ -25,7 +25,7 @@ class Permissions(Approvals):
 
     def get_instructions(self) -> str | None:
         launch = self._launch
-        if launch.allow_all or not (launch.ask or launch.allow):
+        if launch.allow_all or launch.review or not launch.may_run_commands:
             return None
         if not launch.allow:
             return "Each command waits for a person's approval, so prefer the other tools."
