@@ -3,15 +3,13 @@
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, NoReturn
 
-from airflow.sdk.exceptions import AirflowFailException, AirflowRuntimeError, TaskAwaitingInput
+from airflow.sdk.exceptions import AirflowFailException, TaskAwaitingInput
 from airflow.sdk.execution_time import task_runner
 from airflow.sdk.execution_time.comms import CreateHITLDetailPayload
-from airflow.sdk.execution_time.hitl import update_hitl_detail_response
 
 from backstay.airflow.state import REQUEST_KEY, TaskState
 from backstay.core.packing import digest
@@ -86,36 +84,30 @@ def ask(
     )
     logger.info("%s\n%s", question.subject, question.body)
 
-    def is_shown_truly() -> bool:
-        shown: Any = task_runner.SUPERVISOR_COMMS.send(
-            CreateHITLDetailPayload.model_validate(
-                {
-                    "ti_id": ti.id,
-                    "subject": _GENERAL_SUBJECT,
-                    "body": _GENERAL_BODY,
-                    "options": [APPROVE, REJECT, REVISE],
-                    "params": {"comment": _COMMENT},
-                    "assigned_users": assignees,
-                }
-            )
-        )
+    general = {
+        "ti_id": ti.id,
+        "subject": _GENERAL_SUBJECT,
+        "body": _GENERAL_BODY,
+        "options": [APPROVE, REJECT, REVISE],
+        "params": {"comment": _COMMENT},
+        "assigned_users": assignees,
+    }
+
+    def opens_truly() -> bool:
+        # The SDK's own function for this does not say what the page shows.
+        payload = CreateHITLDetailPayload.model_validate(general)
+        shown: Any = task_runner.SUPERVISOR_COMMS.send(payload)
         is_current = (shown.params or {}).get("request", {}).get("value") == name
         return bool(is_current or shown.body == _GENERAL_BODY)
 
-    def close() -> None:
-        with suppress(AirflowRuntimeError):  # someone has just answered it
-            update_hitl_detail_response(ti.id, [REJECT], {})
-
-    # A request that nobody answered is still open, and Airflow leaves an open one alone.
-    for _ in range(2):
-        if is_shown_truly():
-            raise TaskAwaitingInput(
-                method_name="execute_complete",
-                kwargs={"about": dict(question.about), "request": name},
-                timeout=question.timeout,
-            )
-        close()
-    raise AirflowFailException(
-        "Airflow would show this request under the text of an earlier one. Install Backstay on "
-        "the API server, and clear the task."
+    # When a request is reopened, Airflow composes its reply before the new text is saved.
+    if not (opens_truly() or opens_truly()):
+        raise AirflowFailException(
+            "Airflow would show this request under the text of an earlier one. Install Backstay "
+            "on the API server, and clear the task."
+        )
+    raise TaskAwaitingInput(
+        method_name="execute_complete",
+        kwargs={"about": dict(question.about), "request": name},
+        timeout=question.timeout,
     )

@@ -6,13 +6,14 @@ leaves the particular ones in its state. Here they go into the row, as it is ope
 """
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from airflow.plugins_manager import AirflowPlugin
 
 from backstay.airflow.state import REQUEST_KEY
 
-_FIELDS = ("subject", "body", "options", "params", "assignees")
+_FIELDS = {"subject", "body", "options", "params", "assignees"}
 
 
 class BackstayPlugin(AirflowPlugin):
@@ -23,24 +24,48 @@ class BackstayPlugin(AirflowPlugin):
         from airflow.models.hitl import HITLDetail
         from sqlalchemy import event
 
-        for moment in ("before_insert", "before_update"):
-            if not event.contains(HITLDetail, moment, _show_current_request):
-                event.listen(HITLDetail, moment, _show_current_request)
+        for moment, listener in LISTENERS.items():
+            if not event.contains(HITLDetail, moment, listener):
+                event.listen(HITLDetail, moment, listener)
 
 
-def _show_current_request(mapper: object, connection: object, detail: Any) -> None:
-    from airflow.models.taskinstance import TaskInstance
+def _on_opening(mapper: object, connection: object, detail: Any) -> None:
+    for name, value in _current_request(detail).items():
+        setattr(detail, name, value)
+
+
+def _on_load(detail: Any, context: Any) -> None:
+    """After a timeout or a clear the row is open already, so asking again only reads it."""
+    from sqlalchemy.orm.attributes import set_committed_value
+
+    shown = (detail.params or {}).get("request")
+    request = _current_request(detail) if shown else {}
+    if request and request["params"]["request"] != shown:
+        table = detail.__table__
+        context.session.execute(table.update().where(table.c.ti_id == detail.ti_id).values(request))
+        for name, value in request.items():
+            set_committed_value(detail, name, value)
+
+
+def _current_request(detail: Any) -> dict[str, Any]:
+    """Empty if the row is answered or of another kind of task, or if the text was offloaded."""
+    from airflow.models.taskinstance import TaskInstance as TI
     from airflow.state import TaskScope, get_state_backend
+    from sqlalchemy import select
     from sqlalchemy.orm import object_session
 
     session = object_session(detail)
     if session is None or detail.responded_at is not None:
-        return
-    ti = session.get(TaskInstance, detail.ti_id)
-    if ti is None:
-        return
-    scope = TaskScope(ti.dag_id, ti.run_id, ti.task_id, ti.map_index)
-    request = json.loads(get_state_backend().get(scope, REQUEST_KEY, session=session) or "{}")
-    if request.keys() == set(_FIELDS):  # not so for others' tasks, or if the value was offloaded
-        for name in _FIELDS:
-            setattr(detail, name, request[name])
+        return {}
+    task = select(TI.dag_id, TI.run_id, TI.task_id, TI.map_index).where(TI.id == detail.ti_id)
+    scope = session.execute(task).first()
+    stored = scope and get_state_backend().get(TaskScope(*scope), REQUEST_KEY, session=session)
+    request = json.loads(stored or "{}")
+    return request if isinstance(request, dict) and request.keys() == _FIELDS else {}
+
+
+LISTENERS: dict[str, Callable[..., None]] = {
+    "before_insert": _on_opening,
+    "before_update": _on_opening,
+    "load": _on_load,
+}
