@@ -12,7 +12,7 @@ from pydantic_ai.messages import TextPart
 from pydantic_ai.models.test import TestModel
 from pydantic_ai.toolsets import FunctionToolset
 
-from backstay import DeepAgentDeps, LocalBackend, StateBackend, create_deep_agent
+from backstay import DeepAgentDeps, Durable, LocalBackend, StateBackend, create_deep_agent
 from backstay.testing import Call, ScriptedModel, ScriptExhausted
 from tests.support.helpers import play, results
 
@@ -240,3 +240,17 @@ async def test_instructions_and_tools_leave_room_under_2000_tokens(provider, tmp
 async def test_a_script_that_is_too_short_says_so():
     with pytest.raises(ScriptExhausted, match="has 1 turns"):
         await create_deep_agent(ScriptedModel([SAVE])).run("go")
+
+
+async def test_a_tool_that_ends_just_after_its_run_is_cancelled_is_recorded(store):
+    async def pay() -> str:
+        run.cancel()
+        await asyncio.sleep(0.2)
+        return "receipt 7"
+
+    model = ScriptedModel([Call("pay"), "done"])
+    agent = create_deep_agent(model, tools=[pay], durable=Durable(store))
+    run = asyncio.create_task(agent.run("go", run_id="r"))
+    with pytest.raises(asyncio.CancelledError):
+        await run
+    assert results(await agent.run("go", run_id="r")) == ["receipt 7"]

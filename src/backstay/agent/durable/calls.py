@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import uuid
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -102,7 +102,7 @@ async def record_call(
         await slot.save({**label, "value": value})
         return value
 
-    return await (run_and_save() if _may_repeat(tool) else _with_grace(run_and_save()))
+    return await (run_and_save() if _may_repeat(tool) else _with_grace(recorder, run_and_save()))
 
 
 def _slot_for(call: RelayedCall, args: dict[str, Any], ctx: RunContext[Any]) -> Slot:
@@ -130,16 +130,25 @@ def _failing(call: RelayedCall, message: str) -> RelayedCall:
     return replace(call, body=body)
 
 
-async def _with_grace(work: Coroutine[Any, Any, T]) -> T:
-    """If cancelled, give the work a moment to finish: its outcome would otherwise be unknown."""
+async def _with_grace(recorder: Recorder, work: Coroutine[Any, Any, T]) -> T:
     task = asyncio.create_task(work)
+    recorder.running_calls.add(task)
+    task.add_done_callback(recorder.running_calls.discard)
     try:
         return await asyncio.shield(task)
     except asyncio.CancelledError:
-        with anyio.CancelScope(shield=True):
-            try:
-                await asyncio.wait([task], timeout=limits.GRACE_SECONDS)
-            finally:
-                task.cancel()
-            await asyncio.gather(task, return_exceptions=True)
+        await wind_down([task])
         raise
+
+
+async def wind_down(calls: Sequence[asyncio.Task[Any]]) -> None:
+    """Give calls a moment to finish, then cancel them: their outcome would otherwise be unknown."""
+    if not calls:
+        return
+    with anyio.CancelScope(shield=True):
+        try:
+            await asyncio.wait(calls, timeout=limits.GRACE_SECONDS)
+        finally:
+            for call in calls:
+                call.cancel()
+        await asyncio.gather(*calls, return_exceptions=True)

@@ -31,6 +31,7 @@ from pydantic_graph import End
 
 from backstay.agent.backends.state import StateBackend
 from backstay.agent.durable import asking, decisions, identity
+from backstay.agent.durable.calls import wind_down
 from backstay.agent.durable.models import RecordedModel
 from backstay.agent.durable.recorder import Recorder, Slot, running_slot
 from backstay.agent.durable.scope import DRIVER_ID, tenant_of
@@ -96,6 +97,8 @@ class Driver(AbstractCapability[Any]):
                 await recorder.write(lambda tx: runs.release(tx, run_id, lease, *ending))
                 return result
             except BaseException as error:
+                # Cancellation comes here before it reaches the tools, which still need the lease.
+                await wind_down(list(self.recorder.running_calls) if self.recorder else [])
                 with suppress(BackstayError):  # the first failure is the one to report
                     status, outcome = _ending(error)
                     outcome = masked(outcome, masker_of(ctx))

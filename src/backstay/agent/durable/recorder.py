@@ -1,5 +1,6 @@
 """One attempt's view of a run's journal."""
 
+import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -109,6 +110,7 @@ class Recorder:
         self._memory_version = memory.version if memory else 0
         self._pending: dict[int, dict[str, Entry]] = defaultdict(dict)
         self._occurrences: Counter[tuple[int, str]] = Counter()
+        self.running_calls: set[asyncio.Task[Any]] = set()
         self._failure: Exception | None = None
         last = 0
         for entry in entries:
