@@ -137,6 +137,15 @@ def test_any_encoding_survives(encoding):
     assert merge(base, ours, theirs) == merged
 
 
+@pytest.mark.parametrize("encoding", ["utf_8", "utf_8_sig", "utf_16"])
+@pytest.mark.parametrize("old, new", [("\n", "\r\n"), ("\r\n", "\n"), ("\n", "\n")])
+def test_saving_in_another_form_is_a_change_of_its_own(encoding, old, new):
+    base, ours = (text.replace(" ", old).encode() for text in ("a é c ", "a é c d "))
+    theirs, both = (text.replace(" ", new).encode(encoding) for text in ("A é c ", "A é c d "))
+    assert merge(base, ours, theirs) == merge(base, theirs, ours) == both
+    assert attempt(base, ours.replace(b"a", b"b"), theirs) is None
+
+
 def test_marks_binary_data_and_mixed_encodings():
     assert merge(b"a\n", codecs.BOM_UTF8 + b"a\n", b"0\na\n") == codecs.BOM_UTF8 + b"0\na\n"
     assert attempt(b"\0\na\nb\n", b"\0\nA\nb\n", b"\0\na\nB\n") is None

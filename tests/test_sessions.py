@@ -149,6 +149,16 @@ async def test_an_invalid_document_goes_back_to_the_model(alice):
     assert (await ws.read("r.json")).document.approved
 
 
+@pytest.mark.parametrize("encoding", ["utf_8_sig", "utf_16", "cp1252"])
+async def test_a_document_is_taken_as_editors_save_it(alice, encoding):
+    class Release(Artifact):
+        name: str
+
+    ws = alice.store.workspace("launch", actor="alice", types={"*.json": Release})
+    await ws.write("r.json", '{\r\n"name": "Café"}'.encode(encoding))
+    assert (await ws.read("r.json")).document.name == "Café"
+
+
 async def test_a_proposal_does_not_block_and_its_decision_arrives(alice):
     await alice.propose_only(path="plan.md")
     one, two, three = (
@@ -240,14 +250,15 @@ async def test_the_harness_file_tools_get_versions(alice):
         Call("read_file", path="plan.md"),
         then(
             lambda: alice.edit("plan.md", "item 5", "mine"),
-            Call("edit_file", path="plan.md", old_text="item 1", new_text="done"),
+            Call("write_file", path="plan.md", content=PLAN.replace("item 2", "two")),
         ),
+        Call("edit_file", path="plan.md", old_text="item 1", new_text="done"),
         "done",
     ]
     capabilities = [ArtifactWorkspace(file_tools=False), harness.FileSystem()]
     agent = Agent(ScriptedModel(script), capabilities=capabilities)
     await agent.run("go", deps=await Session.start(alice, thread="t1"))
-    assert await text(alice) == "done\nitem 2\nitem 3\nitem 4\nmine\n"
+    assert await text(alice) == "done\ntwo\nitem 3\nitem 4\nmine\n"
     assert [revision.actor for revision in await alice.history("plan.md")][-1] == "agent"
 
 

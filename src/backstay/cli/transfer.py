@@ -10,6 +10,7 @@ from backstay.cli.common import UsageError
 from backstay.core import limits
 from backstay.core.names import folders_of
 from backstay.core.rejections import Rejected
+from backstay.core.text import TextFile
 from backstay.store.sqlite import is_store_file
 from backstay.workspace import Workspace, Write, disk
 
@@ -71,7 +72,7 @@ async def export_folder(ws: Workspace, folder: Path, *, overwrite: bool) -> Repo
 
 def _walk(folder: Path, ignores: Ignores) -> Iterator[Path]:
     if _is_plain_file(rules := folder / ".gitignore"):
-        lines = rules.read_text("utf-8-sig", "replace").splitlines()
+        lines = (TextFile.decode(rules.read_bytes()) or TextFile("")).text.splitlines()
         try:
             ignores = [(folder, GitIgnoreSpec.from_lines(lines)), *ignores]
         except ValueError as error:

@@ -4,9 +4,12 @@ import codecs
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
+from typing import TypeVar
 
 from backstay.core.hunks import Hunk, Lines, lines_of, readings
 from backstay.core.text import TextFile
+
+T = TypeVar("T")
 
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
@@ -34,15 +37,22 @@ def merge(base: bytes, ours: bytes, theirs: bytes) -> bytes:
         return ours
     sides = [_split_form(side) for side in (base, ours, theirs)]
     forms, bodies = [form for form, _ in sides], [body for _, body in sides]
-    if len({encoding for _, encoding in forms}) > 1:
+    if len({encoding for _, encoding in forms}) > 1 and not all(map(_is_utf8, bodies)):
         raise Clash("the encoding")
+    # An editor that saves with other line endings has changed the form, and not every line.
+    endings = list(map(_ending, bodies))
+    is_converted = set(endings) == {b"\n", b"\r\n"}
+    if is_converted:
+        bodies = [body.replace(b"\r\n", b"\n") for body in bodies]
     lines = merge_lines(*map(lines_of, bodies))
     merged = b"".join(lines)
     if merged.count(b"\n", 0, -1) < len(lines) - 1:
         raise Clash("the last line")  # one side took its ending away, and the other added to it
     if not _is_utf8(merged) and any(_is_utf8(side) and not side.isascii() for side in bodies[1:]):
         raise Clash("the encoding")
-    mark, encoding = forms[2] if forms[1] == forms[0] else forms[1]
+    if is_converted:
+        merged = merged.replace(b"\n", _changed(*endings))
+    mark, encoding = _changed(*forms)
     return mark + (merged.decode().encode(encoding) if encoding else merged)
 
 
@@ -140,6 +150,18 @@ def _split_form(data: bytes) -> tuple[tuple[bytes, str | None], bytes]:
     if file is None or file.encode() != data:
         raise Clash("binary content")
     return (file.mark, file.encoding), file.text.encode()
+
+
+def _ending(body: bytes) -> bytes:
+    """The ending that all lines have, or nothing if they differ or there is none."""
+    lines, crlf = body.count(b"\n"), body.count(b"\r\n")
+    if not lines or 0 < crlf < lines:
+        return b""
+    return b"\r\n" if crlf else b"\n"
+
+
+def _changed(base: T, ours: T, theirs: T) -> T:
+    return theirs if ours == base else ours
 
 
 def _is_utf8(data: bytes) -> bool:

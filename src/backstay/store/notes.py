@@ -61,16 +61,19 @@ def gather(
         *(space, space, thread, after, until),
     )
     inbox = [Event(seq, at, kind, json.loads(data)) for seq, at, kind, data in rows]
-    inbox = [event for event in inbox if event.data["actor"] != exclude]
     own = exclude and artifacts.writer(exclude, thread)
     touched = [path for path in artifacts.changed_after(tx, space, after) if path in paths]
     changes = [_changed(tx, space, path, after, until, own) for path in touched]
     return Notes(
         until,
         messages=[event for event in inbox if event.kind == "thread.message"],
-        decisions=[event for event in inbox if event.kind != "thread.message"],
+        decisions=[event for event in inbox if _is_decision(event, exclude)],
         changes=[change for change in changes if change],
     )
+
+
+def _is_decision(event: Event, exclude: str | None) -> bool:
+    return event.kind != "thread.message" and event.data["actor"] != exclude
 
 
 def _changed(

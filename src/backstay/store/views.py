@@ -29,6 +29,14 @@ def know(tx: Transaction, space: str, reader: str, path: str, version: int) -> N
     learn(tx, space, reader, path, version, step="known")
 
 
+def forget(tx: Transaction, space: str, reader: str, step: str) -> None:
+    """What was read in `step` never reached the model."""
+    tx.execute(
+        "UPDATE backstay_views SET version = prior WHERE space = ? AND reader = ? AND step = ?",
+        *(space, reader, step),
+    )
+
+
 def follow(tx: Transaction, space: str, reader: str, path: str) -> None:
     tx.execute(
         "INSERT INTO backstay_views VALUES (?, ?, ?, 0, 0, '') ON CONFLICT DO NOTHING",

@@ -34,7 +34,8 @@ def log(tx: Transaction, scope: Scope, kind: str, data: Mapping[str, object]) ->
 def post(tx: Transaction, scope: Scope, thread: str, text: str) -> int:
     data = {"thread": check_name(thread, "thread"), "text": check_message(text, "message")}
     seq = scope.log(tx, "thread.message", data)
-    notes.deliver(tx, scope.space, thread, seq)
+    if not (scope.agent and scope.thread == thread):  # an agent does not steer itself
+        notes.deliver(tx, scope.space, thread, seq)
     return seq
 
 

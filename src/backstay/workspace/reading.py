@@ -153,7 +153,7 @@ class Reader:
     ) -> Notes:
         """The thread's messages and decisions, and changes to `paths`.
 
-        What the actor `exclude` did in this thread is left out.
+        What the actor `exclude` changed or decided in this thread is left out.
         """
         check_number(until or 0, "seq")
         return await self._read(

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Secret, SecretBytes, SecretStr, ValidationError
 
+from backstay.core.diffs import as_text
 from backstay.core.documents import fingerprint, render
 from backstay.core.names import check_name
 from backstay.core.patterns import BadPattern, glob_matcher
@@ -97,7 +98,7 @@ def path_matcher(pattern: str) -> Callable[[str], bool]:
 
 def parse(kind: type[Artifact], data: bytes, path: str) -> Artifact:
     try:
-        return kind.model_validate_json(data)
+        return kind.model_validate_json(_json_text(data))
     except ValidationError as error:
         problems = [
             one_line(f"{'.'.join(map(str, found['loc'])) or 'document'}: {found['msg']}", 300)
@@ -106,6 +107,12 @@ def parse(kind: type[Artifact], data: bytes, path: str) -> Artifact:
         raise InvalidDocument(
             "\n- ".join([f"{path} is not a valid {kind.artifact_type} document:", *problems])
         ) from None
+
+
+def _json_text(data: bytes) -> str | bytes:
+    """Editors save JSON with a byte order mark, and in UTF-16."""
+    file = as_text(data)
+    return file.text.removeprefix("\ufeff") if file else data
 
 
 def dump(document: Artifact, path: str) -> bytes:

@@ -2,7 +2,9 @@
 
 import errno
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 
 from pydantic_ai.workspaces import FileEntry, WorkspaceRef
 
@@ -11,14 +13,38 @@ from backstay.core.names import folders_of
 from backstay.core.packing import digest
 from backstay.core.rejections import InvalidInput, NotFound
 from backstay.store import artifacts
-from backstay.workspace import Archive, Workspace
+from backstay.workspace import Archive, Revision, Workspace
+
+
+@dataclass
+class ToolUse:
+    """What one call of a tool that is not Backstay's does through a backend."""
+
+    backend: "ArtifactBackend"
+    arguments: list[str]
+    known: Callable[[str], Awaitable[int | None]]
+    """The version of a path that the model knew when it made the call."""
+    read: dict[str, int] = field(default_factory=dict)
+    written: list[Revision] = field(default_factory=list)
+    """The writes whose content the model gave, and therefore knows."""
+
+    def names(self, path: str) -> bool:
+        return path in map(_relative, self.arguments)
+
+    def dictates(self, data: bytes) -> bool:
+        words = data.decode(errors="replace").split()
+        return any(argument.split() == words for argument in self.arguments)
+
+
+tool_use: ContextVar[ToolUse | None] = ContextVar("backstay_tool_use", default=None)
 
 
 class ArtifactBackend:
     """A pydantic-ai workspace backend whose every write is a revision by the handle's actor.
 
-    A write is merged from the version that was last read through this backend, and removing a file
-    archives it. An empty folder lasts only as long as the backend.
+    A write is merged from the version that was last read through this backend; or, if a model gave
+    its whole content, from the one that the model knew. Removing a file archives it. An empty
+    folder lasts only as long as the backend.
     """
 
     def __init__(self, workspace: Workspace) -> None:
@@ -42,6 +68,8 @@ class ArtifactBackend:
             code = errno.EISDIR if await self._is_folder(_relative(path)) else errno.ENOENT
             raise path_error(code, path) from None
         self._read[found.path] = found.version, digest(found.data)
+        if use := self._use():
+            use.read[found.path] = found.version
         return found.data
 
     async def write_bytes(self, path: str, data: bytes) -> None:
@@ -49,9 +77,16 @@ class ArtifactBackend:
         if await self._is_folder(name):
             raise path_error(errno.EISDIR, path)
         await self._check_parents(name)
-        made = await self.workspace.write(name, bytes(data), base=self._base(name))
+        use, data = self._use(), bytes(data)
+        if use:
+            use.read.pop(name, None)  # that was the tool's own look, which the model does not get
+        if use and use.dictates(data):
+            made = await self.workspace.write(name, data, base=await use.known(name))
+            use.written.append(made)
+        else:
+            made = await self.workspace.write(name, data, base=self._base(name))
         if not made.merged:
-            self._read[name] = made.version, digest(bytes(data))
+            self._read[name] = made.version, digest(data)
 
     async def stat(self, path: str) -> FileEntry:
         name = _relative(path)
@@ -92,6 +127,10 @@ class ArtifactBackend:
     async def exists(self, path: str) -> bool:
         name = _relative(path)
         return await self._size(name) is not None or await self._is_folder(name)
+
+    def _use(self) -> ToolUse | None:
+        use = tool_use.get()
+        return use if use and use.backend is self else None
 
     def _base(self, name: str) -> int | None:
         return self._read[name][0] if name in self._read else None

@@ -1,8 +1,10 @@
 """Remembering which content of each file the model has seen, across turns and restarts."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic_ai import RunContext
+from pydantic_ai.messages import ModelMessage, ModelResponse
 
 from backstay.agent.durable.scope import store_of
 from backstay.agent.files.places import Place
@@ -30,15 +32,19 @@ async def mark_written(
 async def is_current(ctx: RunContext[Any], place: Place, data: bytes) -> bool | None:
     """Whether `data` is what the model knew of the file when it made this call, if it knew any."""
     last = await store_of(ctx).read(conversations.last_seen, *_key(ctx, place))
-    if last is None or last[1] == step_of(
-        ctx
-    ):  # a read in the same response has told it nothing yet
+    if last is None or last[1] == step_of(ctx):  # a read in the same response told it nothing
         return None
     return last[0] == digest(data)
 
 
 def step_of(ctx: RunContext[Any]) -> str:
-    return digest([ctx.run_id, ctx.run_step])
+    return step_after(ctx.messages)
+
+
+def step_after(messages: Sequence[ModelMessage]) -> str:
+    """Names the last response's calls, also in a later run that makes them once approved."""
+    last = next((m for m in reversed(messages) if isinstance(m, ModelResponse)), ModelResponse([]))
+    return digest([last.timestamp.timestamp(), [call.tool_call_id for call in last.tool_calls]])
 
 
 def _key(ctx: RunContext[Any], place: Place) -> tuple[str, str]:

@@ -1,13 +1,13 @@
 """The file tools on a shared workspace, where a change is merged from the version that was read."""
 
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, TypeVar
 
 from pydantic_ai import RunContext, framing
 from pydantic_ai.exceptions import ModelRetry, ToolFailed
 
-from backstay.agent.backends.artifacts import ArtifactBackend
+from backstay.agent.backends.artifacts import ArtifactBackend, ToolUse, tool_use
 from backstay.agent.durable.scope import conversation_of, effect_key
 from backstay.agent.files import hidden
 from backstay.agent.files.places import Place, backend_of, encode
@@ -44,16 +44,32 @@ class Artifacts:
         self._workspace = backend.workspace.with_keys(effect_key)
         self._store = backend.workspace.store
         self._reader = backend.workspace.id, conversation_of(ctx)[1]
+        self._step = step_of(ctx)
 
     async def shown(self, place: Place, data: bytes, page: T, *, from_top: bool) -> T | str:
         """Note that the model is shown this page. A later page does not show it what changed."""
-        version = self._backend.version_of(place.path, data)
-        if version and (from_top or not await self._base(place, step="")):
-            step = step_of(self._ctx)
-            await self._store.write(views.learn, *self._reader, place.path[1:], version, step)
+        path, version = place.path[1:], self._backend.version_of(place.path, data)
+        is_base = from_top or not await self._store.read(views.base, *self._reader, path, "")
+        if version and is_base:
+            await self._store.write(views.learn, *self._reader, path, version, self._step)
         if isinstance(page, str) and framing.neutralize_tags(page) != page:
             return page + _NOT_A_NOTE
         return page
+
+    @asynccontextmanager
+    async def watching(self, args: Mapping[str, object]) -> AsyncIterator[None]:
+        """Follow a call of someone else's tool. The model is shown a file that it asked for."""
+        texts = [value for value in args.values() if isinstance(value, str)]
+        token = tool_use.set(use := ToolUse(self._backend, texts, self._base))
+        try:
+            yield
+        finally:
+            tool_use.reset(token)
+        for path in filter(use.names, use.read):
+            await self._store.write(views.learn, *self._reader, path, use.read[path], self._step)
+        for made in use.written:
+            if not made.merged:
+                await self._store.write(views.know, *self._reader, made.path, made.version)
 
     async def write(self, place: Place, content: str) -> str:
         with self._refusing():
@@ -78,7 +94,8 @@ class Artifacts:
             return await propose(await self._rewrite(place, new))
 
     async def _rewrite(self, place: Place, content: str) -> Write:
-        path, base = place.path[1:], await self._base(place, step_of(self._ctx))
+        path = place.path[1:]
+        base = await self._base(path)
         old = (await self._workspace.read(path, version=base)).data if base else b""
         file = TextFile.decode(old) or TextFile("")
         content = hidden.rewritten(place.masker, file.text, content)
@@ -94,7 +111,7 @@ class Artifacts:
                 old, new = hidden.passages(place.masker, file.text, old, new, replace_all=every)
             except EditRefused as error:
                 raise ToolFailed(f"{path}: {error}") from error
-        if base := await self._base(place, step_of(self._ctx)):
+        if base := await self._base(path):
             # A passage that this version lacks is from a note, or from the model's own edit.
             with suppress(EditFailed):
                 return await make(Edit(path, old, new, replace_all=every, base=base))
@@ -106,8 +123,8 @@ class Artifacts:
         await self._store.write(views.know, *self._reader, made.path, made.version * bool(is_known))
         return made
 
-    async def _base(self, place: Place, step: str) -> int | None:
-        return await self._store.read(views.base, *self._reader, place.path[1:], step)
+    async def _base(self, path: str) -> int | None:
+        return await self._store.read(views.base, *self._reader, path, self._step)
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:

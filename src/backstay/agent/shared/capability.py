@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from pydantic_ai import (
@@ -11,8 +12,6 @@ from pydantic_ai import (
     CallToolsNode,
     DeferredToolRequests,
     ModelRequestNode,
-    RunContext,
-    Tool,
     ToolDefinition,
     UserPromptNode,
 )
@@ -28,32 +27,28 @@ from pydantic_ai.capabilities import (
     WrapToolExecuteHandler,
 )
 from pydantic_ai.durable_exec import BaseDurabilityCapability
-from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, UserError
-from pydantic_ai.messages import ToolCallPart
+from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, RunCancelled, UserError
+from pydantic_ai.messages import ModelMessage, ToolCallPart
 from pydantic_ai.models import ModelRequestContext
-from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
+from pydantic_ai.toolsets import AbstractToolset
 from pydantic_ai.workspaces import WorkspaceBackend, WorkspaceRef
 from pydantic_graph import End
 
 from backstay.agent.durable.scope import THREAD_ID, recorder_of
-from backstay.agent.files.capability import IDEMPOTENT, Files
-from backstay.agent.files.versioned import refusal
+from backstay.agent.files.capability import Files
 from backstay.agent.guarding import masker_of
-from backstay.agent.patching.history import mend
+from backstay.agent.masking import masked
+from backstay.agent.shared.member import Context, Member
 from backstay.agent.shared.session import Session
-from backstay.agent.shared.tools import propose, withdraw
 from backstay.agent.shared.turn import AgentTurn
 from backstay.agent.stack import find
 from backstay.core import limits
 from backstay.core.errors import BackstayError, GuardBlocked, RunMismatch
-from backstay.core.rejections import Rejected
 from backstay.store import Store
-
-Context = RunContext[Session[Any]]
 
 
 @dataclass
-class ArtifactWorkspace(AbstractCapability[Session[Any]]):
+class ArtifactWorkspace(Member):
     """Makes each run a turn in the thread of the `Session` that it is given as `deps`.
 
     Args:
@@ -68,10 +63,10 @@ class ArtifactWorkspace(AbstractCapability[Session[Any]]):
     id: str | None = field(default=THREAD_ID, kw_only=True)
 
     def __post_init__(self) -> None:
-        reviewing = [Tool(f, sequential=True, annotations=IDEMPOTENT) for f in (propose, withdraw)]
-        self._toolset = FunctionToolset(reviewing, id="backstay_proposals")
+        super().__post_init__()
         self._turn: AgentTurn | None = None
-        self._calling: Context | None = None
+        self._latest: Context | None = None  # the run's own context has a stale list of messages
+        self._has_called = False
         self._step = 0
 
     @classmethod
@@ -89,9 +84,6 @@ class ArtifactWorkspace(AbstractCapability[Session[Any]]):
     async def for_run(self, ctx: Context) -> "ArtifactWorkspace":
         return copy(self)
 
-    def get_toolset(self) -> AbstractToolset[Session[Any]]:
-        return self._toolset
-
     def get_instructions(self) -> Any:
         async def instructions(ctx: Context) -> str | None:
             return self._turn.instructions if self._turn else None
@@ -108,19 +100,20 @@ class ArtifactWorkspace(AbstractCapability[Session[Any]]):
 
     async def wrap_run(self, ctx: Context, *, handler: WrapRunHandler) -> AgentRunResult[Any]:
         session, run_id = ctx.deps, str(ctx.run_id)
-        idle, mask = session.workspace, masker_of(ctx).mask
         replays = find(ctx.root_capability, BaseDurabilityCapability)
-        if not replays and await idle.turn_start(session.thread, run_id):
+        if not replays and await session.workspace.turn_start(session.thread, run_id):
             raise RunMismatch(f"Thread {session.thread!r} has had a run {run_id!r}. Use a new id.")
-        async with idle.turn(session.thread, run=run_id) as held:
+        async with session.workspace.turn(session.thread, run=run_id) as held:
+            idle, mask = session.workspace, masker_of(ctx).mask
             session.backend.workspace = idle.as_actor(idle.actor, run=run_id).with_mask(mask)
             turn = self._turn = AgentTurn(session, held, mask)
             try:
                 await turn.brief(self.briefing_chars)
                 await _log(ctx, "run.started")
                 result = await handler()
-                await turn.save(ctx, result.all_messages(), finished=True)
                 paused = isinstance(result.output, DeferredToolRequests)
+                # A paused run may go on under its own id, and must then be able to save.
+                await turn.save(result.all_messages(), finished=not paused)
                 await _log(ctx, "run.paused" if paused else "run.ended")
                 return result
             except BaseException as error:
@@ -132,9 +125,10 @@ class ArtifactWorkspace(AbstractCapability[Session[Any]]):
 
     async def before_node_run(self, ctx: Context, *, node: "AgentNode[Any]") -> "AgentNode[Any]":
         assert self._turn is not None
+        self._latest = ctx
         if isinstance(node, UserPromptNode) and not ctx.messages:
-            moves_on = node.user_prompt is not None and node.deferred_tool_results is None
-            ctx.messages[:] = mend(self._turn.history, ctx.model.system, close_last=moves_on)
+            answering = node.deferred_tool_results is not None
+            ctx.messages[:] = await self._turn.load(ctx.model.system, answering=answering)
         elif isinstance(node, ModelRequestNode):
             await self._turn.catch_up(ctx)
         return node
@@ -151,9 +145,10 @@ class ArtifactWorkspace(AbstractCapability[Session[Any]]):
         self, ctx: Context, request_context: ModelRequestContext
     ) -> ModelRequestContext:
         assert self._turn is not None
-        self._calling, self._step = None, ctx.run_step
+        self._latest, self._has_called, self._step = ctx, False, ctx.run_step
         self._turn.delivered()
-        await self._turn.save(ctx, ctx.messages)
+        if not _has_gone_past(ctx, ctx.run_step - 1):
+            await self._turn.save(ctx.messages)
         return request_context
 
     async def wrap_tool_execute(
@@ -166,16 +161,16 @@ class ArtifactWorkspace(AbstractCapability[Session[Any]]):
         handler: WrapToolExecuteHandler,
     ) -> Any:
         assert self._turn is not None
-        if self._calling is None:  # the thread must show the calls before they have any effect
-            self._calling = ctx
-            await self._turn.save(ctx, ctx.messages)
-        recorder = recorder_of(ctx)
-        if recorder and recorder.is_settled(ctx.run_step):
-            return await handler(args)
+        run = partial(super().wrap_tool_execute, ctx, call=call, tool_def=tool_def, args=args)
+        if _has_gone_past(ctx, ctx.run_step):
+            return await run(handler=handler)
+        if not self._has_called:  # the thread must show the calls before they have any effect
+            self._latest, self._has_called = ctx, True
+            await self._turn.save(ctx.messages)
         facts = {"step": ctx.run_step, "tool": call.tool_name, "call": call.tool_call_id}
         await _log(ctx, "tool.called", **facts)
         try:
-            result = await handler(args)
+            result = await run(handler=handler)
         except (ApprovalRequired, CallDeferred):
             raise
         except Exception:
@@ -184,26 +179,26 @@ class ArtifactWorkspace(AbstractCapability[Session[Any]]):
         await _log(ctx, "tool.returned", **facts, ok=True)
         return result
 
-    async def on_tool_execute_error(
-        self,
-        ctx: Context,
-        *,
-        call: ToolCallPart,
-        tool_def: ToolDefinition,
-        args: ValidatedToolArgs,
-        error: Exception,
-    ) -> Any:
-        raise refusal(ctx, error) if isinstance(error, Rejected) else error
-
     async def _break_off(self, ctx: Context, turn: AgentTurn, error: BaseException) -> None:
-        if self._calling:  # keep the results of the calls that did finish
-            await turn.save(self._calling, self._calling.messages)
-        if isinstance(error, GuardBlocked) and error.stage == "input" and error.messages:
-            turn.delivered()  # or the message would block every later turn of the thread
-            await turn.save(ctx, error.messages)
+        messages = self._left_by(ctx, error)
+        if messages and not _has_gone_past(ctx, self._step - (not self._has_called)):
+            turn.delivered(within=messages)
+            await turn.save(masked(list(messages), masker_of(ctx)))
         code = getattr(error, "code", None)
         kind = "run.paused" if code == "run_paused" else "run.failed"
         await _log(ctx, kind, step=self._step, error=type(error).__name__)
+
+    def _left_by(self, ctx: Context, error: BaseException) -> Sequence[ModelMessage]:
+        """The history that a run which broke off leaves to its thread."""
+        if isinstance(error, GuardBlocked) and error.stage == "input":
+            if error.messages and error.messages[-1].run_id == ctx.run_id:
+                return error.messages  # without the message, which would block every later turn
+        has_begun = self._step or self._has_called
+        messages = self._latest.messages if self._latest and has_begun else []
+        was_stopped = isinstance(error, RunCancelled) or not isinstance(error, Exception)
+        if messages and messages[-1].kind == "response" and not (self._has_called or was_stopped):
+            return messages[:-1]  # the failure may be a guard's or a validator's refusal of it
+        return messages
 
 
 class _AppTools(Hooks[Session[Any]]):
@@ -217,6 +212,13 @@ class _AppTools(Hooks[Session[Any]]):
         return self._app_toolset
 
 
+def _has_gone_past(ctx: Context, step: int) -> bool:
+    """Whether an earlier attempt went on past this step, and so has saved and logged it."""
+    recorder = recorder_of(ctx)
+    return recorder is not None and recorder.is_settled(step)
+
+
 async def _log(ctx: Context, kind: str, **data: object) -> None:
     """Log once, however often the run is replayed. Arguments and messages may hold secrets."""
-    await ctx.deps.workspace.log(kind, data, key=repr((ctx.run_id, kind, data)))
+    key = repr((ctx.deps.thread, ctx.run_id, kind, data))
+    await ctx.deps.workspace.log(kind, data, key=key)

@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from datetime import datetime
 from typing import Any
 
 from pydantic_ai import RunContext
 from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter, UserPromptPart
 
 from backstay.agent import notes
-from backstay.agent.durable.scope import once, recorder_of, step_input
+from backstay.agent.durable.scope import once, step_input
+from backstay.agent.files.seen import step_after
+from backstay.agent.patching.history import is_result, mend
 from backstay.agent.shared import news
 from backstay.agent.shared.briefing import Moment, brief, moment_of
 from backstay.agent.shared.news import Listener, News
@@ -30,6 +33,8 @@ class AgentTurn:
         self._store, self._space = session.workspace.store, session.workspace.id
         self.conversation = self._store, workspaces.hashed([self._space, session.thread])
         self._fetched = held.start.seen
+        self._queued: dict[datetime, int] = {}
+        """How far each batch that is on its way reaches, by the time of its last part."""
         self._moment: Moment | None = None
         self._opening: ModelMessage | None = None
         session.run_id, session.focus, session.seen = held.run, held.start.focus, held.start.seen
@@ -51,6 +56,13 @@ class AgentTurn:
         if self._moment is moment and briefing.whole:
             await self._store.write(mark_known)
 
+    async def load(self, provider: str, *, answering: bool) -> list[ModelMessage]:
+        """The history to start from. Calls that were left open are not run again, but closed."""
+        if self.history and not answering and _has_open_calls(self.history):
+            reader, step = self.conversation[1], step_after(self.history)
+            await self._store.write(views.forget, self._space, reader, step)
+        return mend(self.history, provider, close_last=not answering)
+
     async def catch_up(self, ctx: RunContext[Any]) -> None:
         """Queue what is new for the request that is about to be made."""
         self._queue(
@@ -66,15 +78,17 @@ class AgentTurn:
 
         self._queue(ctx, await once(ctx, "late_news", if_spoken_to))
 
-    def delivered(self) -> None:
-        self.session.seen = self._fetched
+    def delivered(self, within: Sequence[ModelMessage] | None = None) -> None:
+        """What was queued is in the history: all of it, or what these messages hold."""
+        if within is None:
+            self.session.seen, self._queued = self._fetched, {}
+            return
+        for message in within[notes.unanswered_from(within) :]:
+            for part in message.parts:
+                if isinstance(part, UserPromptPart):
+                    self.session.seen = max(self.session.seen, self._queued.get(part.timestamp, 0))
 
-    async def save(
-        self, ctx: RunContext[Any], messages: Sequence[ModelMessage], *, finished: bool = False
-    ) -> None:
-        recorder = recorder_of(ctx)
-        if recorder and ctx.run_step < recorder.answered_steps and not finished:
-            return  # an earlier attempt has saved more than this
+    async def save(self, messages: Sequence[ModelMessage], *, finished: bool = False) -> None:
         first, *rest = messages
         # A fold replaces the first message, and breaks the cache: a good time for a new picture.
         self._opening = self._opening or first
@@ -101,4 +115,12 @@ class AgentTurn:
         if found:
             self._fetched = found["until"]
             note = [notes.marked("note", [found["note"]])] if found["note"] else []
-            ctx.enqueue(*note, *map(UserPromptPart, found["messages"]))
+            parts = [*note, *map(UserPromptPart, found["messages"])]
+            self._queued[parts[-1].timestamp] = found["until"]
+            ctx.enqueue(*parts)
+
+
+def _has_open_calls(history: Sequence[ModelMessage]) -> bool:
+    end = notes.unanswered_from(history)
+    calls = getattr(history[end - 1], "tool_calls", ())
+    return len(calls) > sum(is_result(part) for later in history[end:] for part in later.parts)
