@@ -53,7 +53,7 @@ class Thread(BaseModel):
 class Posting(Saying):
     """`focus` are paths that the agent is shown, and whose changes it is told of."""
 
-    focus: list[str] = []
+    focus: tuple[str, ...] = ()
 
 
 class Posted(BaseModel):
@@ -94,7 +94,7 @@ async def get_thread(ws: InWorkspace, name: str, limit: Limit = 50) -> Thread:
 async def post_message(
     visit: Visiting, ws: InWorkspace, name: str, body: Posting, key: Key
 ) -> Posted:
-    """Post a message. It steers the turn in progress or, if the console has an agent, starts one."""
+    """Post a message. It steers the turn in progress or, with an agent, starts one."""
     if body.focus:
         await ws.focus(name, body.focus)
     seq = await ws.post(name, body.text, key=key)

@@ -115,6 +115,10 @@ def usd(amount: float | None) -> str:
     return format_usd(None if amount is None else Decimal(amount))
 
 
+def round_usd(amount: float) -> str:
+    return usd(amount).removesuffix("00") if 0 < amount < 1 else usd(amount)
+
+
 def count(number: float) -> str:
     for size, unit in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
         if number >= size * 0.9995:
@@ -175,7 +179,7 @@ _templates = Environment(
 _templates.globals |= {"query": query, "charts": charts, "limits": limits}
 _templates.filters |= {
     **{f.__name__: f for f in (code, markdown, diff_lines, usd, count, duration, moment)},
-    **{f.__name__: f for f in (pretty, arguments, resume_command)},
+    **{f.__name__: f for f in (round_usd, pretty, arguments, resume_command)},
     "segment": lambda name: quote(name, safe=""),
     "grouped": "{:,}".format,
     "share": charts.share,

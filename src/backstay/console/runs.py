@@ -188,8 +188,9 @@ async def get_timeline(
 async def get_changes(visit: Visiting, id: str) -> list[Change]:
     """What a run changed in its folder or workspace."""
     tenant = (await visit.run(id)).tenant
+    mask = visit.turns.mask if visit.turns else str
     on_disk = await visit.store.read(folders.diffs, id)
-    in_workspace = await visit.store.read(authored.diffs, tenant, id)
+    in_workspace = await visit.store.read(authored.diffs, tenant, id, mask)
     return [
         *(Change(**json_safe(vars(change))) for change in on_disk),
         *(Change(path=path, state="written", diff=diff) for path, diff in in_workspace),

@@ -96,8 +96,8 @@ def children(tx: Transaction, tenant: str, run_id: str, steps: range) -> list[Li
     """The runs that were started at these steps."""
     return _listed(
         tx,
-        "AND r.id IN (SELECT id FROM backstay_runs WHERE parent = ? AND parent_step BETWEEN ? AND ? "
-        "AND root = (SELECT root FROM backstay_runs WHERE id = ?)) "
+        "AND r.id IN (SELECT id FROM backstay_runs WHERE parent = ? "
+        "AND parent_step BETWEEN ? AND ? AND root = (SELECT root FROM backstay_runs WHERE id = ?)) "
         "ORDER BY r.created_at + 0",  # an expression, or SQLite would walk the index by age
         *(tenant, run_id, steps.start, steps.stop - 1, run_id),
     )

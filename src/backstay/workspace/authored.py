@@ -2,13 +2,13 @@
 
 import json
 
-from backstay.core.diffs import unified
+from backstay.core.diffs import Mask, unified
 from backstay.core.packing import unpack
 from backstay.store.database import Transaction
 from backstay.workspace import lookup
 
 
-def diffs(tx: Transaction, tenant: str, run_id: str) -> list[tuple[str, str]]:
+def diffs(tx: Transaction, tenant: str, run_id: str, mask: Mask) -> list[tuple[str, str]]:
     """A path and a diff for each stretch of the run's versions that has nobody else's in it."""
     turns = tx.rows(
         "SELECT space, start FROM backstay_turns JOIN backstay_workspaces w ON w.id = space "
@@ -19,12 +19,13 @@ def diffs(tx: Transaction, tenant: str, run_id: str) -> list[tuple[str, str]]:
         (path, diff)
         for space, start in turns
         for path, old, new in _stretches(tx, space, run_id, after=unpack(start)[-1])
-        if (diff := _diff(tx, space, path, old, new))
+        if (diff := _diff(tx, space, path, old, new, mask))
     ]
 
 
-def _diff(tx: Transaction, space: str, path: str, old: int, new: int) -> str:
-    return unified(lookup.visible(tx, space, path, old), lookup.visible(tx, space, path, new), path)
+def _diff(tx: Transaction, space: str, path: str, old: int, new: int, mask: Mask) -> str:
+    before, after = (lookup.visible(tx, space, path, version) for version in (old, new))
+    return unified(before, after, path, mask=mask)
 
 
 def _stretches(tx: Transaction, space: str, run_id: str, after: int) -> list[tuple[str, int, int]]:

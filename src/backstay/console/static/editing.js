@@ -62,7 +62,8 @@ export function showClash(form, clash, settle) {
   const home = form.closest("article, section");
   home.querySelector(".clash")?.remove();
   home.append(panel);
-  panel.focus();
+  panel.focus({ preventScroll: true });
+  panel.scrollIntoView({ block: "nearest" });
 }
 
 export function takeSettled(text, base) {
