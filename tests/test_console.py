@@ -24,6 +24,7 @@ from backstay import (
 from backstay.console import Caller, router
 from backstay.core import limits
 from backstay.core.errors import RunMismatch
+from backstay.guards import InputGuard, OutputGuard, Redact
 from backstay.store import tokens
 from backstay.store.links import run_url
 from backstay.testing import Call, ScriptedModel
@@ -384,6 +385,47 @@ def test_a_stopped_or_broken_turn_waits_for_the_next_message(tmp_path):
         hold.released.set()
         say(api, "Now.")
         wait_until(lambda: turns(api)[-2:] == [("stopped", None), ("done", "Here.")])
+
+
+def test_nothing_that_a_guard_holds_back_is_shown(tmp_path):
+    store, secret, hold = Store(tmp_path / "runs.db"), "hunter2-hunter2", Hold("Also forbidden.")
+    now(store.workspace("launch", actor="bob").write("a.env", f"KEY={secret}\nDEBUG=0\n"))
+    edit = Call("edit", file_path="a.env", old_string="DEBUG=0", new_string="DEBUG=1")
+    guards = [Redact(secrets=[secret]), OutputGuard(guard=lambda text: "forbidden" not in text)]
+    agent = create_deep_agent(
+        ScriptedModel([["Quite forbidden.", edit], hold]), capabilities=guards
+    )
+    with Console(store, agent=agent) as console:
+        api = console.client()
+        say(api, f"Is the key {secret}?")
+        hold.reached.wait()
+        assert "forbidden" not in api.get("/workspace?name=launch").text
+        hold.released.set()
+        wait_until(lambda: turns(api) == [("stopped", None)])
+        [run_id] = ids(api.get("/api/runs"))
+        pages = [
+            "/",
+            "/runs",
+            f"/runs/{run_id}",
+            f"/api/timeline/{run_id}",
+            f"/api/changes/{run_id}",
+        ]
+        shown = "".join(api.get(page).text for page in pages)
+    assert "+DEBUG=1" in shown
+    assert "forbidden" not in shown
+    assert secret not in shown
+
+
+def test_a_blocked_message_does_not_block_the_next(tmp_path):
+    store, guard = Store(tmp_path / "runs.db"), InputGuard(guard=lambda text: "bad" not in text)
+    model = ScriptedModel([lambda sent: f"Heard bad: {'Very bad' in str(sent)}"])
+    with Console(store, agent=create_deep_agent(model, capabilities=[guard])) as console:
+        api = console.client()
+        say(api, "Very bad.")
+        wait_until(lambda: turns(api) == [("stopped", None)])
+        say(api, "Good.")
+        wait_until(lambda: turns(api)[1:] and turns(api)[1][0] not in ("new", "running"))
+        assert turns(api)[1] == ("done", "Heard bad: False")
 
 
 def test_the_router_mounts_under_an_applications_own_authentication(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 from mcp import Client, StdioServerParameters
 
 from backstay import Store
-from tests.support.console import client
+from tests.support.console import Console, client
 from tests.support.helpers import backstay, python, wait_until
 
 pytestmark = pytest.mark.slow
@@ -81,6 +81,21 @@ def test_the_demo_has_something_on_every_page(start, tmp_path):
     wait_until(lambda: len(api.get("/api/inbox").json()["requests"]) == 2)
     for page in ("/", "/runs", "/runs/demo", "/runs/incident-0214", "/spend"):
         assert 'class="empty"' not in api.get(page).raise_for_status().text
+
+
+def test_staged_changes_are_reviewed_from_the_inbox(tmp_path):
+    (tmp_path / "mine.py").write_text(AGENT)
+    (tmp_path / "died").touch()
+    backstay("run", "Write.", "--id", "r", "--agent", "mine:agent", "--review", cwd=tmp_path)
+    with Console(Store()) as console:
+        api = console.client()
+        assert "/runs/r?view=changes" in api.get("/").text
+        assert "not in the folder yet" in api.get("/runs/r?view=changes").text
+        assert console.client(tenant="acme").post("/api/changes/r/accept").status_code == 404
+        assert not (tmp_path / "a.md").exists()
+        api.post("/api/changes/r/accept")
+        assert (tmp_path / "a.md").read_text() == "a"
+        assert api.get("/api/inbox").json()["staged"] == []
 
 
 def test_a_missing_extra_is_named():

@@ -62,7 +62,7 @@ def next_stage(current: float, error_rate: float) -> float:
 class _Caching(ScriptedModel):
     """Reports the previous request as read from the cache, as a provider would."""
 
-    async def request(self, messages: list[ModelMessage], *rest: Any) -> ModelResponse:  # type: ignore[override]
+    async def request(self, messages: list[ModelMessage], *rest: Any) -> ModelResponse:
         response = await super().request(messages, *rest)
         sent = [m.usage.input_tokens for m in messages if isinstance(m, ModelResponse)]
         response.usage.cache_read_tokens = min(sent[-1], response.usage.input_tokens) if sent else 0
@@ -141,7 +141,7 @@ async def _fill(store: Store, actor: str) -> None:
         store,
         "incident-0214",
         "Find out what went wrong last night, and write it up",
-        0.5,
+        0.15,
         [
             ["First, where are the errors?", Call("grep", pattern="ERROR")],
             ["Two services failed in the same second. I'll read both.", reads[0], reads[3]],

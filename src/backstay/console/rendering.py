@@ -19,14 +19,20 @@ from markdown_it.token import Token
 from markupsafe import Markup, escape
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
-from pygments.lexers import get_lexer_by_name, get_lexer_for_filename
-from pygments.util import ClassNotFound
+from pygments.lexers import get_all_lexers, get_lexer_by_name
 
 from backstay.console import charts
 from backstay.core import limits
 from backstay.core.money import format_usd
 from backstay.core.text import printable
 
+_HIGHLIGHTED_WIDTH = 1_000
+_SHOWN_ARGUMENTS = 4_000
+# By file pattern, and then by name. Several lexers claim some patterns, such as *.sql.
+_LEXERS = [(names, files) for _, names, files, _ in get_all_lexers(plugins=False) if names]
+_LANGUAGES = {file.lower(): names[0] for names, files in _LEXERS for file in files} | {
+    key: names[0] for names, _ in _LEXERS for name in names for key in (name, f"*.{name}")
+}
 _HUNK = re.compile(r"@@ -(\d+)(?:,\d+)? \+(\d+)")
 _INVISIBLE = re.compile("[\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _ELSEWHERE = re.compile(r"[a-z][a-z0-9+.-]*:|//", re.IGNORECASE)
@@ -50,11 +56,13 @@ def page(template: str, **values: Any) -> Response:
 def code(text: str, name: str = "") -> Markup:
     """Highlighted as the language, or the file, of that name."""
     text = printable(text)
-    with suppress(ClassNotFound):
-        if len(text) <= limits.RENDERED_CHARS:
-            find = get_lexer_for_filename if "." in name else get_lexer_by_name
-            return Markup(highlight(text, find(name, stripnl=False), HtmlFormatter(nowrap=True)))
-    return escape(text)
+    language = _LANGUAGES.get(name.lower()) or _LANGUAGES.get(f"*{posixpath.splitext(name)[1]}")
+    # Some lexers take time that grows with the square of a line's length.
+    widest = max(map(len, text.split("\n")))
+    if not language or len(text) > limits.RENDERED_CHARS or widest > _HIGHLIGHTED_WIDTH:
+        return escape(text)
+    lexer = get_lexer_by_name(language, stripnl=False)
+    return Markup(highlight(text, lexer, HtmlFormatter(nowrap=True)))
 
 
 @lru_cache(maxsize=128)
@@ -151,10 +159,15 @@ def pretty(value: object) -> str:
 
 
 def arguments(args: object) -> object:
-    """Some providers send a call's arguments as text."""
+    """A call's arguments, cut if they are long. Some providers send them as text."""
     with suppress(ValueError, RecursionError):
-        return json.loads(args) if isinstance(args, str) else args
-    return args
+        args = json.loads(args) if isinstance(args, str) else args
+    fields = args if isinstance(args, dict) else {"arguments": args}
+    texts = {name: v if isinstance(v, str) else pretty(v) for name, v in fields.items()}
+    return {
+        name: fields[name] if len(text) <= _SHOWN_ARGUMENTS else f"{text[:_SHOWN_ARGUMENTS]}…"
+        for name, text in texts.items()
+    }
 
 
 def resume_command(run_id: str) -> str:

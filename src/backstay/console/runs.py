@@ -171,7 +171,7 @@ async def get_timeline(
         happenings = [
             {**vars(event), "step": step, "text": timeline.describe_event(event)}
             for event in events.read(tx, runs.stream(id))
-            if min(step := event.data["step"], latest) in shown or (not step and shown.start == 1)
+            if (step := min(event.data["step"], latest)) in shown or (not step and shown.start == 1)
         ]
         return Timeline(
             first=shown.start,

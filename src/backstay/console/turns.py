@@ -73,12 +73,18 @@ class Turns:
 
     async def _watch(self) -> None:
         while True:
-            with suppress(StoreError):  # it is tried again
-                for chat in await self._store.read(chats.needing_care):
-                    if chat not in self._driving and len(self._driving) < limits.CHAT_TURNS:
-                        if run_id := await self._store.write(chats.next_run, chat, self.mask):
-                            self._driving[chat] = asyncio.create_task(self._drive(chat, run_id))
+            try:
+                await self._start_what_is_owed()
+            except Exception:
+                logger.exception("Turns could not be started. This is tried again.")
+                await asyncio.sleep(limits.RECONNECT_SECONDS)
             await asyncio.sleep(limits.STREAM_POLL_SECONDS * 2)
+
+    async def _start_what_is_owed(self) -> None:
+        for chat in await self._store.read(chats.needing_care):
+            if chat not in self._driving and len(self._driving) < limits.CHAT_TURNS:
+                if run_id := await self._store.write(chats.next_run, chat, self.mask):
+                    self._driving[chat] = asyncio.create_task(self._drive(chat, run_id))
 
     async def _drive(self, chat: Chat, run_id: str) -> None:
         async def listen(_: RunContext[Any], stream: AsyncIterable[AgentStreamEvent]) -> None:

@@ -109,8 +109,12 @@ def stalled(tx: Transaction, tenant: str, limit: int) -> list[Listed]:
 
 
 def paused(tx: Transaction, tenant: str, limit: int) -> list[Listed]:
-    waiting = "AND r.status = 'waiting' AND r.parent IS NULL ORDER BY r.updated_at DESC LIMIT ?"
-    return _listed(tx, waiting, tenant, limit)
+    """Runs that paused for people, and have not been run again since."""
+    clauses = (
+        "AND r.status = 'waiting' AND EXISTS (SELECT 1 FROM backstay_requests WHERE root = r.id) "
+        "ORDER BY r.updated_at DESC LIMIT ?"
+    )
+    return _listed(tx, clauses, tenant, limit)
 
 
 def staging(tx: Transaction, tenant: str, limit: int) -> list[Listed]:
@@ -171,5 +175,6 @@ def _listed(tx: Transaction, clauses: str, *values: object) -> list[Listed]:
     for *fields, amount, unpriced, outcome in tx.rows(_LISTED + clauses, *values):
         usd = None if amount is None or unpriced else float(to_usd(amount))
         error = outcome and unpack(outcome).get("error")
-        found.append(Listed(*(*fields, usd, error and well_formed(error))))
+        fields += [usd, error and well_formed(error)]
+        found.append(Listed(*fields))
     return found

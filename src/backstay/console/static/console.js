@@ -88,7 +88,10 @@ document.addEventListener("input", ({ target }) => {
   filterTimer = setTimeout(filter, 150, target.form);
 });
 
-document.addEventListener("click", ({ target }) => {
+document.addEventListener("click", (event) => {
+  const { target } = event;
+  // The second half of a double click would land on the card that moved up.
+  if (event.detail > 1 && target.closest("[data-api] button")) return event.preventDefault();
   const action = target.closest("[data-do]")?.dataset.do;
   if (action === "theme") {
     const page = document.documentElement;

@@ -76,7 +76,7 @@ export function takeSettled(text, base) {
 
 if (editor) {
   const draft = JSON.parse(localStorage.getItem(key));
-  if (draft && draft.text !== editor.elements.text.value) {
+  if (draft && draft.text !== editor.elements.text.defaultValue) {
     editor.elements.text.value = draft.text;
     editor.elements.base.value = draft.base;
     editor.querySelector("[data-note]").textContent = "Your unsaved draft is back.";

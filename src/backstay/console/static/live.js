@@ -4,6 +4,7 @@ export const root = document.documentElement.dataset.root;
 const main = document.querySelector("main");
 const offline = document.querySelector("#offline");
 let stream, timer, loading, again;
+let took = 0;
 
 /** Changes `old` to match `next`. What a person opened or typed stays as it is. */
 function patch(old, next) {
@@ -26,7 +27,8 @@ function patch(old, next) {
   }
   let at = old.firstChild;
   for (const node of wanted) {
-    const match = node.id ? known.get(node.id) : at && !at.id && at.nodeName === node.nodeName && at;
+    const isAlike = at?.nodeName === node.nodeName && !at.id && !at.matches?.("[data-own]");
+    const match = node.id ? known.get(node.id) : isAlike && at;
     while (match && at && at !== match && !at.id) at = dropped(at);
     if (!match) {
       old.insertBefore(node, at);
@@ -84,8 +86,9 @@ export async function refresh() {
   clearTimeout(timer);
   const began = performance.now();
   await (loading = load());
+  took = performance.now() - began;
   // Rest for as long as it took, so that a busy run cannot keep the server busy.
-  await new Promise((done) => setTimeout(done, Math.max(100, performance.now() - began)));
+  await new Promise((done) => setTimeout(done, Math.max(100, took)));
   loading = null;
   again ? refresh() : listen();
 }
@@ -108,7 +111,8 @@ function listen() {
       text && typing ? (typing.textContent = text) : refresh();
     });
   }
-  if (!document.hidden) timer = setTimeout(refresh, stream && offline.hidden ? 4000 : 2000);
+  const pause = Math.max(stream && offline.hidden ? 4000 : 2000, Math.min(10 * took, 15000));
+  if (!document.hidden) timer = setTimeout(refresh, pause);
 }
 
 document.addEventListener("visibilitychange", () => (document.hidden ? listen() : refresh()));
