@@ -119,6 +119,12 @@ async def test_a_prompt_of_many_parts_is_judged_whole_and_once(build):
     assert clean(model.sent)
 
 
+async def test_guards_take_one_turn_each(build):
+    guards = [InputGuard(lambda text, end=end: Verdict.rewrite(text + end)) for end in "12"]
+    result = await build(ScriptedModel(["ok"]), *guards).run("go")
+    assert result.all_messages()[0].parts[-1].content == "go12"
+
+
 async def test_the_prompt_is_judged_before_an_approved_tool_runs():
     ran = []
     agent = Agent(
@@ -234,6 +240,14 @@ async def test_a_model_that_is_sent_back_sees_what_it_said_and_nobody_else_does(
     assert "Say it otherwise." in model.sent
     assert clean(result.all_messages())
     assert result.response.tool_calls[0].args == {"text": "fine"}
+
+
+async def test_an_output_that_is_not_valid_is_not_quoted(build):
+    model, seen = Spy([Call("final_result", text=text) for text in ([BAD], "fine")]), []
+    agent = build(model, OutputGuard(clean), output_type=Report)
+    assert await watch(agent, "events", seen) == Report(text="fine")
+    assert clean((seen, seen[-1].result.all_messages()))
+    assert "valid string" in model.sent
 
 
 async def test_the_result_of_an_output_function_is_what_is_judged(build):

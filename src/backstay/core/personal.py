@@ -3,6 +3,7 @@
 import ipaddress
 import re
 from collections.abc import Iterator
+from string import ascii_lowercase
 
 import phonenumbers
 from stdnum import iban, luhn
@@ -12,7 +13,7 @@ from backstay.core.credentials import Found
 _CONTEXT_CHARS = 48
 
 # In JSON that is held as text, `\n` ends a word as a line break does.
-_START = r"(?:(?<![A-Za-z0-9_\\])|(?<=\\[nrt]))"
+_START = r"(?:(?<![A-Za-z0-9_])|(?<=\\[nrt]))"
 _END = r"(?![A-Za-z0-9_])"
 _GAP = "[ \u00a0-]"
 _LETTER = r"[^\W_\u0e00-\uffff]"  # not of scripts that put no spaces between words
@@ -42,6 +43,7 @@ _IBAN = re.compile(
     rf"{_START}(?=([A-Za-z]{{2}}\d\d(?:{_GAP}?[A-Za-z0-9]{{4}}){{2,7}}"
     rf"(?:{_GAP}?[A-Za-z0-9]{{1,3}})?){_END})"
 )
+_LETTER_VALUES = {ord(letter): str(int(letter, 36)) for letter in ascii_lowercase}
 _SSN = re.compile(
     rf"(?=\d){_START}(?<!\w-)(?!000|666)\d{{3}}([ .-]?)(?!00)\d\d\1(?!0000)\d{{4}}{_END}(?![.-]\d)"
 )
@@ -101,9 +103,15 @@ def _shortenings(candidate: str) -> Iterator[tuple[int, str]]:
 def _ibans(text: str) -> Iterator[Found]:
     for match in _IBAN.finditer(text):
         for length, number in _shortenings(match[1]):
-            if len(number) >= 15 and iban.is_valid(number, check_country=False):
+            if _has_iban_checksum(number) and iban.is_valid(number, check_country=False):
                 yield Found(match.start(), match.start() + length, "iban")
                 break
+
+
+def _has_iban_checksum(number: str) -> bool:
+    """Most candidates fail this, which is several times as quick as the whole validation."""
+    digits = (number[4:] + number[:4]).lower().translate(_LETTER_VALUES)
+    return len(number) >= 15 and digits.isascii() and int(digits) % 97 == 1
 
 
 def _cards(text: str) -> Iterator[Found]:

@@ -18,6 +18,7 @@ from pydantic_ai.tools import ToolAnnotations
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 from pydantic_ai.usage import RequestUsage
 
+from backstay.agent import notes
 from backstay.agent.masking import changed, masked, masked_error
 from backstay.agent.stack import find
 from backstay.core.masking import PLACEHOLDER, Rules, restore
@@ -57,7 +58,8 @@ class Edges(AbstractCapability[Any]):
     async def process_history(
         self, ctx: RunContext[Any], messages: list[ModelMessage]
     ) -> list[ModelMessage]:
-        return masked(messages, self.rules)  # what other capabilities have added
+        start = notes.unanswered_from(messages)  # where other capabilities add things
+        return [*messages[:start], *masked(messages[start:], self.rules)]
 
     async def keep(self, ctx: RunContext[Any], value: object) -> Any:
         """Mask a value, and keep what is taken out of it where a tool may need that."""

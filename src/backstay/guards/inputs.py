@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import asdict, dataclass, field, replace
+from itertools import takewhile
 from typing import Any
 
 from pydantic_ai import CallToolsNode, ModelRequestNode, RunContext, UserPromptNode
@@ -21,6 +22,7 @@ from backstay.agent.context.archiving import Archiving
 from backstay.agent.durable.scope import once
 from backstay.agent.guarding import masker_of
 from backstay.agent.masking import is_text, masked
+from backstay.agent.stack import find
 from backstay.core.errors import GuardBlocked
 from backstay.core.packing import digest
 from backstay.guards.verdicts import GuardFunction, Verdict, ask, check, note_block
@@ -120,6 +122,10 @@ class InputGuard(AbstractCapability[Any]):
             return notes.note(_LEFT_OUT).content
         if verdict.action == "rewrite":
             content = _with_text(content, masker_of(ctx).mask(verdict.value))
+            for earlier in takewhile(
+                lambda it: it is not self, find(ctx.root_capability, InputGuard)
+            ):
+                earlier._pass(ctx, content)  # it has had its turn
         self._pass(ctx, content)
         return content
 

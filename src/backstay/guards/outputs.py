@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from pydantic import ValidationError
 from pydantic_ai import AgentRunResult, RunContext
 from pydantic_ai.capabilities import AbstractCapability, RawOutput, WrapOutputProcessHandler
 from pydantic_ai.durable_exec import JSON_CODEC
@@ -161,6 +162,19 @@ class OutputGuard(AbstractCapability[Any]):
         if output_context.tool_call is None:
             return self._text(output)
         return withholding.arguments_of(output_context.tool_call, original)
+
+    async def on_output_validate_error(
+        self,
+        ctx: RunContext[Any],
+        *,
+        output_context: OutputContext,
+        output: RawOutput,
+        error: ValidationError | ModelRetry,
+    ) -> Any:
+        if isinstance(error, ValidationError):  # it quotes the output, and events would show that
+            faults = error.json(include_input=False, include_url=False, include_context=False)
+            raise ModelRetry(f"The output is not valid: {faults}") from None
+        raise error
 
     def _text(self, output: Any) -> Any:
         step = self._step
