@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
@@ -15,6 +16,7 @@ from pydantic_ai.capabilities import AbstractCapability, Hooks, LocalWorkspace, 
 from pydantic_ai.durable_exec import BaseDurabilityCapability
 from pydantic_ai.exceptions import UserError
 from pydantic_ai.models import Model, infer_model
+from pydantic_ai.toolsets import AbstractToolset
 from pydantic_ai.workspaces import WorkspaceBackend
 
 from backstay.agent import (
@@ -30,7 +32,7 @@ from backstay.agent.durable.driver import Driver
 from backstay.agent.guarding import masker_in
 from backstay.agent.lineage import parent_of
 from backstay.agent.stack import find
-from backstay.cli import keys, servers
+from backstay.cli import keys, project, servers
 from backstay.cli.common import UsageError
 from backstay.cli.launch import Launch, default_model
 from backstay.cli.permissions import Permissions, adopt
@@ -49,6 +51,8 @@ class Prepared:
     launch: Launch
     options: dict[str, Any]
     """For `agent.run`."""
+    toolsets: Sequence[AbstractToolset[Any]]
+    masker: Masker
 
 
 def prepare(launch: Launch, store: Store, prompt: Prompt | None = None) -> Prepared:
@@ -67,6 +71,7 @@ def prepare(launch: Launch, store: Store, prompt: Prompt | None = None) -> Prepa
         )
 
     added: list[AbstractCapability[Any]] = [redact, Permissions(launch, store, prompt or Prompt())]
+    added += project.notes_in(launch.folder)
     if launch.review:
         if find(agent.root_capability, LocalWorkspace):
             raise UsageError("This agent has its own workspace, so --review cannot be used.")
@@ -85,24 +90,26 @@ def prepare(launch: Launch, store: Store, prompt: Prompt | None = None) -> Prepa
 
     if not (trackings := find(agent.root_capability, CostTracking)):
         added += (trackings := [CostTracking()])
+    if launch.chat and trackings[0].account is None:
+        trackings[0].account = f"chat {launch.chat}"  # one budget for all of its turns
     if launch.budget is not None:
         trackings[0].budget_usd = launch.budget
     if launch.price is not None:
         trackings[0].prices = {**trackings[0].prices, model.model_name: Price(*launch.price)}
     toolsets, digests = servers.load(launch)
     added += map(Toolset, toolsets)
-    launch = _masked(
-        replace(launch, model=name, mcp=digests), masker_in(agent.root_capability, redact)
-    )
+    masker = masker_in(agent.root_capability, redact)
+    launch = _masked(replace(launch, model=name, mcp=digests), masker)
 
     async def remember(ctx: RunContext[Any]) -> None:
         # Only now, with the lease: a refused attempt must not change what the run may do.
         if parent_of(ctx) is None:
-            await store.write(adopt, str(ctx.run_id), launch)
+            await store.write(adopt, str(ctx.run_id), prepared.launch)
 
     added.append(Hooks(before_run=remember))
     options = {"model": name, "deps": _deps_for(agent, backend), "capabilities": added}
-    return Prepared(agent, launch, options)
+    prepared = Prepared(agent, launch, options, toolsets, masker)
+    return prepared
 
 
 def _masked(launch: Launch, masker: Masker) -> Launch:

@@ -9,8 +9,10 @@ import click
 from backstay.cli.common import json_option, print_json, print_table, say, store_option
 from backstay.core.money import Spend, format_usd
 from backstay.store import Store, ledger
+from backstay.store.database import Transaction
 
 _SHOWN = 10
+SHOWN_SUBAGENTS = 5
 
 
 @click.command()
@@ -24,25 +26,35 @@ def cost(
     """Show what was spent, by run, model and day."""
     day = since.date().isoformat() if since else ""
     groupings: list[ledger.Grouping] = [by] if by else ["run", "model", "day"]
-    tables = Store(store).read_sync(
+    opened = Store(store)
+    tables = opened.read_sync(
         lambda tx: {name: ledger.totals(tx, name, since=day) for name in groupings}
     )
     total = Spend.total(tables[groupings[-1]].values())
+    roots = list(tables.get("run", ()))[: None if by or as_json else _SHOWN]
+    inside = opened.read_sync(lambda tx: {root: _subagents(tx, root, day) for root in roots})
     if as_json:
         listed = {
             f"by_{name}": [{name: key, **as_fields(spend)} for key, spend in table.items()]
             for name, table in tables.items()
         }
+        for run in listed.get("by_run", ()):
+            run["subagents"] = [{"run": k, **as_fields(v)} for k, v in inside[run["run"]].items()]
         print_json({"total": as_fields(total), **listed})
         return
     if not total.requests:
         say("Nothing was spent.")
         return
     for name, table in tables.items():
-        rows = [_row(key or "(none)", spend) for key, spend in table.items()]
-        shown = rows if by else rows[:_SHOWN]
-        print_table([name.upper(), "REQUESTS", "INPUT", "CACHED", "OUTPUT", "COST"], shown)
-        say(f"({len(rows) - len(shown):,} more: --by {name})\n" if shown != rows else "")
+        rows, shown = [], list(table)[: None if by else _SHOWN]
+        for key in shown:
+            rows.append(_row(key or "(none)", table[key]))
+            children = list(inside[key].items()) if name == "run" else []
+            if len(children) > SHOWN_SUBAGENTS and not by:
+                children = [(f"{len(children):,} sub-agents", Spend.total(inside[key].values()))]
+            rows += [_row(f"  {child}", spend) for child, spend in children]
+        print_table([name.upper(), "REQUESTS", "INPUT", "CACHED", "OUTPUT", "COST"], rows)
+        say(f"({len(table) - len(shown):,} more: --by {name})\n" if len(shown) < len(table) else "")
     say(f"Total: {describe(total)}")
 
 
@@ -58,6 +70,11 @@ def describe(spend: Spend) -> str:
 def as_fields(spend: Spend) -> dict[str, Any]:
     fields = {"usd": spend.usd, **asdict(spend)}
     return {k: float(v) if k.endswith("usd") and v is not None else v for k, v in fields.items()}
+
+
+def _subagents(tx: Transaction, root: str, since: str) -> dict[str, Spend]:
+    spent = ledger.of_run(tx, root, root, "run", since=since)
+    return {run: spend for run, spend in spent.items() if run != root}
 
 
 def _amount(spend: Spend) -> str:

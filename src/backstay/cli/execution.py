@@ -3,8 +3,11 @@
 import asyncio
 import signal
 import sys
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
+from pydantic_ai import AgentRunResult
 from pydantic_ai.capabilities import TRANSIENT_MODEL_ERRORS
 from pydantic_ai.exceptions import (
     ModelAPIError,
@@ -15,6 +18,8 @@ from pydantic_ai.exceptions import (
 from pydantic_ai.usage import UsageLimits
 
 from backstay.agent.durable.steering import naming_stops
+from backstay.agent.stack import find
+from backstay.agent.subagents import SubAgents
 from backstay.cli import agents
 from backstay.cli import launch as launches
 from backstay.cli.common import FAILED, STOPPED, USAGE
@@ -44,13 +49,12 @@ def execute(launch: Launch, reporter: Reporter, *, verbose: bool) -> int:
     on_terminal = sys.stdout.isatty() and not reporter.as_json
     progress = Progress(reporter.run_id, live=on_terminal) if on_terminal or verbose else None
     if progress:
-        prompt.hush = lambda: nullcontext(progress.close())
+        prompt.hush = progress.hushed
+        progress.note(f"Run {reporter.run_id}")
     received: list[int] = []
     try:
         with naming_stops():
-            asyncio.run(
-                _attempt(prepared, prepared.launch.task, reporter.run_id, progress, received)
-            )
+            asyncio.run(attempt(prepared, reporter.run_id, progress, received))
     except RunPaused:
         return reporter.waiting()
     except (asyncio.CancelledError, KeyboardInterrupt):
@@ -65,7 +69,7 @@ def execute(launch: Launch, reporter: Reporter, *, verbose: bool) -> int:
             isinstance(error, BackstayError) and isinstance(error, ValueError)
         ):
             raise  # this attempt was refused, which says nothing about how the run stands
-        return reporter.ended("failed", _explain(error), FAILED)
+        return reporter.ended("failed", explain(error), FAILED)
     if reporter.store.read_sync(runs.get, reporter.run_id).status == "waiting":
         return reporter.waiting()
     if progress:
@@ -73,36 +77,45 @@ def execute(launch: Launch, reporter: Reporter, *, verbose: bool) -> int:
     return reporter.done(already_shown=progress is not None and progress.showed_answer)
 
 
-async def _attempt(
+async def attempt(
     prepared: agents.Prepared,
-    task: str,
     run_id: str,
     progress: Progress | None,
     received: list[int],
-) -> None:
-    _cancel_on_signals(received)
-    for attempts_left in reversed(range(limits.MODEL_ATTEMPTS)):
-        try:
-            await prepared.agent.run(
-                task,
-                run_id=run_id,
-                usage_limits=UsageLimits(request_limit=None),
-                event_stream_handler=progress.follow if progress else None,
-                **prepared.options,
-            )
-            return
-        except TRANSIENT_MODEL_ERRORS as error:
-            # pydantic-ai retries no stream that has begun to arrive. Resuming does just that.
-            if not (progress and progress.mid_response and attempts_left):
-                raise
-            progress.note(f"The response broke off ({one_line(str(error), 80)}). Asking again.")
-            await asyncio.sleep(1)
-        finally:
-            if progress:
+    **options: Any,
+) -> AgentRunResult[Any]:
+    """Run until the end, or until a signal, which is added to `received`."""
+    follow = progress.follow if progress else None
+    for subagents in find(prepared.agent.root_capability, SubAgents) if progress else ():
+        subagents.event_stream_handler = follow
+    attempts_left = limits.MODEL_ATTEMPTS
+    with _cancelled_by_signals(received):
+        while True:
+            attempts_left -= 1
+            try:
+                if progress:
+                    progress.start()
+                return await prepared.agent.run(
+                    prepared.launch.task,
+                    run_id=run_id,
+                    usage_limits=UsageLimits(request_limit=None),
+                    event_stream_handler=follow,
+                    **prepared.options | options,
+                )
+            except TRANSIENT_MODEL_ERRORS as error:
+                # pydantic-ai retries no stream that has begun to arrive. Resuming does just that.
+                if not (progress and progress.mid_response and attempts_left):
+                    raise
                 progress.close()
+                progress.note(f"The response broke off ({one_line(str(error), 80)}). Asking again.")
+                await asyncio.sleep(1)
+            finally:
+                if progress:
+                    progress.close()
 
 
-def _cancel_on_signals(received: list[int]) -> None:
+@contextmanager
+def _cancelled_by_signals(received: list[int]) -> Iterator[None]:
     task, loop = asyncio.current_task(), asyncio.get_running_loop()
     assert task is not None
 
@@ -111,9 +124,15 @@ def _cancel_on_signals(received: list[int]) -> None:
         signal.signal(number, signal.SIG_DFL)  # a second one ends the process at once
         task.cancel()
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            loop.add_signal_handler(number, stop, number)
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    heard = [n for n in numbers if signal.getsignal(n) != signal.SIG_IGN]  # not so under nohup
+    for number in heard:
+        loop.add_signal_handler(number, stop, number)
+    try:
+        yield
+    finally:
+        for number in heard:
+            loop.remove_signal_handler(number)
 
 
 def _what_it_needs(stop: Exception) -> str:
@@ -122,7 +141,7 @@ def _what_it_needs(stop: Exception) -> str:
     return "--budget MORE" if isinstance(stop, BudgetExceeded) else ""
 
 
-def _explain(error: Exception) -> str:
+def explain(error: Exception) -> str:
     if isinstance(error, ModelAuthenticationError):
         return (
             f"The provider of {error.model_name} rejected the API key. Check the key that is set."

@@ -1,6 +1,7 @@
 """How a run was started. It is stored with the run, which is why `resume` needs only an id."""
 
 import os
+import shlex
 import sys
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -10,7 +11,7 @@ from backstay.cli.common import UsageError
 from backstay.core import limits
 from backstay.core.commands import is_allowed
 from backstay.core.text import TextFile, well_formed
-from backstay.store import runs
+from backstay.store import Store, runs
 from backstay.store.database import Transaction
 
 _MODEL_FOR_KEY = {
@@ -50,6 +51,8 @@ class Launch:
     endpoints: dict[str, str] = field(default_factory=dict)
     mcp: dict[str, str | None] = field(default_factory=dict)
     """The path of each `mcpServers` file and, once it has been read, its digest."""
+    chat: str | None = None
+    """The chat that the run is a turn of."""
 
     def __post_init__(self) -> None:
         if self.review and (self.allow or self.allow_all):
@@ -85,6 +88,11 @@ def save(tx: Transaction, run_id: str, launch: Launch) -> None:
 def load(tx: Transaction, run_id: str) -> Launch | None:
     fields: dict[str, Any] | None = runs.detail(tx, run_id, "launch")
     return Launch(**fields) if fields else None
+
+
+def chat_command(chat_id: str, store: Store, *, name_store: bool) -> str:
+    options = ["--store", store.name] if name_store else []
+    return shlex.join(["backstay", "chat", "--continue", "--id", chat_id, *options])
 
 
 def default_model() -> str:

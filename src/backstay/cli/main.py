@@ -8,6 +8,7 @@ import click
 from backstay.cli import (
     answering,
     changes,
+    chatting,
     costs,
     demo,
     reports,
@@ -27,6 +28,7 @@ from backstay.core.errors import BackstayError
     commands=[
         running.run,
         running.resume,
+        chatting.chat,
         steering.say,
         steering.stop,
         answering.pending,

@@ -1,7 +1,9 @@
 """Showing a run as it happens."""
 
 import time
-from collections.abc import AsyncIterable
+from collections.abc import AsyncIterable, Iterable, Iterator
+from contextlib import contextmanager
+from decimal import Decimal
 from typing import Any
 
 from pydantic_ai import RunContext
@@ -15,6 +17,7 @@ from pydantic_ai.messages import (
     PartStartEvent,
     TextPart,
     TextPartDelta,
+    ToolCallPart,
     ToolReturnPart,
 )
 from rich.console import Console, Group, RenderableType
@@ -24,121 +27,203 @@ from rich.text import Text
 
 from backstay.agent.cost.tracking import Meter
 from backstay.agent.durable.scope import recorder_of
+from backstay.agent.lineage import depth_of, parent_of, root_of
 from backstay.agent.stack import find
-from backstay.core.money import format_usd
+from backstay.cli import calls, prose
+from backstay.core import plans
+from backstay.core.money import Spend, format_usd
 from backstay.core.text import printable
 from backstay.store import Store, ledger, runs
 from backstay.store.timeline import describe_call, describe_result
 
 
 class Progress:
-    """Prints finished lines. With `live`, the line in progress and a status follow below them."""
+    """Prints finished lines. With `live`, the line in progress and a status follow below them.
+
+    Of a sub-agent it prints the calls, marked with the number of its `task`.
+    """
 
     def __init__(self, run_id: str, *, live: bool) -> None:
-        self.mid_response = False
         self.showed_answer = False
+        self.is_live = False
+        """Whether the run has got past what it replays."""
+        self.context = ""
         self._console = Console(stderr=not live, highlight=False)
         self._run_id = run_id
         self._began = time.monotonic()
-        self._partial = ""
-        self._status = "starting"
+        self._prose = prose.Lines()
+        self._status, self._cost, self._doing = "starting", "", ""
+        self._spent_before = Decimal(0)
         self._replayed = 0
+        self._responding: set[str | None] = set()
+        self._calls: dict[tuple[str | None, str | None], ToolCallPart] = {}
+        self._tasks: dict[tuple[str | None, str | None], int] = {}
+        self._held: list[RenderableType] | None = None
         self._spinner = Spinner("dots", style="cyan")
         self._live = (
-            Live(console=self._console, get_renderable=self._footer, transient=True)
+            Live(
+                console=self._console,
+                get_renderable=self._footer,
+                refresh_per_second=8,
+                transient=True,
+            )
             if live
             else None
         )
-        self.note(f"Run {run_id}")
-        if self._live:
-            self._live.start()
+
+    @property
+    def mid_response(self) -> bool:
+        return bool(self._responding)
 
     async def follow(self, ctx: RunContext[Any], events: AsyncIterable[AgentStreamEvent]) -> None:
-        recorder = recorder_of(ctx)
+        recorder, is_child = recorder_of(ctx), parent_of(ctx) is not None
         recorded = recorder.answered_steps if recorder else 0
         # The last recorded step may have calls that are still to be made.
-        calls = recorder.unclaimed(ctx.run_step, "tool") if recorder else []
-        finished = {entry.content()["id"] for entry in calls if entry.state == "done"}
-        status = _status_of(ctx) if ctx.run_step >= recorded else ""
-        if self._live:
-            self._live.start()
+        made = recorder.unclaimed(ctx.run_step, "tool") if recorder else []
+        finished = {entry.content()["id"] for entry in made if entry.state == "done"}
+        if self._live and ctx.run_step >= recorded:
+            await self._take_stock(root_of(ctx))
         async for event in events:
             is_open_call = (
                 isinstance(event, FunctionToolCallEvent | FunctionToolResultEvent)
                 and event.tool_call_id not in finished
             )
             if ctx.run_step < recorded or (ctx.run_step == recorded and not is_open_call):
-                self._status, self._replayed = f"replaying step {ctx.run_step}", recorded
+                if not is_child and not self.is_live:
+                    self._status, self._replayed = f"replaying step {ctx.run_step}", recorded
                 continue
             if self._replayed:
                 self.note(f"Replayed {self._replayed} recorded steps.")
-                self._replayed = 0
-            self._status = status
-            self._show(event)
-        self.mid_response = False
+            self._replayed, self.is_live = 0, True
+            if isinstance(event, PartStartEvent):
+                self._responding.add(ctx.run_id)
+            if not is_child:
+                self._status = f"step {ctx.run_step}"
+                self._show_response(event)
+            await self._show_call(ctx, event)
+        self._responding.discard(ctx.run_id)
 
     def sum_up(self, store: Store) -> None:
-        run, usd = (
-            store.read_sync(runs.get, self._run_id),
-            store.read_sync(ledger.run_usd, self._run_id),
+        steps = store.read_sync(runs.get, self._run_id).steps
+        inside = sum(run.steps for run in store.read_sync(runs.descendants, self._run_id))
+        usd = format_usd(store.read_sync(ledger.run_usd, self._run_id))
+        self.note(
+            f"Done in {steps} steps{f', and {inside} of sub-agents' * bool(inside)}. Cost: {usd}."
         )
-        self.note(f"Done in {run.steps} steps. Cost: {format_usd(usd)}.")
 
     def note(self, text: str, style: str = "dim") -> None:
-        self._console.print(Text(printable(text), style), soft_wrap=True)
+        self._print([Text(printable(text), style)])
+
+    def start(self) -> None:
+        if self._live:
+            self._live.start()
 
     def close(self) -> None:
-        self._flush()
+        self._print(self._prose.finish())
         if self._live:
             self._live.stop()
 
-    def _show(self, event: AgentStreamEvent) -> None:
-        self.mid_response |= isinstance(event, PartStartEvent)
+    @contextmanager
+    def hushed(self) -> Iterator[None]:
+        """Leave the terminal to a question. What sub-agents do meanwhile is shown after it."""
+        self.close()
+        held: list[RenderableType] = []
+        self._held = held
+        try:
+            yield
+        finally:
+            self._held = None
+            self._print(held)
+            self.start()
+
+    def _show_response(self, event: AgentStreamEvent) -> None:
         match event:
-            case PartStartEvent(part=TextPart(content=text)):
-                self._write(text)
-            case PartDeltaEvent(delta=TextPartDelta(content_delta=text)):
-                self._write(text)
+            case (
+                PartStartEvent(part=TextPart(content=text))
+                | PartDeltaEvent(delta=TextPartDelta(content_delta=text))
+            ):
+                self.showed_answer = self._live is not None
+                self._print(self._prose.add(text))
             case PartEndEvent():
-                self._flush()
+                self._print(self._prose.finish())
             case CompactionEndEvent():
                 self.note("Folded older steps out of the context.")
-            case FunctionToolCallEvent(part=call):
+            case FunctionToolCallEvent():
                 self.showed_answer = False
-                self.note(f"● {describe_call(call.tool_name, call.args)}", "cyan")
+
+    async def _show_call(self, ctx: RunContext[Any], event: AgentStreamEvent) -> None:
+        parent = parent_of(ctx)
+        margin = "  " * depth_of(ctx) + self._number(parent, parent.tool_call_id) if parent else ""
+        match event:
+            case FunctionToolCallEvent(part=call):
+                self._calls[ctx.run_id, call.tool_call_id] = call
+                line = describe_call(call.tool_name, call.args)
+                if call.tool_name == "task":
+                    line = f"task {self._number(ctx, call.tool_call_id)}{line[5:]}"
+                self.note(f"{margin}● {line}", "dim cyan" if parent else "cyan")
             case FunctionToolResultEvent(part=ToolReturnPart() as result):
-                style = "dim" if result.outcome == "success" else "yellow"
-                text = result.model_response_str(wrap_if_error=False)
-                self.note(f"  {describe_result(text)}", style)
+                asked = self._calls.pop((ctx.run_id, result.tool_call_id), None)
+                is_fine, is_task = result.outcome == "success", result.tool_name == "task"
+                if asked and is_fine and (details := await self._details(asked, parent is None)):
+                    self._print(Text(" " * len(margin)) + line for line in details)
+                elif not (parent and is_fine) or is_task:
+                    number = self._number(ctx, result.tool_call_id) if is_task else ""
+                    text = describe_result(result.model_response_str(wrap_if_error=False))
+                    self.note(f"{margin}  {number}{text}", "dim" if is_fine else "yellow")
 
-    def _write(self, text: str) -> None:
-        self.showed_answer = self._live is not None
-        *lines, self._partial = (self._partial + text).split("\n")
-        for line in lines:
-            self.note(line.removesuffix("\r"), "")
+    async def _details(self, call: ToolCallPart, is_own: bool) -> list[Text]:
+        """What to show in place of a call's result."""
+        if not (is_own and call.tool_name == "todo"):
+            return []
+        lines = plans.lines_of(call.args_as_dict()) or []
+        self._doing = next((it[4:] for it in lines if it.startswith(plans.MARKS["doing"])), "")
+        return calls.plan(lines)
 
-    def _flush(self) -> None:
-        line, self._partial = self._partial, ""
-        if line:
-            self.note(line, "")
+    def _number(self, ctx: RunContext[Any], call_id: str | None) -> str:
+        return f"[{self._tasks.setdefault((ctx.run_id, call_id), len(self._tasks) + 1)}] "
+
+    def _print(self, things: Iterable[RenderableType]) -> None:
+        for thing in things:
+            if self._held is None:
+                self._console.print(thing, soft_wrap=isinstance(thing, Text))
+            else:
+                self._held.append(thing)
+
+    async def _take_stock(self, ctx: RunContext[Any]) -> None:
+        if (used := ctx.context_window_used) is not None:
+            self.context = f"context {used:.0%}"
+        meter = next(iter(find(ctx.root_capability, Meter)), None)
+        if payer := meter and meter.payer:
+            by_model = await payer.store.read(ledger.of_run, payer.run, payer.root, "model")
+            spend = Spend.total(by_model.values())
+            # What is reserved for a request in flight is its worst case, far above its cost.
+            usd = self._spent_before + spend.priced_usd - spend.unconfirmed_usd
+            cost = "cost unknown" if spend.usd is None else format_usd(usd)
+            self._cost = cost if payer.budget is None else f"{cost} of {format_usd(payer.budget)}"
 
     def _footer(self) -> RenderableType:
-        seconds = int(time.monotonic() - self._began)
-        self._spinner.text = Text(f"{self._status} · {seconds} s · Ctrl-C stops", "dim")
-        partial = [Text(printable(self._partial))] if self._partial else []
-        return Group(*partial, self._spinner)
+        seconds = f"{int(time.monotonic() - self._began)} s"
+        facts = [self._status, self._cost, self.context, seconds, "Ctrl-C stops"]
+        self._spinner.text = Text(" · ".join(filter(None, facts)), "dim")
+        doing = [Text(printable(f"[>] {self._doing}"), "dim", no_wrap=True)] * bool(self._doing)
+        return Group(*self._prose.unfinished(self._console.height // 2), *doing, self._spinner)
 
 
-def _status_of(ctx: RunContext[Any]) -> str:
-    facts = [f"step {ctx.run_step}"]
-    meter = next(iter(find(ctx.root_capability, Meter)), None)
-    if meter and meter.payer:
-        # Not the ledger's figure, which holds the worst case of the request in flight.
-        cost = format_usd(ctx.usage.cost) if ctx.usage.cost is not None else "cost unknown"
-        budget = meter.payer.budget
-        facts += [cost if budget is None else f"{cost} of {format_usd(budget)}"] * (
-            ctx.run_step > 1
-        )
-    if (used := ctx.context_window_used) is not None:
-        facts.append(f"context {used:.0%}")
-    return " · ".join(facts)
+class ChatProgress(Progress):
+    """A turn of a chat: text is Markdown, and a change to a file is shown as a diff."""
+
+    def __init__(self, run_id: str, store: Store, folder: str, spent_before: Decimal) -> None:
+        super().__init__(run_id, live=True)
+        self._store, self._folder = store, folder
+        self._spent_before = spent_before
+        self._prose = prose.Blocks()
+
+    def show_text(self, text: str) -> None:
+        self._print([*self._prose.add(text), *self._prose.finish()])
+
+    async def _details(self, call: ToolCallPart, is_own: bool) -> list[Text]:
+        if call.tool_name == "edit":
+            return calls.edit(call.args_as_dict())
+        if call.tool_name == "write":
+            return await calls.write(call.args_as_dict(), self._store, self._run_id, self._folder)
+        return await super()._details(call, is_own)

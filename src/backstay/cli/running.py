@@ -26,6 +26,15 @@ from backstay.core.money import parse_usd
 from backstay.core.text import well_formed
 from backstay.store import Store, runs
 
+folder_option = click.option(
+    "--dir",
+    "folder",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True),
+    default=".",
+    help="The folder to work in. By default, this one.",
+)
+spec_option = click.option("--spec", type=Path, help="A pydantic-ai agent spec, YAML or JSON.")
+agent_option = click.option("--agent", metavar="MODULE:NAME", help="Your own agent.")
 model_option = click.option(
     "--model", help="Such as anthropic:claude-sonnet-4-6. By default, chosen from your keys."
 )
@@ -55,17 +64,11 @@ verbose_option = click.option(
 @click.command()
 @click.argument("task", required=False)
 @click.option("--file", "-f", type=Path, help="Read the task from this file.")
-@click.option(
-    "--dir",
-    "folder",
-    type=click.Path(exists=True, file_okay=False, resolve_path=True),
-    default=".",
-    help="The folder to work in. By default, this one.",
-)
+@folder_option
 @model_option
 @click.option("--id", "run_id", help="Names the run. The same id again resumes it.")
-@click.option("--spec", type=Path, help="A pydantic-ai agent spec, YAML or JSON.")
-@click.option("--agent", metavar="MODULE:NAME", help="Your own agent.")
+@spec_option
+@agent_option
 @click.option("--review", is_flag=True, help="Leave the folder alone until you accept the changes.")
 @budget_option
 @price_option
@@ -147,29 +150,48 @@ def resume(
 ) -> None:
     """Go on with a run from where it stopped. The model gets HINT as your message."""
     reporter = Reporter(Store(store), run_id, as_json, name_store=bool(store))
-    if reporter.store.read_sync(runs.get, run_id).status == "done":
+    found = reporter.store.read_sync(runs.get, run_id)
+    if found.status == "done":
         if hint:
             raise UsageError(f"Run {run_id!r} is done, so it cannot take a hint.")
         sys.exit(reporter.done())
     launch = reporter.store.read_sync(launches.load, run_id)
+    if found.parent is not None:
+        raise UsageError(f"This is a sub-agent of run {found.root!r}. Resume that one.")
     if launch is None:
         raise UsageError(
             f"Run {run_id!r} was started from Python. To resume it, make the same call again."
         )
-    launch = replace(
+    if launch.chat:
+        command = launches.chat_command(launch.chat, reporter.store, name_store=bool(store))
+        raise UsageError(f"Run {run_id!r} is a turn of a chat. To go on: {command}")
+    launch = amended(launch, model, budget, price, allow, allow_all, mcp)
+    launch = replace(launch, ask=launch.ask and not no_ask)
+    if hint and hint.strip():
+        reporter.store.write_sync(runs.send, run_id, keys.mask(well_formed(hint)), by=user_name())
+    _drive(launch, reporter, verbose)
+
+
+def amended(
+    launch: Launch,
+    model: str | None,
+    budget: str | None,
+    price: str | None,
+    allow: Sequence[str],
+    allow_all: bool,
+    mcp: Sequence[str],
+) -> Launch:
+    """A stored launch, with the options that are given now."""
+    return replace(
         launch,
         model=model or launch.model,
         budget=_usd(budget, "--budget") or launch.budget,
         price=_prices(price) or (launch.price if model in (None, launch.model) else None),
         allow=[*launch.allow, *_checked(allow)],
         allow_all=allow_all or launch.allow_all,
-        ask=launch.ask and not no_ask,
         endpoints=launch.endpoints | launches.current_endpoints(),
         mcp=_files(mcp) or launch.mcp,
     )
-    if hint and hint.strip():
-        reporter.store.write_sync(runs.send, run_id, keys.mask(well_formed(hint)), by=user_name())
-    _drive(launch, reporter, verbose)
 
 
 def _usd(text: str | None, option: str) -> str | None:

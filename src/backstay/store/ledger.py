@@ -144,13 +144,14 @@ def totals(
     return {name: _spend(*sums) for name, *sums in rows}
 
 
-def of_run(tx: Transaction, run: str, root: str, by: Literal["id", "model"]) -> dict[str, Spend]:
+def of_run(
+    tx: Transaction, run: str, root: str, by: Literal["id", "model", "run"], *, since: str = ""
+) -> dict[str, Spend]:
     """What a run spent. That of an outermost run includes all that ran inside it."""
     rows = tx.rows(
         f"SELECT {by}, {_SUMS} FROM backstay_charges WHERE root = ? AND ? IN (root, run) "
-        f"GROUP BY {by} ORDER BY min(at)",
-        root,
-        run,
+        f"AND day >= ? GROUP BY {by} ORDER BY min(at)",
+        *(root, run, since),
     )
     return {name: _spend(*sums) for name, *sums in rows}
 

@@ -1,6 +1,7 @@
 """The store's tables, as numbered migrations. A released migration never changes."""
 
 from backstay.core.errors import StoreError
+from backstay.store.chats import CHAT_TABLES
 from backstay.store.console_tables import CONSOLE_TABLES
 from backstay.store.database import Transaction
 from backstay.store.workspace_tables import WORKSPACE_TABLES
@@ -130,6 +131,7 @@ MIGRATIONS = [
     )
     """
     + WORKSPACE_TABLES
+    + CHAT_TABLES
     + CONSOLE_TABLES,
 ]
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+from backstay.core import plans
 from backstay.core.text import one_line
 from backstay.store.events import Event
 from backstay.store.journal import Entry
@@ -53,7 +54,11 @@ def steps_of(entries: Iterable[Entry]) -> list[dict[str, Any]]:
             call = steps[entry.step]["calls"].setdefault(content["id"], {"tool": content["name"]})
             call.update(_outcome(entry, content))
     return [
-        {"step": number, "text": step["text"], "calls": list(step["calls"].values())}
+        {
+            "step": number,
+            "text": step["text"],
+            "calls": [{"id": id, **call} for id, call in step["calls"].items()],
+        }
         for number, step in sorted(steps.items())
     ]
 
@@ -64,6 +69,11 @@ def describe_call(tool: str, args: object) -> str:
             args = json.loads(args)
         except ValueError:
             return one_line(f"{tool} {args}", _WIDTH)
+    if tool == "todo" and (plan := plans.lines_of(args)) is not None:
+        return f"todo {len(plan)} steps"
+    if tool == "task" and isinstance(args, dict) and "prompt" in args:
+        kind = f"({args['agent']}) " if "agent" in args else ""
+        return one_line(f"task {kind}{args['prompt']}", _WIDTH)
     first = next(iter(args.values()), "") if isinstance(args, dict) else ""
     return one_line(f"{tool} {first}", _WIDTH)
 

@@ -182,6 +182,7 @@ class SubAgents(AbstractCapability[Any]):
     async def _run(self, ctx: RunContext[Any], kind: SubAgent, prompt: str, usage: RunUsage) -> str:
         engines = find(ctx.root_capability, Durable)
         run_id = (engines and engines[0].get_default_run_id()) or str(uuid4())
+        user: Any = {"user_id": ctx.user_id} if hasattr(ctx, "user_id") else {}  # not in 2.81
         async with self._turns:
             agent = build(kind, ctx, self._heritage)
             with lineage.delegating(ctx, run_id):
@@ -190,11 +191,11 @@ class SubAgents(AbstractCapability[Any]):
                     model=agent.model if kind.model else None,  # over one that a capability picks
                     run_id=run_id,
                     deps=ctx.deps,
-                    user_id=ctx.user_id,
                     metadata=ctx.metadata,
                     usage=usage,
                     usage_limits=ctx.usage_limits,
                     event_stream_handler=self.event_stream_handler,
+                    **user,
                 )
         return result.output
 
