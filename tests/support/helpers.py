@@ -9,9 +9,11 @@ import time
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 from pydantic_ai.messages import ToolReturnPart
 
 from backstay import DeepAgentDeps, create_deep_agent
+from backstay.cli.main import app
 from backstay.testing import ScriptedModel
 from tests.support import forks
 
@@ -88,6 +90,11 @@ def backstay(*arguments, stdin="", **options):
     with python("-m", "backstay", *arguments, stdin=subprocess.PIPE, **options) as process:
         out, err = process.communicate(stdin)
     return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+
+def command(*arguments):
+    """Run the command in this process. Its errors are raised."""
+    return CliRunner().invoke(app, arguments, catch_exceptions=False)
 
 
 def report(run_id, store):

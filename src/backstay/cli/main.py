@@ -15,6 +15,7 @@ from backstay.cli import (
     running,
     serving,
     steering,
+    upkeep,
     workspaces,
 )
 from backstay.cli.common import FAILED, USAGE, UsageError, complain, print_json
@@ -46,6 +47,8 @@ from backstay.core.errors import BackstayError
         serving.serve,
         serving.token,
         serving.mcp,
+        upkeep.prune,
+        upkeep.backup,
         demo.demo,
     ],
 )

@@ -29,8 +29,8 @@ def archive(
 ) -> None:
     """Keep what was taken out of the context. Paths name their content, so a repeat is a no-op.
 
-    The journal of `run` holds the same text at `steps`, so only the difference is stored. Those
-    entries must therefore be kept for as long as the conversation's archive is.
+    The journal of `run` holds the same text at `steps`, so only the difference is stored. Call
+    `detach` before those entries are deleted.
     """
     known = "SELECT 1 FROM backstay_archive WHERE conversation = ? AND path = ?"
     new = {path: data for path, data in files.items() if not tx.row(known, conversation, path)}
@@ -62,6 +62,22 @@ def archived(tx: Transaction, conversation: str, path: str) -> bytes | None:
 def archived_sizes(tx: Transaction, conversation: str) -> dict[str, int]:
     rows = tx.rows("SELECT path, size FROM backstay_archive WHERE conversation = ?", conversation)
     return dict(sorted(rows))
+
+
+def detach(tx: Transaction, run: str) -> None:
+    """Store in full what was stored as a difference from this run's journal."""
+    found = "SELECT conversation, path FROM backstay_archive WHERE base_run = ?"
+    for conversation, path in tx.rows(found, run):
+        tx.execute(
+            "UPDATE backstay_archive SET base_run = NULL, base_entries = '[]', data = ? "
+            "WHERE conversation = ? AND path = ?",
+            *(compress(archived(tx, conversation, path) or b""), conversation, path),
+        )
+
+
+def forget(tx: Transaction, conversation: str | None) -> None:
+    for table in ("backstay_seen", "backstay_archive"):
+        tx.execute(f"DELETE FROM {table} WHERE conversation = ?", conversation)
 
 
 def _journal_text(tx: Transaction, run: str | None, entries: list[int]) -> bytes:

@@ -2,8 +2,9 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from backstay.core import limits
@@ -65,6 +66,21 @@ class Database(ABC):
     @abstractmethod
     def lock_schema(self, tx: Transaction) -> None:
         """Keep other processes from migrating until `tx` ends."""
+
+    @abstractmethod
+    def free_space(self, connection: Connection) -> None: ...
+
+    def backup(self, connection: Connection, target: Path) -> None:
+        raise StoreError("Only a SQLite store is copied this way. Use pg_dump for this one.")
+
+    @contextmanager
+    def maintaining(self) -> Iterator[Connection]:
+        """A connection of its own, for what cannot be done in a transaction."""
+        try:
+            with closing(self.connect()) as connection:
+                yield connection
+        except (self.error, OSError) as error:
+            raise StoreError(f"The upkeep of the store {self.name} failed: {error}") from error
 
     def is_transient(self, error: Exception) -> bool:
         return False

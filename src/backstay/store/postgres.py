@@ -57,6 +57,11 @@ class PostgreSQL(Database):
     def lock_schema(self, tx: Transaction) -> None:
         tx.execute("SELECT pg_advisory_xact_lock(?)", _SCHEMA_LOCK)
 
+    def free_space(self, connection: Connection) -> None:
+        ours = "tablename ~ '^backstay_[a-z_]+$' AND schemaname = current_schema()"
+        for (table,) in connection.execute(f"SELECT tablename FROM pg_tables WHERE {ours}"):
+            connection.execute(f"VACUUM {table}")
+
     def is_transient(self, error: Exception) -> bool:
         # Lost connections, deadlocks and a server that is restarting.
         state = getattr(error, "sqlstate", None) or "08"

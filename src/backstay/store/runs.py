@@ -100,6 +100,8 @@ def set_detail(
 def create(tx: Transaction, run_id: str, task: str, caller: Caller | None = None) -> None:
     """Make the run known, unless it is."""
     check_id(run_id)
+    if tx.row("SELECT 1 FROM backstay_pruned WHERE id = ?", run_id):
+        raise RunMismatch(f"Run {run_id!r} was pruned, so it cannot run again. Use a new run id.")
     tx.execute(
         "INSERT INTO backstay_runs "
         "(id, title, status, created_at, updated_at, root, parent, parent_step, parent_call) "
@@ -112,7 +114,14 @@ def create(tx: Transaction, run_id: str, task: str, caller: Caller | None = None
 
 
 def claim(
-    tx: Transaction, run_id: str, lease: str, *, task: str, origin: str, tenant: str = "default"
+    tx: Transaction,
+    run_id: str,
+    lease: str,
+    *,
+    task: str,
+    origin: str,
+    tenant: str = "default",
+    conversation: str | None = None,
 ) -> float | None:
     """Become the run's driver; or, if it has one, say when that one's lease lapses."""
     create(tx, run_id, task)
@@ -130,8 +139,8 @@ def claim(
     leases.revoke(tx, held)
     leases.grant(tx, lease, stream(run_id))
     tx.execute(
-        "UPDATE backstay_runs SET lease = ?, origin = ?, tenant = ? WHERE id = ?",
-        *(lease, origin, tenant, run_id),
+        "UPDATE backstay_runs SET lease = ?, origin = ?, tenant = ?, conversation = ? WHERE id = ?",
+        *(lease, origin, tenant, conversation, run_id),
     )
     if status != "done":
         if status == "running":

@@ -18,6 +18,7 @@ MIGRATIONS = [
         lease TEXT,
         finishing INTEGER NOT NULL DEFAULT 0,
         origin TEXT,
+        conversation TEXT,
         root TEXT NOT NULL,
         parent TEXT,
         parent_step INTEGER,
@@ -32,6 +33,8 @@ MIGRATIONS = [
     CREATE INDEX backstay_runs_by_root ON backstay_runs (root);
     CREATE INDEX backstay_runs_by_tenant ON backstay_runs (tenant, created_at, id);
     CREATE INDEX backstay_runs_by_status ON backstay_runs (tenant, status);
+    CREATE INDEX backstay_runs_by_conversation ON backstay_runs (conversation);
+    CREATE TABLE backstay_pruned (id TEXT PRIMARY KEY);
     CREATE TABLE backstay_leases (
         id TEXT PRIMARY KEY,
         subject TEXT NOT NULL,
@@ -128,7 +131,8 @@ MIGRATIONS = [
         base_entries TEXT NOT NULL,
         data {blob} NOT NULL,
         PRIMARY KEY (conversation, path)
-    )
+    );
+    CREATE INDEX backstay_archive_by_run ON backstay_archive (base_run)
     """
     + WORKSPACE_TABLES
     + CHAT_TABLES

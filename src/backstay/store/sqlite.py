@@ -4,21 +4,23 @@ import sqlite3
 import threading
 import time
 import weakref
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from backstay.core import limits
 from backstay.core.errors import StoreError
 from backstay.store.database import Connection, Database, Transaction
 
+_LAYOUT = "PRAGMA page_size = 8192; PRAGMA auto_vacuum = INCREMENTAL"
 _SETTINGS = """
-    PRAGMA page_size = 8192;
     PRAGMA journal_mode = WAL;
     PRAGMA synchronous = FULL;
     PRAGMA wal_autocheckpoint = 48;
     PRAGMA journal_size_limit = 500000;
 """
+_VACUUM_PAGES = 1_000
 _open: "weakref.WeakValueDictionary[int, SQLite]" = weakref.WeakValueDictionary()
 
 
@@ -56,6 +58,8 @@ class SQLite(Database):
         deadline = time.monotonic() + limits.LOCK_WAIT_SECONDS
         while True:
             try:
+                if connection.execute("PRAGMA page_count").fetchall() == [(0,)]:
+                    connection.executescript(_LAYOUT)
                 connection.executescript(_SETTINGS)
                 return connection
             except sqlite3.Error as error:
@@ -73,6 +77,22 @@ class SQLite(Database):
 
     def lock_schema(self, tx: Transaction) -> None:
         """A write transaction already has the database to itself."""
+
+    def free_space(self, connection: Any) -> None:
+        # A little at a time, since other writers wait meanwhile.
+        [(pages,)] = connection.execute("PRAGMA freelist_count")
+        for _ in range(0, pages, _VACUUM_PAGES):
+            connection.executescript(f"PRAGMA incremental_vacuum({_VACUUM_PAGES})")
+        connection.executescript("PRAGMA busy_timeout = 500; PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def backup(self, connection: Any, target: Path) -> None:
+        target.touch(0o600, exist_ok=False)
+        try:
+            with closing(sqlite3.connect(target)) as copy:
+                connection.backup(copy)
+        except BaseException:
+            target.unlink()
+            raise
 
     def writing(self) -> AbstractContextManager[object]:
         # Threads that queue here are woken at once; in SQLite's own wait they would poll.

@@ -81,6 +81,16 @@ class Store:
         Here a commit is enough. A store that copies its commits elsewhere may gather several.
         """
 
+    def free_space(self) -> None:
+        """Give back the space of what was deleted."""
+        with self._ready().maintaining() as connection:
+            self._database.free_space(connection)
+
+    def backup(self, file: str | os.PathLike[str]) -> None:
+        """Copy a SQLite store, which may be in use, to a new file."""
+        with self._ready().maintaining() as connection:
+            self._database.backup(connection, Path(file).expanduser())
+
     def close(self) -> None:
         """Close idle connections. The store opens new ones if it is used again."""
         self._database.close()

@@ -189,7 +189,13 @@ class Driver(AbstractCapability[Any]):
             await self.store.write(runs.create, run_id, task, caller)
         first, tenant = None, tenant_of(ctx)
         while until := await self.store.write(
-            runs.claim, run_id, lease, task=task, origin=origin, tenant=tenant
+            runs.claim,
+            run_id,
+            lease,
+            task=task,
+            origin=origin,
+            tenant=tenant,
+            conversation=ctx.conversation_id,
         ):
             if until != (first := first or until):
                 raise RunBusy(f"Run {run_id!r} is being driven by another live process.")
