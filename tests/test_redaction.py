@@ -230,6 +230,15 @@ async def test_a_rewritten_file_keeps_its_secret(tmp_path, change, encoding):
     assert (tmp_path / "c.ini").read_bytes() == saved(CONFIG.replace("port = 1", "port = 2"))
 
 
+async def test_another_tool_cannot_write_a_placeholder_over_a_secret():
+    def save(path: str, text: str):
+        pytest.fail("it ran")
+
+    call = Call("save", path="c.ini", text=HIDDEN)
+    [answer] = await play(StateBackend(), call, tools=[save], capabilities=guard())
+    assert "may not be given" in answer
+
+
 async def test_file_tools_neither_move_nor_show_nor_damage_a_secret(tmp_path):
     (tmp_path / "c.ini").write_text(CONFIG)
     (tmp_path / "other.ini").write_text("a")
@@ -332,6 +341,26 @@ async def test_only_allowed_tools_get_real_values_also_after_a_pause(store):
     assert not any(holds(raw(store), value) for value in (SECRET, MAIL))
 
 
+async def test_a_reviewers_edit_reaches_the_tool_exactly_and_leaves_the_store(local):
+    got = []
+
+    def login(key: str):
+        got.append(key)
+
+    agent = Agent(
+        ScriptedModel([Call("login", key="?"), crash_once("done")]),
+        tools=[login],
+        capabilities=[*guard(), Approvals(ask=["login"]), Durable(local)],
+    )
+    with pytest.raises(RunPaused) as paused:
+        await agent.run("go", run_id="r")
+    await local.approve(paused.value.requests[0].id, args={"key": SECRET}, by="alice")
+    with pytest.raises(Crash):
+        await agent.run("go", run_id="r")
+    assert not holds((await agent.run("go", run_id="r")).all_messages())
+    assert (got, holds(raw(local))) == ([SECRET], False)
+
+
 async def test_an_allowed_tool_is_never_given_a_placeholder():
     def send(to: str):
         pytest.fail("it ran")
@@ -369,7 +398,7 @@ async def test_a_sub_agent_knows_the_same_placeholders(tmp_path, local):
     )
     assert (answers, (tmp_path / "c.ini").read_text()) == ([f"Kept {HIDDEN}"], SECRET)
     assert not holds(child.sent)
-    assert not holds(local.read_sync(lambda tx: tx.rows("SELECT * FROM backstay_runs")))
+    assert not holds(raw(local, without="backstay_folder"))
 
 
 @pytest.mark.slow

@@ -20,12 +20,14 @@ _TABLES = {
 }
 
 
-def raw(store):
+def raw(store, *, without=()):
     """Every cell of every table, decompressed, and every file of the archive."""
 
     def read(tx):
         kind = "postgres" if store.name.startswith("postgres") else "sqlite"
         for (table,) in tx.rows(_TABLES[kind]):
+            if table.startswith(without):
+                continue
             for cell in (cell for row in tx.rows(f"SELECT * FROM {table}") for cell in row):
                 if isinstance(cell, bytes):
                     with suppress(Exception):

@@ -68,7 +68,8 @@ def changed(value: Any, change: Change) -> Any:
         case BaseModel():
             return _in_model(value, change)
     if is_dataclass(value):
-        names = _fields_of(type(value))
+        kind: type = type(value)
+        names = _fields_of(kind)
         return _with(value, {name: changed(getattr(value, name, None), change) for name in names})
     if isinstance(value, Iterator):
         return changed(list(value), change)

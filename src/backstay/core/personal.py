@@ -22,6 +22,7 @@ _DOMAIN = re.compile(
     rf"(?:@|%40)(?:(?:{_LETTER}|-){{1,63}}+\.){{1,8}}(?P<top>[^\W\d_\u0e00-\uffff]{{2,24}})"
 )
 _MAILBOX_BACKWARDS = re.compile(rf"(?:(?![nrt]\\)(?:{_LETTER}|[_.+-]|'(?={_LETTER})))+")
+_URL_USER = re.compile(r"://[^\s/?\"',;|]*\Z")
 _FILE_TYPES = {"png", "jpg", "jpeg", "gif", "svg", "webp", "js", "css", "json", "service"}
 
 _CARD = re.compile(
@@ -85,6 +86,8 @@ def _before(match: re.Match[str]) -> str:
 def _emails(text: str) -> Iterator[Found]:
     for match in _DOMAIN.finditer(text):
         at = match.start()
+        if _URL_USER.search(text, max(0, at - 256), at):
+            continue
         backwards = _MAILBOX_BACKWARDS.match(text[max(0, at - 64) : at][::-1])
         mailbox = backwards[0][::-1].lstrip(".+-") if backwards else ""
         if mailbox not in ("", "git") and match["top"].lower() not in _FILE_TYPES:

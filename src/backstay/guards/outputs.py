@@ -8,7 +8,7 @@ run's output, and in later requests, so that the model knows what it said.
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from pydantic_ai import AgentRunResult, RunContext
@@ -27,6 +27,7 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.output import OutputContext
 from pydantic_ai.settings import ModelSettings
 
+from backstay.agent.context.summaries import summarising
 from backstay.agent.durable.models import HELD
 from backstay.agent.durable.scope import recorder_of
 from backstay.agent.guarding import masker_of
@@ -38,6 +39,8 @@ from backstay.guards import withholding
 from backstay.guards.verdicts import GuardFunction, Verdict, ask, check, note_block
 from backstay.guards.withholding import WITHHELD
 from backstay.store import events, runs
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -108,9 +111,9 @@ class OutputGuard(AbstractCapability[Any]):
             for message in messages
         ]
 
-    def is_asked_by(self, messages: list[ModelMessage]) -> bool:
-        """Whether this is the run's own request, and not one for a summary."""
-        return self._ctx is not None and not (len(messages) == 1 and messages[0].run_id is None)
+    @property
+    def is_screening(self) -> bool:
+        return self._ctx is not None and not summarising.get()
 
     async def screened(
         self, response: ModelResponse, parameters: ModelRequestParameters
@@ -176,7 +179,7 @@ class OutputGuard(AbstractCapability[Any]):
             raise ModelRetry(f"The output is not valid: {faults}") from None
         raise error
 
-    def _text(self, output: Any) -> Any:
+    def _text(self, output: T) -> T | str:
         step = self._step
         is_withheld = step.passed is None and isinstance(output, str) and output == WITHHELD
         return withholding.answer_text(step.original) if is_withheld and step.original else output
@@ -236,9 +239,7 @@ class _HeldModel(WrapperModel):
     ) -> ModelResponse:
         guard, parameters = self._guard, model_request_parameters
         response = await self.wrapped.request(guard.restored(messages), model_settings, parameters)
-        return (
-            await guard.screened(response, parameters) if guard.is_asked_by(messages) else response
-        )
+        return await guard.screened(response, parameters) if guard.is_screening else response
 
     @asynccontextmanager
     async def request_stream(
@@ -252,7 +253,7 @@ class _HeldModel(WrapperModel):
         async with self.wrapped.request_stream(
             guard.restored(messages), model_settings, model_request_parameters, run_context
         ) as stream:
-            if not guard.is_asked_by(messages):
+            if not guard.is_screening:
                 yield stream
                 return
             async for _ in stream:

@@ -37,7 +37,7 @@ def with_text(parts: Collection[ModelResponsePart], text: str) -> list[ModelResp
 
 def without_arguments(part: ModelResponsePart, tools: Collection[str]) -> ModelResponsePart:
     if isinstance(part, ToolCallPart) and part.tool_name in tools:
-        return replace(part, args={})
+        return _with_arguments(part, {})
     return part
 
 
@@ -54,7 +54,9 @@ def as_said(response: ModelResponse, original: ModelResponse) -> ModelResponse:
     if len(kept) != sum(not isinstance(part, _PROSE) for part in original.parts):
         return response
     others = (
-        replace(part, args=arguments_of(part, original)) if isinstance(part, ToolCallPart) else part
+        _with_arguments(part, arguments_of(part, original))
+        if isinstance(part, ToolCallPart)
+        else part
         for part in kept
     )
     parts = [part if isinstance(part, _PROSE) else next(others) for part in original.parts]
@@ -70,8 +72,12 @@ def with_output(response: ModelResponse, call_id: str | None, output: Any) -> No
     data = to_jsonable_python(output, fallback=repr, bytes_mode="base64")
     args = data if isinstance(data, dict) else {"response": data}
     response.parts = [
-        replace(part, args=args)
+        _with_arguments(part, args)
         if isinstance(part, ToolCallPart) and part.tool_call_id == call_id
         else part
         for part in response.parts
     ]
+
+
+def _with_arguments(call: ToolCallPart, args: str | dict[str, Any]) -> ToolCallPart:
+    return replace(call, args=args)

@@ -106,6 +106,12 @@ def amend(tx: Transaction, request: Request, text: str) -> None:
             events.amend(tx, stream, event.seq, {**event.data, "text": text})
 
 
+def amend_edit(tx: Transaction, request: Request, args: object) -> None:
+    assert request.decision is not None
+    details = pack([request.decision.text, args])
+    tx.execute("UPDATE backstay_requests SET details = ? WHERE id = ?", details, request.id)
+
+
 def _log(tx: Transaction, request: Request, kind: str, **data: object) -> None:
     facts = {"step": request.step, "request": request.id, "tool": request.tool}
     runs.log(tx, request.run_id, kind, {**facts, **data})

@@ -1,6 +1,7 @@
 """Asking a model to summarise the outline of earlier steps."""
 
 import logging
+from contextvars import ContextVar
 from typing import Any
 
 from pydantic_ai import RunContext
@@ -24,6 +25,9 @@ _INSTRUCTIONS = (
 )
 _MOST_TOKENS = 2_000
 
+summarising: ContextVar[bool] = ContextVar("backstay_summarising", default=False)
+"""Tells a model wrapper that the response will be a summary, and not the run's answer."""
+
 
 async def summarise(
     ctx: RunContext[Any], model: Model, record: str, *, window: int, room: int
@@ -38,6 +42,7 @@ async def summarise(
         model = ctx.root_capability.get_wrapper_model(model) or model
 
     async def ask() -> dict[str, Any]:
+        token = summarising.set(True)
         try:
             response = await model_request(
                 model,
@@ -50,6 +55,8 @@ async def summarise(
         except Exception as error:
             logger.warning("No summary, so the newest outline is kept instead: %s", error)
             return {"text": "", "usage": {}}
+        finally:
+            summarising.reset(token)
         return {"text": response.text or "", "usage": JSON_CODEC.dump(RequestUsage, response.usage)}
 
     answer = await once(ctx, "summary", ask)

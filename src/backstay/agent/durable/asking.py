@@ -105,6 +105,20 @@ def announce_edits(ctx: RunContext[Any], results: DeferredToolResults | None) ->
             ctx.enqueue(notes.note(metadata[_NOTICE]))
 
 
+async def mask_edits(recorder: Recorder, step: int, results: DeferredToolResults | None) -> None:
+    """Once the journal has a reviewer's arguments, encrypted, the request need not show them."""
+    answers = results.approvals.values() if results else ()
+    edits = [answer.override_args for answer in answers if isinstance(answer, ToolApproved)]
+
+    def amend(tx: Transaction) -> None:
+        for request in stored.of_run(tx, recorder.run_id):
+            if request.step == step and request.decision and request.decision.args in edits:
+                stored.amend_edit(tx, request, masked(request.decision.args, recorder.masker))
+
+    if masked(edits, recorder.masker) is not edits:
+        await recorder.write(amend)
+
+
 def without_paused(deferred: DeferredToolRequests) -> DeferredToolRequests | None:
     """Leave out the calls that only wait for a run inside them. No handler can answer those."""
     paused = (call_id for call_id, metadata in deferred.metadata.items() if PAUSED in metadata)

@@ -160,6 +160,7 @@ class Driver(AbstractCapability[Any]):
                 answers = await decisions.record_answers(recorder, ctx, own, ask)
         finally:
             _asking.reset(token)
+        await asking.mask_edits(recorder, ctx.run_step, answers)
         recorder.pause_if_waiting()
         asking.announce_edits(ctx, answers)
         return answers
