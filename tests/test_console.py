@@ -443,7 +443,7 @@ def test_the_router_mounts_under_an_applications_own_authentication(tmp_path):
         api = client(f"{served.url}/agents", **{"X-User": "carol"})
         assert api.put("/api/artifacts/a", params=W, json={"text": ""}).json()["actor"] == "carol"
         assert now(store.workspaces(tenant="acme")) == ["launch"]
-        assert 'href="/agents/static/base.css"' in api.get("/").text
+        assert 'href="/agents/static/' in api.get("/").text
         say(api, "Hi.")
         wait_until(lambda: turns(api) == [("done", "Hello.")])
         assert "/agents/api/runs" in json.dumps(app.openapi())

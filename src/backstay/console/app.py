@@ -3,7 +3,6 @@
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager, nullcontext
 from importlib.metadata import version
-from importlib.resources import files
 from secrets import token_hex
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,6 +13,7 @@ from starlette.exceptions import HTTPException
 from backstay.console import chat, events, inbox, pages, runs, spend, workspaces
 from backstay.console.access import Caller, Visit
 from backstay.console.gate import Gate, token_holder
+from backstay.console.rendering import STATIC
 from backstay.console.safety import SafeRoute, check_origin, refusal
 from backstay.core.rejections import NotAllowed, NotFound
 from backstay.workspace import Store
@@ -22,7 +22,7 @@ from backstay.workspace.typed import TypesGiven
 if TYPE_CHECKING:
     from pydantic_ai import Agent
 
-_STATIC = {"css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_MEDIA_TYPES = {"css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 
 
 def router(
@@ -52,7 +52,7 @@ def router(
     async def admit(request: Request, caller: Annotated[Caller, Depends(auth)]) -> None:
         if not isinstance(caller, Caller):
             raise NotAllowed("The application's `auth` did not return a Caller.")
-        root = request.url_for(anchor, name="_").path.removesuffix("/static/_")
+        root = request.url_for(anchor, edition="_", name="_").path.removesuffix("/static/_/_")
         request.state.backstay = Visit(store, caller, types, turns, root)
         check_origin(request)
         if caller.read_only and request.method not in ("GET", "HEAD"):
@@ -64,7 +64,7 @@ def router(
             yield
 
     console = APIRouter(route_class=SafeRoute, lifespan=lifespan)
-    console.add_api_route("/static/{name}", _static, name=anchor, include_in_schema=False)
+    console.add_api_route("/static/{edition}/{name}", _static, name=anchor, include_in_schema=False)
     for part in (inbox, runs, workspaces, chat, spend, events, pages):
         console.include_router(part.routes, dependencies=[Depends(admit)])
     return console
@@ -86,11 +86,11 @@ def create_app(store: Store, *, hosts: Collection[str] = (), **options: Any) -> 
     return app
 
 
-def _static(name: str) -> Response:
-    found = {file.name: file for file in (files(__package__) / "static").iterdir()}
-    if name not in found:
+async def _static(edition: str, name: str) -> Response:
+    if name not in STATIC:
         raise NotFound("There is no such file.")
-    return Response(found[name].read_bytes(), media_type=_STATIC[name.rpartition(".")[2]])
+    kept = {"Cache-Control": "max-age=31536000, immutable"}
+    return Response(STATIC[name], 200, kept, _MEDIA_TYPES[name.rpartition(".")[2]])
 
 
 async def _no_such_route(request: Request, error: HTTPException) -> Response:

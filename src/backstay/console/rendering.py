@@ -9,6 +9,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import lru_cache
+from importlib.resources import files
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlencode
 
@@ -24,13 +25,18 @@ from pygments.lexers import get_all_lexers, get_lexer_by_name
 from backstay.console import charts
 from backstay.core import limits
 from backstay.core.money import format_usd
+from backstay.core.packing import digest
 from backstay.core.text import printable
 
+STATIC = {file.name: file.read_bytes() for file in (files(__package__) / "static").iterdir()}
+
+# Part of each static file's address, so that a browser can keep the file until it changes.
+_EDITION = digest(b"".join(data for _, data in sorted(STATIC.items())))
 _HIGHLIGHTED_WIDTH = 1_000
 _SHOWN_ARGUMENTS = 4_000
 # By file pattern, and then by name. Several lexers claim some patterns, such as *.sql.
-_LEXERS = [(names, files) for _, names, files, _ in get_all_lexers(plugins=False) if names]
-_LANGUAGES = {file.lower(): names[0] for names, files in _LEXERS for file in files} | {
+_LEXERS = [(names, globs) for _, names, globs, _ in get_all_lexers(plugins=False) if names]
+_LANGUAGES = {glob.lower(): names[0] for names, globs in _LEXERS for glob in globs} | {
     key: names[0] for names, _ in _LEXERS for name in names for key in (name, f"*.{name}")
 }
 _HUNK = re.compile(r"@@ -(\d+)(?:,\d+)? \+(\d+)")
@@ -189,7 +195,7 @@ _templates = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.globals |= {"query": query, "charts": charts, "limits": limits}
+_templates.globals |= {"edition": _EDITION, "query": query, "charts": charts, "limits": limits}
 _templates.filters |= {
     **{f.__name__: f for f in (code, markdown, diff_lines, usd, count, duration, moment)},
     **{f.__name__: f for f in (round_usd, pretty, arguments, resume_command)},

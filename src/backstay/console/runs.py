@@ -48,6 +48,7 @@ class RunReport(BaseModel):
 class Call(BaseModel):
     """`title` and `summary` are one line each. `result` is cut at 2,000 characters."""
 
+    id: str
     tool: str
     title: str
     args: Any = None

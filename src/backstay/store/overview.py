@@ -11,7 +11,7 @@ from backstay.store.database import Transaction
 
 _LISTED = f"""
     SELECT r.id, r.title, {runs.STATUS}, r.attempts, r.steps, r.created_at, r.updated_at,
-        r.parent, r.parent_step, b.amount, b.unpriced,
+        r.parent, r.parent_step, r.parent_call, b.amount, b.unpriced,
         CASE WHEN r.status <> 'done' THEN r.outcome END
     FROM backstay_runs r LEFT JOIN backstay_leases l ON l.id = r.lease
         LEFT JOIN backstay_balances b ON b.scope = '{ledger.run_scope("")}' || r.id
@@ -38,6 +38,7 @@ class Listed:
     updated_at: float
     parent: str | None
     parent_step: int | None
+    parent_call: str | None
     usd: float | None
     error: str | None
 
