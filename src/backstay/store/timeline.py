@@ -99,6 +99,8 @@ def _outcome(entry: Entry, content: dict[str, Any]) -> dict[str, str]:
         return {"outcome": "raised", "result": content["error"]["message"][:_KEPT_CHARS]}
     value = content["value"]
     result = value.get("result", value.get("message", ""))
+    if isinstance(result, dict) and result.get("kind") == "tool-return":
+        result = result.get("return_value")  # a ToolReturn, whose metadata the model never saw
     text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
     outcome = "ok" if "result" in value else value["kind"].replace("_", " ")
     outcome = "asked" if outcome in ("call deferred", "approval required") else outcome
