@@ -18,7 +18,7 @@ from pydantic_ai.exceptions import ModelAuthenticationError
 from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter
 
 from backstay.agent.durable.steering import naming_stops
-from backstay.cli import agents, answering, execution
+from backstay.cli import agents, answering, costs, execution
 from backstay.cli import launch as launches
 from backstay.cli.common import DONE, FAILED, STOPPED, USAGE, WAITING, complain, user_name
 from backstay.cli.launch import Launch
@@ -119,7 +119,7 @@ class _Conversation:
         task, always = prepared.masker.mask(text), sorted(self._prompt.always)
         prepared.launch = replace(prepared.launch, task=task, always=always)
         await self._store.write(_begin, self._chat, run_id, prepared.launch)
-        progress = self._progress()
+        progress = self._progress(self._spent().priced_usd)
         if progress:
             self._prompt.hush = progress.hushed
         history = ModelMessagesTypeAdapter.validate_json(self._chat.history)
@@ -198,18 +198,19 @@ class _Conversation:
 
     def _standing(self, progress: ChatProgress | None) -> str:
         turns, budget = self._chat.turns, self._prepared.launch.budget
-        cost = format_usd(self._spent()) + (f" of {format_usd(Decimal(budget))}" if budget else "")
+        cost = costs.describe(self._spent())
+        cap = [f"budget {format_usd(Decimal(budget))}"] if budget else []
         context = [progress.context] if progress and progress.context else []
-        return " · ".join([f"{turns} turn{'s' * (turns != 1)}", f"cost {cost}", *context])
+        return " · ".join([f"{turns} turn{'s' * (turns != 1)}", f"cost {cost}", *cap, *context])
 
-    def _spent(self) -> Decimal | None:
+    def _spent(self) -> Spend:
         return self._store.read_sync(_spent, self._chat)
 
-    def _progress(self) -> ChatProgress | None:
+    def _progress(self, spent_before: Decimal = Decimal(0)) -> ChatProgress | None:
         if not self._is_shown:
             return None
         folder = self._prepared.launch.folder
-        return ChatProgress(self._run_id, self._store, folder, self._spent() or Decimal(0))
+        return ChatProgress(self._run_id, self._store, folder, spent_before)
 
     def _note(self, text: str, style: str = "dim") -> None:
         if progress := self._progress():
@@ -230,9 +231,9 @@ def _end(tx: Transaction, chat: Chat, run_id: str, history: bytes) -> Chat:
     return chats.end_turn(tx, chat, history)
 
 
-def _spent(tx: Transaction, chat: Chat) -> Decimal | None:
+def _spent(tx: Transaction, chat: Chat) -> Spend:
     ids = map(chat.run_id, range(1, chat.turns + 1))
-    return Spend.total(s for id in ids for s in ledger.of_run(tx, id, id, "model").values()).usd
+    return Spend.total(s for id in ids for s in ledger.of_run(tx, id, id, "model").values())
 
 
 def _editor() -> PromptSession[str]:

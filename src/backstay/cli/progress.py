@@ -43,6 +43,8 @@ class Progress:
     Of a sub-agent it prints the calls, marked with the number of its `task`.
     """
 
+    _WITH_DETAILS: tuple[str, ...] = ("todo",)
+
     def __init__(self, run_id: str, *, live: bool) -> None:
         self.showed_answer = False
         self.is_live = False
@@ -60,16 +62,8 @@ class Progress:
         self._tasks: dict[tuple[str | None, str | None], int] = {}
         self._held: list[RenderableType] | None = None
         self._spinner = Spinner("dots", style="cyan")
-        self._live = (
-            Live(
-                console=self._console,
-                get_renderable=self._footer,
-                refresh_per_second=8,
-                transient=True,
-            )
-            if live
-            else None
-        )
+        self._is_animated = live
+        self._live: Live | None = None
 
     @property
     def mid_response(self) -> bool:
@@ -81,7 +75,7 @@ class Progress:
         # The last recorded step may have calls that are still to be made.
         made = recorder.unclaimed(ctx.run_step, "tool") if recorder else []
         finished = {entry.content()["id"] for entry in made if entry.state == "done"}
-        if self._live and ctx.run_step >= recorded:
+        if self._is_animated and ctx.run_step >= recorded:
             await self._take_stock(root_of(ctx))
         async for event in events:
             is_open_call = (
@@ -115,13 +109,21 @@ class Progress:
         self._print([Text(printable(text), style)])
 
     def start(self) -> None:
-        if self._live:
+        if self._is_animated and self._live is None:
+            # A new one each time: one that is started again erases the lines above it.
+            self._live = Live(
+                console=self._console,
+                get_renderable=self._footer,
+                refresh_per_second=8,
+                transient=True,
+            )
             self._live.start()
 
     def close(self) -> None:
         self._print(self._prose.finish())
         if self._live:
             self._live.stop()
+            self._live = None
 
     @contextmanager
     def hushed(self) -> Iterator[None]:
@@ -142,7 +144,7 @@ class Progress:
                 PartStartEvent(part=TextPart(content=text))
                 | PartDeltaEvent(delta=TextPartDelta(content_delta=text))
             ):
-                self.showed_answer = self._live is not None
+                self.showed_answer = self._is_animated
                 self._print(self._prose.add(text))
             case PartEndEvent():
                 self._print(self._prose.finish())
@@ -152,24 +154,34 @@ class Progress:
                 self.showed_answer = False
 
     async def _show_call(self, ctx: RunContext[Any], event: AgentStreamEvent) -> None:
-        parent = parent_of(ctx)
-        margin = "  " * depth_of(ctx) + self._number(parent, parent.tool_call_id) if parent else ""
         match event:
+            case FunctionToolCallEvent(part=call) if call.tool_name in self._WITH_DETAILS:
+                self._calls[ctx.run_id, call.tool_call_id] = call  # shown next to its details
             case FunctionToolCallEvent(part=call):
-                self._calls[ctx.run_id, call.tool_call_id] = call
-                line = describe_call(call.tool_name, call.args)
-                if call.tool_name == "task":
-                    line = f"task {self._number(ctx, call.tool_call_id)}{line[5:]}"
-                self.note(f"{margin}● {line}", "dim cyan" if parent else "cyan")
+                self._announce(ctx, call)
             case FunctionToolResultEvent(part=ToolReturnPart() as result):
-                asked = self._calls.pop((ctx.run_id, result.tool_call_id), None)
-                is_fine, is_task = result.outcome == "success", result.tool_name == "task"
-                if asked and is_fine and (details := await self._details(asked, parent is None)):
-                    self._print(Text(" " * len(margin)) + line for line in details)
-                elif not (parent and is_fine) or is_task:
-                    number = self._number(ctx, result.tool_call_id) if is_task else ""
-                    text = describe_result(result.model_response_str(wrap_if_error=False))
-                    self.note(f"{margin}  {number}{text}", "dim" if is_fine else "yellow")
+                await self._show_result(ctx, result)
+
+    def _announce(self, ctx: RunContext[Any], call: ToolCallPart) -> None:
+        line, margin = describe_call(call.tool_name, call.args), self._margin(ctx)
+        if call.tool_name == "task":
+            line = f"task {self._number(ctx, call.tool_call_id)}{line.removeprefix('task ')}"
+        self.note(f"{margin}● {line}", "dim cyan" if margin else "cyan")
+
+    async def _show_result(self, ctx: RunContext[Any], result: ToolReturnPart) -> None:
+        margin, is_fine, details = self._margin(ctx), result.outcome == "success", []
+        if call := self._calls.pop((ctx.run_id, result.tool_call_id), None):
+            self._announce(ctx, call)
+            details = await self._details(call, is_own=not margin) if is_fine else []
+        self._print(Text(" " * len(margin)) + line for line in details)
+        number = self._number(ctx, result.tool_call_id) if result.tool_name == "task" else ""
+        if not details and (number or not margin or not is_fine):
+            text = describe_result(result.model_response_str(wrap_if_error=False))
+            self.note(f"{margin}  {number}{text}", "dim" if is_fine else "yellow")
+
+    def _margin(self, ctx: RunContext[Any]) -> str:
+        parent = parent_of(ctx)
+        return "  " * depth_of(ctx) + self._number(parent, parent.tool_call_id) if parent else ""
 
     async def _details(self, call: ToolCallPart, is_own: bool) -> list[Text]:
         """What to show in place of a call's result."""
@@ -212,10 +224,12 @@ class Progress:
 class ChatProgress(Progress):
     """A turn of a chat: text is Markdown, and a change to a file is shown as a diff."""
 
+    _WITH_DETAILS = ("todo", "edit", "write")
+
     def __init__(self, run_id: str, store: Store, folder: str, spent_before: Decimal) -> None:
         super().__init__(run_id, live=True)
         self._store, self._folder = store, folder
-        self._spent_before = spent_before
+        self._spent_before, self._status = spent_before, "asking"
         self._prose = prose.Blocks()
 
     def show_text(self, text: str) -> None:

@@ -1,9 +1,9 @@
 """A model's text on the terminal, while it is still arriving."""
 
 from markdown_it import MarkdownIt
-from rich.console import RenderableType
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.markdown import Markdown
-from rich.padding import Padding
+from rich.segment import Segment
 from rich.text import Text
 
 from backstay.core.text import printable
@@ -11,6 +11,7 @@ from backstay.core.text import printable
 # Rich would drop what looks like HTML, and an entity could spell a control character.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
 _PARSER.disable("entity")
+_MARKER = 5  # characters that tell a new block from the next item of a list
 
 
 class Lines:
@@ -35,29 +36,38 @@ class Blocks(Lines):
 
     def add(self, text: str) -> list[RenderableType]:
         self._open += text.replace("\r", "")
-        if "\n\n" not in self._open[-len(text) - 8 :] or self._open.count("```") % 2:
+        # Parsing is slow, so only where a block may have begun: after a blank line, outside code.
+        if "\n\n" not in self._open[-len(text) - 2 * _MARKER :] or self._open.count("```") % 2:
             return []
-        whole, _, _ = self._open.rstrip("\n").rpartition("\n\n")
         starts = [t.map[0] for t in _PARSER.parse(self._open) if t.level == 0 and t.map]
         lines = self._open.split("\n")
-        # The newest block may still grow, or turn out to be part of the one before it.
-        if len(starts) < 2 or len(self._open) - len(whole) < 7:
+        newest = "\n".join(lines[starts[-1] :]) if len(starts) > 1 else ""
+        if len(newest) < _MARKER:
             return []
-        finished, self._open = "\n".join(lines[: starts[-1]]), "\n".join(lines[starts[-1] :])
-        return [_rendered(finished)]
+        self._open = newest
+        return [_Rendered("\n".join(lines[: starts[-1]]))]
 
     def finish(self) -> list[RenderableType]:
         text, self._open = self._open, ""
-        return [_rendered(text)] if text.strip() else []
+        return [_Rendered(text)] if text.strip() else []
 
     def unfinished(self, height: int) -> list[RenderableType]:
         lines = self._open.split("\n")
         if len(lines) > height:
             return [Text(printable("\n".join(lines[-height:])), no_wrap=True)]
-        return [_rendered(self._open)] if self._open.strip() else []
+        return [_Rendered(self._open)] if self._open.strip() else []
 
 
-def _rendered(text: str) -> RenderableType:
-    markdown = Markdown("", code_theme="ansi_dark", hyperlinks=False)
-    markdown.parsed = _PARSER.parse(printable(text))
-    return Padding(markdown, (0, 0, 1, 0))
+class _Rendered:
+    """Markdown without the blank lines that Rich puts around some blocks, and then one."""
+
+    def __init__(self, text: str) -> None:
+        self._markdown = Markdown("", code_theme="ansi_dark", hyperlinks=False)
+        self._markdown.parsed = _PARSER.parse(printable(text))
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        lines = console.render_lines(self._markdown, options, pad=False, new_lines=True)
+        filled = [at for at, line in enumerate(lines) if any(part.text.strip() for part in line)]
+        for line in lines[filled[0] : filled[-1] + 1] if filled else ():
+            yield from line
+        yield Segment.line()
