@@ -92,6 +92,14 @@ async def test_edits_may_build_on_each_other(alice):
     assert (await text(alice)).startswith("x c\n")
 
 
+async def test_edits_clash_with_a_persons_and_not_with_each_other(alice):
+    edits = [edit("item 1", "item 1 a"), edit("item 1", "item 1 b"), edit("item 5", "x")]
+    rewrite = Call("write", file_path="plan.md", content=PLAN.replace("item 3", "three"))
+    hers = then(lambda: alice.edit("plan.md", "item 5", "item 5 is hers"), edits)
+    assert "+item 5 is hers" in answers(await turn(alice, hers, rewrite))[2]
+    assert await text(alice) == "item 1 b a\nitem 2\nthree\nitem 4\nitem 5 is hers\n"
+
+
 async def test_a_stale_rewrite_keeps_the_persons_change_even_after_its_note(alice):
     rewrite = Call("write", file_path="plan.md", content=PLAN.replace("item 1", "done"))
     change = then(lambda: alice.edit("plan.md", "item 5", "mine"), Call("ls"))

@@ -109,6 +109,15 @@ def actors_since(tx: Transaction, space: str, path: str, version: int) -> list[s
     return [actor for (actor,) in rows]
 
 
+def written_by(tx: Transaction, space: str, path: str, by: str, after: int) -> list[int]:
+    """The versions that a writer made after that one."""
+    rows = tx.rows(
+        "SELECT version FROM backstay_revisions WHERE artifact = ? AND writer = ? AND version > ?",
+        *(identify(space, path), by, after),
+    )
+    return [version for (version,) in rows]
+
+
 def content(tx: Transaction, space: str, path: str, version: int) -> bytes:
     # With IN, PostgreSQL would scan the artifact's whole history until it had statistics.
     one = "SELECT version, delta FROM backstay_revisions WHERE (space, path, version) = (?, ?, ?)"

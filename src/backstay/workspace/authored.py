@@ -1,11 +1,14 @@
-"""What a turn changed in its workspace."""
+"""What a turn, or a writer, changed in a workspace."""
 
 import json
 
 from backstay.core.diffs import Mask, unified
+from backstay.core.edits import EditRefused, apply_edit
 from backstay.core.packing import unpack
+from backstay.store import artifacts
 from backstay.store.database import Transaction
 from backstay.workspace import lookup
+from backstay.workspace.changes import Edit
 
 
 def diffs(tx: Transaction, tenant: str, run_id: str, mask: Mask) -> list[tuple[str, str]]:
@@ -21,6 +24,29 @@ def diffs(tx: Transaction, tenant: str, run_id: str, mask: Mask) -> list[tuple[s
         for path, old, new in _stretches(tx, space, run_id, after=unpack(start)[-1])
         if (diff := _diff(tx, space, path, old, new, mask))
     ]
+
+
+def own_ground(tx: Transaction, space: str, writer: str, edit: Edit) -> int | None:
+    """The latest version, if there `edit` changes only lines of its base or of the writer's own."""
+    path, base = edit.path, edit.base or 0
+
+    def text(version: int) -> str:
+        return lookup.text_of(lookup.visible(tx, space, path, version) or b"", path).text
+
+    def lost(old: str, new: str) -> set[str]:
+        return set(old.splitlines()) - set(new.splitlines())
+
+    if not (own := artifacts.written_by(tx, space, path, writer, after=base)):
+        return None
+    known = lost(text(base), "").union(*(lost(text(v), text(v - 1)) for v in own))
+    latest = lookup.revision(tx, space, path).version
+    try:
+        edited, _ = apply_edit(
+            now := text(latest), edit.old, edit.new, replace_all=edit.replace_all
+        )
+    except EditRefused:
+        return None
+    return latest if lost(now, edited) <= known else None
 
 
 def _diff(tx: Transaction, space: str, path: str, old: int, new: int, mask: Mask) -> str:

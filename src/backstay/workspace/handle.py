@@ -8,7 +8,7 @@ from typing import Any, Unpack
 from backstay.core.diffs import Mask
 from backstay.core.rejections import InvalidInput
 from backstay.store import Store
-from backstay.store.artifacts import Revision
+from backstay.store.artifacts import Revision, writer
 from backstay.store.proposals import Proposal
 from backstay.store.workspaces import Policy
 from backstay.workspace import posting, reviewing, turns, writing
@@ -42,6 +42,11 @@ class Workspace(Reader):
     @property
     def actor(self) -> str:
         return self._scope.actor
+
+    @property
+    def writer(self) -> str:
+        """Tells this actor, in this thread, from every other."""
+        return writer(self.actor, self._scope.thread)
 
     @property
     def is_agent(self) -> bool:

@@ -1,7 +1,8 @@
 """The file tools on a shared workspace, where a change is merged from the version that was read."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from pydantic_ai import RunContext, framing
@@ -14,10 +15,10 @@ from backstay.agent.files.places import Place, backend_of, encode
 from backstay.agent.files.seen import step_of
 from backstay.core.edits import EditRefused
 from backstay.core.masking import NOTHING
-from backstay.core.rejections import EditFailed, Rejected
+from backstay.core.rejections import EditFailed, Rejected, VersionConflict
 from backstay.core.text import TextFile
 from backstay.store import views
-from backstay.workspace import Edit, Revision, Write
+from backstay.workspace import Edit, Revision, Write, authored
 
 T = TypeVar("T")
 
@@ -111,15 +112,23 @@ class Artifacts:
                 old, new = hidden.passages(place.masker, file.text, old, new, replace_all=every)
             except EditRefused as error:
                 raise ToolFailed(f"{path}: {error}") from error
-        if base := await self._base(path):
-            # A passage that this version lacks is from a note, or from the model's own edit.
-            with suppress(EditFailed):
-                return await make(Edit(path, old, new, replace_all=every, base=base))
-        return await make(Edit(path, old, new, replace_all=every))
+        edit = Edit(path, old, new, replace_all=every, base=await self._base(path))
+        try:
+            return await make(edit)
+        except EditFailed:
+            # A passage that the base lacks is from a note, or from the model's own edit.
+            return await make(replace(edit, base=None))
+        except VersionConflict:
+            space, writer = self._workspace.id, self._workspace.writer
+            if latest := await self._store.read(authored.own_ground, space, writer, edit):
+                return await make(replace(edit, base=latest))  # it clashed only with itself
+            raise
 
     async def _commit(self, change: Write | Edit) -> Revision:
+        base = await self._base(change.path)
         [made] = await self._workspace.commit([change])
-        is_known = not made.merged and (isinstance(change, Write) or change.base)
+        follows_base = isinstance(change, Write) or (base and made.version <= base + 1)
+        is_known = follows_base and not made.merged
         await self._store.write(views.know, *self._reader, made.path, made.version * bool(is_known))
         return made
 
