@@ -11,6 +11,7 @@ from backstay import (
     ContextManagerCapability,
     Durable,
     GuardBlocked,
+    RunMismatch,
     Session,
     Store,
     SubAgents,
@@ -107,6 +108,14 @@ async def test_a_run_that_returned_its_requests_saves_the_rest_when_it_goes_on(a
     assert (await agent.run("go", deps=session, run_id="r")).output.approvals
     await agent.run("go", deps=session, run_id="r")
     assert (await session.messages())[-1].text == "finished"
+
+
+async def test_a_run_is_not_replayed_into_another_thread(alice, session):
+    agent = agent_of(capabilities=[Durable(alice.store)], name="planner")
+    await agent.run("go", deps=session, run_id="r")
+    with pytest.raises(RunMismatch, match="another thread"):
+        await agent.run("go", deps=await Session.start(alice, thread="t2"), run_id="r")
+    assert (await agent.run("go", deps=session, run_id="r")).output == "done"
 
 
 async def test_a_read_beside_a_write_that_is_approved_later_is_not_its_base(alice, session):

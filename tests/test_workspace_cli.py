@@ -53,6 +53,13 @@ def test_import_and_export(store, monkeypatch):
     assert Path("out/a.txt").read_bytes() == b"new\n"
 
 
+def test_import_reads_ignore_rules_in_utf_16_and_names_a_file_that_it_cannot_take():
+    fill("in", {".gitignore": "*.log\r\n".encode("utf_16"), "\udce9.log": b""})
+    assert run("import w in --json")["written"] == [".gitignore"]
+    fill("in", {"caf\udce9": b""})
+    assert "caf" in run("import w in", code=2)
+
+
 async def test_export_stays_in_its_folder():
     changes = [Write(path, "x") for path in ("a", "sub/b", ".git/config")]
     await Store().workspace("w", actor="alice").commit(changes)

@@ -10,7 +10,7 @@ from backstay.cli.common import UsageError
 from backstay.core import limits
 from backstay.core.names import folders_of
 from backstay.core.rejections import Rejected
-from backstay.core.text import TextFile
+from backstay.core.text import TextFile, well_formed
 from backstay.store.sqlite import is_store_file
 from backstay.workspace import Workspace, Write, disk
 
@@ -85,7 +85,10 @@ def _walk(folder: Path, ignores: Ignores) -> Iterator[Path]:
 
 def _ignored(entry: Path, suffix: str, ignores: Ignores) -> bool:
     """The nearest .gitignore that speaks of the entry decides."""
-    verdicts = (s.check_file(f"{entry.relative_to(at)}{suffix}").include for at, s in ignores)
+    verdicts = (
+        rules.check_file(well_formed(f"{entry.relative_to(at)}{suffix}")).include
+        for at, rules in ignores
+    )
     return next((verdict for verdict in verdicts if verdict is not None), False)
 
 

@@ -100,9 +100,7 @@ class ArtifactWorkspace(Member):
 
     async def wrap_run(self, ctx: Context, *, handler: WrapRunHandler) -> AgentRunResult[Any]:
         session, run_id = ctx.deps, str(ctx.run_id)
-        replays = find(ctx.root_capability, BaseDurabilityCapability)
-        if not replays and await session.workspace.turn_start(session.thread, run_id):
-            raise RunMismatch(f"Thread {session.thread!r} has had a run {run_id!r}. Use a new id.")
+        await _check_run_id(ctx, run_id)
         async with session.workspace.turn(session.thread, run=run_id) as held:
             idle, mask = session.workspace, masker_of(ctx).mask
             session.backend.workspace = idle.as_actor(idle.actor, run=run_id).with_mask(mask)
@@ -210,6 +208,15 @@ class _AppTools(Hooks[Session[Any]]):
 
     def get_toolset(self) -> AbstractToolset[Session[Any]]:
         return self._app_toolset
+
+
+async def _check_run_id(ctx: Context, run_id: str) -> None:
+    thread = ctx.deps.thread
+    is_known = await ctx.deps.workspace.turn_start(thread, run_id) is not None
+    if is_known and not find(ctx.root_capability, BaseDurabilityCapability):
+        raise RunMismatch(f"Thread {thread!r} has had a run {run_id!r}. Use a new id.")
+    if not is_known and _has_gone_past(ctx, 0):
+        raise RunMismatch(f"Run {run_id!r} belongs to another thread. Use a new id.")
 
 
 def _has_gone_past(ctx: Context, step: int) -> bool:
