@@ -27,7 +27,7 @@ from backstay import (
 )
 from backstay.guards import Redact
 from backstay.testing import Call, ScriptedModel
-from tests.support.helpers import Crash, backstay, crash_once, play, results
+from tests.support.helpers import Crash, backstay, crash_once, play, python, results, wait_until
 from tests.support.leaks import (
     SECRET,
     STREAMINGS,
@@ -415,3 +415,27 @@ def test_the_command_masks_its_keys(provider, tmp_path, monkeypatch):
     assert "OTHER_API_KEY=[REDACTED:secret:" in sent
     assert "uses ollama" in sent
     assert not holds((sent, done.stderr, raw(Store())), key)
+
+
+@pytest.mark.slow
+def test_a_killed_command_resumes_and_shows_a_masked_diff(provider, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "c.ini").write_text(CONFIG)
+    provider.script = [
+        Call("read", file_path="c.ini"),
+        Call("execute", command="touch busy; while [ -e busy ]; do sleep 0.05; done"),
+        Call("write", file_path="c.ini", content=f"key = {HIDDEN}\n"),
+        "Done.",
+    ]
+    env = provider.env() | {"OTHER_API_KEY": SECRET}
+    arguments = ("run", f"Keep {SECRET}", "--id", "r", "--allow-all")
+    with python("-m", "backstay", *arguments, env=env) as process:
+        wait_until((tmp_path / "busy").exists)
+        process.kill()
+        process.wait()
+        (tmp_path / "busy").unlink()
+    assert backstay("resume", "r", f"Only {SECRET}", env=env).stdout == "Done.\n"
+    assert (tmp_path / "c.ini").read_text() == f"key = {SECRET}\n"
+    assert f"-password = {HIDDEN}" in (diff := backstay("diff", "r").stdout)
+    sent = [exchange.body for exchange in provider.exchanges]
+    assert not holds((diff, sent, raw(Store(), without="backstay_folder")))
