@@ -8,6 +8,7 @@ from itertools import islice
 
 import pytest
 from fastapi import FastAPI, Header, HTTPException
+from pydantic_ai.models.function import FunctionModel
 
 from backstay import (
     Approvals,
@@ -366,6 +367,24 @@ def test_a_turn_is_started_steered_paused_and_goes_on_after_a_restart(store):
         assert (change["path"], change["diff"].endswith("+hi\n")) == ("a.md", True)
         say(api, "More.")
         wait_until(lambda: turns(api) == [("done", "First."), ("done", "Second.")])
+
+
+def test_text_streams_to_readers_as_it_comes(tmp_path):
+    hold = Hold(" there.")
+
+    async def stream(messages, info):
+        for piece in ("Hel", "lo"):
+            yield piece
+        yield await hold(messages)
+
+    agent = create_deep_agent(FunctionModel(stream_function=stream))
+    with Console(Store(tmp_path / "runs.db"), agent=agent) as console:
+        api = console.client()
+        with api.stream("GET", "/api/events", params=W) as response:
+            say(api, "Hi.")
+            assert {"event": "live", "data": {"threads": {"main": "Hello"}}} in frames(response)
+        hold.released.set()
+        wait_until(lambda: turns(api) == [("done", "Hello there.")])
 
 
 def test_a_stopped_or_broken_turn_waits_for_the_next_message(tmp_path):

@@ -15,7 +15,6 @@ _LISTED = f"""
         CASE WHEN r.status <> 'done' THEN r.outcome END
     FROM backstay_runs r LEFT JOIN backstay_leases l ON l.id = r.lease
         LEFT JOIN backstay_balances b ON b.scope = '{ledger.run_scope("")}' || r.id
-    WHERE r.tenant = ?
 """
 _STALLED = f"""
     AND r.status IN ('failed', 'stopped', 'interrupted', 'running') AND {runs.STATUS} <> 'running'
@@ -99,8 +98,9 @@ def children(tx: Transaction, tenant: str, run_id: str, steps: range) -> list[Li
         tx,
         "AND r.id IN (SELECT id FROM backstay_runs WHERE parent = ? "
         "AND parent_step BETWEEN ? AND ? AND root = (SELECT root FROM backstay_runs WHERE id = ?)) "
-        "ORDER BY r.created_at + 0",  # an expression, or SQLite would walk the index by age
+        "ORDER BY r.created_at",
         *(tenant, run_id, steps.start, steps.stop - 1, run_id),
+        by_id=True,
     )
 
 
@@ -122,7 +122,7 @@ def staging(tx: Transaction, tenant: str, limit: int) -> list[Listed]:
     """Runs whose changes to a folder wait for review."""
     staged = "SELECT run FROM backstay_folder_changes WHERE state = 'staged'"
     clauses = f"AND r.id IN ({staged}) AND {runs.STATUS} <> 'running' ORDER BY r.updated_at LIMIT ?"
-    return _listed(tx, clauses, tenant, limit)
+    return _listed(tx, clauses, tenant, limit, by_id=True)
 
 
 def dismiss(tx: Transaction, run_id: str, *, by: str) -> None:
@@ -171,9 +171,11 @@ def _mentions(word: str) -> tuple[str, list[str]]:
     return f"({' OR '.join([like] * len(forms))})", [f"%{form}%" for form in escaped]
 
 
-def _listed(tx: Transaction, clauses: str, *values: object) -> list[Listed]:
-    found = []
-    for *fields, amount, unpriced, outcome in tx.rows(_LISTED + clauses, *values):
+def _listed(tx: Transaction, clauses: str, *values: object, by_id: bool = False) -> list[Listed]:
+    # Given a plain column, SQLite would go through all of a tenant's runs to find a few ids.
+    tenant = "r.tenant || ''" if by_id else "r.tenant"
+    sql, found = f"{_LISTED} WHERE {tenant} = ? {clauses}", []
+    for *fields, amount, unpriced, outcome in tx.rows(sql, *values):
         usd = None if amount is None or unpriced else float(to_usd(amount))
         error = outcome and unpack(outcome).get("error")
         fields += [usd, error and well_formed(error)]
