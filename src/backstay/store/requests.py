@@ -71,7 +71,8 @@ def pending(
         runs.get(tx, run_id)
         sql, values = f"{sql} AND (q.run = ? OR q.root = ?)", [run_id, run_id]
     if tenant is not None:
-        sql, values = f"{sql} AND r.tenant = ?", [*values, tenant]
+        # An expression, so that SQLite starts from the few open requests, not from all the runs.
+        sql, values = f"{sql} AND r.tenant || '' = ?", [*values, tenant]
     return [_request(row) for row in tx.rows(sql + _ORDER, *values)]
 
 
