@@ -64,7 +64,7 @@ def prepare(launch: Launch, store: Store, prompt: Prompt | None = None) -> Prepa
         raise UsageError(str(error)) from error
     redact = Redact(keys.held())
     if launch.agent:
-        agent = _import_agent(launch.agent, launch.import_from)
+        agent = import_agent(launch.agent, launch.import_from)
     else:
         agent = _build_agent(
             launch.spec and sealed.from_envelope(launch.spec, _SPEC, redact.masker)
@@ -141,7 +141,7 @@ def _build_agent(spec_text: str | None) -> Agent[Any, Any]:
         raise UsageError(f"The spec file is not valid. {error}") from error
 
 
-def _import_agent(target: str, folder: str) -> Agent[Any, Any]:
+def import_agent(target: str, folder: str) -> Agent[Any, Any]:
     module, _, name = target.rpartition(":")
     if not module or not name:
         raise UsageError(f"--agent takes module:name, not {target!r}.")

@@ -179,9 +179,9 @@ def mcp(
 def _chat_agent(target: str, store: Store) -> Any:
     from backstay.agent.durable.driver import Driver
     from backstay.agent.stack import find
-    from backstay.cli.agents import _import_agent
+    from backstay.cli.agents import import_agent
 
-    agent = _import_agent(target, os.getcwd())
+    agent = import_agent(target, os.getcwd())
     for driver in find(agent.root_capability, Driver):
         driver.store = store  # the pages look in the command's store
     return agent
