@@ -80,6 +80,15 @@ async def test_a_blocked_message_is_dropped_once_and_the_others_are_kept(alice, 
     assert b"evil" not in (await alice.thread("t1")).history
 
 
+async def test_a_blocked_message_that_began_the_thread_blocks_no_later_turn(alice, session):
+    agent = agent_of(capabilities=[InputGuard(lambda text: "evil" not in text)])
+    await alice.post("t1", "evil")
+    with pytest.raises(GuardBlocked):
+        await agent.run(deps=session)
+    await alice.post("t1", "kind")
+    assert (await agent.run(deps=session)).output == "done"
+
+
 async def test_another_agents_blocked_history_is_not_the_threads(session):
     other = Agent(ScriptedModel(["private"]), capabilities=[InputGuard(lambda t: t != "evil")])
 

@@ -66,6 +66,7 @@ class ArtifactWorkspace(Member):
         super().__post_init__()
         self._turn: AgentTurn | None = None
         self._latest: Context | None = None  # the run's own context has a stale list of messages
+        self._is_requesting = False
         self._has_called = False
         self._step = 0
 
@@ -123,11 +124,11 @@ class ArtifactWorkspace(Member):
 
     async def before_node_run(self, ctx: Context, *, node: "AgentNode[Any]") -> "AgentNode[Any]":
         assert self._turn is not None
-        self._latest = ctx
+        self._latest, self._is_requesting = ctx, isinstance(node, ModelRequestNode)
         if isinstance(node, UserPromptNode) and not ctx.messages:
             answering = node.deferred_tool_results is not None
             ctx.messages[:] = await self._turn.load(ctx.model.system, answering=answering)
-        elif isinstance(node, ModelRequestNode):
+        elif self._is_requesting:
             await self._turn.catch_up(ctx)
         return node
 
@@ -178,7 +179,7 @@ class ArtifactWorkspace(Member):
         return result
 
     async def _break_off(self, ctx: Context, turn: AgentTurn, error: BaseException) -> None:
-        messages = self._left_by(ctx, error)
+        messages = self._left_by(error)
         if messages and not _has_gone_past(ctx, self._step - (not self._has_called)):
             turn.delivered(within=messages)
             await turn.save(masked(list(messages), masker_of(ctx)))
@@ -186,11 +187,10 @@ class ArtifactWorkspace(Member):
         kind = "run.paused" if code == "run_paused" else "run.failed"
         await _log(ctx, kind, step=self._step, error=type(error).__name__)
 
-    def _left_by(self, ctx: Context, error: BaseException) -> Sequence[ModelMessage]:
+    def _left_by(self, error: BaseException) -> Sequence[ModelMessage]:
         """The history that a run which broke off leaves to its thread."""
-        if isinstance(error, GuardBlocked) and error.stage == "input":
-            if error.messages and error.messages[-1].run_id == ctx.run_id:
-                return error.messages  # without the message, which would block every later turn
+        if self._is_requesting and isinstance(error, GuardBlocked) and error.stage == "input":
+            return error.messages  # without the message, which would block every later turn
         has_begun = self._step or self._has_called
         messages = self._latest.messages if self._latest and has_begun else []
         was_stopped = isinstance(error, RunCancelled) or not isinstance(error, Exception)
