@@ -24,8 +24,8 @@ from backstay.core.errors import RunBusy, RunDeposed, StoreError
 from backstay.core.requests import RunPaused
 from backstay.core.text import well_formed
 from backstay.guards import Redact
-from backstay.store import chats
-from backstay.store.chats import Chat
+from backstay.store import thread_chats
+from backstay.store.thread_chats import Chat
 from backstay.workspace import Store, Workspace
 from backstay.workspace.typed import TypesGiven
 
@@ -81,9 +81,9 @@ class Turns:
             await asyncio.sleep(limits.STREAM_POLL_SECONDS * 2)
 
     async def _start_what_is_owed(self) -> None:
-        for chat in await self._store.read(chats.needing_care):
+        for chat in await self._store.read(thread_chats.needing_care):
             if chat not in self._driving and len(self._driving) < limits.CHAT_TURNS:
-                if run_id := await self._store.write(chats.next_run, chat, self.mask):
+                if run_id := await self._store.write(thread_chats.next_run, chat, self.mask):
                     self._driving[chat] = asyncio.create_task(self._drive(chat, run_id))
 
     async def _drive(self, chat: Chat, run_id: str) -> None:
@@ -112,7 +112,7 @@ class Turns:
             reason = self.mask(f"{type(error).__name__}: {error}")
             logger.warning("Run %r ended early. Its page says why.", run_id)
             with suppress(StoreError):
-                await self._store.write(chats.give_up, run_id, reason)
+                await self._store.write(thread_chats.give_up, run_id, reason)
         finally:
             self._said.pop(chat, None)
             del self._driving[chat]

@@ -1,0 +1,107 @@
+"""Threads in which the console's agent owes an answer. They outlive the server that was asked."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from backstay.store import leases, requests, runs, workspaces
+from backstay.store.database import Transaction
+from backstay.store.events import Event
+
+_CHAT = "WHERE space = ? AND thread = ?"
+_UNFINISHED = ("new", "interrupted", "waiting")
+
+
+@dataclass(frozen=True)
+class Chat:
+    tenant: str
+    workspace: str
+    thread: str
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return workspaces.identify(self.tenant, self.workspace), self.thread
+
+
+def ask(tx: Transaction, chat: Chat, seq: int) -> None:
+    """Note that the message `seq` wants an answer."""
+    tx.execute(
+        "INSERT INTO backstay_chats VALUES (?, ?, ?, ?, ?, {now}, NULL, 0, 1) "
+        "ON CONFLICT (space, thread) DO UPDATE SET owed = 1, asked = excluded.asked, "
+        "asked_at = excluded.asked_at WHERE backstay_chats.asked < excluded.asked",
+        *(*chat.key, chat.tenant, chat.workspace, seq),
+    )
+
+
+def needing_care(tx: Transaction) -> list[Chat]:
+    """All but those whose turn is running, or waits for a person."""
+    rows = tx.rows("SELECT tenant, workspace, thread, run FROM backstay_chats WHERE owed = 1")
+    return [Chat(*names) for *names, run in rows if run is None or not _is_occupied(tx, run)]
+
+
+def next_run(tx: Transaction, chat: Chat, mask: Callable[[str], str]) -> str | None:
+    """The run to drive now: the one that was left unfinished, or a new one for unseen messages."""
+    row = tx.row(
+        f"SELECT asked, asked_at, run, began FROM backstay_chats {_CHAT} {{for_update}}", *chat.key
+    )
+    thread = "SELECT seen, lease FROM backstay_threads WHERE space = ? AND name = ?"
+    seen, lease = tx.row(thread, *chat.key) or (0, None)
+    if row is None or leases.expiry(tx, lease):
+        return None
+    asked, asked_at, run_id, began = row
+    run = None if run_id is None else runs.get(tx, run_id)
+    if run and _is_occupied(tx, run.id):
+        return None
+    if run and run.status in _UNFINISHED:
+        return run.id
+    # What was said before a turn was stopped must not start the next one.
+    is_moot = run and run.status != "done" and asked_at < run.updated_at
+    if is_moot or asked <= max(seen, began):
+        tx.execute(f"UPDATE backstay_chats SET owed = 0 {_CHAT}", *chat.key)
+        return None
+    run_id = f"turn-{workspaces.hashed([*chat.key, asked])[:12]}"
+    runs.create(tx, run_id, mask(messages(tx, *chat.key, limit=1)[0].data["text"]))
+    tx.execute("UPDATE backstay_runs SET tenant = ? WHERE id = ?", chat.tenant, run_id)
+    tx.execute(f"UPDATE backstay_chats SET run = ?, began = asked {_CHAT}", run_id, *chat.key)
+    return str(run_id)
+
+
+def give_up(tx: Transaction, run_id: str, error: str) -> None:
+    """An agent that fails before it has claimed its run leaves no ending of its own."""
+    if runs.lock(tx, run_id).status in _UNFINISHED:
+        tx.execute("UPDATE backstay_runs SET lease = 'none' WHERE id = ?", run_id)
+        runs.release(tx, run_id, "none", "failed", {"error": error})
+
+
+def threads(tx: Transaction, space: str) -> list[str]:
+    rows = tx.rows(
+        "SELECT name FROM backstay_threads WHERE space = ? "
+        "UNION SELECT thread FROM backstay_inbox WHERE space = ?",
+        *(space, space),
+    )
+    return sorted(name for (name,) in rows)
+
+
+def messages(tx: Transaction, space: str, thread: str, *, limit: int) -> list[Event]:
+    """The latest messages, newest first."""
+    rows = tx.rows(
+        "SELECT seq, at, kind, data FROM backstay_events WHERE stream = ? AND kind = ? AND seq IN "
+        f"(SELECT seq FROM backstay_inbox {_CHAT}) ORDER BY seq DESC LIMIT ?",
+        *(space, "thread.message", space, thread, limit),
+    )
+    return [Event(seq, at, kind, json.loads(data)) for seq, at, kind, data in rows]
+
+
+def turns(tx: Transaction, space: str, thread: str, *, limit: int) -> list[str]:
+    """The ids of the latest recorded runs in the thread, newest first."""
+    rows = tx.rows(
+        f"SELECT id FROM backstay_runs WHERE id IN (SELECT run FROM backstay_turns {_CHAT} "
+        f"UNION SELECT run FROM backstay_chats {_CHAT}) ORDER BY created_at + 0 DESC LIMIT ?",
+        *(space, thread, space, thread, limit),
+    )
+    return [run for (run,) in rows]
+
+
+def _is_occupied(tx: Transaction, run_id: str) -> bool:
+    status = runs.get(tx, run_id).status
+    return status == "running" or (status == "waiting" and bool(requests.pending(tx, run_id)))
