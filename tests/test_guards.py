@@ -39,6 +39,7 @@ from backstay.testing import Call, ScriptedModel
 from tests.support.faults import DyingStore, Killed, lapse_leases
 from tests.support.helpers import Crash, backstay, crash_once, play, results
 from tests.support.leaks import SECRET, STREAMINGS, Spy, dripping, holds, raw, watch
+from tests.support.wire import Thought
 
 BAD = "forbidden"
 IMAGE = BinaryContent(b"\x89PNG", media_type="image/png")
@@ -248,6 +249,22 @@ async def test_an_output_that_is_not_valid_is_not_quoted(build):
     assert await watch(agent, "events", seen) == Report(text="fine")
     assert clean((seen, seen[-1].result.all_messages()))
     assert "valid string" in model.sent
+
+
+async def test_real_clients_accept_what_was_withheld_and_it_is_billed(provider, protocol, local):
+    thought = [Thought(BAD)] * (protocol == "anthropic")
+    answers = [Call("final_result", text=text) for text in (BAD, "fine")]
+    provider.script, seen = [[*thought, BAD, Call("ping")], *answers], []
+    agent = create_deep_agent(
+        provider.model(protocol),
+        tools=[ping],
+        output_type=Report,
+        capabilities=[OutputGuard(lambda it: clean(it) or Verdict.retry("No.")), Redact()],
+        durable=Durable(local),
+    )
+    assert await watch(agent, "events", seen) == Report(text="fine")
+    assert (provider.refusals, seen[-1].result.usage.cost > 0, clean(seen)) == ([], True, True)
+    assert repr(provider.exchanges[-1].body).count(BAD) >= 2 + len(thought)
 
 
 async def test_the_result_of_an_output_function_is_what_is_judged(build):

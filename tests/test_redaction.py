@@ -162,6 +162,25 @@ async def test_a_value_split_across_chunks_is_caught(how, local):
     assert len(seen) > 5, "it still streams"
 
 
+@pytest.mark.parametrize("late", [0, 1])
+async def test_either_redact_or_durable_may_be_given_to_the_run(late, local):
+    both = [*guard(), Durable(local)]
+    for_run, model = both.pop(late), Spy([Call("refuses"), SECRET])
+    await Agent(model, tools=[refuses], capabilities=both).run(SECRET, capabilities=[for_run])
+    assert not holds((model.sent, raw(local)))
+
+
+async def test_a_cancelled_stream_keeps_back_half_a_secret():
+    text = "word " * 40 + f"{SECRET} " * 40
+    async with Agent(dripping(text), capabilities=guard()).run_stream("go") as result:
+        async for so_far in result.stream_text(debounce_by=None):
+            if HIDDEN in so_far:
+                await result.cancel()
+                break
+    assert 0 < result.response.text.count(HIDDEN) < 40
+    assert "Zq" not in repr((result.response, result.all_messages()))
+
+
 async def test_real_clients_accept_a_masked_stream_and_it_is_billed(provider, protocol, local):
     def echo(text: str):
         return SECRET
@@ -246,7 +265,7 @@ async def test_file_tools_neither_move_nor_show_nor_damage_a_secret(tmp_path):
         LocalBackend(tmp_path, commands=True),
         Call("read", file_path="c.ini", offset=2, column=15),
         Call("grep", pattern="password = Zq7"),
-        Call("grep", pattern="password"),
+        Call("grep", pattern="password = [^Z]"),
         Call("edit", file_path="c.ini", old_string="Zq7", new_string="Zq7 "),
         Call("edit", file_path="c.ini", old_string="secret", new_string="x y"),
         Call("edit", file_path="other.ini", old_string="a", new_string=HIDDEN),

@@ -106,11 +106,9 @@ async def _search_files(
 
 
 def _excerpts(place: Place, search: LineSearch, data: bytes) -> Iterable[str]:
-    if place.masker is NOTHING:
-        return search.excerpts(data)
-    if next(iter(search.excerpts(data)), None) is None:  # masking takes longer than searching
-        return ()
-    return search.excerpts(place.masker.mask(data.decode()).encode())
+    if place.masker is not NOTHING:  # first, or what matches would tell what a secret holds
+        data = place.masker.mask(data.decode()).encode()
+    return search.excerpts(data)
 
 
 def _filter(glob: str) -> Callable[[str], bool]:
