@@ -222,7 +222,7 @@ async def _check_run_id(ctx: Context, run_id: str) -> None:
 def _has_gone_past(ctx: Context, step: int) -> bool:
     """Whether an earlier attempt went on past this step, and so has saved and logged it."""
     recorder = recorder_of(ctx)
-    return recorder is not None and recorder.is_settled(step)
+    return recorder is not None and recorder.is_settled(max(step, 0))
 
 
 async def _log(ctx: Context, kind: str, **data: object) -> None:
