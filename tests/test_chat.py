@@ -6,6 +6,7 @@ import os
 import pty
 import re
 import signal
+import sys
 import threading
 from contextlib import contextmanager
 
@@ -16,7 +17,7 @@ from rich.console import Console
 
 from backstay.cli.prose import Blocks
 from backstay.testing import Call
-from tests.support.helpers import backstay, python, wait_until
+from tests.support.helpers import ROOT, backstay, python, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -143,6 +144,48 @@ def test_the_budget_is_for_the_whole_chat(provider):
     assert (first.returncode, provider.bill <= 0.06, len(provider.served) > 1) == (4, True, True)
     assert "--id c --budget MORE" in first.stderr
     assert backstay("chat", "--id", "c", "--budget", "1").stdout.startswith("word")
+
+
+def test_what_a_guard_blocked_is_not_carried_into_later_turns(provider, tmp_path):
+    (tmp_path / "guarded.py").write_text(
+        "from backstay import create_deep_agent\n"
+        "from backstay.guards import InputGuard, OutputGuard\n"
+        "kind = lambda text: 'rude' not in text\n"
+        "agent = create_deep_agent(capabilities=[InputGuard(guard=kind), OutputGuard(guard=kind)])"
+    )
+    provider.script = [Call("ls"), lambda body: "Fine." if "again" in str(body) else "So rude."]
+    chat = backstay("chat", "--agent", "guarded:agent", stdin="be rude\nlook\nagain\n")
+    assert (chat.returncode, chat.stdout, chat.stderr.count("blocked")) == (0, "Fine.\n", 2)
+    assert ("guarded.py" in sent(provider), "rude" in sent(provider)) == (True, False)
+
+
+def test_children_stage_their_changes_for_the_parents_review(provider):
+    write = Call("write", file_path="a", content="staged\n")
+    provider.script = [by_prompt(lead=Call("task", prompt="sub"), sub=write), "ok"]
+    assert backstay("run", "lead", "--id", "r", "--review").returncode == 0
+    assert (os.listdir(), "+staged" in backstay("diff", "r").stdout) == ([], True)
+
+
+def test_turns_and_children_share_one_mcp_server(provider, tmp_path):
+    pytest.importorskip("fastmcp")
+    server = [
+        "-c",
+        f"echo >> starts; exec {sys.executable} {ROOT}/tests/support/mcp_server.py calls",
+    ]
+    (tmp_path / "mcp.json").write_text(
+        json.dumps({"mcpServers": {"s": {"command": "sh", "args": server}}})
+    )
+
+    def ping(body):
+        return Call(next(tool["name"] for tool in body["tools"] if "ping" in tool["name"]))
+
+    def first(body):
+        return [Call("task", prompt="sub")] * 2 if "lead" in str(body["messages"]) else ping(body)
+
+    provider.script = [first, "One.", ping, "Two."]
+    chat = backstay("chat", "--mcp", "mcp.json", stdin="lead\nagain\n")
+    assert chat.stdout == "One.\nTwo.\n"
+    assert [(tmp_path / name).read_text() for name in ("starts", "calls")] == ["\n", "xxx"]
 
 
 def test_children_are_bound_by_allow_and_shown_under_their_parent(provider, tmp_path):

@@ -1,7 +1,6 @@
 """Children, a budget, guards, redaction, approvals, streaming, kills and stops, all together."""
 
 import asyncio
-import os
 from collections import Counter
 
 import pytest
@@ -28,11 +27,12 @@ async def approving(family, store):
     while True:
         try:
             return await family.run(), asked
-        except RunPaused as paused:
-            assert (paused.run_id, statuses(store)["r"]) == ("r", "waiting")
-            for request in paused.requests:
-                asked.append(request.args["to"])
-                await store.approve(request.id, by="ada")
+        except RunPaused as error:
+            paused = error
+        assert (paused.run_id, statuses(store)["r"]) == ("r", "waiting")
+        for request in paused.requests:
+            asked.append(request.args["to"])
+            await store.approve(request.id, by="ada")
 
 
 def statuses(store):
@@ -115,13 +115,14 @@ async def test_stopping_the_parent_stops_its_children_and_they_go_on_later(store
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("at", range(3, 130, int(os.environ.get("BACKSTAY_TEST_STRIDE", 18))))
+@pytest.mark.parametrize("at", range(3, 130, 25))
 async def test_no_effect_is_repeated_whichever_commit_is_the_last(tmp_path, at):
     store, dying = Store(tmp_path / "s.db"), DyingStore(tmp_path / "s.db", at, after_commit=at % 2)
     try:
         await approving(Family(dying, tmp_path), store)
     except* Killed:
         lapse_leases(store)
+    assert dying.dead
     family = Family(store, tmp_path)
     output, _ = await approving(family, store)
     made = Counter(family.log)

@@ -108,7 +108,8 @@ async def test_a_child_shares_files_that_the_run_was_given_no_backend_for():
     assert (await create_deep_agent(model).run("go")).output == "ok | b"
 
 
-async def test_a_named_child_has_its_own_instructions_model_and_tools():
+@pytest.mark.parametrize("durable", [False, True])
+async def test_a_named_child_has_its_own_instructions_model_and_tools(durable):
     watch = Watch()
     own = ScriptedModel([Call("search"), echo])
     agent = create_deep_agent(
@@ -120,6 +121,7 @@ async def test_a_named_child_has_its_own_instructions_model_and_tools():
             tasks={"check": ["fine"]},
         ),
         instructions="You lead.",
+        durable=durable,
         tools=[named("deploy", "")],
         capabilities=[watch],
         subagents=[
@@ -375,6 +377,12 @@ async def test_a_child_works_in_a_shared_workspace_without_taking_the_thread():
     assert (await agent.run("go", deps=session)).output == "ok"
     assert (await workspace.read("plan.md")).text == "by a child"
     assert results(await session.messages()) == ["ok"]
+
+
+async def test_the_parents_stream_holds_only_its_own_text():
+    agent = create_deep_agent(delegating({"a": [["aside", Call("ls")], "found"]}), durable=True)
+    async with agent.run_stream("go") as stream:
+        assert "".join([text async for text in stream.stream_text(delta=True)]) == "found"
 
 
 async def test_a_users_tool_takes_the_place_of_ours():

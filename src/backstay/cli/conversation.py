@@ -17,6 +17,7 @@ from pydantic_ai.capabilities import TRANSIENT_MODEL_ERRORS, AbstractCapability,
 from pydantic_ai.exceptions import ModelAuthenticationError
 from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter
 
+from backstay.agent import notes
 from backstay.agent.durable.steering import naming_stops
 from backstay.cli import agents, answering, costs, execution
 from backstay.cli import launch as launches
@@ -147,8 +148,7 @@ class _Conversation:
         except Exception as error:
             self._leave_if_resumable(error)
             self._note(execution.explain(error), "red")
-            if getattr(error, "stage", None) != "input":  # what a guard kept out stays out
-                history = list(reached.messages) or history
+            history = _without_blocked(list(reached.messages), error) or history
         else:
             self._show_answer(run_id, already_shown=bool(progress and progress.showed_answer))
         dumped = ModelMessagesTypeAdapter.dump_json(history)
@@ -217,6 +217,13 @@ class _Conversation:
             progress.note(text, style)
         else:
             complain(text)
+
+
+def _without_blocked(messages: list[ModelMessage], error: Exception) -> list[ModelMessage]:
+    """What a guard kept out stays out."""
+    if not isinstance(error, errors.GuardBlocked):
+        return messages
+    return [] if error.stage == "input" else messages[: notes.unanswered_from(messages) - 1]
 
 
 def _begin(tx: Transaction, chat: Chat, run_id: str, launch: Launch) -> None:

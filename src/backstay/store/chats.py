@@ -43,7 +43,7 @@ def latest(tx: Transaction, folder: str) -> Chat | None:
 
 def begin_turn(tx: Transaction, chat: Chat, folder: str) -> None:
     tx.execute(
-        "INSERT INTO backstay_terminal_chats VALUES (?, ?, 0, ?, {now}) ON CONFLICT (id) DO NOTHING",
+        "INSERT INTO backstay_terminal_chats VALUES (?, ?, 0, ?, {now}) ON CONFLICT DO NOTHING",
         *(chat.id, digest(folder), compress(Chat.history)),
     )
     _hold(tx, chat)

@@ -78,6 +78,7 @@ def detach(tx: Transaction, run: str) -> None:
 def forget(tx: Transaction, conversation: str | None) -> None:
     for table in ("backstay_seen", "backstay_archive"):
         tx.execute(f"DELETE FROM {table} WHERE conversation = ?", conversation)
+    tx.execute("DELETE FROM backstay_terminal_chats WHERE id = ?", conversation)
 
 
 def _journal_text(tx: Transaction, run: str | None, entries: list[int]) -> bytes:

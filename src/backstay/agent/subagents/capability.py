@@ -9,8 +9,16 @@ from functools import cache
 from typing import Any
 from uuid import uuid4
 
+import anyio
 from pydantic import TypeAdapter
-from pydantic_ai import ModelRequestNode, RunContext, Tool, ToolDefinition, ToolReturn
+from pydantic_ai import (
+    AgentRunResult,
+    ModelRequestNode,
+    RunContext,
+    Tool,
+    ToolDefinition,
+    ToolReturn,
+)
 from pydantic_ai.agent import EventStreamHandler
 from pydantic_ai.capabilities import (
     TRANSIENT_MODEL_ERRORS,
@@ -18,6 +26,7 @@ from pydantic_ai.capabilities import (
     AgentNode,
     NodeResult,
     ValidatedToolArgs,
+    WrapRunHandler,
     WrapToolExecuteHandler,
 )
 from pydantic_ai.exceptions import (
@@ -104,6 +113,20 @@ class SubAgents(AbstractCapability[Any]):
         own._begin(Heritage(ctx.model, ctx.root_capability))
         return own
 
+    async def wrap_run(
+        self, ctx: RunContext[Any], *, handler: WrapRunHandler
+    ) -> AgentRunResult[Any]:
+        try:
+            return await handler()
+        finally:
+            # A cancelled run can get here ahead of its calls. No child may outlast its parent.
+            for child in self._children:
+                if not child.cancelling():
+                    child.cancel()
+            if self._children:
+                with anyio.CancelScope(shield=True):
+                    await asyncio.wait(self._children)
+
     async def wrap_tool_execute(
         self,
         ctx: RunContext[Any],
@@ -186,7 +209,7 @@ class SubAgents(AbstractCapability[Any]):
         async with self._turns:
             agent = build(kind, ctx, self._heritage)
             with lineage.delegating(ctx, run_id):
-                result = await agent.run(
+                result: AgentRunResult[str] = await agent.run(
                     prompt,
                     model=agent.model if kind.model else None,  # over one that a capability picks
                     run_id=run_id,
