@@ -138,7 +138,7 @@ def test_any_encoding_survives(encoding):
 
 
 @pytest.mark.parametrize("encoding", ["utf_8", "utf_8_sig", "utf_16"])
-@pytest.mark.parametrize("old, new", [("\n", "\r\n"), ("\r\n", "\n"), ("\n", "\n")])
+@pytest.mark.parametrize(("old", "new"), [("\n", "\r\n"), ("\r\n", "\n"), ("\n", "\n")])
 def test_saving_in_another_form_is_a_change_of_its_own(encoding, old, new):
     base, ours = (text.replace(" ", old).encode() for text in ("a é c ", "a é c d "))
     theirs, both = (text.replace(" ", new).encode(encoding) for text in ("A é c ", "A é c d "))
