@@ -18,11 +18,17 @@ import time
 from pathlib import Path
 
 WINDOW = 200_000
+PRICED_AS = "claude-sonnet-4-6"
 
 
 def fetch(n: int) -> str:
     """Fetch page n."""
     return base64.b64encode(random.Random(n).randbytes(1536)).decode()
+
+
+def tokens(texts):
+    """What the model reports to have read: the same rule for every library."""
+    return 1_000 + sum(10 + len(text) // 4 for text in texts)
 
 
 class Job:
@@ -61,12 +67,16 @@ def pydantic_model(job):
 
     async def answer(messages, info):
         last = next((m for m in reversed(messages) if m.kind == "response"), None)
-        page = job.next_page(last.parts[0].args["n"] if last else 0)
+        page = info.function_tools and job.next_page(last.parts[0].args["n"] if last else 0)
         part = ToolCallPart("fetch", {"n": page}, f"call_{page}") if page else TextPart("done")
-        usage = RequestUsage(input_tokens=1_000 + 280 * len(messages), output_tokens=20)
-        return ModelResponse([part], usage=usage)
+        read = tokens(text_of(sent) for message in messages for sent in message.parts)
+        return ModelResponse([part], usage=RequestUsage(input_tokens=read, output_tokens=20))
 
-    return FunctionModel(answer, profile={"context_window": WINDOW})
+    def text_of(part):
+        content = getattr(part, "content", "")
+        return content if isinstance(content, str) else content[0].content
+
+    return FunctionModel(answer, model_name=PRICED_AS, profile={"context_window": WINDOW})
 
 
 async def backstay(job):
@@ -126,7 +136,9 @@ async def deepagents(job):
             last = next((m for m in reversed(messages) if m.type == "ai"), None)
             page = has_tools and job.next_page(last.tool_calls[0]["args"]["n"] if last else 0)
             calls = [{"name": "fetch", "args": {"n": page}, "id": f"call_{page}"}] if page else []
-            said = AIMessage("" if page else "done", tool_calls=calls)
+            read = tokens(message.content for message in messages)
+            usage = {"input_tokens": read, "output_tokens": 20, "total_tokens": read + 20}
+            said = AIMessage("" if page else "done", tool_calls=calls, usage_metadata=usage)
             return ChatResult(generations=[ChatGeneration(message=said)])
 
     with SqliteSaver.from_conn_string(str(job.folder / "checkpoints.db")) as saver:

@@ -23,6 +23,8 @@ Media = BinaryContent | ImageUrl | AudioUrl | VideoUrl | DocumentUrl | UploadedF
 PART_TOKENS = 10
 IMAGE_TOKENS = 1_600
 
+_as_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
+
 
 def of_text(text: str) -> int:
     """Four ASCII characters make a token; other scripts take about one a character."""
@@ -49,9 +51,10 @@ def of_media(media: Media) -> int:
 
 
 def of_part(part: object) -> int:
-    return PART_TOKENS + sum(
-        of_text(piece) if isinstance(piece, str) else of_media(piece) for piece in pieces(part)
-    )
+    total = PART_TOKENS
+    for piece in pieces(part):
+        total += of_text(piece) if isinstance(piece, str) else of_media(piece)
+    return total
 
 
 def of_message(message: ModelMessage) -> int:
@@ -67,21 +70,24 @@ def setup_texts(parameters: ModelRequestParameters) -> Iterator[str]:
     yield from (part.content for part in parameters.instruction_parts or ())
     for tool in (*parameters.function_tools, *parameters.output_tools):
         if not tool.defer_loading or tool.name in parameters.revealed_tool_names:
-            yield f"{tool.name} {tool.description or ''} {json.dumps(tool.parameters_json_schema)}"
+            yield f"{tool.name} {tool.description or ''} {tool.parameters_json_schema}"
     if parameters.output_object:
         yield json.dumps(parameters.output_object.json_schema)
 
 
 def pieces(part: object) -> Iterator[str | Media]:
     """The text and the files of a message part, also of a kind that we have never seen."""
-    if isinstance(part, BaseToolCallPart):
+    content = getattr(part, "content", part)
+    if isinstance(content, str):
+        yield content
+    elif isinstance(part, BaseToolCallPart):
         args = part.args or ""
         yield part.tool_name
-        yield args if isinstance(args, str) else json.dumps(args, ensure_ascii=False, default=str)
+        yield args if isinstance(args, str) else _as_json(args)
     elif isinstance(part, BaseToolReturnPart):
         yield from _result(part)
     else:
-        yield from _items(getattr(part, "content", part))
+        yield from _items(content)
 
 
 def _result(part: BaseToolReturnPart) -> Iterator[str | Media]:

@@ -50,6 +50,8 @@ class Database(ABC):
     error: type[Exception]
     begin_read: str
     begin_write: str
+    reads_at_once = False
+    """Whether a read waits for neither a network nor a writer."""
 
     def __init__(self) -> None:
         self._idle: list[Connection] = []

@@ -37,6 +37,7 @@ class SQLite(Database):
     error = sqlite3.Error
     begin_read = "BEGIN"
     begin_write = "BEGIN IMMEDIATE"
+    reads_at_once = True
 
     def __init__(self, path: Path) -> None:
         super().__init__()

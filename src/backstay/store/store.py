@@ -65,6 +65,12 @@ class Store:
     async def read(self, work: Work[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         return await self._in_thread(lambda: self.read_sync(work, *args, **kwargs))
 
+    async def glance(self, work: Work[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Read a few rows by their key. Where that never waits, it is not worth a thread."""
+        if self._migrated and self._database.reads_at_once:
+            return self.read_sync(work, *args, **kwargs)
+        return await self.read(work, *args, **kwargs)
+
     async def write(self, work: Work[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run `work` in one transaction, which completes even if the caller is cancelled."""
         return await self._in_thread(lambda: self.write_sync(work, *args, **kwargs))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from pydantic_ai import (
     BinaryContent,
@@ -25,6 +25,7 @@ from backstay.agent.files.capability import READ_ONLY, Files, user_tool_names
 from backstay.agent.files.places import Place, archive_place, explaining_errors
 from backstay.agent.files.reading import Positive, read_place
 from backstay.agent.files.searching import grep_place
+from backstay.agent.stack import find
 from backstay.core import limits
 
 READERS = ("read", "grep", "archive_read", "archive_grep")
@@ -41,8 +42,18 @@ _SMALL_TOKENS = 200
 class Archiving(AbstractCapability[Any]):
     """Offers `read` and `grep` for `.backstay/` where the agent has none that reach it."""
 
-    def get_toolset(self) -> FunctionToolset[Any]:
-        return self._readers
+    _may_offer = True
+
+    async def for_run(self, ctx: RunContext[Any]) -> Self:
+        own = replace(self)
+        vars(own)["_readers"] = self._readers  # durable engines want the very same toolset
+        # A toolset costs time at every step, even one that offers nothing.
+        has_files = bool(find(ctx.root_capability, Files))
+        own._may_offer = not has_files or bool({"read", "grep"} & user_tool_names(ctx))
+        return own
+
+    def get_toolset(self) -> FunctionToolset[Any] | None:
+        return self._readers if self._may_offer else None
 
     async def before_tool_execute(
         self,

@@ -17,6 +17,7 @@ from backstay.agent import notes, tokens
 from backstay.agent.backends.archive import Archive
 from backstay.agent.context import outlines, previews
 from backstay.agent.patching.history import as_attachment, is_result
+from backstay.core import limits
 
 # Shares of the room. Each cut goes well below what caused it, so the next one is far off.
 _OUTLINES_MAY_TAKE, _SUMMARY_TAKES = 0.15, 0.08
@@ -53,6 +54,11 @@ class Compaction:
             await self._condense(int(_SUMMARY_TAKES * free), summarise)
         if self.size > room:
             self._cut_last_step(room)
+
+    async def bound_outlines(self, summarise: Summariser) -> None:
+        """However large the window, each step pays in time and money for the outlines before it."""
+        if _size(self._outlines()) > limits.OUTLINE_TOKENS:
+            await self._condense(int(_SUMMARY_TAKES * limits.OUTLINE_TOKENS), summarise)
 
     def _cut_messages(self, room: int) -> None:
         """If the user's messages alone outgrow the room, the task and the newest stay."""

@@ -66,11 +66,6 @@ class ContextManagerCapability(Archiving):
         self._compacted_step = 0
         self._overflows = 0
 
-    async def for_run(self, ctx: RunContext[Any]) -> "ContextManagerCapability":
-        own = replace(self)
-        vars(own)["_readers"] = self._readers  # durable engines want the very same toolset
-        return own
-
     async def before_run(self, ctx: RunContext[Any]) -> None:
         """In a log that was appended to, the latest fold stands for all that came before it."""
         folds = [at for at, message in enumerate(ctx.messages) if any(map(_is_ours, message.parts))]
@@ -132,6 +127,7 @@ class ContextManagerCapability(Archiving):
             spare = room / reading.scale - tokens.of_text(_PREFACE) - 100
             spare -= sum(map(tokens.of_part, plan))
             await compaction.squeeze(max(50, int(spare)), summary_of)
+        await compaction.bound_outlines(summary_of)
         if compaction.size >= before and len(compaction.kept) >= len(messages) - 2:
             self._overflows = 0
             return None

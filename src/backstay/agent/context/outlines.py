@@ -55,7 +55,9 @@ def fold(messages: Sequence[ModelMessage], archive: Archive) -> list[ModelReques
 
 
 def outline(text: str, path: str) -> UserPromptPart:
-    return notes.marked("outline", [framing.wrap(_TAG, well_formed(text), file=path)])
+    # At every step pydantic-ai scans outlines for forged tags, which is far slower beyond ASCII.
+    text = well_formed(text).replace("…", "...")
+    return notes.marked("outline", [framing.wrap(_TAG, text, file=path)])
 
 
 def _outline_lines(pairs: Sequence[tuple[Any, ModelMessage]]) -> Iterator[str]:

@@ -78,7 +78,9 @@ class MeteredModel(WrapperModel):
         settings: ModelSettings = {**(model.settings or {}), **(given or {})}
         wanted, least = answer_sizes(model, settings, parameters)
         bound = most_input(messages, parameters)
-        quote = self._prices.quote(model, min(bound, model.context_window or bound), settings)
+        # With no cap, the reservation matters only if the request is never settled.
+        quoting = self._prices.quote if payer.is_capped else self._prices.rough_quote
+        quote = quoting(model, min(bound, model.context_window or bound), settings)
         if quote is None and payer.is_capped:
             raise UnpricedModel(
                 f"The price of {model.model_id} is not known, so a budget cannot be kept. Declare "

@@ -1,9 +1,10 @@
 """What a request cost, and the most that it could."""
 
 import re
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from decimal import Decimal
 
 from genai_prices import calc_price
@@ -23,6 +24,8 @@ _MILLION = 1_000_000
 _TOOL_PROMPT_TOKENS = 800  # what providers add to explain tools
 _LEAST_ANSWER, _LEAST_THINKING = 256, 1_024
 _SHORT_ANSWER = 4_096
+_ROUGH_TOKENS = 4_000
+_ROUGH_SECONDS = 1_800  # some prices change with the time of day
 _GIVES_SHORT_ANSWERS = re.compile(r"claude-3-(?!7)|gpt-3|gpt-4(?:$|-)|gpt-4o-2024-05")
 
 
@@ -37,8 +40,8 @@ class Price:
     cache_write_1h: Amount | None = None
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            self._rate(field.name)
+        for rate in fields(self):
+            self._rate(rate.name)
 
     def of(self, usage: RequestUsage) -> Decimal:
         counts = {
@@ -70,6 +73,7 @@ class Quote:
 @dataclass(frozen=True)
 class PriceList:
     declared: Mapping[str, Price]
+    _rough: dict[object, Quote | None] = field(default_factory=dict, init=False)
 
     def of_response(self, model: Model, response: ModelResponse) -> Decimal | None:
         named = [m for m in _members(model) if (response.model_name or "").startswith(m.model_name)]
@@ -98,6 +102,15 @@ class PriceList:
             written = self._of_usage(member, usage) or base
             quotes.append(Quote(max(base, written), (with_output - base) / _MILLION))
         return Quote(max(q.base for q in quotes), max(q.per_token for q in quotes))
+
+    def rough_quote(self, model: Model, input_tokens: int, settings: ModelSettings) -> Quote | None:
+        """A quote for somewhat more input, which later requests can share. Quoting is slow."""
+        rounded = input_tokens + -input_tokens % _ROUGH_TOKENS
+        caching = [(m.model_id, m.resolve_cache_retention(settings)) for m in _members(model)]
+        key = (*caching, rounded, time.time() // _ROUGH_SECONDS)
+        if key not in self._rough:
+            self._rough[key] = self.quote(model, rounded, settings)
+        return self._rough[key]
 
     def _declared_for(self, model: Model) -> Price | None:
         return self.declared.get(model.model_id) or self.declared.get(model.model_name)

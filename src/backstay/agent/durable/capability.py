@@ -14,6 +14,7 @@ from pydantic_ai.capabilities import (
     CombinedCapability,
     HandleDeferredToolCalls,
     RawToolArgs,
+    RetryOnModelErrors,
     ValidatedToolArgs,
     WrapModelRequestHandler,
     WrapOutputProcessHandler,
@@ -96,7 +97,8 @@ class Durable(BaseDurabilityCapability[Any]):
         [durable] = find(bound, Durable)
         relay.recorded = BaseDurabilityCapability.get_wrapper_toolset(durable, relay) or relay
         driver = Driver(self.store, relay, self.tenant)
-        return CombinedCapability([driver, Retries().for_agent(agent), bound])
+        retries = [] if find(agent.root_capability, RetryOnModelErrors) else [Retries()]
+        return CombinedCapability([driver, *retries, bound])
 
     async def before_run(self, ctx: RunContext[Any]) -> None:
         # Operations are bound when the agent is built. Those that come later would just run again.

@@ -33,6 +33,17 @@ class RecordedModel(WrapperModel):
         self._recorder = recorder
         self._kind = kind
 
+    def prepare_messages(
+        self,
+        messages: list[ModelMessage],
+        model_request_parameters: ModelRequestParameters | None = None,
+    ) -> list[ModelMessage]:
+        recorder = self._recorder
+        is_own = self._kind == "model" and not recorder.inside_work
+        if is_own and recorder.is_settled(recorder.step):
+            return messages  # the journal answers, so they are not sent
+        return super().prepare_messages(messages, model_request_parameters)
+
     async def request(
         self,
         messages: list[ModelMessage],

@@ -40,7 +40,7 @@ class Mailbox:
             await recorder.write(lambda tx: runs.set_finishing(tx, recorder.run_id, False))
 
         async def fetch() -> list[tuple[int, str]]:
-            log = await recorder.store.read(self._unscanned)
+            log = await recorder.store.glance(self._unscanned)
             self._scanned = log[-1].seq if log else self._scanned
             for event in log:  # a sender in another process does not know the run's secrets
                 if (
