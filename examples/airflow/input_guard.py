@@ -1,6 +1,7 @@
 """A ticket that fails the guard never reaches the model, and the task is not retried."""
 
 from airflow.sdk import dag, task
+
 from backstay.guards import InputGuard
 
 

@@ -63,7 +63,7 @@ class Answer:
 def fenced(text: str) -> str:
     """Markdown that shows `text` as it is."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}\n{printable(text)}\n{fence}"
+    return f"{fence}text\n{printable(text)}\n{fence}"
 
 
 def ask(
@@ -71,6 +71,7 @@ def ask(
 ) -> NoReturn:
     """Free the worker's slot until a person answers."""
     name = digest([question.about, question.body])
+    hidden = {"value": name, "description": None, "schema": {"const": name}}  # comes back as it is
     assignees = [{"id": str(user["id"]), "name": user["name"]} for user in users]
     state.set(
         REQUEST_KEY,
@@ -78,7 +79,7 @@ def ask(
             "subject": question.subject,
             "body": question.body,
             "options": list(question.options),
-            "params": {"comment": _COMMENT, "request": {"value": name, "schema": {"const": name}}},
+            "params": {"comment": _COMMENT, "request": hidden},
             "assignees": assignees,
         },
     )

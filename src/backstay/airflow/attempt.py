@@ -12,7 +12,7 @@ from pydantic_ai.usage import RunUsage
 
 from backstay.agent import DeepAgentDeps
 from backstay.agent.shared import Session
-from backstay.airflow import arguments, asking, questions, results
+from backstay.airflow import arguments, asking, masking, questions, results
 from backstay.airflow.arguments import Start
 from backstay.airflow.building import Recipe
 from backstay.airflow.hooks import StoreHook
@@ -60,7 +60,8 @@ class Attempt:
 
     def run(self, runner: Runner) -> Any:
         task = self.task
-        with Binding(self.context).active(), closing(self.shared) if self.shared else nullcontext():
+        shared = closing(self.shared) if self.shared else nullcontext()
+        with masking.watching(), Binding(self.context).active(), shared:
             recipe = Recipe(task)
             self._choose_run(Start.of(self._prompt, unseal(task.message_history)))
             self._open_stores(has_budget=recipe.has_budget)

@@ -3,8 +3,10 @@
 import json
 import os
 import re
+import threading
 from base64 import b64encode
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from hashlib import sha256
 from inspect import isawaitable
@@ -21,6 +23,7 @@ from backstay.guards import Redact
 
 T = TypeVar("T")
 
+_learning = threading.RLock()
 _seen: set[str] = set()
 _values: list[str] = []
 
@@ -30,15 +33,33 @@ def secrets() -> list[str]:
 
     Airflow masks only their exact text in the log, so it is told of their encoded forms here.
     """
-    for pattern in set(_secrets_masker().patterns) - _seen:
-        value = re.sub(r"\\(.)", r"\1", pattern, flags=re.DOTALL)
-        _seen.add(pattern)
-        if not value.startswith("{"):  # a connection's whole extra; its secrets come one by one
-            forms = sorted(set(_encoded(value)))
-            _seen.update(map(re.escape, forms))
+    with _learning:
+        while news := set(_secrets_masker().patterns) - _seen:
+            pattern = news.pop()
+            value = re.sub(r"\\(.)", r"\1", pattern, flags=re.DOTALL)
+            forms = set(_encoded(value))
+            _seen.update([pattern, *map(re.escape, forms)])
             _values.append(value)
             mask_secret([*forms])
-    return _values
+        return list(_values)
+
+
+@contextmanager
+def watching() -> Iterator[None]:
+    """Learn of each secret as it is fetched, before the tool that fetched it can log it."""
+    masker: Any = _secrets_masker()
+    add_mask = masker.add_mask
+
+    def add_with_forms(secret: object, name: str | None = None) -> None:
+        add_mask(secret, name)
+        secrets()
+
+    masker.add_mask = add_with_forms
+    try:
+        secrets()
+        yield
+    finally:
+        masker.add_mask = add_mask
 
 
 @cache
@@ -62,7 +83,6 @@ def masked_provider(provide: Callable[[], Any]) -> Callable[[], Any]:
         values = list(given.values()) if isinstance(given, Mapping) else [given]
         if news := [value for value in values if value not in _values]:
             mask_secret(news)
-            secrets()
         return given
 
     return provide_masked

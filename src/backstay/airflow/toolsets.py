@@ -67,11 +67,8 @@ class ConnectionToolset(AbstractToolset[Any]):
     def for_task(self) -> AbstractToolset[Any]:
         binding = _binding.get()
         if binding is not None and self._is_templated:
-            toolset = binding.bind(self)
-        else:
-            toolset = self.connect(lambda value: value)
-        masking.secrets()
-        return toolset
+            return binding.bind(self)
+        return self.connect(lambda value: value)
 
     async def for_run(self, ctx: RunContext[Any]) -> AbstractToolset[Any]:
         return await (await to_thread.run_sync(self.for_task)).for_run(ctx)

@@ -1,0 +1,213 @@
+"""Toolsets on connections, and the masking of those connections' secrets."""
+
+import json
+import sqlite3
+import sys
+import zlib
+from base64 import b64decode, b64encode
+from collections.abc import Callable
+from urllib.parse import quote, quote_plus
+
+import psycopg
+import pytest
+from airflow.sdk import BaseHook
+from pydantic_ai.capabilities import CombinedCapability, PrefixTools, Toolset
+
+from backstay.airflow import AgentOperator, HookToolset, MCPToolset, SQLToolset
+from backstay.core.packing import decompress
+from backstay.testing import Call
+from tests.airflow.local import new_dag
+from tests.support.helpers import ROOT
+from tests.support.provider import Fault
+
+PASSWORD = 'p@ss/w"ord é9Zq'
+FORMS = [
+    PASSWORD,
+    quote(PASSWORD, safe=""),
+    quote_plus(PASSWORD),
+    json.dumps(PASSWORD)[1:-1],
+    b64encode(f"user:{PASSWORD}".encode()).decode(),
+]
+
+
+class BucketHook(BaseHook):
+    conn_name_attr = "bucket_conn_id"
+
+    def __init__(self, bucket_conn_id):
+        super().__init__()
+        self.bucket_conn_id = bucket_conn_id
+
+    def fetch(self, key: str, bucket: str, limit: int = 3, on_part: Callable | None = None):
+        """Read an object.
+
+        :param key: The object's name.
+        """
+        if key == "missing":
+            raise KeyError(key)
+        return f"{self.get_connection(self.bucket_conn_id).host}/{bucket}/{key}".encode()
+
+    def drop(self):
+        raise AssertionError("not allowed")
+
+
+def answers(provider):
+    return [
+        json.dumps(block["content"])
+        for message in provider.exchanges[-1].body["messages"]
+        for block in message["content"]
+        if block["type"] == "tool_result"
+    ]
+
+
+@pytest.fixture
+def shops(airflow, tmp_path):
+    for region in ("eu", "us"):
+        with sqlite3.connect(path := tmp_path / f"{region}.db") as database:
+            database.execute(f"CREATE TABLE orders AS SELECT 'from {region}' AS origin")
+        airflow.connect(f"shop_{region}", "sqlite", host=str(path))
+
+
+def test_connection_ids_are_templated_for_each_task_however_they_are_wrapped(
+    airflow, provider, shops
+):
+    shop = SQLToolset("shop_{{ ['eu', 'us'][ti.map_index] }}")
+    names = ["query", "a_query", "b_query", "c_query"]
+    provider.play([[Call(name, sql="SELECT * FROM orders") for name in names], "Done."])
+    with new_dag() as dag:
+        AgentOperator.partial(
+            task_id="agent",
+            llm_conn_id="llm",
+            toolsets=[shop, shop.prefixed("a")],
+            capabilities=[
+                PrefixTools(Toolset(shop), prefix="b"),
+                CombinedCapability([PrefixTools(Toolset(shop), prefix="c")]),
+            ],
+        ).expand(prompt=["eu", "us"])
+    airflow.run(dag)
+    finals = [e.body["messages"] for e in provider.exchanges if e.turn == 1]
+    counts = {m[0]["content"][0]["text"]: str(m[-1]) for m in finals}
+    assert {region: text.count(f"from {region}") for region, text in counts.items()} == {
+        "eu": 4,
+        "us": 4,
+    }
+    assert "{{" in shop.db_conn_id
+
+
+@pytest.mark.parametrize(
+    ("conn_id", "state"), [("shop_eu", "success"), ("shop_{{'eu'}}", "failed")]
+)
+def test_a_toolset_built_during_the_run_is_not_templated(airflow, shops, conn_id, state):
+    script = [Call("query", sql="SELECT * FROM orders"), "Done."]
+    run = airflow.agent(script, capabilities=[Toolset(lambda ctx: SQLToolset(conn_id))])
+    assert run.outcome() == (state, 1)
+
+
+def test_sql_on_a_postgres_connection_is_read_only(airflow, provider, postgres_server):
+    url = postgres_server.new_database()
+    with psycopg.connect(url) as database:
+        database.execute(
+            "CREATE TABLE orders AS SELECT 41 AS n; CREATE TABLE pay AS SELECT 77 AS n"
+        )
+    airflow.connect_postgres("shop", url, password=PASSWORD)
+    queries = ["DELETE FROM orders", "SELECT * FROM pay", "SELECT n + 1 FROM orders"]
+    script = [*(Call("query", sql=sql) for sql in queries), "Done."]
+    airflow.agent(script, toolsets=[SQLToolset(db_conn_id="shop", allowed_tables=["orders"])])
+    _, forbidden, allowed = answers(provider)
+    assert ("77" in forbidden, "42" in allowed) == (False, True)
+
+
+def test_an_mcp_server_is_called_once_across_a_retry(airflow, provider, tmp_path):
+    args = [str(ROOT / "tests/support/mcp_server.py"), str(tmp_path / "calls")]
+    extra = {"transport": "stdio", "command": sys.executable, "args": args, "timeout": 120}
+    airflow.connect("counter", "mcp", extra=extra)
+
+    def then_fail(body):
+        provider.faults.append(Fault(400))
+        return Call("m_ping")
+
+    toolset = MCPToolset(mcp_conn_id="{{ 'counter' }}", tool_prefix="m")
+    run = airflow.agent([then_fail, "Done."], toolsets=[toolset], durable=True, retries=1)
+    assert (run.outcome(), (tmp_path / "calls").read_text()) == (("success", 2), "x")
+    assert "pong" in answers(provider)[0]
+
+
+def test_a_hook_offers_only_what_is_allowed(airflow, provider):
+    airflow.connect("bucket_agent", "generic", host="vault")
+    hook = BucketHook("bucket_{{ task.task_id }}")
+    toolset = HookToolset(
+        hook, allowed_methods=["fetch"], tool_prefix="s3", pinned_arguments={"bucket": "{{ 'b' }}"}
+    )
+    calls = [{"key": "missing"}, {"key": "k", "bucket": "other"}, {"key": "k"}]
+    run = airflow.agent([*(Call("s3_fetch", **c) for c in calls), "Done."], toolsets=[toolset])
+    [tool] = [t for t in provider.exchanges[0].body["tools"] if t["name"].startswith("s3")]
+    properties = tool["input_schema"]["properties"]
+    assert (list(properties), tool["description"]) == (["key", "limit"], "Read an object.")
+    assert properties["key"]["description"] == "The object's name."
+    missing, other, found = answers(provider)
+    assert ("KeyError" in missing, "vault" in other, "vault/b/k" in found) == (True, False, True)
+    assert (run.xcom(), hook.bucket_conn_id) == ("Done.", "bucket_{{ task.task_id }}")
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: HookToolset(BucketHook("b"), allowed_methods=[]), "at least one"),
+        (lambda: HookToolset(BucketHook("b"), allowed_methods=["nope"]), "no method 'nope'"),
+        (
+            lambda: HookToolset(
+                BucketHook("b"), allowed_methods=["drop"], pinned_arguments={"bucket": "b"}
+            ),
+            "does not take bucket",
+        ),
+        (lambda: SQLToolset("shop", allowed_tables=[]), "empty"),
+    ],
+)
+def test_a_bad_toolset_is_refused_when_the_dag_is_parsed(build, message):
+    with pytest.raises(ValueError, match=message):
+        build()
+
+
+def stored_text(state):
+    """Everything in the task's state, decompressed."""
+    texts = [json.dumps(state)]
+    for key, value in state.items():
+        if key.endswith("/start"):
+            texts.append(decompress(b64decode(value)).decode())
+        elif "/journal/" in key:
+            lines = zlib.decompressobj().decompress(b64decode(value)).splitlines()
+            given = [p for line in lines for _, ps in json.loads(line)[1] for p in ps]
+            texts += [
+                decompress(b64decode(p["bytes"])).decode() if isinstance(p, dict) else str(p)
+                for p in given
+            ]
+    return "\n".join(texts)
+
+
+def test_secrets_reach_neither_the_model_nor_the_journal_nor_xcom(airflow, provider, log):
+    airflow.connect("crm", "http", host="crm", login="user", password=PASSWORD)
+    airflow.connect("mail", "http", extra={"api_token": "token-in-the-prompt"})
+    failures = [OSError(f"Cannot log in with {FORMS}")]
+
+    def inspect() -> list[str]:
+        return ["harmless", BaseHook.get_connection("crm").get_uri(), *FORMS]
+
+    def log_in() -> str:
+        if failures:
+            raise failures.pop()
+        return "in"
+
+    run = airflow.agent(
+        [Call("inspect"), Call("log_in"), f"It is {PASSWORD}"],
+        "Use {{ conn.mail.extra_dejson.api_token }}.",
+        agent_params={"tools": [inspect, log_in]},
+        message_history=[],
+        durable=True,
+    )
+    journal = stored_text(run.state())
+    run.clear()
+    assert run.xcom().startswith("It is [REDACTED")
+    assert ("harmless" in journal, "Cannot log in" in journal) == (True, True)
+    sent = json.dumps([exchange.body for exchange in provider.exchanges])
+    for text in (journal, sent, run.xcom("message_history"), "\n".join(log)):
+        assert not [part for part in ("9Zq", FORMS[-1][8:-4], "token-in-the") if part in text]
+    assert provider.served == [0, 1, 2]
