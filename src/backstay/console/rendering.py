@@ -185,7 +185,9 @@ def _shown(value: object) -> object:
     return printable(value) if type(value) is str else value
 
 
-_markdown = MarkdownIt("js-default", {"highlight": lambda text, name, _: str(code(text, name))})
+_markdown = MarkdownIt(
+    "js-default", {"maxNesting": 24, "highlight": lambda text, name, _: str(code(text, name))}
+)
 _templates = Environment(
     loader=PackageLoader(__package__),
     autoescape=True,
