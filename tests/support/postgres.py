@@ -18,20 +18,22 @@ def programs():
 
 
 class Server:
-    def __init__(self):
+    def __init__(self, within=None):
         self._user = "nobody" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root
-        self._folder = tempfile.mkdtemp(prefix="backstay-pg-")
+        self._folder = tempfile.mkdtemp(prefix="backstay-pg-", dir=within)
         if self._user:
             shutil.chown(self._folder, self._user)
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             self._port = probe.getsockname()[1]
         self._names = count()
-        self._run("initdb", "-D", "data", "-U", "test", "-A", "trust", "-E", "UTF8", "--no-sync")
+        options = ("-U", "test", "-A", "trust", "-E", "UTF8", "--no-sync", "--wal-segsize=1")
+        self._run("initdb", "-D", "data", *options)
         self.start()
 
     def start(self):
         options = f"-p {self._port} -h 127.0.0.1 -k '' -c fsync=off -c max_connections=300"
+        options += " -c max_wal_size=32MB"  # so that it fits on a small disk
         self._run("pg_ctl", "-D", "data", "-l", "log", "-o", options, "-w", "start")
 
     def stop(self):
