@@ -85,12 +85,12 @@ PAGES = ["/", "/runs", "/runs/r", "/spend", "/workspaces", "/workspace?name=laun
 
 
 def test_nothing_works_without_a_live_token(one):
-    expired = one.token(days=1e-5)
-    revoked = one.token()
+    revoked, expired = one.token(), one.token(days=1)
     one.store.write_sync(tokens.revoke, revoked)
     calls = [*operations(one.client()), *(("GET", p) for p in [*PAGES, "/api/openapi.json"])]
     assert len(calls) > 30
-    wait_until(lambda: not one.store.read_sync(tokens.find, expired))
+    a_day_passes = "UPDATE backstay_tokens SET expires_at = expires_at - 86401"
+    one.store.write_sync(lambda tx: tx.execute(a_day_passes))
     for given in ({}, *({"Authorization": f"Bearer {t}"} for t in ("wrong", revoked, expired))):
         api = client(one.url, **given)
         assert {api.request(*call).status_code for call in calls} == {401}
