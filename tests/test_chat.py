@@ -3,12 +3,10 @@
 import io
 import json
 import os
-import pty
 import re
 import signal
 import sys
 import threading
-from contextlib import contextmanager
 
 import pytest
 from hypothesis import given, settings
@@ -18,10 +16,12 @@ from rich.console import Console
 from backstay.cli.prose import Blocks
 from backstay.testing import Call
 from tests.support.helpers import ROOT, backstay, python, wait_until
+from tests.test_asking_cli import terminal
 
 pytestmark = pytest.mark.slow
 
 KEY = "k3y-of-another-provider"
+PROMPT = "\x1b[?2004h"  # the line editor is listening
 STYLE = re.compile(r"\x1b\[[0-9;?]*[a-zA-Z]")
 
 
@@ -29,7 +29,8 @@ STYLE = re.compile(r"\x1b\[[0-9;?]*[a-zA-Z]")
 def _in_a_folder(tmp_path, monkeypatch, provider):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OTHER_API_KEY", KEY)
-    for name, value in provider.env().items():
+    screen = {"PROMPT_TOOLKIT_NO_CPR": "1", "COLUMNS": "120", "LINES": "40"}
+    for name, value in (provider.env() | screen).items():
         monkeypatch.setenv(name, value)
 
 
@@ -40,32 +41,6 @@ def sent(provider, part="messages", at=-1):
 def by_prompt(**turns):
     """A turn that depends on which run asks for it."""
     return lambda body: next(t for p, t in turns.items() if p in json.dumps(body["messages"][0]))
-
-
-@contextmanager
-def terminal(*arguments):
-    """The command on a terminal, and a function that waits for text and then types."""
-    ours, theirs = pty.openpty()
-    streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
-    env = {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1", "COLUMNS": "120", "LINES": "40"}
-    with python("-m", "backstay", *arguments, env=env, **streams) as process:
-        os.close(theirs)
-
-        def at(text, typed=""):
-            screen = b""
-            while not screen.endswith(text.encode()):
-                screen += os.read(ours, 1)
-            os.write(ours, typed.encode())
-            return screen.decode()
-
-        try:
-            yield process, at
-        finally:
-            process.kill()
-    os.close(ours)
-
-
-PROMPT = "\x1b[?2004h"  # the line editor is listening
 
 
 def test_a_chat_shows_markdown_diffs_plans_questions_and_cost(provider, tmp_path):
