@@ -7,6 +7,7 @@ import random
 import sqlite3
 import stat
 import sys
+import threading
 from contextlib import closing
 
 import pytest
@@ -197,3 +198,19 @@ async def test_a_thousand_steps_take_under_4_mb(tmp_path):
     )
     await agent.run("go")
     assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 4_000_000
+
+
+@pytest.mark.anyio
+async def test_a_write_ends_before_its_caller_does_however_often_that_is_cancelled():
+    began, go_on, ended = threading.Event(), threading.Event(), threading.Event()
+    writing = asyncio.create_task(
+        Store().write(lambda tx: (began.set(), go_on.wait(), ended.set()))
+    )
+    await asyncio.to_thread(began.wait)
+    for _ in range(5):
+        writing.cancel()
+        await asyncio.sleep(0)
+    left_early = writing.done()
+    go_on.set()
+    await asyncio.wait([writing])
+    assert (left_early, ended.is_set(), writing.cancelled()) == (False, True, True)
