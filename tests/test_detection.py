@@ -27,7 +27,7 @@ FOUND = [
     (r'"a\n{}\n"', "sk_live_" + NOISE),
     ("Authorization: Bearer {}", NOISE),
     ("jwt {} ", f"eyJ{NOISE}.eyJ{NOISE}.{NOISE}"),
-    ("postgresql://app:{}@db.internal/x", "p@ss-w0rd"),
+    *(("postgresql://app:{}@db.internal/x", word) for word in ("p@ss-w0rd", "app7", "%24ecrets")),
     ("-----BEGIN RSA PRIVATE KEY-----\n{}\n-----END RSA PRIVATE KEY-----", KEY_BODY),
     (r"-----BEGIN PRIVATE KEY-----\n{}\n-----END", KEY_BODY.replace("\n", r"\n")),
     ("Mail <{}>.", "o'neil+tag@mail.example.co.uk"),
@@ -56,6 +56,9 @@ HARMLESS = [
     "version 1.2.3.4, 127.0.0.1, 1.3.6.1.4.1, x[1::2], std::vector, 00:1a:2b:3c:4d:5e",
     "order 4111 1111 1111 1112 for $1,234,567.89, ISBN 978-3-16-148410-0",
     "postgresql://user:${PASSWORD}@host http://localhost:8080/a@b Bearer authentication",
+    "postgres://postgres:postgres@db amqp://guest:guest@mq mysql://app:app_pass@db/x",
+    "redis://:changeme@cache postgresql://scott:tiger@host pg://u:$(PW)@db pg://u:#{pw}@db",
+    "AKIA" + "IOSFODNN7EXAMPLE ghp_" + "x" * 36 + " sk-ant-api03-YOUR_KEY_GOES_HERE_0000",
 ]
 
 

@@ -458,3 +458,70 @@ def test_a_killed_command_resumes_and_shows_a_masked_diff(provider, tmp_path, mo
     assert f"-password = {HIDDEN}" in (diff := backstay("diff", "r").stdout)
     sent = [exchange.body for exchange in provider.exchanges]
     assert not holds((diff, sent, raw(Store(), without="backstay_folder")))
+
+
+URL = "url = postgres://app:Xk29dj@db/app\n"
+
+
+async def test_no_change_may_take_a_secret_out_of_what_it_is_known_by(tmp_path):
+    (tmp_path / ".env").write_text(URL)
+    [hidden] = placeholders(Redact().mask(URL))
+    answers = await play(
+        LocalBackend(tmp_path),
+        Call("read", file_path=".env"),
+        Call("write", file_path=".env", content=f"password = {hidden}\n"),
+        Call("edit", file_path=".env", old_string="postgres://", new_string=""),
+        Call("edit", file_path=".env", old_string="postgres:", new_string="mysql:"),
+        Call("read", file_path=".env"),
+        capabilities=[Redact()],
+    )
+    assert not holds(answers, "Xk29dj")
+    assert (tmp_path / ".env").read_text() == URL.replace("postgres", "mysql")
+
+
+async def test_what_the_model_made_up_it_can_use_again_and_hand_to_a_child(tmp_path, local):
+    shown = Redact().mask(URL)
+    [hidden] = placeholders(shown)
+    turns = [
+        Call("write", file_path="a", content=URL),
+        crash_once(Call("write", file_path="b", content=f"password = {hidden}\n")),
+        Call("edit", file_path="a", old_string=f"{hidden}@db", new_string=f"{hidden}@host"),
+        Call("task", prompt="Copy"),
+        "done",
+    ]
+    model = ScriptedModel(
+        turns, tasks={"Copy": [Call("write", file_path="c", content=shown), "ok"]}
+    )
+
+    async def attempt():
+        agent = create_deep_agent(model, capabilities=[Redact()], durable=Durable(local))
+        await agent.run("go", run_id="r", deps=DeepAgentDeps(LocalBackend(tmp_path)))
+
+    with pytest.raises(Crash):
+        await attempt()
+    await attempt()
+    files = [(tmp_path / name).read_text() for name in "abc"]
+    assert files == [URL.replace("@db", "@host"), "password = Xk29dj\n", URL]
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+async def test_a_key_of_many_lines_moves_no_line_and_survives_a_rewrite(tmp_path, ending):
+    body = "Qm4x8Lz1Tb7Rk2Vw9Hd5Np3Jc6Fy0Sg1\n" * 3
+    text = f"-----BEGIN PRIVATE KEY-----\n{body}-----END PRIVATE KEY-----\nsix\n"
+    (tmp_path / "k").write_text(text, newline=ending)
+
+    def rewrite(messages):
+        shown = messages[-1].parts[0].content
+        return Call("write", file_path="k", content=shown.replace("six", "6"))
+
+    answers = await play(
+        LocalBackend(tmp_path),
+        Call("grep", pattern="six"),
+        Call("read", file_path="k", offset=6),
+        Call("read", file_path="k"),
+        rewrite,
+        capabilities=[Redact()],
+    )
+    assert [answer.strip() for answer in answers[:2]] == ["k:6: six", "six"]
+    assert not holds(answers, body)
+    assert (tmp_path / "k").read_bytes().decode() == text.replace("six", "6").replace("\n", ending)

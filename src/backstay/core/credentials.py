@@ -1,12 +1,13 @@
 """Finding credentials in a text: given ones in any usual encoding, and others by their format.
 
 Every pattern starts with a literal, which `re` searches for quickly, and none can fail after
-reading without bound from many places. That keeps the time linear.
+reading without bound from many places. That keeps the time linear. Each also has a hint, in RE2's
+syntax, which matches wherever the pattern might: one pass over all hints clears most texts.
 """
 
 import re
 from base64 import b64encode
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 
@@ -17,6 +18,7 @@ class Found(NamedTuple):
 
 
 _SHORT = 6
+_HINT_CHARS = 12
 _JSON_ESCAPES = {"\n": "n", "\r": "r", "\t": "t", "\b": "b", "\f": "f"}
 _BACKSLASHES = r"\\{1,4}"  # JSON inside JSON doubles them
 _LINE_BREAK = r"(?:\r?\n {0,12}|(?:\\r)?\\n)?"
@@ -27,18 +29,23 @@ class Secret:
     """One given value: as it is, percent-encoded, JSON-escaped, or anywhere inside base64."""
 
     def __init__(self, value: str) -> None:
-        written = "".join(map(_spellings, re.findall(r"\\+|.", value, re.DOTALL)))
+        written = [_spellings(piece) for piece in re.findall(r"\\+|.", value, re.DOTALL)]
         data = value.encode(errors="surrogatepass")
         if len(value) < _SHORT:  # it would turn up inside harmless words, and in any base64
-            whole = re.escape(b64encode(data).decode())
-            self._forms = [(re.compile(rf"(?<![^\W_])(?:{written}|{whole})(?![^\W_])"), 0)]
+            self.hint = f"{''.join(written)}|{re.escape(b64encode(data).decode())}"
+            self._forms = [(re.compile(rf"(?<![^\W_])(?:{self.hint})(?![^\W_])"), 0)]
         else:
-            self._forms = [(re.compile(written), 0), *(_base64(data, at) for at in range(3))]
+            encoded = [_base64(data, offset) for offset in range(3)]
+            self.hint = "|".join("".join(form[:_HINT_CHARS]) for form in (written, *encoded))
+            self._forms = [
+                (re.compile("".join(form)), shared)
+                for form, shared in zip((written, *encoded), (0, 0, 1, 1), strict=True)
+            ]
         self.reach = 2 * len(value) + 10 * sum(not _is_plain(character) for character in value)
         """No form of the value is longer than this."""
 
     def find(self, text: str) -> Iterator[Found]:
-        for pattern, shared in self._forms:
+        for pattern, shared in self._forms:  # in base64 it may share the character before it
             for match in pattern.finditer(text):
                 start = match.start()
                 start -= shared if text[start - 1 : start].isalnum() else 0
@@ -64,21 +71,25 @@ def _spellings(character: str) -> str:
     return f"(?:{'|'.join([*forms, re.escape(character)])})"
 
 
-def _base64(data: bytes, offset: int) -> tuple[re.Pattern[str], int]:
-    """The characters that `data` alone decides, and how many before them it has a share in."""
+def _base64(data: bytes, offset: int) -> list[str]:
+    """A pattern for each character that `data` alone decides, and one for what may follow them."""
     encoded = b64encode(bytes(offset) + data).decode()
     bits = 8 * (offset + len(data))
-    own = encoded[(8 * offset + 5) // 6 : bits // 6]
-    pattern = _LINE_BREAK.join(_BASE64_VARIANTS.get(character, character) for character in own)
+    first, *rest = (_BASE64_VARIANTS.get(c, c) for c in encoded[(8 * offset + 5) // 6 : bits // 6])
     tail = r"[A-Za-z0-9+/_-]?(?:=|%3[Dd]){0,2}" if bits % 6 else ""
-    return re.compile(pattern + tail), int(offset > 0)
+    return [first, *(_LINE_BREAK + character for character in rest), tail]
 
 
-def _token(prefix: str, rest: str, *, not_after: str = "A-Za-z0-9") -> re.Pattern[str]:
+class _Format(NamedTuple):
+    pattern: re.Pattern[str]
+    hint: str
+
+
+def _token(prefix: str, rest: str, *, not_after: str = "A-Za-z0-9", hint: str = "") -> _Format:
     """A word that starts with `prefix`. An escape such as `\\n` or `%3D` also ends a word."""
     start = re.escape(prefix)
     edge = rf"(?<![{not_after}]{start})|(?<=\\[nrt]{start})|(?<=%[0-9A-F]{{2}}{start})"
-    return re.compile(f"{start}(?:{edge}){rest}", re.ASCII)
+    return _Format(re.compile(f"{start}(?:{edge}){rest}", re.ASCII), start + (hint or rest))
 
 
 _TOKENS = [
@@ -104,19 +115,24 @@ _TOKENS = [
     _token("pypi-", r"AgE[\w-]{40,}"),
     _token("SG.", r"[\w-]{16,64}\.[\w-]{16,}"),  # SendGrid
     _token("AccountKey=", r"(?P<value>[A-Za-z0-9+/]{40,}={0,2})"),  # Azure
-    _token("eyJ", r"[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*", not_after=r"\w-"),  # JSON Web Token
+    _token("eyJ", r"[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*", not_after=r"\w-", hint=r"[\w-]+\."),  # JWT
 ]
-_AWS_SECRET = r"""["']?\s{0,3}[:=]\s{0,3}["']?(?P<value>[A-Za-z0-9+/]{40})"""
+_AWS_SECRET = r"""["']?[ \t\r\n]{0,3}[:=][ \t\r\n]{0,3}["']?(?P<value>[A-Za-z0-9+/]{40})"""
 _BY_CONTEXT = [
-    _token("Bearer ", r"(?=[\w.~+/-]{0,40}\d)(?P<value>[\w.~+/-]{19,}[\w=]=*)"),
+    _token("Bearer ", r"(?=[\w.~+/-]{0,40}\d)(?P<value>[\w.~+/-]{19,}[\w=]=*)", hint=r"\S{20}"),
     _token("uthorization", r"""["']?: ["']?Basic (?P<value>[A-Za-z0-9+/]{8,}=*)""", not_after="_"),
     _token("secret_access_key", _AWS_SECRET),
     _token("SECRET_ACCESS_KEY", _AWS_SECRET),
     _token("SecretAccessKey", _AWS_SECRET),
 ]
-_WORDS = re.compile(r"(?:[a-z]{1,15}\d{0,4}[-_])+[a-z]{0,15}\d{0,4}")
-_URL_PASSWORD = re.compile(r"""://[^\s/:@"'\0]{0,128}:([^\s/"'\0]{1,256})@(?=[\w\[])""")
-_STAND_IN = re.compile(r"[$<{%].*[>}s]|\$\w+|\*+|x+|\.+|pass(?:word)?|pwd?", re.IGNORECASE)
+_WORDS = re.compile(r"(?:[a-z]{1,15}\d{0,4}[-_])+[a-z]{0,15}\d{0,4}")  # sk-learn-pipeline-example
+_SAMPLE = re.compile(r"example|[-_]your[-_]|x{8}", re.IGNORECASE)
+_URL_PASSWORD = re.compile(r"""://([^\s/:@"'\0]{0,128}):([^\s/"'\0]{1,256})@(?=[\w\[])""")
+_TEMPLATE = re.compile(r"[$#\\]?[<{(\[].*[>})\]]|\$\w+|%(?:\(\w+\))?[sv]|%[A-Z_]+%|\*+|[xX]+|\.+")
+# What manuals and development set-ups have for a password. A guesser would try these first.
+_STAND_INS = (
+    "password|passwd|pass|pwd|pw|secret|changeme|example|dummy|test|dev|local|my|your|db|tiger"
+)
 # Also a key that is cut off before its last line, or written in a JSON string.
 _PRIVATE_KEY = re.compile(
     r"PRIVATE KEY(?: BLOCK)?-----(?:\s|\\[rn]){1,40}+"
@@ -127,13 +143,39 @@ _PRIVATE_KEY = re.compile(
 
 def find_tokens(text: str) -> Iterator[Found]:
     """Keys and tokens of well-known formats, passwords in URLs, and private keys."""
-    for pattern in (*_TOKENS, *_BY_CONTEXT):
+    for pattern, _ in (*_TOKENS, *_BY_CONTEXT):
         for match in pattern.finditer(text):
-            if not _WORDS.fullmatch(match[0]):  # such as sk-learn-pipeline-example
+            if not (_WORDS.fullmatch(match[0]) or _SAMPLE.search(match[0])):
                 yield Found(*match.span(match.lastgroup or 0), "token")
     for match in _URL_PASSWORD.finditer(text):
-        if not _STAND_IN.fullmatch(match[1]):
-            yield Found(*match.span(1), "password")
+        if not _is_stand_in(match[2], user=match[1]):
+            yield Found(*match.span(2), "password")
     for match in _PRIVATE_KEY.finditer(text):
         if len(match[1]) >= 16:
             yield Found(*match.span(1), "key")
+
+
+def _is_stand_in(password: str, *, user: str) -> bool:
+    """Such as `$(DB_PASSWORD)`, `changeme`, or `app_pass` for the user `app`."""
+    rest = re.sub(_STAND_INS, "", password.lower().removeprefix(user.lower()))
+    return bool(_TEMPLATE.fullmatch(password)) or not rest.strip("-_")
+
+
+def sieve(secrets: Iterable[Secret], *, tokens: bool) -> Callable[[str], bool]:
+    """A quick test of a text. If it fails, neither these secrets nor any token will be found."""
+    import re2
+
+    hints = [secret.hint for secret in secrets]
+    if tokens:
+        hints += [each.hint for each in (*_TOKENS, *_BY_CONTEXT)]
+        hints += [r"://[^\s/:@]*:[^\s/]+@", "PRIVATE KEY"]
+    if not hints:
+        return lambda text: False
+    options = re2.Options()
+    options.encoding, options.never_capture = re2.Options.Encoding.LATIN1, True
+    options.log_errors = False
+    try:
+        search = re2.compile("|".join(hints).encode(errors="surrogatepass"), options).search
+    except re2.error:  # too large
+        return lambda text: True
+    return lambda text: search(text.encode(errors="surrogatepass")) is not None

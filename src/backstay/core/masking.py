@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from backstay.core import limits
-from backstay.core.credentials import Found, Secret, find_tokens
+from backstay.core.credentials import Found, Secret, find_tokens, sieve
 
 PLACEHOLDER = re.compile(r"\[REDACTED:[a-z]+:[0-9a-f]{10}\]")
 
 _UNGUESSABLE_CHARS = 20
 _CREDENTIALS = ("secret", "token", "key")
 _CONTEXT_CHARS = 128
+_FILLER = "\ufdd0"  # a noncharacter, which Unicode sets aside for uses like this
 _LAST_BREAK = re.compile(r".*[\s\u2e80-\uffff]", re.DOTALL)
 
 
@@ -39,6 +40,14 @@ class Masker:
 
     def mask(self, text: str) -> str:
         return _replaced(text, self.spans(text))
+
+    def mask_in_lines(self, text: str) -> str:
+        """With filler for the further lines of a value, so that line numbers stay true."""
+        spans = [
+            Span(start, end, name + f"\n{_FILLER}" * text.count("\n", start, end))
+            for start, end, name in self.spans(text)
+        ]
+        return _replaced(text, spans)
 
     def values(self, text: str) -> dict[str, str]:
         """What each placeholder in the masked text stands for, which may be itself."""
@@ -69,12 +78,14 @@ class Rules(Masker):
         self._private_key = private_key
         self._on_found = on_found
         self._known: dict[str, Secret] = {}
-        self._formats: list[Callable[[str], Iterator[Found]]] = [find_tokens] if tokens else []
+        self._tokens = tokens
+        self._sieves: dict[int, Callable[[str], bool]] = {}
+        self._personal: list[Callable[[str], Iterator[Found]]] = []
         self._clean: set[int] = set()  # a history is masked again at every step
         if pii:
             from backstay.core.personal import find_personal  # loads tables of number formats
 
-            self._formats.append(find_personal)
+            self._personal.append(find_personal)
 
     @property
     def reach(self) -> int:
@@ -99,8 +110,8 @@ class Rules(Masker):
         secrets, clean = self._current(), self._clean
         if hash((text, len(secrets))) in clean:
             return []
-        finders = [*(secret.find for secret in secrets.values()), *self._formats]
-        blanked = PLACEHOLDER.sub(lambda match: "\0" * len(match[0]), text)
+        finders = [*self._credential_finders(text, secrets), *self._personal]
+        blanked = PLACEHOLDER.sub(lambda match: "\0" * len(match[0]), text) if finders else ""
         found = _joined(one for find in finders for one in find(blanked))
         if not found:
             if len(clean) > limits.REMEMBERED_VALUES:
@@ -111,6 +122,16 @@ class Rules(Masker):
             for start, end, name in spans:
                 self._on_found(name, text[start:end])
         return spans
+
+    def _credential_finders(
+        self, text: str, secrets: Mapping[str, Secret]
+    ) -> list[Callable[[str], Iterator[Found]]]:
+        if not (may_hold := self._sieves.get(len(secrets))):
+            may_hold = sieve(secrets.values(), tokens=self._tokens)
+            self._sieves = {len(secrets): may_hold}
+        if not may_hold(text):
+            return []
+        return [*(secret.find for secret in secrets.values()), *[find_tokens] * self._tokens]
 
     def _placeholder(self, kind: str, value: str) -> str:
         is_unguessable = kind in _CREDENTIALS and len(value) >= _UNGUESSABLE_CHARS
@@ -181,6 +202,11 @@ def combined(*maskers: Masker) -> Masker:
 def restore(text: str, values: Mapping[str, str]) -> str:
     """The text with the values of its placeholders. Those that are not in `values` stay."""
     return PLACEHOLDER.sub(lambda match: values.get(match[0], match[0]), text)
+
+
+def without_filler(text: str) -> str:
+    """For what was cut from the result of `mask_in_lines`."""
+    return re.sub(f"^(?:{_FILLER}\n)+|\n?{_FILLER}", "", text) if _FILLER in text else text
 
 
 def _joined(found: Iterable[Found]) -> list[Found]:

@@ -19,6 +19,7 @@ from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 from pydantic_ai.usage import RequestUsage
 
 from backstay.agent import notes
+from backstay.agent.lineage import parent_of
 from backstay.agent.masking import changed, masked, masked_error
 from backstay.agent.stack import find
 from backstay.core.masking import PLACEHOLDER, Rules, restore
@@ -90,8 +91,7 @@ class Edges(AbstractCapability[Any]):
     async def real_arguments(self, ctx: RunContext[Any], tool: str, args: dict[str, Any]) -> Any:
         names = _placeholders(args)
         if names and tool not in self.reveal:
-            responses = (m for m in reversed(ctx.messages) if isinstance(m, ModelResponse))
-            names &= set((next(responses, ModelResponse([])).metadata or {}).get(_OWN, ()))
+            names &= _own_values(ctx)
         values = self.rules.given() if names else {}
         for name in sorted(names - values.keys()):
             if (value := await self.vault.recall(ctx, name)) is not None:
@@ -172,9 +172,13 @@ class _MaskedTools(WrapperToolset[Any]):
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
-        tool_args = await self.edges.real_arguments(ctx, name, tool_args)
+        # Our `edit` looks for this in the file as the model is shown it.
+        sought = {"old_string"} if _is_ours(tool.tool_def) else set()
+        given = {key: value for key, value in tool_args.items() if key not in sought}
+        given = await self.edges.real_arguments(ctx, name, given)
+        tool_args = tool_args | given
         everyone = find(ctx.root_capability, Edges)
-        if everyone[-1].rules is self.edges.rules and (left := _placeholders(tool_args)):
+        if everyone[-1].rules is self.edges.rules and (left := _placeholders(given)):
             if any(name in edges.reveal for edges in everyone):
                 raise ToolFailed(f"{min(left)} stands for no known value, so nothing was done.")
             if _would_keep_placeholders(tool.tool_def, tool_args):
@@ -196,9 +200,20 @@ class _MaskedTools(WrapperToolset[Any]):
         raise failure  # out here, so that the first error is not its context
 
 
+def _own_values(ctx: RunContext[Any]) -> set[str]:
+    """The placeholders of what this run's model, or a parent's, has made up so far."""
+    responses = (message for message in ctx.messages if isinstance(message, ModelResponse))
+    own = {name for response in responses for name in (response.metadata or {}).get(_OWN, ())}
+    return own | _own_values(parent) if (parent := parent_of(ctx)) else own
+
+
+def _is_ours(tool: ToolDefinition) -> bool:
+    return str(tool.toolset_id).startswith("backstay_")
+
+
 def _would_keep_placeholders(tool: ToolDefinition, args: dict[str, Any]) -> bool:
     """Whether the tool might write a placeholder over the value that it stands for."""
-    if str(tool.toolset_id).startswith("backstay_"):
+    if _is_ours(tool):
         return tool.name == "execute"  # our other tools put a file's own values back
     hints = tool.annotations or ToolAnnotations()
     return not hints.read_only and bool(hints.destructive or args.keys() & _PATH_ARGUMENTS)

@@ -1,6 +1,6 @@
 """Changing a file whose secrets the model knows only as placeholders."""
 
-from collections.abc import Mapping
+from collections import Counter
 
 from pydantic_ai.exceptions import ToolFailed
 
@@ -12,7 +12,7 @@ def rewritten(masker: Masker, old: str, content: str) -> str:
     """`content` with the values that the file held. No other placeholder may be in it."""
     if masker is NOTHING or not PLACEHOLDER.search(content):
         return content
-    return _restored(content, masker.values(old))
+    return _restored(masker, content, old)
 
 
 def edited(masker: Masker, text: str, old: str, new: str, *, replace_all: bool) -> tuple[str, int]:
@@ -25,7 +25,7 @@ def edited(masker: Masker, text: str, old: str, new: str, *, replace_all: bool) 
     before, taken, put, after = (len(PLACEHOLDER.findall(t)) for t in (shown, old, new, result))
     if after != before + count * (put - taken):
         raise EditRefused("old_string matches part of a [REDACTED:…] placeholder. Leave it whole.")
-    return _restored(result, masker.values(text)), count
+    return _restored(masker, result, text), count
 
 
 def passages(
@@ -42,11 +42,18 @@ def passages(
     return old, new
 
 
-def _restored(text: str, values: Mapping[str, str]) -> str:
-    for placeholder in PLACEHOLDER.findall(text):
-        if placeholder not in values:
-            raise ToolFailed(
-                f"{placeholder} stands for a value that this file does not hold, so nothing was "
-                "written. A hidden value stays where it is: leave it out, or refer to it by name."
-            )
-    return restore(text, values)
+def _restored(masker: Masker, shown: str, old: str) -> str:
+    values, wanted = masker.values(old), Counter(PLACEHOLDER.findall(shown))
+    if foreign := wanted.keys() - values.keys():
+        raise ToolFailed(
+            f"{min(foreign)} stands for a value that this file does not hold, so nothing was "
+            "written. A hidden value stays where it is: leave it out, or refer to it by name."
+        )
+    text = restore(shown, values)
+    # Some values are known by what stands around them, such as the password in a URL.
+    if exposed := wanted - Counter(PLACEHOLDER.findall(masker.mask(text))):
+        raise ToolFailed(
+            f"{min(exposed)} would no longer be known as a secret, and the next read would show "
+            "it, so nothing was written. Keep the text that is next to it."
+        )
+    return text

@@ -12,6 +12,7 @@ from pydantic_ai.exceptions import ToolFailed
 from backstay.agent.files import seen, versioned
 from backstay.agent.files.places import Place, explaining_errors, locate
 from backstay.core import limits
+from backstay.core.masking import without_filler
 from backstay.core.paging import PastTheEnd, page
 from backstay.core.text import well_formed
 
@@ -87,6 +88,7 @@ def _render(
         kind = mimetypes.guess_type(place.path)[0] or "unknown type"
         return f"{name} is a binary file ({kind}, {len(data):,} bytes), which cannot be shown."
     try:
-        return page(place.masker.mask(file.text), offset, limit, column) or "[The file is empty.]"
+        shown = page(place.masker.mask_in_lines(file.text), offset, limit, column)
     except PastTheEnd as error:
         raise ToolFailed(f"{name}: {error}") from error
+    return without_filler(shown) if shown else "[The file is empty.]"

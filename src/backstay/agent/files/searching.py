@@ -19,7 +19,7 @@ from backstay.agent.files.places import Place, explaining_errors, locate
 from backstay.agent.files.reading import listing
 from backstay.agent.files.walking import walk
 from backstay.core import limits
-from backstay.core.masking import NOTHING
+from backstay.core.masking import NOTHING, without_filler
 from backstay.core.patterns import BadPattern, LineSearch, glob_matcher
 from backstay.core.text import well_formed
 
@@ -106,9 +106,10 @@ async def _search_files(
 
 
 def _excerpts(place: Place, search: LineSearch, data: bytes) -> Iterable[str]:
-    if place.masker is not NOTHING:  # first, or what matches would tell what a secret holds
-        data = place.masker.mask(data.decode()).encode()
-    return search.excerpts(data)
+    if place.masker is NOTHING:
+        return search.excerpts(data)
+    # Masked first, or what matches would tell what a secret holds.
+    return map(without_filler, search.excerpts(place.masker.mask_in_lines(data.decode()).encode()))
 
 
 def _filter(glob: str) -> Callable[[str], bool]:
