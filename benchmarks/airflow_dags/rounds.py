@@ -38,11 +38,16 @@ if find_spec("backstay"):
     from backstay.airflow import AgentOperator, ModelHook
 
     # The operator always keeps a journal in memory, so the baseline does without the operator.
+    # Like the peer's, it masks secrets and logs tool calls.
     with DAG("plain"):
 
         @task(**timed)
         def plain():
-            create_deep_agent(ModelHook("llm").get_conn(), toolsets=toolsets).run_sync(PROMPT)
+            from backstay.airflow import masking, tool_log
+
+            with masking.watching():
+                model, extras = ModelHook("llm").get_conn(), [tool_log.ToolLog(), masking.redact()]
+                create_deep_agent(model, toolsets=toolsets, capabilities=extras).run_sync(PROMPT)
 
         plain()
     with DAG("durable"):

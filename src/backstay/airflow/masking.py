@@ -28,8 +28,8 @@ _seen: set[str] = set()
 _values: list[str] = []
 
 
-def secrets() -> list[str]:
-    """Those of every connection and variable that this task has fetched, in a tool or elsewhere.
+def _learn() -> None:
+    """Note the secrets of every connection and variable that this task has fetched.
 
     Airflow masks only their exact text in the log, so it is told of their encoded forms here.
     """
@@ -41,7 +41,6 @@ def secrets() -> list[str]:
             _seen.update([pattern, *map(re.escape, forms)])
             _values.append(value)
             mask_secret([*forms])
-        return list(_values)
 
 
 @contextmanager
@@ -52,11 +51,11 @@ def watching() -> Iterator[None]:
 
     def add_with_forms(secret: object, name: str | None = None) -> None:
         add_mask(secret, name)
-        secrets()
+        _learn()
 
     masker.add_mask = add_with_forms
     try:
-        secrets()
+        _learn()
         yield
     finally:
         masker.add_mask = add_mask
@@ -67,7 +66,7 @@ def redact() -> Redact:
     """With a key that workers share, a secret has the same placeholder on every try."""
     shared = os.environ.get("BACKSTAY_REDACT_KEY") or conf.get("core", "fernet_key", fallback=None)
     key = sha256(f"backstay {shared or token_hex()}".encode()).hexdigest()
-    return Redact(secrets, tokens=False, key=key)
+    return Redact(lambda: _values, tokens=False, key=key)
 
 
 def mask(value: T) -> T:
