@@ -43,6 +43,7 @@ if TYPE_CHECKING:
         StuckLoopDetection,
         SubAgent,
         SubAgents,
+        capability_types,
         create_deep_agent,
         idempotency_key,
     )
@@ -91,6 +92,7 @@ __all__ = [
     "ToolsetUnavailable",
     "UnpricedModel",
     "VersionConflict",
+    "capability_types",
     "create_deep_agent",
     "idempotency_key",
 ]

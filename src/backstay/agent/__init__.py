@@ -11,6 +11,7 @@ from backstay.agent.loops import StuckLoopDetection
 from backstay.agent.patching import PatchToolCallsCapability
 from backstay.agent.planning import Planning
 from backstay.agent.shared import ArtifactWorkspace, Session
+from backstay.agent.specs import capability_types
 from backstay.agent.subagents import SubAgent, SubAgents
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "StuckLoopDetection",
     "SubAgent",
     "SubAgents",
+    "capability_types",
     "create_deep_agent",
     "idempotency_key",
 ]

@@ -15,12 +15,14 @@ from typing import Any, Self
 from anyio import to_thread
 from pydantic_ai import RunContext, Tool, ToolDefinition
 from pydantic_ai.capabilities import CapabilityOrdering, ValidatedToolArgs
+from pydantic_ai.durable_exec import DurabilityEngineSpec
 from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ToolFailed
 from pydantic_ai.messages import ToolCallPart
 from pydantic_ai.tools import DeferredToolRequests, DeferredToolResults
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 
 from backstay.agent.durable import Durable, asking
+from backstay.agent.durable.engines import needs_our_journal
 from backstay.agent.durable.scope import recorder_of
 from backstay.agent.files.capability import READ_ONLY, user_tool_names
 from backstay.agent.lineage import parent_of
@@ -74,6 +76,19 @@ class Approvals(asking.Asker):
                 raise TypeError(f"`ask` takes tool names or one function, not {self.ask!r}.")
         if (seconds := self.patience()) is not None and not 0 < seconds < inf:
             raise ValueError(f"`expires_after` must be positive, not {self.expires_after!r}.")
+
+    @classmethod
+    def from_spec(
+        cls,
+        ask: list[str] | str = "",
+        *,
+        expires_after: float | None = None,
+        questions: bool = True,
+    ) -> Self:
+        return cls(ask or (), expires_after=expires_after, questions=questions)
+
+    def durable_unsupported_reason(self, spec: DurabilityEngineSpec) -> str | None:
+        return needs_our_journal(spec, "a replay would ask people again")
 
     def get_ordering(self) -> CapabilityOrdering:
         # After guards, so that nobody is asked about a call that would be blocked.

@@ -3,16 +3,16 @@
 from collections.abc import Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from pydantic_ai import Agent, AgentSpec, RunContext
+from pydantic_ai import Agent, RunContext
 from pydantic_ai.capabilities import AbstractCapability, AgentCapability
 from pydantic_ai.models import Model
 from pydantic_ai.output import OutputSpec
 from pydantic_ai.usage import UsageLimits
 from pydantic_ai.workspaces import WorkspaceBackend
 
+from backstay.agent import specs
 from backstay.agent.context import ContextManagerCapability, EvictionCapability
 from backstay.agent.cost import CostTracking
 from backstay.agent.durable import Durable
@@ -84,7 +84,7 @@ def create_deep_agent(
     subagents: SubAgents | Sequence[SubAgent | Mapping[str, Any]] | bool = True,
     planning: Planning | bool = True,
     durable: Durable | bool | None = False,
-    spec: AgentSpec | dict[str, Any] | str | Path | None = None,
+    spec: specs.Spec | None = None,
     **options: Any,
 ) -> Agent[Any, Any]:
     """Build an agent that has file tools and is safe to leave running.
@@ -100,17 +100,25 @@ def create_deep_agent(
         subagents: Offer `task`, to hand work to children. A list adds named kinds of them.
         planning: Offer `todo`, to keep a plan.
         durable: Record each step so that a run can be resumed. `True` uses the default store.
-        spec: A pydantic-ai agent spec, or the path of one, to start from.
+        spec: A pydantic-ai agent spec, or the path of one, to start from. It may name our
+            capabilities.
         **options: Passed to `Agent`: `tools`, `instructions`, `output_type` and the rest.
     """
-    given = list(capabilities or ())
+    own = list(capabilities or ())
+    given: list[type] = list(map(type, own))
+    if spec is not None:
+        spec = specs.load(spec)
+        names = options["capability_namespace"] = specs.with_ours(
+            options.get("capability_namespace")
+        )
+        given += specs.kinds_in(spec, options.get("custom_capability_types", ()), names)
     eviction = eviction_token_limit
     if isinstance(eviction, int) and not isinstance(eviction, bool):
         eviction = eviction == limits.RESULT_TOKENS or EvictionCapability(eviction)
     if isinstance(subagents, Sequence):
         subagents = SubAgents(subagents) if subagents else True
     stack: list[AgentCapability[Any]] = [
-        *given,
+        *own,
         *_default(PatchToolCallsCapability, patch_tool_calls, given),
         *_default(StuckLoopDetection, stuck_loop_detection, given),
         *_default(EvictionCapability, eviction, given),
@@ -122,10 +130,6 @@ def create_deep_agent(
         Retries(),
         *_default(Durable, durable, given),
     ]
-    if isinstance(spec, str | Path):
-        spec = AgentSpec.from_file(spec)
-    elif isinstance(spec, dict):
-        spec = AgentSpec.model_validate(spec)
     options["retries"] = _with_room_to_retry(options.get("retries", spec and spec.retries))
     options.setdefault("deps_type", DeepAgentDeps)
     with refusing_plainly():
@@ -137,11 +141,11 @@ def create_deep_agent(
 def _default(
     kind: type[AbstractCapability[Any]],
     flag: AbstractCapability[Any] | bool | None,
-    given: Sequence[AgentCapability[Any]],
+    given: Sequence[type],
 ) -> list[AbstractCapability[Any]]:
     """What a flag asks for. A default makes way for one of its kind among the user's own."""
     if flag is True:
-        return [] if any(isinstance(capability, kind) for capability in given) else [kind()]
+        return [] if any(issubclass(other, kind) for other in given) else [kind()]
     if flag is False or flag is None:
         return []
     if not isinstance(flag, kind):

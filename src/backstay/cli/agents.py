@@ -1,6 +1,5 @@
 """Building the agent that a launch describes."""
 
-import json
 import os
 import sys
 from collections.abc import Sequence
@@ -9,9 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import yaml
-from pydantic import ValidationError
-from pydantic_ai import Agent, AgentSpec, RunContext
+from pydantic_ai import Agent, RunContext
 from pydantic_ai.capabilities import AbstractCapability, Hooks, LocalWorkspace, Toolset
 from pydantic_ai.durable_exec import BaseDurabilityCapability
 from pydantic_ai.exceptions import UserError
@@ -26,6 +23,7 @@ from backstay.agent import (
     LocalBackend,
     Price,
     create_deep_agent,
+    specs,
 )
 from backstay.agent.backends.staged import StagedBackend
 from backstay.agent.durable.driver import Driver
@@ -38,6 +36,7 @@ from backstay.cli.launch import Launch, default_model
 from backstay.cli.permissions import Permissions, adopt
 from backstay.cli.prompt import Prompt
 from backstay.cli.review import Review
+from backstay.core.errors import InvalidConfig
 from backstay.core.masking import Masker
 from backstay.guards import Redact
 from backstay.store import Store, sealed
@@ -128,16 +127,10 @@ def _build_agent(spec_text: str | None) -> Agent[Any, Any]:
     if spec_text is None:
         return create_deep_agent()
     try:
-        # JSON may be indented with tabs, which YAML forbids.
-        fields = (json.loads if spec_text.lstrip()[:1] == "{" else yaml.safe_load)(spec_text)
-        spec = AgentSpec.model_validate(fields)
-        if unknown := fields.keys() - {*AgentSpec.model_fields, "$schema"}:
-            raise ValueError(f"These keys are not known: {', '.join(map(str, unknown))}")
-        return create_deep_agent(spec=spec, defer_model_check=True)
-    except ValidationError as error:
-        faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
-        raise UsageError(f"The spec file is not valid. {'; '.join(faults)}") from error
-    except Exception as error:  # YAML, templates and each capability have errors of their own
+        return create_deep_agent(spec=specs.parse(spec_text), defer_model_check=True)
+    except InvalidConfig as error:
+        raise UsageError(str(error)) from error
+    except Exception as error:  # templates and each capability have errors of their own
         raise UsageError(f"The spec file is not valid. {error}") from error
 
 

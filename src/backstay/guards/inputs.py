@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import Any
 
 from pydantic_ai import CallToolsNode, ModelRequestNode, RunContext, UserPromptNode
-from pydantic_ai.capabilities import AbstractCapability, AgentNode, CapabilityOrdering, NodeResult
+from pydantic_ai.capabilities import AgentNode, CapabilityOrdering, NodeResult
 from pydantic_ai.messages import (
     BinaryContent,
     ModelMessage,
@@ -19,6 +19,7 @@ from pydantic_ai.models import ModelRequestContext
 
 from backstay.agent import notes
 from backstay.agent.context.archiving import Archiving
+from backstay.agent.durable.engines import Portable
 from backstay.agent.durable.scope import once
 from backstay.agent.guarding import masker_of
 from backstay.agent.masking import is_text, masked
@@ -33,7 +34,7 @@ _LEFT_OUT = "A message to you was blocked by a guard, and is left out."
 
 
 @dataclass
-class InputGuard(AbstractCapability[Any]):
+class InputGuard(Portable):
     """Judges the prompt, and each message that reaches the run later, before the model sees it.
 
     Args:

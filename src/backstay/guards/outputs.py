@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic_ai import AgentRunResult, RunContext
 from pydantic_ai.capabilities import AbstractCapability, RawOutput, WrapOutputProcessHandler
-from pydantic_ai.durable_exec import JSON_CODEC
+from pydantic_ai.durable_exec import JSON_CODEC, DurabilityEngineSpec
 from pydantic_ai.exceptions import ModelRetry
 from pydantic_ai.messages import ModelMessage, ModelResponse, TextPart, ThinkingPart
 from pydantic_ai.models import (
@@ -28,6 +28,7 @@ from pydantic_ai.output import OutputContext
 from pydantic_ai.settings import ModelSettings
 
 from backstay.agent.context.summaries import summarising
+from backstay.agent.durable.engines import needs_our_journal
 from backstay.agent.durable.models import HELD
 from backstay.agent.durable.scope import recorder_of
 from backstay.agent.guarding import masker_of
@@ -73,6 +74,9 @@ class OutputGuard(AbstractCapability[Any]):
 
     def __post_init__(self) -> None:
         check(self, self.guard, "output")
+
+    def durable_unsupported_reason(self, spec: DurabilityEngineSpec) -> str | None:
+        return needs_our_journal(spec, "what it withholds could not be replayed")
 
     def for_subagent(self, ctx: RunContext[Any]) -> "OutputGuard | None":
         return self if self.inherit and _guards(ctx)[0]._takes_text else None

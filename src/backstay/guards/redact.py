@@ -1,7 +1,9 @@
 """The `Redact` capability."""
 
-from collections.abc import AsyncIterable, Callable, Iterable
+import os
+from collections.abc import AsyncIterable, Callable, Iterable, Sequence
 from copy import copy
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from pydantic import SecretStr
@@ -26,6 +28,7 @@ from backstay.agent.shared import ArtifactWorkspace
 from backstay.core.masking import Rules
 from backstay.guards.edges import Edges
 from backstay.guards.logs import masking_logs
+from backstay.guards.spans import MaskedSpans
 from backstay.guards.vault import Vault
 from backstay.store import sealed
 
@@ -33,6 +36,7 @@ T = TypeVar("T")
 Secrets = Iterable[str | SecretStr]
 
 
+@dataclass(init=False, repr=False, eq=False)  # a spec can name only dataclasses
 class Redact(Masking):
     """Keeps secrets from the model, the store, logs and events. Placeholders take their place.
 
@@ -72,6 +76,21 @@ class Redact(Masking):
         if not callable(secrets):
             self.add(*([secrets] if isinstance(secrets, str | SecretStr) else secrets))
 
+    @classmethod
+    def from_spec(
+        cls,
+        env: list[str] | str = "",
+        *,
+        pii: bool = False,
+        tokens: bool = True,
+        reveal: Sequence[str] = (),
+    ) -> "Redact":
+        """A spec file is no place for secrets, so it names environment variables that hold them."""
+        names = env.split() if isinstance(env, str) else env
+        if unset := sum(name not in os.environ for name in names):  # a name may be a pasted secret
+            raise ValueError(f"`env` names environment variables, and {unset} of them are not set.")
+        return cls([os.environ[name] for name in names], pii=pii, tokens=tokens, reveal=reveal)
+
     def add(self, *secrets: str | SecretStr) -> None:
         """Mask these too from now on, also in runs that are under way."""
         for secret in secrets:
@@ -92,7 +111,7 @@ class Redact(Masking):
         return CapabilityOrdering(wraps=[Archiving, ArtifactWorkspace])  # these store histories
 
     def for_agent(self, agent: AbstractAgent[Any, Any]) -> AbstractCapability[Any]:
-        return CombinedCapability([copy(self), self._edges()])
+        return CombinedCapability([MaskedSpans(self._rules), copy(self), self._edges()])
 
     def _edges(self) -> Edges:
         return Edges(self._rules, self._vault, self._reveal)

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic_ai import RunContext
 
-from backstay.agent.durable.scope import recorder_of
+from backstay.agent.durable.scope import lasting_store_of
 from backstay.core import limits
 from backstay.store import sealed
 
@@ -29,11 +29,11 @@ class Vault:
     async def save(self, ctx: RunContext[Any], placeholders: set[str]) -> None:
         """Call this before the placeholders are recorded, so that no kill can come between."""
         values = {name: value for name in placeholders if (value := self._values.get(name))}
-        if values and (recorder := recorder_of(ctx)):
-            await recorder.store.write(sealed.keep, self._key(), values)
+        if values and (store := lasting_store_of(ctx)):
+            await store.write(sealed.keep, self._key(), values)
 
     async def recall(self, ctx: RunContext[Any], placeholder: str) -> str | None:
-        value, recorder = self._values.get(placeholder), recorder_of(ctx)
-        if value is None and recorder is not None:
-            return await recorder.store.read(sealed.recall, self._key(), placeholder)
+        value, store = self._values.get(placeholder), lasting_store_of(ctx)
+        if value is None and store is not None:
+            return await store.read(sealed.recall, self._key(), placeholder)
         return value

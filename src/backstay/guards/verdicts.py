@@ -11,7 +11,7 @@ from typing import Any, Literal
 from pydantic_ai import RunContext
 from pydantic_ai.capabilities import AbstractCapability
 
-from backstay.agent.durable.scope import recorder_of
+from backstay.agent.durable.scope import recorder_of, report
 from backstay.agent.guarding import masker_of
 from backstay.core.errors import BudgetExceeded, RunDeposed, StoreError
 
@@ -107,5 +107,5 @@ async def ask(guard: GuardFunction, ctx: RunContext[Any], **values: Any) -> Verd
 
 async def note_block(ctx: RunContext[Any], what: str, reason: str) -> None:
     recorder = recorder_of(ctx)
-    if recorder is not None and not recorder.is_settled(ctx.run_step):
-        await recorder.log("blocked", what=what, reason=reason)
+    if recorder is None or not recorder.is_settled(ctx.run_step):
+        await report(ctx, "blocked", what=what, reason=reason)

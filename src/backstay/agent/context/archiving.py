@@ -14,13 +14,14 @@ from pydantic_ai import (
     Tool,
     ToolDefinition,
 )
-from pydantic_ai.capabilities import AbstractCapability, AgentNode, NodeResult, ValidatedToolArgs
+from pydantic_ai.capabilities import AgentNode, NodeResult, ValidatedToolArgs
 from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.messages import ModelRequestPart, ToolCallPart, UserPromptPart
 from pydantic_ai.toolsets import FunctionToolset
 
 from backstay.agent import notes, tokens
 from backstay.agent.backends.archive import FOLDER
+from backstay.agent.durable.engines import Portable
 from backstay.agent.files.capability import READ_ONLY, Files, user_tool_names
 from backstay.agent.files.places import Place, archive_place, explaining_errors
 from backstay.agent.files.reading import Positive, read_place
@@ -39,7 +40,7 @@ _SMALL_TOKENS = 200
 
 
 @dataclass
-class Archiving(AbstractCapability[Any]):
+class Archiving(Portable):
     """Offers `read` and `grep` for `.backstay/` where the agent has none that reach it."""
 
     _may_offer = True

@@ -12,7 +12,7 @@ from pydantic_ai.models import Model
 from pydantic_ai.usage import RequestUsage
 
 from backstay.agent import tokens
-from backstay.agent.durable.scope import once, recorder_of
+from backstay.agent.durable.scope import once
 from backstay.core import limits
 from backstay.core.errors import RunDeposed, StoreError
 
@@ -37,8 +37,8 @@ async def summarise(
     if tokens.of_text(record) > readable:
         start = tokens.clip(record, readable // 4)
         record = f"{start}\n[…]\n{tokens.clip(record[::-1], readable * 3 // 4)[::-1]}"
-    if ctx.root_capability and (recorder_of(ctx) or not ctx.in_durable_context):
-        # Budgets apply through model wrappers. Another engine adds them inside its own step.
+    if ctx.root_capability and not type(model).__module__.startswith("pydantic_ai.durable_exec"):
+        # Budgets apply through model wrappers. Another engine's stand-in adds them by itself.
         model = ctx.root_capability.get_wrapper_model(model) or model
 
     async def ask() -> dict[str, Any]:
@@ -48,7 +48,7 @@ async def summarise(
                 model,
                 [ModelRequest.user_text_prompt(record, instructions=_INSTRUCTIONS)],
                 model_settings={"max_tokens": max(16, min(room, _MOST_TOKENS))},
-                instrument=False,
+                instrument=False,  # its usage goes on the span of the step that it serves
             )
         except (StoreError, RunDeposed):
             raise

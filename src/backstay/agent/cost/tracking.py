@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import KW_ONLY, dataclass, field
@@ -21,13 +22,15 @@ from pydantic_ai.messages import ModelMessage, ToolCallPart
 from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters
 from pydantic_ai.usage import RunUsage
 
-from backstay.agent import notes
+from backstay.agent import notes, tracing
 from backstay.agent.cost.accounts import Payer, Period
 from backstay.agent.cost.metering import MeteredModel, tokens_of
 from backstay.agent.cost.prices import Amount, Price, PriceList, most_input
-from backstay.agent.durable.scope import recorder_of, step_input, tenant_of
+from backstay.agent.durable.engines import Portable, other_engine_of
+from backstay.agent.durable.scope import is_replayed, lasting_store_of, step_input, tenant_of
+from backstay.agent.lineage import parent_of
 from backstay.agent.stack import find
-from backstay.core.errors import BudgetExceeded
+from backstay.core.errors import BudgetExceeded, StoreError
 from backstay.core.money import Spend, format_usd, parse_usd, to_usd
 from backstay.core.packing import digest
 from backstay.store import Store, ledger
@@ -41,7 +44,7 @@ _enclosing: ContextVar["Meter | None"] = ContextVar("backstay_meter", default=No
 
 
 @dataclass
-class CostTracking(AbstractCapability[Any]):
+class CostTracking(Portable):
     """Counts tokens and USD, and keeps them within a budget.
 
     Args:
@@ -77,6 +80,19 @@ class CostTracking(AbstractCapability[Any]):
         self._payers: dict[str, Payer] = {}
         self._outermost: dict[str, dict[str, Spend] | None] = {}
 
+    @classmethod
+    def from_spec(
+        cls,
+        budget_usd: Amount | None = None,
+        *,
+        account: str | None = None,
+        period: Period | None = None,
+        store: str | None = None,
+        prices: dict[str, dict[str, Amount]] | None = None,
+    ) -> "CostTracking":
+        declared = {model: Price(**price) for model, price in (prices or {}).items()}
+        return cls(budget_usd, account=account, period=period, store=store, prices=declared)
+
     @property
     def total_usd(self) -> Decimal | None:
         """What all runs of this instance cost, or None if a model's price was unknown."""
@@ -110,11 +126,11 @@ class CostTracking(AbstractCapability[Any]):
             raise KeyError(f"This CostTracking has not seen a run with the id {run_id!r}.")
         return payer.store.read_sync(ledger.of_run, payer.run, payer.root, by)
 
-    def _open(self, ctx: RunContext[Any], parent: Payer | None, salt: str) -> Payer:
-        recorder, run = recorder_of(ctx), str(ctx.run_id)
-        store = (
-            self.store if isinstance(self.store, Store) else recorder.store if recorder else None
-        )
+    async def _open(self, ctx: RunContext[Any], parent: Payer | None, salt: str) -> Payer:
+        engine, run = other_engine_of(ctx), str(ctx.run_id)
+        if engine and parent_of(ctx) is None:
+            run = await engine.run_key(ctx)
+        store = self.store if isinstance(self.store, Store) else lasting_store_of(ctx)
         if store is None:
             # This ledger serves the whole process, in which other agents may use the same run ids.
             store, run = scratch_store(), f"{salt}:{run}"
@@ -152,7 +168,7 @@ class Meter(AbstractCapability[Any]):
         meters = find(ctx.root_capability, Meter) or [self]
         self._is_active = meters[-1] is self
         salt = meters[0].tracking._salt
-        self.payer = payer = tracking._open(ctx, parent.payer if parent else None, salt)
+        self.payer = payer = await tracking._open(ctx, parent.payer if parent else None, salt)
         self._prices = PriceList({**(parent._prices.declared if parent else {}), **tracking.prices})
         is_outermost = all(meter.tracking is not tracking for meter in self._ancestors())
         if is_outermost:
@@ -168,6 +184,8 @@ class Meter(AbstractCapability[Any]):
             raise
         finally:
             _enclosing.reset(token)
+            if self._is_active and tracing.settings_of(ctx):
+                await _trace_spend(payer)
         if is_outermost:
             spent = await payer.store.read(ledger.of_run, payer.run, payer.root, "model")
             tracking._outermost[run_id] = spent
@@ -190,6 +208,8 @@ class Meter(AbstractCapability[Any]):
         if not told:
             return messages
         self._is_low = not self._is_low
+        if not is_replayed(ctx):
+            tracing.add_event(ctx, "budget_low" if self._is_low else "budget_grown")
         return notes.append(messages, notes.note(told))
 
     async def before_model_request(
@@ -245,3 +265,14 @@ class Meter(AbstractCapability[Any]):
 
     def _ancestors(self) -> list["Meter"]:
         return [self._parent, *self._parent._ancestors()] if self._parent else []
+
+
+async def _trace_spend(payer: Payer) -> None:
+    """From the ledger, which has each request once: also those of sub-agents and dead attempts."""
+    with suppress(StoreError):  # the run's own outcome is the one to report
+        spends = await payer.store.read(ledger.of_run, payer.run, payer.root, "model")
+        tracing.set_amounts(spent_usd=Spend.total(spends.values()).usd)
+        if tightest := await payer.tightest():
+            tracing.set_amounts(
+                budget_usd=to_usd(tightest.cap), budget_left_usd=to_usd(tightest.left)
+            )

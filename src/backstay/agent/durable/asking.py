@@ -12,7 +12,7 @@ from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.messages import ToolCallPart
 from pydantic_ai.tools import DeferredToolRequests, DeferredToolResults, ToolApproved, ToolDenied
 
-from backstay.agent import notes
+from backstay.agent import notes, tracing
 from backstay.agent.durable import identity
 from backstay.agent.durable.calls import PAUSED
 from backstay.agent.durable.recorder import Recorder
@@ -86,6 +86,9 @@ async def ask(
     else:
         requests = await _ask_on_record(recorder, askers, requests, patience)
     unanswered = [request for request in requests if request.decision is None]
+    for request in () if recorder and recorder.is_settled(ctx.run_step) else requests:
+        outcome = request.decision.verdict if request.decision else "waiting"
+        tracing.add_event(ctx, "asked", tool=request.tool, outcome=outcome, step=ctx.run_step)
     if not unanswered:
         return _results(calls, requests, masker_of(ctx))
     if recorder is not None and (recorder.waiting or not _returns_deferred(ctx)):

@@ -13,7 +13,9 @@ from pydantic_ai.exceptions import CallDeferred, ToolFailed
 from pydantic_ai.toolsets import ToolsetTool
 
 from backstay.agent.durable import failures, identity
+from backstay.agent.durable.failures import UNKNOWN_OUTCOME
 from backstay.agent.durable.recorder import Recorder, Slot, running_slot
+from backstay.agent.durable.scope import report
 from backstay.agent.masking import masked_record
 from backstay.core import limits
 from backstay.core.errors import NotReplayable
@@ -23,10 +25,6 @@ from backstay.core.requests import RunPaused
 T = TypeVar("T")
 logger = logging.getLogger("backstay")
 
-UNKNOWN_OUTCOME = (
-    "The run was interrupted during this call, so its outcome is unknown: it may have taken full "
-    "effect, some, or none. It was not repeated. Check what happened before you try it again."
-)
 PAUSED = "backstay_paused"
 _NOT_RECORDED = "No result of this call is on record, and it was not run again."
 
@@ -70,10 +68,10 @@ async def record_call(
 
     if state is None and not call.from_code and call_id in recorder.recorded_calls(ctx.run_step):
         logger.warning("Run %r calls %s again, with changed arguments.", ctx.run_id, tool.name)
-        await recorder.log("arguments_changed", tool=tool.name, step=ctx.run_step)
+        await report(ctx, "arguments_changed", tool=tool.name, step=ctx.run_step)
     if state == "started" and not _may_repeat(tool):
         call = _failing(call, UNKNOWN_OUTCOME)
-        await recorder.log("unknown_outcome", tool=tool.name, step=ctx.run_step)
+        await report(ctx, "unknown_outcome", tool=tool.name, step=ctx.run_step)
     elif not _may_repeat(tool):
         await slot.save(label, "started")
     await recorder.store.flush()

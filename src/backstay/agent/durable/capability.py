@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
+from dataclasses import dataclass
 from inspect import isfunction
 from typing import Any, ClassVar
 
@@ -34,6 +35,7 @@ from pydantic_ai.toolsets import AbstractToolset
 from backstay.agent.durable import asking, identity, outputs
 from backstay.agent.durable.backend import JournalBackend
 from backstay.agent.durable.driver import Driver
+from backstay.agent.durable.engines import OUR_ENGINE
 from backstay.agent.durable.models import RecordedModel
 from backstay.agent.durable.recorder import running_slot
 from backstay.agent.durable.scope import recorder_of
@@ -46,6 +48,7 @@ from backstay.core.packing import digest
 from backstay.store import Store
 
 
+@dataclass(init=False, repr=False, eq=False)  # a spec can name only dataclasses
 class Durable(BaseDurabilityCapability[Any]):
     """Records each step of a run, so that running again under its `run_id` resumes it.
 
@@ -57,7 +60,7 @@ class Durable(BaseDurabilityCapability[Any]):
     """
 
     engine_spec: ClassVar[DurabilityEngineSpec] = DurabilityEngineSpec(
-        engine_name="Backstay",
+        engine_name=OUR_ENGINE,
         durable_unit_noun="step",
         durable_container_noun="run",
         codec=JSON_CODEC,
@@ -76,6 +79,14 @@ class Durable(BaseDurabilityCapability[Any]):
         self.tenant = check_name(tenant, "tenant")
         self._relay = Relay(id="backstay_relay")
         self._outputs: outputs.Adapters = {}
+
+    @classmethod
+    def get_serialization_name(cls) -> str | None:
+        return cls.__name__
+
+    @classmethod
+    def from_spec(cls, store: str | None = None, *, tenant: str = "default") -> "Durable":
+        return cls(store, tenant=tenant)
 
     @property
     def in_durable_context(self) -> bool:

@@ -34,7 +34,7 @@ from backstay.agent.durable import asking, decisions, identity
 from backstay.agent.durable.calls import wind_down
 from backstay.agent.durable.models import RecordedModel
 from backstay.agent.durable.recorder import Recorder, Slot, running_slot
-from backstay.agent.durable.scope import DRIVER_ID, tenant_of
+from backstay.agent.durable.scope import DRIVER_ID, report, tenant_of
 from backstay.agent.durable.steering import Mailbox, stop
 from backstay.agent.durable.tools import OuterTools, Relay
 from backstay.agent.guarding import masker_of
@@ -139,7 +139,7 @@ class Driver(AbstractCapability[Any]):
     ) -> ModelRequestContext:
         if self.recorder is not None and not self._compared_setup:
             self._compared_setup = True
-            await _log_changes(self.recorder, identity.setup(request_context))
+            await _log_changes(ctx, self.recorder, identity.setup(request_context))
         return request_context
 
     async def handle_deferred_tool_calls(
@@ -241,13 +241,13 @@ def _check_workspace(run_id: str, ref: WorkspaceRef | None, entries: Sequence[En
             )
 
 
-async def _log_changes(recorder: Recorder, setup: dict[str, str]) -> None:
+async def _log_changes(ctx: RunContext[Any], recorder: Recorder, setup: dict[str, str]) -> None:
     known = await recorder.store.read(runs.detail, recorder.run_id, "setup")
     if known != setup:
         await recorder.write(lambda tx: runs.set_detail(tx, recorder.run_id, "setup", setup))
     if known is not None and known != setup:
         changed = [name for name in setup if setup[name] != known.get(name)]
-        await recorder.log("changed", what=changed, step=recorder.answered_steps)
+        await report(ctx, "changed", what=changed, step=recorder.answered_steps)
 
 
 def _success(output: object, masker: Masker) -> tuple[runs.Status, Mapping[str, object]]:

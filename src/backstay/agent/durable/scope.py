@@ -6,7 +6,11 @@ from typing import Any, TypeVar
 
 from pydantic_ai import RunContext
 
+from backstay.agent import tracing
+from backstay.agent.durable.engines import other_engine_of
 from backstay.agent.durable.recorder import Recorder, running_slot
+from backstay.agent.guarding import masker_of
+from backstay.agent.masking import masked_record
 from backstay.store.store import Store, scratch_store
 from backstay.workspace import Workspace
 
@@ -21,9 +25,14 @@ def recorder_of(ctx: RunContext[Any]) -> Recorder | None:
     return recorder
 
 
+def lasting_store_of(ctx: RunContext[Any]) -> Store | None:
+    """The store that another attempt at this run will have too."""
+    keeper = recorder_of(ctx) or other_engine_of(ctx)
+    return keeper.store if keeper else None
+
+
 def store_of(ctx: RunContext[Any]) -> Store:
-    recorder = recorder_of(ctx)
-    return recorder.store if recorder else scratch_store()
+    return lasting_store_of(ctx) or scratch_store()
 
 
 def conversation_of(ctx: RunContext[Any]) -> tuple[Store, str]:
@@ -67,19 +76,40 @@ async def step_input(
     """
     recorder = recorder_of(ctx)
     if recorder is None:
-        return await fetch()
+        return await once(ctx, name, fetch)
     recorder.begin_step(ctx.run_step)
     return await recorder.input(name, fetch)
 
 
 async def once(ctx: RunContext[Any], name: str, work: Callable[[], Awaitable[T]]) -> T:
     """Do work that returns a JSON value, unless an earlier attempt did it at this step."""
+    if recorder := recorder_of(ctx):
+        value: T = await recorder.once(ctx.run_step, name, work)
+        return value
+    if not (engine := other_engine_of(ctx)):
+        return await work()
+
+    async def safe() -> Any:
+        return masked_record(await work(), masker_of(ctx))
+
+    value = await engine.once(ctx, name, safe)
+    return value
+
+
+def is_replayed(ctx: RunContext[Any]) -> bool:
+    """Whether this step's request was answered on an earlier attempt."""
     recorder = recorder_of(ctx)
-    return await (recorder.once(ctx.run_step, name, work) if recorder else work())
+    return recorder is not None and ctx.run_step <= recorder.answered_steps
 
 
 async def log(ctx: RunContext[Any], kind: str, **data: object) -> None:
-    """Add an event to the run's log, unless this step is being replayed."""
-    recorder = recorder_of(ctx)
-    if recorder is not None and ctx.run_step > recorder.answered_steps:
-        await recorder.log(kind, step=ctx.run_step - 1, **data)
+    """Report what is done to this step's request, unless the step is being replayed."""
+    if not is_replayed(ctx):
+        await report(ctx, kind, step=ctx.run_step - 1, **data)
+
+
+async def report(ctx: RunContext[Any], kind: str, **data: object) -> None:
+    """Add an event to the run's log, and to the current span."""
+    tracing.add_event(ctx, kind, **data)
+    if recorder := recorder_of(ctx):
+        await recorder.log(kind, **data)

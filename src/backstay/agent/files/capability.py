@@ -5,7 +5,6 @@ from functools import cache
 from typing import Any
 
 from pydantic_ai import RunContext, Tool, ToolDefinition
-from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.tools import ToolAnnotations
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 from pydantic_ai.workspaces import (
@@ -15,6 +14,7 @@ from pydantic_ai.workspaces import (
 )
 
 from backstay.agent.backends.state import StateBackend
+from backstay.agent.durable.engines import Portable
 from backstay.agent.files import versioned
 from backstay.agent.files.executing import execute
 from backstay.agent.files.places import backend_of
@@ -36,7 +36,7 @@ class DeepAgentDeps:
 
 
 @dataclass
-class Files(AbstractCapability[Any]):
+class Files(Portable):
     """File tools on `deps.backend`, or on the workspace that another capability supplies."""
 
     instructions: str | None = None

@@ -6,9 +6,11 @@ from typing import Any
 
 from pydantic_ai import RunContext, Tool, ToolDefinition
 from pydantic_ai.capabilities import AbstractCapability, ValidatedToolArgs, WrapToolExecuteHandler
+from pydantic_ai.durable_exec import DurabilityEngineSpec
 from pydantic_ai.messages import ToolCallPart
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 
+from backstay.agent.durable.engines import needs_our_journal
 from backstay.agent.files.capability import IDEMPOTENT, TOOLSET_ID
 from backstay.agent.files.versioned import Artifacts, refusal
 from backstay.agent.shared.session import Session
@@ -25,6 +27,9 @@ class Member(AbstractCapability[Session[Any]]):
 
     def get_toolset(self) -> AbstractToolset[Session[Any]]:
         return self._toolset
+
+    def durable_unsupported_reason(self, spec: DurabilityEngineSpec) -> str | None:
+        return needs_our_journal(spec, "a replay would not find the thread as the run did")
 
     def for_subagent(self, ctx: Context) -> "Member":
         return Member()

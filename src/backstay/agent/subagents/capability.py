@@ -22,7 +22,6 @@ from pydantic_ai import (
 from pydantic_ai.agent import EventStreamHandler
 from pydantic_ai.capabilities import (
     TRANSIENT_MODEL_ERRORS,
-    AbstractCapability,
     AgentNode,
     NodeResult,
     ValidatedToolArgs,
@@ -43,6 +42,7 @@ from pydantic_ai.workspaces import WorkspaceRef
 from backstay.agent import lineage
 from backstay.agent.cost import CostTracking
 from backstay.agent.durable import Durable
+from backstay.agent.durable.engines import Portable, other_engine_of
 from backstay.agent.durable.recorder import running_slot
 from backstay.agent.durable.scope import recorder_of
 from backstay.agent.files.capability import IDEMPOTENT, user_tool_names
@@ -75,7 +75,7 @@ _outside_call: ContextVar[Context] = ContextVar("backstay_outside_call")
 
 
 @dataclass
-class SubAgents(AbstractCapability[Any]):
+class SubAgents(Portable):
     """Offers `task`, which hands work to a child run and returns its answer.
 
     Args:
@@ -100,6 +100,16 @@ class SubAgents(AbstractCapability[Any]):
             raise ValueError("Each sub-agent needs a name of its own.")
         self._kinds = {kind.name: kind for kind in (GENERAL, *given)}
         self._toolset = FunctionToolset([_tool()], id=SUBAGENTS_ID)
+
+    @classmethod
+    def from_spec(
+        cls,
+        agents: Sequence[dict[str, Any]] = (),
+        *,
+        max_parallel: int = limits.PARALLEL_SUBAGENTS,
+        max_depth: int = limits.SUBAGENT_DEPTH,
+    ) -> "SubAgents":
+        return cls(agents, max_parallel=max_parallel, max_depth=max_depth)
 
     def get_toolset(self) -> AbstractToolset[Any]:
         return self._toolset
@@ -178,7 +188,9 @@ class SubAgents(AbstractCapability[Any]):
             raise ToolFailed(f"There is no sub-agent {one_line(name, 60)!a}. Choose from: {known}.")
         if not prompt.strip():
             raise ToolFailed("The prompt is empty. It is all that the sub-agent gets to see.")
-        kind, context = self._kinds[name], _outside_call.get().copy()
+        kind = self._kinds[name]
+        # Under another engine the child has no journal of its own, and stays inside this step.
+        context = copy_context() if other_engine_of(ctx) else _outside_call.get().copy()
         context.run(running_slot.set, running_slot.get())
         # The child counts on from the parent's usage, so the parent's limits bind it too.
         before, usage = deepcopy(ctx.usage), deepcopy(ctx.usage)

@@ -80,7 +80,7 @@ def build(kind: SubAgent, ctx: RunContext[Any], heritage: Heritage) -> Agent[Any
     functions, toolsets = _own_tools(ctx.agent)
     has_own_tools = kind.tools is not None or kind.toolsets is not None
     settings: Any = None if kind.model else ctx.model_settings
-    return Agent(
+    child = Agent(
         kind.model or heritage.model,
         name=kind.name,
         instructions=kind.instructions,
@@ -93,6 +93,8 @@ def build(kind: SubAgent, ctx: RunContext[Any], heritage: Heritage) -> Agent[Any
         retries={"tools": limits.TOOL_RETRIES, "output": limits.OUTPUT_RETRIES},
         capabilities=[capability for capability in capabilities if capability is not None],
     )
+    child.instrument = ctx.agent.instrument
+    return child
 
 
 @dataclass

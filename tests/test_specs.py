@@ -1,0 +1,150 @@
+"""Spec files that name our capabilities."""
+
+import json
+from dataclasses import dataclass
+from decimal import Decimal
+
+import pytest
+from pydantic_ai import Agent, AgentSpec
+
+from backstay import (
+    BudgetExceeded,
+    CostTracking,
+    InvalidConfig,
+    RunPaused,
+    StuckLoopDetection,
+    StuckLoopError,
+    capability_types,
+    create_deep_agent,
+)
+from backstay.testing import Call, ScriptedModel
+from tests.support.helpers import Crash, backstay, crash_once, results
+
+SPEC = """\
+instructions: Sois brève.
+capabilities:
+  - CostTracking: {budget_usd: 2.5, prices: {scripted: {input: 1, output: 5}}}
+  - StuckLoopDetection: {warn_after: 9, stop_after: 10}
+  - EvictionCapability: 300
+  - ContextManagerCapability: {keep_steps: 20}
+  - PatchToolCallsCapability
+  - Planning
+  - SubAgents: {agents: [{name: critic, description: Finds faults.}]}
+  - Redact: {env: [SHOP_KEY]}
+  - Approvals: {ask: [pay]}
+  - Durable
+"""
+
+
+@pytest.fixture
+def spec(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHOP_KEY", "hunter2-hunter2")
+    (path := tmp_path / "agent.yaml").write_text(SPEC, encoding="utf-8")
+    return path
+
+
+def deep(spec, model, **options):
+    return create_deep_agent(model, spec=spec, **options)
+
+
+def plain(spec, model, **options):
+    return Agent.from_file(spec, model=model, custom_capability_types=capability_types(), **options)
+
+
+@pytest.mark.parametrize("build", [deep, plain])
+async def test_each_named_capability_works_as_configured_across_a_resume(spec, build):
+    fetched = []
+
+    def fetch(lines: int) -> str:
+        fetched.append(lines)
+        return "the key is hunter2-hunter2\n" * lines
+
+    def pay() -> None:
+        raise AssertionError("nobody approved")
+
+    shown = []
+    script = [
+        *[Call("fetch", lines=1)] * 8,  # the default would stop this loop
+        Call("fetch", lines=200),
+        Call("task", prompt="judge", agent="critic"),
+        crash_once(Call("todo", steps=[])),
+        lambda messages: shown.extend(results(messages)) or Call("pay"),
+    ]
+    model = ScriptedModel(script, tasks={"judge": ["fine"]})
+    with pytest.raises(Crash):
+        await build(spec, model, tools=[fetch, pay]).run("go", run_id="r")
+    with pytest.raises(RunPaused):
+        await build(spec, model, tools=[fetch, pay]).run("go", run_id="r")
+
+    assert fetched == [1] * 8 + [200]
+    assert "hunter2" not in str(shown)
+    assert ".backstay/" in shown[8]
+    assert shown[9] == "fine"
+
+
+async def test_a_budget_in_a_spec_is_kept():
+    tracking = {"budget_usd": "0.0001", "prices": {"scripted": {"input": 1, "output": 5}}}
+    agent = deep({"capabilities": [{"CostTracking": tracking}]}, ScriptedModel(["hi"]))
+    with pytest.raises(BudgetExceeded) as raised:
+        await agent.run("go")
+    assert raised.value.budget_usd == Decimal("0.0001")
+    with pytest.raises(ValueError, match="one CostTracking"):
+        deep({"capabilities": ["CostTracking"]}, "test", cost_tracking=CostTracking(1))
+
+
+async def test_a_users_subclass_replaces_the_default_too():
+    @dataclass
+    class Patient(StuckLoopDetection):
+        stop_after: int = 9
+
+    model = ScriptedModel([Call("ls")] * 20)
+    agent = deep({"capabilities": ["Patient"]}, model, custom_capability_types=[Patient])
+    with pytest.raises(StuckLoopError, match="9 times"):
+        await agent.run("go")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+async def test_a_spec_file_as_windows_saves_it(spec, encoding):
+    spec.write_bytes(SPEC.replace("\n", "\r\n").encode(encoding))
+    result = await deep(spec, ScriptedModel([lambda sent: sent[-1].instructions])).run("go")
+    assert result.output.startswith("Sois brève.")
+
+
+@pytest.mark.parametrize(
+    ("text", "error", "cause"),
+    [
+        ("capabilites: [CostTracking]", InvalidConfig, "capabilites"),
+        ("capabilities: [", InvalidConfig, "line 1"),
+        ("", InvalidConfig, "not valid"),
+        ("capabilities: [CostTraking]", ValueError, "Valid choices.*CostTracking"),
+        ("capabilities: [CostTracking: {budget: 1}]", ValueError, "budget"),
+        ("capabilities: [Redact: {env: [NOT_SET]}]", ValueError, "not set"),
+    ],
+)
+def test_a_faulty_spec_is_refused_with_its_cause(spec, text, error, cause):
+    spec.write_text(text)
+    with pytest.raises(error, match=cause):
+        deep(spec, "test")
+
+
+def test_editors_get_a_schema():
+    schema = json.dumps(AgentSpec.model_json_schema_with_capabilities(capability_types()))
+    assert all(kind.__name__ in schema for kind in capability_types())
+    assert "budget_usd" in schema
+
+
+def test_the_command_runs_and_resumes_a_spec(spec, provider, tmp_path):
+    spec.write_text(SPEC.replace("2.5", "0.001").replace("[pay]", "[write]"), encoding="utf-8")
+    (tmp_path / "key.txt").write_text("hunter2-hunter2")
+    provider.play([Call("read", file_path="key.txt"), Call("write", file_path="a", content="b")])
+    options = {"env": provider.env(), "cwd": tmp_path}
+
+    stopped = backstay("run", "go", "--id", "r", "--spec", spec, **options)
+    assert "budget of $0.001" in stopped.stderr
+    assert provider.served == []
+
+    paused = backstay("resume", "r", "--budget", "1", **options)
+    assert provider.served == [0, 1]
+    assert "approve" in paused.stdout + paused.stderr
+    assert not (tmp_path / "a").exists()
+    assert "hunter2" not in json.dumps(provider.exchanges[-1].body)
