@@ -87,7 +87,13 @@ class Database(ABC):
     def is_transient(self, error: Exception) -> bool:
         return False
 
-    def writing(self) -> AbstractContextManager[object]:
+    def writing(self, connection: Connection, *, patient: bool) -> AbstractContextManager[object]:
+        """Begin a write. The block holds whatever lock this process needs for that."""
+        connection.execute(self.begin_write)
+        return nullcontext()
+
+    def reading(self, connection: Connection) -> AbstractContextManager[object]:
+        connection.execute(self.begin_read)
         return nullcontext()
 
     def transact(self, work: Callable[[Transaction], T], *, write: bool, patient: bool = True) -> T:
@@ -97,8 +103,9 @@ class Database(ABC):
             connection, committing = None, False
             try:
                 connection = self._take()
-                with self.writing() if write else nullcontext():
-                    connection.execute(self.begin_write if write else self.begin_read)
+                with (
+                    self.writing(connection, patient=patient) if write else self.reading(connection)
+                ):
                     try:
                         result = work(Transaction(self, connection))
                     except BaseException:

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from secrets import token_hex
@@ -12,6 +12,7 @@ from backstay.core.errors import StoreError
 from backstay.store.database import Database, Transaction
 
 _BEATS_PER_LEASE = 5
+_LEASES_PER_STATEMENT = 10_000
 
 
 def grant(tx: Transaction, lease: str, subject: str) -> None:
@@ -51,10 +52,15 @@ def ask_to_stop(tx: Transaction, lease: str | None, by: str) -> bool:
     )
 
 
-def _renew(tx: Transaction, leases: Iterable[str]) -> dict[str, str | None]:
-    """Says for each lease who has asked its holder to stop."""
-    renewal = "UPDATE backstay_leases SET expires_at = {now} + ? WHERE id = ? RETURNING stop_by"
-    return {lease: tx.value(renewal, limits.LEASE_SECONDS, lease) for lease in leases}
+def _renew(tx: Transaction, leases: Sequence[str]) -> dict[str, str]:
+    """Says who has asked the holders of leases to stop."""
+    # Each statement and each row may wait for a busy event loop to let go of the interpreter.
+    for start in range(0, len(leases), _LEASES_PER_STATEMENT):
+        some = leases[start : start + _LEASES_PER_STATEMENT]
+        among = ", ".join("?" * len(some))
+        renewal = f"UPDATE backstay_leases SET expires_at = {{now}} + ? WHERE id IN ({among})"
+        tx.execute(renewal, limits.LEASE_SECONDS, *some)
+    return dict(tx.rows("SELECT id, stop_by FROM backstay_leases WHERE stop_by IS NOT NULL"))
 
 
 class Heartbeat:
@@ -96,10 +102,10 @@ class Heartbeat:
                 renew = partial(_renew, leases=held)
                 self._pass_on(self._database.transact(renew, write=True, patient=False))
 
-    def _pass_on(self, stops: dict[str, str | None]) -> None:
+    def _pass_on(self, stops: dict[str, str]) -> None:
         with self._lock:
             for lease, by in stops.items():
-                if by and (on_stop := self._held.get(lease)):
+                if on_stop := self._held.get(lease):
                     self._held[lease] = None
                     with suppress(RuntimeError):  # its event loop has closed; the others go on
                         on_stop(by)

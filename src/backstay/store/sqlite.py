@@ -4,7 +4,8 @@ import sqlite3
 import threading
 import time
 import weakref
-from contextlib import AbstractContextManager, closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ _SETTINGS = """
     PRAGMA journal_size_limit = 500000;
 """
 _VACUUM_PAGES = 1_000
+_POLL_SECONDS, _URGENT_POLL_SECONDS = 0.01, 0.001
 _open: "weakref.WeakValueDictionary[int, SQLite]" = weakref.WeakValueDictionary()
 
 
@@ -43,7 +45,7 @@ class SQLite(Database):
         super().__init__()
         self.name = str(path)
         self._path = path
-        self._writer = threading.Lock()
+        self._queue, self._writer = threading.Lock(), threading.Lock()
         _open[id(self)] = self
 
     def connect(self) -> Connection:
@@ -56,19 +58,12 @@ class SQLite(Database):
         connection = sqlite3.connect(
             self._path, limits.LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False
         )
-        deadline = time.monotonic() + limits.LOCK_WAIT_SECONDS
-        while True:
-            try:
-                if connection.execute("PRAGMA page_count").fetchall() == [(0,)]:
-                    connection.executescript(_LAYOUT)
-                connection.executescript(_SETTINGS)
-                return connection
-            except sqlite3.Error as error:
-                # Switching to WAL does not wait for a rival, whatever the timeout.
-                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                    connection.close()
-                    raise
-                time.sleep(0.01)
+        try:  # switching to WAL does not wait for a rival, whatever the timeout
+            _when_free(lambda: _set_up(connection), _POLL_SECONDS)
+        except sqlite3.Error:
+            connection.close()
+            raise
+        return connection
 
     def translate(self, sql: str) -> str:
         return _translate(sql)
@@ -95,9 +90,43 @@ class SQLite(Database):
             target.unlink()
             raise
 
-    def writing(self) -> AbstractContextManager[object]:
-        # Threads that queue here are woken at once; in SQLite's own wait they would poll.
-        return self._writer
+    @contextmanager
+    def writing(self, connection: Connection, *, patient: bool) -> Iterator[None]:
+        """Threads queue, and the first polls. The heartbeat, which is not patient, passes them."""
+
+        def begin() -> None:
+            with ExitStack() as attempt:
+                attempt.enter_context(self._writer)
+                connection.execute(self.begin_write)
+                held.push(attempt.pop_all())
+
+        with self._queue if patient else nullcontext(), ExitStack() as held:
+            # SQLite's own wait polls ever more rarely, so a process that has waited long starves.
+            connection.execute("PRAGMA busy_timeout = 0")
+            try:
+                _when_free(begin, _POLL_SECONDS if patient else _URGENT_POLL_SECONDS)
+            finally:
+                connection.execute(f"PRAGMA busy_timeout = {1000 * limits.LOCK_WAIT_SECONDS:.0f}")
+            yield
+
+
+def _set_up(connection: sqlite3.Connection) -> None:
+    if connection.execute("PRAGMA page_count").fetchall() == [(0,)]:
+        connection.executescript(_LAYOUT)
+    connection.executescript(_SETTINGS)
+
+
+def _when_free(attempt: Callable[[], object], pause: float) -> None:
+    deadline = time.monotonic() + limits.LOCK_WAIT_SECONDS
+    while True:
+        try:
+            attempt()
+            return
+        except sqlite3.Error as error:
+            is_busy = getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
+            if not is_busy or time.monotonic() > deadline:
+                raise
+            time.sleep(pause)
 
 
 @lru_cache(maxsize=512)
