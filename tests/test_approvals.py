@@ -9,7 +9,8 @@ from datetime import timedelta
 import pytest
 from pydantic_ai import Agent, ApprovalRequired, DeferredToolRequests, RunContext, Tool
 from pydantic_ai.capabilities import Hooks
-from pydantic_ai.exceptions import ToolFailed
+from pydantic_ai.exceptions import ToolFailed, UserError
+from pydantic_ai.toolsets import FunctionToolset
 
 from backstay import (
     AlreadyDecided,
@@ -22,6 +23,7 @@ from backstay import (
     Rejected,
     RunPaused,
     Store,
+    SubAgent,
     create_deep_agent,
 )
 from backstay.guards import Redact, ToolGuard
@@ -237,7 +239,9 @@ async def test_answers_that_do_not_fit_are_refused(local, mail):
 
 
 async def test_questions(local):
-    agent = build(local, [[Call("ask_user", question=q) for q in ("Colour?", "Size?")]])
+    agent = build(
+        local, [[Call("ask_user", question=q) for q in ("Colour?", "Size?")]], approvals=Approvals()
+    )
     colour, size = await paused(agent)
     assert (colour.kind, colour.question) == ("question", "Colour?")
     await local.answer(colour.id, "Blue", by="alice")
@@ -330,7 +334,7 @@ async def test_a_later_change_does_not_overtake_a_held_one(local, tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["1\n2\n"]
 
 
-@pytest.mark.parametrize("gated", [["mail"], ["mail", "delegate"]])
+@pytest.mark.parametrize("gated", [[], ["delegate"]])
 async def test_a_pause_inside_a_tool_lets_siblings_finish(store, mail, gated):
     child = build(store, [TO_BOB, Call("mail", to="ann")], mail)
     child_paused, slow_runs = asyncio.Event(), []
@@ -385,9 +389,30 @@ def test_bad_options_are_refused(options):
         Approvals(**options)
 
 
-async def test_a_likely_typo_is_pointed_out(mail, caplog):
-    await build(None, [], mail, approvals=Approvals(["email", "execute", "ls*"])).run("go")
-    assert caplog.messages == ["No tool is named 'email'. 'mail' runs unasked."]
+@pytest.mark.parametrize(
+    ("name", "said"), [("email", "mean 'mail'"), ("bash", "'bash'"), ("db_*", "no tool")]
+)
+async def test_a_name_that_fits_no_tool_stops_the_run_before_any_call(mail, name, said):
+    with pytest.raises(UserError, match=said):
+        await build(None, [TO_BOB], mail, approvals=Approvals([name])).run("go")
+    assert not mail.sent
+
+
+async def test_a_name_is_the_one_that_the_model_sees(mail):
+    with pytest.raises(UserError, match="mean 'my_mail'"):
+        await build(None, [], toolsets=[FunctionToolset([mail]).prefixed("my")]).run("go")
+
+
+async def test_a_name_may_be_that_of_a_hidden_tool_or_of_a_childs(mail):
+    later = Tool(lambda: "", name="later", prepare=lambda ctx, tool: None)
+    turns = [[Call("task", prompt="Mail", agent="post"), Call("task", prompt="Idle")], "done"]
+    agent = create_deep_agent(
+        ScriptedModel(turns, tasks={"Mail": [TO_BOB, "no"], "Idle": ["ok"]}),
+        tools=[later],
+        subagents=[SubAgent("post", "Mails.", tools=[mail])],
+        capabilities=[Approvals(["mail", "later", "execute", "ls*"], handler=lambda _: False)],
+    )
+    assert (results(await agent.run("go")), mail.sent) == (["no", "ok"], [])
 
 
 @pytest.mark.parametrize("inline", [False, True])

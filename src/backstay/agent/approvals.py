@@ -1,11 +1,9 @@
 """The `Approvals` capability, and the `ask_user` tool."""
 
-import logging
 from collections.abc import Awaitable, Callable, Collection
 from copy import copy, deepcopy
 from dataclasses import KW_ONLY, dataclass, field, replace
 from datetime import timedelta
-from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import cache
 from inspect import isawaitable
@@ -21,19 +19,17 @@ from pydantic_ai.messages import ToolCallPart
 from pydantic_ai.tools import DeferredToolRequests, DeferredToolResults
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 
+from backstay.agent import tool_names
 from backstay.agent.durable import Durable, asking
 from backstay.agent.durable.engines import needs_our_journal
 from backstay.agent.durable.scope import recorder_of
 from backstay.agent.files.capability import READ_ONLY, user_tool_names
-from backstay.agent.lineage import parent_of
 from backstay.agent.stack import find
 from backstay.core.requests import Decision, Request
 
 Rule = Callable[[str, dict[str, Any]], bool | Awaitable[bool]]
 Answer = Decision | bool | str | None
 Handler = Callable[[Request], Answer | Awaitable[Answer]]
-
-logger = logging.getLogger("backstay")
 
 _HANDLER = "handler"
 _TOOLSET_ID = "backstay_questions"
@@ -67,6 +63,7 @@ class Approvals(asking.Asker):
     expires_after: float | timedelta | None = None
     questions: bool = True
     _held_at: int | None = field(default=None, init=False, repr=False, compare=False)
+    _is_inherited: bool = field(default=False, init=False, repr=False, compare=False)
     _skipped: bool = field(default=False, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -99,6 +96,11 @@ class Approvals(asking.Asker):
         own._held_at = None
         return own
 
+    def for_subagent(self, ctx: RunContext[Any]) -> Self:
+        own = copy(self)
+        own._is_inherited = True
+        return own
+
     def get_toolset(self) -> AbstractToolset[Any] | None:
         return FunctionToolset([_tool()], id=_TOOLSET_ID).filtered(self._offers_questions)
 
@@ -111,13 +113,9 @@ class Approvals(asking.Asker):
     async def prepare_tools(
         self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]
     ) -> list[ToolDefinition]:
-        """Point out a likely typo. It is no error, as tools may come later or be a sub-agent's."""
-        if ctx.run_step == 1 and not callable(self.ask) and parent_of(ctx) is None:
-            names = {tool.name for tool in tool_defs}
-            for unknown in set(self.ask) - names:
-                for meant in get_close_matches(unknown, names, n=1, cutoff=0.8):
-                    if not any(fnmatchcase(meant, name) for name in self.ask):
-                        logger.warning("No tool is named %r. %r runs unasked.", unknown, meant)
+        """A misspelt name would let its tool run unasked. A child may well lack some tools."""
+        if ctx.run_step == 1 and self.ask and not (callable(self.ask) or self._is_inherited):
+            tool_names.check(self.ask, ctx, tool_defs)
         return tool_defs
 
     async def before_tool_execute(

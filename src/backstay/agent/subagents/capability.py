@@ -111,6 +111,10 @@ class SubAgents(Portable):
     ) -> "SubAgents":
         return cls(agents, max_parallel=max_parallel, max_depth=max_depth)
 
+    @property
+    def kinds(self) -> list[SubAgent]:
+        return list(self._kinds.values())
+
     def get_toolset(self) -> AbstractToolset[Any]:
         return self._toolset
 
