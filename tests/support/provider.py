@@ -5,16 +5,18 @@ import sys
 import threading
 import time
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from backstay.testing import Call
 from tests.support import wire
+from tests.support.responses import Responses
 from tests.support.wire import Reply, Thought, Usage
 
 KEY = "test-key"
 SUMMARY = "Summary of the earlier work. " + "note " * 1190  # 1,500 tokens
+_OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 
 @dataclass
@@ -90,10 +92,12 @@ class Provider:
 
             provider = AnthropicProvider(base_url=self.url, api_key=key)
             return AnthropicModel(name or "claude-sonnet-4-6", provider=provider)
-        from pydantic_ai.models.openai import OpenAIChatModel
+        from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
         from pydantic_ai.providers.openai import OpenAIProvider
 
         provider = OpenAIProvider(base_url=f"{self.url}/v1", api_key=key)
+        if protocol == "responses":
+            return OpenAIResponsesModel(name or "gpt-6.2-sol", provider=provider)
         return OpenAIChatModel(name or "gpt-4o", provider=provider)
 
     def answer(self, protocol, body):
@@ -112,7 +116,9 @@ class Provider:
                 exchange.refusal = str(refusal)
                 raise
             reply = self._reply(protocol, body, exchange)
-            reply.cut_to(body.get("max_tokens") or body.get("max_completion_tokens"))
+            reply.cut_to(next(filter(None, map(body.get, _OUTPUT_LIMITS)), None))
+            if reply.thought:
+                reply.thought = replace(reply.thought, bound_to=wire.binding(body, blocks))
             self._turn_after[reply.mark] = (exchange.turn or 0) + 1
             reply.usage = exchange.usage = wire.bill(blocks, protocol.marks(body), self._cache)
             reply.usage.output = reply.output_tokens
@@ -120,7 +126,12 @@ class Provider:
         return reply, fault
 
     def _reply(self, protocol, body, exchange):
-        if "Summarise this record" in json.dumps(body.get("system") or body["messages"][0])[:3000]:
+        opening = (
+            body.get("system")
+            or body.get("instructions")
+            or body.get("messages", body.get("input"))[0]
+        )
+        if "Summarise this record" in json.dumps(opening)[:3000]:
             return Reply(self.summary)
         said = protocol.last_said(body)  # unknown if its ids were changed; then go on in order
         index = exchange.turn = self._turn_after.get(said, len(self.served) if said else 0)
@@ -155,6 +166,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         protocol = wire.Anthropic if "/messages" in self.path else wire.OpenAI
+        protocol = Responses if "/responses" in self.path else protocol
         size = int(self.headers["content-length"])
         data = self.rfile.read(size)
         if len(data) < size:

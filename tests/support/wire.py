@@ -17,10 +17,19 @@ class Refused(Exception):
 @dataclass
 class Thought:
     text: str
+    bound_to: str = ""
 
     @property
     def signature(self):
-        return hashlib.sha256(self.text.encode()).hexdigest()
+        return hashlib.sha256(self.text.encode()).hexdigest() + self.bound_to
+
+
+def binding(body, blocks):
+    """The newest Claude models tie a thinking block to all that came before it but thinking."""
+    if not body["model"].startswith("claude-opus-5-5"):
+        return ""
+    before = [block for block in blocks if block.get("type") != "thinking"]
+    return hashlib.sha256(json.dumps(before).encode()).hexdigest()
 
 
 @dataclass
@@ -136,7 +145,12 @@ class Anthropic:
                     require(block["text"].strip(), "text blocks must not be blank")
                 elif block["type"] == "thinking":
                     signature = Thought(block["thinking"]).signature
-                    require(block["signature"] == signature, "invalid signature in thinking")
+                    require(block["signature"][:64] == signature, "invalid signature in thinking")
+        blocks = cls.blocks(body)
+        for at, block in enumerate(blocks):
+            if block.get("type") == "thinking":
+                is_same = block["signature"][64:] == binding(body, blocks[:at])
+                require(is_same, "The block is bound to a different conversation")
 
     @classmethod
     def marked_blocks(cls, body):
