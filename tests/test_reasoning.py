@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from pydantic_ai import Tool
 
 from backstay import BudgetExceeded, ContextManagerCapability, CostTracking, create_deep_agent
 from backstay.guards import OutputGuard, Redact, Verdict
@@ -81,22 +82,30 @@ def censor(output):
     return Verdict.rewrite(output.replace("rude", "kind")) if "rude" in output else True
 
 
-@either_way
-@pytest.mark.parametrize("protocol", ["responses", "anthropic"])
+@pytest.mark.parametrize(
+    ("protocol", "handler"), [("responses", None), ("responses", drain), ("anthropic", None)]
+)
 @pytest.mark.parametrize(
     ("guard", "thought", "text"),
     [
         (Redact(), f"Perhaps {TOKEN}.", f"It is {TOKEN}."),
         (OutputGuard(censor), "A rude thought.", "Fine."),
         (OutputGuard(censor), "A thought.", "A rude answer."),
-        (OutputGuard(censor), "A thought.", "Fine."),
+        (OutputGuard(lambda output: "aside" not in output), "A thought.", "Fine."),
     ],
 )
 async def test_what_guards_leave_of_a_turn_is_accepted_in_the_next(
     provider, protocol, handler, guard, thought, text
 ):
     said = [Thought(thought), text]
-    provider.play([[Thought(thought), Call("ls")], [*said, Call("ls")], said, "bye"])
+    provider.play(
+        [
+            [Thought(thought), Call("ls")],
+            [Thought(thought), f"{text} An aside.", Call("ls")],
+            said,
+            "bye",
+        ]
+    )
     settings = {"openai_store": False} if protocol == "responses" else {}
     agent = create_deep_agent(
         provider.model(protocol), capabilities=[guard], model_settings=settings
@@ -121,6 +130,21 @@ async def test_a_fold_leaves_no_thinking_that_was_bound_to_the_old_history(provi
     assert provider.refusals == []
     assert "folded_steps" in sent[-1]
     assert sum(f"Thought {n}." in request for n, request in enumerate(sent)) >= 7
+
+
+async def test_a_model_that_always_thinks_has_room_to_summarise(provider):
+    def many(step):
+        return [Call("fetch", n=10 * step + n) for n in range(10)]
+
+    provider.play([*map(many, range(6)), "done"])
+    manager = ContextManagerCapability(4_000)
+    tools = [Tool(lambda n: f"words of page {n} " * 20, name="fetch")]
+    await create_deep_agent(provider.model("responses"), tools=tools, context_manager=manager).run(
+        "go"
+    )
+    limits = [e.body["max_output_tokens"] for e in provider.exchanges if e.turn is None]
+    assert limits
+    assert min(limits) > 5_000
 
 
 def test_the_command_runs_on_responses(provider, tmp_path):

@@ -214,3 +214,17 @@ async def test_a_write_ends_before_its_caller_does_however_often_that_is_cancell
     go_on.set()
     await asyncio.wait([writing])
     assert (left_early, ended.is_set(), writing.cancelled()) == (False, True, True)
+
+
+def test_a_postgres_database_with_lax_settings_is_used_safely(postgres_server):
+    import psycopg
+
+    url = postgres_server.new_database()
+    with psycopg.connect(url, autocommit=True) as admin:
+        name = admin.info.dbname
+        admin.execute(f"ALTER DATABASE {name} SET synchronous_commit = off")
+        admin.execute(f"ALTER DATABASE {name} SET client_encoding = 'LATIN1'")
+    store = Store(url)
+    asked = "SELECT current_setting('synchronous_commit'), ?::text"
+    assert store.read_sync(lambda tx: tx.row(asked, "日本")) == ("on", "日本")
+    store.close()

@@ -13,7 +13,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
-from pydantic_ai.messages import BaseToolCallPart, BinaryContent, ThinkingPart
+from pydantic_ai.messages import BaseToolCallPart, BinaryContent, TextPart, ThinkingPart
 from pydantic_core import to_jsonable_python
 
 from backstay.core.masking import NOTHING, Masker
@@ -64,7 +64,12 @@ def changed(value: Any, change: Change) -> Any:
             return _with(value, {"args": _in_json(args, change)})
         case ThinkingPart():  # a provider refuses a signature that does not match
             text = change(value.content)
-            return value if text == value.content else replace(value, content=text, signature=None)
+            signature = value.signature if is_paired_item(value) else None
+            return (
+                value
+                if text == value.content
+                else replace(value, content=text, signature=signature)
+            )
         case BaseModel():
             return _in_model(value, change)
     if is_dataclass(value):
@@ -74,6 +79,11 @@ def changed(value: Any, change: Change) -> Any:
     if isinstance(value, Iterator):
         return changed(list(value), change)
     return _by_text(value, change)
+
+
+def is_paired_item(part: TextPart | ThinkingPart) -> bool:
+    """OpenAI's Responses API wants these back in their place, but does not check their text."""
+    return (part.id or "").startswith(("rs_", "msg_"))
 
 
 def is_text(content: BinaryContent) -> bool:

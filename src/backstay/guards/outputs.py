@@ -130,6 +130,7 @@ class OutputGuard(AbstractCapability[Any]):
         for part in response.parts:
             if isinstance(part, ThinkingPart) and part.content:
                 if (await self._ask_of_text(ctx, part.content)).action != "allow":
+                    parts += withholding.remains(part)
                     continue
             parts.append(withholding.without_arguments(part, output_tools))
         if text := withholding.answer_text(response):
@@ -140,7 +141,7 @@ class OutputGuard(AbstractCapability[Any]):
                 if shown != "".join(p.content for p in parts if isinstance(p, TextPart)):
                     parts = withholding.with_text(parts, shown)
             elif response.tool_calls or response.state == "suspended":
-                parts = [part for part in parts if not isinstance(part, TextPart)]
+                parts = withholding.without_text(parts)
             else:
                 parts = withholding.with_text(parts, WITHHELD)
                 self._step.refusal = verdict if self._takes_text else None

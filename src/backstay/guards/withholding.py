@@ -1,6 +1,6 @@
 """Taking out of a model's response what has not passed, and putting it back where it is needed."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,8 @@ from pydantic_ai.messages import (
     ToolCallPart,
 )
 from pydantic_core import to_json, to_jsonable_python
+
+from backstay.agent.masking import is_paired_item
 
 WITHHELD = "[withheld]"
 
@@ -30,9 +32,23 @@ def answer_text(response: ModelResponse) -> str:
     return text or earlier
 
 
-def with_text(parts: Collection[ModelResponsePart], text: str) -> list[ModelResponsePart]:
+def with_text(parts: Sequence[ModelResponsePart], text: str) -> list[ModelResponsePart]:
     """The parts with `text` as their only text."""
-    return [*(part for part in parts if not isinstance(part, TextPart)), TextPart(text)]
+    last = next((part for part in reversed(parts) if isinstance(part, TextPart)), None)
+    if last is None or not is_paired_item(last):
+        return [*without_text(parts), TextPart(text)]
+    at = max(at for at, part in enumerate(parts) if part is last)
+    said = TextPart(text, id=last.id, provider_name=last.provider_name)
+    return [*without_text(parts[:at]), said, *parts[at + 1 :]]
+
+
+def without_text(parts: Sequence[ModelResponsePart]) -> list[ModelResponsePart]:
+    return [left for p in parts for left in (remains(p) if isinstance(p, TextPart) else [p])]
+
+
+def remains(part: TextPart | ThinkingPart) -> list[ModelResponsePart]:
+    """What is left of a part that is taken out: nothing, or a blank that keeps its place."""
+    return [replace(part, content="", provider_details=None)] if is_paired_item(part) else []
 
 
 def without_arguments(part: ModelResponsePart, tools: Collection[str]) -> ModelResponsePart:

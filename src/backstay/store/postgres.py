@@ -12,6 +12,14 @@ from backstay.core.errors import StoreError
 from backstay.store.database import Connection, Database, Transaction
 
 _NAMING = ("dbname", "host", "options", "port", "user")
+# Without keepalives of our own, a server that vanished would be waited for for hours.
+_DEFAULTS = {
+    "connect_timeout": 5,
+    "keepalives_idle": 10,
+    "keepalives_interval": 5,
+    "keepalives_count": 4,
+    "tcp_user_timeout": 30_000,
+}
 _SCHEMA_LOCK = int.from_bytes(b"backstay")
 
 
@@ -23,7 +31,7 @@ class PostgreSQL(Database):
     def __init__(self, url: str) -> None:
         super().__init__()
         try:
-            self._options = {"connect_timeout": 5, **conninfo_to_dict(url)}
+            self._options = {**_DEFAULTS, **conninfo_to_dict(url), "client_encoding": "UTF8"}
         except psycopg.Error:
             # The library's message would quote the URL, password included.
             raise StoreError(
@@ -45,6 +53,11 @@ class PostgreSQL(Database):
         # A frozen process must not hold its locks for ever.
         connection.execute("SET idle_in_transaction_session_timeout = '10s'")
         connection.execute(f"SET lock_timeout = '{limits.LOCK_WAIT_SECONDS}s'")
+        # Where it is off, a crash of the server loses commits that a tool has already acted on.
+        connection.execute(
+            "SELECT set_config('synchronous_commit', 'on', false) "
+            "WHERE current_setting('synchronous_commit') = 'off'"
+        )
         return connection
 
     def translate(self, sql: str) -> str:

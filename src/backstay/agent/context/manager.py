@@ -15,9 +15,11 @@ from pydantic_ai.messages import (
     ModelRequest,
     ModelResponse,
     SystemPromptPart,
+    ThinkingPart,
     UserPromptPart,
 )
 from pydantic_ai.models import Model, ModelRequestContext, infer_model
+from pydantic_ai.profiles.anthropic import anthropic_model_profile
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
 
@@ -151,7 +153,7 @@ class ContextManagerCapability(Archiving):
         )
         self._gauge = Gauge()
         return CompactionResult(
-            messages=[first, *compaction.kept],
+            messages=[first, *map(_without_bound_thinking, compaction.kept)],
             part=preface,
             handler="backstay",
             usage=usage,
@@ -208,6 +210,16 @@ def _without_our_marks(messages: list[ModelMessage]) -> list[ModelMessage]:
         for part in parts
     ]
     return [replace(first, parts=parts), *rest]
+
+
+def _without_bound_thinking(message: ModelMessage) -> ModelMessage:
+    """The newest Claude models refuse their own thinking once anything before it has changed."""
+    if not isinstance(message, ModelResponse) or "claude" not in (name := message.model_name or ""):
+        return message
+    profile = anthropic_model_profile(name[name.index("claude") :].replace(".", "-")) or {}
+    if not profile.get("anthropic_binds_thinking_blocks"):
+        return message
+    return replace(message, parts=[p for p in message.parts if not isinstance(p, ThinkingPart)])
 
 
 def _with_cache_point(head: list[Any], model: Model, settings: ModelSettings | None) -> list[Any]:

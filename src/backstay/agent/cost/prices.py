@@ -76,8 +76,10 @@ class PriceList:
     _rough: dict[object, Quote | None] = field(default_factory=dict, init=False)
 
     def of_response(self, model: Model, response: ModelResponse) -> Decimal | None:
-        named = [m for m in _members(model) if (response.model_name or "").startswith(m.model_name)]
-        model = max(named, key=lambda m: len(m.model_name)) if named else _members(model)[0]
+        named = [
+            m for m in members_of(model) if (response.model_name or "").startswith(m.model_name)
+        ]
+        model = max(named, key=lambda m: len(m.model_name)) if named else members_of(model)[0]
         if price := self._declared_for(model):
             return price.of(response.usage)
         if response.usage.cost is not None:  # the provider's own figure
@@ -89,7 +91,7 @@ class PriceList:
     def quote(self, model: Model, input_tokens: int, settings: ModelSettings) -> Quote | None:
         """Caches expire, so the worst case writes all of the input to one."""
         quotes = []
-        for member in _members(model):
+        for member in members_of(model):
             usage = RequestUsage(input_tokens=input_tokens)
             base = self._of_usage(member, usage)
             usage.output_tokens = _MILLION
@@ -106,7 +108,7 @@ class PriceList:
     def rough_quote(self, model: Model, input_tokens: int, settings: ModelSettings) -> Quote | None:
         """A quote for somewhat more input, which later requests can share. Quoting is slow."""
         rounded = input_tokens + -input_tokens % _ROUGH_TOKENS
-        caching = [(m.model_id, m.resolve_cache_retention(settings)) for m in _members(model)]
+        caching = [(m.model_id, m.resolve_cache_retention(settings)) for m in members_of(model)]
         key = (*caching, rounded, time.time() // _ROUGH_SECONDS)
         if key not in self._rough:
             self._rough[key] = self.quote(model, rounded, settings)
@@ -149,7 +151,7 @@ def answer_sizes(
     explicit = dict(settings).get("anthropic_thinking")
     thinking = explicit.get("budget_tokens", 0) if isinstance(explicit, dict) else 0
     thinking = thinking or _LEAST_THINKING * bool(parameters.thinking)
-    usual = min(map(_longest_answer, _members(model))) + thinking * bool(explicit)
+    usual = min(map(_longest_answer, members_of(model))) + thinking * bool(explicit)
     wanted = settings.get("max_tokens") or usual
     return wanted, min(wanted, thinking + _LEAST_ANSWER)
 
@@ -173,9 +175,9 @@ def _bytes(messages: Sequence[ModelMessage]) -> int:
     )
 
 
-def _members(model: Model) -> list[Model]:
+def members_of(model: Model) -> list[Model]:
     """The models that may serve a request: one, or those of a `FallbackModel`."""
     while isinstance(model, WrapperModel):
         model = model.wrapped
     members: list[Model] | None = getattr(model, "models", None)
-    return [inner for member in members for inner in _members(member)] if members else [model]
+    return [inner for member in members for inner in members_of(member)] if members else [model]
