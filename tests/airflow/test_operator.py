@@ -151,6 +151,7 @@ def test_capabilities_run_in_order_and_bring_their_tools(airflow, provider):
     [
         ({"capabilities": [InputGuard(bool)], "agent_params": {"capabilities": [1]}}, "not both"),
         ({"workspace": "plans"}, "needs store_conn_id"),
+        ({"workspace": "plans", "store_conn_id": "store", "durable": False}, "is durable"),
         ({"on_tool_approval_timeout": "approve"}, "'fail' or 'deny'"),
     ],
 )

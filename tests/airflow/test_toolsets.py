@@ -19,6 +19,7 @@ from backstay.testing import Call
 from tests.airflow.local import new_dag
 from tests.support.helpers import ROOT
 from tests.support.provider import Fault
+from tests.test_mcp import WHO_AM_I, Bank
 
 PASSWORD = 'p@ss/w"ord é9Zq'
 FORMS = [
@@ -129,6 +130,38 @@ def test_an_mcp_server_is_called_once_across_a_retry(airflow, provider, tmp_path
     run = airflow.agent([then_fail, "Done."], toolsets=[toolset], durable=True, retries=1)
     assert (run.outcome(), (tmp_path / "calls").read_text()) == (("success", 2), "x")
     assert "pong" in answers(provider)[0]
+
+
+def test_an_mcp_server_over_http_gets_its_token_and_cannot_show_it(airflow, provider, tmp_path):
+    bank = Bank(tmp_path)
+    try:
+        airflow.connect("bank", "backstay_mcp", host=bank.serve(), password="first-token")
+        fresh = MCPToolset("bank", tool_prefix="b", token_provider=lambda: "second-token")
+        script = [[Call(WHO_AM_I), Call(f"b_{WHO_AM_I}")], "Done."]
+        airflow.agent(script, toolsets=[MCPToolset("bank"), fresh])
+    finally:
+        bank.stop()
+    first, second = answers(provider)
+    assert ("Bearer [REDACTED" in first, "Bearer [REDACTED" in second) == (True, True)
+    assert first != second
+
+
+def test_a_sub_agent_has_the_toolsets_the_log_and_the_approvals(airflow, provider, shops, log):
+    def reply(body):
+        is_child = "Count them" in str(body["messages"][0])
+        if len(body["messages"]) > 1:
+            return str(body["messages"][-1]["content"][0]["content"]) if is_child else "Done."
+        return (
+            Call("query", sql="SELECT * FROM orders")
+            if is_child
+            else Call("task", prompt="Count them.")
+        )
+
+    shop = SQLToolset("shop_{{ 'us' }}").approval_required()
+    run = airflow.agent([reply] * 4, toolsets=[shop], durable=True, answers=["Approve"])
+    assert (run.xcom(), len(provider.served)) == ("Done.", 4)
+    assert ("SELECT" in run.asked[0].body, "from us" in answers(provider)[0]) == (True, True)
+    assert [line for line in log if line.startswith("Tool query") and "returned" in line]
 
 
 def test_a_hook_offers_only_what_is_allowed(airflow, provider):

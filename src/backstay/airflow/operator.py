@@ -107,6 +107,8 @@ class AgentOperator(BaseOperator):
             raise ValueError(
                 "A workspace or a budget_account is shared, so it needs store_conn_id."
             )
+        if workspace and durable is False:
+            raise ValueError("A task in a workspace is durable, so that no write is made twice.")
         users = tool_approval_assigned_users or ()
         self.prompt: Any = prompt
         self.llm_conn_id = llm_conn_id
@@ -162,11 +164,10 @@ class AgentOperator(BaseOperator):
         return self.prompt
 
     def _attempt(self, context: Context, reply: tuple[Any, Any] | None) -> Any:
-        prompt = self.get_prompt(context)
-        self._runner = Runner()
+        self._runner = runner = Runner()  # first, so that no signal goes unheard
         from backstay.airflow.attempt import Attempt
 
-        return Attempt(self, context, prompt, reply).run(self._runner)
+        return Attempt(self, context, self.get_prompt(context), reply).run(runner)
 
     def _do_render_template_fields(
         self, parent: Any, template_fields: Any, context: Context, jinja_env: Any, seen_oids: Any
