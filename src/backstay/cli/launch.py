@@ -68,7 +68,7 @@ class Launch:
 
 def register(tx: Transaction, run_id: str, launch: Launch) -> None:
     """Make a new run known, or check that this launch is of the run that has the id."""
-    runs.create(tx, run_id, launch.task)
+    runs.create(tx, run_id)  # its task is set by its driver, which knows what to mask
     known = load(tx, run_id)
     if known is None and runs.get(tx, run_id).status == "new":
         save(tx, run_id, launch)

@@ -151,7 +151,7 @@ def _gather(tx: Transaction, run_id: str, last: int) -> _Report:
         first = max(0, run.steps - last + 1) if last else 0
         facts = {
             **_summary(run),
-            "task": launch.task if launch else run.title,
+            "task": launch.task if launch else stored.task_of(tx, run),
             "folder": launch and launch.folder,
             "model": (stored.detail(tx, run.id, "setup") or {}).get("model"),
             **{"output": None, "error": None, **(stored.detail(tx, run.id, "outcome") or {})},

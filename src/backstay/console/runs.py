@@ -140,13 +140,13 @@ async def get_run(visit: Visiting, id: str) -> RunReport:
         run = overview.one(tx, tenant, id)
         assert run is not None
         usage, budget = overview.usage(tx, tenant, id, _CHART_POINTS)
-        root = runs.get(tx, id).root
+        stored = runs.get(tx, id)
         return RunReport(
-            run=replace(run, task=launch.get("task", run.task)[: limits.MESSAGE_CHARS]),
+            run=replace(run, task=runs.task_of(tx, stored)),
             model=setup.get("model"),
             folder=launch.get("folder"),
             output=outcome.get("output"),
-            cost=Cost.of(Spend.total(ledger.of_run(tx, id, root, "model").values())),
+            cost=Cost.of(Spend.total(ledger.of_run(tx, id, stored.root, "model").values())),
             budget=budget,
             usage=usage,
             requests=json_safe(requests.pending(tx, id)),

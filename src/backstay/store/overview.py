@@ -167,7 +167,8 @@ def _mentions(word: str) -> tuple[str, list[str]]:
     # SQLite folds the case of ASCII only.
     forms = {word} if word.isascii() else {word, word.lower(), word.upper(), word.capitalize()}
     escaped = [form.replace("!", "!!").replace("%", "!%").replace("_", "!_") for form in forms]
-    like = "lower(r.title || ' ' || r.id) LIKE lower(?) ESCAPE '!'"
+    task = "coalesce((SELECT text FROM backstay_long_tasks WHERE run = r.id), r.title)"
+    like = f"lower({task} || ' ' || r.id) LIKE lower(?) ESCAPE '!'"
     return f"({' OR '.join([like] * len(forms))})", [f"%{form}%" for form in escaped]
 
 

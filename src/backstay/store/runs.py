@@ -97,17 +97,36 @@ def set_detail(
     tx.execute(f"UPDATE backstay_runs SET {name} = ? WHERE id = ?", pack(value), run_id)
 
 
-def create(tx: Transaction, run_id: str, task: str, caller: Caller | None = None) -> None:
+def task_of(tx: Transaction, run: Run) -> str:
+    """The task with its line breaks. The title is only its first line's worth."""
+    return str(tx.value("SELECT text FROM backstay_long_tasks WHERE run = ?", run.id) or run.title)
+
+
+def set_task(tx: Transaction, run_id: str, task: str) -> None:
+    """Say what a run is for. Everyone in its tenant can read this, so it is masked already."""
+    title, text = printable(one_line(task, 200)), printable(task.strip()[: limits.MESSAGE_CHARS])
+    tx.execute("UPDATE backstay_runs SET title = ? WHERE id = ?", title, run_id)
+    if text != title:  # kept apart from the run's row, which every step writes again
+        tx.execute(
+            "INSERT INTO backstay_long_tasks VALUES (?, ?) "
+            "ON CONFLICT (run) DO UPDATE SET text = excluded.text",
+            *(run_id, text),
+        )
+
+
+def create(
+    tx: Transaction, run_id: str, caller: Caller | None = None, *, tenant: str = "default"
+) -> None:
     """Make the run known, unless it is."""
     check_id(run_id)
     if tx.row("SELECT 1 FROM backstay_pruned WHERE id = ?", run_id):
         raise RunMismatch(f"Run {run_id!r} was pruned, so it cannot run again. Use a new run id.")
     tx.execute(
         "INSERT INTO backstay_runs "
-        "(id, title, status, created_at, updated_at, root, parent, parent_step, parent_call) "
-        "VALUES (?, ?, 'new', {now}, {now}, ?, ?, ?, ?) ON CONFLICT (id) DO NOTHING",
-        run_id,
-        printable(one_line(task, 200)),
+        "(id, tenant, title, status, created_at, updated_at, root, parent, parent_step, "
+        "parent_call) VALUES (?, ?, '', 'new', {now}, {now}, ?, ?, ?, ?) "
+        "ON CONFLICT (id) DO NOTHING",
+        *(run_id, tenant),
         get(tx, caller.run).root if caller else run_id,
         *(astuple(caller) if caller else (None, None, None)),
     )
@@ -124,7 +143,7 @@ def claim(
     conversation: str | None = None,
 ) -> float | None:
     """Become the run's driver; or, if it has one, say when that one's lease lapses."""
-    create(tx, run_id, task)
+    create(tx, run_id, tenant=tenant)
     [(held, status, known_origin, attempts, steps, owner)] = tx.rows(
         "SELECT lease, status, origin, attempts, steps, tenant FROM backstay_runs "
         "WHERE id = ? {for_update}",
@@ -136,6 +155,8 @@ def claim(
         raise mismatch(run_id)
     if until := leases.expiry(tx, held):
         return until
+    if known_origin is None and task:
+        set_task(tx, run_id, task)
     leases.revoke(tx, held)
     leases.grant(tx, lease, stream(run_id))
     tx.execute(

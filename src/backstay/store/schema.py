@@ -34,6 +34,7 @@ MIGRATIONS = [
     CREATE INDEX backstay_runs_by_tenant ON backstay_runs (tenant, created_at, id);
     CREATE INDEX backstay_runs_by_status ON backstay_runs (tenant, status);
     CREATE INDEX backstay_runs_by_conversation ON backstay_runs (conversation);
+    CREATE TABLE backstay_long_tasks (run TEXT PRIMARY KEY, text TEXT NOT NULL);
     CREATE TABLE backstay_pruned (id TEXT PRIMARY KEY);
     CREATE TABLE backstay_leases (
         id TEXT PRIMARY KEY,

@@ -60,8 +60,8 @@ def next_run(tx: Transaction, chat: Chat, mask: Callable[[str], str]) -> str | N
         tx.execute(f"UPDATE backstay_chats SET owed = 0 {_CHAT}", *chat.key)
         return None
     run_id = f"turn-{workspaces.hashed([*chat.key, asked])[:12]}"
-    runs.create(tx, run_id, mask(messages(tx, *chat.key, limit=1)[0].data["text"]))
-    tx.execute("UPDATE backstay_runs SET tenant = ? WHERE id = ?", chat.tenant, run_id)
+    runs.create(tx, run_id, tenant=chat.tenant)
+    runs.set_task(tx, run_id, mask(messages(tx, *chat.key, limit=1)[0].data["text"]))
     tx.execute(f"UPDATE backstay_chats SET run = ?, began = asked {_CHAT}", run_id, *chat.key)
     return str(run_id)
 

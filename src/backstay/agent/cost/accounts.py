@@ -1,6 +1,7 @@
 """Whom a request is charged to: its run, the runs around that one, and their accounts."""
 
 import asyncio
+import json
 import random
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -25,7 +26,8 @@ class Payer:
     period: Period | None
     budget: Decimal | None
     parent: "Payer | None"
-    tenant: str = "default"
+    tenant: str
+    across_tenants: bool
 
     def chain(self) -> Iterator["Payer"]:
         yield self
@@ -67,7 +69,7 @@ class Payer:
                         day=day,
                         model=model,
                         scopes=list({s for p in payers for s in p.scopes_on(day).values()}),
-                        tenant=payers[-1].tenant,
+                        tenant=self.tenant,
                     )
                     await reservation.add(store, charge, caps, to_units(least))
             except BudgetExceeded:
@@ -88,7 +90,8 @@ class Payer:
         scopes: dict[str | None, str] = {"run": ledger.run_scope(self.run)}
         if self.account:
             spans = {None: "", "month": day[:7], "day": day}
-            scopes |= {period: f"account:{span}:{self.account}" for period, span in spans.items()}
+            name = json.dumps([None if self.across_tenants else self.tenant, self.account])
+            scopes |= {period: f"account:{span}:{name}" for period, span in spans.items()}
         return scopes
 
 

@@ -49,8 +49,9 @@ class CostTracking(Portable):
 
     Args:
         budget_usd: A hard cap: for each run or, with `account`, for all of them together.
-        account: A name that runs share their spending under.
+        account: A name that a tenant's runs share their spending under.
         period: Makes an account's budget one for each UTC "day" or "month".
+        across_tenants: Makes the account one for all tenants, rather than one for each.
         store: Where the ledger is. By default the run's durable store, or else this process.
         prices: By model name, for models whose price is unknown or differs from the list price.
     """
@@ -59,6 +60,7 @@ class CostTracking(Portable):
     _: KW_ONLY
     account: str | None = None
     period: Period | None = None
+    across_tenants: bool = False
     store: Store | str | os.PathLike[str] | None = None
     prices: Mapping[str, Price] = field(default_factory=dict)
     id: str | None = COST_ID
@@ -70,12 +72,14 @@ class CostTracking(Portable):
             check_id(self.account, "account name")
         if self.period not in (None, "day", "month") or (self.period and not self.account):
             raise ValueError("period is 'day' or 'month', and needs an account.")
+        if self.across_tenants and not self.account:
+            raise ValueError("across_tenants needs an account.")
         if not all(isinstance(price, Price) for price in self.prices.values()):
             raise TypeError("prices maps model names to Price(input=..., output=...).")
         if not isinstance(self.store, Store | None):
             self.store = Store(self.store)
         if self.account and self.id == COST_ID:  # holds beside a run's own cap, not in its place
-            self.id = f"{COST_ID}_{digest([self.account, self.period])}"
+            self.id = f"{COST_ID}_{digest([self.account, self.period, self.across_tenants])}"
         self._salt = token_hex(4)
         self._payers: dict[str, Payer] = {}
         self._outermost: dict[str, dict[str, Spend] | None] = {}
@@ -87,11 +91,19 @@ class CostTracking(Portable):
         *,
         account: str | None = None,
         period: Period | None = None,
+        across_tenants: bool = False,
         store: str | None = None,
         prices: dict[str, dict[str, Amount]] | None = None,
     ) -> "CostTracking":
         declared = {model: Price(**price) for model, price in (prices or {}).items()}
-        return cls(budget_usd, account=account, period=period, store=store, prices=declared)
+        return cls(
+            budget_usd,
+            account=account,
+            period=period,
+            across_tenants=across_tenants,
+            store=store,
+            prices=declared,
+        )
 
     @property
     def total_usd(self) -> Decimal | None:
@@ -135,8 +147,9 @@ class CostTracking(Portable):
             # This ledger serves the whole process, in which other agents may use the same run ids.
             store, run = scratch_store(), f"{salt}:{run}"
         budget = None if self.budget_usd is None else Decimal(self.budget_usd)
+        tenant = parent.tenant if parent else tenant_of(ctx)
         self._payers[str(ctx.run_id)] = payer = Payer(
-            store, run, self.account, self.period, budget, parent, tenant_of(ctx)
+            store, run, self.account, self.period, budget, parent, tenant, self.across_tenants
         )
         return payer
 

@@ -187,7 +187,7 @@ class Driver(AbstractCapability[Any]):
         origin = identity.origin(ctx.prompt, ctx.messages)
         if slot := self._enclosing():
             caller = runs.Caller(slot.recorder.run_id, slot.step, slot.call_id)
-            await self.store.write(runs.create, run_id, task, caller)
+            await self.store.write(runs.create, run_id, caller, tenant=slot.recorder.tenant)
         first, tenant = None, tenant_of(ctx)
         while until := await self.store.write(
             runs.claim,

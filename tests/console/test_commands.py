@@ -136,3 +136,17 @@ async def test_read_only_mcp_offers_no_changes(tmp_path):
     async with Client(server(ws, read_only=True)) as mcp:
         names = {tool.name for tool in (await mcp.list_tools()).tools}
     assert names == {"list_artifacts", "read", "history", "diff", "proposals"}
+
+
+def test_a_task_from_the_command_line_is_shown_masked(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from backstay import create_deep_agent, guards, testing\n"
+        "redact = guards.Redact(secrets=['hunter2-hunter2'])\n"
+        "agent = create_deep_agent(testing.ScriptedModel(['Done.']), capabilities=[redact])\n"
+    )
+    backstay(
+        "run", "Log in with hunter2-hunter2", "--id", "r", "--agent", "mine:agent", cwd=tmp_path
+    )
+    with Console(Store()) as console:
+        shown = "".join(console.client().get(path).text for path in ("/api/runs", "/api/runs/r"))
+    assert (shown.count("Log in with"), shown.count("hunter2")) == (2, 0)
