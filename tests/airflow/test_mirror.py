@@ -26,12 +26,12 @@ def reopened(values):
 
 
 def contents(tx):
-    return [event.data for event in events.read(tx, "log")], journal.load_files(tx, "run")
+    return [event.data for event in events.read(tx, "log")], journal.load(tx, "run")
 
 
 def write(tx, data, fails):
     events.append(tx, "log", "wrote", {"size": len(data)})
-    journal.save_files(tx, "run", {f"/{len(data) % 3}": data})
+    journal.save(tx, "run", journal.Entry(len(data) % 3, 1, "tool", "done", data))
     if fails:
         raise KeyError
 
@@ -45,7 +45,7 @@ def write(tx, data, fails):
 )
 def test_a_kill_leaves_exactly_what_was_sent(steps):
     values = Values()
-    store, sent = reopened(values), ([], {})
+    store, sent = reopened(values), ([], [])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(limits, "MIRROR_PART_BYTES", 200)
         for step in [*steps, "send", "kill"]:

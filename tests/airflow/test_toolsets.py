@@ -19,7 +19,7 @@ from backstay.testing import Call
 from tests.airflow.local import new_dag
 from tests.support.helpers import ROOT
 from tests.support.provider import Fault
-from tests.test_mcp import WHO_AM_I, Bank
+from tests.test_mcp import Bank
 
 PASSWORD = 'p@ss/w"ord é9Zq'
 FORMS = [
@@ -133,12 +133,15 @@ def test_an_mcp_server_is_called_once_across_a_retry(airflow, provider, tmp_path
 
 
 def test_an_mcp_server_over_http_gets_its_token_and_cannot_show_it(airflow, provider, tmp_path):
+    def ask_both(body):
+        names = sorted((t["name"] for t in body["tools"] if "who_am_i" in t["name"]), key=len)
+        return list(map(Call, names))
+
     bank = Bank(tmp_path)
     try:
         airflow.connect("bank", "backstay_mcp", host=bank.serve(), password="first-token")
         fresh = MCPToolset("bank", tool_prefix="b", token_provider=lambda: "second-token")
-        script = [[Call(WHO_AM_I), Call(f"b_{WHO_AM_I}")], "Done."]
-        airflow.agent(script, toolsets=[MCPToolset("bank"), fresh])
+        airflow.agent([ask_both, "Done."], toolsets=[MCPToolset("bank"), fresh])
     finally:
         bank.stop()
     first, second = answers(provider)
