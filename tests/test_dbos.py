@@ -112,6 +112,7 @@ def test_a_killed_run_is_rebuilt_exactly_and_does_nothing_twice(provider, worker
     assert SECRET.encode() not in recorded
 
 
+@pytest.mark.slow
 def test_a_budget_holds_across_a_kill_and_its_notice_is_replayed(provider, worker):
     def turn(page):
         def answer(body):
@@ -130,6 +131,7 @@ def test_a_budget_holds_across_a_kill_and_its_notice_is_replayed(provider, worke
     assert provider.served == sorted(set(provider.served))
 
 
+@pytest.mark.slow
 def test_a_loop_is_counted_through_a_kill_and_a_sub_agent_is_not_run_again(provider, worker):
     def first(body):
         is_child = "Another agent has handed" in json.dumps(body["system"])

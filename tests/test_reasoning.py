@@ -147,6 +147,7 @@ async def test_a_model_that_always_thinks_has_room_to_summarise(provider):
     assert min(limits) > 5_000
 
 
+@pytest.mark.slow
 def test_the_command_runs_on_responses(provider, tmp_path):
     provider.play([[Thought("Save."), Call("write", file_path="a", content="hi")], "Saved."])
     options = ["--model", "openai:gpt-6.2-sol", "--budget", "1"]

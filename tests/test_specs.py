@@ -133,6 +133,7 @@ def test_editors_get_a_schema():
     assert "budget_usd" in schema
 
 
+@pytest.mark.slow
 def test_the_command_runs_and_resumes_a_spec(spec, provider, tmp_path):
     spec.write_text(SPEC.replace("2.5", "0.001").replace("[pay]", "[write]"), encoding="utf-8")
     (tmp_path / "key.txt").write_text("hunter2-hunter2")

@@ -1,13 +1,14 @@
 """The `EvictionCapability`."""
 
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from pydantic_ai import RunContext
 from pydantic_ai.messages import ModelMessage, ModelResponse
 
 from backstay.agent import notes, tokens
-from backstay.agent.backends.archive import FOLDER
+from backstay.agent.backends.archive import FOLDER, Archive
 from backstay.agent.context import previews
 from backstay.agent.context.archiving import READERS, Archiving
 from backstay.agent.files.places import archive_of
@@ -34,20 +35,29 @@ class EvictionCapability(Archiving):
     ) -> list[ModelMessage]:
         start = notes.unanswered_from(messages)
         messages = [*messages[:start], *map(_mended, messages[start:])]
-        pages = _archive_reads(messages[start - 1]) if start else set()
-        given = [
-            part
-            for message in messages[start:]
-            for part in message.parts
-            if previews.is_output(part) and getattr(part, "tool_call_id", None) not in pages
-        ]
         archive = archive_of(ctx)
-        parts = previews.fit(given, list(map(tokens.of_part, given)), self.token_limit, archive)
-        swaps = {id(old): new for old, new in zip(given, parts, strict=True) if new is not old}
+        # A front end keeps the results that it was shown, and sends them back whole.
+        first = 0 if ctx.run_step == 1 else max(0, start - 1)
+        starts = [at for at in range(first, start) if isinstance(messages[at], ModelResponse)]
+        swaps: dict[int, Any] = {}
+        for begin, end in pairwise([*(starts or [0]), len(messages)]):
+            swaps |= self._previews(messages[begin:end], archive)
         if not swaps:
             return messages
         await archive.save(steps_back=1)
         return [notes.swapped(message, swaps) for message in messages]
+
+    def _previews(self, step: list[ModelMessage], archive: Archive) -> dict[int, Any]:
+        """By `id`, what takes the place of the results in one step."""
+        pages = _archive_reads(step[0]) if step else set()
+        given = [
+            part
+            for message in step
+            for part in message.parts
+            if previews.is_output(part) and getattr(part, "tool_call_id", None) not in pages
+        ]
+        parts = previews.fit(given, list(map(tokens.of_part, given)), self.token_limit, archive)
+        return {id(old): new for old, new in zip(given, parts, strict=True) if new is not old}
 
 
 def _mended(message: ModelMessage) -> Any:
