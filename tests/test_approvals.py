@@ -30,6 +30,7 @@ from backstay.guards import Redact, ToolGuard
 from backstay.store import events, requests, runs
 from backstay.testing import Call, ScriptedModel
 from tests.support.helpers import Crash, crash_once, results, returns
+from tests.support.leaks import watch
 
 pytestmark = pytest.mark.anyio
 
@@ -481,3 +482,20 @@ async def test_parallel_sub_agents_pause_their_parent_together(store, mail):
         assert results(await agent.run("go", run_id="r")) == ["first", "second", "third"]
     assert sorted(mail.sent) == ["ann", "bob"]
     assert [child.played for child in model.tasks.values()] == [[0, 1, 2], [0, 1], [0, 1]]
+
+
+@pytest.mark.parametrize("gate", ["rule", "tool"])
+async def test_run_stream_does_not_take_the_words_before_a_call_for_the_answer(local, mail, gate):
+    agent = create_deep_agent(
+        ScriptedModel([["I will send it.", TO_BOB], "It is sent."]),
+        tools=[Tool(mail, requires_approval=gate == "tool")],
+        capabilities=[Approvals(["mail"])] * (gate == "rule"),
+        durable=Durable(local),
+    )
+    with pytest.raises(RunPaused) as caught:
+        await watch(agent, "text", [], run_id="r")
+    await local.approve(caught.value.requests[0].id, by="alice")
+    for _ in range(2):
+        seen = []
+        assert await watch(agent, "text", seen, run_id="r") == seen[-1] == "It is sent."
+    assert mail.sent == ["bob"]

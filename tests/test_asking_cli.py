@@ -9,8 +9,11 @@ from contextlib import contextmanager
 
 import pytest
 
+from backstay import Store
+from backstay.guards import Redact
 from backstay.testing import Call
 from tests.support.helpers import backstay, python, wait_until
+from tests.support.leaks import holds, raw
 
 pytestmark = pytest.mark.slow
 
@@ -176,3 +179,31 @@ def test_a_sub_agents_command_is_approved_by_the_parents_id(provider, tmp_path):
     assert (paused.returncode, "A sub-agent wants to run" in paused.stderr) == (3, True)
     backstay("approve", "r")
     assert (backstay("resume", "r").stdout, os.listdir(tmp_path)) == ("ok\n", ["a"])
+
+
+def test_a_secret_in_an_answer_is_sealed_by_someone_who_lacks_the_runs_key(provider, tmp_path):
+    token = "ghp_" + "Qm4x8Lz1Tb7Rk2Vw9Hd5Np3Jc6Fy0Sg"
+    provider.script = [[run("login"), Call("ask_user", question="Which?")], "ok"]
+    backstay("run", "x", "--id", "r")
+    elsewhere = {"BACKSTAY_REDACT_KEY": "that of another machine"}
+    shown = backstay("approve", "r", "--set", f"command=echo {token} > key", env=elsewhere).stdout
+    backstay("answer", "r", f"Take {token}", env=elsewhere)
+    assert not holds(shown + raw(Store()), token)
+    assert "BACKSTAY_REDACT_KEY" in backstay("resume", "r", env=provider.env() | elsewhere).stderr
+    assert backstay("resume", "r").stdout == "ok\n"
+    assert (tmp_path / "key").read_text() == f"{token}\n"
+    assert not holds([raw(Store()), provider.exchanges], token)
+
+
+def test_a_secret_in_the_task_goes_only_to_a_tool_that_is_allowed_it(provider, tmp_path):
+    url = "postgres://app:Xk29dj@db/app"
+    write = Call("write", file_path=".env", content=Redact().mask(url))
+    provider.script = [write, "ok"]
+    backstay("run", f"Save {url}")
+    assert not (tmp_path / ".env").exists()
+    provider.play([Call("ask_user", question="Sure?"), write, "ok"])
+    backstay("run", f"Save {url}", "--id", "r", "--reveal", "write")
+    backstay("answer", "r", "Yes")
+    assert backstay("resume", "r").stdout == "ok\n"
+    assert (tmp_path / ".env").read_text() == url
+    assert not holds(provider.exchanges, "Xk29dj")

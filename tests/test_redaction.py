@@ -360,7 +360,7 @@ async def test_only_allowed_tools_get_real_values_also_after_a_pause(store):
     assert not any(holds(raw(store), value) for value in (SECRET, MAIL))
 
 
-async def test_a_reviewers_edit_reaches_the_tool_exactly_and_leaves_the_store(local):
+async def test_a_reviewers_edit_reaches_the_tool_exactly_and_not_the_store(store):
     got = []
 
     def login(key: str):
@@ -369,15 +369,16 @@ async def test_a_reviewers_edit_reaches_the_tool_exactly_and_leaves_the_store(lo
     agent = Agent(
         ScriptedModel([Call("login", key="?"), crash_once("done")]),
         tools=[login],
-        capabilities=[*guard(), Approvals(ask=["login"]), Durable(local)],
+        capabilities=[*guard(), Approvals(ask=["login"]), Durable(store)],
     )
     with pytest.raises(RunPaused) as paused:
         await agent.run("go", run_id="r")
-    await local.approve(paused.value.requests[0].id, args={"key": SECRET}, by="alice")
+    await store.approve(paused.value.requests[0].id, args={"key": SECRET}, by="alice")
+    assert not holds(raw(store))
     with pytest.raises(Crash):
         await agent.run("go", run_id="r")
     assert not holds((await agent.run("go", run_id="r")).all_messages())
-    assert (got, holds(raw(local))) == ([SECRET], False)
+    assert (got, holds(raw(store))) == ([SECRET], False)
 
 
 async def test_an_allowed_tool_is_never_given_a_placeholder():

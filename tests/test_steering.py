@@ -5,6 +5,7 @@ import os
 import re
 
 import pytest
+from pydantic_ai import Agent
 from pydantic_ai.capabilities import Hooks
 
 from backstay import (
@@ -83,9 +84,23 @@ async def test_a_message_is_refused_once_the_answer_is_settled(store):
     assert refused
 
 
-async def test_a_message_that_a_finished_stream_cannot_take_is_reported():
+async def test_run_stream_hears_a_message_until_its_answer_begins_and_then_refuses_it(store):
+    turns = [saying(store, "in time", "draft"), crash_once("final")]
+    agent = create_deep_agent(ScriptedModel(turns), durable=Durable(store))
+    with pytest.raises(Crash):
+        async with agent.run_stream("go", run_id="r"):
+            pass
+    for _ in range(2):
+        async with agent.run_stream("go", run_id="r") as run:
+            with pytest.raises(RunFinished):
+                await store.say("r", "late", by="alice")
+            assert (await run.get_output(), said(run)) == ("final", ["in time"])
+    assert agent.model.played == [0, 1, 1]
+
+
+async def test_a_message_that_a_plain_agents_stream_cannot_take_is_reported():
     store = Store()
-    agent = create_deep_agent(ScriptedModel([saying(store, "late", "done")]), durable=True)
+    agent = Agent(ScriptedModel([saying(store, "late", "done")]), capabilities=[Durable(store)])
     async with agent.run_stream("go", run_id="r") as run:
         assert await run.get_output() == "done"
     assert "unread" in [event.kind for event in store.read_sync(events.read, runs.stream("r"))]

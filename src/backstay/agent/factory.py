@@ -18,6 +18,7 @@ from backstay.agent.cost import CostTracking
 from backstay.agent.durable import Durable
 from backstay.agent.durable.capability import refusing_plainly
 from backstay.agent.durable.steering import naming_stops
+from backstay.agent.durable.streaming import NoEarlyAnswer
 from backstay.agent.files import DeepAgentDeps, Files
 from backstay.agent.loops import StuckLoopDetection
 from backstay.agent.patching import PatchToolCallsCapability
@@ -64,6 +65,10 @@ class DeepAgent(Agent[Any, Any]):
             with refusing_plainly(), naming_stops():
                 async with super().iter(*args, deps=deps, workspace=workspace, **options) as run:
                     yield run
+
+        def run_stream(self, *args, capabilities=None, **options):
+            capabilities = [*(capabilities or ()), NoEarlyAnswer()]
+            return super().run_stream(*args, capabilities=capabilities, **options)
 
 
 @overload

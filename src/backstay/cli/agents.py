@@ -61,7 +61,7 @@ def prepare(launch: Launch, store: Store, prompt: Prompt | None = None) -> Prepa
         backend = LocalBackend(launch.folder, commands=launch.may_run_commands)
     except NotADirectoryError as error:
         raise UsageError(str(error)) from error
-    redact = Redact(keys.held())
+    redact = Redact(keys.held(), reveal=launch.reveal)
     if launch.agent:
         agent = import_agent(launch.agent, launch.import_from)
     else:

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from backstay.cli import keys
 from backstay.cli import launch as launches
 from backstay.cli.common import (
     UsageError,
@@ -126,7 +127,7 @@ def _decide(
         if only_one and len(meant) > 1:
             ids = ", ".join(request.id for request in meant)
             raise UsageError(f"Run {target!r} has several such requests. Name one: {ids}")
-        return [requests.decide(tx, request.id, decision(request)) for request in meant]
+        return [requests.decide(tx, each.id, decision(each), keys.masker()) for each in meant]
 
     opened = Store(store)
     decided = opened.write_sync(decide_all)

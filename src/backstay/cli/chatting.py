@@ -29,6 +29,7 @@ from backstay.store.database import Transaction
 @running.price_option
 @running.allow_option
 @running.allow_all_option
+@running.reveal_option
 @running.mcp_option
 @store_option
 def chat(
@@ -43,6 +44,7 @@ def chat(
     price: str | None,
     allow: Sequence[str],
     allow_all: bool,
+    reveal: Sequence[str],
     mcp: Sequence[str],
     store: str | None,
 ) -> None:
@@ -60,7 +62,7 @@ def chat(
     if spec or agent:
         text = launches.read_text(spec) if spec else None
         launch = replace(launch, spec=text, agent=agent, import_from=str(Path.cwd()))
-    launch = running.amended(launch, model, budget, price, allow, allow_all, mcp)
+    launch = running.amended(launch, model, budget, price, allow, allow_all, reveal, mcp)
 
     from backstay.cli.conversation import converse
 

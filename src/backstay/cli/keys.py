@@ -19,10 +19,14 @@ def held() -> list[str]:
     ]
 
 
-def mask(text: str) -> str:
+def masker() -> Rules:
     """For commands that build no agent."""
     keys = held()
-    return Rules(lambda: keys, tokens=True, pii=False, private_key=sealed.private_key).mask(text)
+    return Rules(lambda: keys, tokens=True, pii=False, private_key=sealed.private_key)
+
+
+def mask(text: str) -> str:
+    return masker().mask(text)
 
 
 def _is_dummy(value: str) -> bool:

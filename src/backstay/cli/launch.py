@@ -41,6 +41,7 @@ class Launch:
     import_from: str = field(default_factory=os.getcwd)
     allow: list[str] = field(default_factory=list)
     allow_all: bool = False
+    reveal: list[str] = field(default_factory=list)
     ask: bool = True
     review: bool = False
     always: list[str] = field(default_factory=list)

@@ -44,6 +44,9 @@ allow_option = click.option(
 allow_all_option = click.option(
     "--allow-all", is_flag=True, help="Allow any command. Commands are not confined."
 )
+reveal_option = click.option(
+    "--reveal", metavar="TOOL", multiple=True, help="Give this tool the real values of secrets."
+)
 no_ask_option = click.option(
     "--no-ask", is_flag=True, help="Never wait for a person: refuse what is not allowed."
 )
@@ -74,6 +77,7 @@ verbose_option = click.option(
 @price_option
 @allow_option
 @allow_all_option
+@reveal_option
 @no_ask_option
 @mcp_option
 @store_option
@@ -92,6 +96,7 @@ def run(
     price: str | None,
     allow: Sequence[str],
     allow_all: bool,
+    reveal: Sequence[str],
     no_ask: bool,
     mcp: Sequence[str],
     store: str | None,
@@ -112,6 +117,7 @@ def run(
         price=_prices(price),
         allow=_checked(allow),
         allow_all=allow_all,
+        reveal=list(reveal),
         ask=not no_ask,
         endpoints=launches.current_endpoints(),
         mcp=_files(mcp),
@@ -129,6 +135,7 @@ def run(
 @price_option
 @allow_option
 @allow_all_option
+@reveal_option
 @no_ask_option
 @mcp_option
 @store_option
@@ -142,6 +149,7 @@ def resume(
     price: str | None,
     allow: Sequence[str],
     allow_all: bool,
+    reveal: Sequence[str],
     no_ask: bool,
     mcp: Sequence[str],
     store: str | None,
@@ -165,7 +173,7 @@ def resume(
     if launch.chat:
         command = launches.chat_command(launch.chat, reporter.store, name_store=bool(store))
         raise UsageError(f"Run {run_id!r} is a turn of a chat. To go on: {command}")
-    launch = amended(launch, model, budget, price, allow, allow_all, mcp)
+    launch = amended(launch, model, budget, price, allow, allow_all, reveal, mcp)
     launch = replace(launch, ask=launch.ask and not no_ask)
     if hint and hint.strip():
         reporter.store.write_sync(runs.send, run_id, keys.mask(well_formed(hint)), by=user_name())
@@ -179,6 +187,7 @@ def amended(
     price: str | None,
     allow: Sequence[str],
     allow_all: bool,
+    reveal: Sequence[str],
     mcp: Sequence[str],
 ) -> Launch:
     """A stored launch, with the options that are given now."""
@@ -189,6 +198,7 @@ def amended(
         price=_prices(price) or (launch.price if model in (None, launch.model) else None),
         allow=[*launch.allow, *_checked(allow)],
         allow_all=allow_all or launch.allow_all,
+        reveal=[*launch.reveal, *reveal],
         endpoints=launch.endpoints | launches.current_endpoints(),
         mcp=_files(mcp) or launch.mcp,
     )

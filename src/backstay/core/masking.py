@@ -3,7 +3,7 @@
 import hmac
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from backstay.core import limits
 from backstay.core.credentials import Found, Secret, find_tokens, sieve
@@ -40,6 +40,14 @@ class Masker:
 
     def mask(self, text: str) -> str:
         return _replaced(text, self.spans(text))
+
+    def mask_json(self, data: Any) -> Any:
+        if isinstance(data, dict):
+            return {self.mask(key): self.mask_json(value) for key, value in data.items()}
+        if isinstance(data, list):
+            return list(map(self.mask_json, data))
+        spans = self.spans(str(data)) if isinstance(data, str | int) else []
+        return _replaced(str(data), spans) if spans else data
 
     def mask_in_lines(self, text: str) -> str:
         """With filler for the further lines of a value, so that line numbers stay true."""

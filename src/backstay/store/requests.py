@@ -1,12 +1,18 @@
-"""Requests for approval and questions. The first decision on each one stands."""
+"""Requests for approval and questions. The first decision on each one stands.
+
+If the run masks secrets, its decisions are stored masked. What the person typed is kept beside
+them, sealed with a public key that comes with the request.
+"""
 
 from dataclasses import replace
 from typing import Any
+from weakref import WeakValueDictionary
 
+from backstay.core.masking import NOTHING, Masker, Rules, combined
 from backstay.core.packing import pack, unpack
 from backstay.core.requests import AlreadyDecided, Decision, Request, UnknownRequest, checked
 from backstay.core.text import one_line
-from backstay.store import events, runs
+from backstay.store import events, runs, sealed
 from backstay.store.database import Transaction
 
 _SELECT = """
@@ -18,9 +24,15 @@ _SELECT = """
 _OPEN = "verdict IS NULL AND (expires_at IS NULL OR expires_at > {now})"
 _ORDER = " ORDER BY q.created_at, q.place"
 
+_FORMATS = Rules(tuple, tokens=True, pii=False, private_key=sealed.private_key)
+# For an answer from the process that asked, which knows all of the run's secrets.
+_maskers: WeakValueDictionary[str, Masker] = WeakValueDictionary()
 
-def file(tx: Transaction, new: Request, place: int, expires_after: float | None) -> Request:
-    """Make a request known, unless it is, and say how it stands."""
+
+def file(
+    tx: Transaction, new: Request, place: int, expires_after: float | None, masker: Masker = NOTHING
+) -> None:
+    """Make a request known, unless it is. `masker` is the run's."""
     if tx.execute(
         "INSERT INTO backstay_requests "
         "(id, run, root, step, place, kind, tool, args, created_at, expires_at) "
@@ -29,7 +41,16 @@ def file(tx: Transaction, new: Request, place: int, expires_after: float | None)
         expires_after,
     ):
         _log(tx, new, "asked")
-    return settled(tx, new.id)
+    request = settled(tx, new.id)
+    _maskers.pop(request.id, None)
+    if masker is NOTHING:
+        return
+    public = sealed.public_key(masker.private_key())
+    tx.execute("UPDATE backstay_requests SET public_key = ? WHERE id = ?", public, request.id)
+    if request.decision is None:
+        _maskers[request.id] = masker
+    else:
+        _mask_late(tx, request, request.decision, masker)
 
 
 def settled(tx: Transaction, request_id: str) -> Request:
@@ -76,15 +97,19 @@ def pending(
     return [_request(row) for row in tx.rows(sql + _ORDER, *values)]
 
 
-def decide(tx: Transaction, request_id: str, decision: Decision) -> Request:
+def decide(
+    tx: Transaction, request_id: str, decision: Decision, masker: Masker = _FORMATS
+) -> Request:
     """Record the decision, unless another came first. Repeating one's own is harmless."""
     request = get(tx, request_id)
     decision = checked(request, decision)
     runs.lock(tx, request.run_id)  # in the order that the run's driver takes its locks
+    masker = combined(_maskers.get(request_id, NOTHING), masker)
+    decision, exact = _masked(tx, request_id, decision, masker)
     is_first = tx.execute(
-        "UPDATE backstay_requests SET verdict = ?, decided_by = ?, details = ?, decided_at = {now} "
-        f"WHERE id = ? AND {_OPEN}",
-        *(decision.verdict, decision.by, pack([decision.text, decision.args]), request_id),
+        "UPDATE backstay_requests SET verdict = ?, decided_by = ?, details = ?, exact = ?, "
+        f"decided_at = {{now}} WHERE id = ? AND {_OPEN}",
+        *(decision.verdict, decision.by, _details(decision), exact, request_id),
     )
     request = get(tx, request_id)
     if is_first:
@@ -96,21 +121,50 @@ def decide(tx: Transaction, request_id: str, decision: Decision) -> Request:
     return request
 
 
-def amend(tx: Transaction, request: Request, text: str) -> None:
-    """Replace the text of a request's decision, here and in the log: it held a secret."""
-    assert request.decision is not None
-    details = pack([text, request.decision.args])
-    tx.execute("UPDATE backstay_requests SET details = ? WHERE id = ?", details, request.id)
+def as_typed(tx: Transaction, request_id: str, masker: Masker) -> Request:
+    """The request with its decision unmasked, for the run that asked."""
+    request = get(tx, request_id)
+    exact = tx.value("SELECT exact FROM backstay_requests WHERE id = ?", request_id)
+    if exact is None or request.decision is None:
+        return request
+    if details := sealed.received(masker.private_key(), request_id, bytes(exact)):
+        text, args = unpack(details)
+        return replace(request, decision=replace(request.decision, text=text, args=args))
+    if request.decision.args is not None:
+        raise sealed.wrong_key("a reviewer's edit")
+    return request  # a text is for the model, which does without the secret
+
+
+def _masked(
+    tx: Transaction, request_id: str, decision: Decision, masker: Masker
+) -> tuple[Decision, bytes | None]:
+    """The decision as the store may show it, and the exact one, sealed, if that differs."""
+    public = tx.value("SELECT public_key FROM backstay_requests WHERE id = ?", request_id)
+    if public is None:
+        return decision, None
+    safe = replace(decision, text=masker.mask(decision.text), args=masker.mask_json(decision.args))
+    if safe == decision:
+        return decision, None
+    return safe, sealed.seal_for(bytes(public), request_id, _details(decision))
+
+
+def _mask_late(tx: Transaction, request: Request, decision: Decision, masker: Masker) -> None:
+    """Whoever answered from another process may not have known all of the run's secrets."""
+    safe, exact = _masked(tx, request.id, decision, masker)
+    if exact is None:
+        return
+    tx.execute(
+        "UPDATE backstay_requests SET details = ?, exact = COALESCE(exact, ?) WHERE id = ?",
+        *(_details(safe), exact, request.id),
+    )
     stream = runs.stream(request.run_id)
     for event in events.read(tx, stream):
-        if event.data.get("request") == request.id and "text" in event.data:
-            events.amend(tx, stream, event.seq, {**event.data, "text": text})
+        if event.data.get("request") == request.id and event.data.get("text") == decision.text:
+            events.amend(tx, stream, event.seq, {**event.data, "text": safe.text})
 
 
-def amend_edit(tx: Transaction, request: Request, args: object) -> None:
-    assert request.decision is not None
-    details = pack([request.decision.text, args])
-    tx.execute("UPDATE backstay_requests SET details = ? WHERE id = ?", details, request.id)
+def _details(decision: Decision) -> bytes:
+    return pack([decision.text, decision.args])
 
 
 def _log(tx: Transaction, request: Request, kind: str, **data: object) -> None:

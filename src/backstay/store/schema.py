@@ -56,7 +56,9 @@ MIGRATIONS = [
         verdict TEXT,
         decided_by TEXT,
         decided_at DOUBLE PRECISION,
-        details {blob}
+        details {blob},
+        public_key {blob},
+        exact {blob}
     );
     CREATE INDEX backstay_requests_by_run ON backstay_requests (run);
     CREATE INDEX backstay_requests_by_root ON backstay_requests (root);

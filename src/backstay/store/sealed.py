@@ -22,7 +22,9 @@ from backstay.core.packing import pack, unpack
 from backstay.store.database import Transaction
 
 if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
     from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+    from cryptography.hazmat.primitives.hpke import Suite
 
 KEY_VARIABLE = "BACKSTAY_REDACT_KEY"
 
@@ -71,11 +73,36 @@ def unseal(key: bytes, name: str, data: bytes) -> bytes | None:
 
 def opened(key: bytes, name: str, data: bytes) -> bytes:
     if (value := unseal(key, name, data)) is None:
-        raise RunMismatch(
-            f"This run has {name} on record, encrypted because it holds a secret. Resume it with "
-            f"the Redact and the key that it had. To share a key, set {KEY_VARIABLE}."
-        )
+        raise wrong_key(name)
     return value
+
+
+def wrong_key(name: str) -> RunMismatch:
+    return RunMismatch(
+        f"This run has {name} on record, encrypted because it holds a secret. Resume it with "
+        f"the Redact and the key that it had. To share a key, set {KEY_VARIABLE}."
+    )
+
+
+def public_key(key: bytes) -> bytes:
+    """With this, someone who lacks `key` can seal a value for those who have it."""
+    return _key_pair(key).public_key().public_bytes_raw()
+
+
+def seal_for(public: bytes, name: str, data: bytes) -> bytes:
+    from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PublicKey
+
+    return _hpke().encrypt(data, X25519PublicKey.from_public_bytes(public), info=name.encode())
+
+
+def received(key: bytes, name: str, data: bytes) -> bytes | None:
+    """What `seal_for` was given. None if that was for another key or name."""
+    from cryptography.exceptions import InvalidTag
+
+    try:
+        return _hpke().decrypt(data, _key_pair(key), info=name.encode())
+    except InvalidTag:
+        return None
 
 
 def enveloped(text: str, name: str, masker: Masker) -> str:
@@ -94,6 +121,18 @@ def _cipher(key: bytes) -> "AESGCM":
     from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
     return AESGCM(hashlib.sha256(b"seal:" + key).digest())
+
+
+def _key_pair(key: bytes) -> "X25519PrivateKey":
+    from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+    return X25519PrivateKey.from_private_bytes(hashlib.sha256(b"pair:" + key).digest())
+
+
+def _hpke() -> "Suite":
+    from cryptography.hazmat.primitives.hpke import AEAD, KDF, KEM, Suite
+
+    return Suite(KEM.X25519, KDF.HKDF_SHA256, AEAD.AES_256_GCM)
 
 
 def keep(tx: Transaction, key: bytes, values: Mapping[str, str]) -> None:

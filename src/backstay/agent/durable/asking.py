@@ -108,20 +108,6 @@ def announce_edits(ctx: RunContext[Any], results: DeferredToolResults | None) ->
             ctx.enqueue(notes.note(metadata[_NOTICE]))
 
 
-async def mask_edits(recorder: Recorder, step: int, results: DeferredToolResults | None) -> None:
-    """Once the journal has a reviewer's arguments, encrypted, the request need not show them."""
-    answers = results.approvals.values() if results else ()
-    edits = [answer.override_args for answer in answers if isinstance(answer, ToolApproved)]
-
-    def amend(tx: Transaction) -> None:
-        for request in stored.of_run(tx, recorder.run_id):
-            if request.step == step and request.decision and request.decision.args in edits:
-                stored.amend_edit(tx, request, masked(request.decision.args, recorder.masker))
-
-    if masked(edits, recorder.masker) is not edits:
-        await recorder.write(amend)
-
-
 def without_paused(deferred: DeferredToolRequests) -> DeferredToolRequests | None:
     """Leave out the calls that only wait for a run inside them. No handler can answer those."""
     paused = (call_id for call_id, metadata in deferred.metadata.items() if PAUSED in metadata)
@@ -185,15 +171,12 @@ async def _ask_in_memory(
 async def _ask_on_record(
     recorder: Recorder, askers: Sequence[Asker], requests: list[Request], patience: float | None
 ) -> list[Request]:
-    mask = recorder.masker.mask
+    masker = recorder.masker
 
     def file(tx: Transaction) -> None:
         root = runs.get(tx, recorder.run_id).root
         for place, request in enumerate(requests):
-            known = stored.file(tx, replace(request, root_id=root), place, patience)
-            # Whoever answers from another process does not know the run's secrets.
-            if known.decision and (text := mask(known.decision.text)) != known.decision.text:
-                stored.amend(tx, known, text)
+            stored.file(tx, replace(request, root_id=root), place, patience, masker)
 
     await recorder.write(file)
     for request in requests if askers else ():
@@ -202,7 +185,9 @@ async def _ask_on_record(
             await _race(recorder, askers, request)
     if askers:
         await recorder.write(file)  # makes final what has expired meanwhile
-    return await recorder.store.read(lambda tx: [stored.get(tx, r.id) for r in requests])
+    return await recorder.store.read(
+        lambda tx: [stored.as_typed(tx, r.id, masker) for r in requests]
+    )
 
 
 async def _race(recorder: Recorder, askers: Sequence[Asker], request: Request) -> None:
@@ -218,8 +203,7 @@ async def _race(recorder: Recorder, askers: Sequence[Asker], request: Request) -
             await asyncio.gather(asking, return_exceptions=True)
     if decision := asking.result():
         try:
-            safe = replace(decision, text=recorder.masker.mask(decision.text))
-            await store.write(stored.decide, request.id, safe)
+            await store.write(stored.decide, request.id, decision)
         except AlreadyDecided as lost:
             logger.warning("%s", lost)
 
@@ -231,6 +215,7 @@ def _results(
     for call, request in zip(calls, requests, strict=True):
         decision, call_id = request.decision, call.tool_call_id
         assert decision is not None
+        decision = replace(decision, text=masker.mask(decision.text))
         if decision.verdict == "approved":
             results.approvals[call_id] = ToolApproved(override_args=decision.args)
             if decision.args is not None:

@@ -58,7 +58,7 @@ class Driver(AbstractCapability[Any]):
     id: str | None = field(default=DRIVER_ID, kw_only=True)
     recorder: Recorder | None = field(default=None, init=False)
     _at_work: bool = field(default=True, init=False)
-    _mailbox: Mailbox = field(init=False, repr=False, compare=False)
+    mailbox: Mailbox = field(init=False, repr=False, compare=False)
     _stop_reason: str | None = field(default=None, init=False)
     _compared_setup: bool = field(default=False, init=False)
 
@@ -89,7 +89,7 @@ class Driver(AbstractCapability[Any]):
             await self._claim(ctx, run_id, lease)
             try:
                 recorder = self.recorder = await self._open(ctx, run_id, lease)
-                self._mailbox = Mailbox(recorder)
+                self.mailbox = Mailbox(recorder)
                 result = await self._run(recorder, handler)
                 if recorder.step < recorder.answered_steps:
                     raise recorder.diverged()
@@ -124,14 +124,14 @@ class Driver(AbstractCapability[Any]):
         self.recorder.pause_if_waiting()  # in case a hook has swallowed the pause
         self.recorder.begin_step(ctx.run_step)
         messages = await decisions.keep_verdicts(self.recorder, ctx.run_step, messages)
-        return await self._mailbox.deliver(messages)
+        return await self.mailbox.deliver(messages)
 
     async def after_node_run(
         self, ctx: RunContext[Any], *, node: "AgentNode[Any]", result: "NodeResult[Any]"
     ) -> "NodeResult[Any]":
         if isinstance(result, End) and not isinstance(result.data.output, DeferredToolRequests):
             # `run_stream` ends from another node, after its caller has got the answer.
-            await self._mailbox.close(ctx, can_go_on=isinstance(node, CallToolsNode))
+            await self.mailbox.close(ctx, can_go_on=isinstance(node, CallToolsNode))
         return result
 
     async def before_model_request(
@@ -160,7 +160,6 @@ class Driver(AbstractCapability[Any]):
                 answers = await decisions.record_answers(recorder, ctx, own, ask)
         finally:
             _asking.reset(token)
-        await asking.mask_edits(recorder, ctx.run_step, answers)
         recorder.pause_if_waiting()
         asking.announce_edits(ctx, answers)
         return answers

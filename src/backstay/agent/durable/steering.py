@@ -60,22 +60,34 @@ class Mailbox:
         recorder = self._recorder
         slot = recorder.slot(ctx.run_step, "late")
 
-        def close_if_empty(tx: Transaction) -> None:
-            is_empty = all(event.kind != "message" for event in self._unscanned(tx))
-            self._closed = is_empty or not can_go_on
-            runs.set_finishing(tx, recorder.run_id, self._closed)
-            if self._closed and not is_empty:
+        def close(tx: Transaction) -> None:
+            self._close_if_empty(tx)
+            if not (self._closed or can_go_on):
+                self._closed = True
                 logger.warning("Run %r had streamed its answer when a message came.", ctx.run_id)
+                runs.set_finishing(tx, recorder.run_id, True)
                 runs.log(tx, recorder.run_id, "unread", {"step": ctx.run_step})
 
         if not slot.found:
             if recorder.is_settled(ctx.run_step):
                 return
-            await recorder.write(close_if_empty)
+            await recorder.write(close)
             if self._closed:
                 return
             await slot.save({})
         ctx.enqueue(notes.note(_LATE))
+
+    async def close_early(self, step: int) -> bool:
+        """Take no more messages, unless the run has to go on after this step's response."""
+        recorder = self._recorder
+        if recorder.is_settled(step):
+            return step >= recorder.answered_steps
+        await recorder.write(self._close_if_empty)
+        return self._closed
+
+    def _close_if_empty(self, tx: Transaction) -> None:
+        self._closed = all(event.kind != "message" for event in self._unscanned(tx))
+        runs.set_finishing(tx, self._recorder.run_id, self._closed)
 
     def _unscanned(self, tx: Transaction) -> list[events.Event]:
         return events.read(tx, runs.stream(self._recorder.run_id), after=self._scanned)
