@@ -25,7 +25,7 @@ from backstay import (
     Store,
     create_deep_agent,
 )
-from backstay.guards import Redact
+from backstay.guards import Redact, ToolGuard
 from backstay.testing import Call, ScriptedModel
 from tests.support.helpers import Crash, backstay, crash_once, play, python, results, wait_until
 from tests.support.leaks import (
@@ -526,3 +526,23 @@ async def test_a_key_of_many_lines_moves_no_line_and_survives_a_rewrite(tmp_path
     assert [answer.strip() for answer in answers[:2]] == ["k:6: six", "six"]
     assert not holds(answers, body)
     assert (tmp_path / "k").read_bytes().decode() == text.replace("six", "6").replace("\n", ending)
+
+
+async def test_what_passes_for_a_secret_cannot_carry_anything_past_a_guard(tmp_path):
+    def allowed(tool, args):
+        return "touch" not in str(args) and "uv.lock" not in str(args)
+
+    def query(sql: str):
+        pytest.fail("it ran")
+
+    answers = await play(
+        LocalBackend(tmp_path, commands=True),
+        Call("execute", command="echo db://a:$(touch${IFS}made)1@b"),
+        Call("write", file_path="Bearer 1234567890/../uv.lock", content=""),
+        Call("query", sql="db://a:1;touch@b"),
+        Call("execute", command=f"echo {URL.strip()} > plain"),
+        tools=[query],
+        capabilities=[Redact(), ToolGuard(allowed)],
+    )
+    assert ["nothing was done" in answer for answer in answers] == [True, True, True, False]
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"plain": URL}

@@ -1,5 +1,6 @@
 """The inner half of `Redact`: next to the model and the tools, inside the journal."""
 
+import re
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
@@ -29,6 +30,7 @@ from backstay.guards.vault import Vault
 # In a response's metadata: the placeholders of values that the model itself put in its calls.
 _OWN = "backstay_own_values"
 _PATH_ARGUMENTS = {"path", "file_path", "filename"}
+_PLAIN_WORD = re.compile(r"\w[\w.+=@%:-]*")
 
 
 @dataclass
@@ -88,15 +90,23 @@ class Edges(AbstractCapability[Any]):
         metadata = safe.metadata or {}
         return replace(safe, metadata={**metadata, _OWN: [*metadata.get(_OWN, ()), *own]})
 
-    async def real_arguments(self, ctx: RunContext[Any], tool: str, args: dict[str, Any]) -> Any:
+    async def real_arguments(
+        self, ctx: RunContext[Any], tool: ToolDefinition, args: dict[str, Any]
+    ) -> Any:
         names = _placeholders(args)
-        if names and tool not in self.reveal:
-            names &= _own_values(ctx)
+        own = names and names & _own_values(ctx)
+        names = names if tool.name in self.reveal else own
         values = self.rules.given() if names else {}
         for name in sorted(names - values.keys()):
             if (value := await self.vault.recall(ctx, name)) is not None:
                 values[name] = value
         values = {name: value for name, value in values.items() if name in names}
+        for name in sorted(own & values.keys()):
+            if _could_act_unseen(tool, args, name, values[name]):
+                raise ToolFailed(
+                    f"{name} looks like a secret, so guards and reviewers were not shown it, and "
+                    "nothing was done. Use a value of only letters and digits there."
+                )
         return changed(args, lambda text: restore(text, values)) if values else args
 
 
@@ -175,7 +185,7 @@ class _MaskedTools(WrapperToolset[Any]):
         # Our `edit` looks for this in the file as the model is shown it.
         sought = {"old_string"} if _is_ours(tool.tool_def) else set()
         given = {key: value for key, value in tool_args.items() if key not in sought}
-        given = await self.edges.real_arguments(ctx, name, given)
+        given = await self.edges.real_arguments(ctx, tool.tool_def, given)
         tool_args = tool_args | given
         everyone = find(ctx.root_capability, Edges)
         if everyone[-1].rules is self.edges.rules and (left := _placeholders(given)):
@@ -205,6 +215,15 @@ def _own_values(ctx: RunContext[Any]) -> set[str]:
     responses = (message for message in ctx.messages if isinstance(message, ModelResponse))
     own = {name for response in responses for name in (response.metadata or {}).get(_OWN, ())}
     return own | _own_values(parent) if (parent := parent_of(ctx)) else own
+
+
+def _could_act_unseen(tool: ToolDefinition, args: dict[str, Any], name: str, value: str) -> bool:
+    """Whether what passed for a secret might be part of a command, a path or a query."""
+    if _PLAIN_WORD.fullmatch(value):
+        return False
+    if _is_ours(tool):  # their other arguments are only text
+        return name in _placeholders([args.get(key) for key in ("command", *_PATH_ARGUMENTS)])
+    return name.startswith(("[REDACTED:secret:", "[REDACTED:password:"))
 
 
 def _is_ours(tool: ToolDefinition) -> bool:
