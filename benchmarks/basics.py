@@ -14,6 +14,7 @@ from statistics import median
 from pydantic_ai.capabilities import AbstractCapability
 
 from backstay import DeepAgentDeps, Durable, LocalBackend, create_deep_agent
+from backstay.guards import Redact
 from backstay.testing import Call, ScriptedModel
 
 
@@ -52,6 +53,10 @@ async def search(folder):
         await agent.run("go", deps=DeepAgentDeps(LocalBackend(folder)))
     baseline = seconds("grep", "-rnE", r"function_9999\b", folder, "-l")
     row("grep, 10,000 files of 3 KB", median(times), "grep -r", baseline)
+    for _ in range(5):  # a new one each time, since it remembers the texts that it has seen
+        redact = Redact(["sk-ant-api03-" + "aB3_" * 24])
+        await agent.run("go", deps=DeepAgentDeps(LocalBackend(folder)), capabilities=[redact])
+    row("the same, masked as by the command", median(times[5:]), "unmasked", median(times[:5]))
 
 
 async def storage(folder):

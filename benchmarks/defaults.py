@@ -12,7 +12,16 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from backstay import create_deep_agent
+from backstay import (
+    Approvals,
+    ArtifactWorkspace,
+    DeepAgentDeps,
+    Durable,
+    LocalBackend,
+    Session,
+    Store,
+    create_deep_agent,
+)
 from tests.support import wire
 from tests.support.helpers import python
 from tests.support.provider import Provider
@@ -52,11 +61,23 @@ REPEATS = [(8, "8 or more"), (5, "5 to 7"), (3, "3 or 4"), (0, "at most 2")]
 
 
 async def prompt():
-    with Provider(["done"]) as provider:
-        await create_deep_agent(provider.model()).run("go")
-    body = provider.exchanges[0].body
-    system, tools = (sum(map(wire.tokens, body[name])) for name in ("system", "tools"))
-    print(f"instructions {system} + {len(body['tools'])} tools {tools} = {system + tools} tokens")
+    with tempfile.TemporaryDirectory() as folder:
+        store = Store(f"{folder}/runs.db")
+        session = await Session.start(store.workspace("w", actor="ada"), thread="t")
+        for name, deps, more in (
+            ("in memory", DeepAgentDeps(), []),
+            ("in a folder", DeepAgentDeps(LocalBackend(folder, commands=True)), [Approvals()]),
+            ("in a shared workspace", session, [Approvals(), ArtifactWorkspace()]),
+        ):
+            with Provider(["done"]) as provider:
+                agent = create_deep_agent(
+                    provider.model(), capabilities=more, durable=Durable(store)
+                )
+                await agent.run("go", deps=deps)
+            body = provider.exchanges[0].body
+            system, tools = (sum(map(wire.tokens, body[part])) for part in ("system", "tools"))
+            sizes = {tool["name"]: wire.tokens(tool) for tool in body["tools"]}
+            print(f"{name}: instructions {system} + tools {tools} = {system + tools}", sizes)
 
 
 async def main():
