@@ -4,6 +4,7 @@ import json
 import sqlite3
 from base64 import b64decode
 from contextlib import closing
+from dataclasses import replace
 from decimal import Decimal
 
 import pytest
@@ -164,6 +165,12 @@ def test_what_cannot_be_replayed_is_refused_before_any_request(dbos):
             create_deep_agent(model, name="a", capabilities=[capability, DBOSDurability()])
         with pytest.raises(UserError, match="Durable"):
             Agent(model, name="a", capabilities=[capability, DBOSDurability()])
+
+    class Sandboxed(DBOSDurability):  # as Temporal describes itself
+        engine_spec = replace(DBOSDurability.engine_spec, thread_wakeable_loop=False)
+
+    with pytest.raises(NotReplayable, match="reaches its store"):
+        create_deep_agent(model, name="a", capabilities=[Sandboxed()])
 
     agent = create_deep_agent(model, name="deep", capabilities=[DBOSDurability()])
     tracking = CostTracking()

@@ -122,8 +122,8 @@ async def test_a_pause_is_an_event_and_content_can_be_kept_off_spans():
     assert "private-name" not in telemetry.text()
 
 
-@pytest.mark.parametrize(("durable", "set_on_agent"), [(False, True), (True, False)])
-async def test_no_span_shows_what_redact_masks(durable, set_on_agent):
+@pytest.mark.parametrize("given", ["as a capability", "on the agent", "by a function"])
+async def test_no_span_shows_what_redact_masks(given):
     secret, token = 'hunter2"hunter2', "ghp_" + "a1B2" * 9
     both = f"{secret}\n{token}"
 
@@ -134,6 +134,10 @@ async def test_no_span_shows_what_redact_masks(durable, set_on_agent):
         raise Crash(f"The provider says {both}") from ValueError(both)
 
     telemetry = Telemetry()
+    tracing = {
+        "as a capability": [telemetry.capability],
+        "by a function": [lambda ctx: telemetry.capability],
+    }
     calls = [Call("leak", how="return"), Call("leak", how=[both]), Call("task", prompt="help")]
     model = ScriptedModel([[both, *calls], refuse], tasks={"help": [calls[0], both]})
     agent = create_deep_agent(
@@ -141,10 +145,10 @@ async def test_no_span_shows_what_redact_masks(durable, set_on_agent):
         instructions=f"Use {both}",
         description=both,
         tools=[Tool(leak, description=both)],
-        capabilities=[Redact([secret]), *([] if set_on_agent else [telemetry.capability])],
-        durable=durable,
+        capabilities=[Redact([secret]), *tracing.get(given, ())],
+        durable=given == "as a capability",
     )
-    agent.instrument = set_on_agent and telemetry.settings
+    agent.instrument = given == "on the agent" and telemetry.settings
     with pytest.raises(Crash):
         await agent.run(f"Here is {both}", metadata={"note": both})
 

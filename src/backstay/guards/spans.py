@@ -12,11 +12,13 @@ from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
-from opentelemetry.trace import Span, SpanContext, Status, StatusCode, Tracer, use_span
+from opentelemetry.trace import NoOpTracer, Span, SpanContext, Status, StatusCode, Tracer, use_span
 from pydantic_ai import AgentRunResult, RunContext
 from pydantic_ai.capabilities import (
     AbstractCapability,
     CapabilityOrdering,
+    CombinedCapability,
+    DynamicCapability,
     Instrumentation,
     WrapRunHandler,
 )
@@ -35,6 +37,13 @@ class MaskedSpans(AbstractCapability[Any]):
 
     def for_subagent(self, ctx: RunContext[Any]) -> None:
         """The `Redact` that a child inherits brings its own."""
+
+    async def for_run(self, ctx: RunContext[Any]) -> AbstractCapability[Any]:
+        # Even an idle capability costs time at every step. A dynamic one may yet start tracing.
+        is_off = isinstance(ctx.tracer, NoOpTracer)
+        if is_off and not find(ctx.root_capability, DynamicCapability):
+            return CombinedCapability([])
+        return self
 
     async def wrap_run(
         self, ctx: RunContext[Any], *, handler: WrapRunHandler
