@@ -23,6 +23,13 @@ def _kill_at_write(order, round, attempt):
     return attempt.ending == "killed"
 
 
+def _fail_write(order, round, attempt):
+    """What a restart or a full disk does to one write, aimed more exactly than they can be."""
+    attempt.may_end.add("StoreError")
+    attempt.answer(order)
+    return True
+
+
 def _run_to_some_moment(round, attempt):
     attempt.answer()
     round.let_run(attempt, seconds=round.chance.uniform(0.0001, _MOMENT))
@@ -106,11 +113,12 @@ def _fail_request(kind, round, attempt):
     return was_felt
 
 
-def _at_write(name):
-    return Fault(name, partial(_kill_at_write, name), 1)
+def _at_write(name, strike):
+    return Fault(name, partial(strike, name), 1)
 
 
-BEFORE, AFTER = _at_write("kill before a commit"), _at_write("kill after a commit")
+BEFORE = _at_write("kill before a commit", _kill_at_write)
+AFTER = _at_write("kill after a commit", _kill_at_write)
 RESTART, FULL = Fault("restart of PostgreSQL", _restart), Fault("full disk", _fill_disk)
 FAULTS = [
     BEFORE,
@@ -118,6 +126,8 @@ FAULTS = [
     Fault("kill at a random moment", _kill, 5),
     RESTART,
     FULL,
+    _at_write("refused write", _fail_write),
+    _at_write("unanswered commit", _fail_write),
     Fault("freeze and takeover", _freeze),
     Fault("429", partial(_fail_request, 429)),
     Fault("500", partial(_fail_request, 500)),

@@ -32,12 +32,12 @@ class Plan:
 class Sweep(Plan):
     """Kills at each write in turn, those of recovery too, before its commit and then after it."""
 
-    def __init__(self, limit):
+    def __init__(self, limit, faults=(BEFORE, AFTER)):
         super().__init__(limit)
-        self.struck, self.is_complete = set(), False
+        self.struck, self.is_complete, self._faults = set(), False, faults
 
     def fault_at(self, write):
-        for fault in () if self.is_spent else (BEFORE, AFTER):
+        for fault in () if self.is_spent else self._faults:
             if (write, fault) not in self.struck:
                 self.struck.add((write, fault))
                 return fault

@@ -78,12 +78,15 @@ class AskingStore(Store):
                 _die_if(order == "kill before a commit")
 
         try:
-            return super().write_sync(then_commit)
+            _fail_if(order == "refused write")
+            result = super().write_sync(then_commit)
+            _fail_if(order == "unanswered commit")
+            return result
         except StoreError:
             self._line.tell("refused")
             raise
         finally:
-            _die_if(order is not None)
+            _die_if(order == "kill after a commit")
 
 
 def _name(work):
@@ -95,6 +98,11 @@ def _name(work):
 def _die_if(it_is_time):
     if it_is_time:
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _fail_if(it_is_time):
+    if it_is_time:
+        raise StoreError("The connection was lost.")
 
 
 class Witness(AbstractCapability):
