@@ -1,14 +1,18 @@
 """Asking a model to summarise the outline of earlier steps."""
 
+import asyncio
 import logging
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from pydantic_ai import RunContext
+from pydantic_ai.capabilities import TRANSIENT_MODEL_ERRORS
 from pydantic_ai.direct import model_request
 from pydantic_ai.durable_exec import JSON_CODEC
-from pydantic_ai.messages import ModelRequest
+from pydantic_ai.messages import ModelRequest, ModelResponse
 from pydantic_ai.models import Model
+from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
 
 from backstay.agent import tokens
@@ -43,16 +47,14 @@ async def summarise(
     if ctx.root_capability and not type(model).__module__.startswith("pydantic_ai.durable_exec"):
         # Budgets apply through model wrappers. Another engine's stand-in adds them by itself.
         model = ctx.root_capability.get_wrapper_model(model) or model
+    settings: ModelSettings = {"max_tokens": max(16, min(room, _MOST_TOKENS)) + to_think}
+    if any("max_retries" not in each.unsupported_settings for each in members_of(model)):
+        settings["max_retries"] = 0  # the client's own retries would be billed and not counted
 
     async def ask() -> dict[str, Any]:
         token = summarising.set(True)
         try:
-            response = await model_request(
-                model,
-                [ModelRequest.user_text_prompt(record, instructions=_INSTRUCTIONS)],
-                model_settings={"max_tokens": max(16, min(room, _MOST_TOKENS)) + to_think},
-                instrument=False,  # its usage goes on the span of the step that it serves
-            )
+            response = await _request(model, record, settings)
         except (StoreError, RunDeposed):
             raise
         except Exception as error:
@@ -70,3 +72,18 @@ def _thinks(model: Model) -> bool:
     """Thinking counts against `max_tokens`, and could use it all before a word is written."""
     is_asked_to = any("thinking" in name or "reasoning" in name for name in model.settings or ())
     return is_asked_to or bool(model.profile.get("thinking_enabled_by_default"))
+
+
+async def _request(model: Model, record: str, settings: ModelSettings) -> ModelResponse:
+    message = ModelRequest.user_text_prompt(record, instructions=_INSTRUCTIONS)
+    # Not instrumented, since its usage goes on the span of the step that it serves.
+    send = partial(model_request, model, [message], model_settings=settings, instrument=False)
+    for attempt in range(1, limits.SUMMARY_ATTEMPTS):
+        try:
+            return await send()
+        except TRANSIENT_MODEL_ERRORS as error:
+            asked = getattr(error, "retry_after", None)
+            if asked is not None and asked > limits.RETRY_AFTER_SECONDS:
+                raise
+            await asyncio.sleep(attempt / 2 if asked is None else asked)
+    return await send()
