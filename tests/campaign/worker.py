@@ -9,7 +9,7 @@ import sys
 import threading
 import traceback
 from collections import Counter
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
@@ -24,6 +24,7 @@ from tests.campaign.breakages import BREAKAGES
 from tests.support.provider import Provider
 
 _place = ContextVar("place", default=())
+_label = ContextVar("label")
 _POLLS = 3  # a write that is repeated while waiting is not a new one each time
 
 
@@ -64,12 +65,14 @@ class AskingStore(Store):
         label = place, self._previous.get(place), name
         self._previous[place] = name
         self._counts[label] += 1
-        labelled = partial(work)
-        labelled.label = (*label, min(self._counts[label], _POLLS))
-        return await super().write(labelled, *args, **kwargs)
+        _label.set((*label, min(self._counts[label], _POLLS)))
+        return await super().write(work, *args, **kwargs)
+
+    async def _in_thread(self, work):
+        return await super()._in_thread(partial(copy_context().run, work))
 
     def write_sync(self, work, *args, **kwargs):
-        order = self._line.ask("write", getattr(work, "label", None) or _name(work))
+        order = self._line.ask("write", _label.get())
 
         def then_commit(tx):
             try:

@@ -5,11 +5,11 @@ from dataclasses import astuple, dataclass
 from typing import Any, Literal, get_args
 
 from backstay.core import limits
-from backstay.core.errors import InvalidName, RunDeposed, RunFinished, RunMismatch, UnknownRun
+from backstay.core.errors import InvalidName, RunFinished, RunMismatch, UnknownRun
 from backstay.core.names import check_message, check_name
 from backstay.core.packing import pack, unpack
 from backstay.core.text import one_line, printable
-from backstay.store import events, leases
+from backstay.store import events, fences, leases
 from backstay.store.database import Transaction
 
 Status = Literal["new", "running", "interrupted", "failed", "stopped", "waiting", "done"]
@@ -157,7 +157,8 @@ def claim(
         return until
     if known_origin is None and task:
         set_task(tx, run_id, task)
-    leases.revoke(tx, held)
+    if held:
+        _depose(tx, run_id)
     leases.grant(tx, lease, stream(run_id))
     tx.execute(
         "UPDATE backstay_runs SET lease = ?, origin = ?, tenant = ?, conversation = ? WHERE id = ?",
@@ -173,6 +174,14 @@ def claim(
             run_id,
         )
     return None
+
+
+def _depose(tx: Transaction, run_id: str) -> None:
+    """A driver that wakes again must have lost the runs inside this one too."""
+    for each in (run_id, *(run.id for run in descendants(tx, run_id))):
+        lease = tx.value("SELECT lease FROM backstay_runs WHERE id = ? {for_update}", each)
+        tx.execute("UPDATE backstay_runs SET lease = NULL WHERE id = ?", each)
+        leases.revoke(tx, lease)
 
 
 def mismatch(run_id: str) -> RunMismatch:
@@ -192,7 +201,7 @@ def hold(tx: Transaction, run_id: str, lease: str, *, steps: int = 0) -> None:
         run_id,
         lease,
     ):
-        raise RunDeposed(f"Another process has taken over run {run_id!r}, so this one stops.")
+        raise fences.deposed(run_id)
 
 
 def release(

@@ -18,7 +18,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 from platformdirs import user_data_path
 
 from backstay.core.errors import StoreError
-from backstay.store import schema
+from backstay.store import fences, schema
 from backstay.store.database import Database, Transaction
 from backstay.store.leases import Heartbeat
 from backstay.store.sqlite import SQLite
@@ -74,7 +74,14 @@ class Store:
 
     async def write(self, work: Work[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run `work` in one transaction, which completes even if the caller is cancelled."""
-        return await self._in_thread(lambda: self.write_sync(work, *args, **kwargs))
+        fence = fences.current.get()
+
+        def fenced(tx: Transaction) -> T:
+            if fence:
+                fence.check(tx)
+            return work(tx, *args, **kwargs)
+
+        return await self._in_thread(lambda: self.write_sync(fenced))
 
     def read_sync(self, work: Work[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         return self._ready().transact(lambda tx: work(tx, *args, **kwargs), write=False)

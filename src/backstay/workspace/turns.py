@@ -9,7 +9,7 @@ from backstay.core import limits
 from backstay.core.errors import StoreError
 from backstay.core.names import check_name, check_number
 from backstay.core.rejections import InvalidInput, ThreadBusy
-from backstay.store import threads, workspaces
+from backstay.store import fences, threads, workspaces
 from backstay.store.database import Transaction
 from backstay.store.threads import ThreadState
 from backstay.workspace.scope import Scope
@@ -48,7 +48,7 @@ async def hold(scope: Scope, thread: str, run: str) -> AsyncIterator[Turn]:
         try:
             yield Turn(thread, run, await _claim(scope, thread, run, lease), scope, lease)
         finally:
-            with suppress(StoreError):  # the lease then lapses by itself
+            with fences.behind(None), suppress(StoreError):  # the lease then lapses by itself
                 await scope.store.write(threads.release, scope.space, thread, lease)
 
 

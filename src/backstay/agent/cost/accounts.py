@@ -3,7 +3,7 @@
 import asyncio
 import json
 import random
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -12,7 +12,7 @@ from typing import Literal
 
 from backstay.core.errors import BudgetExceeded
 from backstay.core.money import format_usd, to_units, to_usd
-from backstay.store import Store, ledger
+from backstay.store import Store, fences, ledger
 from backstay.store.ledger import Charge, Standing, Tokens
 
 Period = Literal["day", "month"]
@@ -111,22 +111,19 @@ class Reservation:
             self.units = got
 
     async def settle(self, model: str, usd: Decimal | None, used: Tokens) -> None:
-        for store, charge in self._close():
-            await store.write(
-                ledger.settle, charge, model, None if usd is None else to_units(usd), used
-            )
+        await self._close(ledger.settle, model, None if usd is None else to_units(usd), used)
 
     async def cancel(self) -> None:
-        for store, charge in self._close():
-            await store.write(ledger.cancel, charge)
+        await self._close(ledger.cancel)
 
     async def abandon(self) -> None:
-        for store, charge in self._close():
-            await store.write(ledger.abandon, charge)
+        await self._close(ledger.abandon)
 
-    def _close(self) -> list[tuple[Store, Charge]]:
+    async def _close(self, how: Callable[..., None], *details: object) -> None:
         closing, self._open = self._open, []
-        return closing
+        with fences.behind(None):  # what was spent is true, whoever drives the run by now
+            for store, charge in closing:
+                await store.write(how, charge, *details)
 
 
 def exceeded(standing: Standing, reason: str) -> BudgetExceeded:

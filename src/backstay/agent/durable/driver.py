@@ -42,7 +42,7 @@ from backstay.agent.masking import masked
 from backstay.core.errors import BackstayError, RunBusy, RunMismatch, RunStopped, StoppedByPerson
 from backstay.core.masking import Masker
 from backstay.core.requests import RunPaused
-from backstay.store import Store, journal, runs
+from backstay.store import Store, fences, journal, runs
 from backstay.store.journal import Entry
 
 _asking: ContextVar[object] = ContextVar("backstay_asking", default=None)
@@ -90,7 +90,8 @@ class Driver(AbstractCapability[Any]):
             try:
                 recorder = self.recorder = await self._open(ctx, run_id, lease)
                 self.mailbox = Mailbox(recorder)
-                result = await self._run(recorder, handler)
+                with fences.behind(fences.Fence(self.store.name, run_id, lease)):
+                    result = await self._run(recorder, handler)
                 if recorder.step < recorder.answered_steps:
                     raise recorder.diverged()
                 ending = _success(result.output, recorder.masker)

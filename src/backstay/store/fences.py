@@ -1,0 +1,42 @@
+"""Fencing: nothing that a run writes is accepted once another process has taken the run over."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from backstay.core.errors import RunDeposed
+from backstay.store.database import Transaction
+
+
+@dataclass
+class Fence:
+    store: str
+    run: str
+    lease: str
+    stands: bool = True
+    """A task that was started in a run may outlive it."""
+
+    def check(self, tx: Transaction) -> None:
+        if self.stands and self.store == tx.database.name:
+            if tx.value("SELECT lease FROM backstay_runs WHERE id = ?", self.run) != self.lease:
+                raise deposed(self.run)
+
+
+current: ContextVar[Fence | None] = ContextVar("backstay_fence", default=None)
+
+
+@contextmanager
+def behind(fence: Fence | None) -> Iterator[None]:
+    """Have `Store.write` check this fence. None is for what even a deposed run has to put right."""
+    token = current.set(fence)
+    try:
+        yield
+    finally:
+        current.reset(token)
+        if fence:
+            fence.stands = False
+
+
+def deposed(run_id: str) -> RunDeposed:
+    return RunDeposed(f"Another process has taken over run {run_id!r}, so this one stops.")
