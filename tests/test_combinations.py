@@ -7,11 +7,11 @@ import pytest
 
 from backstay import RunPaused, StoppedByPerson, Store
 from backstay.core.money import Spend
-from backstay.core.packing import decompress
 from backstay.store import ledger, runs
 from tests.support.family import BUDGET, FORBIDDEN, SECRET, Family
 from tests.support.faults import DyingStore, Killed, lapse_leases
 from tests.support.helpers import ROOT, python, wait_until
+from tests.support.leaks import raw
 
 pytestmark = pytest.mark.anyio
 
@@ -40,15 +40,6 @@ def statuses(store):
     return {"r": store.read_sync(runs.get, "r").status} | {c.title: c.status for c in children}
 
 
-def everything_in(store):
-    def dump(tx):
-        for table in ("runs", "journal", "events", "requests", "archive"):
-            for value in (v for row in tx.rows(f"SELECT * FROM backstay_{table}") for v in row):
-                yield str(decompress(value) if isinstance(value, bytes) else value)
-
-    return store.read_sync(lambda tx: "\n".join(dump(tx)))
-
-
 def check_promises(family, store, output, shown=""):
     config, mail, gossip, rogue = output.split("\n")
     assert config == "success: configured"
@@ -60,7 +51,7 @@ def check_promises(family, store, output, shown=""):
     shown += "".join(family.seen) + output
     assert "configured" in shown
     assert FORBIDDEN not in shown
-    assert SECRET not in shown + everything_in(store)
+    assert SECRET not in shown + raw(store, without="backstay_folder")
     spend = Spend.total(store.read_sync(ledger.of_run, "r", "r", "run").values())
     assert 0 < spend.usd <= BUDGET
     assert spend.usd == store.read_sync(ledger.run_usd, "r")
