@@ -32,6 +32,14 @@ def fetch(n: int) -> str:
     return f"Result {n}\n" + "A line of a tool's result.\n" * 75
 
 
+WATCH = """
+window.drawn = new Promise(function watch(done) {
+  const isShown = document.querySelector("#rail")?.checkVisibility({ visibilityProperty: true });
+  isShown ? done(performance.now()) : requestAnimationFrame(() => watch(done));
+});
+"""
+
+
 def record(store, steps):
     script = [[f"Fetching **{n}**.", Call("fetch", n=n)] for n in range(steps - 1)]
     agent = create_deep_agent(
@@ -72,17 +80,18 @@ def add_runs(tx, count):
 
 
 def open_pages(store):
-    """From navigation to the load event, in milliseconds: the median and the slowest."""
+    """Milliseconds from navigation until the page is shown: the median and the slowest."""
     took = {}
     with Console(store) as console, sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page.add_init_script(WATCH)
         page.goto(f"{console.url}/workspaces?token={console.token()}")
+        page.evaluate("drawn")
         for name, path in PAGES.items():
             times = []
             for _ in range(OPENINGS):
-                assert page.goto(console.url + path).ok
-                loaded = "performance.getEntriesByType('navigation')[0].loadEventStart"
-                times.append(page.evaluate(loaded))
+                page.goto(console.url + path)
+                times.append(page.evaluate("drawn"))
             took[name] = median(times), max(times)
     return took
 

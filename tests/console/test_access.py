@@ -44,12 +44,11 @@ def test_nothing_works_without_a_live_token(one):
         assert {api.request(*call).status_code for call in calls} == {401}
 
 
-def test_a_link_becomes_a_cookie_and_only_a_hash_is_stored(one, tmp_path):
+def test_a_link_sets_no_cookie_and_only_a_hash_is_stored(one, tmp_path):
     secret, browser = one.token(), client(one.url, Accept="text/html")
-    response = browser.get("/runs", params={"token": secret, "q": "a b"})
-    assert response.headers["location"] == "/runs?q=a+b"
-    assert "HttpOnly" in response.headers["set-cookie"]
-    assert browser.get("/api/runs").json() == []
+    assert browser.get("/runs", params={"token": secret}).status_code == 200
+    assert not browser.cookies
+    assert browser.get("/runs").status_code == 401
     assert not any(secret[-20:].encode() in file.read_bytes() for file in tmp_path.iterdir())
 
 
@@ -77,6 +76,7 @@ def test_host_and_origin_are_checked(one):
 def test_bad_requests_get_a_clear_refusal(console):
     api, as_json = console.client(), {"Content-Type": "application/json"}
     bodies = [b"{", b"\xff\xfe\xfd", b"[" * 100_000, b"{}", b'{"txt": ""}', b'{"text": "\\ud800"}']
+    bodies += [b'{"base64": "!!!"}', b'{"base64": "-_-_"}']
     responses = [api.put("/api/artifacts/a", params=W, content=b, headers=as_json) for b in bodies]
     addresses = ["runs?limit=0", "runs?since=x", "runs/%00", "requests/%00", "events?after=-1"]
     addresses += ["artifacts?workspace=%00", "artifacts/a?workspace=w&version=" + "9" * 30, "nope"]
@@ -85,6 +85,7 @@ def test_bad_requests_get_a_clear_refusal(console):
         assert 400 <= response.status_code < 500, response.url
         assert set(response.json()) == {"error", "code"}
     assert api.get("/api/runs?q=%00").json() == []
+    assert "Content-Type" in api.put("/api/artifacts/a", params=W, content=b"{}").json()["error"]
 
 
 def test_an_oversized_request_is_refused_before_it_is_read(one, monkeypatch):

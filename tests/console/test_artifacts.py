@@ -21,7 +21,8 @@ def test_artifacts_merge_clash_and_revert(console):
     assert "".join(each["theirs"] for each in clash["passages"]) == "one\n2\ntres\n4\nfive\n"
     merged = write("1\n2\ntres\n4\n5\n", 1, **{"Idempotency-Key": "k"})
     assert (merged["version"], merged["actor"], merged["merged"]) == (3, "alice", True)
-    assert write("again", 1, **{"Idempotency-Key": "k"}) == merged
+    assert write("1\n2\ntres\n4\n5\n", 1, **{"Idempotency-Key": "k"}) == merged
+    assert write("again", 1, **{"Idempotency-Key": "k"})["code"] == "version_conflict"
     assert "+tres" in api.get("/api/diff/a/b.md", params=W).json()["diff"]
     api.post("/api/artifacts/a/b.md/revert", params=W, json={"to": 1})
     api.post("/api/artifacts/a/b.md/archive", params=W, json={})
@@ -40,3 +41,5 @@ def test_bytes_are_kept_and_never_served_as_a_page(one):
     raw = api.get("/api/raw/a.html", params=W)
     assert raw.content == "é\r\nc\r\n".encode("utf-16")
     assert raw.headers["content-type"] == "application/octet-stream"
+    api.put("/api/artifacts/a.html", params=W, json={"base64": "", "base": 2})
+    assert api.get("/api/raw/a.html", params=W).content == b""

@@ -1,5 +1,6 @@
 """The console in real Chromium."""
 
+import base64
 import shutil
 
 import pytest
@@ -14,6 +15,7 @@ from tests.support.helpers import missing, results
 pytestmark = pytest.mark.slow
 
 PLAN = "# Plan\n\nShip on Friday\n\nOwner: nobody\n\nBudget: none\n"
+DOT = base64.b64decode("R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7")
 WORKSPACE = "/workspace?name=launch&path=plan.md"
 
 
@@ -48,9 +50,10 @@ def visit(browser, store):
         consoles.append(console := Console(store, **options).__enter__())
         page = context.new_page()
         page.on("pageerror", faults.append)
-        page.on("request", lambda r: r.url.startswith(console.url) or faults.append(r.url))
+        page.on("request", lambda r: console.url in r.url[:40] or faults.append(r.url))
         page.on("console", lambda m: "Content Security" in m.text and faults.append(m.text))
         page.goto(f"{console.url}{path}{'&' if '?' in path else '?'}token={console.token()}")
+        page.wait_for_selector("#rail")
         page.console = console
         return page
 
@@ -59,6 +62,11 @@ def visit(browser, store):
     for console in consoles:
         console.__exit__()
     assert faults == []
+
+
+def go(page, path):
+    page.goto(page.console.url + path)
+    page.wait_for_selector("#rail")
 
 
 def press(page, name):
@@ -176,7 +184,7 @@ def test_accepting_proposals_and_reverting(visit, ws):
     press(second, "Accept with these choices")
     expect(page.get_by_text("Nothing needs you")).to_be_visible()
     assert "Ship on Sunday\nShip on Monday\n" in now(ws.read("plan.md")).text
-    page.goto(f"{page.console.url}{WORKSPACE}&view=history&version=1")
+    go(page, f"{WORKSPACE}&view=history&version=1")
     press(page, "Revert to this")
     expect(page.locator("#versions li").first).to_contain_text("alice reverted it")
     assert now(ws.read("plan.md")).text == PLAN
@@ -212,7 +220,7 @@ def test_what_models_and_artifacts_say_stays_text(visit, store, ws):
     page = visit("/")
     views = [f"{WORKSPACE}&view={view}" for view in ("read", "history", "edit")]
     for path in ("/", "/runs", "/runs/r", *views):
-        page.goto(page.console.url + path)
+        go(page, path)
         assert "<script>document.title" in page.locator("main").text_content()
         assert page.locator("main :is(script, img, [href^=javascript])").count() == 0
     assert page.get_by_label("Text of plan.md").input_value() == said
@@ -225,12 +233,34 @@ def test_the_keyboard_and_a_phone(visit, store, ws):
     page = visit("/")
     page.set_viewport_size({"width": 360, "height": 700})
     page.keyboard.type("gr")
-    page.wait_for_url("**/runs")
+    page.wait_for_selector("#runs")
     page.keyboard.type("/appl")
     expect(page.locator("#runs tbody tr")).to_have_count(1)
     for key in ("Escape", "j", "Enter"):
         page.keyboard.press(key)
     expect(page.get_by_role("heading", name="Apples")).to_be_visible()
     for path in ("/runs", "/runs/Pears", "/spend", WORKSPACE):
-        page.goto(page.console.url + path)
+        go(page, path)
         assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_signing_in_and_out_with_no_cookie(visit, ws):
+    now(ws.write("dot.gif", DOT))
+    now(ws.write("data.bin", b"\0\1"))
+    page = visit("/workspace?name=launch&path=dot.gif")
+    assert (page.context.cookies(), "token" in page.url) == ([], False)
+    expect(page.locator(".picture")).to_have_js_property("naturalWidth", 1)
+
+    other = page.context.new_page()
+    other.goto(f"{page.console.url}/?token=wrong")
+    other.get_by_label("Token").fill(page.console.token("carol", tenant="acme"))
+    press(other, "Sign in")
+    expect(other.locator(".who")).to_contain_text("acme")
+
+    page.get_by_role("link", name="data.bin").click()  # this tab is still alice's
+    with page.expect_download() as download:
+        page.get_by_text("Download").click()
+    assert download.value.path().read_bytes() == b"\0\1"
+    page.on("dialog", lambda dialog: dialog.accept())
+    press(page, "Sign out")
+    expect(page.get_by_text("Sign in with a token")).to_be_visible()

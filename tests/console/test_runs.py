@@ -1,8 +1,13 @@
 """Runs and the inbox, over real HTTP."""
 
+import html
+import json
+import re
+
 import pytest
 
 from backstay import (
+    Approvals,
     CostTracking,
     StoppedByPerson,
 )
@@ -104,3 +109,13 @@ def test_a_long_task_is_shown_and_searched_whole_but_masked(console):
     assert "hunter2" not in shown
     assert "Customer: Zebra" in api.get("/runs/r").text
     assert [ids(api.get("/api/runs", params={"q": q})) for q in ("zebra", "hunter2")] == [["r"], []]
+
+
+def test_an_approval_shows_characters_that_have_no_width(one):
+    written = "👩\u200d💻 ❤\ufe0f 1\ufe0f\u20e3 می\u200cخواهم"
+    args = {"file_path": "a\u200bb\u200dc\U000e0041", "content": written}
+    run(one.store, "r", [Call("write", **args)], capabilities=[Approvals(ask=["write"])])
+    page = one.client().get("/").text
+    assert "a\\u200bb\\u200dc\\udb40\\udc41</span>" in page
+    assert written in page
+    assert json.loads(html.unescape(re.search(r'JSON">(.*?)</textarea>', page, re.S)[1])) == args

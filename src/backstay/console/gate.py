@@ -2,17 +2,15 @@
 
 from collections.abc import Collection
 from contextlib import suppress
-from urllib.parse import quote, urlsplit
+from urllib.parse import urlsplit
 
 from fastapi import Request, Response
-from fastapi.responses import RedirectResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from backstay.console.access import Caller
-from backstay.console.safety import HEADERS, refusal
-from backstay.core import limits
+from backstay.console.rendering import page
+from backstay.console.safety import HEADERS, refusal, wants_page
 from backstay.core.errors import StoreError
-from backstay.core.packing import digest
 from backstay.store import Store, tokens
 
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
@@ -39,26 +37,24 @@ class Gate:
             # A page whose own name has been pointed at this machine would be of the same origin.
             message = "This Host is not served. Name it with `backstay serve --allow-host`."
             return refusal(request, 403, "bad_host", message)
-        path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+        root = request.scope.get("root_path", "")
+        path = request.scope["path"].removeprefix(root)
         if path.startswith("/static/"):
             return None
-        is_page = not path.startswith("/api/")
-        cookie = f"backstay_{digest(host)}"  # cookies do not tell ports apart
-        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
-        linked = request.query_params.get("token")
-        secret = bearer if scheme.lower() == "bearer" else linked or request.cookies.get(cookie)
-        secret = (secret or "").strip()
+        secret = _secret_of(request)
         try:
             token = await self._store.read(tokens.find, secret) if secret else None
         except StoreError:
             return refusal(request, 503, "store", "The store cannot be used just now. Try again.")
+        is_browser = not path.startswith("/api/") and wants_page(request)
+        if is_browser and (token is None or "token" in request.query_params):
+            # This page holds no data. Its script keeps the token, and fetches the real one with it.
+            response = page("enter.html", root=root)
+            response.headers.update(HEADERS)
+            return response if token else _challenging(response)
         if token is None:
             message = _BAD_TOKEN if secret else _NO_TOKEN
-            response = refusal(request, 401, "unauthorized", message, as_page=is_page)
-            response.headers["WWW-Authenticate"] = "Bearer"
-            return response
-        if secret == linked and is_page and "text/html" in request.headers.get("accept", ""):
-            return _signed_in(request, cookie, secret)
+            return _challenging(refusal(request, 401, "unauthorized", message))
         request.state.caller = Caller(token.actor, tenant=token.tenant, read_only=token.read_only)
         request.state.backstay_recheck = lambda: self._store.read(tokens.find, secret)
         return None
@@ -69,19 +65,17 @@ async def token_holder(request: Request) -> Caller:
     return caller
 
 
-def _signed_in(request: Request, cookie: str, secret: str) -> Response:
-    """Trade the token in the address for a cookie, which keeps it out of history and scripts."""
-    query = request.url.remove_query_params("token").query
-    target = f"/{quote(request.scope['path'].lstrip('/'))}{'?' * bool(query)}{query}"
-    response = RedirectResponse(target, 303, HEADERS)
-    response.set_cookie(
-        cookie,
-        secret,
-        max_age=limits.LINK_DAYS * 86_400,
-        httponly=True,
-        samesite="lax",
-        secure=request.url.scheme == "https",
-    )
+def _secret_of(request: Request) -> str:
+    """Pages use a header of their own, since a proxy in front may need `Authorization`."""
+    scheme, _, credentials = request.headers.get("authorization", "").partition(" ")
+    bearer = credentials if scheme.lower() == "bearer" else ""
+    given = request.headers.get("backstay-token") or bearer or request.query_params.get("token")
+    return (given or "").strip()
+
+
+def _challenging(response: Response) -> Response:
+    response.status_code = 401
+    response.headers["WWW-Authenticate"] = "Bearer"
     return response
 
 

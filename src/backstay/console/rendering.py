@@ -40,7 +40,11 @@ _LANGUAGES = {glob.lower(): names[0] for names, globs in _LEXERS for glob in glo
     key: names[0] for names, _ in _LEXERS for name in names for key in (name, f"*.{name}")
 }
 _HUNK = re.compile(r"@@ -(\d+)(?:,\d+)? \+(\d+)")
-_INVISIBLE = re.compile("[\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_INVISIBLE = re.compile(
+    "[\x7f-\x9f\xad\u200b\u2028-\u202e\u2060-\u206f\u3164\ufeff\U000e0000-\U000e0fff]"
+    # Emoji and some scripts need these, but only one or two after a character of their own.
+    "|(?:^|(?<=[\0-\x7f]))[\u200c-\u200f\ufe00-\ufe0f]+(?!\u20e3)|[\u200c-\u200f\ufe00-\ufe0f]{3,}"
+)
 _ELSEWHERE = re.compile(r"[a-z][a-z0-9+.-]*:|//", re.IGNORECASE)
 
 Place = tuple[str, str]
@@ -61,7 +65,7 @@ def page(template: str, **values: Any) -> Response:
 @lru_cache(maxsize=64)
 def code(text: str, name: str = "") -> Markup:
     """Highlighted as the language, or the file, of that name."""
-    text = printable(text)
+    text = _spelled_out(printable(text))
     language = _LANGUAGES.get(name.lower()) or _LANGUAGES.get(f"*{posixpath.splitext(name)[1]}")
     # Some lexers take time that grows with the square of a line's length.
     widest = max(map(len, text.split("\n")))
@@ -160,8 +164,7 @@ def moment(at: float) -> Markup:
 
 def pretty(value: object) -> str:
     """JSON that reads back as `value`, even once its invisible characters are spelled out."""
-    text = json.dumps(value, indent=2, ensure_ascii=False)
-    return _INVISIBLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+    return _spelled_out(json.dumps(value, indent=2, ensure_ascii=False))
 
 
 def arguments(args: object) -> object:
@@ -181,8 +184,12 @@ def resume_command(run_id: str) -> str:
 
 
 def _shown(value: object) -> object:
-    # A reviewer must see what is there, not what a right-to-left mark makes of it.
-    return printable(value) if type(value) is str else value
+    return _spelled_out(printable(value)) if type(value) is str else value
+
+
+def _spelled_out(text: str) -> str:
+    """A reviewer must see what is there: also what has no width, or turns the text around."""
+    return _INVISIBLE.sub(lambda it: json.dumps(it[0])[1:-1], text)
 
 
 _markdown = MarkdownIt(
@@ -202,6 +209,7 @@ _templates.filters |= {
     **{f.__name__: f for f in (code, markdown, diff_lines, usd, count, duration, moment)},
     **{f.__name__: f for f in (round_usd, pretty, arguments, resume_command)},
     "segment": lambda name: quote(name, safe=""),
+    "shell_word": shlex.quote,
     "grouped": "{:,}".format,
     "share": charts.share,
 }

@@ -24,7 +24,7 @@ Number = Annotated[int, Field(ge=0, lt=2**31)]
 
 HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
-    "img-src 'self'; connect-src 'self'; form-action 'self'; base-uri 'none'; "
+    "img-src 'self' blob:; connect-src 'self'; form-action 'self'; base-uri 'none'; "
     "frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
@@ -71,10 +71,14 @@ def api_router(tag: str) -> APIRouter:
     return APIRouter(prefix="/api", route_class=SafeRoute, tags=[tag], responses=refused)
 
 
+def wants_page(request: Request) -> bool:
+    return "text/html" in request.headers.get("accept", "")
+
+
 def refusal(
     request: Request, status: int, code: str, message: str, *, as_page: bool = False
 ) -> Response:
-    if as_page and "text/html" in request.headers.get("accept", ""):
+    if as_page and wants_page(request):
         visit = getattr(request.state, "backstay", None)
         root = visit.root if visit else request.scope.get("root_path", "")
         response = page("refused.html", root=root, status=status, message=message)
@@ -86,7 +90,7 @@ def refusal(
 
 
 def check_origin(request: Request) -> None:
-    """A browser sends its cookies along with requests that another site's page makes."""
+    """A browser sends an application's cookies along with what another site's page asks."""
     origin, site = request.headers.get("origin"), request.headers.get("sec-fetch-site")
     # Only a browser sets Sec-Fetch-Site, which stays right behind a proxy that rewrites Host.
     if origin is not None and site != "same-origin":
@@ -116,6 +120,8 @@ def _bounded(request: Request) -> Request:
 
 def _explained(error: Exception) -> tuple[int, str, str]:
     if isinstance(error, RequestValidationError):
+        if isinstance(error.body, bytes):
+            return 422, "invalid_input", "Send the body with `Content-Type: application/json`."
         faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:5])
         return 422, "invalid_input", one_line("; ".join(faults), 500)
     if not isinstance(error, BackstayError):

@@ -1,17 +1,19 @@
 """The API for artifacts and proposals. Each route is one call on a workspace's handle."""
 
+from base64 import b64decode
 from typing import Annotated, Literal, Self
 from urllib.parse import quote
 
-from fastapi import Depends, Header, Query, Response
+from fastapi import Depends, Header, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse
-from pydantic import Base64Bytes, BaseModel, model_validator
+from pydantic import BaseModel, model_validator
 
 from backstay.console.access import InWorkspace, Visiting
 from backstay.console.safety import HEADERS, Body, Number, Problem, api_router
 from backstay.core.diffs import as_text
-from backstay.core.rejections import VersionConflict
+from backstay.core.packing import digest
+from backstay.core.rejections import InvalidInput, VersionConflict
 from backstay.core.retyping import Passage, retyped, side_by_side
 from backstay.store.proposals import Status
 from backstay.workspace import Proposal, Revision, Workspace
@@ -22,8 +24,14 @@ routes = api_router("workspaces")
 IMAGES = {"png": "png", "jpg": "jpeg", "jpeg": "jpeg", "gif": "gif", "webp": "webp"}
 
 
-async def _key(visit: Visiting, idempotency_key: Annotated[str, Header()] = "") -> str | None:
-    return repr(("api", visit.caller.actor, idempotency_key)) if idempotency_key else None
+async def _key(
+    request: Request, visit: Visiting, idempotency_key: Annotated[str, Header()] = ""
+) -> str | None:
+    """Only the same request is a repeat. Another under the same key must not be dropped."""
+    if not idempotency_key:
+        return None
+    asked = request.scope["path"], digest(await request.body())
+    return repr(("api", visit.caller.actor, idempotency_key, digest(asked)))
 
 
 Key = Annotated[str | None, Depends(_key)]
@@ -44,7 +52,7 @@ class Writing(Based):
     """`text` is stored in the encoding and line endings of version `base`; `base64` as it is."""
 
     text: str | None = None
-    base64: Base64Bytes | None = None
+    base64: str | None = None
 
     @model_validator(mode="after")
     def _has_one_content(self) -> Self:
@@ -127,7 +135,10 @@ async def write_artifact(
     ws: InWorkspace, path: str, body: Writing, key: Key
 ) -> Revision | Response:
     """Create an artifact, or change version `base`, merging with what has changed since."""
-    data = body.base64 or await _stored_form(ws, path, body.base, body.text or "")
+    if body.text is None:
+        data = _decoded(body.base64 or "")
+    else:
+        data = await _stored_form(ws, path, body.base, body.text)
     try:
         return await ws.write(path, data, base=body.base, key=key)
     except VersionConflict as conflict:
@@ -193,6 +204,14 @@ async def accept_proposal(
 async def reject_proposal(ws: InWorkspace, id: Number, body: Rejecting, key: Key) -> Proposal:
     """Close a proposal. Its author is told the reason."""
     return await ws.reject(id, reason=body.reason, key=key)
+
+
+def _decoded(base64: str) -> bytes:
+    """Line breaks are fine. A lax decoder would also drop whatever else it does not know."""
+    try:
+        return b64decode("".join(base64.split()), validate=True)
+    except ValueError as error:
+        raise InvalidInput(f"base64 is not standard Base64: {error}.") from error
 
 
 async def _data(ws: Workspace, path: str, version: int | None) -> bytes:

@@ -2,6 +2,7 @@
 
 import { element, leaveEditor, showClash, takeSettled } from "./editing.js";
 import { refresh } from "./live.js";
+import { call, knownTokens, localCopy, signOut } from "./session.js";
 
 const toast = document.querySelector("#toast");
 let toastTimer, filterTimer, previousKey;
@@ -41,7 +42,7 @@ async function send(form, given) {
     buttons.forEach((button) => (button.disabled = true));
     typed.forEach((field) => (field.readOnly = true));
     const headers = { "Content-Type": "application/json" };
-    response = await fetch(form.dataset.api, { method: form.dataset.method ?? "POST", headers, body });
+    response = await call(form.dataset.api, { method: form.dataset.method ?? "POST", headers, body });
     answer = await response.json().catch(() => ({}));
   } catch (error) {
     const isSyntax = error instanceof SyntaxError;
@@ -79,6 +80,7 @@ document.addEventListener("submit", (event) => {
   const form = event.target;
   if (!form.matches("[data-api], [data-filter]")) return;
   event.preventDefault();
+  if (form.dataset.confirm && !confirm(form.dataset.confirm)) return;
   form.dataset.api ? send(form) : filter(form);
 });
 
@@ -97,6 +99,11 @@ document.addEventListener("click", (event) => {
     const page = document.documentElement;
     const isDark = (page.dataset.theme || (matchMedia("(prefers-color-scheme: dark)").matches && "dark")) === "dark";
     localStorage.setItem("backstay.theme", (page.dataset.theme = isDark ? "light" : "dark"));
+  } else if (action === "sign-out") {
+    if (confirm("Sign out? You will need a token to come back.")) signOut();
+  } else if (action === "download") {
+    const { source, name } = target.dataset;
+    localCopy(source).then((href) => element("a", { href, download: name }).click(), (error) => announce(error.message));
   } else if (action === "discard") {
     const { value, defaultValue } = target.form.elements.text;
     if (value === defaultValue || confirm("Discard what you typed?")) leaveEditor();
@@ -121,10 +128,12 @@ document.addEventListener("keydown", (event) => {
   else if (hasModifier || event.altKey || target.matches("input, textarea, select")) return;
   else if (follows === "g") document.querySelector(`[data-key="${CSS.escape(key)}"]`)?.click();
   else if (key === "/") document.querySelector("[type=search], .composer textarea")?.focus();
-  else if (key === "j" || key === "k") rows[rows.indexOf(target) + (key === "j" ? 1 : -1)]?.focus();
+  else if (key === "j" || key === "k") rows[rows.indexOf(target.closest("[data-row]")) + (key === "j" ? 1 : -1)]?.focus();
   else return (previousKey = key);
   event.preventDefault();
 });
 
+document.querySelector("#paths [aria-current]")?.scrollIntoView({ block: "nearest", inline: "center" });
+document.documentElement.classList.toggle("has-token", knownTokens().some(Boolean));
 if (sessionStorage.getItem("backstay.toast")) announce(sessionStorage.getItem("backstay.toast"));
 sessionStorage.removeItem("backstay.toast");

@@ -1,10 +1,14 @@
 // Keeps the page current: fetch it again, and patch in what differs.
 
-export const root = document.documentElement.dataset.root;
+import { call, fetchPage, localCopy, root } from "./session.js";
+
 const main = document.querySelector("main");
 const offline = document.querySelector("#offline");
 let stream, timer, loading, again;
 let took = 0;
+
+const SIGNED_OUT = "You are signed out. Reload to sign in.";
+const TROUBLE = { 401: SIGNED_OUT, 403: SIGNED_OUT, 404: "This is no longer in the store." };
 
 /** Changes `old` to match `next`. What a person opened or typed stays as it is. */
 function patch(old, next) {
@@ -60,21 +64,29 @@ function localise(scope) {
   }
 }
 
+function showPictures() {
+  for (const image of main.querySelectorAll("img[data-source]:not([src])")) {
+    localCopy(image.dataset.source).then((copy) => (image.src = copy), () => {}); // the next load tries again
+  }
+}
+
 async function load() {
   const address = location.href;
-  const response = await fetch(address, { headers: { Accept: "text/html" } }).catch(() => null);
-  const html = response?.ok ? await response.text().catch(() => null) : null;
-  const next = html && new DOMParser().parseFromString(html, "text/html");
+  const { response, next } = await fetchPage().catch(() => ({}));
+  if (response?.ok && response.redirected) return location.replace(response.url);
   offline.hidden = Boolean(next?.querySelector("#rail"));
   if (!offline.hidden) {
-    const isRefused = [401, 403].includes(response?.status);
-    offline.textContent = isRefused ? "You are signed out. Reload to sign in." : "Reconnecting…";
+    offline.textContent = TROUBLE[response?.status] ?? "Reconnecting…";
   } else if (address === location.href) {
     const page = document.documentElement;
     const follows = scrollY > 0 && scrollY + innerHeight >= page.scrollHeight - 40;
+    const focused = document.activeElement;
     localise(next);
     patch(document.querySelector("#rail"), next.querySelector("#rail"));
     patch(main, next.querySelector("main"));
+    showPictures();
+    // Not to the next card's button: a repeated key must not decide what nobody has read.
+    if (!focused.isConnected) main.focus({ preventScroll: true });
     if (follows && document.querySelector("[data-follow]")) scrollTo(0, page.scrollHeight);
   }
 }
@@ -93,28 +105,45 @@ export async function refresh() {
   again ? refresh() : listen();
 }
 
+/** Reads the event stream until it ends. `EventSource` could not send the token. */
+async function follow(source, signal) {
+  const response = await call(`${root}/api/events${source}`, { signal });
+  if (!response.ok) return;
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  for (let read; !(read = await reader.read()).done; ) {
+    const frames = (rest + read.value).split("\n\n");
+    rest = frames.pop();
+    for (const frame of frames) {
+      const data = frame.split("\n").find((line) => line.startsWith("data: "));
+      if (data) hear(JSON.parse(data.slice("data: ".length)));
+    }
+  }
+}
+
+function hear({ threads }) {
+  const text = threads?.[document.querySelector("#chat")?.dataset.thread];
+  const typing = document.querySelector("#typing");
+  typeof text === "string" && typing ? (typing.textContent = text) : refresh();
+}
+
 function listen() {
   clearTimeout(timer);
   // A browser allows six connections to a host, so tabs that nobody sees give theirs up.
-  const source = !document.hidden && main.dataset.stream;
-  if (!source || stream?.readyState === EventSource.CLOSED) {
-    stream?.close();
-    stream = null;
-  }
+  const source = !document.hidden && offline.hidden && main.dataset.stream;
+  if (!source) stream?.abort();
   if (source && !stream) {
-    stream = new EventSource(`${root}/api/events${source}`);
-    stream.onmessage = refresh;
-    stream.onerror = () => offline.hidden && refresh();
-    stream.addEventListener("live", ({ data }) => {
-      const text = JSON.parse(data).threads?.[document.querySelector("#chat")?.dataset.thread];
-      const typing = document.querySelector("#typing");
-      text && typing ? (typing.textContent = text) : refresh();
+    stream = new AbortController();
+    follow(source, stream.signal).catch(() => {}).then(() => {
+      stream = null;
+      if (!document.hidden) setTimeout(refresh, 1000);
     });
   }
-  const pause = Math.max(stream && offline.hidden ? 4000 : 2000, Math.min(10 * took, 15000));
+  const pause = Math.max(source ? 4000 : 2000, Math.min(10 * took, 15000));
   if (!document.hidden) timer = setTimeout(refresh, pause);
 }
 
 document.addEventListener("visibilitychange", () => (document.hidden ? listen() : refresh()));
 localise(document);
+showPictures();
 listen();

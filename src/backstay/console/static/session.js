@@ -1,0 +1,39 @@
+// Calls to the server, with the token that this tab signed in with.
+//
+// It is not in a cookie, which a browser would send to every port of the host. Storage belongs to
+// one origin. A tab keeps its own token, and a new tab takes the one that was given last.
+
+export const root = document.documentElement.dataset.root;
+const key = `backstay.token\n${root}`;
+
+export const knownTokens = () => [sessionStorage, localStorage].map((place) => place.getItem(key));
+
+export function keepToken(token, { isNew }) {
+  sessionStorage.setItem(key, token);
+  if (isNew) localStorage.setItem(key, token);
+}
+
+export function signOut() {
+  sessionStorage.removeItem(key);
+  localStorage.removeItem(key);
+  location.reload();
+}
+
+/** In an application that has its own authentication there is no token. */
+export function call(address, { token = sessionStorage.getItem(key), headers, ...options } = {}) {
+  return fetch(address, { ...options, headers: { ...headers, ...(token && { "Backstay-Token": token }) } });
+}
+
+/** The page at the present address. `next` is null if the answer is no page. */
+export async function fetchPage(options) {
+  const response = await call(location.href, { ...options, headers: { Accept: "text/html" } });
+  const isPage = response.headers.get("Content-Type")?.startsWith("text/html");
+  return { response, next: isPage ? new DOMParser().parseFromString(await response.text(), "text/html") : null };
+}
+
+/** An address that an image or a download can use, though neither can send the token. */
+export async function localCopy(address) {
+  const response = await call(address);
+  if (!response.ok) throw new Error(`The server answered with status ${response.status}.`);
+  return URL.createObjectURL(await response.blob());
+}
