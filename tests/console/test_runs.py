@@ -62,6 +62,8 @@ def test_decisions_are_attributed_and_the_first_one_stands(console):
         for each in alice.get("/api/inbox").json()["requests"]
     )
     assert alice.post(f"{big}/approve", json={"arguments": {"amount": 9}}).status_code == 422
+    nested = {"args": {"amount": json.loads("[" * 400 + "]" * 400)}}
+    assert "nested" in alice.post(f"{big}/approve", json=nested).json()["error"]
     edited = alice.post(f"{big}/approve", json={"args": {"amount": 9}}).json()
     assert edited["decision"]["by"] == "alice"
     assert "approved by alice" in bob.post(f"{big}/deny").json()["error"]

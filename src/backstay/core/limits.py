@@ -85,3 +85,4 @@ STALLED_READER_SECONDS = 60
 TYPING_CHARS = 20_000
 CHAT_TURNS = 16
 LINK_DAYS = 30
+ARGUMENT_DEPTH = 100  # pydantic cannot serialise much more than twice that

@@ -142,4 +142,15 @@ def _as_json(args: object) -> dict[str, Any]:
         raise InvalidInput(
             f"The arguments must be a JSON object of at most {limits.EVENT_BYTES:,} bytes."
         )
-    return dict(json.loads(data))
+    plain = dict(json.loads(data))
+    if _depth(plain) > limits.ARGUMENT_DEPTH:
+        raise InvalidInput(f"The arguments are nested over {limits.ARGUMENT_DEPTH} levels deep.")
+    return plain
+
+
+def _depth(value: object) -> int:
+    depth, level = 0, [value]
+    while level := [each for each in level if isinstance(each, dict | list)]:
+        depth += 1
+        level = [x for each in level for x in (each.values() if isinstance(each, dict) else each)]
+    return depth
