@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 import pytest
-from pydantic_ai import Agent, AgentSpec
+from pydantic_ai import Agent, Tool, AgentSpec
 
 from backstay import (
     BudgetExceeded,
@@ -106,7 +106,8 @@ async def test_a_users_subclass_replaces_the_default_too():
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 async def test_a_spec_file_as_windows_saves_it(spec, encoding):
     spec.write_bytes(SPEC.replace("\n", "\r\n").encode(encoding))
-    result = await deep(spec, ScriptedModel([lambda sent: sent[-1].instructions])).run("go")
+    model = ScriptedModel([lambda sent: sent[-1].instructions])
+    result = await deep(spec, model, tools=[Tool(lambda: "paid", name="pay")]).run("go")
     assert result.output.startswith("Sois brève.")
 
 
