@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 import pytest
-from pydantic_ai import Agent, Tool, AgentSpec
+from pydantic_ai import Agent, AgentSpec, Tool
 
 from backstay import (
     BudgetExceeded,
