@@ -66,6 +66,8 @@ class Approvals(asking.Asker):
     _is_inherited: bool = field(default=False, init=False, repr=False, compare=False)
     _skipped: bool = field(default=False, init=False, repr=False, compare=False)
 
+    checkpointed = ()
+
     def __post_init__(self) -> None:
         if not callable(self.ask):
             self.ask = [self.ask] if isinstance(self.ask, str) else list(self.ask)

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from pydantic_ai import Agent, RunContext
+from pydantic_ai import Agent, AgentRun
 from pydantic_ai.capabilities import AbstractCapability, AgentCapability
 from pydantic_ai.models import Model
 from pydantic_ai.output import OutputSpec
@@ -17,6 +17,7 @@ from backstay.agent.context import ContextManagerCapability, EvictionCapability
 from backstay.agent.cost import CostTracking
 from backstay.agent.durable import Durable
 from backstay.agent.durable.capability import refusing_plainly
+from backstay.agent.durable.driver import Driver
 from backstay.agent.durable.steering import naming_stops
 from backstay.agent.durable.streaming import NoEarlyAnswer
 from backstay.agent.files import DeepAgentDeps, Files
@@ -41,14 +42,6 @@ to its end, and make reasonable assumptions where it is silent.
 - End with a short, true account: what you did, what you checked, and what is left undone."""
 
 
-class _StillDurable(AbstractCapability[Any]):
-    async def before_run(self, ctx: RunContext[Any]) -> None:
-        if not find(ctx.root_capability, Durable):
-            raise NotReplayable(
-                "This override removes Durable. Add capabilities to the run instead."
-            )
-
-
 class DeepAgent(Agent[Any, Any]):
     """An `Agent` whose runs have no request limit unless the caller sets one."""
 
@@ -59,11 +52,11 @@ class DeepAgent(Agent[Any, Any]):
             if isinstance(workspace, WorkspaceBackend) and isinstance(deps, DeepAgentDeps | None):
                 # A durable run takes its workspace only from a capability; ours reads the deps.
                 deps, workspace = replace(deps or DeepAgentDeps(), backend=workspace), None
-            if find(self.root_capability, Durable):
-                options["capabilities"] = [*(options.get("capabilities") or ()), _StillDurable()]
             options["usage_limits"] = usage_limits or UsageLimits(request_limit=None)
             with refusing_plainly(), naming_stops():
                 async with super().iter(*args, deps=deps, workspace=workspace, **options) as run:
+                    if find(self.root_capability, Durable):
+                        _driver_of(run).use_checkpoints(run.ctx)
                     yield run
 
         def run_stream(self, *args, capabilities=None, **options):
@@ -141,6 +134,12 @@ def create_deep_agent(
         if spec is None:
             return DeepAgent(model, capabilities=stack, **options)
         return DeepAgent.from_spec(spec, model=model, capabilities=stack, **options)
+
+
+def _driver_of(run: AgentRun[Any, Any]) -> Driver:
+    for driver in find(run.ctx.deps.root_capability, Driver):
+        return driver
+    raise NotReplayable("This override removes Durable. Add capabilities to the run instead.")
 
 
 def _default(

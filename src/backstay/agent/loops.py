@@ -1,6 +1,5 @@
 """Noticing a model that repeats itself."""
 
-from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,6 +13,7 @@ from backstay.agent.durable import identity
 from backstay.agent.durable.scope import log
 from backstay.agent.patching.history import is_result
 from backstay.core.errors import StuckLoopError
+from backstay.core.packing import digest
 from backstay.core.repeats import LONGEST_PERIOD, Cycles, Outcome
 from backstay.core.text import one_line, well_formed
 
@@ -36,11 +36,14 @@ class StuckLoopDetection(AbstractCapability[Any]):
     ignore: Sequence[str] = ()
     id: str | None = field(default="backstay_loops", kw_only=True)
 
+    checkpointed = ("_same", "_failing", "_recent")
+
     def __post_init__(self) -> None:
         if not (2 <= self.warn_after < self.stop_after and self.patience >= 1):
             raise ValueError("Expected 2 <= warn_after < stop_after, and patience of 1 or more.")
         self._same, self._failing = Cycles(), Cycles()
-        self._recent: deque[list[Outcome]] = deque(maxlen=LONGEST_PERIOD)
+        self._recent: list[list[tuple[str, bool]]] = []
+        """For each of the newest steps: what its calls were, and whether they wait."""
 
     async def for_run(self, ctx: RunContext[Any]) -> "StuckLoopDetection":
         return replace(self)
@@ -63,17 +66,20 @@ class StuckLoopDetection(AbstractCapability[Any]):
             for part in parts
             if isinstance(part, UserPromptPart) and notes.kind_of(part) != "note"
         )
-        self._recent.append(outcomes)
-        period, rounds = self._same.add((frozenset(o.signature() for o in outcomes), shown))
-        patience = self.patience if any(o.waits for o in self._last(period)) else 1
-        failures = frozenset((o.tool, o.result) if o.failed else object() for o in outcomes)
-        failing_period, failing_rounds = self._failing.add((failures, shown))
+        calls = [(_describe(outcome), outcome.waits) for outcome in outcomes]
+        self._recent = [*self._recent, calls][-LONGEST_PERIOD:]
+        period, rounds = self._same.add(digest([sorted({o.signature() for o in outcomes}), shown]))
+        patience = self.patience if any(waits for _, waits in self._last(period)) else 1
+        failures = None
+        if all(outcome.failed for outcome in outcomes):
+            failures = digest([sorted({(o.tool, o.result) for o in outcomes}), shown])
+        failing_period, failing_rounds = self._failing.add(failures)
         if failing_rounds // self.patience > rounds // patience:
             period, rounds, patience = failing_period, failing_rounds, self.patience
         if rounds % patience or rounds < self.warn_after * patience:
             return messages
 
-        what = ", then ".join(dict.fromkeys(map(_describe, self._last(period))))
+        what = ", then ".join(dict.fromkeys(call for call, _ in self._last(period)))
         what = f"{one_line(what, 600)}, {rounds} times with the same result"
         if rounds >= self.stop_after * patience:
             raise StuckLoopError(f"The model is stuck in a loop: it called {what}.", messages)
@@ -87,8 +93,8 @@ class StuckLoopDetection(AbstractCapability[Any]):
         )
         return notes.append(messages, notes.note(warning))
 
-    def _last(self, steps: int) -> list[Outcome]:
-        return [outcome for step in list(self._recent)[-steps:] for outcome in step]
+    def _last(self, steps: int) -> list[tuple[str, bool]]:
+        return [call for step in self._recent[-steps:] for call in step]
 
 
 def _outcomes(response: ModelResponse, parts: Sequence[Any]) -> Iterator[Outcome]:

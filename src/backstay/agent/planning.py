@@ -31,6 +31,8 @@ class Planning(AbstractCapability[Any]):
 
     id: str | None = field(default=_ID, kw_only=True)
 
+    checkpointed = ()
+
     def __post_init__(self) -> None:
         self._toolset = FunctionToolset([_tool()], id=_ID)
 

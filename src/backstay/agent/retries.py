@@ -12,6 +12,8 @@ from backstay.core import limits
 class Retries(RetryOnModelErrors[Any]):
     """pydantic-ai's retries with more patience. They yield to any that the user configured."""
 
+    checkpointed = ()
+
     def __init__(self) -> None:
         super().__init__(max_attempts=limits.MODEL_ATTEMPTS, max_delay=limits.RETRY_AFTER_SECONDS)
 
@@ -21,4 +23,4 @@ class Retries(RetryOnModelErrors[Any]):
 
 
 class _Yielded(AbstractCapability[Any]):
-    pass
+    checkpointed = ()

@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections import deque
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from backstay.core.packing import digest
 
 LONGEST_PERIOD = 8
 
@@ -53,22 +54,25 @@ class Outcome:
             or any(value and _WAITING_TOOL.search(name) for name, value in self.args.items())
         )
 
-    def signature(self) -> Hashable:
+    def signature(self) -> str:
         """Equal for calls that differ only in key order, prose, timestamps or timings."""
+        return digest([self.tool, *self._essence()])
+
+    def _essence(self) -> tuple[str, ...]:
         args = self.args
         if _WAITING_TOOL.fullmatch(self.tool):
-            return self.tool  # however long
+            return ()  # however long
         if any(old in args and args[old] == args.get(new) for old, new in _BEFORE_AND_AFTER):
-            return self.tool, "changes nothing"
+            return ("changes nothing",)
         result = without_times(self.result)
         target = args.get("file_path", args.get("path"))
         if target is not None and len(result) < 200 and _NOTHING_DONE.search(result):
-            return self.tool, str(target), result
+            return str(target), result
         ignored = _PROSE | _CLOCK | ({"description"} if {"command", "cmd"} & args.keys() else set())
         essential = {name: value for name, value in args.items() if name not in ignored}
         if not essential:
             essential = {name: value for name, value in args.items() if name not in _CLOCK}
-        return self.tool, hash(json.dumps(essential, sort_keys=True, default=str)), hash(result)
+        return json.dumps(essential, sort_keys=True, default=str), result
 
 
 def without_times(text: str) -> str:
@@ -79,19 +83,19 @@ def without_times(text: str) -> str:
     return _TIMES.sub(lambda match: match["countdown"] or "", text)
 
 
+@dataclass
 class Cycles:
     """Counts how often the newest items have come round, for each period at once."""
 
-    def __init__(self) -> None:
-        self._recent: deque[Hashable] = deque(maxlen=LONGEST_PERIOD)
-        self._matched = dict.fromkeys(range(1, LONGEST_PERIOD + 1), 0)
+    recent: list[str | None] = field(default_factory=list)
+    matched: dict[int, int] = field(default_factory=dict)
 
-    def add(self, item: Hashable) -> tuple[int, int]:
-        """The period and the number of rounds of the cycle that this item completes."""
-        for period in self._matched:
-            same = period <= len(self._recent) and self._recent[-period] == item
-            self._matched[period] = self._matched[period] + 1 if same else 0
-        self._recent.append(item)
-        period = max(self._matched, key=lambda period: self._matched[period] // period)
-        rounds, rest = divmod(self._matched[period], period)
+    def add(self, item: str | None) -> tuple[int, int]:
+        """The period and the rounds of the cycle that this item completes. None matches nothing."""
+        for period in range(1, LONGEST_PERIOD + 1):
+            same = item and period <= len(self.recent) and self.recent[-period] == item
+            self.matched[period] = self.matched[period] + 1 if same else 0
+        self.recent = [*self.recent, item][-LONGEST_PERIOD:]
+        period = max(self.matched, key=lambda period: self.matched[period] // period)
+        rounds, rest = divmod(self.matched[period], period)
         return period, 1 if rest else rounds + 1

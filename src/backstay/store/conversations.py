@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 
 from backstay.core.packing import compress, decompress
+from backstay.store import journal
 from backstay.store.database import Transaction
 
 
@@ -34,13 +35,8 @@ def archive(
     """
     known = "SELECT 1 FROM backstay_archive WHERE conversation = ? AND path = ?"
     new = {path: data for path, data in files.items() if not tx.row(known, conversation, path)}
-    finished = (
-        "SELECT number FROM backstay_journal "
-        "WHERE run = ? AND state = 'done' AND step BETWEEN ? AND ?"
-    )
-    rows = tx.rows(finished, run, steps.start, steps.stop - 1) if new else []
-    entries = sorted(number for (number,) in rows)
-    base = _journal_text(tx, run, entries)
+    entries = journal.finished(tx, run, steps) if new else []
+    base = journal.text(tx, run, entries)
     for path, data in new.items():
         tx.execute(
             "INSERT INTO backstay_archive VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
@@ -56,7 +52,7 @@ def archived(tx: Transaction, conversation: str, path: str) -> bytes | None:
     )
     if row is None:
         return None
-    return decompress(row[0], like=_journal_text(tx, row[1], json.loads(row[2])))
+    return decompress(row[0], like=journal.text(tx, row[1], json.loads(row[2])))
 
 
 def archived_sizes(tx: Transaction, conversation: str) -> dict[str, int]:
@@ -79,11 +75,3 @@ def forget(tx: Transaction, conversation: str | None) -> None:
     for table in ("backstay_seen", "backstay_archive"):
         tx.execute(f"DELETE FROM {table} WHERE conversation = ?", conversation)
     tx.execute("DELETE FROM backstay_terminal_chats WHERE id = ?", conversation)
-
-
-def _journal_text(tx: Transaction, run: str | None, entries: list[int]) -> bytes:
-    if not entries:
-        return b""
-    between = "SELECT number, data FROM backstay_journal WHERE run = ? AND number BETWEEN ? AND ?"
-    found = dict(tx.rows(between, run, entries[0], entries[-1]))
-    return b"".join(decompress(found[number]) for number in entries)

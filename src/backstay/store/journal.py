@@ -49,6 +49,25 @@ def load(
     return [Entry(*row) for row in rows]
 
 
+def finished(tx: Transaction, run_id: str | None, steps: range) -> list[int]:
+    """The numbers of the entries at these steps that will never change."""
+    rows = tx.rows(
+        "SELECT number FROM backstay_journal "
+        "WHERE run = ? AND state = 'done' AND step BETWEEN ? AND ? ORDER BY number",
+        *(run_id, steps.start, steps.stop - 1),
+    )
+    return [number for (number,) in rows]
+
+
+def text(tx: Transaction, run_id: str | None, numbers: list[int]) -> bytes:
+    """What these entries hold, for other values to be stored as their difference from it."""
+    if not numbers:
+        return b""
+    between = "SELECT number, data FROM backstay_journal WHERE run = ? AND number BETWEEN ? AND ?"
+    found = dict(tx.rows(between, run_id, numbers[0], numbers[-1]))
+    return b"".join(decompress(found[number]) for number in numbers)
+
+
 def save_files(
     tx: Transaction, run_id: str, files: Mapping[str, FileState], masker: Masker
 ) -> None:

@@ -3,7 +3,16 @@
 from backstay.store import conversations, runs
 from backstay.store.database import Transaction
 
-_BY_RUN = ("journal", "run_files", "requests", "folder_changes", "dismissals", "long_tasks")
+_BY_RUN = (
+    "journal",
+    "checkpoints",
+    "transcripts",
+    "run_files",
+    "requests",
+    "folder_changes",
+    "dismissals",
+    "long_tasks",
+)
 _OLD = """
     SELECT r.id FROM backstay_runs r WHERE parent IS NULL AND updated_at < {now} - ?
     AND NOT EXISTS (SELECT 1 FROM backstay_leases l WHERE l.id = r.lease AND expires_at > {now})

@@ -72,6 +72,18 @@ MIGRATIONS = [
         data {blob} NOT NULL,
         PRIMARY KEY (run, number)
     );
+    CREATE TABLE backstay_checkpoints (
+        run TEXT PRIMARY KEY,
+        key TEXT NOT NULL,
+        state {blob} NOT NULL
+    );
+    CREATE TABLE backstay_transcripts (
+        run TEXT NOT NULL,
+        start INTEGER NOT NULL,
+        base_entries TEXT NOT NULL,
+        messages {blob} NOT NULL,
+        PRIMARY KEY (run, start)
+    );
     CREATE TABLE backstay_run_files (
         run TEXT NOT NULL,
         path {blob} NOT NULL,

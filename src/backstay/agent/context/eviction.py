@@ -26,6 +26,8 @@ class EvictionCapability(Archiving):
     token_limit: int = limits.RESULT_TOKENS
     id: str | None = field(default="backstay_eviction", kw_only=True)
 
+    checkpointed = ()
+
     def __post_init__(self) -> None:
         if self.token_limit < 1:
             raise ValueError("The eviction limit must be positive. None turns eviction off.")

@@ -61,6 +61,8 @@ class ContextManagerCapability(Archiving):
     cache: bool = True
     id: str | None = field(default="backstay_context", kw_only=True)
 
+    checkpointed = ()
+
     def __post_init__(self) -> None:
         if self.keep_steps < 1 or (self.context_window is not None and self.context_window < 1):
             raise ValueError("keep_steps and context_window must be positive.")

@@ -160,6 +160,8 @@ class Meter(AbstractCapability[Any]):
 
     tracking: CostTracking
 
+    checkpointed = ("_is_low",)
+
     def __post_init__(self) -> None:
         self.payer: Payer | None = None
         self._parent: Meter | None = None

@@ -67,6 +67,8 @@ class Durable(BaseDurabilityCapability[Any]):
         accepts_cancellation_token=True,
     )
 
+    checkpointed = ()
+
     def __init__(
         self,
         store: Store | str | os.PathLike[str] | None = None,

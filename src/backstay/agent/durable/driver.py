@@ -12,6 +12,7 @@ from pydantic_ai import (
     CallToolsNode,
     DeferredToolRequests,
     DeferredToolResults,
+    ModelRequestNode,
     RunContext,
 )
 from pydantic_ai.capabilities import (
@@ -27,11 +28,13 @@ from pydantic_ai.messages import ModelMessage, UserContent
 from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.toolsets import AbstractToolset
 from pydantic_ai.workspaces import WorkspaceRef, WrapperWorkspace
-from pydantic_graph import End
+from pydantic_graph import End, GraphRunContext
 
 from backstay.agent.backends.state import StateBackend
 from backstay.agent.durable import asking, decisions, identity
 from backstay.agent.durable.calls import wind_down
+from backstay.agent.durable.checkpoints import Checkpoints
+from backstay.agent.durable.graph import Graph
 from backstay.agent.durable.models import RecordedModel
 from backstay.agent.durable.recorder import Recorder, Slot, running_slot
 from backstay.agent.durable.scope import DRIVER_ID, report, tenant_of
@@ -61,12 +64,20 @@ class Driver(AbstractCapability[Any]):
     mailbox: Mailbox = field(init=False, repr=False, compare=False)
     _stop_reason: str | None = field(default=None, init=False)
     _compared_setup: bool = field(default=False, init=False)
+    _checkpoints: Checkpoints | None = field(default=None, init=False)
+
+    checkpointed = ()
 
     def get_ordering(self) -> CapabilityOrdering:
         return CapabilityOrdering(position="outermost", wraps=[AbstractCapability])
 
     async def for_run(self, ctx: RunContext[Any]) -> "Driver":
         return replace(self)
+
+    def use_checkpoints(self, graph: GraphRunContext[Any, Any]) -> None:
+        """Hooks do not see all of a run's state, so whoever started the run has to hand it in."""
+        if self.recorder is not None:
+            self._checkpoints = Checkpoints(self.recorder, self.mailbox, Graph(graph))
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
         return OuterTools(toolset, self.relay)
@@ -106,7 +117,7 @@ class Driver(AbstractCapability[Any]):
                     await self.store.write(runs.release, run_id, lease, status, outcome)
                 raise
             finally:
-                self.recorder = None
+                self.recorder = self._checkpoints = None
 
     async def on_run_error(
         self, ctx: RunContext[Any], *, error: BaseException
@@ -133,11 +144,16 @@ class Driver(AbstractCapability[Any]):
         if isinstance(result, End) and not isinstance(result.data.output, DeferredToolRequests):
             # `run_stream` ends from another node, after its caller has got the answer.
             await self.mailbox.close(ctx, can_go_on=isinstance(node, CallToolsNode))
+        elif isinstance(node, CallToolsNode) and isinstance(result, ModelRequestNode):
+            if self._checkpoints:
+                return await self._checkpoints.between_steps(ctx, result)
         return result
 
     async def before_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
+        if self._checkpoints:
+            self._checkpoints.before_request(ctx, request_context)
         if self.recorder is not None and not self._compared_setup:
             self._compared_setup = True
             await _log_changes(ctx, self.recorder, identity.setup(request_context))

@@ -24,6 +24,7 @@ from backstay.store.journal import Entry, State
 T = TypeVar("T")
 
 _FIRST_RESPONSE = "model:0"
+_DONE_WITH_THEIR_STEP = ("model", "held", "tool")
 
 
 @dataclass
@@ -109,7 +110,7 @@ class Recorder:
         self._keeper: Recorder = parent._keeper if parent and parent._memory is memory else self
         self._memory_version = memory.version if memory else 0
         self._pending: dict[int, dict[str, Entry]] = defaultdict(dict)
-        self._occurrences: Counter[tuple[int, str]] = Counter()
+        self._occurrences: dict[int, Counter[str]] = defaultdict(Counter)
         self.running_calls: set[asyncio.Task[Any]] = set()
         self._failure: Exception | None = None
         last = 0
@@ -135,27 +136,37 @@ class Recorder:
 
     def has_answered(self) -> bool:
         """Whether this step's request got a response through the journal."""
-        return self._occurrences[self.step, "model"] > 0
+        return self._occurrences[self.step]["model"] > 0
 
     def begin_step(self, step: int) -> None:
         if step != self.step:
             self.step = step
             response = self._pending.get(step, {}).get(_FIRST_RESPONSE)
             self.step_inputs = response.content()["inputs"] if response else {}
+            # A hook may still hold the context of an old step, and use it for work of its own.
+            old = self._occurrences.get(step - 2, ())
+            if all(name.partition(":")[0] in _DONE_WITH_THEIR_STEP for name in old):
+                self._occurrences.pop(step - 2, None)
+
+    def skip_to(self, step: int, *, reached: set[str]) -> None:
+        """Go on as if all had been replayed, up to the calls of this step."""
+        for skipped in range(1, step + 1):
+            self._pending.pop(skipped, None)
+        self.step, self.calls = step, Calls(reached=reached)
 
     def slot(self, step: int, name: str) -> Slot:
         """The next place for work of this name. Parallel work may ask in any order."""
         self.check()
-        key = f"{name}:{self._occurrences[step, name]}"
-        self._occurrences[step, name] += 1
+        key = f"{name}:{self._occurrences[step][name]}"
+        self._occurrences[step][name] += 1
         found = self._pending.get(step, {}).pop(key, None)
         return Slot(self, step, key, found.number if found else next(self._numbers), found)
 
     def give_back(self, slot: Slot) -> None:
         """Let the next work of that name have this slot, unless later ones were taken."""
         name, _, occurrence = slot.key.rpartition(":")
-        if self._occurrences[slot.step, name] == int(occurrence) + 1:
-            self._occurrences[slot.step, name] -= 1
+        if self._occurrences[slot.step][name] == int(occurrence) + 1:
+            self._occurrences[slot.step][name] -= 1
             if slot.found:
                 self._pending[slot.step][slot.key] = slot.found
 

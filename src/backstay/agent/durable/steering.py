@@ -28,7 +28,7 @@ _LATE = "A message came while you were finishing. Act on it, then give your whol
 class Mailbox:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._scanned = 0
+        self.scanned = 0
         self._closed = False
 
     async def deliver(self, messages: list[ModelMessage]) -> list[ModelMessage]:
@@ -41,7 +41,7 @@ class Mailbox:
 
         async def fetch() -> list[tuple[int, str]]:
             log = await recorder.store.glance(self._unscanned)
-            self._scanned = log[-1].seq if log else self._scanned
+            self.scanned = log[-1].seq if log else self.scanned
             for event in log:  # a sender in another process does not know the run's secrets
                 if (
                     event.kind == "message"
@@ -51,7 +51,7 @@ class Mailbox:
             return [(event.seq, _attributed(event)) for event in log if event.kind == "message"]
 
         for seq, text in await recorder.input("messages", fetch) or ():
-            self._scanned = max(self._scanned, seq)
+            self.scanned = max(self.scanned, seq)
             messages = notes.append(messages, UserPromptPart(text))
         return messages
 
@@ -90,7 +90,7 @@ class Mailbox:
         runs.set_finishing(tx, self._recorder.run_id, self._closed)
 
     def _unscanned(self, tx: Transaction) -> list[events.Event]:
-        return events.read(tx, runs.stream(self._recorder.run_id), after=self._scanned)
+        return events.read(tx, runs.stream(self._recorder.run_id), after=self.scanned)
 
 
 def stop(ctx: RunContext[Any], by: str) -> str:

@@ -43,6 +43,8 @@ class Files(Portable):
     id: str | None = field(default=TOOLSET_ID, kw_only=True)
     _toolset: AbstractToolset[Any] = field(init=False, repr=False, compare=False)
 
+    checkpointed = ()
+
     def __post_init__(self) -> None:
         self._toolset = FunctionToolset(_tools(), id=TOOLSET_ID).filtered(_is_offered)
 

@@ -30,6 +30,8 @@ class PatchToolCallsCapability(AbstractCapability[Any]):
 
     id: str | None = field(default="backstay_patching", kw_only=True)
 
+    checkpointed = ()
+
     async def before_node_run(
         self, ctx: RunContext[Any], *, node: "AgentNode[Any]"
     ) -> "AgentNode[Any]":

@@ -92,6 +92,8 @@ class SubAgents(Portable):
     event_stream_handler: EventStreamHandler[Any] | None = None
     id: str | None = SUBAGENTS_ID
 
+    checkpointed = ()
+
     def __post_init__(self) -> None:
         if self.max_parallel < 1 or self.max_depth < 1:
             raise ValueError("max_parallel and max_depth must be positive.")

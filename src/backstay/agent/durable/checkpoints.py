@@ -1,0 +1,125 @@
+"""Checkpoints: a resumed run replays its first step, and then leaps to the latest of them.
+
+The leap must give the state that replay would. So each capability has to name, in `checkpointed`,
+the attributes that it keeps from step to step, and no skipped call may need to run again.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pydantic_ai
+from pydantic_ai import ModelRequestNode, RunContext
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.durable_exec import JSON_CODEC
+from pydantic_ai.models import ModelRequestContext
+from pydantic_ai.toolsets import ToolsetTool
+from pydantic_ai.usage import RunUsage
+
+from backstay.agent.durable import identity
+from backstay.agent.durable.graph import Graph
+from backstay.agent.durable.recorder import Recorder
+from backstay.agent.durable.steering import Mailbox
+from backstay.core import limits
+from backstay.core.packing import digest
+from backstay.store import checkpoints
+
+Node = ModelRequestNode[Any, Any]
+
+# pydantic-ai adds these to every run. What they know is in the history or in the graph's state.
+_BUILT_IN = {"ToolSearch", "PendingMessageDrainCapability", "WorkspaceEnsurer"}
+
+
+class Checkpoints:
+    def __init__(self, recorder: Recorder, mailbox: Mailbox, graph: Graph) -> None:
+        self._recorder = recorder
+        self._mailbox = mailbox
+        self._graph = graph
+        self._allowed = recorder.root is recorder and graph.can_be_copied
+        self._setup: dict[str, str] = {}
+        self._tools: set[str] = set()
+        self._key = ""
+        self._step = 0
+
+    def before_request(self, ctx: RunContext[Any], request: ModelRequestContext) -> None:
+        if not self._allowed:
+            return
+        tools = (ctx.tool_manager and ctx.tool_manager.tools) or {}
+        if ctx.run_step == 1:
+            self._setup, self._tools = identity.setup(request), set(tools)
+        self._allowed = (
+            not request.streaming  # a listener is owed the events of every step
+            and tools.keys() == self._tools
+            and all(map(_can_skip, tools.values()))
+            and all(_names_in(c) is not None for c in ctx.capabilities.values())
+        )
+
+    async def between_steps(self, ctx: RunContext[Any], node: Node) -> Node:
+        """The node to go on with."""
+        if not self._allowed:
+            return node
+        recorder, step = self._recorder, ctx.run_step
+        is_at_rest = self._graph.is_at_rest and not (recorder.calls.raised or recorder.waiting)
+        if step == 1:
+            self._key = self._key_of(ctx)
+            if is_at_rest and recorder.answered_steps >= limits.CHECKPOINT_STEPS:
+                return await self._leap(ctx) or node
+        elif self._key and is_at_rest and step > recorder.answered_steps:
+            if step >= self._step + limits.CHECKPOINT_STEPS:
+                await self._save(ctx, node)
+        return node
+
+    def _key_of(self, ctx: RunContext[Any]) -> str:
+        """A checkpoint serves only an attempt that has begun as the one that made it did."""
+        kinds = [type(capability).__qualname__ for capability in ctx.capabilities.values()]
+        attributes = [name for _, name in _attributes(ctx)]
+        usage = JSON_CODEC.dump(RunUsage, ctx.usage)
+        return digest(
+            [pydantic_ai.__version__, self._setup, kinds, attributes, usage, ctx.conversation_id]
+        )
+
+    async def _save(self, ctx: RunContext[Any], node: Node) -> None:
+        recorder, step = self._recorder, ctx.run_step
+        values = (getattr(capability, name) for capability, name in _attributes(ctx))
+        try:
+            graph, stretch, length = self._graph.copy(node.request)
+            kept = [JSON_CODEC.dump(type(value), value) for value in values]
+        except ValueError:  # the run can do without, and will be replayed from further back
+            self._allowed = False
+            return
+        reached, mail = sorted(recorder.calls.reached), self._mailbox.scanned
+        state = {"graph": graph, "kept": kept, "reached": reached, "mail": mail}
+        steps, self._step = range(step - length, step + 1), step
+        await recorder.write(
+            lambda tx: checkpoints.save(tx, recorder.run_id, self._key, state, stretch, steps)
+        )
+
+    async def _leap(self, ctx: RunContext[Any]) -> Node | None:
+        recorder = self._recorder
+        found = await recorder.store.read(checkpoints.load, recorder.run_id, self._key)
+        if found is None:
+            return None
+        state, stretches = found
+        for (capability, name), value in zip(_attributes(ctx), state["kept"], strict=True):
+            setattr(capability, name, JSON_CODEC.load(type(getattr(capability, name)), value))
+        self._step, self._mailbox.scanned = state["graph"]["step"], state["mail"]
+        recorder.skip_to(self._step, reached=set(state["reached"]))
+        return self._graph.restore(state["graph"], stretches)
+
+
+def _can_skip(tool: ToolsetTool[Any]) -> bool:
+    """Whether replaying a call runs none of the user's code."""
+    definition = tool.tool_def
+    return not (definition.durable is False or definition.tool_kind or tool.args_validator_func)
+
+
+def _names_in(capability: AbstractCapability[Any]) -> tuple[str, ...] | None:
+    kind = type(capability)
+    if kind.__module__.startswith("pydantic_ai.") and kind.__name__ in _BUILT_IN:
+        return ()
+    return vars(kind).get("checkpointed")  # not inherited: a subclass may keep more
+
+
+def _attributes(ctx: RunContext[Any]) -> Iterator[tuple[AbstractCapability[Any], str]]:
+    for capability in ctx.capabilities.values():
+        for name in _names_in(capability) or ():
+            yield capability, name

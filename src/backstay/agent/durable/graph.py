@@ -1,0 +1,123 @@
+"""Copying pydantic-ai's state of a run, which `AgentRun.ctx` gives, between two steps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from pydantic_ai import ModelRequestNode
+from pydantic_ai.durable_exec import JSON_CODEC
+from pydantic_ai.messages import (
+    CompactionPart,
+    CompactionRecord,
+    ModelMessage,
+    ModelMessagesTypeAdapter,
+    ModelRequest,
+)
+from pydantic_ai.usage import RunUsage
+from pydantic_graph import GraphRunContext
+
+from backstay.store.checkpoints import Stretch
+
+_COPIED = "message_history appended_messages usage run_step output_retries_used compactions"
+_EMPTY_AT_REST = "pending_messages compaction_requests event_stream_buffer"
+_SET_BY_EACH_STEP = "last_max_tokens last_model_request_parameters mcp_tool_defs_cache"
+_SET_BY_THE_FIRST_STEP = """
+    run_id user_id metadata default_output_modes unforced_tool_choice_models conversation_id
+    conversation_revision conversation_unsaved conversation_deferred_tool_requests
+    conversation_unchecked conversation_saved conversation_merged_tail
+"""
+_KNOWN = set(f"{_COPIED} {_EMPTY_AT_REST} {_SET_BY_EACH_STEP} {_SET_BY_THE_FIRST_STEP}".split())
+_TOOL_OUTCOMES = ("failed_tools", "succeeded_tools", "availability_refused")
+
+
+@dataclass
+class Graph:
+    """Beside the history, a run has a transcript: every message, for `result.conversation`."""
+
+    ctx: GraphRunContext[Any, Any]
+    _final: int = 0
+    """How many messages of the transcript are stored, and out of reach of any later change."""
+
+    @property
+    def can_be_copied(self) -> bool:
+        """A later pydantic-ai may keep state that we know nothing of."""
+        is_known = all(field.name in _KNOWN for field in fields(self.ctx.state))
+        return is_known and self.ctx.deps.resumed_request is None
+
+    @property
+    def is_at_rest(self) -> bool:
+        state = self.ctx.state
+        return not (
+            state.pending_messages
+            or state.event_stream_buffer
+            or state.compaction_requests.requested
+        )
+
+    def copy(self, request: ModelRequest) -> tuple[dict[str, Any], Stretch, int]:
+        """The state before `request`, what is new in the transcript, and how many steps that has.
+
+        Raises `ValueError` if a message would not come back as it is.
+        """
+        state, tools = self.ctx.state, self.ctx.deps.tool_manager
+        start = max(self._final, state.appended_messages.new_message_index)
+        new = state.appended_messages.messages[start:]
+        places = self._places()
+        history = [*state.message_history, request]
+        copied = {
+            "history": [places.get(id(message)) for message in history],
+            "rewritten": _dump([m for m in history if id(m) not in places]).decode(),
+            "usage": JSON_CODEC.dump(RunUsage, state.usage),
+            "step": state.run_step,
+            "output_retries": state.output_retries_used,
+            "compactions": list(map(_dump_record, state.compactions)),
+            "tool_retries": dict(tools.ctx.retries),
+            **{name: sorted(getattr(tools, name)) for name in _TOOL_OUTCOMES},
+        }
+        stretch = Stretch(start, _dump(new))
+        self._note_final()
+        return copied, stretch, sum(message.kind == "response" for message in new)
+
+    def restore(
+        self, copied: dict[str, Any], stretches: Sequence[Stretch]
+    ) -> ModelRequestNode[Any, Any]:
+        state, tools = self.ctx.state, self.ctx.deps.tool_manager
+        transcript = state.appended_messages.messages
+        for stretch in stretches:
+            transcript[stretch.start :] = ModelMessagesTypeAdapter.validate_json(stretch.messages)
+        rewritten = iter(ModelMessagesTypeAdapter.validate_json(copied["rewritten"]))
+        *history, request = [
+            next(rewritten) if place is None else transcript[place] for place in copied["history"]
+        ]
+        state.message_history[:] = history
+        vars(state.usage).update(vars(JSON_CODEC.load(RunUsage, copied["usage"])))
+        state.run_step, state.output_retries_used = copied["step"], copied["output_retries"]
+        state.compactions[:] = map(_load_record, copied["compactions"])
+        tools.ctx.retries = copied["tool_retries"]
+        for name in _TOOL_OUTCOMES:
+            setattr(tools, name, set(copied[name]))
+        self._note_final()
+        return ModelRequestNode(request)
+
+    def _places(self) -> dict[int, int]:
+        return {id(m): place for place, m in enumerate(self.ctx.state.appended_messages.messages)}
+
+    def _note_final(self) -> None:
+        """A message may be changed for as long as it is in the history."""
+        places, history = self._places(), self.ctx.state.message_history
+        self._final = min((places[id(m)] for m in history if id(m) in places), default=len(places))
+
+
+def _dump(messages: list[ModelMessage]) -> bytes:
+    data = ModelMessagesTypeAdapter.dump_json(messages, warnings=False)
+    if ModelMessagesTypeAdapter.validate_json(data) != messages:
+        raise ValueError("A message holds something that JSON does not.")
+    return data
+
+
+def _dump_record(record: CompactionRecord) -> dict[str, Any]:
+    """Like pydantic-ai, we do not store the messages that a compaction replaced."""
+    return {**vars(record), "part": JSON_CODEC.dump(CompactionPart, record.part), "replaced": None}
+
+
+def _load_record(data: dict[str, Any]) -> CompactionRecord:
+    return CompactionRecord(**{**data, "part": JSON_CODEC.load(CompactionPart, data["part"])})

@@ -1,0 +1,51 @@
+"""A run's latest checkpoint: its state, and its transcript in stretches that later ones extend."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from backstay.core.packing import compress, decompress, pack, unpack
+from backstay.store import journal
+from backstay.store.database import Transaction
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Messages as JSON. They take the place of all that the transcript had from `start` on."""
+
+    start: int
+    messages: bytes
+
+
+def save(
+    tx: Transaction, run: str, key: str, state: object, stretch: Stretch, steps: range
+) -> None:
+    """The journal holds the stretch's text at `steps`, so only the difference is stored."""
+    entries = journal.finished(tx, run, steps)
+    messages = compress(stretch.messages, like=journal.text(tx, run, entries))
+    tx.execute("DELETE FROM backstay_transcripts WHERE run = ? AND start >= ?", run, stretch.start)
+    tx.execute(
+        "INSERT INTO backstay_transcripts VALUES (?, ?, ?, ?)",
+        *(run, stretch.start, json.dumps(entries), messages),
+    )
+    tx.execute(
+        "INSERT INTO backstay_checkpoints VALUES (?, ?, ?) "
+        "ON CONFLICT (run) DO UPDATE SET key = excluded.key, state = excluded.state",
+        *(run, key, pack(state)),
+    )
+
+
+def load(tx: Transaction, run: str, key: str) -> tuple[Any, list[Stretch]] | None:
+    """The state and the stretches, in order, if they were saved under this key."""
+    state = tx.value("SELECT state FROM backstay_checkpoints WHERE run = ? AND key = ?", run, key)
+    if state is None:
+        return None
+    rows = tx.rows(
+        "SELECT start, base_entries, messages FROM backstay_transcripts "
+        "WHERE run = ? ORDER BY start",
+        run,
+    )
+    return unpack(state), [
+        Stretch(start, decompress(messages, like=journal.text(tx, run, json.loads(entries))))
+        for start, entries, messages in rows
+    ]

@@ -1,0 +1,225 @@
+"""A run that leaps to a checkpoint must be the run that full replay gives."""
+
+import random
+from dataclasses import dataclass
+
+import pytest
+from pydantic_ai import ModelRetry, RunContext, Tool, ToolReturn
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.exceptions import ToolFailed
+from pydantic_ai.messages import ModelMessagesTypeAdapter
+from pydantic_core import to_jsonable_python
+
+from backstay import (
+    Approvals,
+    ContextManagerCapability,
+    CostTracking,
+    Durable,
+    Store,
+    StuckLoopDetection,
+    create_deep_agent,
+)
+from backstay.core import limits
+from backstay.store import runs
+from backstay.testing import Call, ScriptedModel
+from tests.support.helpers import Crash, crash_once
+
+pytestmark = pytest.mark.anyio
+
+CLOCKS = {"timestamp", "request_timestamp", "duration"}
+
+
+@pytest.fixture(autouse=True)
+def _frequent_checkpoints(monkeypatch):
+    monkeypatch.setattr(limits, "CHECKPOINT_STEPS", 4)
+
+
+@dataclass
+class Witness(AbstractCapability):
+    """Notes the steps that are gone through, and keeps a count of its own."""
+
+    checkpointed = ("count",)
+
+    def __post_init__(self):
+        self.steps, self.count = [], 0
+
+    def for_subagent(self, ctx):
+        return None
+
+    async def before_model_request(self, ctx, request_context):
+        self.steps.append(ctx.run_step)
+        self.count += 1
+        return request_context
+
+
+def comparable(value):
+    if isinstance(value, dict):
+        return {key: comparable(item) for key, item in value.items() if key not in CLOCKS}
+    return list(map(comparable, value)) if isinstance(value, list) else value
+
+
+def plain(messages):
+    return comparable(ModelMessagesTypeAdapter.dump_python(messages, mode="json"))
+
+
+def random_turn(chance, n):
+    calls = [
+        Call("fetch", n=n, size="no number"),
+        Call("write", file_path=f"{n}.txt", content=f"text {n}"),
+        Call("read", file_path=f"{n - 1}.txt"),
+        Call("todo", steps=[{"text": f"step {n}", "status": "doing"}]),
+        Call("task", prompt="Help."),
+        Call("pay", n=n),
+        Call("unknown"),
+        *(Call("odd", how=how, n=n) for how in ("retry", "fail", "attach", "enqueue", "mail")),
+    ]
+    page = Call("fetch", n=n, size=chance.choice([10, 3_000, 5_000, 5_000, 9_000]))
+    return [page, *chance.sample(calls, chance.randint(0, 2))]
+
+
+def random_script(seed):
+    chance = random.Random(seed)
+    script = [Call("fetch", n=0, size=10), *(random_turn(chance, n) for n in range(1, 11))]
+    at = chance.randrange(1, 9)
+    script[at:at] = [Call("odd", how="retry", n=0)] * 4  # a loop, which a checkpoint may cut in two
+    return [*script, Call("odd", how="look", n=0), Call("ls"), "Done."], chance.randrange(6, 16)
+
+
+async def attempt(store, script, history):
+    ran, sent, witness = [], [], Witness()
+
+    def fetch(n: int, size: int) -> str:
+        ran.append(n)
+        return random.Random(n).randbytes(size // 2).hex()
+
+    def pay(n: int) -> dict:
+        ran.append(n)
+        return {"paid": n}
+
+    def odd(ctx: RunContext, how: str, n: int):
+        ran.append(how)
+        if how == "retry":
+            raise ModelRetry("Again.")
+        if how == "fail":
+            raise ToolFailed("No.")
+        if how == "enqueue":
+            ctx.enqueue(f"Aside {n}.")
+        if how == "mail":
+            store.write_sync(runs.send, "run", f"Mail {n}.", by="ann")
+        said = f"{ctx.run_step} {ctx.retries} {ctx.usage.requests}"
+        return ToolReturn(said, content="Attached. " * 100 if how == "attach" else None)
+
+    def noting(turn):
+        return lambda messages: (
+            sent.append(plain(messages)) or (turn(messages) if callable(turn) else turn)
+        )
+
+    tasks = {"Help.": ["Helped."]}
+    agent = create_deep_agent(
+        ScriptedModel(list(map(noting, script)), tasks=tasks, model="anthropic:claude-sonnet-4-6"),
+        system_prompt="Be brief.",
+        tools=[fetch, pay, odd],
+        capabilities=[witness, Approvals("pay", handler=lambda call: call.args["n"] % 2 == 0)],
+        context_manager=ContextManagerCapability(
+            6_000, keep_steps=2, summary_model=ScriptedModel(["Summary."])
+        ),
+        eviction_token_limit=1_500,
+        stuck_loop_detection=StuckLoopDetection(warn_after=2),
+        cost_tracking=CostTracking(5),
+        durable=Durable(store),
+    )
+    result = await agent.run("Go.", run_id="run", message_history=history)
+    return witness.steps, {
+        "ran": sorted(map(str, ran)),
+        "sent": sent,
+        "count": witness.count,
+        "output": result.output,
+        "usage": result.usage,
+        "history": plain(result.all_messages()),
+        "new": plain(result.new_messages()),
+        "conversation": plain(result.conversation.messages),
+        "folds": comparable(to_jsonable_python(result.compactions)),
+    }
+
+
+def forget_checkpoints(store):
+    store.write_sync(lambda tx: tx.execute("DELETE FROM backstay_checkpoints"))
+
+
+@pytest.mark.parametrize(
+    "seed", [0, 1, 2, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(3, 40))]
+)
+async def test_a_leap_gives_what_full_replay_gives(tmp_path, seed):
+    script, crash = random_script(seed)
+    earlier = await create_deep_agent(ScriptedModel(["Hello."])).run("Hi.")
+    earlier.response.provider_response_id = None
+    history = earlier.all_messages() if seed % 2 else None
+    store, twin = Store(tmp_path / "runs.db"), Store(tmp_path / "twin.db")
+    with pytest.raises(Crash):
+        await attempt(store, [*script[:crash], crash_once(None)], history)
+    store.backup(tmp_path / "twin.db")
+    forget_checkpoints(twin)
+
+    steps, leapt = await attempt(store, script, history)
+    all_steps, replayed = await attempt(twin, script, history)
+    assert leapt == replayed
+    assert all_steps == list(range(1, len(script) + 1))
+    assert steps[1] > 4
+    assert leapt["folds"]
+
+    # Those that the second attempt added hold too, whether it leapt or not.
+    steps, finished = await attempt(twin if seed % 2 else store, script, history)
+    assert finished == {**replayed, "ran": [], "sent": []}
+    assert steps[1] > 12
+
+
+def look(n: int) -> str:
+    return f"page {n}"
+
+
+async def resumed_steps(store, first=None, second=None, tool=look, **run_options):
+    """The steps that a finished run of ten goes through when it is run again."""
+    for options in (first or {}, second or first or {}):
+        model = ScriptedModel([*(Call("look", n=n) for n in range(9)), "Done."])
+        stack = [witness := Witness(), *options.get("capabilities", ())]
+        agent = create_deep_agent(
+            model, tools=[tool], durable=Durable(store), **{**options, "capabilities": stack}
+        )
+        assert (await agent.run("Go.", run_id="run", **run_options)).output == "Done."
+    assert model.played == []
+    return witness.steps
+
+
+async def test_a_resumed_run_leaps_to_its_latest_checkpoint(store):
+    assert await resumed_steps(store) == [1, 9, 10]
+
+
+class Unknown(AbstractCapability):
+    pass
+
+
+class Subclass(StuckLoopDetection):
+    pass
+
+
+async def listen(ctx, events):
+    async for _ in events:
+        pass
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"first": {"capabilities": [Unknown()]}},
+        {"first": {"capabilities": [Subclass()]}},
+        {"second": {"capabilities": [Unknown()]}},
+        {"second": {"instructions": "Be brief."}},
+        {"tool": Tool(look, durable=False)},
+        {"tool": Tool(look, args_validator=lambda ctx, n: None)},
+        {"tool": Tool(look, prepare=lambda ctx, tool: None if ctx.run_step == 3 else tool)},
+        {"event_stream_handler": listen},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+async def test_a_run_that_might_come_out_otherwise_is_replayed_in_full(tmp_path, options):
+    assert await resumed_steps(Store(tmp_path / "runs.db"), **options) == list(range(1, 11))
