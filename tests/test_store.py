@@ -228,3 +228,15 @@ def test_a_postgres_database_with_lax_settings_is_used_safely(postgres_server):
     asked = "SELECT current_setting('synchronous_commit'), ?::text"
     assert store.read_sync(lambda tx: tx.row(asked, "日本")) == ("on", "日本")
     store.close()
+
+
+def test_sqlite_keeps_its_log_short_without_automatic_checkpoints(tmp_path):
+    (link := tmp_path / "link.db").symlink_to(tmp_path / "runs.db")
+    store, sizes = Store(link), []
+    store.write_sync(lambda tx: tx.execute("CREATE TABLE filler (data BLOB)"))
+    for _ in range(60):
+        store.write_sync(lambda tx: tx.execute("INSERT INTO filler VALUES (randomblob(50000))"))
+        sizes.append((tmp_path / "runs.db-wal").stat().st_size)
+    assert store.read_sync(lambda tx: tx.value("PRAGMA wal_autocheckpoint")) == 0
+    assert max(sizes[1:]) < 600_000
+    store.close()

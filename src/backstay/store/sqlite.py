@@ -1,5 +1,6 @@
 """SQLite, in WAL mode with full sync."""
 
+import os
 import sqlite3
 import threading
 import time
@@ -12,14 +13,15 @@ from typing import Any
 
 from backstay.core import limits
 from backstay.core.errors import StoreError
-from backstay.store.database import Connection, Database, Transaction
+from backstay.store.database import Connection, Database, T, Transaction
 
 _LAYOUT = "PRAGMA page_size = 8192; PRAGMA auto_vacuum = INCREMENTAL"
-_SETTINGS = """
+_WAL_BYTES = 400_000
+_SETTINGS = f"""
     PRAGMA journal_mode = WAL;
     PRAGMA synchronous = FULL;
-    PRAGMA wal_autocheckpoint = 48;
-    PRAGMA journal_size_limit = 500000;
+    PRAGMA wal_autocheckpoint = 0;
+    PRAGMA journal_size_limit = {_WAL_BYTES};
 """
 _VACUUM_PAGES = 1_000
 _POLL_SECONDS, _URGENT_POLL_SECONDS = 0.01, 0.001
@@ -65,6 +67,30 @@ class SQLite(Database):
             raise
         return connection
 
+    def transact(self, work: Callable[[Transaction], T], *, write: bool, patient: bool = True) -> T:
+        result = super().transact(work, write=write, patient=patient)
+        if write:
+            self._checkpoint()
+        return result
+
+    def _checkpoint(self) -> None:
+        """Empty a full log into the database, while another connection keeps all writers out.
+
+        SQLite's automatic checkpoints run beside writers. Before 3.51.3 that can lose commits
+        (the "WAL-reset bug"), and most systems ship an older release.
+        """
+
+        def copy_pages(_: Transaction) -> None:
+            other = self._take()
+            try:
+                other.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+            finally:
+                self._idle.append(other)
+
+        with suppress(OSError, StoreError):  # the commit stands, and the next one tries again
+            if os.stat(f"{self._path}-wal").st_size > _WAL_BYTES:
+                super().transact(copy_pages, write=True, patient=False)
+
     def translate(self, sql: str) -> str:
         return _translate(sql)
 
@@ -79,6 +105,7 @@ class SQLite(Database):
         [(pages,)] = connection.execute("PRAGMA freelist_count")
         for _ in range(0, pages, _VACUUM_PAGES):
             connection.executescript(f"PRAGMA incremental_vacuum({_VACUUM_PAGES})")
+            self._checkpoint()
         connection.executescript("PRAGMA busy_timeout = 500; PRAGMA wal_checkpoint(TRUNCATE)")
 
     def backup(self, connection: Any, target: Path) -> None:
