@@ -19,6 +19,7 @@ from backstay import (
 )
 from backstay.guards import Redact
 from backstay.testing import Call
+from tests.support.helpers import command
 from tests.support.provider import Fault
 from tests.support.wire import Thought
 
@@ -148,6 +149,13 @@ def test_an_approval_is_an_interrupt(provider, browse, tmp_path, durable):
     answer = {"interruptId": interrupt["id"], "status": "resolved", "payload": {"approved": True}}
     assert browser.send("r2", resume=[answer])["type"] == "RUN_FINISHED"
     assert ((tmp_path / "a").read_text(), provider.served) == ("hi", [0, 1])
+    assert "Nothing waits" in command("pending").output
+    if durable:
+        assert "Continued as run r2" in command("show", "r1", "--json").output
+        (tmp_path / "a").unlink()
+        browser.messages[1:] = []
+        browser.send("r1")
+        assert not (tmp_path / "a").exists()
 
 
 @either

@@ -97,6 +97,29 @@ def pending(
     return [_request(row) for row in tx.rows(sql + _ORDER, *values)]
 
 
+def open_beside(tx: Transaction, run_id: str) -> list[Request]:
+    """The requests of the other waiting runs in this run's conversation."""
+    joins = (
+        "JOIN backstay_runs r ON r.id = q.run JOIN backstay_runs own "
+        "ON own.conversation = r.conversation AND own.tenant = r.tenant AND own.id <> r.id"
+    )
+    sql = f"{_SELECT} {joins} WHERE own.id = ? AND r.status = 'waiting'"
+    return [_request(row) for row in tx.rows(sql, run_id)]
+
+
+def hand_over(tx: Transaction, run_id: str, *, to: str) -> None:
+    """End a waiting run whose calls another run makes. Resuming it would make them again."""
+    run = runs.lock(tx, run_id)
+    if run.status == "waiting":
+        outcome = pack({"output": f"Continued as run {to}."})
+        tx.execute(
+            "UPDATE backstay_runs SET status = 'done', outcome = ?, updated_at = {now} "
+            "WHERE id = ?",
+            *(outcome, run_id),
+        )
+        runs.log(tx, run_id, "done", {"step": run.steps, "error": None})
+
+
 def decide(
     tx: Transaction, request_id: str, decision: Decision, masker: Masker = _FORMATS
 ) -> Request:

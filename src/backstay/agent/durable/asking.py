@@ -101,6 +101,20 @@ async def ask(
     return None
 
 
+async def take_over(recorder: Recorder, ctx: RunContext[Any]) -> None:
+    """If this run goes on from the open calls of another, as with AG-UI, that one is over."""
+    answered = ctx.messages[: notes.unanswered_from(ctx.messages)]
+    calls = getattr(answered[-1], "tool_calls", ()) if answered else ()
+
+    def end_others(tx: Transaction) -> None:
+        for it in stored.open_beside(tx, recorder.run_id):
+            if any(it.id == _request_id(it.run_id, it.step, call) for call in calls):
+                stored.hand_over(tx, it.run_id, to=recorder.run_id)
+
+    if calls and ctx.prompt is None:
+        await recorder.write(end_others)
+
+
 def announce_edits(ctx: RunContext[Any], results: DeferredToolResults | None) -> None:
     """The history keeps the model's own arguments, so it has to be told of the reviewer's."""
     for metadata in results.metadata.values() if results else ():
@@ -129,11 +143,16 @@ def _returns_deferred(ctx: RunContext[Any]) -> bool:
     return ctx.agent is not None and includes(ctx.agent.output_type)
 
 
+def _request_id(run_id: str, step: int, call: ToolCallPart) -> str:
+    """It is all that ties a decision to a call, so it covers the tool and the arguments."""
+    args = identity.jsonable(call.args_as_dict())
+    return digest([run_id, step, call.tool_call_id, call.tool_name, args])
+
+
 def _request(ctx: RunContext[Any], deferred: DeferredToolRequests, call: ToolCallPart) -> Request:
     run_id, args = str(ctx.run_id), identity.jsonable(call.args_as_dict())
     return Request(
-        # The id is all that ties a decision to a call, so it covers the tool and the arguments.
-        id=digest([run_id, ctx.run_step, call.tool_call_id, call.tool_name, args]),
+        id=_request_id(run_id, ctx.run_step, call),
         run_id=run_id,
         root_id=run_id,
         step=ctx.run_step,

@@ -124,6 +124,8 @@ class Durable(BaseDurabilityCapability[Any]):
                     f"{type(capability).__name__} has durable operations, so it needs an id and "
                     "must be given to the agent's constructor, not to the run."
                 )
+        if recorder := recorder_of(ctx):
+            await asking.take_over(recorder, ctx)
 
     def get_default_run_id(self) -> str | None:
         """An agent that runs inside a tool call gets an id beneath that call."""
