@@ -10,18 +10,20 @@ from backstay.agent.durable import calls
 from backstay.agent.files import versioned
 from backstay.agent.shared import session
 from backstay.core.masking import Rules
-from backstay.store import events, journal, ledger, runs
+from backstay.store import events, fences, journal, ledger
 from backstay.workspace import writing
-from tests.campaign import checks
+from tests.campaign.checks import CAP, GAPS, LEDGER, LOST, REPAID, SECRET, TWICE
 
 
 @dataclass(frozen=True)
 class Breakage:
     check: str
-    shown_by: str
-    """The kind of fault that brings it to light."""
     swaps: list[tuple[object, str, Callable]]
     """What is replaced by a function that gets the original as its first argument."""
+    fault: str
+    """The kind of fault that brings it to light."""
+    at: str = ""
+    """A pattern for the writes to aim that at, if it is known where it will show."""
 
     def apply(self):
         for owner, name, broken in self.swaps:
@@ -59,22 +61,29 @@ def _no_key(*_):
     return nullcontext()
 
 
-KILL, AFTER = "kill at a random moment", "kill after a commit"
+def _nothing(*_, **__):
+    return []
+
+
+BEFORE, AFTER = "kill before a commit", "kill after a commit"
 BREAKAGES = {
-    "drop-results": Breakage(checks.LOST, KILL, [(journal, "save", _drop_results)]),
-    "never-merge": Breakage(checks.LOST, KILL, [(writing, "reconcile", _overwrite)]),
-    "repeat-tools": Breakage(checks.TWICE, KILL, [(calls, "_may_repeat", lambda *_: True)]),
+    "drop-results": Breakage(LOST, [(journal, "save", _drop_results)], AFTER, "'pay'.*run_and"),
+    "never-merge": Breakage(LOST, [(writing, "reconcile", _overwrite)], AFTER),
+    "repeat-tools": Breakage(
+        TWICE, [(calls, "_may_repeat", lambda *_: True)], BEFORE, "'pay'.*run_and_save"
+    ),
     "no-keys": Breakage(
-        checks.TWICE, AFTER, [(versioned, "effect_key", _no_key), (session, "effect_key", _no_key)]
+        TWICE,
+        [(versioned, "effect_key", _no_key), (session, "effect_key", _no_key)],
+        AFTER,
+        "_commit<_edit",
     ),
-    "forget-responses": Breakage(checks.REPAID, KILL, [(journal, "load", _forget_responses)]),
-    "no-fence": Breakage(
-        checks.REPAID, "freeze and takeover", [(runs, "hold", lambda *_, **__: None)]
-    ),
+    "forget-responses": Breakage(REPAID, [(journal, "load", _forget_responses)], AFTER, "'read'"),
+    "no-fence": Breakage(REPAID, [(fences.Fence, "check", _nothing)], "freeze and takeover"),
     "refund-failures": Breakage(
-        checks.LEDGER, "broken response", [(metering, "_was_not_served", lambda *_: True)]
+        LEDGER, [(metering, "_was_not_served", lambda *_: True)], "broken response", "reserve"
     ),
-    "ignore-caps": Breakage(checks.CAP, KILL, [(ledger, "reserve", _ignore_caps)]),
-    "skip-a-number": Breakage(checks.GAPS, KILL, [(events, "append", _skip_a_number)]),
-    "mask-nothing": Breakage(checks.SECRET, KILL, [(Rules, "spans", lambda *_, **__: [])]),
+    "ignore-caps": Breakage(CAP, [(ledger, "reserve", _ignore_caps)], BEFORE, "settle"),
+    "skip-a-number": Breakage(GAPS, [(events, "append", _skip_a_number)], AFTER, "claim"),
+    "mask-nothing": Breakage(SECRET, [(Rules, "spans", _nothing)], AFTER, "claim"),
 }

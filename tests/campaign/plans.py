@@ -1,6 +1,7 @@
 """Which fault comes when."""
 
 import random
+import re
 from collections import Counter
 
 from tests.campaign.faults import AFTER, BEFORE, FAULTS, FULL, RESTART
@@ -32,12 +33,15 @@ class Plan:
 class Sweep(Plan):
     """Kills at each write in turn, those of recovery too, before its commit and then after it."""
 
-    def __init__(self, limit, faults=(BEFORE, AFTER)):
+    def __init__(self, limit, faults=(BEFORE, AFTER), at=""):
         super().__init__(limit)
         self.struck, self.is_complete, self._faults = set(), False, faults
+        self._at = at
 
     def fault_at(self, write):
-        for fault in () if self.is_spent else self._faults:
+        if self.is_spent or not re.search(self._at, str(write)):
+            return None
+        for fault in self._faults:
             if (write, fault) not in self.struck:
                 self.struck.add((write, fault))
                 return fault
