@@ -45,7 +45,7 @@ def install(folder, name):
 def measure(python, name, steps):
     figures = {}
     with tempfile.TemporaryDirectory() as folder:
-        for mode in ["run"] if name == "bare" else ["run", "resume"]:
+        for mode in ["run"] if name in ("bare", "trimmed") else ["run", "resume"]:
             command = [python, "-m", "benchmarks.speed_drivers", name, mode, str(steps), folder]
             done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
             figures |= json.loads(done.stdout or sys.exit(done.stderr))
@@ -56,6 +56,8 @@ def table(columns):
     ours, *others = columns.values()
     print(f"\n{'':28}" + "".join(f"{name:>20}" for name in columns))
     for key, label in FIGURES.items():
+        if not ours.get(key):
+            continue
         cells = (f"{o[key]:.1f} ({ours[key] / o[key]:.2f} x)" if o.get(key) else "" for o in others)
         print(f"{label:28}{ours[key]:20.1f}" + "".join(f"{cell:>20}" for cell in cells), flush=True)
 
@@ -74,12 +76,14 @@ def start_up():
 def main(folder, steps=1000):
     os.environ["PYDANTIC_AI_NO_VERSION_CHECK"] = os.environ["PYDANTIC_AI_NO_BANNER"] = "1"
     pythons = {"backstay": sys.executable} | {n: install(Path(folder).absolute(), n) for n in PEERS}
+    pythons["trimmed"] = pythons["bare"]
     print("In brackets: the first column as a multiple of that one.")
     start_up()
     figures = {name: measure(python, name, int(steps)) for name, python in pythons.items()}
     table(figures)
-    long = measure(sys.executable, "backstay", 10 * int(steps))
-    table({f"N = {10 * int(steps):,}": long, f"N = {int(steps):,}": figures["backstay"]})
+    for name in ("backstay", "trimmed"):
+        long = measure(pythons[name], name, 10 * int(steps))
+        table({f"{name}, {10 * int(steps):,}": long, f"{name}, {int(steps):,}": figures[name]})
 
 
 if __name__ == "__main__":

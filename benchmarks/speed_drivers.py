@@ -96,6 +96,19 @@ async def bare(job):
     await agent.run("go", usage_limits=UsageLimits(request_limit=None))
 
 
+async def trimmed(job):
+    """What pydantic-ai itself takes, with a history about as long as ours and nothing else."""
+    from pydantic_ai import Agent, UsageLimits
+    from pydantic_ai.capabilities import ProcessHistory
+
+    async def trim(messages):
+        return [messages[0], *messages[-20:]] if len(messages) > 68 else messages
+
+    agent = Agent(pydantic_model(job), tools=[fetch], capabilities=[ProcessHistory(trim)])
+    job.start()
+    await agent.run("go", usage_limits=UsageLimits(request_limit=None))
+
+
 async def dbos(job):
     from dbos import DBOS, SetWorkflowID
     from pydantic_ai import Agent, UsageLimits
@@ -150,7 +163,7 @@ async def deepagents(job):
         job.finish(agent.invoke(given, config, durability="sync")["messages"][-1].content)
 
 
-DRIVERS = {driver.__name__: driver for driver in (backstay, bare, dbos, deepagents)}
+DRIVERS = {driver.__name__: driver for driver in (backstay, bare, trimmed, dbos, deepagents)}
 
 if __name__ == "__main__":
     asyncio.run(DRIVERS[sys.argv[1]](Job(*sys.argv[2:])))

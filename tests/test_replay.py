@@ -251,10 +251,11 @@ async def test_a_providers_own_thinking_and_tools():
 
 
 async def test_parallel_calls_finish_in_any_order(store):
-    ran, delays = [], {"a": 0.06, "b": 0.03, "c": 0}
+    ran, comes_after = [], {"a": 3, "b": 2, "c": 0}
 
     async def slow(name: str) -> str:
-        await asyncio.sleep(delays[name])
+        while len(ran) < comes_after[name]:
+            await asyncio.sleep(0.001)
         ran.append(name)
         return f"{name}{len(ran)}"
 

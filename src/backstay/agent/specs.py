@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 from pydantic_ai import AgentSpec
 from pydantic_ai.agent.spec import CapabilityNamespace
@@ -66,6 +65,8 @@ def load(spec: Spec) -> AgentSpec:
 
 
 def parse(text: str) -> AgentSpec:
+    import yaml
+
     try:  # JSON may be indented with tabs, which YAML forbids
         return _validated((json.loads if text.lstrip()[:1] == "{" else yaml.safe_load)(text))
     except (json.JSONDecodeError, yaml.YAMLError) as error:

@@ -8,6 +8,8 @@ syntax, which matches wherever the pattern might: one pass over all hints clears
 import re
 from base64 import b64encode
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 
@@ -80,16 +82,21 @@ def _base64(data: bytes, offset: int) -> list[str]:
     return [first, *(_LINE_BREAK + character for character in rest), tail]
 
 
-class _Format(NamedTuple):
-    pattern: re.Pattern[str]
+@dataclass(frozen=True)
+class _Format:
+    source: str
     hint: str
+
+    @cached_property
+    def pattern(self) -> re.Pattern[str]:
+        return re.compile(self.source, re.ASCII)
 
 
 def _token(prefix: str, rest: str, *, not_after: str = "A-Za-z0-9", hint: str = "") -> _Format:
     """A word that starts with `prefix`. An escape such as `\\n` or `%3D` also ends a word."""
     start = re.escape(prefix)
     edge = rf"(?<![{not_after}]{start})|(?<=\\[nrt]{start})|(?<=%[0-9A-F]{{2}}{start})"
-    return _Format(re.compile(f"{start}(?:{edge}){rest}", re.ASCII), start + (hint or rest))
+    return _Format(f"{start}(?:{edge}){rest}", start + (hint or rest))
 
 
 _TOKENS = [
@@ -143,8 +150,8 @@ _PRIVATE_KEY = re.compile(
 
 def find_tokens(text: str) -> Iterator[Found]:
     """Keys and tokens of well-known formats, passwords in URLs, and private keys."""
-    for pattern, _ in (*_TOKENS, *_BY_CONTEXT):
-        for match in pattern.finditer(text):
+    for each in (*_TOKENS, *_BY_CONTEXT):
+        for match in each.pattern.finditer(text):
             if not (_WORDS.fullmatch(match[0]) or _SAMPLE.search(match[0])):
                 yield Found(*match.span(match.lastgroup or 0), "token")
     for match in _URL_PASSWORD.finditer(text):

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from io import BytesIO
 from typing import NamedTuple
 
-from rapidfuzz.distance import Indel, Levenshtein
-
 Lines = list[bytes]
 
 # In cells of the table of old lines by new lines. The first bounds memory, the second time.
@@ -61,6 +59,8 @@ def _kept(old: Lines, new: Lines) -> Iterator[tuple[int, int, int]]:
 
 
 def _alignment(old: Lines, new: Lines) -> list[tuple[int, int, int]]:
+    from rapidfuzz.distance import Indel, Levenshtein
+
     large = len(old) * len(new) > _FULL_SEARCH
     if large:
         most = _BANDED_SEARCH // max(len(old), len(new))

@@ -4,8 +4,6 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import re2
-
 from backstay.core import limits
 
 _GLOB_TOKEN = re.compile(r"\*\*/|\*+|\?|\[!?[^\[\]]+\]|\{[^{}]*\}|.", re.DOTALL)
@@ -52,6 +50,8 @@ class LineSearch:
 
 
 def _translate(pattern: str) -> str:
+    import re2
+
     def translate(match: re.Match[str]) -> str:
         token = match[0]
         if token[0] in "*?":
@@ -66,6 +66,8 @@ def _translate(pattern: str) -> str:
 
 
 def _compile(pattern: str, *, within_lines: bool = False) -> Any:
+    import re2
+
     options = re2.Options()
     options.log_errors = False
     options.never_nl = within_lines

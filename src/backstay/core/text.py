@@ -4,8 +4,6 @@ import codecs
 import re
 from dataclasses import dataclass, replace
 
-from charset_normalizer import from_bytes
-
 # In order of preference. Latin-1 maps every byte, so other legacy encodings survive an edit.
 _ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252", "latin_1"]
 _MARKS = {
@@ -29,6 +27,8 @@ class TextFile:
     @classmethod
     def decode(cls, data: bytes) -> "TextFile | None":
         """The text in `data`, or None if it is binary."""
+        from charset_normalizer import from_bytes
+
         matches = from_bytes(
             data, cp_isolation=_ENCODINGS, threshold=99, preemptive_behaviour=False
         )

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Self
 
 from pydantic_ai import (
@@ -83,7 +84,9 @@ class Archiving(Portable):
 
     @cached_property
     def _readers(self) -> FunctionToolset[Any]:
-        tools = [Tool(f, annotations=READ_ONLY, prepare=self._offer) for f in (read, grep)]
+        tools = list(map(copy, _tools()))
+        for tool in tools:
+            tool.prepare = self._offer
         return FunctionToolset(tools, id=f"{self.id}_readers")
 
     def _offer(self, ctx: RunContext[Any], tool: ToolDefinition) -> ToolDefinition | None:
@@ -111,6 +114,11 @@ async def grep(ctx: RunContext[Any], pattern: str, path: str = FOLDER) -> str:
     """Search .backstay/, or one file in it, with an RE2 regex."""
     with explaining_errors(path):
         return await grep_place(_place(ctx, path), pattern)
+
+
+@cache
+def _tools() -> list[Tool[Any]]:
+    return [Tool(function, annotations=READ_ONLY) for function in (read, grep)]
 
 
 def _place(ctx: RunContext[Any], path: str) -> Place:

@@ -116,7 +116,8 @@ def _names_in(capability: AbstractCapability[Any]) -> tuple[str, ...] | None:
     kind = type(capability)
     if kind.__module__.startswith("pydantic_ai.") and kind.__name__ in _BUILT_IN:
         return ()
-    return vars(kind).get("checkpointed")  # not inherited: a subclass may keep more
+    names: tuple[str, ...] | None = vars(kind).get("checkpointed")  # a subclass may keep more
+    return names
 
 
 def _attributes(ctx: RunContext[Any]) -> Iterator[tuple[AbstractCapability[Any], str]]:

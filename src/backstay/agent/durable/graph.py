@@ -88,6 +88,7 @@ class Graph:
         *history, request = [
             next(rewritten) if place is None else transcript[place] for place in copied["history"]
         ]
+        assert isinstance(request, ModelRequest)
         state.message_history[:] = history
         vars(state.usage).update(vars(JSON_CODEC.load(RunUsage, copied["usage"])))
         state.run_step, state.output_retries_used = copied["step"], copied["output_retries"]

@@ -3,16 +3,19 @@
 import posixpath
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
-from pathspec import GitIgnoreSpec
 from pydantic_ai.workspaces import FileEntry
 
 from backstay.agent.files.places import Place
 from backstay.core.text import TextFile
 
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
+
 _BATCH_FILES = 200
 
-Rules = list[tuple[str, GitIgnoreSpec]]
+Rules = list[tuple[str, "GitIgnoreSpec"]]
 """Each .gitignore that applies, with its folder, innermost first."""
 
 
@@ -55,6 +58,8 @@ async def _inherited_rules(place: Place) -> Rules:
 
 
 async def _rules_of(place: Place, folder: str) -> Rules:
+    from pathspec import GitIgnoreSpec
+
     with suppress(OSError):
         path = await place.tree.realpath(posixpath.join(folder, ".gitignore"))
         if place.contains(path) and (file := TextFile.decode(await place.tree.read_bytes(path))):
@@ -65,6 +70,8 @@ async def _rules_of(place: Place, folder: str) -> Rules:
 
 def _is_pattern(line: str) -> bool:
     """git skips a malformed line and keeps the rest."""
+    from pathspec import GitIgnoreSpec
+
     try:
         GitIgnoreSpec.from_lines([line], backend="simple")
     except ValueError:
