@@ -12,7 +12,7 @@ _LONGEST_GAP = 24  # writes
 
 class Plan:
     def __init__(self, limit):
-        self.counts, self.rounds, self._limit = Counter(), 0, limit
+        self.counts, self.rounds, self.limit = Counter(), 0, limit
 
     @property
     def total(self):
@@ -20,7 +20,7 @@ class Plan:
 
     @property
     def is_spent(self):
-        return self.total >= self._limit
+        return self.total >= self.limit
 
     def count(self, fault):
         self.counts[fault.name] += 1
