@@ -9,7 +9,7 @@ def mapped_fan_out():
     def reviews() -> list[str]:
         return ["Arrived broken.", "Works well.", "The e-mail began with 'Dear {{ name }}'."]
 
-    @task.agent(llm_conn_id="llm", durable=True, budget_usd=0.5, retries=2)
+    @task.backstay(llm_conn_id="llm", durable=True, budget_usd=0.5, retries=2)
     def classify(review: str):
         return f"Answer 'praise' or 'complaint': {review}"
 

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
-from typing import Any, get_type_hints
+from typing import Any, Literal, get_type_hints
 
 from airflow.sdk import BaseHook
 from pydantic import PydanticUserError, TypeAdapter
@@ -69,6 +69,7 @@ class HookToolset(ConnectionToolset):
                 self._function(getattr(hook, name), pinned),
                 name=self._prefix + name,
                 takes_ctx=False,
+                docstring_format=_docstring_format(getattr(hook, name)),
                 sequential=True,
                 max_retries=self._max_retries,
             )
@@ -104,6 +105,11 @@ class HookToolset(ConnectionToolset):
         function.__signature__ = inspect.Signature(offered)
         function.__annotations__ = {parameter.name: parameter.annotation for parameter in offered}
         return function  # type: ignore[no-any-return]
+
+
+def _docstring_format(method: Callable[..., Any]) -> Literal["sphinx", "auto"]:
+    """Airflow's own style, which pydantic-ai does not always recognise."""
+    return "sphinx" if ":param " in (inspect.getdoc(method) or "") else "auto"
 
 
 def _parameters(method: Callable[..., Any]) -> list[inspect.Parameter]:
