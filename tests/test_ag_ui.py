@@ -127,7 +127,8 @@ def test_sending_a_run_again_resumes_it(provider, browse, tmp_path):
     (tmp_path / "a").write_text("x")
     provider.play([edit, "Added."])
     browser = browse(create_deep_agent(provider.model(), durable=True))
-    assert browser.say("go", "r")["type"] == "RUN_ERROR"
+    assert browser.say("Add an x.", "r")["type"] == "RUN_ERROR"
+    assert "Add an x." in command("runs").output
     assert browser.send("r")["type"] == "RUN_FINISHED"
     assert "".join(browser.of("TEXT_MESSAGE_CONTENT", "delta")) == "Adding.Added."
     assert browser.of("TOOL_CALL_START", "toolCallName") == ["edit"]

@@ -67,6 +67,7 @@ def results_in(body):
     return [json.dumps(b["content"]) for b in blocks if b["type"] == "tool_result"]
 
 
+@pytest.mark.slow
 def test_a_killed_run_is_rebuilt_exactly_and_does_nothing_twice(provider, worker):
     (worker.files / "notes.txt").write_text(f"first {SECRET}\n")
     kept = {}

@@ -64,6 +64,7 @@ async def test_responses_fold_resume_and_are_billed(provider, handler):
 
 
 @either_way
+@pytest.mark.slow
 async def test_responses_that_are_cut_off(provider, handler):
     long = Call("write", file_path="a", content="word " * 2_000)
     provider.play([[Thought("Write."), long], "done"])
@@ -94,6 +95,7 @@ def censor(output):
         (OutputGuard(lambda output: "aside" not in output), "A thought.", "Fine."),
     ],
 )
+@pytest.mark.slow
 async def test_what_guards_leave_of_a_turn_is_accepted_in_the_next(
     provider, protocol, handler, guard, thought, text
 ):

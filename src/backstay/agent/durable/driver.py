@@ -24,12 +24,13 @@ from pydantic_ai.capabilities import (
 )
 from pydantic_ai.durable_exec import replay_scope
 from pydantic_ai.exceptions import RunCancelled, UsageLimitExceeded, UserError
-from pydantic_ai.messages import ModelMessage, UserContent
+from pydantic_ai.messages import ModelMessage, UserContent, UserPromptPart
 from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.toolsets import AbstractToolset
 from pydantic_ai.workspaces import WorkspaceRef, WrapperWorkspace
 from pydantic_graph import End, GraphRunContext
 
+from backstay.agent import notes
 from backstay.agent.backends.state import StateBackend
 from backstay.agent.durable import asking, decisions, identity
 from backstay.agent.durable.calls import wind_down
@@ -199,7 +200,7 @@ class Driver(AbstractCapability[Any]):
 
     async def _claim(self, ctx: RunContext[Any], run_id: str, lease: str) -> None:
         """Wait out a dead driver's lease. One that is renewed meanwhile belongs to a live one."""
-        task = masker_of(ctx).mask(_text_of(ctx.prompt))
+        task = masker_of(ctx).mask(_text_of(ctx.prompt or _last_prompt(ctx.messages)))
         origin = identity.origin(ctx.prompt, ctx.messages)
         if slot := self._enclosing():
             caller = runs.Caller(slot.recorder.run_id, slot.step, slot.call_id)
@@ -282,6 +283,14 @@ def _ending(error: BaseException) -> tuple[runs.Status, Mapping[str, object]]:
         "stopped" if isinstance(error, RunStopped | UsageLimitExceeded) else "failed"
     )
     return status, {"error": f"{type(error).__name__}: {error}"}
+
+
+def _last_prompt(messages: Sequence[ModelMessage]) -> str | Sequence[UserContent] | None:
+    """A front end gives the prompt as the end of the history."""
+    parts = (part for message in reversed(messages) for part in reversed(message.parts))
+    return next(
+        (p.content for p in parts if isinstance(p, UserPromptPart) and not notes.kind_of(p)), None
+    )
 
 
 def _text_of(prompt: str | Sequence[UserContent] | None) -> str:
