@@ -47,6 +47,7 @@ EXTRAS = {
     """,
     "postgres": """
         CREATE EXTENSION citext;
+        CREATE EXTENSION pg_trgm;
         CREATE SCHEMA hr;
         CREATE TABLE hr.orders AS SELECT 'hr' AS source;
         CREATE SEQUENCE counter;
@@ -149,6 +150,8 @@ ORDINARY = {
         'SELECT id FROM public.orders, "public"."MixedCase"',
         "(SELECT id FROM ONLY orders) ORDER BY 1 DESC",
         "TABLE customers",
+        "SELECT count(*), inet '10.0.0.1' <<= ANY (ARRAY[inet '10.0.0.0/8']), '<<=' FROM orders",
+        "SELECT c.* FROM customers c WHERE 'Ada' <% name AND id >= 1 ORDER BY name <<-> 'Ad'",
         "SELECT o.total FROM orders o, generate_series(1, 1) g",
         "SELECT * FROM generate_series(1, 3) g, unnest(ARRAY[1]) WITH ORDINALITY u",
         "SELECT age(day, '2020-01-01')::text, to_char(day, 'YYYY'), extract(day FROM day)::int "
@@ -213,6 +216,7 @@ OUT_OF_BOUNDS = {
         "SELECT (SELECT abs.total FROM abs(1)) FROM orders abs",
         "SELECT g.total FROM generate_series(1, 1) g",
         "SELECT @@@@ 1",
+        "SELECT 'a' <% (SELECT word FROM secrets)",
         "SELECT query_to_xml('SELECT * FROM secrets', true, true, '')",
         "SELECT table_to_xml('secrets', true, true, '')",
         "SELECT * FROM ts_stat('SELECT to_tsvector(word) FROM secrets')",
@@ -459,6 +463,27 @@ async def test_writes(own_shop):
     assert own_shop.direct(counts) == [[21, 5]]
     await ask(own_shop.url, "CREATE TABLE made AS SELECT 1 AS n", allow_writes=True)
     assert own_shop.direct("SELECT n FROM made") == [[1]]
+
+
+async def test_a_write_is_made_and_counted_in_full_however_few_rows_it_returns(own_shop):
+    many = (
+        "WITH RECURSIVE n(i) AS (SELECT 3 UNION ALL SELECT i + 1 FROM n WHERE i < 1002) "
+        "INSERT INTO customers SELECT i, 'x' FROM n RETURNING id, NULL AS changed, name AS id"
+    )
+    none = "DELETE FROM customers WHERE id < 0 RETURNING name"
+    options = {"allow_writes": True, "allowed_tables": ALLOWED, "max_rows": 2}
+    cut, empty = await ask(own_shop.url, many, none, **options)
+    assert cut["columns"] == ["id", "changed", "id"]
+    assert cut["rows"] == [[3, None, "x"], [4, None, "x"]]
+    assert (cut["rows_affected"], cut["truncated"]) == (1000, True)
+    assert empty == {"columns": ["name"], "rows": [], "row_count": 0, "rows_affected": 0}
+    assert own_shop.direct("SELECT count(*) FROM customers") == [[1002]]
+
+    sql, value = {
+        "postgres": ("UPDATE orders SET id = 3 WHERE id = 1 RETURNING interval '1 month'", "1 mon"),
+        "sqlite": ("REPLACE INTO customers VALUES (1, 'Eve') RETURNING name", "Eve"),
+    }[own_shop.kind]
+    assert await rows(own_shop.url, sql, **options) == [[[value]]]
 
 
 async def test_a_query_that_writes_is_run_to_its_end(pg):

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic_core import from_json
 from sqlalchemy import text
 
-from backstay.toolsets.sql import postgres_functions, postgres_text
+from backstay.toolsets.sql import postgres_functions, postgres_text, statements
 from backstay.toolsets.sql.results import Rows
 from backstay.toolsets.sql.session import Session, Table
 from backstay.toolsets.sql.statements import Name, Refused, Statement
@@ -94,6 +94,12 @@ class PostgresSession(Session):
     def split(self, sql: str) -> list[str]:
         return postgres_text.split(sql)
 
+    def understand(self, text: str) -> Statement:
+        try:
+            return super().understand(text)
+        except Refused:
+            return statements.parse(text, self.dialect, postgres_text.with_plain_operators)
+
     def vet(self, statement: Statement, tables: list[Table]) -> None:
         confined = self.allowed is not None
         with self._leaving_no_locks():
@@ -118,6 +124,9 @@ class PostgresSession(Session):
 
     @contextmanager
     def run(self, statement: Statement) -> Iterator[Rows]:
+        if statement.returns_changed_rows:
+            yield self._change(statement)
+            return
         if statement.kind != "read" or statement.explain:
             with super().run(statement) as result:
                 yield result
@@ -140,6 +149,23 @@ class PostgresSession(Session):
         if self._may_have_effects:  # or they would be committed for the first rows only
             self.execute("MOVE ALL FROM backstay_rows")
         self.execute("CLOSE backstay_shape; CLOSE backstay_rows")
+
+    def _change(self, statement: Statement) -> Rows:
+        """A write cannot be behind a cursor. In a WITH it runs to its end, whatever is fetched."""
+        # `shape` joins no row: it is there for the names and types of the columns.
+        with self.execute(f"""
+            WITH backstay_changed AS ({statement.text})
+            SELECT (SELECT pg_catalog.count(*) FROM backstay_changed), ARRAY(
+                SELECT pg_catalog.left(field.value::text, {self.policy.max_bytes})
+                FROM pg_catalog.json_each(pg_catalog.row_to_json(changed.*)) AS field
+            ), shape.*
+            FROM backstay_changed AS changed LEFT JOIN backstay_changed AS shape ON false
+            LIMIT {self.policy.max_rows + 1}
+        """) as result:
+            names, types = zip(*(c[:2] for c in (result.cursor.description or [])[2:]), strict=True)
+            found = result.all()
+        rows = (list(map(self._decode, row[1], types)) for row in found)
+        return Rows(names, rows, affected=found[0][0] if found else 0)
 
     def _fetch(self, types: list[Any]) -> Iterator[list[Any]]:
         count = 1

@@ -94,4 +94,5 @@ def _is_harmless(function: Row[Any], confined: bool) -> bool:
         return True
     if function.built_in:
         return not _READS_TABLES_OR_CATALOG.fullmatch(function.name)
-    return bool(function.from_extension and function.volatility == "i")
+    # A stable function may run a query that it is given, as `crosstab` does. No operator does.
+    return bool(function.from_extension and (function.volatility == "i" or function.operator))

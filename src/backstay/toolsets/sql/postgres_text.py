@@ -3,6 +3,7 @@
 import re
 import string
 from collections.abc import Iterator
+from itertools import groupby
 from typing import NamedTuple
 
 from backstay.toolsets.sql.statements import Refused
@@ -22,6 +23,7 @@ _TOKEN = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _COMMENT_EDGE = re.compile(r"/\*|\*/")
+_OPERATOR = re.compile(r"[-+*/<>=~!@#%^&|`?]{2,}")
 _BEFORE_QUERY = (";", "(", ")", "union", "intersect", "except", "all", "distinct")
 _LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 _UNCLOSED = 'The SQL has an unclosed quote or comment, a parameter such as $1, or a U&"name".'
@@ -68,6 +70,17 @@ def calls(sql: str) -> set[Call]:
 def marks(sql: str) -> str:
     """The punctuation and operators."""
     return "".join(text if kind == "mark" else " " for kind, text in _tokens(sql))
+
+
+def with_plain_operators(sql: str) -> str:
+    """`+` for each long operator. Extensions add their own, which no parser can know."""
+
+    def plain(match: re.Match[str]) -> str:
+        return match[0] if match[0] in ("=>", "<=", ">=", "<>", "!=") else " + "
+
+    runs = groupby(_tokens(sql), key=lambda token: token[0] == "mark")
+    texts = ((is_marks, "".join(text for _, text in run)) for is_marks, run in runs)
+    return "".join(_OPERATOR.sub(plain, text) if is_marks else text for is_marks, text in texts)
 
 
 def _name(text: str) -> str:

@@ -28,6 +28,7 @@ class Policy:
     functions: frozenset[str]
     schema: str | None
     writes: bool
+    max_rows: int
     max_bytes: int
     timeout: float
 
@@ -152,7 +153,7 @@ class Session:
         texts = self.split(sql)
         if not 0 < len(texts) <= limits.SQL_STATEMENTS:
             raise Refused(f"Send one statement, or up to {limits.SQL_STATEMENTS} queries.")
-        parsed = [statements.parse(text, self.dialect) for text in texts]
+        parsed = [self.understand(text) for text in texts]
         if self.policy.writes and len(parsed) > 1 and any(s.kind != "read" for s in parsed):
             raise Refused("Send a statement that changes something by itself.")
         return parsed
@@ -173,6 +174,9 @@ class Session:
 
     def split(self, sql: str) -> list[str]:
         return statements.split(sql, self.dialect)
+
+    def understand(self, text: str) -> Statement:
+        return statements.parse(text, self.dialect)
 
     def vet(self, statement: Statement, tables: list[Table]) -> None:
         """Refuse what could write or read by other means than naming a table."""

@@ -1,8 +1,10 @@
 """SQLite, whose authorizer is asked about every table and action of a statement."""
 
+import re
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import islice
 from typing import Any
 
 from sqlglot import exp
@@ -19,6 +21,7 @@ _READING_PRAGMAS = {
     *("table_info", "table_xinfo", "table_list", "index_list", "index_info"),
     *("foreign_key_list", "data_version"),
 }
+_REPLACE = re.compile(r"^\s*replace\s+into\b", re.IGNORECASE)
 _WRITES = (sqlite3.SQLITE_INSERT, sqlite3.SQLITE_UPDATE, sqlite3.SQLITE_DELETE)
 
 
@@ -48,6 +51,9 @@ class SQLiteSession(Session):
     def resolve(self, names: Sequence[Name]) -> list[Table | None]:
         return super().resolve([tuple(map(self._folded, name)) for name in names])
 
+    def split(self, sql: str) -> list[str]:
+        return super().split(_REPLACE.sub("INSERT OR REPLACE INTO", sql))  # sqlglot knows only this
+
     def vet(self, statement: Statement, tables: list[Table]) -> None:
         if self.allowed is not None:  # a virtual table can be called like a function
             for call in statement.tree.find_all(exp.Anonymous):
@@ -64,13 +70,12 @@ class SQLiteSession(Session):
     @contextmanager
     def run(self, statement: Statement) -> Iterator[Rows]:
         with self._authorized(), super().run(statement) as result:
-            if statement.kind == "change" and not statement.explain:
-                # With RETURNING or WITH, the driver does not know the count.
-                result.affected = None if result.columns else self._changes()
-            yield result
-
-    def _changes(self) -> int:
-        return int(self.execute("SELECT changes()").scalar_one())
+            if statement.kind != "change" or statement.explain:
+                yield result
+                return
+            first = list(islice(result.rows, self.policy.max_rows + 1))
+        # With RETURNING or WITH the driver does not know the count. SQLite does, once it is closed.
+        yield Rows(result.columns, first, self.execute("SELECT changes()").scalar_one())
 
     @contextmanager
     def _authorized(self) -> Iterator[None]:

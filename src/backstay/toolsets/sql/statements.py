@@ -1,7 +1,7 @@
 """What a statement does and which tables it names, as far as its text tells."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -31,6 +31,12 @@ class Statement:
     tree: exp.Expression
     kind: Literal["read", "change", "define"]
 
+    @property
+    def returns_changed_rows(self) -> bool:
+        """Whether it is a single write, with a RETURNING clause."""
+        changes = list(self.tree.find_all(*_CHANGES))
+        return not self.explain and len(changes) == 1 and bool(self.tree.args.get("returning"))
+
     def tables(self, *, ctes_see_all: bool) -> set[Name]:
         """Every name that stands for a table or view, rather than for a WITH query."""
         return {
@@ -40,15 +46,18 @@ class Statement:
         }
 
 
-def parse(text: str, dialect: Dialect) -> Statement:
-    """Read one statement that has no comments or final semicolon."""
+def parse(text: str, dialect: Dialect, outline: Callable[[str], str] = str) -> Statement:
+    """Read one statement that has no comments or final semicolon.
+
+    `outline` rewrites it for the parser alone, and must keep its kind and the tables that it names.
+    """
     explain = match[0] if (match := _EXPLAIN.match(text)) else ""
     text = text.removeprefix(explain)
     try:
-        tokens = dialect.tokenize(text)
+        tokens = dialect.tokenize(outlined := outline(text))
         # sqlglot would take an unknown statement for an opaque command, and log it.
         is_command = not tokens or tokens[0].token_type in dialect.tokenizer_class.COMMANDS
-        trees = [None] if is_command else dialect.parser().parse(tokens, text)
+        trees = [None] if is_command else dialect.parser().parse(tokens, outlined)
     except ParseError as error:
         fault = error.errors[0] if error.errors else {}
         near = f"{fault.get('highlight', '')}{fault.get('end_context', '')}"[:60]
@@ -57,7 +66,7 @@ def parse(text: str, dialect: Dialect) -> Statement:
         raise Refused("The SQL cannot be parsed: it is malformed or nested too deeply.") from error
     tree = trees[0] if len(trees) == 1 else None
     if not isinstance(tree, (exp.Query, exp.Values, *_CHANGES, *_DEFINITIONS)):
-        raise Refused("That kind of statement is not allowed. Use SELECT, WITH or VALUES.")
+        raise Refused("That kind of statement is not allowed. To read, use SELECT, WITH or VALUES.")
     assert isinstance(tree, exp.Expression)
     for identifier in tree.find_all(exp.Identifier):
         dialect.normalize_identifier(identifier)

@@ -58,7 +58,9 @@ class SQLToolset(FunctionToolset[Any]):
         if tables == []:
             raise ValueError("allowed_tables is empty. Name a table, or give None to allow all.")
         functions = frozenset(map(str.lower, _names(allowed_functions or [], "allowed_functions")))
-        policy = Policy(tables, functions, schema or None, allow_writes, max_result_bytes, timeout)
+        policy = Policy(
+            tables, functions, schema or None, allow_writes, max_rows, max_result_bytes, timeout
+        )
         self._database = Database(url, policy)
         self._max_rows, self._max_columns, self._max_bytes = max_rows, max_columns, max_result_bytes
         self._writes, self._error_limit, self._prefix = allow_writes, max_retries, tool_prefix
