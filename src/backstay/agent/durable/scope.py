@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from pydantic_ai import RunContext
 
@@ -89,11 +89,10 @@ async def once(ctx: RunContext[Any], name: str, work: Callable[[], Awaitable[T]]
     if not (engine := other_engine_of(ctx)):
         return await work()
 
-    async def safe() -> Any:
-        return masked_record(await work(), masker_of(ctx))
+    async def safe() -> T:
+        return cast(T, masked_record(await work(), masker_of(ctx)))
 
-    value = await engine.once(ctx, name, safe)
-    return value
+    return await engine.once(ctx, name, safe)
 
 
 def is_replayed(ctx: RunContext[Any]) -> bool:
