@@ -230,3 +230,13 @@ async def test_posted_messages_alone_start_a_turn(alice, provider, protocol):
         await alice.post("t1", f"Say {answer}")
         result = await agent.run(deps=session)
         assert (result.output, len(told(result))) == (answer, 1)
+
+
+async def test_a_tool_can_change_the_focus(alice):
+    async def switch(ctx: RunContext[Session[None]]) -> None:
+        await ctx.deps.refocus(["new.md"], remove=["plan.md"])
+        assert ctx.deps.focus == {"new.md"}
+
+    create = then(lambda: alice.write("new.md", "Hers"), Call("ls"))
+    [note] = told(await turn(alice, Call("switch"), create, tools=[switch]))
+    assert "alice created new.md" in note
