@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -16,6 +17,7 @@ from backstay import (
     CostTracking,
     create_deep_agent,
 )
+from backstay.core import limits
 from backstay.testing import Call, ScriptedModel
 from tests.support.helpers import public_data, results
 from tests.support.provider import Fault, Provider
@@ -137,6 +139,19 @@ async def test_a_summary_comes_only_near_the_window_and_is_paid_for(provider):
     assert "Summary of the earlier work" in sent(provider)[-1]
     assert cost.total_usd == provider.bill == result.usage.cost
     assert provider.refusals == []
+
+
+async def test_the_oldest_outlines_move_to_a_file_and_need_no_summary(provider, monkeypatch):
+    monkeypatch.setattr(limits, "OUTLINE_TOKENS", 400)
+    provider.script = fetching(40)
+    provider.script.insert(-1, Call("grep", pattern="^fetch 1 ->", path=".backstay"))
+    manager = ContextManagerCapability(200_000, keep_steps=1)
+    agent = create_deep_agent(provider.model(), tools=[sized(16_000)], context_manager=manager)
+    result = await agent.run("go")
+    assert "fetch 1 ->" not in sent(provider)[-2]
+    assert "oldest steps are in this file" in sent(provider)[-2]
+    assert re.search(r"outline-\w+\.txt.*fetch 1 ->", results(result)[-1], re.DOTALL)
+    assert (provider.refusals, summaries(provider)) == ([], [])
 
 
 def failing(_):

@@ -55,10 +55,18 @@ class Compaction:
         if self.size > room:
             self._cut_last_step(room)
 
-    async def bound_outlines(self, summarise: Summariser) -> None:
+    def bound_outlines(self) -> None:
         """However large the window, each step pays in time and money for the outlines before it."""
-        if _size(self._outlines()) > limits.OUTLINE_TOKENS:
-            await self._condense(int(_SUMMARY_TAKES * limits.OUTLINE_TOKENS), summarise)
+        oldest = self._outlines()
+        if _size(oldest) <= limits.OUTLINE_TOKENS:
+            return
+        left = limits.OUTLINE_TOKENS // 2
+        while (left := left - tokens.of_part(oldest[-1])) >= 0:
+            oldest.pop()
+        record = "\n".join(previews.content_of(part)[0] for part in oldest)
+        path = self._archive.add("outline", record.encode())
+        pointer = outlines.outline("The outlines of your oldest steps are in this file.", path)
+        self._swap({**dict.fromkeys(map(id, oldest)), id(oldest[0]): pointer})
 
     def _cut_messages(self, room: int) -> None:
         """If the user's messages alone outgrow the room, the task and the newest stay."""

@@ -131,7 +131,7 @@ class ContextManagerCapability(Archiving):
             spare = room / reading.scale - tokens.of_text(_PREFACE) - 100
             spare -= sum(map(tokens.of_part, plan))
             await compaction.squeeze(max(50, int(spare)), summary_of)
-        await compaction.bound_outlines(summary_of)
+        compaction.bound_outlines()
         if compaction.size >= before and len(compaction.kept) >= len(messages) - 2:
             self._overflows = 0
             return None
