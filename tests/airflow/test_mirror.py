@@ -13,7 +13,7 @@ from backstay import StoreError
 from backstay.airflow.mirror import MirroredStore
 from backstay.airflow.state import TaskState
 from backstay.core import limits
-from backstay.store import events, journal
+from backstay.store import events, journal, schema
 
 
 class Values(dict):
@@ -58,6 +58,22 @@ def test_a_kill_leaves_exactly_what_was_sent(steps):
             else:
                 with suppress(KeyError):
                     store.write_sync(write, *step)
+
+
+def test_a_later_release_migrates_what_an_earlier_one_left(monkeypatch):
+    values = Values()
+    store = reopened(values)
+    store.write_sync(write, b"step", False)
+    store.send()
+    rename = "ALTER TABLE backstay_events RENAME TO renamed"
+    with monkeypatch.context() as later:
+        later.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS, rename])
+        for _ in range(2):  # the migration is on record too, and is not made twice
+            store = reopened(values)
+            assert store.read_sync(lambda tx: tx.value("SELECT count(*) FROM renamed")) == 1
+            store.send()
+    with pytest.raises(StoreError, match="Upgrade Backstay"):
+        reopened(values).read_sync(contents)
 
 
 def test_a_value_that_was_tampered_with_is_refused_and_opens_no_file(tmp_path):

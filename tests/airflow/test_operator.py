@@ -5,12 +5,13 @@ import signal
 import threading
 from datetime import timedelta
 from decimal import Decimal
+from enum import Enum
 
 import anyio
 import pytest
 from airflow.sdk import task
 from pydantic import BaseModel
-from pydantic_ai import FunctionToolset
+from pydantic_ai import FunctionToolset, ToolOutput
 from pydantic_ai.capabilities import AbstractCapability, Toolset
 
 from backstay import CostTracking, Store
@@ -22,6 +23,10 @@ from tests.support.provider import KEY
 
 
 class Verdict(BaseModel):
+    score: int
+
+
+class Appeal(BaseModel):
     score: int
 
 
@@ -56,6 +61,27 @@ def test_structured_output_can_be_plain_data_and_caching_can_be_off(airflow, pro
     run = airflow.agent([Call("final_result", score=3)], **options)
     assert run.xcom() == {"score": 3}
     assert "cache_control" not in str(provider.exchanges[0].body)
+
+
+def test_any_structured_output_reaches_the_next_task(airflow, provider):
+    class Local(BaseModel):
+        score: Enum("Score", {"HIGH": 3})
+
+    got = []
+    provider.play([Call("final_result", score=3)])
+    with new_dag(default_args={"llm_conn_id": "llm"}) as dag:
+
+        @task
+        def collect(marked, mapped, local):
+            got.extend([marked, *mapped, local])
+
+        collect(
+            AgentOperator(task_id="a", prompt="Go.", output_type=ToolOutput(Verdict)).output,
+            AgentOperator.partial(task_id="b", output_type=[Appeal]).expand(prompt=["Go."]).output,
+            AgentOperator(task_id="c", prompt="Go.", output_type=Local).output,
+        )
+    airflow.run(dag)
+    assert got == [Verdict(score=3), Appeal(score=3), {"score": 3}]
 
 
 def test_a_conversation_goes_on_in_the_next_task(airflow, provider):

@@ -1,5 +1,6 @@
 """Toolsets on connections, and the masking of those connections' secrets."""
 
+import io
 import json
 import sqlite3
 import sys
@@ -10,6 +11,7 @@ from urllib.parse import quote, quote_plus
 
 import psycopg
 import pytest
+import requests
 from airflow.sdk import BaseHook
 from pydantic_ai.capabilities import CombinedCapability, PrefixTools, Toolset
 
@@ -182,6 +184,19 @@ def test_a_hook_offers_only_what_is_allowed(airflow, provider):
     missing, other, found = answers(provider)
     assert ("KeyError" in missing, "vault" in other, "vault/b/k" in found) == (True, False, True)
     assert (run.xcom(), hook.bucket_conn_id) == ("Done.", "bucket_{{ task.task_id }}")
+
+
+def test_a_hook_method_displaces_a_default_tool_and_its_response_is_read(airflow, provider):
+    class PageHook(BaseHook):
+        def read(self, page: str):
+            response = requests.Response()
+            response.status_code, response.raw = 200, io.BytesIO(f"All of {page}".encode())
+            return response
+
+    toolset = HookToolset(PageHook(), allowed_methods=["read"])
+    airflow.agent([Call("read", page="one"), "Done."], toolsets=[toolset])
+    [block] = json.loads(answers(provider)[0])
+    assert json.loads(block["text"]) == {"status_code": 200, "text": "All of one"}
 
 
 @pytest.mark.parametrize(

@@ -138,6 +138,8 @@ def _as_data(result: object) -> Any:
     if isinstance(result, bytes):
         with suppress(UnicodeDecodeError):
             return result.decode()
+    if hasattr(result, "status_code") and hasattr(result, "text"):  # as from `HttpHook.run`
+        return {"status_code": result.status_code, "text": result.text}
     if isinstance(result, Iterator):
         result = list(result)
     return to_jsonable_python(result, bytes_mode="base64", inf_nan_mode="strings", fallback=str)

@@ -2,6 +2,8 @@
 
 It is an SQLite database in memory. The statements that changed it are copied to Airflow, and a
 later attempt runs them again. So the journal, the ledger and approvals work as they do anywhere.
+The statements that made the tables are among them, so a later release rebuilds the database as it
+was, and then migrates it like any store.
 
 Round trips are the cost. Commits are sent together, before a request or a tool depends on them or
 else a moment later. Each send rewrites the last part until that is full, which leaves few parts

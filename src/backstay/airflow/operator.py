@@ -9,7 +9,7 @@ from airflow.sdk import BaseOperator, BaseOperatorLink, Context, XComArg
 from airflow.sdk.definitions._internal.expandinput import ListOfDictsExpandInput
 from airflow.sdk.definitions.mappedoperator import MappedOperator, OperatorPartial
 
-from backstay.airflow import sealing
+from backstay.airflow import outputs, sealing
 from backstay.airflow.runner import Runner
 from backstay.store.links import run_url
 
@@ -109,6 +109,7 @@ class AgentOperator(BaseOperator):
             )
         if workspace and durable is False:
             raise ValueError("A task in a workspace is durable, so that no write is made twice.")
+        outputs.allow(sealing.unseal(output_type))
         users = tool_approval_assigned_users or ()
         self.prompt: Any = prompt
         self.llm_conn_id = llm_conn_id

@@ -10,7 +10,7 @@ from pydantic_ai.usage import RunUsage
 
 from backstay.agent.durable.identity import jsonable
 from backstay.agent.masking import changed
-from backstay.airflow import masking
+from backstay.airflow import masking, outputs
 
 if TYPE_CHECKING:
     from backstay.airflow.operator import AgentOperator
@@ -44,7 +44,9 @@ def push_result(task: "AgentOperator", ti: Any, result: AgentRunResult[Any]) -> 
         if task.message_history is not None:
             history = ModelMessagesTypeAdapter.dump_json(_storable(result.all_messages()))
             ti.xcom_push("message_history", history.decode())
-    return _storable(jsonable(result.output) if task.serialize_output else result.output)
+    output = _storable(result.output)
+    is_kept = not task.serialize_output and outputs.survives(output)
+    return output if is_kept else _storable(jsonable(result.output))
 
 
 def _storable(value: object) -> Any:

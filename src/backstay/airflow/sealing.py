@@ -13,6 +13,8 @@ from airflow.sdk.definitions._internal.expandinput import DictOfListsExpandInput
 from airflow.sdk.definitions._internal.mixins import ResolveMixin
 from airflow.sdk.definitions.mappedoperator import MappedOperator
 
+from backstay.airflow import outputs
+
 _OBJECTS = ("agent_params", "capabilities", "deps", "message_history", "output_type", "toolsets")
 
 
@@ -65,6 +67,7 @@ def seal_defaults(dag: Any) -> None:
 def seal_mapped(task: MappedOperator) -> None:
     """Of a mapped task Airflow serializes every argument, not only the templated ones."""
     check_capabilities(task.partial_kwargs)
+    outputs.allow(unseal(task.partial_kwargs.get("output_type")))
     task.partial_kwargs = seal_arguments(task.partial_kwargs)
     seal_defaults(task.dag)
     expansion: Any = task.expand_input

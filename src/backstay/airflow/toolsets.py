@@ -1,7 +1,7 @@
 """Toolsets that take their address and credentials from an Airflow connection."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ class Binding:
     """One task's toolsets, made from the Dag's, which other tasks share and so stay as they are."""
 
     context: Context
-    _made: dict["ConnectionToolset", AbstractToolset[Any]] = field(default_factory=dict)
+    made: dict["ConnectionToolset", AbstractToolset[Any]] = field(default_factory=dict)
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -34,12 +34,12 @@ class Binding:
             _binding.reset(token)
 
     def bind(self, toolset: "ConnectionToolset") -> AbstractToolset[Any]:
-        if toolset not in self._made:
+        if toolset not in self.made:
             task: Any = self.context["task"]
-            self._made[toolset] = toolset.connect(
+            self.made[toolset] = toolset.connect(
                 lambda value: task.render_template(value, self.context)
             )
-        return self._made[toolset]
+        return self.made[toolset]
 
 
 _binding: ContextVar[Binding | None] = ContextVar("backstay_binding", default=None)
@@ -69,6 +69,12 @@ class ConnectionToolset(AbstractToolset[Any]):
         if binding is not None and self._is_templated:
             return binding.bind(self)
         return self.connect(lambda value: value)
+
+    def apply(self, visitor: Callable[[AbstractToolset[Any]], None]) -> None:
+        """Also show the real toolset, so that default tools make way for its own of their name."""
+        visitor(self)
+        if (binding := _binding.get()) and self in binding.made:
+            binding.made[self].apply(visitor)
 
     async def for_run(self, ctx: RunContext[Any]) -> AbstractToolset[Any]:
         return await (await to_thread.run_sync(self.for_task)).for_run(ctx)
