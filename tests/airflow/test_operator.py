@@ -11,7 +11,7 @@ import anyio
 import pytest
 from airflow.sdk import task
 from pydantic import BaseModel
-from pydantic_ai import FunctionToolset, ToolOutput
+from pydantic_ai import FunctionToolset, RunContext, ToolOutput
 from pydantic_ai.capabilities import AbstractCapability, Toolset
 
 from backstay import CostTracking, Store
@@ -61,6 +61,18 @@ def test_structured_output_can_be_plain_data_and_caching_can_be_off(airflow, pro
     run = airflow.agent([Call("final_result", score=3)], **options)
     assert run.xcom() == {"score": 3}
     assert "cache_control" not in str(provider.exchanges[0].body)
+
+
+def test_agent_params_take_a_spec_file_and_instrumentation(airflow, provider, tmp_path):
+    def is_traced(ctx: RunContext) -> str:
+        return f"traced: {ctx.agent.instrument}"
+
+    (spec := tmp_path / "agent.yaml").write_text("instructions: Speak Latin.")
+    params = {"spec_file": str(spec), "instrument": True, "tools": [is_traced]}
+    airflow.agent([Call("is_traced"), "Salve."], agent_params=params)
+    body = provider.exchanges[-1].body
+    assert "Speak Latin." in str(body["system"])
+    assert "traced: True" in str(body["messages"][-1])
 
 
 def test_any_structured_output_reaches_the_next_task(airflow, provider):

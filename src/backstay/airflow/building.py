@@ -69,6 +69,8 @@ class Recipe:
             ),
         ]
         options.setdefault("output_type", unseal(task.output_type))
+        options.setdefault("spec", options.pop("spec_file", None))
+        instrument = options.pop("instrument", None)
         agent: Agent[Any, Any] = create_deep_agent(
             self._model,
             instructions=[item for item in instructions if item],
@@ -78,6 +80,8 @@ class Recipe:
             durable=Durable(journal),
             **options,
         )
+        if instrument is not None:
+            agent.instrument = instrument
         return agent
 
     def _given(self, kind: type[AbstractCapability[Any]]) -> list[Any]:
