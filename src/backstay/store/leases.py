@@ -91,8 +91,11 @@ class Heartbeat:
                 del self._held[lease]
 
     def _beat(self) -> None:
+        began = time.monotonic()
         while True:
-            time.sleep(limits.LEASE_SECONDS / _BEATS_PER_LEASE)
+            pause = limits.LEASE_SECONDS / _BEATS_PER_LEASE
+            time.sleep(max(pause / 10, began + pause - time.monotonic()))  # less after a slow beat
+            began = time.monotonic()
             with self._lock:
                 held = sorted(self._held)
                 if not held:

@@ -159,7 +159,6 @@ def claim(
         set_task(tx, run_id, task)
     if held:
         _depose(tx, run_id)
-    leases.grant(tx, lease, stream(run_id))
     tx.execute(
         "UPDATE backstay_runs SET lease = ?, origin = ?, tenant = ?, conversation = ? WHERE id = ?",
         *(lease, origin, tenant, conversation, run_id),
@@ -173,6 +172,7 @@ def claim(
             "finishing = 0, updated_at = {now} WHERE id = ?",
             run_id,
         )
+    leases.grant(tx, lease, stream(run_id))  # last, as it runs out while a lock is awaited
     return None
 
 
