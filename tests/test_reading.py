@@ -7,7 +7,7 @@ import re
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pydantic_ai import BinaryContent
+from pydantic_ai import BinaryContent, FunctionToolset
 from pydantic_ai.workspaces import (
     LocalWorkspaceBackend,
     ReadOnlyWorkspace,
@@ -245,3 +245,16 @@ async def test_grep_matches_within_lines_and_takes_globs_as_people_write_them():
     backend = StateBackend({"src/a.py": "one\n\n two", "b.md": " two"})
     calls = [Call("grep", pattern=r"\s+two", glob=glob) for glob in ("./src/*.py", "!*.md")]
     assert await play(backend, calls) == ["src/a.py:3:  two"] * 2
+
+
+async def test_a_users_tool_under_another_name_does_not_hide_ours():
+    def read() -> str:
+        return "theirs"
+
+    toolsets = [
+        FunctionToolset([read]).prefixed("db"),
+        FunctionToolset([read]).renamed({"ls": "read"}),
+    ]
+    calls = [Call("read", file_path="a"), Call("db_read"), Call("ls")]
+    backend = StateBackend({"a": "ours"})
+    assert await play(backend, calls, toolsets=toolsets) == ["ours", "theirs", "theirs"]

@@ -128,3 +128,10 @@ def test_a_backup_replaces_nothing(store, tmp_path):
     with pytest.raises(StoreError, match=r"exists|pg_dump"):
         store.backup(tmp_path / "taken")
     assert (tmp_path / "taken").read_text() == "mine"
+
+
+@pytest.mark.parametrize("words", [["runs"], ["prune"], ["backup", "copy"], ["workspace", "list"]])
+def test_a_mistyped_store_is_not_taken_for_an_empty_one(tmp_path, words):
+    with pytest.raises(ValueError, match="no store at"):
+        command(*words, "--store", str(tmp_path / "typo.db"))
+    assert list(tmp_path.iterdir()) == []

@@ -14,8 +14,20 @@ from backstay.store import Store
 DONE, FAILED, USAGE, WAITING, STOPPED = range(5)
 
 run_id_argument = click.argument("run_id", metavar="ID")
+_MAY_CREATE_A_STORE = ("chat", "import", "issue", "mcp", "run", "serve")
+
+
+def _check_store(ctx: click.Context, option: click.Parameter, location: str | None) -> str | None:
+    """A mistyped path must not look like an empty store."""
+    is_file = location and "://" not in location and ctx.command.name not in _MAY_CREATE_A_STORE
+    if is_file and not os.path.exists(os.path.expanduser(str(location))):
+        raise UsageError(f"There is no store at {location}.")
+    return location
+
+
 store_option = click.option(
     "--store",
+    callback=_check_store,
     help="A SQLite file or a postgresql:// URL. By default $BACKSTAY_STORE, "
     "or a file in your data folder.",
 )

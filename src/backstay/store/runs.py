@@ -82,6 +82,8 @@ def get(tx: Transaction, run_id: str) -> Run:
     check_id(run_id)
     row = tx.row(_SUMMARY + "WHERE r.id = ?", run_id)
     if row is None:
+        if _was_pruned(tx, run_id):
+            raise UnknownRun(f"Run {run_id!r} was pruned.")
         raise UnknownRun(f"There is no run {run_id!r} in {tx.database.name}.")
     return Run(*row)
 
@@ -119,7 +121,7 @@ def create(
 ) -> None:
     """Make the run known, unless it is."""
     check_id(run_id)
-    if tx.row("SELECT 1 FROM backstay_pruned WHERE id = ?", run_id):
+    if _was_pruned(tx, run_id):
         raise RunMismatch(f"Run {run_id!r} was pruned, so it cannot run again. Use a new run id.")
     tx.execute(
         "INSERT INTO backstay_runs "
@@ -267,3 +269,7 @@ def log(tx: Transaction, run_id: str, kind: str, data: Mapping[str, object]) -> 
     if kind in _CHANGES_OF_STATUS:
         tenant = tx.value("SELECT tenant FROM backstay_runs WHERE id = ?", run_id)
         events.append(tx, tenant_stream(tenant), kind, {"run": run_id})
+
+
+def _was_pruned(tx: Transaction, run_id: str) -> bool:
+    return tx.row("SELECT 1 FROM backstay_pruned WHERE id = ?", run_id) is not None

@@ -68,7 +68,8 @@ def _settle(
         raise NotAllowed(f"Run {run_id!r} is still running. Stop it first.")
     changes = store.read_sync(folders.having, run_id, old)
     if not changes:
-        raise NotFound(f"Run {run_id!r} has no {old} changes.")
+        what = "in its folder to take back" if old == "written" else "that wait for a review"
+        raise NotFound(f"Run {run_id!r} has no changes {what}.")
     plan = _plan(changes, outcome) if new != "discarded" else {}
     with ExitStack() as on_failure:
         for path, (current, wanted) in plan.items():

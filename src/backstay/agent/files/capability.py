@@ -6,7 +6,14 @@ from typing import Any
 
 from pydantic_ai import RunContext, Tool, ToolDefinition
 from pydantic_ai.tools import ToolAnnotations
-from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
+from pydantic_ai.toolsets import (
+    AbstractToolset,
+    CombinedToolset,
+    FunctionToolset,
+    PrefixedToolset,
+    RenamedToolset,
+    WrapperToolset,
+)
 from pydantic_ai.workspaces import (
     SupportsCommands,
     WorkspaceBackend,
@@ -70,15 +77,23 @@ class Files(Portable):
 
 def user_tool_names(ctx: RunContext[Any]) -> set[str]:
     """The names of the function tools that the agent has besides ours."""
-    names: set[str] = set()
+    return set().union(*map(_names_in, ctx.agent.toolsets if ctx.agent else ()))
 
-    def visit(toolset: AbstractToolset[Any]) -> None:
-        if isinstance(toolset, FunctionToolset) and not str(toolset.id).startswith("backstay_"):
-            names.update(toolset.tools)
 
-    for toolset in ctx.agent.toolsets if ctx.agent else ():
-        toolset.apply(visit)
-    return names
+def _names_in(toolset: AbstractToolset[Any]) -> set[str]:
+    match toolset:
+        case FunctionToolset() if not str(toolset.id).startswith("backstay_"):
+            return set(toolset.tools)
+        case CombinedToolset():
+            return set().union(*map(_names_in, toolset.toolsets))
+        case PrefixedToolset():
+            return {f"{toolset.prefix}_{name}" for name in _names_in(toolset.wrapped)}
+        case RenamedToolset():
+            renamed = {old: new for new, old in toolset.name_map.items()}
+            return {renamed.get(name, name) for name in _names_in(toolset.wrapped)}
+        case WrapperToolset():
+            return _names_in(toolset.wrapped)
+    return set()
 
 
 @cache
