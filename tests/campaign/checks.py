@@ -69,7 +69,7 @@ class Evidence:
         history = self._history()
         for text in self._person.messages:
             times = self._provider.last_of_main.count(text), history.count(text)
-            require(min(times) > 0, LOST, f"{text!r} is not in the last request or the thread")
+            require(min(times) > 0, LOST, f"{text!r} is in the request and thread {times} times")
             require(max(times) == 1, TWICE, f"{text!r} was delivered {times} times")
         events = self._person.wait(self._person.workspace.events())
         turn = [event.kind for event in events if event.kind.startswith("run.")]

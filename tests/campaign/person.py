@@ -45,10 +45,10 @@ class Person:
         self._open = self.plan()
 
     def _write_to_run(self):
-        text = f"Message {next(self._numbers)}."
+        number = next(self._numbers)
         # A post that comes after the last request rightly waits for the thread's next turn.
         if not self.approvals and self._chance.random() < 0.5:
-            self.wait(self.workspace.post(THREAD, text))
+            self.wait(self.workspace.post(THREAD, text := f"Post {number}."))
         else:
-            self.wait(self.store.say(RUN, text, by="alice"))
+            self.wait(self.store.say(RUN, text := f"Message {number}.", by="alice"))
         self.messages.append(text)
