@@ -7,9 +7,11 @@ from pydantic_ai import RunContext
 from pydantic_ai.capabilities import AbstractCapability
 
 from backstay import ArtifactWorkspace, CostTracking, Durable, Session, create_deep_agent
-from backstay.core.errors import RunDeposed
+from backstay.core.errors import RunDeposed, RunFinished
 from backstay.store import runs
 from backstay.testing import Call, ScriptedModel
+from tests.support.faults import lapse_leases
+from tests.support.helpers import Crash
 
 
 def take_over(store):
@@ -80,3 +82,37 @@ async def test_a_task_that_outlives_its_run_can_write(store):
     await create_deep_agent(model, tools=[start], durable=Durable(store)).run("go")
     ended.set()
     assert (await tasks[0]).version == 1
+
+
+async def test_a_run_that_has_its_answer_takes_no_message_though_its_heartbeat_is_late(store):
+    class Late(AbstractCapability):
+        async def after_run(self, ctx, *, result):
+            lapse_leases(store)
+            with pytest.raises(RunFinished):
+                await store.say("r", "One more thing.", by="alice")
+            return result
+
+    model = ScriptedModel(["done"])
+    await create_deep_agent(model, capabilities=[Late()], durable=Durable(store)).run(
+        "go", run_id="r"
+    )
+
+
+async def test_a_thread_gets_what_its_run_did_after_a_kill_at_the_very_end(store):
+    class Dying(AbstractCapability):
+        async def wrap_run(self, ctx, *, handler):
+            result = await handler()
+            if result.output == "first":
+                raise Crash
+            return result
+
+    model = ScriptedModel(["first", "second"])
+    agent = create_deep_agent(
+        model, capabilities=[Dying(), ArtifactWorkspace()], durable=Durable(store)
+    )
+    session = await Session.start(store.workspace("launch", actor="alice"), thread="t1")
+    with pytest.raises(Crash):
+        await agent.run("go", deps=session, run_id="r")
+    await store.say("r", "One more thing.", by="alice")
+    assert (await agent.run("go", deps=session, run_id="r")).output == "second"
+    assert (await session.messages())[-1].text == "second"

@@ -7,7 +7,7 @@ from itertools import count
 from backstay.core.errors import RunFinished, StoreError, UnknownRun
 from tests.campaign.story import PLAN, RUN, THREAD, WORKSPACE
 
-_MESSAGES = 4
+_MESSAGES = 6
 
 
 class Person:

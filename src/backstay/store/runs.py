@@ -235,8 +235,9 @@ def send(tx: Transaction, run_id: str, text: str, *, by: str) -> Run:
     """Leave a message that the run gives to its model with the next request."""
     message = {"text": check_message(text, "message"), "by": check_name(by, "sender's name")}
     run = lock(tx, run_id)
-    finishing = tx.value("SELECT finishing FROM backstay_runs WHERE id = ?", run_id)
-    if run.status == "done" or (run.status == "running" and finishing):
+    # Its lease may have lapsed, but a driver that is only slow would still end the run.
+    finishing = "SELECT finishing FROM backstay_runs WHERE id = ? AND status = 'running'"
+    if run.status == "done" or tx.value(finishing, run_id):
         raise RunFinished(f"Run {run_id!r} is done, so it cannot take a message.")
     log(tx, run_id, "message", {"step": run.steps, **message})
     return run

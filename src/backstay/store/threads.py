@@ -95,6 +95,7 @@ def save(
     history: bytes,
     seen: int,
     finished: bool,
+    reopen: bool,
 ) -> None:
     """Save what the turn has come to, unless it has finished before."""
     version = tx.value(
@@ -103,7 +104,10 @@ def save(
     )
     if version is None:
         raise RunDeposed(f"Run {run!r} no longer holds thread {thread!r}, so it stops.")
-    if tx.value(f"SELECT finished FROM backstay_turns {_TURN}", space, thread, run):
+    [(was_finished, left_at)] = tx.rows(
+        f"SELECT finished, history FROM backstay_turns {_TURN}", space, thread, run
+    )
+    if was_finished and not (reopen and left_at == version):
         return
     if history != _history(tx, space, thread, version):
         version += 1

@@ -24,8 +24,11 @@ class Turn:
     _scope: Scope = field(repr=False)
     _lease: str = field(repr=False)
 
-    async def save(self, history: bytes, *, seen: int, finished: bool = True) -> None:
-        """Save the whole history and the last `seq` seen. A finished turn is saved only once."""
+    async def save(
+        self, history: bytes, *, seen: int, finished: bool = True, reopen: bool = False
+    ) -> None:
+        """Save the whole history and the last `seq` seen. A finished turn is saved only once,
+        unless it is reopened before another has added to the thread."""
         if not isinstance(history, bytes):
             raise InvalidInput(f"A history is bytes, not {type(history).__name__}.")
         await self._scope.store.write(
@@ -37,6 +40,7 @@ class Turn:
             history=history,
             seen=check_number(seen, "seq"),
             finished=finished,
+            reopen=reopen,
         )
 
 

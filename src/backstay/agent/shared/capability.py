@@ -147,7 +147,8 @@ class ArtifactWorkspace(Member):
         self._latest, self._has_called, self._step = ctx, False, ctx.run_step
         self._turn.delivered()
         if not _has_gone_past(ctx, ctx.run_step - 1):
-            await self._turn.save(ctx.messages)
+            # A run that died after its turn's last save goes on if it has since got a message.
+            await self._turn.save(ctx.messages, reopen=recorder_of(ctx) is not None)
         return request_context
 
     async def wrap_tool_execute(

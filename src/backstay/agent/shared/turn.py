@@ -88,7 +88,9 @@ class AgentTurn:
                 if isinstance(part, UserPromptPart):
                     self.session.seen = max(self.session.seen, self._queued.get(part.timestamp, 0))
 
-    async def save(self, messages: Sequence[ModelMessage], *, finished: bool = False) -> None:
+    async def save(
+        self, messages: Sequence[ModelMessage], *, finished: bool = False, reopen: bool = False
+    ) -> None:
         first, *rest = messages
         # A fold replaces the first message, and breaks the cache: a good time for a new picture.
         self._opening = self._opening or first
@@ -97,7 +99,7 @@ class AgentTurn:
                 first, metadata={**(first.metadata or {}), _MOMENT: asdict(self._moment)}
             )
         history = ModelMessagesTypeAdapter.dump_json([first, *rest])
-        await self._held.save(history, seen=self.session.seen, finished=finished)
+        await self._held.save(history, seen=self.session.seen, finished=finished, reopen=reopen)
 
     async def _news(self) -> News | None:
         session = self.session
