@@ -28,7 +28,7 @@ def test_the_promises_hold_through_every_kind_of_fault(database):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=() if breakage.at else pytest.mark.exhaustive)
+        pytest.param(name, marks=() if breakage.is_quick else pytest.mark.exhaustive)
         for name, breakage in BREAKAGES.items()
     ],
 )

@@ -25,6 +25,10 @@ class Breakage:
     at: str = ""
     """A pattern for the writes to aim that at, if it is known where it will show."""
 
+    @property
+    def is_quick(self):
+        return bool(self.at) and "freeze" not in self.fault
+
     def apply(self):
         for owner, name, broken in self.swaps:
             patch.object(owner, name, _given(getattr(owner, name), broken)).start()
@@ -79,7 +83,12 @@ BREAKAGES = {
         "_commit<_edit",
     ),
     "forget-responses": Breakage(REPAID, [(journal, "load", _forget_responses)], AFTER, "'read'"),
-    "no-fence": Breakage(REPAID, [(fences.Fence, "check", _nothing)], "freeze and takeover"),
+    "no-fence": Breakage(
+        REPAID,
+        [(fences.Fence, "check", _nothing)],
+        "freeze and takeover",
+        "prepare_model|_log_changes",
+    ),
     "refund-failures": Breakage(
         LEDGER, [(metering, "_was_not_served", lambda *_: True)], "broken response", "reserve"
     ),
