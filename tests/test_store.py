@@ -91,9 +91,10 @@ async def test_any_text_is_stored(store):
 
 @pytest.mark.slow
 def test_processes_can_create_one_store_together(store):
-    command = ("-m", "backstay", "runs", "--store", store.location)
+    command = ("-m", "backstay", "token", "issue", "--store", store.location)
     processes = [python(*command) for _ in range(6)]
-    assert [(p.communicate()[1], p.returncode) for p in processes] == [("", 0)] * 6
+    assert len({process.communicate()[0] for process in processes}) == 6
+    assert [process.returncode for process in processes] == [0] * 6
 
 
 @pytest.mark.slow
@@ -177,7 +178,7 @@ agent.run_sync("go", run_id="r")
 
 @pytest.mark.slow
 def test_a_run_stops_when_the_file_cannot_grow_and_resumes_later(tmp_path):
-    assert backstay("runs", "--store", tmp_path / "runs.db").returncode == 0
+    assert backstay("token", "issue", "--store", tmp_path / "runs.db").returncode == 0
     first, error = python("-c", FILLS_THE_DISK, tmp_path / "runs.db", 350_000).communicate()
     assert "could not be recorded" in error
     second, error = python("-c", FILLS_THE_DISK, tmp_path / "runs.db", 10**9).communicate()
