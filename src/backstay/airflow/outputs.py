@@ -21,7 +21,8 @@ def allow(output_type: Any) -> None:
 def survives(output: object) -> bool:
     """Whether a downstream task could read `output` from XCom."""
     try:
-        serde.deserialize(serde.serialize(output))
+        stored: Any = serde.serialize(output)
+        serde.deserialize(stored)
     except Exception:  # a class's own validators may raise anything
         return False
     return True
