@@ -7,10 +7,10 @@ from pydantic import SecretStr, model_validator
 
 from backstay import Artifact, VersionConflict
 from backstay.core.rejections import (
-    AlreadyDecided,
     InvalidDocument,
     InvalidInput,
     NotAllowed,
+    ProposalClosed,
     ProposeOnly,
     UnknownType,
 )
@@ -162,7 +162,7 @@ async def test_who_may_decide(ws, agent):
         await agent.propose(Write("f", "a", base=1), rationale="none")
     await agent.withdraw(first.id)
     assert (await ws.reject(second.id, reason="no")).reason == "no"
-    with pytest.raises(AlreadyDecided, match="rejected by alice"):
+    with pytest.raises(ProposalClosed, match="rejected by alice"):
         await ws.accept(second.id)
     await ws.accept(third.id)
     assert (await ws.list(), await ws.proposals()) == ([], [own])

@@ -7,7 +7,7 @@ import pytest
 
 from backstay import Artifact, Store
 from backstay.workspace import Write
-from tests.support.helpers import backstay, python
+from tests.support.helpers import backstay, command, python
 
 pytestmark = pytest.mark.slow  # nothing here uses pydantic-ai
 
@@ -101,3 +101,10 @@ async def test_review():
 def test_other_commands_do_not_pay_for_workspaces():
     code = "import sys, backstay.cli.main; print({'pydantic', 'rapidfuzz'} & {*sys.modules})"
     assert python("-c", code, fresh=True).communicate() == ("set()\n", "")
+
+
+def test_the_actor_can_come_from_the_environment(tmp_path, monkeypatch):
+    monkeypatch.setenv("BACKSTAY_ACTOR", "the-night-shift")
+    (tmp_path / "a.txt").write_text("a")
+    command("workspace", "import", "w", str(tmp_path))
+    assert "the-night-shift" in command("workspace", "list", "w").stdout

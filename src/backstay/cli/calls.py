@@ -40,7 +40,7 @@ async def write(args: dict[str, Any], store: Store, run_id: str, folder: str) ->
 def _coloured(lines: list[str]) -> list[Text]:
     shown = [
         Text(printable("  " + line.removesuffix("\r")[:500]), _STYLES.get(line[:1], "dim"))
-        for line in lines[: limits.SHOWN_DIFF_LINES]
+        for line in lines[: limits.CHAT_DIFF_LINES]
     ]
     more = len(lines) - len(shown)
     return shown + [Text(f"  ({more:,} more lines)", "dim")] * bool(more)

@@ -10,8 +10,7 @@ from pathlib import Path
 import click
 
 from backstay.cli import serving
-from backstay.cli.common import DONE, FAILED, command_for, say
-from backstay.cli.workspaces import user_name
+from backstay.cli.common import DONE, FAILED, command_for, say, user_name
 from backstay.store import Store, runs
 
 TEST_COMMAND = "python3 -B -m unittest"

@@ -12,20 +12,20 @@ import click
 
 from backstay.cli.common import (
     UsageError,
+    actor_option,
     complain,
     json_option,
     print_json,
     print_table,
     say,
     store_option,
+    user_name,
 )
 from backstay.cli.workspaces import (
-    actor_option,
     load_type,
     name_argument,
     tenant_option,
     type_option,
-    user_name,
 )
 from backstay.core import limits
 from backstay.store import Store, links, tokens
@@ -114,9 +114,9 @@ def token() -> None:
 @click.option("--days", type=click.IntRange(1, 36_500), help="Expire after so many days.")
 @store_option
 @json_option
-def issue(actor: str | None, store: str | None, as_json: bool, **options: Any) -> None:
+def issue(actor: str, store: str | None, as_json: bool, **options: Any) -> None:
     """Make a token, and print it. Only its hash is stored."""
-    secret, made = Store(store).write_sync(tokens.issue, actor or user_name(), **options)
+    secret, made = Store(store).write_sync(tokens.issue, actor, **options)
     if as_json:
         print_json({"token": secret, **vars(made)})
         return

@@ -1,7 +1,6 @@
 """`backstay workspace`: look into a shared workspace, fill it, and review its proposals."""
 
 import asyncio
-import getpass
 import os
 import sys
 from collections.abc import Awaitable, Callable
@@ -15,6 +14,7 @@ import click
 
 from backstay.cli.common import (
     UsageError,
+    actor_option,
     complain,
     json_option,
     print_json,
@@ -37,7 +37,6 @@ overwrite_option = click.option("--overwrite", is_flag=True, help="Replace what 
 type_option = click.option(
     "--type", "types", multiple=True, metavar="MODULE:CLASS", help="A document type."
 )
-actor_option = click.option("--actor", help="Who you are. By default your user name.")
 tenant_option = click.option("--tenant", default="default", help="The tenant to act in.")
 _SHARED = [type_option, actor_option, tenant_option, store_option, json_option]
 
@@ -55,7 +54,7 @@ def on_workspace(*, existing: bool = True) -> Callable[[Command], Callable[..., 
             name: str | None,
             store: str | None,
             tenant: str,
-            actor: str | None,
+            actor: str,
             types: list[str],
             **options: Any,
         ) -> None:
@@ -65,7 +64,7 @@ def on_workspace(*, existing: bool = True) -> Callable[[Command], Callable[..., 
             if name is None:
                 return await _list_workspaces(opened, tenant, **options)
             kinds = list(map(load_type, types))
-            ws = opened.workspace(name, actor=actor or user_name(), tenant=tenant, types=kinds)
+            ws = opened.workspace(name, actor=actor, tenant=tenant, types=kinds)
             if existing and name not in await opened.workspaces(tenant=tenant):
                 raise NotFound(f"There is no workspace {name!r} in {opened.name}.")
             return await command(ws, **options)
@@ -229,13 +228,6 @@ def _print_transfer(verb: str, report: dict[str, list[str]], as_json: bool) -> N
 def _plain(record: "Revision | Proposal") -> dict[str, Any]:
     at = datetime.fromtimestamp(record.at, UTC).isoformat(timespec="seconds")
     return {**vars(record), "at": at}
-
-
-def user_name() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):
-        raise UsageError("You have no user name here. Give one with --actor.") from None
 
 
 def load_type(name: str) -> Any:

@@ -74,7 +74,7 @@ class NotAllowed(Rejected):
     code = "not_allowed"
 
 
-class AlreadyDecided(Rejected):
+class ProposalClosed(Rejected):
     code = "already_decided"
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from backstay.core.diffs import unified
 from backstay.core.names import check_message, check_number
-from backstay.core.rejections import AlreadyDecided, InvalidInput, NotAllowed
+from backstay.core.rejections import InvalidInput, NotAllowed, ProposalClosed
 from backstay.store import artifacts, notes, proposals
 from backstay.store.database import Transaction
 from backstay.store.proposals import Proposal
@@ -86,7 +86,7 @@ def withdraw(tx: Transaction, scope: Scope, number: int) -> Proposal:
 def _open(tx: Transaction, scope: Scope, number: int) -> Proposal:
     proposal = proposals.get(tx, scope.space, check_number(number, "proposal's id"))
     if proposal.status != "open":
-        raise AlreadyDecided(f"Proposal {number} was {proposal.status} by {proposal.decided_by}.")
+        raise ProposalClosed(f"Proposal {number} was {proposal.status} by {proposal.decided_by}.")
     return proposal
 
 

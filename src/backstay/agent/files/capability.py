@@ -93,7 +93,9 @@ def _names_in(toolset: AbstractToolset[Any]) -> set[str]:
             return {renamed.get(name, name) for name in _names_in(toolset.wrapped)}
         case WrapperToolset():
             return _names_in(toolset.wrapped)
-    return set()
+    inner: list[AbstractToolset[Any]] = []
+    toolset.apply(inner.append)
+    return set().union(*(_names_in(each) for each in inner if each is not toolset))
 
 
 @cache
