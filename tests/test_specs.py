@@ -150,3 +150,10 @@ def test_the_command_runs_and_resumes_a_spec(spec, provider, tmp_path):
     assert "approve" in paused.stdout + paused.stderr
     assert not (tmp_path / "a").exists()
     assert "hunter2" not in json.dumps(provider.exchanges[-1].body)
+
+
+def test_an_oversized_spec_is_refused(tmp_path):
+    with (tmp_path / "agent.yaml").open("wb") as file:
+        file.truncate(10**9)
+    with pytest.raises(ValueError, match="over the limit"):
+        create_deep_agent(spec=tmp_path / "agent.yaml")

@@ -12,6 +12,7 @@ from pydantic_ai import AgentSpec
 from pydantic_ai.agent.spec import CapabilityNamespace
 from pydantic_ai.capabilities import AbstractCapability
 
+from backstay.core import limits
 from backstay.core.errors import InvalidConfig
 from backstay.core.text import TextFile
 
@@ -58,6 +59,8 @@ def kinds_in(spec: AgentSpec, custom: Sequence[Kind], namespace: CapabilityNames
 
 def load(spec: Spec) -> AgentSpec:
     if isinstance(spec, str | Path):
+        if Path(spec).stat().st_size > limits.TASK_BYTES:
+            raise InvalidConfig(f"{spec} is over the limit of {limits.TASK_BYTES:,} bytes.")
         if (file := TextFile.decode(Path(spec).read_bytes())) is None:
             raise InvalidConfig(f"The spec file {spec} is not text.")
         return parse(file.text)
