@@ -113,15 +113,9 @@ def run(
         spec=launches.read_text(spec) if spec else None,
         agent=agent,
         review=review,
-        budget=_usd(budget, "--budget"),
-        price=_prices(price),
-        allow=_checked(allow),
-        allow_all=allow_all,
-        reveal=list(reveal),
         ask=not no_ask,
-        endpoints=launches.current_endpoints(),
-        mcp=_files(mcp),
     )
+    launch = amended(launch, model, budget, price, allow, allow_all, reveal, mcp)
     run_id = token_hex(4) if run_id is None else run_id
     runs.check_id(run_id)
     _drive(launch, Reporter(Store(store), run_id, as_json, name_store=bool(store)), verbose)
@@ -190,7 +184,7 @@ def amended(
     reveal: Sequence[str],
     mcp: Sequence[str],
 ) -> Launch:
-    """A stored launch, with the options that are given now."""
+    """A new or stored launch, with the options that are given now."""
     return replace(
         launch,
         model=model or launch.model,

@@ -1,8 +1,12 @@
 """What a workspace takes as a path, a name or a message."""
 
+from collections.abc import Sequence
+
 from backstay.core import limits
 from backstay.core.rejections import InvalidInput
 from backstay.core.text import one_line, printable
+
+_NAMED_ACTORS = 5
 
 
 def check_path(path: str) -> str:
@@ -40,6 +44,10 @@ def utf8(text: str, kind: str) -> bytes:
         raise InvalidInput(
             f"The {kind} is not valid Unicode: character {error.start:,} is a lone surrogate."
         ) from None
+
+
+def several(actors: Sequence[str]) -> str:
+    return ", ".join(actors[:_NAMED_ACTORS]) + " and others" * (len(actors) > _NAMED_ACTORS)
 
 
 def folders_of(path: str) -> list[str]:

@@ -53,4 +53,9 @@ def read(tx: Transaction, stream: str, *, after: int = 0, limit: int | None = No
         after,
         2**62 if limit is None else limit,
     )
+    return from_rows(rows)
+
+
+def from_rows(rows: list[tuple[Any, ...]]) -> list[Event]:
+    """From the columns seq, at, kind and data."""
     return [Event(seq, at, kind, json.loads(data)) for seq, at, kind, data in rows]

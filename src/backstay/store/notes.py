@@ -1,6 +1,5 @@
 """What a thread has missed, at a cost that does not grow with the log."""
 
-import json
 from collections.abc import Container
 from dataclasses import dataclass
 
@@ -60,7 +59,7 @@ def gather(
         "ORDER BY seq",
         *(space, space, thread, after, until),
     )
-    inbox = [Event(seq, at, kind, json.loads(data)) for seq, at, kind, data in rows]
+    inbox = events.from_rows(rows)
     own = exclude and artifacts.writer(exclude, thread)
     touched = [path for path in artifacts.changed_after(tx, space, after) if path in paths]
     changes = [_changed(tx, space, path, after, until, own) for path in touched]

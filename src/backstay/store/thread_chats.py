@@ -1,10 +1,9 @@
 """Threads in which the console's agent owes an answer. They outlive the server that was asked."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from backstay.store import leases, requests, runs, workspaces
+from backstay.store import events, leases, requests, runs, workspaces
 from backstay.store.database import Transaction
 from backstay.store.events import Event
 
@@ -89,7 +88,7 @@ def messages(tx: Transaction, space: str, thread: str, *, limit: int) -> list[Ev
         f"(SELECT seq FROM backstay_inbox {_CHAT}) ORDER BY seq DESC LIMIT ?",
         *(space, "thread.message", space, thread, limit),
     )
-    return [Event(seq, at, kind, json.loads(data)) for seq, at, kind, data in rows]
+    return events.from_rows(rows)
 
 
 def turns(tx: Transaction, space: str, thread: str, *, limit: int) -> list[str]:

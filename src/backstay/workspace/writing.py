@@ -7,6 +7,7 @@ from backstay.core import limits
 from backstay.core.diffs import unified
 from backstay.core.documents import merge_values, render
 from backstay.core.merging import Clash, merge
+from backstay.core.names import several
 from backstay.core.rejections import InvalidDocument, PathTaken, ProposeOnly, VersionConflict
 from backstay.store import artifacts, workspaces
 from backstay.store.artifacts import Revision
@@ -16,8 +17,6 @@ from backstay.workspace.changes import Change
 from backstay.workspace.drafting import Draft
 from backstay.workspace.scope import Scope
 from backstay.workspace.typed import dump, parse, path_matcher
-
-_NAMED_ACTORS = 5
 
 
 def apply(tx: Transaction, scope: Scope, change: Change) -> Revision:
@@ -128,7 +127,7 @@ def _conflict(
     actors = artifacts.actors_since(tx, space, path, base or 0)
     before, now = lookup.visible(tx, space, path, base or 0), lookup.visible(tx, space, path, None)
     diff = unified(before, now, path, limit=limits.CONFLICT_DIFF_CHARS, mask=scope.mask)
-    who = ", ".join(actors[:_NAMED_ACTORS]) + " and others" * (len(actors) > _NAMED_ACTORS)
+    who = several(actors)
     what = f"changed {path} after version {base}" if base else f"already wrote {path}"
     message = (
         f"{who} {what}, and it is at version {head.version}. {why} Your change was not made. "

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from pydantic_ai.workspaces import FileEntry, WorkspaceRef
 
-from backstay.agent.backends.state import path_error
+from backstay.agent.backends.state import absolute, path_error
 from backstay.core.names import folders_of
 from backstay.core.packing import digest
 from backstay.core.rejections import InvalidInput, NotFound
@@ -152,7 +152,7 @@ class ArtifactBackend:
 
 
 def _relative(path: str) -> str:
-    return posixpath.normpath("/" + path.lstrip("/"))[1:]
+    return absolute(path)[1:]
 
 
 def _entry(name: str, size: int | None) -> FileEntry:

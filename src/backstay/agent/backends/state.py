@@ -34,7 +34,7 @@ class StateBackend:
         self._runs: set[Hashable] = set()
         self._lock = threading.RLock()
         for path, content in (files or {}).items():
-            self._write(_absolute(path), content.encode() if isinstance(content, str) else content)
+            self._write(absolute(path), content.encode() if isinstance(content, str) else content)
 
     @property
     def files(self) -> dict[str, bytes]:
@@ -52,10 +52,10 @@ class StateBackend:
         return self._files[entry.path]
 
     async def write_bytes(self, path: str, data: bytes) -> None:
-        self._write(_absolute(path), bytes(data))
+        self._write(absolute(path), bytes(data))
 
     async def stat(self, path: str) -> FileEntry:
-        path = _absolute(path)
+        path = absolute(path)
         if not await self.exists(path):
             raise path_error(errno.ENOENT, path)
         data = self._files.get(path)
@@ -69,17 +69,17 @@ class StateBackend:
         return [await self.stat(child) for child in sorted(self._folders[entry.path])]
 
     async def make_dir(self, path: str) -> None:
-        if _absolute(path) in self._files:
+        if absolute(path) in self._files:
             raise path_error(errno.EEXIST, path)
-        self._make_dir(_absolute(path))
+        self._make_dir(absolute(path))
 
     async def remove(self, path: str) -> None:
-        if _absolute(path) == "/":
+        if absolute(path) == "/":
             raise ValueError("The root cannot be removed.")
         self._remove((await self.stat(path)).path)
 
     async def exists(self, path: str) -> bool:
-        return _absolute(path) in self._files or _absolute(path) in self._folders
+        return absolute(path) in self._files or absolute(path) in self._folders
 
     def changes_since(self, version: int) -> tuple[int, dict[str, FileState]]:
         """The current version, and the state of each path that changed after `version`."""
@@ -142,5 +142,5 @@ class StateBackend:
         self._changed[path] = self.version
 
 
-def _absolute(path: str) -> str:
+def absolute(path: str) -> str:
     return posixpath.normpath("/" + path.lstrip("/"))

@@ -19,7 +19,7 @@ from pydantic_ai.workspaces import (
 )
 
 from backstay.agent.backends.archive import FOLDER, Archive
-from backstay.agent.backends.state import path_error
+from backstay.agent.backends.state import absolute, path_error
 from backstay.agent.durable.scope import conversation_of
 from backstay.agent.guarding import masker_of
 from backstay.agent.lineage import root_of
@@ -77,7 +77,7 @@ def archive_of(ctx: RunContext[Any]) -> Archive:
 
 
 def archive_place(ctx: RunContext[Any], path: str) -> Place | None:
-    virtual = posixpath.normpath("/" + path.lstrip("/"))
+    virtual = absolute(path)
     if virtual.split("/")[1] != FOLDER:
         return None
     return Place(archive_of(ctx), "/", virtual, masker_of(ctx))

@@ -7,6 +7,7 @@ from pydantic_ai import framing
 
 from backstay.core import limits
 from backstay.core.diffs import Mask, unified
+from backstay.core.names import several
 from backstay.core.text import one_line
 from backstay.store import notes, threads, views
 from backstay.store.database import Transaction
@@ -16,7 +17,6 @@ from backstay.workspace import lookup
 
 _NOTE = framing.register_tag("workspace_note")
 _MESSAGE = framing.register_tag("thread_message")
-_NAMED_ACTORS = 5
 _LEAST_DIFF_CHARS = 200
 
 
@@ -65,8 +65,7 @@ def gather(tx: Transaction, to: Listener, after: int, since: int) -> News:
 
 
 def _change(tx: Transaction, to: Listener, change: Changed, room: int) -> str:
-    actors, path = change.actors, change.path
-    who = ", ".join(actors[:_NAMED_ACTORS]) + " and others" * (len(actors) > _NAMED_ACTORS)
+    who, path = several(change.actors), change.path
     if change.archived:
         return f"{who} archived {path}."
     times = f" {change.count:,} times" * (change.count > 1)
