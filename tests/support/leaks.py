@@ -7,7 +7,7 @@ from pydantic_ai.messages import ModelResponse
 from pydantic_ai.models.function import FunctionModel
 
 from backstay.core.packing import decompress
-from backstay.store import conversations
+from backstay.store import archive
 from backstay.testing import ScriptedModel
 
 SECRET = "Zq7/xW+p2 Lm9&Tr4=Vb8kHs1"
@@ -34,7 +34,7 @@ def raw(store, *, without=()):
                         cell = decompress(cell)
                 yield cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)
         for key in tx.rows("SELECT conversation, path FROM backstay_archive"):
-            yield conversations.archived(tx, *key).decode(errors="replace")
+            yield archive.read(tx, *key).decode(errors="replace")
 
     return store.read_sync(lambda tx: "\n".join(read(tx)))
 

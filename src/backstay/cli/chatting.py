@@ -12,7 +12,8 @@ from backstay.cli import launch as launches
 from backstay.cli import running
 from backstay.cli.common import UsageError, store_option
 from backstay.cli.launch import Launch
-from backstay.store import Store, chats, runs
+from backstay.core.names import check_name
+from backstay.store import Store, chats
 from backstay.store.chats import Chat
 from backstay.store.database import Transaction
 
@@ -72,7 +73,7 @@ def chat(
 def _find(tx: Transaction, chat_id: str | None, folder: str | None) -> tuple[Chat, Launch | None]:
     """The chat that is meant, and how its latest turn was launched if it has had one."""
     if chat_id is not None:
-        runs.check_id(chat_id, "chat id")
+        check_name(chat_id, "chat id")
         found = chats.get(tx, chat_id) or Chat(chat_id)
     else:
         found = (chats.latest(tx, folder) if folder else None) or Chat(token_hex(4))

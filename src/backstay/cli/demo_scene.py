@@ -17,7 +17,7 @@ from backstay.agent import (
 )
 from backstay.core.errors import RunStopped
 from backstay.core.requests import RunPaused
-from backstay.store import thread_chats
+from backstay.store import replies
 from backstay.testing import Call, ScriptedModel, Turn
 from backstay.workspace import Store
 
@@ -161,7 +161,7 @@ async def _fill(store: Store, actor: str) -> None:
     await ws.propose_only(path="legal/**")
     await ws.focus("main", ["plan.md", "legal/terms.md"])
     seq = await ws.post("main", "Announce the launch, and check that the terms match.")
-    await store.write(thread_chats.ask, thread_chats.Chat(ws.tenant, ws.name, "main"), seq)
+    await store.write(replies.ask, replies.Address(ws.tenant, ws.name, "main"), seq)
 
 
 async def _run(

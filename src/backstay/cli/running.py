@@ -23,6 +23,7 @@ from backstay.cli.common import (
 from backstay.cli.launch import Launch
 from backstay.cli.outcome import Reporter
 from backstay.core.money import parse_usd
+from backstay.core.names import check_name
 from backstay.core.text import well_formed
 from backstay.store import Store, runs
 
@@ -117,7 +118,7 @@ def run(
     )
     launch = amended(launch, model, budget, price, allow, allow_all, reveal, mcp)
     run_id = token_hex(4) if run_id is None else run_id
-    runs.check_id(run_id)
+    check_name(run_id, "run id")
     _drive(launch, Reporter(Store(store), run_id, as_json, name_store=bool(store)), verbose)
 
 

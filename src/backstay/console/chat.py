@@ -11,7 +11,7 @@ from backstay.console.safety import api_router
 from backstay.console.workspaces import Key
 from backstay.core.names import check_name
 from backstay.core.requests import Request
-from backstay.store import overview, requests, runs, thread_chats
+from backstay.store import overview, replies, requests, runs, threads
 from backstay.store.database import Transaction
 from backstay.store.overview import Listed
 
@@ -63,7 +63,7 @@ class Posted(BaseModel):
 @routes.get("/threads")
 async def list_threads(ws: InWorkspace) -> list[str]:
     """The names of a workspace's threads."""
-    return await ws.store.read(thread_chats.threads, ws.id)
+    return await ws.store.read(threads.names, ws.id)
 
 
 @routes.get("/threads/{name:path}")
@@ -74,7 +74,7 @@ async def get_thread(ws: InWorkspace, name: str, limit: Limit = 50) -> Thread:
     def gather(tx: Transaction) -> Thread:
         messages = [
             Message(seq=event.seq, at=event.at, actor=event.data["actor"], text=event.data["text"])
-            for event in thread_chats.messages(tx, *place, limit=limit)
+            for event in threads.messages(tx, *place, limit=limit)
         ]
         turns = [
             Turn(
@@ -82,7 +82,7 @@ async def get_thread(ws: InWorkspace, name: str, limit: Limit = 50) -> Thread:
                 output=json_safe((runs.detail(tx, run.id, "outcome") or {}).get("output")),
                 requests=json_safe(requests.pending(tx, run.id)),
             )
-            for run_id in thread_chats.turns(tx, *place, limit=limit)
+            for run_id in threads.runs(tx, *place, limit=limit)
             if (run := overview.one(tx, ws.tenant, run_id))
         ]
         return Thread(name=name, messages=messages[::-1], turns=turns[::-1])
@@ -99,5 +99,5 @@ async def post_message(
         await ws.focus(name, body.focus)
     seq = await ws.post(name, body.text, key=key)
     if visit.turns:
-        await ws.store.write(thread_chats.ask, thread_chats.Chat(ws.tenant, ws.name, name), seq)
+        await ws.store.write(replies.ask, replies.Address(ws.tenant, ws.name, name), seq)
     return Posted(seq=seq)

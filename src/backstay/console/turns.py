@@ -24,8 +24,8 @@ from backstay.core.errors import RunBusy, RunDeposed, StoreError
 from backstay.core.requests import RunPaused
 from backstay.core.text import well_formed
 from backstay.guards import Redact
-from backstay.store import thread_chats
-from backstay.store.thread_chats import Chat
+from backstay.store import replies
+from backstay.store.replies import Address
 from backstay.workspace import Store, Workspace
 from backstay.workspace.typed import TypesGiven
 
@@ -44,15 +44,15 @@ class Turns:
             self._added.append(Durable(store))
         elif drivers[0].store.name != store.name:
             raise ValueError(f"The agent's Durable must use the console's store, {store.name}.")
-        self._driving: dict[Chat, asyncio.Task[None]] = {}
-        self._said: dict[Chat, str] = {}
+        self._driving: dict[Address, asyncio.Task[None]] = {}
+        self._said: dict[Address, str] = {}
 
     def typing(self, ws: Workspace) -> dict[str, str]:
         """By thread, the end of what the turn in progress has said so far."""
         return {
-            chat.thread: well_formed(text)
-            for chat, text in self._said.items()
-            if (chat.tenant, chat.workspace) == (ws.tenant, ws.name)
+            address.thread: well_formed(text)
+            for address, text in self._said.items()
+            if (address.tenant, address.workspace) == (ws.tenant, ws.name)
         }
 
     def mask(self, text: str) -> str:
@@ -81,27 +81,27 @@ class Turns:
             await asyncio.sleep(limits.STREAM_POLL_SECONDS * 2)
 
     async def _start_what_is_owed(self) -> None:
-        for chat in await self._store.read(thread_chats.needing_care):
-            if chat not in self._driving and len(self._driving) < limits.CHAT_TURNS:
-                if run_id := await self._store.write(thread_chats.next_run, chat, self.mask):
-                    self._driving[chat] = asyncio.create_task(self._drive(chat, run_id))
+        for address in await self._store.read(replies.needing_care):
+            if address not in self._driving and len(self._driving) < limits.CHAT_TURNS:
+                if run_id := await self._store.write(replies.next_run, address, self.mask):
+                    self._driving[address] = asyncio.create_task(self._drive(address, run_id))
 
-    async def _drive(self, chat: Chat, run_id: str) -> None:
+    async def _drive(self, address: Address, run_id: str) -> None:
         async def listen(_: RunContext[Any], stream: AsyncIterable[AgentStreamEvent]) -> None:
             async for event in stream:
-                said = self._said.get(chat, "")
+                said = self._said.get(address, "")
                 if isinstance(event, PartStartEvent) and isinstance(event.part, TextPart):
                     said += "\n\n" * bool(said) + event.part.content
                 elif isinstance(event, PartDeltaEvent) and isinstance(event.delta, TextPartDelta):
                     said += event.delta.content_delta
-                self._said[chat] = said[-limits.TYPING_CHARS :]
+                self._said[address] = said[-limits.TYPING_CHARS :]
 
         try:
             ws = self._store.workspace(
-                chat.workspace, actor="agent", tenant=chat.tenant, types=self._types
+                address.workspace, actor="agent", tenant=address.tenant, types=self._types
             )
             await self._agent.run(
-                deps=await Session.start(ws, thread=chat.thread, app=self._app),
+                deps=await Session.start(ws, thread=address.thread, app=self._app),
                 run_id=run_id,
                 capabilities=self._added,
                 event_stream_handler=listen,
@@ -112,7 +112,7 @@ class Turns:
             reason = self.mask(f"{type(error).__name__}: {error}")
             logger.warning("Run %r ended early. Its page says why.", run_id)
             with suppress(StoreError):
-                await self._store.write(thread_chats.give_up, run_id, reason)
+                await self._store.write(replies.give_up, run_id, reason)
         finally:
-            self._said.pop(chat, None)
-            del self._driving[chat]
+            self._said.pop(address, None)
+            del self._driving[address]

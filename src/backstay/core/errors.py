@@ -15,10 +15,6 @@ class StoreError(BackstayError):
     code = "store"
 
 
-class InvalidName(BackstayError, ValueError):
-    code = "invalid_name"
-
-
 class UnknownRun(BackstayError, LookupError):
     code = "unknown_run"
 

@@ -1,4 +1,4 @@
-"""What a workspace takes as a path, a name or a message."""
+"""What is taken as a name, a message or an artifact's path."""
 
 from collections.abc import Sequence
 

@@ -9,7 +9,7 @@ from pydantic_ai import RunContext
 
 from backstay.agent.durable.scope import lasting_store_of
 from backstay.core import limits
-from backstay.store import sealed
+from backstay.store import vault
 
 
 class Vault:
@@ -30,10 +30,10 @@ class Vault:
         """Call this before the placeholders are recorded, so that no kill can come between."""
         values = {name: value for name in placeholders if (value := self._values.get(name))}
         if values and (store := lasting_store_of(ctx)):
-            await store.write(sealed.keep, self._key(), values)
+            await store.write(vault.keep, self._key(), values)
 
     async def recall(self, ctx: RunContext[Any], placeholder: str) -> str | None:
         value, store = self._values.get(placeholder), lasting_store_of(ctx)
         if value is None and store is not None:
-            return await store.read(sealed.recall, self._key(), placeholder)
+            return await store.read(vault.recall, self._key(), placeholder)
         return value

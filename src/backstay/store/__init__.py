@@ -1,6 +1,13 @@
 """One SQL store, on SQLite or PostgreSQL.
 
 The modules here are plain functions over a transaction; `Store` runs them.
+
+    The database   store, database, sqlite, postgres, schema, migration_1
+    For all        events, leases, fences, sealed
+    A run          runs, journal, checkpoints, requests, ledger, folders
+    Between runs   archive, seen, vault, chats
+    A workspace    workspaces, artifacts, proposals, threads, notes, views, replies
+    For people     overview, timeline, links, tokens, pruning
 """
 
 from backstay.store.store import Store

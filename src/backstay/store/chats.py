@@ -1,20 +1,10 @@
-"""Chats: each turn is a run, and the history so far is kept between them."""
+"""`backstay chat`: each turn is a run, and the history so far is kept between them."""
 
 from dataclasses import dataclass
 
 from backstay.core.errors import RunDeposed
 from backstay.core.packing import compress, decompress, digest
 from backstay.store.database import Transaction
-
-CHAT_TABLES = """;
-    CREATE TABLE backstay_terminal_chats (
-        id TEXT PRIMARY KEY,
-        folder TEXT NOT NULL,
-        turns INTEGER NOT NULL,
-        history {blob} NOT NULL,
-        updated_at DOUBLE PRECISION NOT NULL
-    )
-"""
 
 
 @dataclass(frozen=True)

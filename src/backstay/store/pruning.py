@@ -1,6 +1,6 @@
 """Removing old runs. Their ids stay taken, so that a late retry cannot do their work again."""
 
-from backstay.store import conversations, runs
+from backstay.store import archive, runs
 from backstay.store.database import Transaction
 
 _BY_RUN = (
@@ -35,8 +35,10 @@ def remove(tx: Transaction, root: str, seconds: float, *, unfinished: bool) -> b
     tx.execute("DELETE FROM backstay_runs WHERE root = ?", root)
     for run_id, conversation, lease in family:
         if not tx.row("SELECT 1 FROM backstay_runs WHERE conversation = ? LIMIT 1", conversation):
-            conversations.forget(tx, conversation)
-        conversations.detach(tx, run_id)
+            for table in ("backstay_seen", "backstay_archive"):
+                tx.execute(f"DELETE FROM {table} WHERE conversation = ?", conversation)
+            tx.execute("DELETE FROM backstay_terminal_chats WHERE id = ?", conversation)
+        archive.detach(tx, run_id)
         for table in _BY_RUN:
             tx.execute(f"DELETE FROM backstay_{table} WHERE run = ?", run_id)
         tx.execute("DELETE FROM backstay_events WHERE stream = ?", runs.stream(run_id))

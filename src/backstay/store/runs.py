@@ -5,7 +5,7 @@ from dataclasses import astuple, dataclass
 from typing import Any, Literal, get_args
 
 from backstay.core import limits
-from backstay.core.errors import InvalidName, RunFinished, RunMismatch, UnknownRun
+from backstay.core.errors import RunFinished, RunMismatch, UnknownRun
 from backstay.core.names import check_message, check_name
 from backstay.core.packing import pack, unpack
 from backstay.core.text import one_line, printable
@@ -46,19 +46,12 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Caller:
+class ParentCall:
     """The tool call that a run happens inside."""
 
     run: str
     step: int
     call: str | None
-
-
-def check_id(name: str, kind: str = "run id") -> None:
-    if not (0 < len(name) <= limits.ID_CHARS and name.isprintable()):
-        raise InvalidName(
-            f"A {kind} is 1 to {limits.ID_CHARS} printable characters, not {one_line(name, 60)!r}."
-        )
 
 
 def recent(tx: Transaction, limit: int) -> list[Run]:
@@ -79,7 +72,7 @@ def descendants(tx: Transaction, run_id: str) -> list[Run]:
 
 
 def get(tx: Transaction, run_id: str) -> Run:
-    check_id(run_id)
+    check_name(run_id, "run id")
     row = tx.row(_SUMMARY + "WHERE r.id = ?", run_id)
     if row is None:
         if _was_pruned(tx, run_id):
@@ -117,10 +110,10 @@ def set_task(tx: Transaction, run_id: str, task: str) -> None:
 
 
 def create(
-    tx: Transaction, run_id: str, caller: Caller | None = None, *, tenant: str = "default"
+    tx: Transaction, run_id: str, parent: ParentCall | None = None, *, tenant: str = "default"
 ) -> None:
     """Make the run known, unless it is."""
-    check_id(run_id)
+    check_name(run_id, "run id")
     if _was_pruned(tx, run_id):
         raise RunMismatch(f"Run {run_id!r} was pruned, so it cannot run again. Use a new run id.")
     tx.execute(
@@ -129,8 +122,8 @@ def create(
         "parent_call) VALUES (?, ?, '', 'new', {now}, {now}, ?, ?, ?, ?) "
         "ON CONFLICT (id) DO NOTHING",
         *(run_id, tenant),
-        get(tx, caller.run).root if caller else run_id,
-        *(astuple(caller) if caller else (None, None, None)),
+        get(tx, parent.run).root if parent else run_id,
+        *(astuple(parent) if parent else (None, None, None)),
     )
 
 
@@ -226,7 +219,7 @@ def release(
 
 def lock(tx: Transaction, run_id: str) -> Run:
     """The run, which nobody else can change until the commit."""
-    check_id(run_id)
+    check_name(run_id, "run id")
     tx.execute("SELECT 1 FROM backstay_runs WHERE id = ? {for_update}", run_id)
     return get(tx, run_id)
 

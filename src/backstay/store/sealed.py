@@ -8,7 +8,6 @@ import logging
 import os
 import secrets
 import tempfile
-from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -19,7 +18,6 @@ from platformdirs import user_data_path
 from backstay.core.errors import RunMismatch
 from backstay.core.masking import Masker
 from backstay.core.packing import pack, unpack
-from backstay.store.database import Transaction
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
@@ -133,19 +131,3 @@ def _hpke() -> "Suite":
     from cryptography.hazmat.primitives.hpke import AEAD, KDF, KEM, Suite
 
     return Suite(KEM.X25519, KDF.HKDF_SHA256, AEAD.AES_256_GCM)
-
-
-def keep(tx: Transaction, key: bytes, values: Mapping[str, str]) -> None:
-    for name, value in sorted(values.items()):
-        data = seal(key, name, value.encode(errors="surrogatepass"))
-        tx.execute(
-            "INSERT INTO backstay_sealed VALUES (?, ?) "
-            "ON CONFLICT (placeholder) DO UPDATE SET data = excluded.data",
-            *(name, data),
-        )
-
-
-def recall(tx: Transaction, key: bytes, name: str) -> str | None:
-    data = tx.value("SELECT data FROM backstay_sealed WHERE placeholder = ?", name)
-    value = None if data is None else unseal(key, name, bytes(data))
-    return None if value is None else value.decode(errors="surrogatepass")

@@ -10,9 +10,11 @@ from backstay.core.packing import pack, unpack
 from backstay.core.rejections import ThreadMovedOn
 from backstay.store import events, leases
 from backstay.store.database import Transaction
+from backstay.store.events import Event
 
 _THREAD = "WHERE space = ? AND name = ?"
-_TURN = "WHERE space = ? AND thread = ? AND run = ?"
+_WITHIN = "WHERE space = ? AND thread = ?"
+_TURN = f"{_WITHIN} AND run = ?"
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,35 @@ def place(tx: Transaction, space: str, thread: str) -> tuple[frozenset[str], int
     """The thread's focus, and the last `seq` that it has seen."""
     seen = tx.value(f"SELECT seen FROM backstay_threads {_THREAD}", space, thread)
     return focus(tx, space, thread), seen or 0
+
+
+def names(tx: Transaction, space: str) -> list[str]:
+    rows = tx.rows(
+        "SELECT name FROM backstay_threads WHERE space = ? "
+        "UNION SELECT thread FROM backstay_inbox WHERE space = ?",
+        *(space, space),
+    )
+    return sorted(name for (name,) in rows)
+
+
+def messages(tx: Transaction, space: str, thread: str, *, limit: int) -> list[Event]:
+    """The latest messages, newest first."""
+    rows = tx.rows(
+        "SELECT seq, at, kind, data FROM backstay_events WHERE stream = ? AND kind = ? AND seq IN "
+        f"(SELECT seq FROM backstay_inbox {_WITHIN}) ORDER BY seq DESC LIMIT ?",
+        *(space, "thread.message", space, thread, limit),
+    )
+    return events.from_rows(rows)
+
+
+def runs(tx: Transaction, space: str, thread: str, *, limit: int) -> list[str]:
+    """The ids of the latest recorded runs in the thread, newest first."""
+    rows = tx.rows(
+        f"SELECT id FROM backstay_runs WHERE id IN (SELECT run FROM backstay_turns {_WITHIN} "
+        f"UNION SELECT run FROM backstay_chats {_WITHIN}) ORDER BY created_at + 0 DESC LIMIT ?",
+        *(space, thread, space, thread, limit),
+    )
+    return [run for (run,) in rows]
 
 
 def set_focus(tx: Transaction, space: str, thread: str, paths: Collection[str]) -> None:

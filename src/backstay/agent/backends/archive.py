@@ -9,7 +9,7 @@ from pydantic_ai.workspaces import FileEntry
 
 from backstay.agent.backends.state import path_error
 from backstay.core.packing import digest
-from backstay.store import Store, conversations
+from backstay.store import Store, archive
 
 FOLDER = ".backstay"
 
@@ -35,11 +35,11 @@ class Archive:
         added, self._added = self._added, {}
         if added:
             steps = range(self.step - steps_back, self.step)
-            await self.store.write(conversations.archive, self.conversation, added, self.run, steps)
+            await self.store.write(archive.add, self.conversation, added, self.run, steps)
 
     async def read_bytes(self, path: str) -> bytes:
         name = path.removeprefix(f"/{FOLDER}/")
-        data = await self.store.read(conversations.archived, self.conversation, name)
+        data = await self.store.read(archive.read, self.conversation, name)
         if data is None:
             raise path_error(errno.ENOENT, path)
         return data
@@ -53,7 +53,7 @@ class Archive:
     async def list_dir(self, path: str) -> Sequence[FileEntry]:
         if not (await self.stat(path)).is_dir:
             raise path_error(errno.ENOTDIR, path)
-        sizes = await self.store.read(conversations.archived_sizes, self.conversation)
+        sizes = await self.store.read(archive.sizes, self.conversation)
         return [
             FileEntry(name=name, path=f"{path}/{name}", is_dir=False, size=size)
             for name, size in sizes.items()

@@ -32,9 +32,9 @@ from backstay.agent.lineage import parent_of
 from backstay.agent.stack import find
 from backstay.core.errors import BudgetExceeded, StoreError
 from backstay.core.money import Spend, format_usd, parse_usd, to_usd
+from backstay.core.names import check_name
 from backstay.core.packing import digest
 from backstay.store import Store, ledger
-from backstay.store.runs import check_id
 from backstay.store.store import scratch_store
 
 COST_ID = "backstay_cost"
@@ -69,7 +69,7 @@ class CostTracking(Portable):
         if self.budget_usd is not None:
             self.budget_usd = parse_usd(self.budget_usd, "budget_usd")
         if self.account is not None:
-            check_id(self.account, "account name")
+            check_name(self.account, "account name")
         if self.period not in (None, "day", "month") or (self.period and not self.account):
             raise ValueError("period is 'day' or 'month', and needs an account.")
         if self.across_tenants and not self.account:

@@ -203,7 +203,7 @@ class Driver(AbstractCapability[Any]):
         task = masker_of(ctx).mask(_text_of(ctx.prompt or _last_prompt(ctx.messages)))
         origin = identity.origin(ctx.prompt, ctx.messages)
         if slot := self._enclosing():
-            caller = runs.Caller(slot.recorder.run_id, slot.step, slot.call_id)
+            caller = runs.ParentCall(slot.recorder.run_id, slot.step, slot.call_id)
             await self.store.write(runs.create, run_id, caller, tenant=slot.recorder.tenant)
         first, tenant = None, tenant_of(ctx)
         while until := await self.store.write(

@@ -23,7 +23,7 @@ from backstay.agent.lineage import root_of
 from backstay.agent.stack import find
 from backstay.core.errors import NotReplayable, RunMismatch
 from backstay.core.packing import digest
-from backstay.store import Store, conversations
+from backstay.store import Store, seen
 
 T = TypeVar("T")
 
@@ -152,9 +152,9 @@ class _OurTools(WrapperToolset[Any]):
         """Whether this call starts for the first time. The engine would repeat it after a kill."""
         store, run = self.engine.store, await self.engine.run_key(ctx)
         call = digest([ctx.run_step, ctx.tool_call_id])
-        if await store.read(conversations.last_seen, run, call):
+        if await store.read(seen.last, run, call):
             return False
-        await store.write(conversations.mark_seen, run, call, "started", "")
+        await store.write(seen.mark, run, call, "started", "")
         await store.flush()
         return True
 

@@ -1,4 +1,4 @@
-"""What a conversation keeps between turns, beside its messages."""
+"""What was taken out of a conversation's context. The model finds it under `.backstay/`."""
 
 import json
 from collections.abc import Mapping
@@ -8,27 +8,10 @@ from backstay.store import journal
 from backstay.store.database import Transaction
 
 
-def mark_seen(tx: Transaction, conversation: str, file: str, content: str, read_at: str) -> None:
-    """Note the digest of a file's content as the model last saw it, and when it first did."""
-    tx.execute(
-        "INSERT INTO backstay_seen VALUES (?, ?, ?, ?) ON CONFLICT (conversation, file) DO UPDATE "
-        "SET content = excluded.content, read_at = excluded.read_at "
-        "WHERE backstay_seen.content <> excluded.content",
-        *(conversation, file, content, read_at),
-    )
-
-
-def last_seen(tx: Transaction, conversation: str, file: str) -> tuple[str, str] | None:
-    return tx.row(
-        "SELECT content, read_at FROM backstay_seen WHERE conversation = ? AND file = ?",
-        *(conversation, file),
-    )
-
-
-def archive(
+def add(
     tx: Transaction, conversation: str, files: Mapping[str, bytes], run: str | None, steps: range
 ) -> None:
-    """Keep what was taken out of the context. Paths name their content, so a repeat is a no-op.
+    """Paths name their content, so a repeat is a no-op.
 
     The journal of `run` holds the same text at `steps`, so only the difference is stored. Call
     `detach` before those entries are deleted.
@@ -44,7 +27,7 @@ def archive(
         )
 
 
-def archived(tx: Transaction, conversation: str, path: str) -> bytes | None:
+def read(tx: Transaction, conversation: str, path: str) -> bytes | None:
     row = tx.row(
         "SELECT data, base_run, base_entries FROM backstay_archive "
         "WHERE conversation = ? AND path = ?",
@@ -55,7 +38,7 @@ def archived(tx: Transaction, conversation: str, path: str) -> bytes | None:
     return decompress(row[0], like=journal.text(tx, row[1], json.loads(row[2])))
 
 
-def archived_sizes(tx: Transaction, conversation: str) -> dict[str, int]:
+def sizes(tx: Transaction, conversation: str) -> dict[str, int]:
     rows = tx.rows("SELECT path, size FROM backstay_archive WHERE conversation = ?", conversation)
     return dict(sorted(rows))
 
@@ -67,11 +50,5 @@ def detach(tx: Transaction, run: str) -> None:
         tx.execute(
             "UPDATE backstay_archive SET base_run = NULL, base_entries = '[]', data = ? "
             "WHERE conversation = ? AND path = ?",
-            *(compress(archived(tx, conversation, path) or b""), conversation, path),
+            *(compress(read(tx, conversation, path) or b""), conversation, path),
         )
-
-
-def forget(tx: Transaction, conversation: str | None) -> None:
-    for table in ("backstay_seen", "backstay_archive"):
-        tx.execute(f"DELETE FROM {table} WHERE conversation = ?", conversation)
-    tx.execute("DELETE FROM backstay_terminal_chats WHERE id = ?", conversation)
