@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from backstay.agent.backends.artifacts import ArtifactBackend
 from backstay.agent.context import ContextManagerCapability, EvictionCapability
 from backstay.agent.cost import CostTracking, Price
-from backstay.agent.durable import Durable, idempotency_key
+from backstay.agent.durable import Durable, SkipOldEvents, idempotency_key
 from backstay.agent.factory import create_deep_agent
 from backstay.agent.files import DeepAgentDeps, LocalBackend, StateBackend
 from backstay.agent.loops import StuckLoopDetection
@@ -43,6 +43,7 @@ __all__ = [
     "Planning",
     "Price",
     "Session",
+    "SkipOldEvents",
     "StateBackend",
     "StuckLoopDetection",
     "SubAgent",

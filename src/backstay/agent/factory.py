@@ -55,8 +55,8 @@ class DeepAgent(Agent[Any, Any]):
             options["usage_limits"] = usage_limits or UsageLimits(request_limit=None)
             with refusing_plainly(), naming_stops():
                 async with super().iter(*args, deps=deps, workspace=workspace, **options) as run:
-                    if find(self.root_capability, Durable):
-                        _driver_of(run).use_checkpoints(run.ctx)
+                    if driver := _driver_of(self, run):
+                        driver.use_checkpoints(run.ctx)
                     yield run
 
         def run_stream(self, *args, capabilities=None, **options):
@@ -136,10 +136,12 @@ def create_deep_agent(
         return DeepAgent.from_spec(spec, model=model, capabilities=stack, **options)
 
 
-def _driver_of(run: AgentRun[Any, Any]) -> Driver:
+def _driver_of(agent: Agent[Any, Any], run: AgentRun[Any, Any]) -> Driver | None:
     for driver in find(run.ctx.deps.root_capability, Driver):
         return driver
-    raise NotReplayable("This override removes Durable. Add capabilities to the run instead.")
+    if find(agent.root_capability, Durable):
+        raise NotReplayable("This override removes Durable. Add capabilities to the run instead.")
+    return None
 
 
 def _default(

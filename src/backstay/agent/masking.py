@@ -32,8 +32,12 @@ _SHORTEST_CARD = 10**11
 
 def masked(value: T, masker: Masker) -> T:
     """`value` with every text inside it masked. A value that cannot hold that becomes text."""
-    result: T = changed(value, masker.mask)
+    result: T = value if masker is NOTHING else changed(value, masker.mask)
     return result
+
+
+def holds_secret(value: object, masker: Masker) -> bool:
+    return masked(value, masker) is not value
 
 
 def changed(value: Any, change: Change) -> Any:

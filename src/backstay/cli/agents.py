@@ -54,6 +54,10 @@ class Prepared:
     masker: Masker
 
 
+class _AtStart(Hooks[Any]):
+    checkpointed = ()
+
+
 def prepare(launch: Launch, store: Store, prompt: Prompt | None = None) -> Prepared:
     os.environ.update(launch.endpoints)
     backend: WorkspaceBackend
@@ -105,7 +109,7 @@ def prepare(launch: Launch, store: Store, prompt: Prompt | None = None) -> Prepa
         if parent_of(ctx) is None:
             await store.write(adopt, str(ctx.run_id), prepared.launch)
 
-    added.append(Hooks(before_run=remember))
+    added.append(_AtStart(before_run=remember))
     options = {"model": name, "deps": _deps_for(agent, backend), "capabilities": added}
     prepared = Prepared(agent, launch, options, toolsets, masker)
     return prepared

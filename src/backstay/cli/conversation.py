@@ -49,6 +49,7 @@ class _Reached(AbstractCapability[Any]):
     """The history of a run, however that ends."""
 
     messages: Sequence[ModelMessage] = ()
+    checkpointed = ()
 
     def for_subagent(self, ctx: RunContext[Any]) -> None:
         return None

@@ -17,6 +17,7 @@ from pydantic_ai.exceptions import (
 )
 from pydantic_ai.usage import UsageLimits
 
+from backstay.agent.durable import SkipOldEvents
 from backstay.agent.durable.steering import naming_stops
 from backstay.agent.stack import find
 from backstay.agent.subagents import SubAgents
@@ -88,6 +89,9 @@ async def attempt(
     follow = progress.follow if progress else None
     for subagents in find(prepared.agent.root_capability, SubAgents) if progress else ():
         subagents.event_stream_handler = follow
+    options = prepared.options | options
+    if progress:  # which shows nothing of recorded steps
+        options["capabilities"] = [*options["capabilities"], SkipOldEvents()]
     attempts_left = limits.MODEL_ATTEMPTS
     with _cancelled_by_signals(received):
         while True:
@@ -100,7 +104,7 @@ async def attempt(
                     run_id=run_id,
                     usage_limits=UsageLimits(request_limit=None),
                     event_stream_handler=follow,
-                    **prepared.options | options,
+                    **options,
                 )
             except TRANSIENT_MODEL_ERRORS as error:
                 # pydantic-ai retries no stream that has begun to arrive. Resuming does just that.

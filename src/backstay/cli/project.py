@@ -17,6 +17,8 @@ class ProjectNotes(AbstractCapability[Any]):
 
     text: str
 
+    checkpointed = ()
+
     def get_instructions(self) -> str:
         return f"This is the project's AGENTS.md. Follow it.\n\n{self.text}"
 

@@ -15,6 +15,8 @@ from backstay.agent.guarding import masker_of
 class Review(AbstractCapability[Any]):
     backend: StagedBackend
 
+    checkpointed = ()
+
     def get_instructions(self) -> str:
         return (
             "A person reviews your changes before they reach the folder. You cannot run commands."

@@ -16,7 +16,7 @@ from pydantic_ai.messages import (
     TextPartDelta,
 )
 
-from backstay.agent import ArtifactWorkspace, Durable, Session
+from backstay.agent import ArtifactWorkspace, Durable, Session, SkipOldEvents
 from backstay.agent.durable.driver import Driver
 from backstay.agent.stack import find
 from backstay.core import limits
@@ -37,7 +37,7 @@ class Turns:
         self, store: Store, agent: Agent[Any, Any], app: object, types: TypesGiven
     ) -> None:
         self._store, self._agent, self._app, self._types = store, agent, app, types
-        self._added: list[AbstractCapability[Any]] = []
+        self._added: list[AbstractCapability[Any]] = [SkipOldEvents()]
         if not find(agent.root_capability, ArtifactWorkspace):
             self._added.append(ArtifactWorkspace())
         if not (drivers := find(agent.root_capability, Driver)):

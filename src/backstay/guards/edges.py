@@ -40,6 +40,8 @@ class Edges(AbstractCapability[Any]):
     reveal: Collection[str]
     ctx: RunContext[Any] | None = field(default=None, init=False, repr=False)
 
+    checkpointed = ()
+
     def get_ordering(self) -> CapabilityOrdering:
         return CapabilityOrdering(position="innermost", wrapped_by=[BaseDurabilityCapability])
 

@@ -45,6 +45,9 @@ class InputGuard(Portable):
     guard: GuardFunction
     inherit: bool = field(default=True, kw_only=True)
     _passed: set[str] = field(default_factory=set, init=False, repr=False)
+    """The digests of texts that need no verdict."""
+
+    checkpointed = ("_passed",)
 
     def __post_init__(self) -> None:
         check(self, self.guard, "text")
@@ -107,7 +110,7 @@ class InputGuard(Portable):
     ) -> Content:
         """What is to stand in the place of `content`. A refusal on record is not told again."""
         text = masker_of(ctx).mask(_text_of(content))
-        if text in self._passed:
+        if digest(text) in self._passed:
             return content
 
         async def decide() -> dict[str, Any]:
@@ -131,7 +134,7 @@ class InputGuard(Portable):
         return content
 
     def _pass(self, ctx: RunContext[Any], *contents: Content) -> None:
-        self._passed.update(masker_of(ctx).mask(_text_of(content)) for content in contents)
+        self._passed.update(digest(masker_of(ctx).mask(_text_of(it))) for it in contents)
 
 
 def _blocked(

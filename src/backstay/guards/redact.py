@@ -19,11 +19,13 @@ from pydantic_ai.capabilities import (
     WrapToolExecuteHandler,
 )
 from pydantic_ai.messages import AgentStreamEvent, ModelMessage, ToolCallPart
+from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.output import OutputContext
 
+from backstay.agent import notes
 from backstay.agent.context.archiving import Archiving
 from backstay.agent.guarding import Masking
-from backstay.agent.masking import masked, masked_error
+from backstay.agent.masking import holds_secret, masked, masked_error
 from backstay.agent.shared import ArtifactWorkspace
 from backstay.core.masking import Rules
 from backstay.guards.edges import Edges
@@ -50,6 +52,8 @@ class Redact(Masking):
         key: What keeps short values from being guessed from their placeholders. By default,
             `BACKSTAY_REDACT_KEY`, or a key in the user's data folder.
     """
+
+    checkpointed = ()
 
     def __init__(
         self,
@@ -131,6 +135,7 @@ class Redact(Masking):
         self, ctx: RunContext[Any], *, result: AgentRunResult[Any]
     ) -> AgentRunResult[Any]:
         history = result.all_messages()
+        await self._mask_newest(ctx, history)
         history[:] = self.mask(history)  # hooks can add to a request after `process_history`
         return result
 
@@ -148,11 +153,24 @@ class Redact(Masking):
     async def process_history(
         self, ctx: RunContext[Any], messages: list[ModelMessage]
     ) -> list[ModelMessage]:
+        await self._mask_newest(ctx, ctx.messages)
         safe = self.mask(messages)
         if self._reveal and safe is not messages:
             news = [new for new, old in zip(safe, messages, strict=True) if new is not old]
             await self._edges().keep(ctx, news)
         return safe
+
+    async def prepare_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        await self._mask_newest(ctx, ctx.messages)  # it has been given its instructions since
+        return request_context
+
+    async def _mask_newest(self, ctx: RunContext[Any], history: list[ModelMessage]) -> None:
+        """In place, since pydantic-ai keeps these very requests for `result.conversation`."""
+        for request in history[notes.unanswered_from(history) :]:
+            if request.run_id == ctx.run_id and holds_secret(request, self._rules):
+                vars(request).update(vars(await self._edges().keep(ctx, request)))
 
     async def wrap_tool_execute(
         self,

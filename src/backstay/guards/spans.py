@@ -32,6 +32,8 @@ from backstay.core.masking import Masker
 class MaskedSpans(AbstractCapability[Any]):
     masker: Masker
 
+    checkpointed = ()
+
     def get_ordering(self) -> CapabilityOrdering:
         return CapabilityOrdering(position="outermost", wraps=[Instrumentation])
 

@@ -34,6 +34,8 @@ class ToolGuard(AbstractCapability[Any]):
     guard: GuardFunction
     _passed: dict[str, str] = field(default_factory=dict, init=False, repr=False)
 
+    checkpointed = ()
+
     def __post_init__(self) -> None:
         check(self, self.guard, "tool", "args")
 

@@ -6,5 +6,6 @@
 
 from backstay.agent.durable.calls import idempotency_key
 from backstay.agent.durable.capability import Durable
+from backstay.agent.durable.checkpoints import SkipOldEvents
 
-__all__ = ["Durable", "idempotency_key"]
+__all__ = ["Durable", "SkipOldEvents", "idempotency_key"]

@@ -16,17 +16,32 @@ from pydantic_ai.toolsets import ToolsetTool
 from pydantic_ai.usage import RunUsage
 
 from backstay.agent.durable import identity
-from backstay.agent.durable.graph import Graph
+from backstay.agent.durable.graph import Graph, Snapshot
 from backstay.agent.durable.recorder import Recorder
 from backstay.agent.durable.steering import Mailbox
+from backstay.agent.masking import holds_secret
 from backstay.core import limits
 from backstay.core.packing import digest
 from backstay.store import checkpoints
 
 Node = ModelRequestNode[Any, Any]
 
-# pydantic-ai adds these to every run. What they know is in the history or in the graph's state.
-_BUILT_IN = {"ToolSearch", "PendingMessageDrainCapability", "WorkspaceEnsurer"}
+_LAYOUT = 2  # of the state that is stored; a checkpoint with another one is passed over
+
+# pydantic-ai's own capabilities that know only what is in the history or in the graph's state.
+_BUILT_IN = {
+    *("ToolSearch", "PendingMessageDrainCapability", "WorkspaceEnsurer"),
+    *("Instrumentation", "LocalWorkspace", "RetryOnModelErrors", "Thinking", "Toolset"),
+}
+
+
+class SkipOldEvents(AbstractCapability[Any]):
+    """Lets a run that streams use checkpoints: its listener does without the steps leapt over."""
+
+    checkpointed = ()
+
+    def for_subagent(self, ctx: RunContext[Any]) -> None:
+        return None
 
 
 class Checkpoints:
@@ -44,45 +59,47 @@ class Checkpoints:
         if not self._allowed:
             return
         tools = (ctx.tool_manager and ctx.tool_manager.tools) or {}
+        capabilities = ctx.capabilities.values()
         if ctx.run_step == 1:
             self._setup, self._tools = identity.setup(request), set(tools)
         self._allowed = (
-            not request.streaming  # a listener is owed the events of every step
+            (not request.streaming or any(isinstance(c, SkipOldEvents) for c in capabilities))
             and tools.keys() == self._tools
             and all(map(_can_skip, tools.values()))
-            and all(_names_in(c) is not None for c in ctx.capabilities.values())
+            and all(_names_in(c) is not None for c in capabilities)
         )
 
     async def between_steps(self, ctx: RunContext[Any], node: Node) -> Node:
         """The node to go on with."""
-        if not self._allowed:
-            return node
         recorder, step = self._recorder, ctx.run_step
-        is_at_rest = self._graph.is_at_rest and not (recorder.calls.raised or recorder.waiting)
-        if step == 1:
+        if not (self._allowed and self._graph.is_at_rest):
+            return node
+        if not self._key:
             self._key = self._key_of(ctx)
-            if is_at_rest and recorder.answered_steps >= limits.CHECKPOINT_STEPS:
+            if recorder.answered_steps >= limits.CHECKPOINT_STEPS:
                 return await self._leap(ctx) or node
-        elif self._key and is_at_rest and step > recorder.answered_steps:
-            if step >= self._step + limits.CHECKPOINT_STEPS:
-                await self._save(ctx, node)
+        elif step > recorder.answered_steps and step >= self._step + limits.CHECKPOINT_STEPS:
+            await self._save(ctx, node)
         return node
 
     def _key_of(self, ctx: RunContext[Any]) -> str:
         """A checkpoint serves only an attempt that has begun as the one that made it did."""
-        kinds = [type(capability).__qualname__ for capability in ctx.capabilities.values()]
+        others = (c for c in ctx.capabilities.values() if not isinstance(c, SkipOldEvents))
+        kinds = [type(capability).__qualname__ for capability in others]
         attributes = [name for _, name in _attributes(ctx)]
-        usage = JSON_CODEC.dump(RunUsage, ctx.usage)
-        return digest(
-            [pydantic_ai.__version__, self._setup, kinds, attributes, usage, ctx.conversation_id]
-        )
+        so_far = identity.origin(None, ctx.messages), JSON_CODEC.dump(RunUsage, ctx.usage)
+        versions = _LAYOUT, pydantic_ai.__version__
+        return digest([versions, self._setup, kinds, attributes, so_far, ctx.conversation_id])
 
     async def _save(self, ctx: RunContext[Any], node: Node) -> None:
         recorder, step = self._recorder, ctx.run_step
-        values = (getattr(capability, name) for capability, name in _attributes(ctx))
+        values = [getattr(capability, name) for capability, name in _attributes(ctx)]
+        has_unrecorded = recorder.calls.raised or recorder.waiting
+        if has_unrecorded or holds_secret([node.request, values], recorder.masker):
+            return  # the next step may do
         try:
-            graph, stretch, length = self._graph.copy(node.request)
             kept = [JSON_CODEC.dump(type(value), value) for value in values]
+            graph, stretch, length = self._graph.copy(node.request, recorder.masker)
         except ValueError:  # the run can do without, and will be replayed from further back
             self._allowed = False
             return
@@ -99,11 +116,19 @@ class Checkpoints:
         if found is None:
             return None
         state, stretches = found
-        for (capability, name), value in zip(_attributes(ctx), state["kept"], strict=True):
-            setattr(capability, name, JSON_CODEC.load(type(getattr(capability, name)), value))
-        self._step, self._mailbox.scanned = state["graph"]["step"], state["mail"]
+        snapshot = Snapshot.read(state["graph"], stretches)
+        kept = [
+            (capability, name, JSON_CODEC.load(type(getattr(capability, name)), value))
+            for (capability, name), value in zip(_attributes(ctx), state["kept"], strict=True)
+        ]
+        # Replay would mask a secret that has been added since, before anything was made of it.
+        if holds_secret([snapshot.messages, [value for *_, value in kept]], recorder.masker):
+            return None
+        for attribute in kept:
+            setattr(*attribute)
+        self._step, self._mailbox.scanned = snapshot.state["step"], state["mail"]
         recorder.skip_to(self._step, reached=set(state["reached"]))
-        return self._graph.restore(state["graph"], stretches)
+        return self._graph.restore(snapshot)
 
 
 def _can_skip(tool: ToolsetTool[Any]) -> bool:

@@ -16,6 +16,8 @@ from pydantic_ai.messages import (
 from pydantic_ai.usage import RunUsage
 from pydantic_graph import GraphRunContext
 
+from backstay.agent.masking import masked
+from backstay.core.masking import Masker
 from backstay.store.checkpoints import Stretch
 
 _COPIED = "message_history appended_messages usage run_step output_retries_used compactions"
@@ -30,6 +32,29 @@ _KNOWN = set(f"{_COPIED} {_EMPTY_AT_REST} {_SET_BY_EACH_STEP} {_SET_BY_THE_FIRST
 _TOOL_OUTCOMES = ("failed_tools", "succeeded_tools", "availability_refused")
 
 
+@dataclass(frozen=True)
+class Snapshot:
+    """What `Graph.copy` gave, read back."""
+
+    state: dict[str, Any]
+    start: int
+    transcript: list[ModelMessage]
+    """From `start` on. What comes before is the history that the run was given."""
+    rewritten: list[ModelMessage]
+
+    @classmethod
+    def read(cls, state: dict[str, Any], stretches: Sequence[Stretch]) -> "Snapshot":
+        start, parse = stretches[0].start, ModelMessagesTypeAdapter.validate_json
+        transcript: list[ModelMessage] = []
+        for stretch in stretches:
+            transcript[stretch.start - start :] = parse(stretch.messages)
+        return cls(state, start, transcript, parse(state["rewritten"]))
+
+    @property
+    def messages(self) -> list[ModelMessage]:
+        return [*self.transcript, *self.rewritten]
+
+
 @dataclass
 class Graph:
     """Beside the history, a run has a transcript: every message, for `result.conversation`."""
@@ -41,8 +66,7 @@ class Graph:
     @property
     def can_be_copied(self) -> bool:
         """A later pydantic-ai may keep state that we know nothing of."""
-        is_known = all(field.name in _KNOWN for field in fields(self.ctx.state))
-        return is_known and self.ctx.deps.resumed_request is None
+        return all(field.name in _KNOWN for field in fields(self.ctx.state))
 
     @property
     def is_at_rest(self) -> bool:
@@ -53,7 +77,7 @@ class Graph:
             or state.compaction_requests.requested
         )
 
-    def copy(self, request: ModelRequest) -> tuple[dict[str, Any], Stretch, int]:
+    def copy(self, request: ModelRequest, masker: Masker) -> tuple[dict[str, Any], Stretch, int]:
         """The state before `request`, what is new in the transcript, and how many steps that has.
 
         Raises `ValueError` if a message would not come back as it is.
@@ -65,26 +89,23 @@ class Graph:
         history = [*state.message_history, request]
         copied = {
             "history": [places.get(id(message)) for message in history],
-            "rewritten": _dump([m for m in history if id(m) not in places]).decode(),
+            "rewritten": _dump([m for m in history if id(m) not in places], masker).decode(),
             "usage": JSON_CODEC.dump(RunUsage, state.usage),
             "step": state.run_step,
+            "resumed_at": self.ctx.deps.resumed_request_index,
             "output_retries": state.output_retries_used,
             "compactions": list(map(_dump_record, state.compactions)),
             "tool_retries": dict(tools.ctx.retries),
             **{name: sorted(getattr(tools, name)) for name in _TOOL_OUTCOMES},
         }
-        stretch = Stretch(start, _dump(new))
+        stretch = Stretch(start, _dump(new, masker))
         self._note_final()
         return copied, stretch, sum(message.kind == "response" for message in new)
 
-    def restore(
-        self, copied: dict[str, Any], stretches: Sequence[Stretch]
-    ) -> ModelRequestNode[Any, Any]:
-        state, tools = self.ctx.state, self.ctx.deps.tool_manager
-        transcript = state.appended_messages.messages
-        for stretch in stretches:
-            transcript[stretch.start :] = ModelMessagesTypeAdapter.validate_json(stretch.messages)
-        rewritten = iter(ModelMessagesTypeAdapter.validate_json(copied["rewritten"]))
+    def restore(self, snapshot: Snapshot) -> ModelRequestNode[Any, Any]:
+        state, tools, copied = self.ctx.state, self.ctx.deps.tool_manager, snapshot.state
+        transcript, rewritten = state.appended_messages.messages, iter(snapshot.rewritten)
+        transcript[snapshot.start :] = snapshot.transcript
         *history, request = [
             next(rewritten) if place is None else transcript[place] for place in copied["history"]
         ]
@@ -93,6 +114,7 @@ class Graph:
         vars(state.usage).update(vars(JSON_CODEC.load(RunUsage, copied["usage"])))
         state.run_step, state.output_retries_used = copied["step"], copied["output_retries"]
         state.compactions[:] = map(_load_record, copied["compactions"])
+        self.ctx.deps.resumed_request_index = copied["resumed_at"]
         tools.ctx.retries = copied["tool_retries"]
         for name in _TOOL_OUTCOMES:
             setattr(tools, name, set(copied[name]))
@@ -108,7 +130,8 @@ class Graph:
         self._final = min((places[id(m)] for m in history if id(m) in places), default=len(places))
 
 
-def _dump(messages: list[ModelMessage]) -> bytes:
+def _dump(messages: list[ModelMessage], masker: Masker) -> bytes:
+    messages = masked(messages, masker)  # the run may have learned a secret since they were made
     data = ModelMessagesTypeAdapter.dump_json(messages, warnings=False)
     if ModelMessagesTypeAdapter.validate_json(data) != messages:
         raise ValueError("A message holds something that JSON does not.")

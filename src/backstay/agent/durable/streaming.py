@@ -18,6 +18,8 @@ from backstay.agent.stack import find
 class NoEarlyAnswer(AbstractCapability[Any]):
     """Keeps `run_stream` from ending before a message is heard, or a person is asked."""
 
+    checkpointed = ()
+
     def for_subagent(self, ctx: RunContext[Any]) -> None:
         return None
 

@@ -62,6 +62,8 @@ class ArtifactWorkspace(Member):
     briefing_chars: int = limits.BRIEFING_CHARS
     id: str | None = field(default=THREAD_ID, kw_only=True)
 
+    checkpointed = ("_step", "_has_called", "_seen")
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self._turn: AgentTurn | None = None
@@ -77,6 +79,16 @@ class ArtifactWorkspace(Member):
     @property
     def conversation(self) -> tuple[Store, str] | None:
         return self._turn.conversation if self._turn else None
+
+    @property
+    def _seen(self) -> int:
+        assert self._turn is not None
+        return self._turn.session.seen
+
+    @_seen.setter
+    def _seen(self, seq: int) -> None:
+        assert self._turn is not None
+        self._turn.skip_to(seq)
 
     def for_agent(self, agent: AbstractAgent[Any, Any]) -> AbstractCapability[Session[Any]]:
         files = [Files()] if self.file_tools and not find(agent.root_capability, Files) else []
@@ -202,6 +214,8 @@ class ArtifactWorkspace(Member):
 
 class _AppTools(Hooks[Session[Any]]):
     """pydantic-ai lets the tools of no other kind of capability emit an application's events."""
+
+    checkpointed = ()
 
     def __init__(self, toolset: AbstractToolset[Session[Any]]) -> None:
         super().__init__()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic_ai import RunContext, Tool, ToolDefinition
 from pydantic_ai.capabilities import AbstractCapability, ValidatedToolArgs, WrapToolExecuteHandler
@@ -22,6 +22,8 @@ Context = RunContext[Session[Any]]
 
 @dataclass
 class Member(AbstractCapability[Session[Any]]):
+    checkpointed: ClassVar[tuple[str, ...]] = ()
+
     def __post_init__(self) -> None:
         self._toolset = FunctionToolset(_tools(), id="backstay_proposals")
 

@@ -88,6 +88,10 @@ class AgentTurn:
                 if isinstance(part, UserPromptPart):
                     self.session.seen = max(self.session.seen, self._queued.get(part.timestamp, 0))
 
+    def skip_to(self, seq: int) -> None:
+        """Go on as if all that happened up to there had been delivered."""
+        self.session.seen = self._fetched = seq
+
     async def save(
         self, messages: Sequence[ModelMessage], *, finished: bool = False, reopen: bool = False
     ) -> None:
