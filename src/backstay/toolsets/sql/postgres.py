@@ -2,24 +2,30 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
 from pydantic_core import from_json
 from sqlalchemy import text
+from sqlalchemy.exc import DBAPIError
+from sqlglot import exp
 
-from backstay.toolsets.sql import postgres_functions, postgres_text, statements
+from backstay.toolsets.sql import postgres_functions, postgres_text, postgres_types, statements
+from backstay.toolsets.sql.postgres_text import Mention
 from backstay.toolsets.sql.results import Rows
 from backstay.toolsets.sql.session import Session, Table
-from backstay.toolsets.sql.statements import Name, Refused, Statement
+from backstay.toolsets.sql.statements import Name, Refused, Statement, Unparsed
 
 _NUMERIC_TYPES = (1700, 1231)  # numeric and numeric[]
 _FLOAT_TYPES = (700, 701)
 _LARGEST_FETCH = 64
 _SEQUENCES = ("nextval", "currval", "lastval")
+_UNDEFINED_OBJECT = "42704"
+_QUERY = re.compile(r"[( ]*(select|with|values)\b", re.IGNORECASE)
 _SET = text("SELECT pg_catalog.set_config(:name, :value, true)")
 _RESOLVE = text("""
     SELECT nspname::text, relname::text
@@ -95,10 +101,19 @@ class PostgresSession(Session):
         return postgres_text.split(sql)
 
     def understand(self, text: str) -> Statement:
-        try:
+        with suppress(Unparsed):
             return super().understand(text)
-        except Refused:
+        try:
             return statements.parse(text, self.dialect, postgres_text.with_plain_operators)
+        except Unparsed:
+            if not _QUERY.match(text):
+                raise
+        # It is run behind a cursor, and the server lets only a query stand there.
+        names = frozenset(
+            (name,) if qualifier is None else (qualifier, name)
+            for name, qualifier, *_ in postgres_text.mentions(text)
+        )
+        return Statement(text, "", exp.Select(), "read", names)
 
     def vet(self, statement: Statement, tables: list[Table]) -> None:
         confined = self.allowed is not None
@@ -108,7 +123,8 @@ class PostgresSession(Session):
             if not (self.policy.writes and function.built_in and function.name in _SEQUENCES):
                 self.permit_function(function.name, f"{function.schema}.{function.name}")
         self._may_have_effects = self.policy.writes and any(f.volatility == "v" for f in functions)
-        if confined:
+        if self.allowed is not None:
+            self._refuse_row_types(statement.text, self.allowed)
             # The server has the last word: parsing a statement locks each table that it uses.
             for table in tables:
                 self._parse(f"SELECT * FROM {_quoted(table)}")
@@ -187,6 +203,25 @@ class PostgresSession(Session):
             return json.loads(value, parse_float=_exact)
         except (ValueError, RecursionError):  # more digits or levels than Python takes
             return value
+
+    def _refuse_row_types(self, sql: str, allowed: set[Table]) -> None:
+        with self._leaving_no_locks():
+            doubtful = list(postgres_types.doubtful(self.connection, sql, allowed))
+        for mention, is_own in doubtful:
+            may_cast = not is_own and (mention.is_called or mention.qualifier is not None)
+            # A column or a WITH query may well have the name of a table.
+            if may_cast or self._is_type(sql, mention):
+                raise Refused(f"The type {mention.name} does not exist or is not allowed.")
+
+    def _is_type(self, sql: str, mention: Mention) -> bool:
+        """Asks the server what it misses when the name is changed to one that nothing has."""
+        with self._leaving_no_locks():
+            try:
+                self._parse(f'{sql[: mention.start]} "backstay unknown" {sql[mention.end :]}')
+            except DBAPIError as error:
+                diagnosis = getattr(error.orig, "diag", None)
+                return diagnosis is None or diagnosis.sqlstate == _UNDEFINED_OBJECT
+        return False
 
     def _parse(self, sql: str) -> None:
         self.execute(f"PREPARE backstay_check AS {sql}; DEALLOCATE backstay_check")

@@ -11,7 +11,7 @@ from sqlalchemy import Connection, Row, text
 from sqlglot import exp
 
 from backstay.toolsets.sql import postgres_text
-from backstay.toolsets.sql.postgres_text import Call
+from backstay.toolsets.sql.postgres_text import Mention
 from backstay.toolsets.sql.statements import Statement
 
 _VOLATILE_BUT_HARMLESS = re.compile(
@@ -22,6 +22,7 @@ _READS_TABLES_OR_CATALOG = re.compile(
     r"pg_(?!typeof$|size_|column_size$|input_)\w+|_pg_\w+|\w+_to_xml\w*|\w+_description"
     r"|has_\w+_privilege|to_reg\w+|reg(class|type|proc|role|namespace)\w*|current_setting"
     r"|format_type|row_security_active"
+    r"|(record|array|domain|(multi)?range)_(in|recv)"  # these make a value of any type, by its oid
 )
 # Objects with an oid below 16384 came with the server.
 _FUNCTIONS = text("""
@@ -51,10 +52,11 @@ _NAME_BYTES = 63
 
 def doubtful(connection: Connection, statement: Statement, *, confined: bool) -> list[Row[Any]]:
     """The functions that the statement may call, and that need the user's leave."""
-    calls: dict[str, list[Call]] = {}
-    for call in postgres_text.calls(statement.text):
-        calls.setdefault(_stored(call.name), []).append(call)
-    called = {call.name for same in calls.values() for call in same if not call.is_field}
+    calls: dict[str, list[Mention]] = {}
+    for mention in postgres_text.mentions(statement.text):
+        if mention.is_called or mention.qualifier is not None:
+            calls.setdefault(_stored(mention.name), []).append(mention)
+    called = {call.name for same in calls.values() for call in same if call.is_called}
     rows = _row_names(statement) - called
     values = {"names": list(calls), "marks": postgres_text.marks(statement.text)}
     found = []
@@ -79,8 +81,8 @@ def _row_names(statement: Statement) -> set[str]:
     return rows - others
 
 
-def _reaches(call: Call, function: Row[Any], rows: set[str]) -> bool:
-    if call.is_field:
+def _reaches(call: Mention, function: Row[Any], rows: set[str]) -> bool:
+    if not call.is_called:  # `t.f` can mean f(t)
         fits = function.takes_row or call.qualifier not in rows
         return bool(function.on_path and function.takes_one and fits)
     return bool(_stored(call.qualifier) == function.schema if call.qualifier else function.on_path)

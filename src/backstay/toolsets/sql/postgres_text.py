@@ -29,11 +29,15 @@ _LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 _UNCLOSED = 'The SQL has an unclosed quote or comment, a parameter such as $1, or a U&"name".'
 
 
-class Call(NamedTuple):
+class Mention(NamedTuple):
+    """A name in a statement. It may as well be a keyword."""
+
     name: str
     qualifier: str | None
-    is_field: bool
-    """Whether it is written `t.f`, which can mean f(t)."""
+    """What stands before its dot, if it has one."""
+    is_called: bool
+    start: int
+    end: int
 
 
 def split(sql: str) -> list[str]:
@@ -55,15 +59,21 @@ def split(sql: str) -> list[str]:
     return [text for pieces in statements if (text := "".join(pieces).strip(" "))]
 
 
-def calls(sql: str) -> set[Call]:
-    """All that might call a function. Most are keywords and columns, which name none."""
-    tokens = [token for token in _tokens(sql) if token[0] != "gap"]
-    texts = ["", "", *(_name(text) if kind == "name" else text for kind, text in tokens), ""]
-    found = set()
-    for place, (kind, _) in enumerate(tokens):
-        qualifier, before, name, after = texts[place : place + 4]
-        if kind == "name" and (after == "(" or before == "."):
-            found.add(Call(name, qualifier if before == "." else None, is_field=after != "("))
+def mentions(sql: str) -> list[Mention]:
+    tokens, end = [], 0
+    for kind, text in _tokens(sql):
+        end += len(text)
+        if kind != "gap":
+            tokens.append((kind, _name(text) if kind == "name" else text, end - len(text), end))
+    edge = ("gap", "", 0, 0)
+    tokens = [edge, edge, *tokens, edge]
+    found = []
+    for place, (kind, name, start, end) in enumerate(tokens):
+        if kind == "name":
+            qualifier = tokens[place - 2][1] if tokens[place - 1][:2] == ("mark", ".") else None
+            found.append(
+                Mention(name, qualifier, tokens[place + 1][:2] == ("mark", "("), start, end)
+            )
     return found
 
 
@@ -95,7 +105,7 @@ def _tokens(sql: str) -> Iterator[tuple[str, str]]:
             raise Refused(_UNCLOSED)
         if kind == "comment":
             kind, place = "gap", _end_of_comment(sql, place)
-        yield kind, match[0]
+        yield kind, sql[match.start() : place]
 
 
 def _end_of_comment(sql: str, start: int) -> int:

@@ -166,9 +166,13 @@ class Session:
             raise Refused("Only the rows of the allowed tables may be changed.")
         tables = []
         if self.allowed is not None:
-            names = sorted(statement.tables(ctes_see_all=self.ctes_see_all))
-            found = zip(self.resolve(names), names, strict=True)
-            tables = [self.permit(table, ".".join(name)) for table, name in found]
+            certain = statement.tables(ctes_see_all=self.ctes_see_all)
+            names = sorted(certain | statement.possible_tables)
+            tables = [
+                self.permit(table, ".".join(name))
+                for table, name in zip(self.resolve(names), names, strict=True)
+                if table or name in certain
+            ]
         self.vet(statement, tables)
         return statement
 

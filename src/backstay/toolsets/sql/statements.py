@@ -1,12 +1,14 @@
 """What a statement does and which tables it names, as far as its text tells."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
 from sqlglot import Dialect, TokenType, exp
 from sqlglot.errors import ParseError, SqlglotError
+from sqlglot.tokenizer_core import Token
 
 Name = tuple[str, ...]
 """The parts of a dotted name, in the case in which the database looks them up."""
@@ -23,6 +25,10 @@ class Refused(Exception):
     """The statement was not carried out. The message is for the model."""
 
 
+class Unparsed(Refused):
+    """It may be valid all the same: sqlglot does not know all of any dialect."""
+
+
 @dataclass(frozen=True)
 class Statement:
     text: str
@@ -30,6 +36,8 @@ class Statement:
     """The EXPLAIN and its options that came before `text`, if any."""
     tree: exp.Expression
     kind: Literal["read", "change", "define"]
+    possible_tables: frozenset[Name] = frozenset()
+    """Of a query that only the database can parse: every name in it. Its `tree` is empty."""
 
     @property
     def returns_changed_rows(self) -> bool:
@@ -57,11 +65,11 @@ def parse(text: str, dialect: Dialect, outline: Callable[[str], str] = str) -> S
         tokens = dialect.tokenize(outlined := outline(text))
         # sqlglot would take an unknown statement for an opaque command, and log it.
         is_command = not tokens or tokens[0].token_type in dialect.tokenizer_class.COMMANDS
-        trees = [None] if is_command else dialect.parser().parse(tokens, outlined)
+        trees = [None] if is_command else _trees(dialect, tokens, outlined)
     except ParseError as error:
         fault = error.errors[0] if error.errors else {}
         near = f"{fault.get('highlight', '')}{fault.get('end_context', '')}"[:60]
-        raise Refused(f"The SQL cannot be parsed near: {near}") from error
+        raise Unparsed(f"The SQL cannot be parsed near: {near}") from error
     except (SqlglotError, RecursionError) as error:
         raise Refused("The SQL cannot be parsed: it is malformed or nested too deeply.") from error
     tree = trees[0] if len(trees) == 1 else None
@@ -95,6 +103,19 @@ def split(sql: str, dialect: Dialect) -> list[str]:
             ]
         end = token.end + 1
     return ["".join(pieces).strip() for pieces in statements if pieces]
+
+
+def _trees(dialect: Dialect, tokens: list[Token], text: str) -> Sequence[exp.Expr | None]:
+    try:
+        return dialect.parser().parse(tokens, text)
+    except ParseError:
+        # sqlglot takes no WITH before VALUES. A SELECT of the same rows names the same tables.
+        for token in tokens:
+            if token.token_type == TokenType.VALUES:
+                token.token_type = TokenType.SELECT
+        with suppress(ParseError):
+            return dialect.parser().parse(tokens, text)
+        raise
 
 
 def _sources(tree: exp.Expression) -> Iterator[tuple[exp.Expression, Name]]:
