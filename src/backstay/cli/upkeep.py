@@ -25,12 +25,10 @@ _DAY_SECONDS = 86_400
 def prune(days: int, unfinished: bool, dry_run: bool, store: str | None, as_json: bool) -> None:
     """Remove old finished runs, and free their space. Spending and workspaces are kept."""
     opened, age = Store(store), days * _DAY_SECONDS
-    found = opened.read_sync(pruning.old_runs, age, unfinished=unfinished)
-    if not dry_run:  # a commit for each, so that live runs never wait long
-        found = [
-            r for r in found if opened.write_sync(pruning.remove, r, age, unfinished=unfinished)
-        ]
-        opened.free_space()
+    if dry_run:
+        found = opened.read_sync(pruning.old_runs, age, unfinished=unfinished)
+    else:
+        found = pruning.prune(opened, age, unfinished=unfinished)
     if as_json:
         return print_json({"runs": found, "removed": not dry_run})
     count = f"{len(found):,} run{'s' * (len(found) != 1)}"

@@ -53,6 +53,8 @@ class Edges(AbstractCapability[Any]):
 
     async def before_run(self, ctx: RunContext[Any]) -> None:
         self.ctx = ctx
+        # A history may come from another conversation, whose values pruning must not take.
+        await self.vault.save(ctx, _placeholders(ctx.messages) if self.reveal else _own_values(ctx))
 
     def get_wrapper_model(self, model: Model) -> Model:
         return _MaskedModel(model, self)

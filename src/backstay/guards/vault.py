@@ -7,7 +7,8 @@ from typing import Any
 
 from pydantic_ai import RunContext
 
-from backstay.agent.durable.scope import lasting_store_of
+from backstay.agent.durable.scope import conversation_of, lasting_store_of
+from backstay.agent.lineage import root_of
 from backstay.core import limits
 from backstay.store import vault
 
@@ -28,9 +29,10 @@ class Vault:
 
     async def save(self, ctx: RunContext[Any], placeholders: set[str]) -> None:
         """Call this before the placeholders are recorded, so that no kill can come between."""
-        values = {name: value for name in placeholders if (value := self._values.get(name))}
+        values = {name: self._values.get(name) for name in placeholders}
         if values and (store := lasting_store_of(ctx)):
-            await store.write(vault.keep, self._key(), values)
+            _, conversation = conversation_of(root_of(ctx))
+            await store.write(vault.keep, self._key(), conversation, values)
 
     async def recall(self, ctx: RunContext[Any], placeholder: str) -> str | None:
         value, store = self._values.get(placeholder), lasting_store_of(ctx)

@@ -52,3 +52,7 @@ def detach(tx: Transaction, run: str) -> None:
             "WHERE conversation = ? AND path = ?",
             *(compress(read(tx, conversation, path) or b""), conversation, path),
         )
+
+
+def drop(tx: Transaction, conversation: str) -> None:
+    tx.execute("DELETE FROM backstay_archive WHERE conversation = ?", conversation)

@@ -48,6 +48,19 @@ def end_turn(tx: Transaction, chat: Chat, history: bytes) -> Chat:
     return Chat(chat.id, chat.turns + 1, history)
 
 
+def drop_after(tx: Transaction, pruned_run: str) -> str | None:
+    """Remove the chat whose latest turn that was, and give its id. It could not go on without."""
+    chat_id = pruned_run.rpartition(".")[0]
+    turns = tx.value("SELECT turns FROM backstay_terminal_chats WHERE id = ? {for_update}", chat_id)
+    if turns is None:
+        return None
+    latest = [Chat(chat_id).run_id(turn) for turn in (turns, turns + 1)]
+    if tx.row("SELECT 1 FROM backstay_runs WHERE id IN (?, ?)", *latest):
+        return None
+    tx.execute("DELETE FROM backstay_terminal_chats WHERE id = ?", chat_id)
+    return chat_id
+
+
 def _hold(tx: Transaction, chat: Chat) -> None:
     touch = "UPDATE backstay_terminal_chats SET updated_at = {now} WHERE id = ? AND turns = ?"
     if not tx.execute(touch, chat.id, chat.turns):

@@ -1,4 +1,4 @@
-"""The event log: named streams, each numbered from 1 without gaps."""
+"""The event log: named streams, each numbered from 1. Only pruning leaves gaps."""
 
 import json
 from collections.abc import Mapping
@@ -54,6 +54,20 @@ def read(tx: Transaction, stream: str, *, after: int = 0, limit: int | None = No
         2**62 if limit is None else limit,
     )
     return from_rows(rows)
+
+
+def streams(tx: Transaction, prefix: str) -> list[str]:
+    rows = tx.rows("SELECT name FROM backstay_streams WHERE name LIKE ?", f"{prefix}%")
+    return [name for (name,) in rows]
+
+
+def drop(tx: Transaction, stream: str) -> None:
+    tx.execute("DELETE FROM backstay_events WHERE stream = ?", stream)
+    tx.execute("DELETE FROM backstay_streams WHERE name = ?", stream)
+
+
+def drop_one(tx: Transaction, stream: str, seq: int) -> None:
+    tx.execute("DELETE FROM backstay_events WHERE stream = ? AND seq = ?", stream, seq)
 
 
 def from_rows(rows: list[tuple[Any, ...]]) -> list[Event]:

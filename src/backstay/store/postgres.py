@@ -1,6 +1,7 @@
 """PostgreSQL, through psycopg."""
 
 import re
+from contextlib import suppress
 from functools import lru_cache
 from urllib.parse import quote, urlencode
 
@@ -14,7 +15,7 @@ from backstay.store.database import Connection, Database, Transaction
 _NAMING = ("dbname", "host", "options", "port", "user")
 # Without keepalives of our own, a server that vanished would be waited for for hours.
 _DEFAULTS = {
-    "connect_timeout": 5,
+    "connect_timeout": limits.RECONNECT_SECONDS,
     "keepalives_idle": 10,
     "keepalives_interval": 5,
     "keepalives_count": 4,
@@ -51,7 +52,9 @@ class PostgreSQL(Database):
     def connect(self) -> Connection:
         connection = psycopg.connect(autocommit=True, **self._options)  # type: ignore[arg-type]
         # A frozen process must not hold its locks for ever.
-        connection.execute("SET idle_in_transaction_session_timeout = '10s'")
+        connection.execute(
+            f"SET idle_in_transaction_session_timeout = '{limits.SILENT_TRANSACTION_SECONDS}s'"
+        )
         connection.execute(f"SET lock_timeout = '{limits.LOCK_WAIT_SECONDS}s'")
         # Where it is off, a crash of the server loses commits that a tool has already acted on.
         connection.execute(
@@ -74,6 +77,11 @@ class PostgreSQL(Database):
         ours = "tablename ~ '^backstay_[a-z_]+$' AND schemaname = current_schema()"
         for (table,) in connection.execute(f"SELECT tablename FROM pg_tables WHERE {ours}"):
             connection.execute(f"VACUUM {table}")
+            # Only a rewrite gives all of the space back, but it keeps everyone out meanwhile.
+            connection.execute(f"SET statement_timeout = '{limits.REWRITE_SECONDS}s'")
+            with suppress(psycopg.errors.QueryCanceled):
+                connection.execute(f"VACUUM (FULL, SKIP_LOCKED) {table}")
+            connection.execute("RESET statement_timeout")
 
     def is_transient(self, error: Exception) -> bool:
         # Lost connections, deadlocks and a server that is restarting.

@@ -1,6 +1,6 @@
 """Removing old runs. Their ids stay taken, so that a late retry cannot do their work again."""
 
-from backstay.store import archive, runs
+from backstay.store import Store, archive, chats, events, ledger, runs, seen, threads, vault, views
 from backstay.store.database import Transaction
 
 _BY_RUN = (
@@ -19,6 +19,7 @@ _OLD = """
     AND (? = 1 OR status = 'done' AND NOT EXISTS (
         SELECT 1 FROM backstay_folder_changes c WHERE c.run = r.id AND state = 'staged'))
 """
+_EVENTS_PER_COMMIT = 500
 
 
 def old_runs(tx: Transaction, seconds: float, *, unfinished: bool) -> list[str]:
@@ -26,23 +27,61 @@ def old_runs(tx: Transaction, seconds: float, *, unfinished: bool) -> list[str]:
     return [row[0] for row in tx.rows(_OLD + "ORDER BY created_at", seconds, int(unfinished))]
 
 
-def remove(tx: Transaction, root: str, seconds: float, *, unfinished: bool) -> bool:
+def prune(store: Store, seconds: float, *, unfinished: bool) -> list[str]:
+    """Remove the old runs, and name them. The commits are small, so live runs never wait long."""
+    old = store.read_sync(old_runs, seconds, unfinished=unfinished)
+    removed = [run for run in old if store.write_sync(_remove, run, seconds, unfinished=unfinished)]
+    for space, thread in store.read_sync(threads.with_pruned_turns):
+        store.write_sync(threads.drop_pruned_turns, space, thread)
+    for stream in store.read_sync(events.streams, runs.tenant_stream("")):
+        after: int | None = 0
+        while after is not None:
+            after = store.write_sync(_drop_statuses, stream, after)
+    store.free_space()
+    return removed
+
+
+def _remove(tx: Transaction, root: str, seconds: float, *, unfinished: bool) -> bool:
     """Remove a run with its sub-agents, unless it has come to life since it was found old."""
     tx.row("SELECT 1 FROM backstay_runs WHERE id = ? {for_update}", root)
     if not tx.row(_OLD + "AND r.id = ?", seconds, int(unfinished), root):
         return False
     family = tx.rows("SELECT id, conversation, lease FROM backstay_runs WHERE root = ?", root)
     tx.execute("DELETE FROM backstay_runs WHERE root = ?", root)
-    for run_id, conversation, lease in family:
-        if not tx.row("SELECT 1 FROM backstay_runs WHERE conversation = ? LIMIT 1", conversation):
-            for table in ("backstay_seen", "backstay_archive"):
-                tx.execute(f"DELETE FROM {table} WHERE conversation = ?", conversation)
-            tx.execute("DELETE FROM backstay_terminal_chats WHERE id = ?", conversation)
+    conversations = {conversation for _, conversation, _ in family}
+    for conversation in filter(None, {*conversations, chats.drop_after(tx, root)}):
+        _forget(tx, conversation)
+    for run_id, _, lease in family:
         archive.detach(tx, run_id)
         for table in _BY_RUN:
             tx.execute(f"DELETE FROM backstay_{table} WHERE run = ?", run_id)
-        tx.execute("DELETE FROM backstay_events WHERE stream = ?", runs.stream(run_id))
-        tx.execute("DELETE FROM backstay_streams WHERE name = ?", runs.stream(run_id))
+        events.drop(tx, runs.stream(run_id))
         tx.execute("DELETE FROM backstay_leases WHERE id = ?", lease)
+        tx.execute("DELETE FROM backstay_balances WHERE scope = ?", ledger.run_scope(run_id))
         tx.execute("INSERT INTO backstay_pruned VALUES (?)", run_id)
+    killed_requests = "SELECT id FROM backstay_charges WHERE root = ? AND confirmed = 0"
+    tx.execute(f"DELETE FROM backstay_leases WHERE id IN ({killed_requests})", root)
     return True
+
+
+def _forget(tx: Transaction, conversation: str) -> None:
+    """Remove what a conversation kept between its runs, unless a run or a chat still has it."""
+    if not tx.row(
+        "SELECT 1 FROM backstay_runs WHERE conversation = ? "
+        "UNION ALL SELECT 1 FROM backstay_terminal_chats WHERE id = ? LIMIT 1",
+        *(conversation, conversation),
+    ):
+        vault.release(tx, conversation)
+        seen.drop(tx, conversation)
+        archive.drop(tx, conversation)
+        views.drop(tx, conversation)
+
+
+def _drop_statuses(tx: Transaction, stream: str, after: int) -> int | None:
+    """Take pruned runs out of one stretch of a tenant's stream, and say where that ended."""
+    stretch = events.read(tx, stream, after=after, limit=_EVENTS_PER_COMMIT)
+    pruned = {run for run in {e.data["run"] for e in stretch} if runs.was_pruned(tx, run)}
+    for event in stretch:
+        if event.data["run"] in pruned:
+            events.drop_one(tx, stream, event.seq)
+    return stretch[-1].seq if stretch else None

@@ -7,6 +7,7 @@ from backstay.store import leases, requests, runs, threads, workspaces
 from backstay.store.database import Transaction
 
 _THREAD = "WHERE space = ? AND thread = ?"
+_RUN = "(SELECT id FROM backstay_runs WHERE id = run)"  # none, once it has been pruned
 _UNFINISHED = ("new", "interrupted", "waiting")
 
 
@@ -35,14 +36,14 @@ def ask(tx: Transaction, thread: Address, seq: int) -> None:
 
 def needing_care(tx: Transaction) -> list[Address]:
     """All but those whose turn is running, or waits for a person."""
-    rows = tx.rows("SELECT tenant, workspace, thread, run FROM backstay_chats WHERE owed = 1")
+    rows = tx.rows(f"SELECT tenant, workspace, thread, {_RUN} FROM backstay_chats WHERE owed = 1")
     return [Address(*names) for *names, run in rows if run is None or not _is_occupied(tx, run)]
 
 
 def next_run(tx: Transaction, thread: Address, mask: Callable[[str], str]) -> str | None:
     """The run to drive now: the one that was left unfinished, or a new one for unseen messages."""
     row = tx.row(
-        f"SELECT asked, asked_at, run, began FROM backstay_chats {_THREAD} {{for_update}}",
+        f"SELECT asked, asked_at, {_RUN}, began FROM backstay_chats {_THREAD} {{for_update}}",
         *thread.key,
     )
     place = "SELECT seen, lease FROM backstay_threads WHERE space = ? AND name = ?"

@@ -75,7 +75,7 @@ def get(tx: Transaction, run_id: str) -> Run:
     check_name(run_id, "run id")
     row = tx.row(_SUMMARY + "WHERE r.id = ?", run_id)
     if row is None:
-        if _was_pruned(tx, run_id):
+        if was_pruned(tx, run_id):
             raise UnknownRun(f"Run {run_id!r} was pruned.")
         raise UnknownRun(f"There is no run {run_id!r} in {tx.database.name}.")
     return Run(*row)
@@ -114,8 +114,6 @@ def create(
 ) -> None:
     """Make the run known, unless it is."""
     check_name(run_id, "run id")
-    if _was_pruned(tx, run_id):
-        raise RunMismatch(f"Run {run_id!r} was pruned, so it cannot run again. Use a new run id.")
     tx.execute(
         "INSERT INTO backstay_runs "
         "(id, tenant, title, status, created_at, updated_at, root, parent, parent_step, "
@@ -125,6 +123,8 @@ def create(
         get(tx, parent.run).root if parent else run_id,
         *(astuple(parent) if parent else (None, None, None)),
     )
+    if was_pruned(tx, run_id):  # only now, as the insert may have waited for a pruning
+        raise RunMismatch(f"Run {run_id!r} was pruned, so it cannot run again. Use a new run id.")
 
 
 def claim(
@@ -265,5 +265,5 @@ def log(tx: Transaction, run_id: str, kind: str, data: Mapping[str, object]) -> 
         events.append(tx, tenant_stream(tenant), kind, {"run": run_id})
 
 
-def _was_pruned(tx: Transaction, run_id: str) -> bool:
+def was_pruned(tx: Transaction, run_id: str) -> bool:
     return tx.row("SELECT 1 FROM backstay_pruned WHERE id = ?", run_id) is not None

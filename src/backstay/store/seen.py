@@ -18,3 +18,7 @@ def last(tx: Transaction, conversation: str, file: str) -> tuple[str, str] | Non
         "SELECT content, read_at FROM backstay_seen WHERE conversation = ? AND file = ?",
         *(conversation, file),
     )
+
+
+def drop(tx: Transaction, conversation: str) -> None:
+    tx.execute("DELETE FROM backstay_seen WHERE conversation = ?", conversation)

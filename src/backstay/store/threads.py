@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import pairwise
 
 from backstay.core import deltas
 from backstay.core.errors import RunDeposed
@@ -15,6 +16,12 @@ from backstay.store.events import Event
 _THREAD = "WHERE space = ? AND name = ?"
 _WITHIN = "WHERE space = ? AND thread = ?"
 _TURN = f"{_WITHIN} AND run = ?"
+# A thread's last turn stays, since it tells whether the thread was left unfinished.
+_PRUNED = """
+    EXISTS (SELECT 1 FROM backstay_pruned WHERE id = backstay_turns.run) AND NOT EXISTS (
+        SELECT 1 FROM backstay_threads t WHERE (t.space, t.name, t.run)
+            = (backstay_turns.space, backstay_turns.thread, backstay_turns.run))
+"""
 
 
 @dataclass(frozen=True)
@@ -160,6 +167,24 @@ def release(tx: Transaction, space: str, thread: str, lease: str) -> None:
         f"UPDATE backstay_threads SET lease = NULL {_THREAD} AND lease = ?", space, thread, lease
     )
     leases.revoke(tx, lease)
+
+
+def with_pruned_turns(tx: Transaction) -> list[tuple[str, str]]:
+    return tx.rows(f"SELECT DISTINCT space, thread FROM backstay_turns WHERE {_PRUNED}")
+
+
+def drop_pruned_turns(tx: Transaction, space: str, thread: str) -> None:
+    """Remove them, and each earlier history that no other turn would be replayed from."""
+    latest = tx.value(
+        f"SELECT history FROM backstay_threads {_THREAD} {{for_update}}", space, thread
+    )
+    tx.execute(f"DELETE FROM backstay_turns {_WITHIN} AND {_PRUNED}", space, thread)
+    starts = tx.rows(f"SELECT start FROM backstay_turns {_WITHIN}", space, thread)
+    wanted = {latest, *(unpack(start)[0] for (start,) in starts)} - {0}
+    needed = sorted({version for each in wanted for version in deltas.ancestry(each)})
+    between = f"DELETE FROM backstay_histories {_WITHIN} AND version > ? AND version < ?"
+    for low, high in pairwise(needed):
+        tx.execute(between, space, thread, low, high)
 
 
 def _create(tx: Transaction, space: str, thread: str) -> None:

@@ -48,3 +48,8 @@ def followed(tx: Transaction, space: str, reader: str) -> dict[str, int]:
     """The paths that the model has used, each with the version that it knows, or 0."""
     known = "SELECT path, version FROM backstay_views WHERE space = ? AND reader = ?"
     return {path.decode(): version for path, version in tx.rows(known, space, reader)}
+
+
+def drop(tx: Transaction, reader: str) -> None:
+    everywhere = "space IN (SELECT id FROM backstay_workspaces)"  # so that the key can be used
+    tx.execute(f"DELETE FROM backstay_views WHERE {everywhere} AND reader = ?", reader)
