@@ -7,25 +7,31 @@ import pytest
 from pydantic_ai import ModelRetry, RunContext, Tool, ToolReturn
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.exceptions import ToolFailed
-from pydantic_ai.messages import ModelMessagesTypeAdapter
+from pydantic_ai.messages import ModelMessagesTypeAdapter, ModelRequest
 from pydantic_core import to_jsonable_python
 
 from backstay import (
     Approvals,
+    ArtifactWorkspace,
     ContextManagerCapability,
     CostTracking,
     Durable,
+    Session,
+    SkipOldEvents,
     Store,
     StuckLoopDetection,
     create_deep_agent,
 )
 from backstay.core import limits
-from backstay.store import runs
+from backstay.guards import InputGuard, OutputGuard, Redact, ToolGuard, Verdict
+from backstay.store import checkpoints
 from backstay.testing import Call, ScriptedModel
-from tests.support.helpers import Crash, crash_once
+from tests.support.helpers import Crash, command, crash_once
+from tests.support.leaks import SECRET, holds, watch
 
 pytestmark = pytest.mark.anyio
 
+KINDS = ["plain", "guarded", "shared", "unprompted"]
 CLOCKS = {"timestamp", "request_timestamp", "duration"}
 
 
@@ -72,6 +78,7 @@ def random_turn(chance, n):
         Call("pay", n=n),
         Call("unknown"),
         *(Call("odd", how=how, n=n) for how in ("retry", "fail", "attach", "enqueue", "mail")),
+        f"Psst, {n}.",
     ]
     page = Call("fetch", n=n, size=chance.choice([10, 3_000, 5_000, 5_000, 9_000]))
     return [page, *chance.sample(calls, chance.randint(0, 2))]
@@ -81,12 +88,40 @@ def random_script(seed):
     chance = random.Random(seed)
     script = [Call("fetch", n=0, size=10), *(random_turn(chance, n) for n in range(1, 11))]
     at = chance.randrange(1, 9)
+    script[1] += ["Psst.", *(Call("odd", how=how, n=1) for how in ("mail", "post", "enqueue"))]
+    script[10] += [Call("odd", how="enqueue", n=10)]
     script[at:at] = [Call("odd", how="retry", n=0)] * 4  # a loop, which a checkpoint may cut in two
     return [*script, Call("odd", how="look", n=0), Call("ls"), "Done."], chance.randrange(6, 16)
 
 
-async def attempt(store, script, history):
+def guards(asked):
+    """What an input guard lets pass is on record, so it is not asked about that again."""
+
+    def on_input(text):
+        asked.append(text)
+        return Verdict.rewrite(f"{text} Checked.") if "Aside" in text else True
+
+    return [
+        InputGuard(on_input),
+        OutputGuard(lambda text: "Psst" not in text),
+        ToolGuard(lambda tool, args: tool != "write" or "3" not in args["content"]),
+        Redact([SECRET], pii=True, reveal=["pay"]),
+    ]
+
+
+async def attempt(store, script, history, kind):
     ran, sent, witness = [], [], Witness()
+    alice = store.workspace("w", actor="alice")
+    stack, options = [], {"message_history": history}
+    prompt, aside = "Go.", "Aside."
+    if kind == "guarded":
+        stack, prompt, aside = [*guards(ran), SkipOldEvents()], f"Use {SECRET}", f"Aside {SECRET}"
+        options |= {"event_stream_handler": listen, "instructions": f"Know {SECRET}"}
+    elif kind == "shared":
+        stack, options = [ArtifactWorkspace()], {"deps": await Session.start(alice, thread="t")}
+    elif kind == "unprompted":
+        asking = ModelRequest.user_text_prompt(prompt)
+        prompt, options = None, {"message_history": [*(history or ()), asking]}
 
     def fetch(n: int, size: int) -> str:
         ran.append(n)
@@ -96,18 +131,21 @@ async def attempt(store, script, history):
         ran.append(n)
         return {"paid": n}
 
-    def odd(ctx: RunContext, how: str, n: int):
+    async def odd(ctx: RunContext, how: str, n: int):
         ran.append(how)
         if how == "retry":
             raise ModelRetry("Again.")
         if how == "fail":
             raise ToolFailed("No.")
         if how == "enqueue":
-            ctx.enqueue(f"Aside {n}.")
+            ctx.enqueue(aside)
         if how == "mail":
-            store.write_sync(runs.send, "run", f"Mail {n}.", by="ann")
+            await store.say("run", f"Mail {n} for ann{n}@example.org.", by="ann")
+        if how == "post":
+            await alice.post("t", f"Post {n}.")
+            await alice.write("plan.md", f"Plan {n}.")
         said = f"{ctx.run_step} {ctx.retries} {ctx.usage.requests}"
-        return ToolReturn(said, content="Attached. " * 100 if how == "attach" else None)
+        return ToolReturn(said, content="Attached. " * n**2 if how == "attach" else None)
 
     def noting(turn):
         return lambda messages: (
@@ -119,7 +157,7 @@ async def attempt(store, script, history):
         ScriptedModel(list(map(noting, script)), tasks=tasks, model="anthropic:claude-sonnet-4-6"),
         system_prompt="Be brief.",
         tools=[fetch, pay, odd],
-        capabilities=[witness, Approvals("pay", handler=lambda call: call.args["n"] % 2 == 0)],
+        capabilities=[witness, *stack, Approvals("pay", handler=lambda it: it.args["n"] % 2 == 0)],
         context_manager=ContextManagerCapability(
             6_000, keep_steps=2, summary_model=ScriptedModel(["Summary."])
         ),
@@ -128,7 +166,8 @@ async def attempt(store, script, history):
         cost_tracking=CostTracking(5),
         durable=Durable(store),
     )
-    result = await agent.run("Go.", run_id="run", message_history=history)
+    result = await agent.run(prompt, run_id="run", **options)
+    thread = await alice.thread("t")
     return witness.steps, {
         "ran": sorted(map(str, ran)),
         "sent": sent,
@@ -139,6 +178,7 @@ async def attempt(store, script, history):
         "new": plain(result.new_messages()),
         "conversation": plain(result.conversation.messages),
         "folds": comparable(to_jsonable_python(result.compactions)),
+        "thread": (thread.seen, thread.history and plain(await options["deps"].messages())),
     }
 
 
@@ -146,29 +186,42 @@ def forget_checkpoints(store):
     store.write_sync(lambda tx: tx.execute("DELETE FROM backstay_checkpoints"))
 
 
+def checkpoint_of(store):
+    key = store.read_sync(lambda tx: tx.value("SELECT key FROM backstay_checkpoints"))
+    return store.read_sync(checkpoints.load, "run", key)
+
+
 @pytest.mark.parametrize(
-    "seed", [0, 1, 2, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(3, 40))]
+    ("seed", "kind"),
+    [
+        pytest.param(
+            n, KINDS[n // 2 % 4], marks=() if n in (0, 3, 4, 7) else pytest.mark.exhaustive
+        )
+        for n in range(64)
+    ],
 )
-async def test_a_leap_gives_what_full_replay_gives(tmp_path, seed):
+async def test_a_leap_gives_what_full_replay_gives(tmp_path, seed, kind):
     script, crash = random_script(seed)
     earlier = await create_deep_agent(ScriptedModel(["Hello."])).run("Hi.")
     earlier.response.provider_response_id = None
     history = earlier.all_messages() if seed % 2 else None
     store, twin = Store(tmp_path / "runs.db"), Store(tmp_path / "twin.db")
+    await store.workspace("w", actor="alice").focus("t", ["plan.md"])
     with pytest.raises(Crash):
-        await attempt(store, [*script[:crash], crash_once(None)], history)
+        await attempt(store, [*script[:crash], crash_once(None)], history, kind)
     store.backup(tmp_path / "twin.db")
     forget_checkpoints(twin)
 
-    steps, leapt = await attempt(store, script, history)
-    all_steps, replayed = await attempt(twin, script, history)
+    steps, leapt = await attempt(store, script, history, kind)
+    all_steps, replayed = await attempt(twin, script, history, kind)
     assert leapt == replayed
     assert all_steps == list(range(1, len(script) + 1))
     assert steps[1] > 4
-    assert leapt["folds"] or seed > 2  # a few of the other scripts stay too small to fold
+    assert leapt["folds"] or seed > 7  # a few of the other scripts stay too small to fold
+    assert not holds((checkpoint_of(store), leapt))
 
     # Those that the second attempt added hold too, whether it leapt or not.
-    steps, finished = await attempt(twin if seed % 2 else store, script, history)
+    steps, finished = await attempt(twin if seed % 2 else store, script, history, kind)
     assert finished == {**replayed, "ran": [], "sent": []}
     assert steps[1] > 12
 
@@ -194,6 +247,46 @@ async def test_a_resumed_run_leaps_to_its_latest_checkpoint(store):
     assert await resumed_steps(store) == [1, 9, 10]
 
 
+async def test_a_busy_first_step_only_delays_the_leap(tmp_path):
+    def busy(ctx: RunContext, n: int) -> None:
+        if n == 0:
+            ctx.enqueue("Aside.")
+
+    steps = await resumed_steps(Store(tmp_path / "runs.db"), tool=Tool(busy, name="look"))
+    assert steps == [1, 2, 9, 10]
+
+
+@pytest.mark.parametrize("how", ["events", "text", "iter"])
+async def test_a_stream_may_do_without_old_events(tmp_path, how):
+    for _ in range(2):
+        model = ScriptedModel([*(Call("look", n=n) for n in range(9)), "Done."])
+        stack = [witness := Witness(), SkipOldEvents()]
+        agent = create_deep_agent(model, tools=[look], durable=Durable(tmp_path / "runs.db"))
+        assert await watch(agent, how, [], run_id="run", capabilities=stack) == "Done."
+    assert (witness.steps, model.played) == ([1, 9, 10], [])
+
+
+_COMMANDED = []
+
+
+def commanded():
+    """It fails once, at its last step."""
+    last = "Done." if _COMMANDED else crash_once(None)
+    _COMMANDED.append(witness := Witness())
+    writes = (Call("write", file_path=f"{n}.txt", content="hi") for n in range(9))
+    return create_deep_agent(ScriptedModel([*writes, last]), capabilities=[witness])
+
+
+@pytest.mark.parametrize(("first", "second"), [(["-v"], []), (["--review"], ["-v"])])
+def test_the_command_leaps_whether_it_shows_progress_or_not(tmp_path, first, second):
+    _COMMANDED.clear()
+    (tmp_path / "AGENTS.md").write_text("Be brief.")
+    given = "--id", "a", "--dir", str(tmp_path), "--agent", f"{__name__}:commanded"
+    assert command("run", "Go.", *given, *first).exit_code == 1
+    assert command("resume", "a", *second).stdout.startswith("Done.")
+    assert _COMMANDED[1].steps == [1, 9, 10]
+
+
 class Unknown(AbstractCapability):
     pass
 
@@ -214,6 +307,10 @@ async def listen(ctx, events):
         {"first": {"capabilities": [Subclass()]}},
         {"second": {"capabilities": [Unknown()]}},
         {"second": {"instructions": "Be brief."}},
+        {
+            "first": {"capabilities": [Redact()]},
+            "second": {"capabilities": [Redact(["page 2"])]},
+        },
         {"tool": Tool(look, durable=False)},
         {"tool": Tool(look, args_validator=lambda ctx, n: None)},
         {"tool": Tool(look, prepare=lambda ctx, tool: None if ctx.run_step == 3 else tool)},

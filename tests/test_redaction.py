@@ -110,7 +110,8 @@ async def test_nothing_gets_out(build, durable, local, caplog):
     output = await watch(agent, "events", seen, [f"Use {SECRET}", MAIL])
     assert output == f"It is {HIDDEN}."
     history = seen[-1].result.all_messages()
-    for place in (model.sent, seen, history, caplog.text, raw(local)):
+    conversation = seen[-1].result.conversation.messages
+    for place in (model.sent, seen, history, conversation, caplog.text, raw(local)):
         assert [value for value in (SECRET, MAIL, "4111111111111111") if holds(place, value)] == []
     assert f"using {HIDDEN}" in caplog.text
     assert "'age': 3" in repr(results(history)[0][HIDDEN][0])

@@ -39,6 +39,7 @@ class Edges(AbstractCapability[Any]):
     vault: Vault
     reveal: Collection[str]
     ctx: RunContext[Any] | None = field(default=None, init=False, repr=False)
+    _kept: set[str] = field(default_factory=set, init=False, repr=False)
 
     checkpointed = ()
 
@@ -66,13 +67,27 @@ class Edges(AbstractCapability[Any]):
         self, ctx: RunContext[Any], messages: list[ModelMessage]
     ) -> list[ModelMessage]:
         start = notes.unanswered_from(messages)  # where other capabilities add things
-        return [*messages[:start], *masked(messages[start:], self.rules)]
+        newest = masked(messages[start:], self.rules)
+        if self.reveal and not _placeholders(newest) <= self._kept:  # as in a person's message
+            await self.keep(ctx, newest)
+        return [*messages[:start], *newest]
+
+    async def before_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        """The history gets these instructions next, and is stored with them."""
+        parameters = request_context.model_request_parameters
+        parts = masked(parameters.instruction_parts, self.rules)
+        if parts is not parameters.instruction_parts:
+            request_context.model_request_parameters = replace(parameters, instruction_parts=parts)
+        return request_context
 
     async def keep(self, ctx: RunContext[Any], value: object) -> Any:
         """Mask a value, and keep what is taken out of it where a tool may need that."""
         safe = masked(value, self.rules)
         if self.reveal:
-            await self.vault.save(ctx, _placeholders(safe))
+            await self.vault.save(ctx, names := _placeholders(safe))
+            self._kept |= names
         return safe
 
     async def mask_response(self, response: ModelResponse) -> ModelResponse:

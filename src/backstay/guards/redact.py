@@ -14,15 +14,14 @@ from pydantic_ai.capabilities import (
     AgentNode,
     CapabilityOrdering,
     CombinedCapability,
+    NodeResult,
     ValidatedToolArgs,
     WrapRunHandler,
     WrapToolExecuteHandler,
 )
 from pydantic_ai.messages import AgentStreamEvent, ModelMessage, ToolCallPart
-from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.output import OutputContext
 
-from backstay.agent import notes
 from backstay.agent.context.archiving import Archiving
 from backstay.agent.guarding import Masking
 from backstay.agent.masking import holds_secret, masked, masked_error
@@ -134,43 +133,47 @@ class Redact(Masking):
     async def after_run(
         self, ctx: RunContext[Any], *, result: AgentRunResult[Any]
     ) -> AgentRunResult[Any]:
-        history = result.all_messages()
-        await self._mask_newest(ctx, history)
-        history[:] = self.mask(history)  # hooks can add to a request after `process_history`
+        history = result.all_messages()  # hooks can add to a request after `process_history`
+        history[:] = await self._cleaned(ctx, history)
         return result
 
     async def before_node_run(
         self, ctx: RunContext[Any], *, node: "AgentNode[Any]"
     ) -> "AgentNode[Any]":
         if isinstance(node, UserPromptNode):
-            node.user_prompt = await self._edges().keep(ctx, node.user_prompt)
+            node.user_prompt = await self._keep(ctx, node.user_prompt)
             node.deferred_tool_results = self.mask(node.deferred_tool_results)
-        elif isinstance(node, ModelRequestNode):
-            if (parts := self.mask(node.request.parts)) is not node.request.parts:
-                node.request.parts = await self._edges().keep(ctx, parts)
+        elif isinstance(node, ModelRequestNode) and holds_secret(node.request.parts, self._rules):
+            node.request.parts = await self._keep(ctx, node.request.parts)
         return node
+
+    async def after_node_run(
+        self, ctx: RunContext[Any], *, node: "AgentNode[Any]", result: "NodeResult[Any]"
+    ) -> "NodeResult[Any]":
+        if isinstance(node, ModelRequestNode):  # a hook may have left only a copy in the history
+            await self._cleaned(ctx, [node.request])
+        return result
 
     async def process_history(
         self, ctx: RunContext[Any], messages: list[ModelMessage]
     ) -> list[ModelMessage]:
-        await self._mask_newest(ctx, ctx.messages)
-        safe = self.mask(messages)
-        if self._reveal and safe is not messages:
-            news = [new for new, old in zip(safe, messages, strict=True) if new is not old]
-            await self._edges().keep(ctx, news)
-        return safe
+        return await self._cleaned(ctx, messages)
 
-    async def prepare_model_request(
-        self, ctx: RunContext[Any], request_context: ModelRequestContext
-    ) -> ModelRequestContext:
-        await self._mask_newest(ctx, ctx.messages)  # it has been given its instructions since
-        return request_context
+    async def _cleaned(
+        self, ctx: RunContext[Any], messages: list[ModelMessage]
+    ) -> list[ModelMessage]:
+        """The run's own are changed in place, since `result.conversation` has those objects."""
+        if (safe := self.mask(messages)) is messages:
+            return messages
+        changes = [(old, new) for old, new in zip(messages, safe, strict=True) if new is not old]
+        await self._keep(ctx, [new for _, new in changes])
+        for old, new in changes:
+            if old.run_id == ctx.run_id:
+                vars(old).update(vars(new))
+        return self.mask(messages)
 
-    async def _mask_newest(self, ctx: RunContext[Any], history: list[ModelMessage]) -> None:
-        """In place, since pydantic-ai keeps these very requests for `result.conversation`."""
-        for request in history[notes.unanswered_from(history) :]:
-            if request.run_id == ctx.run_id and holds_secret(request, self._rules):
-                vars(request).update(vars(await self._edges().keep(ctx, request)))
+    async def _keep(self, ctx: RunContext[Any], value: object) -> Any:
+        return await self._edges().keep(ctx, value)
 
     async def wrap_tool_execute(
         self,

@@ -92,7 +92,7 @@ class Graph:
             "rewritten": _dump([m for m in history if id(m) not in places], masker).decode(),
             "usage": JSON_CODEC.dump(RunUsage, state.usage),
             "step": state.run_step,
-            "resumed_at": self.ctx.deps.resumed_request_index,
+            "resumed": [self.ctx.deps.resumed_request_index, self.ctx.deps.new_message_index],
             "output_retries": state.output_retries_used,
             "compactions": list(map(_dump_record, state.compactions)),
             "tool_retries": dict(tools.ctx.retries),
@@ -114,12 +114,20 @@ class Graph:
         vars(state.usage).update(vars(JSON_CODEC.load(RunUsage, copied["usage"])))
         state.run_step, state.output_retries_used = copied["step"], copied["output_retries"]
         state.compactions[:] = map(_load_record, copied["compactions"])
-        self.ctx.deps.resumed_request_index = copied["resumed_at"]
+        self._find_resumed(*copied["resumed"])
         tools.ctx.retries = copied["tool_retries"]
         for name in _TOOL_OUTCOMES:
             setattr(tools, name, set(copied[name]))
         self._note_final()
         return ModelRequestNode(request)
+
+    def _find_resumed(self, index: int | None, first_new: int) -> None:
+        """Without a prompt, a run knows where its new messages begin by an object before them."""
+        deps, history = self.ctx.deps, self.ctx.state.message_history
+        deps.resumed_request_index, deps.new_message_index = index, first_new
+        last_old = history[first_new - 1] if first_new else None
+        if deps.resumed_request is not None and isinstance(last_old, ModelRequest):
+            deps.resumed_request = last_old
 
     def _places(self) -> dict[int, int]:
         return {id(m): place for place, m in enumerate(self.ctx.state.appended_messages.messages)}
