@@ -19,9 +19,9 @@ from backstay.airflow import AgentOperator, HookToolset, MCPToolset, SQLToolset
 from backstay.core.packing import decompress
 from backstay.testing import Call
 from tests.airflow.local import new_dag
+from tests.support.bank import Bank
 from tests.support.helpers import ROOT
 from tests.support.provider import Fault
-from tests.test_mcp import Bank
 
 PASSWORD = 'p@ss/w"ord é9Zq'
 FORMS = [

@@ -129,6 +129,21 @@ async def test_an_outside_agent_edits_through_mcp(tmp_path):
         assert await call("proposals") == "1: legal/a.md by ide, rejected: Not yet."
 
 
+async def test_mcp_says_which_tools_replace_text_and_keeps_json_as_text(tmp_path):
+    from backstay.console.mcp import server
+
+    ws = Store(tmp_path / "runs.db").workspace("launch", actor="ide")
+    async with Client(server(ws)) as mcp:
+        tools = (await mcp.list_tools()).tools
+        await mcp.call_tool("write", {"path": "1", "content": '{"a":  null}'})
+        await mcp.call_tool("edit", {"path": "1", "old_string": "null", "new_string": "[1]"})
+    assert {t.name for t in tools if t.annotations.destructive_hint is not False} == {
+        "write",
+        "edit",
+    }
+    assert (await ws.read("1")).text == '{"a":  [1]}'
+
+
 async def test_read_only_mcp_offers_no_changes(tmp_path):
     from backstay.console.mcp import server
 

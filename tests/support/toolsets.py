@@ -13,3 +13,15 @@ async def answers(toolsets, *turns, **options):
     agent = Agent(ScriptedModel([*turns, "done"]), name="test", toolsets=toolsets, **options)
     result = await agent.run("go", run_id=run_id)
     return [f"failed: {p.content}" if p.outcome == "failed" else p.content for p in returns(result)]
+
+
+async def definitions(toolset):
+    """The tools that a model is offered, by name."""
+    seen = {}
+
+    def note(ctx, tool):
+        seen[tool.name] = tool
+        return True
+
+    await answers(toolset.filtered(note))
+    return seen

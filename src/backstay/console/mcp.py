@@ -33,7 +33,7 @@ def server(workspace: Workspace, *, read_only: bool = False) -> MCPServer:
         "backstay", instructions=INSTRUCTIONS, version=version_of("backstay"), log_level="WARNING"
     )
 
-    def tool(*, changes: bool = False) -> Callable[[Tool[P]], Tool[P]]:
+    def tool(*, changes: bool = False, replaces: bool = False) -> Callable[[Tool[P]], Tool[P]]:
         def register(function: Tool[P]) -> Tool[P]:
             @wraps(function)
             async def call(*args: P.args, **kwargs: P.kwargs) -> str:
@@ -43,7 +43,9 @@ def server(workspace: Workspace, *, read_only: bool = False) -> MCPServer:
                     raise ToolError(str(error)) from error
 
             if not (changes and read_only):
-                hints = ToolAnnotations(read_only_hint=not changes, open_world_hint=False)
+                hints = ToolAnnotations(
+                    read_only_hint=not changes, destructive_hint=replaces, open_world_hint=False
+                )
                 mcp.tool(annotations=hints, structured_output=False)(call)
             return call
 
@@ -90,13 +92,13 @@ def server(workspace: Workspace, *, read_only: bool = False) -> MCPServer:
         ]
         return "\n".join(lines) or "There are no proposals."
 
-    @tool(changes=True)
+    @tool(changes=True, replaces=True)
     async def write(path: str, content: str, base: int | None = None) -> str:
         """Create an artifact; or replace the text of version `base`, merging later changes."""
         [made] = await ws.commit([await rewrite(path, content, base)])
         return _written(made)
 
-    @tool(changes=True)
+    @tool(changes=True, replaces=True)
     async def edit(
         path: str,
         old_string: str,

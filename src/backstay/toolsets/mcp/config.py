@@ -7,7 +7,7 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -26,19 +26,28 @@ logger = logging.getLogger("backstay")
 
 _VARIABLE = re.compile(r"\$\{(?:env:)?([^}]+?)(?::-([^}]*))?\}")
 _Scalar = str | bool | int | float
+_Kind = Literal[
+    "stdio", "local", "sse", "http", "streamable-http", "streamable_http", "streamableHttp"
+]
 
 
 def _either(*names: str) -> Any:
     return Field(None, validation_alias=AliasChoices(*names))
 
 
+class _Switch(BaseModel):
+    enabled: bool | None = None
+    disabled: bool | None = None
+
+    @property
+    def is_on(self) -> bool:
+        return self.enabled is not False and not self.disabled
+
+
 class _Entry(BaseModel):
     """Keys that only other programs use are passed over."""
 
-    type: (
-        Literal["stdio", "sse", "http", "streamable-http", "streamable_http", "streamableHttp"]
-        | None
-    ) = _either("type", "transport", "transportType")
+    type: _Kind | None = _either("type", "transport", "transportType")
     command: str | None = None
     args: list[_Scalar] | None = None
     env: dict[str, _Scalar | None] | None = None
@@ -47,8 +56,9 @@ class _Entry(BaseModel):
     url: str | None = _either("url", "serverUrl", "httpUrl")
     headers: dict[str, _Scalar] | None = None
     optional: bool = False
-    only: list[str] | None = _either("includeTools")
+    only: list[str] | None = _either("includeTools", "tools")
     without: list[str] | None = _either("disabledTools", "excludeTools")
+    sandboxed: bool | None = _either("sandboxEnabled")
 
 
 def load_mcp_servers(
@@ -76,13 +86,16 @@ def read(path: Path) -> str:
 
 def parse(text: str, source: str, folder: Path) -> list[AbstractToolset[Any]]:
     toolsets = []
-    for name, fields in _servers(text, source).items():
+    document = _document(text, source)
+    variables = _variables(document, folder)
+    for name, fields in _servers(document, source, folder).items():
+        if isinstance(fields, str) and name.startswith(("_", "//", "$", "#")):
+            continue  # how people write a comment in JSON
         if not isinstance(fields, dict):
             raise InvalidConfig(f"{source}, server {name!r}: expected an object.")
-        if fields.get("disabled") or fields.get("enabled") is False:
-            continue
         try:
-            toolsets.append(_toolset(name, _Entry.model_validate(fields), folder))
+            if _Switch.model_validate(fields).is_on:
+                toolsets.append(_toolset(name, _Entry.model_validate(fields), folder, variables))
         except ValidationError as error:  # its own message would quote the values
             fault = error.errors()[0]
             where = f"{source}, server {name!r}, {fault['loc'][0]}"
@@ -94,7 +107,7 @@ def parse(text: str, source: str, folder: Path) -> list[AbstractToolset[Any]]:
     return toolsets
 
 
-def _servers(text: str, source: str) -> dict[str, Any]:
+def _document(text: str, source: str) -> dict[str, Any]:
     try:
         try:
             document = json.loads(text, object_pairs_hook=_without_repeats)
@@ -103,14 +116,26 @@ def _servers(text: str, source: str) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         problem = str(error).replace("<string>:", "line ")
         raise InvalidConfig(f"{source} is not valid JSON: {problem}") from None
-    match document:
-        case (
-            {"mcpServers": dict(servers)}
-            | {"servers": dict(servers)}
-            | {"mcp": {"servers": dict(servers)}}
-        ):
-            return servers
-    raise InvalidConfig(f'{source} has no "mcpServers" object.')
+    return document if isinstance(document, dict) else {}
+
+
+def _servers(document: dict[str, Any], source: str, folder: Path) -> dict[str, Any]:
+    def at(*keys: str) -> Any:
+        value: Any = document
+        for key in keys:
+            value = value.get(key) if isinstance(value, dict) else None
+        return value
+
+    project = "projects", str(folder)  # Claude Code keeps each folder's servers in the user's file
+    places = at("mcp", "servers"), at("servers"), at("mcpServers"), at(*project, "mcpServers")
+    found = [place for place in places if isinstance(place, dict)]
+    if not found and any(at(name, "command") or at(name, "url") for name in document):
+        found = [document]  # as in a plugin, or as copied from a server's README
+    if not found:
+        raise InvalidConfig(f'{source} has no "mcpServers" object.')
+    off = at(*project, "disabledMcpServers")
+    names = off if isinstance(off, list) else []
+    return {name: entry for place in found for name, entry in place.items() if name not in names}
 
 
 def _without_repeats(pairs: Any) -> dict[str, Any]:
@@ -122,18 +147,36 @@ def _without_repeats(pairs: Any) -> dict[str, Any]:
     return found
 
 
-def _toolset(name: str, entry: _Entry, folder: Path) -> AbstractToolset[Any]:
-    variables = {"workspaceFolder": str(folder), "userHome": str(Path.home()), **os.environ}
+def _variables(document: dict[str, Any], folder: Path) -> dict[str, str]:
+    inputs = document.get("inputs")
+    return {
+        **dict.fromkeys(("workspaceFolder", "cwd", "CLAUDE_PROJECT_DIR"), str(folder)),
+        **dict.fromkeys(("pathSeparator", "/"), os.sep),
+        "workspaceFolderBasename": folder.name,
+        "userHome": str(Path.home()),
+        **{
+            _input_variable(str(asked["id"])): str(asked["default"])
+            for asked in (inputs if isinstance(inputs, list) else [])
+            if isinstance(asked, dict) and {"id", "default"} <= asked.keys()
+        },
+        **os.environ,
+    }
 
-    def filled(value: _Scalar) -> str:
-        return _fill(value, variables) if isinstance(value, str) else json.dumps(value)
 
-    def path(value: _Scalar) -> str:
-        return os.path.expanduser(filled(value))
+def _toolset(
+    name: str, entry: _Entry, folder: Path, variables: Mapping[str, str]
+) -> AbstractToolset[Any]:
+    def filled(value: _Scalar, kept: Container[str] = ()) -> str:
+        return _fill(value, variables, kept) if isinstance(value, str) else json.dumps(value)
+
+    def path(value: _Scalar, kept: Container[str] = ()) -> str:
+        return os.path.expanduser(filled(value, kept))
 
     options: dict[str, Any] = {"id": name, "tool_prefix": name, "optional": entry.optional}
     if bool(entry.url) == bool(entry.command):
         raise ValueError('Give either "command" or "url".')
+    if entry.sandboxed:
+        raise ValueError('It is to run in a sandbox, and there is none. Remove "sandboxEnabled".')
     if entry.url:
         options["server"] = filled(entry.url).strip()
         options["headers"] = {key: filled(value) for key, value in (entry.headers or {}).items()}
@@ -147,27 +190,37 @@ def _toolset(name: str, entry: _Entry, folder: Path) -> AbstractToolset[Any]:
             env |= dotenv_values(stream=io.StringIO(read(folder / path(entry.env_file))))
         env |= {k: None if v is None else filled(v) for k, v in (entry.env or {}).items()}
         options["env"] = {key: value for key, value in env.items() if value is not None}
-        options |= {"command": program, "args": [*words, *map(path, entry.args or [])], "cwd": cwd}
+        # A program such as mcp-remote fills its own variables into its arguments.
+        args = [path(arg, kept=options["env"]) for arg in entry.args or []]
+        options |= {"command": program, "args": [*words, *args], "cwd": cwd}
     return _narrowed(MCPToolset(**options), name, entry)
 
 
 def _narrowed(toolset: MCPToolset, name: str, entry: _Entry) -> AbstractToolset[Any]:
-    if entry.only is None and not entry.without:
+    has_all = entry.only is None or "*" in entry.only
+    if has_all and not entry.without:
         return toolset
     only = {tool_name(name, tool) for tool in entry.only or []}
     without = {tool_name(name, tool) for tool in entry.without or []}
     return toolset.filtered(
-        lambda ctx, tool: tool.name not in without and (entry.only is None or tool.name in only)
+        lambda ctx, tool: tool.name not in without and (has_all or tool.name in only)
     )
 
 
-def _fill(text: str, variables: Mapping[str, str]) -> str:
+def _fill(text: str, variables: Mapping[str, str], kept: Container[str]) -> str:
     def value_of(match: re.Match[str]) -> str:
         name, default = match.groups()
         if name.startswith("input:"):
-            raise ValueError(f"{match[0]} asks an editor for input. Use ${{VARIABLE}}.")
-        if default is None and name not in variables:
-            raise ValueError(f"The environment variable {name} is not set.")
-        return variables.get(name) or default or ""
+            name = _input_variable(name.removeprefix("input:"))
+        if default is not None or name in variables:
+            return variables.get(name) or default or ""
+        if match[0] == f"${{{name}}}" and name in kept:
+            return match[0]
+        raise ValueError(f"The environment variable {name} is not set.")
 
     return _VARIABLE.sub(value_of, text)
+
+
+def _input_variable(input_id: str) -> str:
+    """Holds what VS Code would ask the user for."""
+    return f"MCP_INPUT_{re.sub('[^A-Za-z0-9]', '_', input_id).upper()}"

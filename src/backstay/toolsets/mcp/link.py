@@ -3,12 +3,12 @@
 import asyncio
 import contextvars
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import anyio
-from fastmcp.exceptions import McpError
-from mcp.types import INVALID_PARAMS, METHOD_NOT_FOUND, REQUEST_TIMEOUT
+from mcp.shared.exceptions import RequestTimeoutError
 from pydantic_ai.mcp import MCPToolset
 
 from backstay.core import limits
@@ -43,7 +43,8 @@ class _Connection:
 
     async def _hold(self, server: Server, build: Callable[[Any], Client]) -> None:
         try:
-            async with server.open() as transport, build(transport) as self.client:
+            async with server.open() as transport, build(transport) as client, _listening(client):
+                self.client = client
                 self.settled.set()
                 await self._closing.wait()
         except Exception as error:
@@ -79,7 +80,7 @@ class Link:
                     self._has_worked = False
                     raise Unreachable(connection.failure)
                 await asyncio.sleep(0.25)
-            elif not connection.is_over and (is_new or await _is_alive(connection.client)):
+            elif not connection.is_over and (is_new or await self._is_alive(connection.client)):
                 self._has_worked = True
                 return connection.client
             else:
@@ -92,19 +93,44 @@ class Link:
             with anyio.CancelScope(shield=True):
                 await asyncio.wait(self._tasks)
 
+    async def _is_alive(self, client: Client) -> bool:
+        """A dead connection fails at once. A server that is slow to answer is only busy."""
 
-async def _is_alive(client: Client) -> bool:
-    """A dead connection fails at once. A server that is slow to answer is only busy."""
+        async def ping() -> bool:
+            try:
+                await client.client.ping()
+            except Exception as error:  # newer protocols have no ping; a refusal is a sign of life
+                return isinstance(error, RequestTimeoutError) or self._server.has_answered(error)
+            return True
 
-    async def ping() -> bool:
-        try:
-            await client.client.ping()
-        except McpError as error:  # newer protocols have no ping, but a refusal is a sign of life
-            return error.error.code in (METHOD_NOT_FOUND, INVALID_PARAMS, REQUEST_TIMEOUT)
-        except Exception:
-            return False
-        return True
+        # Not cancelled when late: some servers die of a cancellation.
+        done, _ = await asyncio.wait([asyncio.create_task(ping())], timeout=limits.MCP_PING_SECONDS)
+        return all(task.result() for task in done)
 
-    # Not cancelled when late: some servers die of a cancellation.
-    answered, _ = await asyncio.wait([asyncio.create_task(ping())], timeout=limits.MCP_PING_SECONDS)
-    return all(task.result() for task in answered)
+
+@asynccontextmanager
+async def _listening(client: Client) -> AsyncIterator[None]:
+    """Since protocol 2026-07-28, a server tells of changed tools only those who subscribe.
+
+    pydantic-ai drops its list when it is told. With no subscription, it may keep none.
+    """
+    has_handshake = client.client.initialize_result is not None
+    if has_handshake or not (client.cache_tools and client.capabilities.tools_list_changed):
+        yield
+        return
+    client.cache_tools = False
+
+    async def listen() -> None:
+        with suppress(Exception):
+            async with client.client.listen(tools_list_changed=True) as changes:
+                client.cache_tools = bool(changes.honored.tools_list_changed)
+                async for _ in changes:
+                    pass
+        client.cache_tools = False
+
+    task = asyncio.create_task(listen())
+    try:
+        yield
+    finally:
+        task.cancel()
+        await asyncio.wait([task])

@@ -3,16 +3,24 @@
 import inspect
 import logging
 import os
+import ssl
 import tempfile
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
-from typing import Any, Literal, TextIO, TypeVar, cast
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, TextIO, TypeVar, cast
 from urllib.parse import urlsplit
 
 import anyio
 import httpx2
 from fastmcp.client.transports import SSETransport, StdioTransport, StreamableHttpTransport
+from mcp.shared.exceptions import (
+    ConnectionClosedError,
+    MCPError,
+    RequestTimeoutError,
+    SessionNotFoundError,
+)
+from mcp.types import INTERNAL_ERROR, INVALID_REQUEST, PARSE_ERROR
 
 from backstay.core import limits
 from backstay.core.text import one_line, printable
@@ -28,6 +36,9 @@ class Server:
 
     target: Any
 
+    # Over HTTP the client makes these up itself, as for a gateway's 502 or a broken body.
+    _doubtful_codes: ClassVar[tuple[int, ...]] = (INTERNAL_ERROR, INVALID_REQUEST, PARSE_ERROR)
+
     @property
     def name(self) -> str:
         return type(self.target).__name__
@@ -35,6 +46,12 @@ class Server:
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Any]:
         yield self.target
+
+    def has_answered(self, error: BaseException) -> bool:
+        """Whether the error is the server's own. It may use the codes of a lost connection too."""
+        lost = (ConnectionClosedError, RequestTimeoutError, SessionNotFoundError)
+        is_reply = isinstance(error, MCPError) and error.code not in self._doubtful_codes
+        return is_reply and not isinstance(error, lost)
 
     def explain(self, error: BaseException) -> str:
         while isinstance(error, BaseExceptionGroup):
@@ -54,6 +71,8 @@ class Program(Server):
     env: Mapping[str, str]
     cwd: str | None
     env_provider: Provider[Mapping[str, str]] | None
+
+    _doubtful_codes = ()
 
     @property
     def name(self) -> str:
@@ -80,6 +99,10 @@ class Remote(Server):
     headers: Mapping[str, str]
     transport: Literal["http", "sse"] | None
     token_provider: Provider[str] | None
+    auth: httpx2.Auth | str | None
+    verify: ssl.SSLContext | bool | str | None
+    timeout: float
+    _refusal: str = field(default="", init=False)
 
     def __post_init__(self) -> None:
         parts = urlsplit(self.target)
@@ -87,6 +110,10 @@ class Remote(Server):
             raise ValueError("The URL must begin with http:// or https://. A program is `command`.")
         if self.transport not in (None, "http", "sse"):
             raise ValueError(f"transport must be 'http' or 'sse', not {self.transport!r}.")
+        if self.auth is not None and not isinstance(self.auth, httpx2.Auth | str):
+            raise ValueError("auth is a token or an httpx2.Auth. A function is `token_provider`.")
+        if self.auth is not None and self.token_provider:
+            raise ValueError("Give auth or token_provider, and not both.")
         self.headers = {name: value.strip() for name, value in self.headers.items()}
         for name, value in self.headers.items():
             if not (value.isascii() and value.isprintable()):
@@ -98,11 +125,37 @@ class Remote(Server):
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Any]:
+        self._refusal = ""
         looks_like_sse = urlsplit(self.target).path.rstrip("/").endswith("/sse")
         is_sse = self.transport == "sse" or (self.transport is None and looks_like_sse)
-        auth = _Bearer(self.token_provider) if self.token_provider else None
-        kind = SSETransport if is_sse else StreamableHttpTransport
-        yield kind(self.target, headers=dict(self.headers), auth=auth)
+        options: dict[str, Any] = {
+            "headers": dict(self.headers),
+            "auth": _Bearer(self.token_provider) if self.token_provider else self.auth,
+            "httpx_client_factory": self._http_client,
+        }
+        if is_sse:  # the stream would end after five silent minutes, even during a longer call
+            silence = self.timeout + limits.MCP_CALL_SECONDS
+            yield SSETransport(self.target, sse_read_timeout=silence, **options)
+        else:
+            yield StreamableHttpTransport(self.target, **options)
+
+    def explain(self, error: BaseException) -> str:
+        text = super().explain(error)
+        is_vague = self._refusal and not self.has_answered(error)
+        return f"{text.rstrip('.')} ({self._refusal})" if is_vague else text
+
+    def _http_client(self, **options: Any) -> httpx2.AsyncClient:
+        """Notes a failing status, which the MCP client leaves out of its error."""
+
+        async def note(response: httpx2.Response) -> None:
+            if response.request.method == "POST":
+                status = response.status_code
+                phrase = httpx2.codes.get_reason_phrase(status)
+                self._refusal = f"HTTP {status} {phrase}".strip() if response.is_error else ""
+
+        options["follow_redirects"] = False  # or the headers could go to another host
+        options["verify"] = True if self.verify is None else self.verify
+        return httpx2.AsyncClient(**options, event_hooks={"response": [note]})
 
     def _secrets(self) -> list[str]:
         url = urlsplit(self.target)

@@ -3,15 +3,17 @@
 import asyncio
 import logging
 import os
+import ssl
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
-from fastmcp.exceptions import McpError, ToolError
-from mcp.types import INVALID_PARAMS, METHOD_NOT_FOUND, REQUEST_TIMEOUT
+from httpx2 import Auth
+from mcp.shared.exceptions import MCPError, RequestTimeoutError, SessionNotFoundError
 from pydantic_ai import RunContext
 from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ModelRetry, ToolFailed
 from pydantic_ai.messages import InstructionPart
+from pydantic_ai.tools import ToolAnnotations, ToolDefinition
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 
 from backstay.core import limits
@@ -35,6 +37,7 @@ class _Shared:
     link: Link
     tools: dict[str, ToolsetTool[Any]] = field(default_factory=dict)
     """As last listed. They stay on offer while the server is down, which keeps the prompt cache."""
+    instructions: InstructionPart | None = None
 
 
 class MCPToolset(AbstractToolset[Any]):
@@ -45,6 +48,7 @@ class MCPToolset(AbstractToolset[Any]):
         command: A program to start and speak to over stdio, with `args`, `env` and `cwd`.
         transport: For a URL. By default `sse` if its path ends in `/sse`, else `http`.
         token_provider: Gives the bearer token for each request.
+        auth, verify: For a URL, as pydantic-ai takes them.
         env_provider: Gives more environment variables for each start of the program.
         timeout: The most seconds for a call.
         init_timeout: The most seconds for connecting.
@@ -65,6 +69,8 @@ class MCPToolset(AbstractToolset[Any]):
         headers: Mapping[str, str] | None = None,
         transport: Literal["http", "sse"] | None = None,
         token_provider: Provider[str] | None = None,
+        auth: Auth | str | None = None,
+        verify: ssl.SSLContext | bool | str | None = None,
         env_provider: Provider[Mapping[str, str]] | None = None,
         timeout: float = limits.MCP_CALL_SECONDS,
         init_timeout: float = limits.MCP_CONNECT_SECONDS,
@@ -79,8 +85,10 @@ class MCPToolset(AbstractToolset[Any]):
             raise ValueError("Give a server's URL or a command, and not both.")
         if command is None and (args or env or cwd or env_provider):
             raise ValueError("args, env, cwd and env_provider are for a command.")
-        if not isinstance(server, str) and (headers or transport or token_provider):
-            raise ValueError("headers, transport and token_provider are for a URL.")
+        if not isinstance(server, str) and any([headers, transport, token_provider, auth, verify]):
+            raise ValueError("headers, transport, token_provider, auth and verify are for a URL.")
+        if "http_client" in options:
+            raise ValueError("For an HTTP client of your own, give a FastMCP transport as server.")
         if isinstance(args, str):
             raise ValueError("args must be a list.")
         self._server = Server(server)
@@ -88,12 +96,14 @@ class MCPToolset(AbstractToolset[Any]):
             words, folder = [str(arg) for arg in args], os.fspath(cwd) if cwd else None
             self._server = Program(os.fspath(command), words, env or {}, folder, env_provider)
         elif isinstance(server, str):
-            self._server = Remote(server, headers or {}, transport, token_provider)
+            self._server = Remote(
+                server, headers or {}, transport, token_provider, auth, verify, timeout
+            )
         self._options = {"read_timeout": timeout, "init_timeout": init_timeout, **options}
-        self._client("http://localhost")  # a wrong option fails here, not as a failure to connect
         self._id, self._prefix, self._name = id, tool_prefix, id or tool_prefix or self._server.name
         self._optional, self._max_retries = optional, max_retries
         self._by_loop: dict[asyncio.AbstractEventLoop, _Shared] = {}
+        self._client("http://localhost")  # a wrong option fails here, not as a failure to connect
 
     def __repr__(self) -> str:
         return f"MCPToolset({self._name!r})"
@@ -128,8 +138,9 @@ class MCPToolset(AbstractToolset[Any]):
 
     async def get_instructions(self, ctx: RunContext[Any]) -> InstructionPart | None:
         shared = self._by_loop.get(asyncio.get_running_loop())
-        client = shared.link.client if shared else None
-        return await client.get_instructions(ctx) if client else None
+        if shared and (client := shared.link.client):
+            shared.instructions = await client.get_instructions(ctx)
+        return shared.instructions if shared else None
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         if asyncio.get_running_loop() not in self._by_loop:
@@ -138,7 +149,7 @@ class MCPToolset(AbstractToolset[Any]):
         shared = self._shared
         try:
             if client := shared.link.client:
-                listed = (await client.get_tools(ctx)).items()
+                listed = (await _tools_of(client, ctx)).items()
                 shared.tools = {common.tool_name(self._prefix, n): tool for n, tool in listed}
         except Exception as error:
             problem = self._problem("did not list its tools", self._server.explain(error))
@@ -147,9 +158,7 @@ class MCPToolset(AbstractToolset[Any]):
             logger.warning("%s", problem)
         retries = common.retries(self._max_retries)
         return {
-            name: replace(
-                tool, toolset=self, tool_def=replace(tool.tool_def, name=name), max_retries=retries
-            )
+            name: replace(tool, toolset=self, tool_def=_offered(tool, name), max_retries=retries)
             for name, tool in shared.tools.items()
         }
 
@@ -164,28 +173,35 @@ class MCPToolset(AbstractToolset[Any]):
             raise ToolFailed(f"The tool {name!r} is no longer available.")
         hints = tool.tool_def.annotations
         may_repeat = bool(hints and (hints.read_only or hints.idempotent))
-        is_last = not may_repeat
+        is_last = False
         while True:
             client = await self._connect()
             try:
                 return await client.call_tool(listed.tool_def.name, tool_args, ctx, listed)
-            except (ModelRetry, ToolFailed, ApprovalRequired, CallDeferred):
+            except (ApprovalRequired, CallDeferred):
                 raise  # from the user's `process_tool_call`
-            except Exception as error:
-                code = error.error.code if isinstance(error, McpError) else None
-                if isinstance(error, ToolError) or code in (INVALID_PARAMS, METHOD_NOT_FOUND):
-                    raise common.failure(str(error), self._max_retries) from None
-                if is_last or code == REQUEST_TIMEOUT:
-                    problem = self._problem("did not finish the call", self._server.explain(error))
-                    raise ToolFailed(problem + ("" if may_repeat else _UNKNOWN_OUTCOME)) from None
-                is_last = True
+            except (ModelRetry, ToolFailed) as reported:
+                # pydantic-ai would also have the model retry a call whose answer was lost.
+                if not isinstance(reported.__cause__, MCPError):
+                    raise type(reported)(reported.message[: limits.TOOL_ERROR_CHARS]) from None
+                error: BaseException = reported.__cause__
+            except Exception as other:
+                error = other
+            if self._server.has_answered(error):
+                raise common.failure(self._server.explain(error), self._max_retries)
+            is_safe = may_repeat or isinstance(error, SessionNotFoundError)  # it was turned away
+            if is_last or not is_safe or isinstance(error, RequestTimeoutError):
+                problem = self._problem("did not finish the call", self._server.explain(error))
+                raise ToolFailed(problem + ("" if is_safe else _UNKNOWN_OUTCOME))
+            is_last = True
 
     @property
     def _shared(self) -> _Shared:
         return self._by_loop[asyncio.get_running_loop()]
 
     def _client(self, transport: Any) -> Client:
-        return Client(transport, tool_error_behavior="error", **self._options)
+        behavior: Literal["failed", "retry"] = "failed" if self._max_retries is None else "retry"
+        return Client(transport, tool_error_behavior=behavior, **self._options)
 
     async def _connect(self) -> Client:
         try:
@@ -196,3 +212,20 @@ class MCPToolset(AbstractToolset[Any]):
 
     def _problem(self, what: str, why: str) -> str:
         return f"The MCP server {self._name!r} {what}: {why.rstrip('.')}."
+
+
+async def _tools_of(client: Client, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+    try:
+        return await client.get_tools(ctx)
+    except MCPError:
+        if client.capabilities.tools:
+            raise
+        return {}  # it offers only resources or prompts
+
+
+def _offered(tool: ToolsetTool[Any], name: str) -> ToolDefinition:
+    """In MCP a tool is destructive unless it says otherwise. pydantic-ai leaves that unknown."""
+    hints = tool.tool_def.annotations or ToolAnnotations()
+    if hints.destructive is None and not hints.read_only:
+        hints = replace(hints, destructive=True)
+    return replace(tool.tool_def, name=name, annotations=hints)

@@ -1,10 +1,8 @@
-"""MCPToolset and the `mcpServers` file, against real servers."""
+"""MCPToolset, against real servers."""
 
 import asyncio
-import json
 import os
 import signal
-import socket
 import sys
 
 import pytest
@@ -13,65 +11,13 @@ from fastmcp.exceptions import ToolError
 from pydantic_ai import Agent
 from pydantic_ai.exceptions import UnexpectedModelBehavior
 
-from backstay import Durable, InvalidConfig, Store, ToolsetUnavailable
-from backstay.store import runs
+from backstay import Durable, Store, ToolsetUnavailable
 from backstay.testing import Call, ScriptedModel
-from backstay.toolsets import MCPToolset, load_mcp_servers
-from tests.support.helpers import ROOT, Crash, backstay, crash_once, python, results, wait_until
-from tests.support.provider import Fault
+from backstay.toolsets import MCPToolset
+from tests.support.helpers import Crash, crash_once, results, wait_until
 from tests.support.toolsets import answers
 
-SERVER = ROOT / "tests" / "support" / "bank_server.py"
 WHO_AM_I = "who_am_i_90b5b0"  # providers accept no dots
-
-
-class Bank:
-    def __init__(self, folder):
-        self.folder, self.process = folder, None
-        self.stdio = {"command": sys.executable, "args": [str(SERVER), str(folder)]}
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.port = probe.getsockname()[1]
-
-    def serve(self, transport="http"):
-        self.stop()
-        self.process = python(SERVER, self.folder, transport, self.port, fresh=True)
-        wait_until(self._listens)
-        return f"http://127.0.0.1:{self.port}/{'sse' if transport == 'sse' else 'mcp'}"
-
-    def stop(self):
-        if self.process:
-            self.process.kill()
-            self.process.communicate()
-            self.process = None
-
-    def log(self):
-        return (self.folder / "log").read_text().split()
-
-    def die_in(self, tool):
-        (self.folder / f"die-in-{tool}").touch()
-
-    @property
-    def pid(self):
-        return int((self.folder / "pid").read_text())
-
-    def is_running(self):
-        try:
-            os.kill(self.pid, 0)
-        except ProcessLookupError:
-            return False
-        return True
-
-    def _listens(self):
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.port)) == 0
-
-
-@pytest.fixture
-def bank(tmp_path):
-    bank = Bank(tmp_path)
-    yield bank
-    bank.stop()
 
 
 def before(action, call):
@@ -215,85 +161,10 @@ async def test_under_durable_calls_replay_and_annotations_carry_over(local, tmp_
         ({"command": "x", "args": "a b"}, "list"),
         ({"command": "x", "headers": {"a": "b"}}, "for a URL"),
         ({"server": "http://127.0.0.1", "headers": {"Key": "a\nb"}}, "'Key'"),
+        ({"server": "http://127.0.0.1", "auth": lambda ctx: "key"}, "token_provider"),
+        ({"server": "http://127.0.0.1", "http_client": object()}, "FastMCP transport"),
     ],
 )
 def test_a_wrong_setting_is_named(options, message):
     with pytest.raises(ValueError, match=message):
         MCPToolset(**options)
-
-
-FILE = """{
-\t// as an editor leaves it
-\t"mcpServers": {
-\t\t"café": {
-\t\t\t"command": "sh -c",
-\t\t\t"args": ["echo $0 $A $B $C $D > seen", 8080],
-\t\t\t"env": {"A": "${env:GIVEN}", "B": "${ABSENT:-b//é}", "C": true,},
-\t\t\t"envFile": "${workspaceFolder}/.env", "autoApprove": [], "optional": true,
-\t\t},
-\t\t"off": {"command": "x", "disabled": true},
-\t\t"keyless": {"url": "${ABSENT}", "optional": true},
-\t},
-}
-"""
-
-
-@pytest.mark.parametrize(
-    ("encoding", "ending", "key"),
-    [
-        ("utf-8-sig", "\r\n", "mcpServers"),
-        ("utf-16", "\r\n", "servers"),
-        ("cp1252", "\n", "servers"),
-    ],
-)
-async def test_the_file_as_people_save_it(encoding, ending, key, tmp_path, monkeypatch):
-    monkeypatch.setenv("GIVEN", "a")
-    (tmp_path / ".env").write_text("D=d\n", encoding, newline=ending)
-    (tmp_path / "mcp.json").write_text(FILE.replace("mcpServers", key), encoding, newline=ending)
-    [toolset] = load_mcp_servers(tmp_path / "mcp.json", folder=tmp_path)
-    await answers(toolset)
-    assert (toolset.id, (tmp_path / "seen").read_text()) == ("café", "8080 a b//é true d\n")
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("", "not valid JSON"),
-        ('{"mcpServers": {\n"a" {}}}', "line 2"),
-        ("[]", 'no "mcpServers"'),
-        ('{"mcpServers": {"a": {}, "a": {}}}', "'a' is there twice"),
-        ('{"mcpServers": {"a": {}}}', "server 'a': Give either"),
-        ('{"mcpServers": {"a": {"command": "x", "args": "hunter2"}}}', "server 'a', args"),
-        ('{"mcpServers": {"a": {"url": "${ABSENT}"}}}', "ABSENT is not set"),
-        ('{"mcpServers": {"a": {"url": "${input:key}"}}}', "asks an editor"),
-        pytest.param(" " * 1_000_001, "over the limit", id="large"),
-    ],
-)
-def test_a_fault_in_the_file_is_named(text, message, tmp_path):
-    (tmp_path / "mcp.json").write_text(text)
-    with pytest.raises(InvalidConfig, match=message) as caught:
-        load_mcp_servers(tmp_path / "mcp.json")
-    assert "hunter2" not in str(caught.value)
-
-
-def test_the_command_resumes_with_its_servers_and_stores_no_secret(bank, provider, tmp_path):
-    entry = {**bank.stdio, "env": {"KEY": "hunter2"}, "disabledTools": ["hang"]}
-    file = tmp_path / "mcp.json"
-    file.write_text(text := json.dumps({"mcpServers": {"bank": entry}}))
-    provider.script = [Call("bank_pay"), Call("bank_balance"), "Rich."]
-    provider.faults.extend([None, Fault(400)])
-    env = provider.env()
-    failed = backstay("run", "Pay", "--id", "a", "--mcp", "mcp.json", cwd=tmp_path, env=env)
-    assert failed.returncode == 1, failed.stderr
-
-    file.write_text(text.replace("hang", "other"))
-    refused = backstay("resume", "a", env=env)
-    assert (refused.returncode, "has changed" in refused.stderr) == (2, True)
-    file.write_text(text)
-    done = backstay("resume", "a", env=env)
-    assert (done.stdout, done.stderr) == ("Rich.\n", "")
-    assert bank.log() == ["start", "pay", "start", "balance"]
-    offered = {tool["name"] for tool in provider.exchanges[-1].body["tools"]}
-    assert ("bank_pay" in offered, "bank_hang" in offered) == (True, False)
-    launch = Store().read_sync(runs.detail, "a", "launch")
-    assert (str(file) in launch["mcp"], "hunter2" in str(launch)) == (True, False)
