@@ -70,7 +70,7 @@ def server(workspace: Workspace, *, read_only: bool = False) -> MCPServer:
     ) -> str:
         """Read an artifact from line `offset` on. The first line of the answer is its version."""
         found = await ws.read(path, version=version)
-        text = page(found.text, offset, limits.PAGE_LINES, column)
+        text = page(found.text, offset, limits.PAGE_LINES, column).text
         return f"[{path}, version {found.version}]\n{text}"
 
     @tool()

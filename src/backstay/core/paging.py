@@ -1,13 +1,29 @@
 """Cutting a text into pages that join up exactly."""
 
+from collections.abc import Iterable
+from typing import NamedTuple
+
 from backstay.core import limits
+from backstay.core.hunks import hunks, lines_of
+
+Position = tuple[int, int]
+"""A line and a column, each from 1."""
+Stretch = tuple[Position, Position]
+
+_END: Position = (2**53, 1)
+WHOLE: Stretch = ((1, 1), _END)
+
+
+class Page(NamedTuple):
+    text: str
+    stretch: Stretch
 
 
 class PastTheEnd(ValueError):
     pass
 
 
-def page(text: str, offset: int, limit: int, column: int) -> str:
+def page(text: str, offset: int, limit: int, column: int) -> Page:
     """The text from a line and column on. If more follows, one last line says how to get it."""
     total = text.count("\n") + (not text.endswith("\n"))
     if offset > total:
@@ -21,13 +37,37 @@ def page(text: str, offset: int, limit: int, column: int) -> str:
     wanted = wanted[: _after_lines(wanted, 0, limit)]
     body = head(wanted, limits.PAGE_BYTES)
     if start + len(body) == len(text):
-        return body
+        return Page(body, ((offset, column), _END))
     if "\n" not in body:
-        position = f"offset={offset}, column={column + len(body)}"
-        return f"{body}\n[Line {offset} of {total} goes on. Continue with {position}.]"
+        end = column + len(body)
+        note = f"[Line {offset} of {total} goes on. Continue with offset={offset}, column={end}.]"
+        return Page(f"{body}\n{note}", ((offset, column), (offset, end)))
     body = body[: body.rindex("\n") + 1]
     last = offset + body.count("\n") - 1
-    return f"{body}\n[Lines {offset}-{last} of {total}. Continue with offset={last + 1}.]"
+    note = f"[Lines {offset}-{last} of {total}. Continue with offset={last + 1}.]"
+    return Page(f"{body}\n{note}", ((offset, column), (last + 1, 1)))
+
+
+def joined(stretches: Iterable[Stretch]) -> list[Stretch]:
+    found: list[Stretch] = []
+    for start, end in sorted(stretches):
+        if found and start <= found[-1][1]:
+            found[-1] = found[-1][0], max(end, found[-1][1])
+        else:
+            found.append((start, end))
+    return found
+
+
+def show_changes(shown: list[Stretch], old: str, new: str) -> bool:
+    """Whether these joined stretches of `new` hold each new line, and both sides of each gap."""
+
+    def is_shown(first: int, last: int) -> bool:
+        return any(start <= (first, 1) and (last + 1, 1) <= end for start, end in shown)
+
+    return all(
+        is_shown(start + 1, end) if end > start else is_shown(max(start, 1), start + 1)
+        for _, _, start, end in hunks(lines_of(old.encode()), lines_of(new.encode()))
+    )
 
 
 def head(text: str, size: int) -> str:

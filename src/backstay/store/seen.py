@@ -22,3 +22,12 @@ def last(tx: Transaction, conversation: str, file: str) -> tuple[str, str] | Non
 
 def drop(tx: Transaction, conversation: str) -> None:
     tx.execute("DELETE FROM backstay_seen WHERE conversation = ?", conversation)
+
+
+def lock(tx: Transaction, conversation: str, file: str) -> None:
+    """Keep others from marking it until the commit. If it is new, its content is empty."""
+    tx.execute(
+        "INSERT INTO backstay_seen VALUES (?, ?, '', '') "
+        "ON CONFLICT (conversation, file) DO UPDATE SET read_at = backstay_seen.read_at",
+        *(conversation, file),
+    )

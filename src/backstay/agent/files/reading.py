@@ -13,7 +13,7 @@ from backstay.agent.files import seen, versioned
 from backstay.agent.files.places import Place, explaining_errors, locate
 from backstay.core import limits
 from backstay.core.masking import without_filler
-from backstay.core.paging import PastTheEnd, page
+from backstay.core.paging import WHOLE, PastTheEnd, Stretch, page
 from backstay.core.text import well_formed
 
 Positive = Annotated[int, Field(ge=1)]
@@ -58,12 +58,12 @@ async def read_place(
 ) -> str | BinaryContent:
     with explaining_errors(name):
         data = await place.read()
-    content = await asyncio.to_thread(_render, place, name, data, offset, limit, column)
+    content, stretch = await asyncio.to_thread(_render, place, name, data, offset, limit, column)
     if place.is_archive:
         return content
     if artifacts := versioned.artifacts_of(ctx):
-        return await artifacts.shown(place, data, content, from_top=offset == column == 1)
-    await seen.mark_read(ctx, place, data, from_top=offset == column == 1)
+        return await artifacts.shown(place, data, content, stretch)
+    await seen.mark_read(ctx, place, data, stretch)
     return content
 
 
@@ -76,19 +76,28 @@ def listing(paths: list[str]) -> str:
 
 def _render(
     place: Place, name: str, data: bytes, offset: int, limit: int, column: int
-) -> str | BinaryContent:
-    if (image := _IMAGE.match(data)) and (image.lastgroup != "gif" or b"\0" in data):
-        if data[12:16] == b"IHDR" and b"IEND" not in data:
-            return f"{name} is a PNG image that is cut off, and cannot be shown."
-        if len(data) > limits.IMAGE_BYTES:
-            return f"{name} is an image of {len(data):,} bytes, too large to show."
-        return BinaryContent(data, media_type=f"image/{image.lastgroup}")
+) -> tuple[str | BinaryContent, Stretch]:
+    """What the model is shown, and which part of the file that is."""
+    if (image := _as_image(name, data)) is not None:
+        return image, WHOLE
     file = place.decode(place.path, data)
     if file is None:
         kind = mimetypes.guess_type(place.path)[0] or "unknown type"
-        return f"{name} is a binary file ({kind}, {len(data):,} bytes), which cannot be shown."
+        said = f"{name} is a binary file ({kind}, {len(data):,} bytes), which cannot be shown."
+        return said, WHOLE
     try:
-        shown = page(place.masker.mask_in_lines(file.text), offset, limit, column)
+        text, stretch = page(place.masker.mask_in_lines(file.text), offset, limit, column)
     except PastTheEnd as error:
         raise ToolFailed(f"{name}: {error}") from error
-    return without_filler(shown) if shown else "[The file is empty.]"
+    return without_filler(text) if text else "[The file is empty.]", stretch
+
+
+def _as_image(name: str, data: bytes) -> str | BinaryContent | None:
+    image = _IMAGE.match(data)
+    if not image or (image.lastgroup == "gif" and b"\0" not in data):
+        return None
+    if data[12:16] == b"IHDR" and b"IEND" not in data:
+        return f"{name} is a PNG image that is cut off, and cannot be shown."
+    if len(data) > limits.IMAGE_BYTES:
+        return f"{name} is an image of {len(data):,} bytes, too large to show."
+    return BinaryContent(data, media_type=f"image/{image.lastgroup}")

@@ -7,26 +7,44 @@ from pydantic_ai import RunContext
 from pydantic_ai.messages import ModelMessage, ModelResponse
 
 from backstay.agent.durable.scope import store_of
+from backstay.agent.files.bookmarks import Bookmark
 from backstay.agent.files.places import Place
 from backstay.core.packing import digest
+from backstay.core.paging import WHOLE, Stretch
 from backstay.store import seen
+from backstay.store.database import Transaction
 
 
-async def mark_read(ctx: RunContext[Any], place: Place, data: bytes, *, from_top: bool) -> None:
-    """A later page of a file that has changed does not show the model the change."""
-    store, key = store_of(ctx), _key(ctx, place)
-    if from_top or await store.read(seen.last, *key) is None:
-        await store.write(seen.mark, *key, digest(data), step_of(ctx))
+async def mark_read(ctx: RunContext[Any], place: Place, data: bytes, page: Stretch) -> None:
+    """Of a file that has changed, only all of its pages are sure to show the model the change."""
+    key, content, step = _key(ctx, place), digest(data), step_of(ctx)
+
+    def mark(tx: Transaction) -> None:
+        is_first = seen.last(tx, *key) is None
+        if Bookmark(*key).add(tx, content, page, step, is_first=is_first) == [WHOLE] or is_first:
+            seen.mark(tx, *key, content, step)
+
+    await store_of(ctx).write(mark)
+
+
+async def has_unread(ctx: RunContext[Any], place: Place) -> bool:
+    return await store_of(ctx).read(Bookmark(*_key(ctx, place)).has_unread, step_of(ctx))
 
 
 async def mark_written(
     ctx: RunContext[Any], place: Place, data: bytes, *, after: bytes | None
 ) -> None:
     """After an edit, the model knows the new content as well as it knew what that came `after`."""
-    store, key = store_of(ctx), _key(ctx, place)
-    last = None if after is None else await store.read(seen.last, *key)
-    if after is None or (last and last[0] == digest(after)):
-        await store.write(seen.mark, *key, digest(data), last[1] if last else "")
+    key = _key(ctx, place)
+
+    def mark(tx: Transaction) -> None:
+        if after is None:
+            Bookmark(*key).clear(tx)
+            seen.mark(tx, *key, digest(data), "")
+        elif (last := seen.last(tx, *key)) and last[0] == digest(after):
+            seen.mark(tx, *key, digest(data), last[1])
+
+    await store_of(ctx).write(mark)
 
 
 async def is_current(ctx: RunContext[Any], place: Place, data: bytes) -> bool | None:

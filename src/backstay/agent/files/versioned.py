@@ -1,5 +1,6 @@
 """The file tools on a shared workspace, where a change is merged from the version that was read."""
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
@@ -11,10 +12,12 @@ from pydantic_ai.exceptions import ModelRetry, ToolFailed
 from backstay.agent.backends.artifacts import ArtifactBackend, ToolUse, tool_use
 from backstay.agent.durable.scope import conversation_of, effect_key
 from backstay.agent.files import hidden
+from backstay.agent.files.bookmarks import UNREAD, Bookmark
 from backstay.agent.files.places import Place, backend_of, encode
 from backstay.agent.files.seen import step_of
 from backstay.core.edits import EditRefused
 from backstay.core.masking import NOTHING
+from backstay.core.paging import WHOLE, Stretch, show_changes
 from backstay.core.rejections import EditFailed, Rejected, VersionConflict
 from backstay.core.text import TextFile
 from backstay.store import views
@@ -47,12 +50,16 @@ class Artifacts:
         self._reader = backend.workspace.id, conversation_of(ctx)[1]
         self._step = step_of(ctx)
 
-    async def shown(self, place: Place, data: bytes, page: T, *, from_top: bool) -> T | str:
-        """Note that the model is shown this page. A later page does not show it what changed."""
-        path, version = place.path[1:], self._backend.version_of(place.path, data)
-        is_base = from_top or not await self._store.read(views.base, *self._reader, path, "")
-        if version and is_base:
-            await self._store.write(views.learn, *self._reader, path, version, self._step)
+    async def shown(self, place: Place, data: bytes, page: T, stretch: Stretch) -> T | str:
+        """Note this page. A later version becomes the base once all its changes were shown."""
+        path = place.path[1:]
+        if version := self._backend.version_of(place.path, data):
+            base = await self._store.read(views.base, *self._reader, path, "")
+            shown = await self._store.write(
+                self._bookmark(path).add, str(version), stretch, self._step, is_first=not base
+            )
+            if not base or shown == [WHOLE] or await self._shows_changes(shown, path, base, data):
+                await self._store.write(views.learn, *self._reader, path, version, self._step)
         if isinstance(page, str) and framing.neutralize_tags(page) != page:
             return page + _NOT_A_NOTE
         return page
@@ -97,6 +104,8 @@ class Artifacts:
     async def _rewrite(self, place: Place, content: str) -> Write:
         path = place.path[1:]
         base = await self._base(path)
+        if base and await self._store.read(self._bookmark(path).has_unread, self._step):
+            raise ToolFailed(f"{path} {UNREAD}")
         old = (await self._workspace.read(path, version=base)).data if base else b""
         file = TextFile.decode(old) or TextFile("")
         content = hidden.rewritten(place.masker, file.text, content)
@@ -131,6 +140,14 @@ class Artifacts:
         is_known = follows_base and not made.merged
         await self._store.write(views.know, *self._reader, made.path, made.version * bool(is_known))
         return made
+
+    async def _shows_changes(self, shown: list[Stretch], path: str, base: int, new: bytes) -> bool:
+        old = (await self._workspace.read(path, version=base)).data
+        texts = ((TextFile.decode(data) or TextFile("")).text for data in (old, new))
+        return old == new or await asyncio.to_thread(lambda: show_changes(shown, *texts))
+
+    def _bookmark(self, path: str) -> Bookmark:
+        return Bookmark(self._reader[1], f"{self._workspace.id}/{path}")
 
     async def _base(self, path: str) -> int | None:
         return await self._store.read(views.base, *self._reader, path, self._step)

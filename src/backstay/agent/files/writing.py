@@ -12,11 +12,12 @@ from pydantic_ai.exceptions import ToolFailed
 
 from backstay.agent.backends.archive import FOLDER
 from backstay.agent.files import hidden, history, seen, versioned
+from backstay.agent.files.bookmarks import UNREAD
 from backstay.agent.files.places import Place, encode, explaining_errors, locate
 from backstay.core.edits import EditRefused
 from backstay.core.text import TextFile
 
-_READ_FIRST = "Read it from the top, and then decide."
+_READ_FIRST = "Read all of it, and then decide."
 _locks: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
 
@@ -32,9 +33,8 @@ async def write(ctx: RunContext[Any], file_path: str, content: str) -> str:
         file = TextFile.decode(old or b"") or TextFile("")
         content = hidden.rewritten(place.masker, file.text, content)
         data = encode(file.rewritten(content), file_path)
-        if old and old != data and not (current := await seen.is_current(ctx, place, old)):
-            problem = "exists already" if current is None else "has changed since you read it"
-            raise ToolFailed(f"{file_path} {problem}, and was left as it is. {_READ_FIRST}")
+        if old and old != data:
+            await _check_known(ctx, place, file_path, old)
         await history.replace_file(ctx, place, old, data)
         await seen.mark_written(ctx, place, data, after=None)
     return f"Wrote {len(data)} bytes to {file_path}"
@@ -70,6 +70,14 @@ async def edit(
         await seen.mark_written(ctx, place, data, after=old)
     done = f"Replaced {count} occurrence{'s' if count > 1 else ''} in {file_path}"
     return f"{done}. Note that {changed}; those changes are kept." if current is False else done
+
+
+async def _check_known(ctx: RunContext[Any], place: Place, name: str, data: bytes) -> None:
+    if not (current := await seen.is_current(ctx, place, data)):
+        problem = "exists already" if current is None else "has changed since you read it"
+        raise ToolFailed(f"{name} {problem}, and was left as it is. {_READ_FIRST}")
+    if await seen.has_unread(ctx, place):
+        raise ToolFailed(f"{name} {UNREAD}")
 
 
 @asynccontextmanager
