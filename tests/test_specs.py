@@ -17,6 +17,7 @@ from backstay import (
     capability_types,
     create_deep_agent,
 )
+from backstay.agent import specs
 from backstay.testing import Call, ScriptedModel
 from tests.support.helpers import Crash, backstay, crash_once, results
 
@@ -116,7 +117,14 @@ async def test_a_spec_file_as_windows_saves_it(spec, encoding):
     [
         ("capabilites: [CostTracking]", InvalidConfig, "capabilites"),
         ("capabilities: [", InvalidConfig, "line 1"),
-        ("", InvalidConfig, "not valid"),
+        ("# nothing yet", InvalidConfig, "It is empty"),
+        ("capabilities: [CostTracking]\ncapabilities: []", InvalidConfig, "given twice"),
+        ('{"metadata": {"a": 1, "a": 2}}', InvalidConfig, "'a' is given twice"),
+        ("```yaml\nname: a\n```", InvalidConfig, "``` lines"),
+        ('// mine\n{"name": "a"}', InvalidConfig, "// comment"),
+        ("name:\xa0a\nretries: 2", InvalidConfig, "no-break space"),
+        ("model_settings: {temperature: n/a}", InvalidConfig, "temperature: .* valid number"),
+        pytest.param('{"metadata": ' + "[" * 100_000, InvalidConfig, "too deeply", id="deep"),
         ("capabilities: [CostTraking]", ValueError, "Valid choices.*CostTracking"),
         ("capabilities: [CostTracking: {budget: 1}]", ValueError, "budget"),
         ("capabilities: [Redact: {env: [NOT_SET]}]", ValueError, "not set"),
@@ -157,3 +165,8 @@ def test_an_oversized_spec_is_refused(tmp_path):
         file.truncate(10**9)
     with pytest.raises(ValueError, match="over the limit"):
         create_deep_agent(spec=tmp_path / "agent.yaml")
+
+
+def test_numbers_in_model_settings_are_numbers():
+    spec = specs.parse("model_settings: {temperature: 1e-1, max_tokens: '900', other: '1'}")
+    assert spec.model_settings == {"temperature": 0.1, "max_tokens": 900, "other": "1"}

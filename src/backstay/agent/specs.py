@@ -2,12 +2,14 @@
 
 import json
 import pkgutil
+import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_ai import AgentSpec
 from pydantic_ai.agent.spec import CapabilityNamespace
 from pydantic_ai.capabilities import AbstractCapability
@@ -34,6 +36,11 @@ _OURS = {
         "StuckLoopDetection",
         "SubAgents",
     )
+}
+_SLIPS = {
+    r"\A\s*```": "Take out the ``` lines around it. ",
+    r"^\s*//": "It has a // comment. JSON has no comments, and those of YAML begin with #. ",
+    r"^ *\xa0|:\xa0": "It has a no-break space where a space belongs. ",
 }
 
 
@@ -62,7 +69,7 @@ def load(spec: Spec) -> AgentSpec:
         if Path(spec).stat().st_size > limits.TASK_BYTES:
             raise InvalidConfig(f"{spec} is over the limit of {limits.TASK_BYTES:,} bytes.")
         if (file := TextFile.decode(Path(spec).read_bytes())) is None:
-            raise InvalidConfig(f"The spec file {spec} is not text.")
+            raise InvalidConfig(f"The spec file {spec} is not text. Save it as UTF-8.")
         return parse(file.text)
     return spec if isinstance(spec, AgentSpec) else _validated(spec)
 
@@ -71,22 +78,72 @@ def parse(text: str) -> AgentSpec:
     import yaml
 
     try:  # JSON may be indented with tabs, which YAML forbids
-        return _validated((json.loads if text.lstrip()[:1] == "{" else yaml.safe_load)(text))
+        if text.lstrip()[:1] == "{":
+            fields = json.loads(text, object_pairs_hook=_once_each)
+        else:
+            _check_keys(yaml.compose(text, yaml.SafeLoader), set())
+            fields = yaml.safe_load(text)
     except (json.JSONDecodeError, yaml.YAMLError) as error:
-        raise InvalidConfig(f"The spec file is not valid. {error}") from error
+        slips = (advice for slip, advice in _SLIPS.items() if re.search(slip, text, re.MULTILINE))
+        raise _invalid(f"{next(slips, '')}{error}") from error
+    except RecursionError:
+        raise _invalid("It is nested too deeply.") from None
+    if fields is None:
+        raise _invalid("It is empty.")
+    return _validated(fields)
+
+
+def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Of two "capabilities", the parsers would keep the last, and so could drop a budget."""
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise _invalid(f"The key {key!r} is given twice.")
+    return dict(pairs)
+
+
+def _check_keys(node: Any, checked: set[int]) -> None:
+    if node is None or node.id == "scalar" or id(node) in checked:
+        return
+    checked.add(id(node))
+    inner = node.value
+    if node.id == "mapping":
+        keys = (key.value for key, _ in inner if key.id == "scalar")
+        _once_each([(key, None) for key in keys if key != "<<"])
+        inner = [value for _, value in inner]
+    for each in inner:
+        _check_keys(each, checked)
 
 
 def _validated(fields: Any) -> AgentSpec:
     try:
         spec = AgentSpec.model_validate(fields)
+        if spec.model_settings:
+            numbers = _Numbers.model_validate(spec.model_settings)
+            spec.model_settings = spec.model_settings | numbers.model_dump(exclude_unset=True)
     except ValidationError as error:
-        raise InvalidConfig(f"The spec file is not valid. {'; '.join(_faults(error))}") from error
+        raise _invalid("; ".join(_faults(error))) from error
     # pydantic-ai passes over them, and a misspelt "capabilities" would drop a budget.
     if unknown := fields.keys() - {*AgentSpec.model_fields, "$schema"}:
-        keys = ", ".join(map(str, unknown))
-        raise InvalidConfig(f"The spec file is not valid. These keys are not known: {keys}")
+        raise _invalid(f"These keys are not known: {', '.join(sorted(map(ascii, unknown)))}")
     return spec
 
 
+class _Numbers(BaseModel, allow_inf_nan=False, defer_build=True):
+    """pydantic-ai sends these settings as they are, and YAML takes 1e-1 for text."""
+
+    max_tokens: int | None = None
+    seed: int | None = None
+    top_k: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+
+
 def _faults(error: ValidationError) -> Iterator[str]:
-    return (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
+    for fault in error.errors():
+        yield ": ".join(filter(None, [".".join(map(str, fault["loc"])), fault["msg"]]))
+
+
+def _invalid(reason: str) -> InvalidConfig:
+    return InvalidConfig(f"The spec file is not valid. {reason}")
