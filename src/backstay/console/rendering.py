@@ -5,7 +5,6 @@ import posixpath
 import re
 import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import lru_cache
@@ -27,6 +26,7 @@ from backstay.core import limits
 from backstay.core.money import format_usd
 from backstay.core.packing import digest
 from backstay.core.text import printable
+from backstay.store.timeline import parsed
 
 STATIC = {file.name: file.read_bytes() for file in (files(__package__) / "static").iterdir()}
 
@@ -168,9 +168,8 @@ def pretty(value: object) -> str:
 
 
 def arguments(args: object) -> object:
-    """A call's arguments, cut if they are long. Some providers send them as text."""
-    with suppress(ValueError, RecursionError):
-        args = json.loads(args) if isinstance(args, str) else args
+    """A call's arguments, cut if they are long."""
+    args = parsed(args)
     fields = args if isinstance(args, dict) else {"arguments": args}
     texts = {name: v if isinstance(v, str) else pretty(v) for name, v in fields.items()}
     return {

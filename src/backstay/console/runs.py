@@ -18,7 +18,7 @@ from backstay.core.money import Spend
 from backstay.core.rejections import NotFound
 from backstay.core.requests import Request
 from backstay.core.text import well_formed
-from backstay.store import events, folders, journal, ledger, overview, requests, runs, timeline
+from backstay.store import events, folders, ledger, overview, requests, runs, timeline
 from backstay.store.database import Transaction
 from backstay.store.overview import Budget, Listed, Point
 from backstay.workspace import authored
@@ -166,7 +166,7 @@ async def get_timeline(
         latest = runs.get(tx, id).steps
         end = latest if last is None else min(last, latest)
         shown = range(max(1, end - limit + 1), end + 1)
-        steps = timeline.steps_of(journal.load(tx, id, from_step=shown.start, to_step=end))
+        steps = timeline.load(tx, id, from_step=shown.start, to_step=end)
         for call in (call for step in steps for call in step["calls"]):
             call["title"] = timeline.describe_call(call["tool"], call.get("args"))
         happenings = [

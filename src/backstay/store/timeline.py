@@ -3,15 +3,18 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
-from backstay.core import plans
+from backstay.core import limits, plans
+from backstay.core.requests import Request, refusal
 from backstay.core.text import one_line
+from backstay.store import journal, requests
+from backstay.store.database import Transaction
 from backstay.store.events import Event
 from backstay.store.journal import Entry
 
 _WIDTH = 100
-_KEPT_CHARS = 2_000
 _EVENTS = {
     "started": "Started.",
     "resumed": "Resumed.",
@@ -36,6 +39,17 @@ _EVENTS = {
     "unknown_outcome": "{tool} was cut off, and not repeated. The model was told so.",
     "arguments_changed": "{tool} ran again, as its arguments had changed.",
 }
+
+
+def load(
+    tx: Transaction, run_id: str, *, from_step: int = 0, to_step: int = 2**31 - 1
+) -> list[dict[str, Any]]:
+    steps = steps_of(journal.load(tx, run_id, from_step=from_step, to_step=to_step))
+    calls = {step["step"]: step["calls"] for step in steps}
+    for request in requests.of_run(tx, run_id):
+        if request.run_id == run_id:
+            _add_answer(calls.get(request.step, []), request)
+    return steps
 
 
 def steps_of(entries: Iterable[Entry]) -> list[dict[str, Any]]:
@@ -63,12 +77,16 @@ def steps_of(entries: Iterable[Entry]) -> list[dict[str, Any]]:
     ]
 
 
+def parsed(args: object) -> object:
+    """Some providers send a call's arguments as text."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(args) if isinstance(args, str) else args
+    return args
+
+
 def describe_call(tool: str, args: object) -> str:
-    if isinstance(args, str):
-        try:
-            args = json.loads(args)
-        except ValueError:
-            return one_line(f"{tool} {args}", _WIDTH)
+    if isinstance(args := parsed(args), str):
+        return one_line(f"{tool} {args}", _WIDTH)
     if tool == "todo" and (plan := plans.lines_of(args)) is not None:
         return f"todo {len(plan)} steps"
     if tool == "task" and isinstance(args, dict) and "prompt" in args:
@@ -92,11 +110,34 @@ def describe_event(event: Event) -> str:
     return one_line(_EVENTS.get(event.kind, event.kind).format_map(data), 300)
 
 
+def _add_answer(calls: list[dict[str, Any]], request: Request) -> None:
+    """A call that a person denied or answered has no result in the journal."""
+    decision = request.decision
+    if decision and decision.verdict == "approved":
+        return
+    for call in calls:
+        is_same = (call["tool"], parsed(call.get("args")) or {}) == (request.tool, request.args)
+        if is_same and call["outcome"] in ("not run", "asked"):
+            if decision is None:
+                call["outcome"] = "asked"
+            elif decision.verdict == "answered":
+                call.update(_result("ok", decision.text))
+            else:
+                call.update(_result(decision.verdict, refusal(request, decision)))
+            return
+
+
+def _result(outcome: str, text: str) -> dict[str, str]:
+    shown = text[: limits.SHOWN_RESULT_CHARS]
+    return {"outcome": outcome, "summary": describe_result(text), "result": shown}
+
+
 def _outcome(entry: Entry, content: dict[str, Any]) -> dict[str, str]:
     if entry.state in ("started", "paused"):
         return {"outcome": entry.state}
     if entry.state == "raised":
-        return {"outcome": "raised", "result": content["error"]["message"][:_KEPT_CHARS]}
+        said = content["error"]["message"]
+        return {"outcome": "raised", "result": said[: limits.SHOWN_RESULT_CHARS]}
     value = content["value"]
     result = value.get("result", value.get("message", ""))
     if isinstance(result, dict) and result.get("kind") == "tool-return":
@@ -104,4 +145,4 @@ def _outcome(entry: Entry, content: dict[str, Any]) -> dict[str, str]:
     text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
     outcome = "ok" if "result" in value else value["kind"].replace("_", " ")
     outcome = "asked" if outcome in ("call deferred", "approval required") else outcome
-    return {"outcome": outcome, "summary": describe_result(text), "result": text[:_KEPT_CHARS]}
+    return _result(outcome, text)

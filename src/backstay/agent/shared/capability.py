@@ -28,7 +28,7 @@ from pydantic_ai.capabilities import (
 )
 from pydantic_ai.durable_exec import BaseDurabilityCapability
 from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, RunCancelled, UserError
-from pydantic_ai.messages import ModelMessage, ToolCallPart
+from pydantic_ai.messages import ModelMessage, ModelRequestPart, ToolCallPart, ToolReturnPart
 from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.toolsets import AbstractToolset
 from pydantic_ai.workspaces import WorkspaceBackend, WorkspaceRef
@@ -71,6 +71,7 @@ class ArtifactWorkspace(Member):
         self._is_requesting = False
         self._has_called = False
         self._step = 0
+        self._deferred: dict[str, dict[str, object]] = {}
 
     @classmethod
     def get_serialization_name(cls) -> str | None:
@@ -95,7 +96,9 @@ class ArtifactWorkspace(Member):
         return CombinedCapability([self, *files, *map(_AppTools, self.toolsets)])
 
     async def for_run(self, ctx: Context) -> "ArtifactWorkspace":
-        return copy(self)
+        own = copy(self)
+        own._deferred = {}
+        return own
 
     def get_instructions(self) -> Any:
         async def instructions(ctx: Context) -> str | None:
@@ -140,7 +143,8 @@ class ArtifactWorkspace(Member):
         if isinstance(node, UserPromptNode) and not ctx.messages:
             answering = node.deferred_tool_results is not None
             ctx.messages[:] = await self._turn.load(ctx.model.system, answering=answering)
-        elif self._is_requesting:
+        elif isinstance(node, ModelRequestNode):
+            await self._log_answers(ctx, node.request.parts)
             await self._turn.catch_up(ctx)
         return node
 
@@ -181,15 +185,25 @@ class ArtifactWorkspace(Member):
             await self._turn.save(ctx.messages)
         facts = {"step": ctx.run_step, "tool": call.tool_name, "call": call.tool_call_id}
         await _log(ctx, "tool.called", **facts)
+        self._deferred.pop(call.tool_call_id, None)
         try:
             result = await run(handler=handler)
         except (ApprovalRequired, CallDeferred):
+            self._deferred[call.tool_call_id] = facts
             raise
         except Exception:
             await _log(ctx, "tool.returned", **facts, ok=False)
             raise
         await _log(ctx, "tool.returned", **facts, ok=True)
         return result
+
+    async def _log_answers(self, ctx: Context, parts: Sequence[ModelRequestPart]) -> None:
+        """A call that was denied, or answered from outside, gets its result without running."""
+        deferred, self._deferred = self._deferred, {}
+        for part in parts:
+            if facts := deferred.get(getattr(part, "tool_call_id", "")):
+                ok = isinstance(part, ToolReturnPart) and part.outcome == "success"
+                await _log(ctx, "tool.returned", **facts, ok=ok)
 
     async def _break_off(self, ctx: Context, turn: AgentTurn, error: BaseException) -> None:
         messages = self._left_by(error)
