@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.console import Console
 
-from backstay.cli.prose import Blocks
+from backstay.cli.terminal.prose import Blocks
 from backstay.testing import Call
 from tests.support.helpers import ROOT, backstay, python, wait_until
 from tests.test_asking_cli import terminal

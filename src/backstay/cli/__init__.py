@@ -1,4 +1,5 @@
 """The command line.
 
-Commands import pydantic-ai only when they come to run an agent, so that the others start at once.
+`commands` reads the arguments, `driving` builds and runs an agent, and `terminal` talks to the
+person. `driving` loads pydantic-ai, so a command imports it only when it comes to run an agent.
 """

@@ -1,33 +1,15 @@
 """How a run was started. It is stored with the run, which is why `resume` needs only an id."""
 
 import os
-import shlex
-import sys
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-from backstay.cli.common import UsageError
-from backstay.core import limits
+from backstay.cli.exits import UsageError
 from backstay.core.commands import is_allowed
-from backstay.core.text import TextFile, well_formed
-from backstay.store import Store, runs
+from backstay.store import runs
 from backstay.store.database import Transaction
 
-_MODEL_FOR_KEY = {
-    "ANTHROPIC_API_KEY": "anthropic:claude-sonnet-4-6",
-    "OPENAI_API_KEY": "openai:gpt-6.2-sol",
-    "OPENROUTER_API_KEY": "openrouter:anthropic/claude-sonnet-4.6",
-}
-# Other servers mostly speak only Chat Completions, over which OpenAI's newest models have no tools.
-_COMPATIBLE_MODEL = "openai-chat:gpt-5.5"
-_ENDPOINTS = ("ANTHROPIC_BASE_URL", "OPENAI_BASE_URL", "OLLAMA_BASE_URL")
-_NO_MODEL = """\
-No model was given, and no provider key is set. Do one of these:
-  set ANTHROPIC_API_KEY, OPENAI_API_KEY or OPENROUTER_API_KEY
-  for a local OpenAI-compatible server, set OPENAI_BASE_URL=http://localhost:8000/v1
-    and pass --model openai-chat:NAME
-  try `backstay demo`, which needs no key"""
+_SEARCHED_RUNS = 1_000
 
 
 @dataclass(frozen=True)
@@ -91,53 +73,12 @@ def load(tx: Transaction, run_id: str) -> Launch | None:
     return Launch(**fields) if fields else None
 
 
-def chat_command(chat_id: str, store: Store, *, name_store: bool) -> str:
-    options = ["--store", store.name] if name_store else []
-    return shlex.join(["backstay", "chat", "--continue", "--id", chat_id, *options])
-
-
-def default_model() -> str:
-    if model := os.environ.get("BACKSTAY_MODEL"):
-        return model
-    for key, model in _MODEL_FOR_KEY.items():
-        if os.environ.get(key):
-            is_compatible = key == "OPENAI_API_KEY" and os.environ.get("OPENAI_BASE_URL")
-            return _COMPATIBLE_MODEL if is_compatible else model
-    raise UsageError(_NO_MODEL)
-
-
-def current_endpoints() -> dict[str, str]:
-    """Where models are reached, so that a resumed run does not turn to a different server."""
-    return {name: url for name in _ENDPOINTS if (url := os.environ.get(name)) and "@" not in url}
-
-
-def read_task(argument: str | None, file: Path | None) -> str:
-    if argument is not None and file is not None:
-        raise UsageError("Give the task as an argument or with --file, not both.")
-    if file is not None:
-        task = read_text(file)
-    elif argument == "-" or (argument is None and not sys.stdin.isatty()):
-        task = _decode(sys.stdin.buffer, "Standard input")
-    else:
-        task = well_formed(argument or "")
-    if not task.strip():
-        raise UsageError("Give a task: as an argument, with --file, or on standard input.")
-    return task.replace("\r\n", "\n").strip()
-
-
-def read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return _decode(file, str(path))
-    except OSError as error:
-        raise UsageError(f"{path}: {error.strerror}") from error
-
-
-def _decode(source: BinaryIO, name: str) -> str:
-    data = source.read(limits.TASK_BYTES + 1)
-    if len(data) > limits.TASK_BYTES:
-        raise UsageError(f"{name} is over the limit of {limits.TASK_BYTES:,} bytes.")
-    file = TextFile.decode(data)
-    if file is None:
-        raise UsageError(f"{name} is not text. Save it as UTF-8.")
-    return file.text
+def meant(tx: Transaction, run_id: str | None) -> runs.Run:
+    """The run of that id. With none, the latest that was launched in the current folder."""
+    if run_id is not None:
+        return runs.get(tx, run_id)
+    here = os.path.realpath(".")
+    for run in runs.recent(tx, _SEARCHED_RUNS):
+        if (launch := load(tx, run.id)) and launch.folder == here:
+            return run
+    raise UsageError(f"No recent run worked in {here}. Give an ID: `backstay runs` lists them.")

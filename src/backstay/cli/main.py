@@ -2,55 +2,68 @@
 
 import os
 import sys
+from typing import Any
 
 import click
 
-from backstay.cli import (
+from backstay.cli.commands import (
     answering,
     changes,
     chatting,
     costs,
-    demo,
-    reports,
+    listing,
     running,
     serving,
+    showing,
     steering,
+    tokens,
     upkeep,
     workspaces,
 )
-from backstay.cli.common import FAILED, USAGE, UsageError, complain, print_json
+from backstay.cli.demo.command import demo
+from backstay.cli.exits import FAILED, USAGE, UsageError
+from backstay.cli.terminal.output import complain, print_json
 from backstay.core.errors import BackstayError
+
+_SECTIONS: dict[str, list[click.Command]] = {
+    "Work": [demo, running.run, running.resume, chatting.chat, steering.send, steering.stop],
+    "Answer": [answering.pending, answering.approve, answering.deny, answering.answer],
+    "Look": [listing.runs, showing.show, changes.diff, costs.cost],
+    "Settle changes": [changes.undo, changes.accept, changes.discard],
+    "Share": [serving.serve, tokens.token, workspaces.workspace, serving.mcp],
+    "Look after the store": [upkeep.prune, upkeep.backup],
+}
+
+
+class _App(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, commands in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(f"{c.name:9}", c.get_short_help_str(65)) for c in commands])
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if args[:1] == ["help"]:
+            args = [*args[1:], "--help"]
+        elif args and (option := args[0].partition("=")[0]) in ("--store", "--json"):
+            ctx.fail(f"{option} goes after the command, as in: backstay runs {option} ...")
+        return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except click.UsageError as error:
+            if "unexpected extra argument" not in error.message:
+                raise
+            advice = "Put a task, message or pattern of several words in quotes."
+            raise click.UsageError(f"{error.message}. {advice}", error.ctx) from None
 
 
 @click.group(
+    cls=_App,
+    commands=[command for commands in _SECTIONS.values() for command in commands],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Exit codes: 0 done, 1 failed, 2 usage, 3 waiting for a person, "
     "4 stopped by a person, budget, loop or guard.",
-    context_settings={"help_option_names": ["-h", "--help"]},
-    commands=[
-        running.run,
-        running.resume,
-        chatting.chat,
-        steering.say,
-        steering.stop,
-        answering.pending,
-        answering.approve,
-        answering.deny,
-        answering.answer,
-        reports.runs,
-        reports.show,
-        changes.diff,
-        changes.undo,
-        changes.accept,
-        changes.discard,
-        costs.cost,
-        workspaces.workspace,
-        serving.serve,
-        serving.token,
-        serving.mcp,
-        upkeep.prune,
-        upkeep.backup,
-        demo.demo,
-    ],
 )
 @click.version_option(package_name="backstay")
 def app() -> None:
@@ -67,5 +80,5 @@ def main() -> None:
     except (BackstayError, UsageError) as error:
         if "--json" in sys.argv:
             print_json({"error": str(error), "code": getattr(error, "code", "usage")})
-        complain(str(error))
+        complain("\n".join([str(error), *getattr(error, "__notes__", ())]))
         sys.exit(USAGE if isinstance(error, ValueError | LookupError) else FAILED)

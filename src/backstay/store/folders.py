@@ -77,6 +77,12 @@ def diffs(tx: Transaction, run_id: str) -> list[FileDiff]:
     return [each for each in found if each.diff]
 
 
+def staging(tx: Transaction) -> list[str]:
+    """The runs, of any tenant, whose changes can be reviewed now."""
+    rows = tx.rows("SELECT DISTINCT run FROM backstay_folder_changes WHERE state = 'staged'")
+    return sorted(run for (run,) in rows if runs.get(tx, run).status != "running")
+
+
 def move(tx: Transaction, run_id: str, old: State, new: State) -> None:
     tx.execute(
         "UPDATE backstay_folder_changes SET state = ? WHERE run = ? AND state = ?", new, run_id, old

@@ -54,9 +54,12 @@ class ParentCall:
     call: str | None
 
 
-def recent(tx: Transaction, limit: int) -> list[Run]:
+def recent(tx: Transaction, limit: int, *, status: Status | None = None) -> list[Run]:
     """The newest runs that are part of no other."""
-    rows = tx.rows(_SUMMARY + "WHERE parent IS NULL ORDER BY created_at DESC LIMIT ?", limit)
+    only, values = (f"AND {STATUS} = ?", [status]) if status else ("", [])
+    rows = tx.rows(
+        f"{_SUMMARY} WHERE parent IS NULL {only} ORDER BY created_at DESC LIMIT ?", *values, limit
+    )
     return [Run(*row) for row in rows]
 
 

@@ -17,6 +17,13 @@ from backstay.workspace import disk
 
 Content = bytes | None
 
+_WHERE_THEY_ARE: dict[State, str] = {
+    "staged": "They wait to be accepted or discarded.",
+    "written": "They are in the folder.",
+    "undone": "They were taken back.",
+    "discarded": "They were discarded.",
+}
+
 
 def record(
     tx: Transaction,
@@ -69,7 +76,9 @@ def _settle(
     changes = store.read_sync(folders.having, run_id, old)
     if not changes:
         what = "in its folder to take back" if old == "written" else "that wait for a review"
-        raise NotFound(f"Run {run_id!r} has no changes {what}.")
+        states = sorted({each.state for each in store.read_sync(folders.diffs, run_id)})
+        why = [_WHERE_THEY_ARE[state] for state in states]
+        raise NotFound(" ".join([f"Run {run_id!r} has no changes {what}.", *why]))
     plan = _plan(changes, outcome) if new != "discarded" else {}
     with ExitStack() as on_failure:
         for path, (current, wanted) in plan.items():

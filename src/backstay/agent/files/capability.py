@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cache
+from os import PathLike
 from typing import Any
 
 from pydantic_ai import RunContext, Tool, ToolDefinition
@@ -41,6 +42,10 @@ class DeepAgentDeps:
 
     backend: WorkspaceBackend = field(default_factory=StateBackend)
 
+    def __post_init__(self) -> None:
+        if isinstance(self.backend, str | PathLike):  # the run would write to memory instead
+            raise TypeError(f"The backend is a path. Give LocalBackend({str(self.backend)!r}).")
+
 
 @dataclass
 class Files(Portable):
@@ -64,7 +69,7 @@ class Files(Portable):
     def get_workspace(
         self, ctx: RunContext[Any], *, ref: WorkspaceRef | None
     ) -> WorkspaceBackend | None:
-        backend = getattr(ctx.deps, "backend", None)
+        backend = getattr(ctx.deps, "backend", ctx.deps)
         if not isinstance(backend, WorkspaceBackend):
             return StateBackend() if ref in (None, StateBackend.ref) else None
         if ref is not None and backend.ref is None:

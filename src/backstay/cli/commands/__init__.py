@@ -1,0 +1,1 @@
+"""The commands and their options. Importing these is quick: pydantic is not loaded."""

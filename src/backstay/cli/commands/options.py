@@ -1,0 +1,63 @@
+"""Arguments and options that several commands take."""
+
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from backstay.cli.exits import UsageError
+from backstay.cli.inputs import user_name
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+Decorator = Callable[[Any], Any]
+
+
+def together(*decorators: Decorator) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+class _Number(click.Option):
+    def get_help_extra(self, ctx: click.Context) -> Any:
+        extra = super().get_help_extra(ctx)
+        extra.pop("range", None)  # it only keeps nonsense out
+        return extra
+
+
+def number(name: str, least: int, most: int, default: int | None, help: str) -> Decorator:
+    kind = click.IntRange(least, most)
+    return click.option(
+        name, cls=_Number, type=kind, metavar="N", default=default, show_default=True, help=help
+    )
+
+
+def _existing(ctx: click.Context, option: click.Parameter, location: str | None) -> str | None:
+    """A mistyped path must not look like an empty store."""
+    if location and "://" not in location and not os.path.exists(os.path.expanduser(location)):
+        raise UsageError(f"There is no store at {location}.")
+    return location
+
+
+_STORE = "A SQLite file or a postgresql:// URL. By default $BACKSTAY_STORE, or your own store."
+store = click.option("--store", metavar="FILE|URL", callback=_existing, help=_STORE)
+store_or_new = click.option("--store", metavar="FILE|URL", help=_STORE)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+run_id = click.argument("run_id", metavar="ID")
+optional_run_id = click.argument("run_id", metavar="[ID]", required=False)
+actor = click.option(
+    "--actor",
+    metavar="NAME",
+    default=user_name,
+    help="Whose name goes on it. By default $BACKSTAY_ACTOR, or your user name.",
+)
+workspace = click.argument("name", metavar="WORKSPACE")
+tenant = click.option("--tenant", metavar="NAME", default="default", help="The tenant to act in.")
+types = click.option(
+    "--type", "types", multiple=True, metavar="MODULE:CLASS", help="A document type. Repeatable."
+)
+read_only = click.option("--read-only", is_flag=True, help="Allow no changes.")

@@ -1,0 +1,1 @@
+"""`backstay demo`, and the scripted agents that it runs."""

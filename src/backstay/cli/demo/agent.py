@@ -1,0 +1,36 @@
+"""The demo's agent: real tools, and a model that follows a script."""
+
+import asyncio
+
+from backstay.agent import create_deep_agent
+from backstay.cli.demo.command import TEST_COMMAND
+from backstay.testing import Call, ScriptedModel, Turn
+
+_FIX = """\
+    if len(ordered) % 2:
+        return ordered[middle]
+    return (ordered[middle - 1] + ordered[middle]) / 2
+"""
+_SCRIPT: list[list[str | Call]] = [
+    ["First, which test fails?", Call("execute", command=TEST_COMMAND)],
+    [
+        "The one with an even count. I'll read the code and the test.",
+        Call("read", file_path="stats.py"),
+        Call("read", file_path="test_stats.py"),
+    ],
+    [
+        "`median` never averages the two middle values.",
+        Call(
+            "edit", file_path="stats.py", old_string="    return ordered[middle]\n", new_string=_FIX
+        ),
+    ],
+    ["Now the tests again.", Call("execute", command=TEST_COMMAND)],
+    ["Fixed: `median` now averages the two middle values of an even count."],
+]
+
+
+def _after_a_pause(reply: list[str | Call]) -> Turn:
+    return lambda messages: asyncio.sleep(0.8, reply)  # as long as a provider might take
+
+
+agent = create_deep_agent(ScriptedModel([_after_a_pause(reply) for reply in _SCRIPT]))

@@ -1,0 +1,1 @@
+"""Building the agent that a launch describes, and driving its run or its chat."""

@@ -1,0 +1,174 @@
+"""Building the agent that a launch describes."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic_ai import Agent, RunContext
+from pydantic_ai.capabilities import AbstractCapability, Hooks, LocalWorkspace, Toolset
+from pydantic_ai.durable_exec import BaseDurabilityCapability
+from pydantic_ai.exceptions import UserError
+from pydantic_ai.models import Model, infer_model
+from pydantic_ai.toolsets import AbstractToolset
+from pydantic_ai.workspaces import WorkspaceBackend
+
+from backstay.agent import (
+    CostTracking,
+    DeepAgentDeps,
+    Durable,
+    LocalBackend,
+    Price,
+    create_deep_agent,
+    specs,
+)
+from backstay.agent.backends.staged import StagedBackend
+from backstay.agent.durable.driver import Driver
+from backstay.agent.guarding import masker_in
+from backstay.agent.lineage import parent_of
+from backstay.agent.stack import find
+from backstay.cli import inputs, providers
+from backstay.cli.driving import project, servers
+from backstay.cli.driving.permissions import Permissions, adopt
+from backstay.cli.driving.review import Review
+from backstay.cli.exits import UsageError
+from backstay.cli.launch import Launch
+from backstay.cli.terminal.prompt import Prompt
+from backstay.core.errors import InvalidConfig
+from backstay.core.masking import Masker
+from backstay.guards import Redact
+from backstay.store import Store, sealed
+
+_SPEC = "its spec file"
+
+
+@dataclass
+class Prepared:
+    agent: Agent[Any, Any]
+    launch: Launch
+    options: dict[str, Any]
+    """For `agent.run`."""
+    toolsets: Sequence[AbstractToolset[Any]]
+    masker: Masker
+
+
+class _AtStart(Hooks[Any]):
+    checkpointed = ()
+
+
+def prepare(launch: Launch, store: Store, prompt: Prompt) -> Prepared:
+    os.environ.update(launch.endpoints)
+    backend: WorkspaceBackend
+    try:
+        backend = LocalBackend(launch.folder, commands=launch.may_run_commands)
+    except NotADirectoryError as error:
+        raise UsageError(str(error)) from error
+    redact = Redact(providers.keys(), reveal=launch.reveal)
+    if launch.agent:
+        agent = import_agent(launch.agent, launch.import_from)
+    else:
+        agent = _build_agent(
+            launch.spec and sealed.from_envelope(launch.spec, _SPEC, redact.masker)
+        )
+
+    added: list[AbstractCapability[Any]] = [redact, Permissions(launch, store, prompt)]
+    added += project.notes_in(launch.folder)
+    if launch.review:
+        if find(agent.root_capability, LocalWorkspace):
+            raise UsageError("This agent has its own workspace, so --review cannot be used.")
+        added.append(Review(backend := StagedBackend(launch.folder, store)))
+    if drivers := find(agent.root_capability, Driver):
+        drivers[0].store = store  # `resume` will look in the command's store
+    elif find(agent.root_capability, BaseDurabilityCapability):
+        raise UsageError("This agent has another durable engine; the command needs its own.")
+    else:
+        added.append(Durable(store))
+
+    name = launch.model or (None if agent.model else providers.default_model())
+    model = name or agent.model
+    assert model is not None
+    model = _resolve(model) if isinstance(model, str) else model
+
+    added += _capped(agent, launch, model)
+    toolsets, digests = servers.load(launch)
+    added += map(Toolset, toolsets)
+    masker = masker_in(agent.root_capability, redact)
+    launch = _masked(replace(launch, model=name, mcp=digests), masker)
+
+    async def remember(ctx: RunContext[Any]) -> None:
+        # Only now, with the lease: a refused attempt must not change what the run may do.
+        if parent_of(ctx) is None:
+            await store.write(adopt, str(ctx.run_id), prepared.launch)
+
+    added.append(_AtStart(before_run=remember))
+    options = {"model": name, "deps": _deps_for(agent, backend), "capabilities": added}
+    prepared = Prepared(agent, launch, options, toolsets, masker)
+    return prepared
+
+
+def _capped(agent: Agent[Any, Any], launch: Launch, model: Model) -> list[CostTracking]:
+    """Give the agent's `CostTracking` the launch's budget. If it has none, return one to add."""
+    own = find(agent.root_capability, CostTracking)
+    tracking = own[0] if own else CostTracking()
+    if launch.chat and tracking.account is None:
+        tracking.account = f"chat {launch.chat}"  # one budget for all of its turns
+    if launch.budget is not None:
+        tracking.budget_usd = launch.budget
+    if launch.price is not None:
+        tracking.prices = {**tracking.prices, model.model_name: Price(*launch.price)}
+    return [] if own else [tracking]
+
+
+def _masked(launch: Launch, masker: Masker) -> Launch:
+    """The launch as it may be stored. A spec is needed exactly, and so is encrypted instead."""
+    spec = launch.spec
+    return replace(
+        launch,
+        task=masker.mask(launch.task),
+        spec=sealed.enveloped(spec, _SPEC, masker) if spec and masker.spans(spec) else spec,
+        allow=list(map(masker.mask, launch.allow)),
+        endpoints={name: url for name, url in launch.endpoints.items() if not masker.spans(url)},
+    )
+
+
+def _build_agent(spec_text: str | None) -> Agent[Any, Any]:
+    if spec_text is None:
+        return create_deep_agent()
+    try:
+        return create_deep_agent(spec=specs.parse(spec_text), defer_model_check=True)
+    except InvalidConfig as error:
+        raise UsageError(str(error)) from error
+    except Exception as error:  # templates and each capability have errors of their own
+        raise UsageError(f"The spec file is not valid. {error}") from error
+
+
+def import_agent(target: str, folder: str) -> Agent[Any, Any]:
+    found = inputs.load(target, folder)
+    with inputs.blaming(target):
+        agent = found() if callable(found) else found
+    if not isinstance(agent, Agent):
+        raise UsageError(f"{target} is not an Agent, or a function that returns one.")
+    return agent
+
+
+def _resolve(name: str) -> Model:
+    try:
+        return infer_model(name)
+    except (UserError, ValueError, ImportError) as error:
+        reason = str(error)
+        if variable := re.search(r"Set the `(\w+)` environment variable", reason):
+            reason = f"Set {variable[1]}."  # the rest is advice for Python
+        elif reason.startswith("Unknown model") and "Did you mean" not in reason:
+            reason = "Write PROVIDER:NAME, with a provider such as anthropic, openai or openrouter."
+        raise UsageError(f"The model {name!r} cannot be used. {reason}") from error
+
+
+def _deps_for(agent: Agent[Any, Any], backend: WorkspaceBackend) -> object:
+    kind = agent.deps_type
+    if kind in (object, type(None)):
+        return DeepAgentDeps(backend)
+    try:
+        return kind(backend=backend)
+    except TypeError as error:
+        raise UsageError(f"The agent's deps cannot be built from a backend: {error}") from error

@@ -1,0 +1,234 @@
+"""The turns of a chat."""
+
+import asyncio
+import json
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
+from decimal import Decimal
+from typing import Any
+
+from pydantic_ai import RunContext
+from pydantic_ai.capabilities import TRANSIENT_MODEL_ERRORS, AbstractCapability, AgentNode
+from pydantic_ai.exceptions import ModelAuthenticationError
+from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter
+
+from backstay.agent import notes
+from backstay.agent.durable.steering import naming_stops
+from backstay.cli import exits
+from backstay.cli import launch as launches
+from backstay.cli.driving import agents, endings, execution
+from backstay.cli.inputs import user_name
+from backstay.cli.launch import Launch
+from backstay.cli.terminal import advice, asked, spending
+from backstay.cli.terminal.editor import KEYS, Editor
+from backstay.cli.terminal.outcome import Ending, spent_by
+from backstay.cli.terminal.output import complain, counted
+from backstay.cli.terminal.progress import ChatProgress
+from backstay.cli.terminal.prompt import Prompt
+from backstay.core import errors
+from backstay.core.money import Spend, format_usd
+from backstay.core.requests import AlreadyDecided, Decision, RunPaused
+from backstay.core.text import one_line, well_formed
+from backstay.store import Store, chats, requests, runs
+from backstay.store.chats import Chat
+from backstay.store.database import Transaction
+
+_REFUSALS = (errors.RunBusy, errors.RunDeposed, errors.RunMismatch, errors.StoreError)
+# These lie outside the conversation, so the turn's work is kept for later.
+_RESUMABLE: tuple[type[Exception], ...] = (
+    RunPaused,
+    errors.BudgetExceeded,
+    errors.UnpricedModel,
+    ModelAuthenticationError,
+    *TRANSIENT_MODEL_ERRORS,
+)
+
+
+class _Leave(Exception):
+    """The turn stays open, and going on with the chat resumes it."""
+
+    def __init__(self, ending: Ending) -> None:
+        self.ending = ending
+
+
+class _Reached(AbstractCapability[Any]):
+    """The history of a run, however that ends."""
+
+    messages: Sequence[ModelMessage] = ()
+    checkpointed = ()
+
+    def for_subagent(self, ctx: RunContext[Any]) -> None:
+        return None
+
+    async def before_node_run(
+        self, ctx: RunContext[Any], *, node: "AgentNode[Any]"
+    ) -> "AgentNode[Any]":
+        self.messages = ctx.messages  # the run goes on adding to this list
+        return node
+
+
+def converse(chat: Chat, launch: Launch, store: Store, first: str | None) -> int:
+    conversation, code, needs = _Conversation(chat, launch, store), exits.DONE, ""
+    try:
+        asyncio.run(conversation.hold(first))
+    except _Leave as leave:
+        complain(leave.ending.reason)
+        code, needs = leave.ending.code, leave.ending.needs
+    except KeyboardInterrupt:
+        code = exits.by_signal()
+    if store.read_sync(chats.get, chat.id):
+        complain(f"To go on: {advice.chat_command(chat.id, store)} {needs}".rstrip())
+    return code
+
+
+class _Conversation:
+    def __init__(self, chat: Chat, launch: Launch, store: Store) -> None:
+        self._chat, self._store = chat, store
+        self._prompt = Prompt()
+        self._prepared = agents.prepare(launch, store, self._prompt)
+        self._is_shown = sys.stdout.isatty()
+        self._editor = Editor(self._note, self._help, on_terminal=self._is_shown)
+
+    async def hold(self, first: str | None) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        async with AsyncExitStack() as stack:
+            for toolset in self._prepared.toolsets:  # a server keeps its state between turns
+                await stack.enter_async_context(toolset)
+            self._greet()
+            if cut_off := self._store.read_sync(launches.load, self._run_id):
+                self._note(f"Going on with: {one_line(cut_off.task, 200)}")
+                await self._turn(cut_off.task, is_resumed=True)
+            message = first or await self._editor.listen()
+            while message is not None:
+                if text := well_formed(message).replace("\r\n", "\n").strip():
+                    await self._turn(text, is_resumed=False)
+                message = await self._editor.listen()
+
+    @property
+    def _run_id(self) -> str:
+        return self._chat.run_id(self._chat.turns + 1)
+
+    def _help(self) -> str:
+        if not self._chat.turns:
+            return KEYS
+        last = self._chat.run_id(self._chat.turns)
+        commands = (advice.command(verb, last, self._store) for verb in ("show", "diff", "undo"))
+        return "\n  ".join(
+            [f"{KEYS}\nEach turn is a run. For the last one, in a shell:", *commands]
+        )
+
+    async def _turn(self, text: str, *, is_resumed: bool) -> None:
+        prepared, run_id = self._prepared, self._run_id
+        task, always = prepared.masker.mask(text), sorted(self._prompt.always)
+        prepared.launch = replace(prepared.launch, task=task, always=always)
+        await self._store.write(_begin, self._chat, run_id, prepared.launch)
+        progress = self._progress(self._spent().priced_usd)
+        if progress:
+            self._prompt.hush = progress.hushed
+        history = ModelMessagesTypeAdapter.validate_json(self._chat.history)
+        reached = _Reached()
+        received: list[int] = []
+
+        attempt = execution.attempt(
+            prepared,
+            run_id,
+            progress,
+            received,
+            message_history=history,
+            conversation_id=self._chat.id,
+            capabilities=[*prepared.options["capabilities"], reached],
+        )
+        try:
+            with naming_stops():
+                history = (await asyncio.create_task(attempt)).all_messages()
+        except asyncio.CancelledError:
+            # Until its replay has caught up, a turn knows less than its journal does.
+            if received != [signal.SIGINT] or not progress or (is_resumed and not progress.is_live):
+                raise _Leave(endings.interrupted(received)) from None
+            self._note("Interrupted.", "yellow")
+            history = list(reached.messages) or history
+        except _REFUSALS:
+            raise
+        except _RESUMABLE as error:
+            if pending := await self._store.read(requests.pending, run_id):
+                complain(asked.listing(pending, self._store) + "\n")
+            raise _Leave(endings.of(error)) from None
+        except Exception as error:
+            self._note(endings.of(error).reason, "red")
+            history = _without_blocked(list(reached.messages), error) or history
+        else:
+            self._show_answer(run_id, already_shown=bool(progress and progress.showed_answer))
+        dumped = ModelMessagesTypeAdapter.dump_json(history)
+        self._chat = await self._store.write(_end, self._chat, run_id, dumped)
+        if self._is_shown:
+            self._note(f"{self._standing(progress)}\n")
+
+    def _greet(self) -> None:
+        if not self._is_shown:
+            return
+        launch, chat = self._prepared.launch, self._chat
+        self._note(
+            f"Chat {chat.id} in {launch.folder}" + f" with {launch.model}" * bool(launch.model)
+        )
+        self._note(f"{KEYS}\n")
+        if chat.turns and (last := self._store.read_sync(launches.load, chat.run_id(chat.turns))):
+            self._note(f"> {one_line(last.task, 200)}\n", "bold")
+            self._show_answer(chat.run_id(chat.turns), already_shown=False)
+            self._note(f"{self._standing(None)}\n")
+
+    def _show_answer(self, run_id: str, *, already_shown: bool) -> None:
+        outcome = self._store.read_sync(runs.detail, run_id, "outcome") or {}
+        output = outcome.get("output")
+        if output is None or (already_shown and isinstance(output, str)):
+            return
+        text = output if isinstance(output, str) else json.dumps(output, indent=2)
+        if progress := self._progress():
+            progress.show_text(text if isinstance(output, str) else f"```json\n{text}\n```")
+        else:
+            print(text, flush=True)
+
+    def _standing(self, progress: ChatProgress | None) -> str:
+        turns, budget = self._chat.turns, self._prepared.launch.budget
+        cost = spending.describe(self._spent())
+        cap = [f"budget {format_usd(Decimal(budget))}"] if budget else []
+        context = [progress.context] if progress and progress.context else []
+        return " · ".join([counted(turns, "turn"), f"cost {cost}", *cap, *context])
+
+    def _spent(self) -> Spend:
+        return self._store.read_sync(
+            spent_by, *map(self._chat.run_id, range(1, self._chat.turns + 1))
+        )
+
+    def _progress(self, spent_before: Decimal = Decimal(0)) -> ChatProgress | None:
+        if not self._is_shown:
+            return None
+        folder = self._prepared.launch.folder
+        return ChatProgress(self._run_id, self._store, folder, spent_before)
+
+    def _note(self, text: str, style: str = "dim") -> None:
+        if progress := self._progress():
+            progress.note(text, style)
+        else:
+            complain(text)
+
+
+def _without_blocked(messages: list[ModelMessage], error: Exception) -> list[ModelMessage]:
+    """What a guard kept out stays out."""
+    if not isinstance(error, errors.GuardBlocked):
+        return messages
+    return [] if error.stage == "input" else messages[: notes.unanswered_from(messages) - 1]
+
+
+def _begin(tx: Transaction, chat: Chat, run_id: str, launch: Launch) -> None:
+    chats.begin_turn(tx, chat, launch.folder)
+    launches.register(tx, run_id, launch)
+
+
+def _end(tx: Transaction, chat: Chat, run_id: str, history: bytes) -> Chat:
+    for request in requests.pending(tx, run_id):
+        with suppress(AlreadyDecided):
+            requests.decide(tx, request.id, Decision("denied", user_name(), "The chat moved on."))
+    return chats.end_turn(tx, chat, history)

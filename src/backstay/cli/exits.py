@@ -1,0 +1,13 @@
+"""How the command ends."""
+
+import signal
+
+DONE, FAILED, USAGE, WAITING, STOPPED = range(5)
+
+
+class UsageError(ValueError):
+    """The command was given something that it cannot work with."""
+
+
+def by_signal(number: int = signal.SIGINT) -> int:
+    return 128 + number

@@ -1,0 +1,43 @@
+"""What to do next, as commands that are ready to paste."""
+
+import shlex
+from contextlib import suppress
+
+from backstay.cli import launch as launches
+from backstay.core.errors import StoreError
+from backstay.store import Store, requests, runs
+
+
+def command(verb: str, id: str, store: Store) -> str:
+    options = _naming(store)
+    words = [*options, "--", id] if id.startswith("-") else [id, *options]
+    return shlex.join(["backstay", verb, *words])
+
+
+def chat_command(chat_id: str, store: Store) -> str:
+    return shlex.join(["backstay", "chat", "--continue", "--id", chat_id, *_naming(store)])
+
+
+def on_reviewing(run_id: str, store: Store) -> str:
+    steps = (command(verb, run_id, store) for verb in ("diff", "accept", "discard"))
+    return "\n  ".join([f"The changes of run {run_id} wait for your review:", *steps])
+
+
+def on_going_on(run_id: str, store: Store) -> str:
+    if store.read_sync(runs.get, run_id).status in ("running", "done"):
+        return f"Run {run_id} needs no resuming."
+    if left := store.read_sync(requests.pending, run_id):
+        return f"{len(left)} to answer: {command('pending', run_id, store)}"
+    launch = store.read_sync(launches.load, run_id)
+    if launch is None:
+        return f"To go on, run {run_id} again from the program that started it."
+    again = chat_command(launch.chat, store) if launch.chat else command("resume", run_id, store)
+    return f"To go on: {again}"
+
+
+def _naming(store: Store) -> list[str]:
+    """The option that leads to this store, unless a command would use it anyway."""
+    with suppress(StoreError):
+        if Store().name == store.name:
+            return []
+    return ["--store", store.name]

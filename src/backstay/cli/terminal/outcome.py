@@ -1,0 +1,82 @@
+"""Telling the user how a run ended."""
+
+import json
+import sys
+from dataclasses import dataclass
+
+from backstay.cli.exits import DONE
+from backstay.cli.terminal import advice, asked, spending
+from backstay.cli.terminal.output import complain, counted, print_json, say
+from backstay.core.money import Spend
+from backstay.store import Store, folders, ledger, requests, runs
+from backstay.store.database import Transaction
+
+
+@dataclass(frozen=True)
+class Ending:
+    """Why an attempt ended before the run was done."""
+
+    status: runs.Status
+    reason: str
+    code: int
+    needs: str = ""
+    """What to add to the command that goes on."""
+
+
+@dataclass
+class Reporter:
+    """Each method that reports an ending returns the exit code."""
+
+    store: Store
+    run_id: str
+    as_json: bool
+
+    def done(self, *, already_shown: bool = False) -> int:
+        output = self.store.read_sync(runs.detail, self.run_id, "outcome")["output"]
+        text = output if isinstance(output, str) else json.dumps(output, indent=2)
+        staged = self._files("staged")
+        if self.as_json:
+            self._print_json("done", output=output, **({"staged": staged} if staged else {}))
+        elif not sys.stdout.isatty():
+            print(text)  # a pipe or a file gets the answer exactly
+        elif not (already_shown and isinstance(output, str)):
+            say(text)
+        if staged:
+            complain(advice.on_reviewing(self.run_id, self.store))
+        return DONE
+
+    def ended(self, ending: Ending) -> int:
+        command, more = advice.command("resume", self.run_id, self.store), {}
+        if ending.status == "waiting":
+            pending = self.store.read_sync(requests.pending, self.run_id)
+            more = {"requests": list(map(asked.as_fields, pending))}
+            if pending:
+                complain(asked.listing(pending, self.store) + "\n")
+        if self.as_json:
+            self._print_json(ending.status, error=ending.reason, resume=command, **more)
+        complain(f"{ending.reason}\nTo go on: {command} {ending.needs}".rstrip())
+        return ending.code
+
+    def summary(self) -> str:
+        steps = counted(self.store.read_sync(runs.get, self.run_id).steps, "step")
+        if inside := sum(run.steps for run in self.store.read_sync(runs.descendants, self.run_id)):
+            steps += f", and {inside:,} of sub-agents"
+        cost = spending.describe(self.store.read_sync(spent_by, self.run_id))
+        text = f"Done in {steps}. Cost: {cost}."
+        if written := self._files("written"):
+            command = advice.command("diff", self.run_id, self.store)
+            text += f"\nChanged {counted(len(written), 'file')}: {command}"
+        return text
+
+    def _files(self, state: folders.State) -> list[str]:
+        diffs = self.store.read_sync(folders.diffs, self.run_id)
+        return sorted({each.path for each in diffs if each.state == state})
+
+    def _print_json(self, status: runs.Status, **facts: object) -> None:
+        cost = spending.as_fields(self.store.read_sync(spent_by, self.run_id))
+        print_json({"id": self.run_id, "status": status, **facts, "cost": cost})
+
+
+def spent_by(tx: Transaction, *roots: str) -> Spend:
+    """With their sub-agents."""
+    return Spend.total(s for id in roots for s in ledger.of_run(tx, id, id, "model").values())

@@ -1,0 +1,250 @@
+"""Showing a run as it happens."""
+
+import time
+from collections.abc import AsyncIterable, Iterable, Iterator
+from contextlib import contextmanager
+from decimal import Decimal
+from typing import Any
+
+from pydantic_ai import RunContext
+from pydantic_ai.messages import (
+    AgentStreamEvent,
+    CompactionEndEvent,
+    FunctionToolCallEvent,
+    FunctionToolResultEvent,
+    PartDeltaEvent,
+    PartEndEvent,
+    PartStartEvent,
+    TextPart,
+    TextPartDelta,
+    ToolCallPart,
+    ToolReturnPart,
+)
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.text import Text
+
+from backstay.agent.cost.tracking import Meter
+from backstay.agent.durable.scope import recorder_of
+from backstay.agent.lineage import depth_of, parent_of, root_of
+from backstay.agent.stack import find
+from backstay.cli.terminal import calls, prose
+from backstay.cli.terminal.output import counted
+from backstay.core import plans
+from backstay.core.money import Spend, format_usd
+from backstay.core.text import one_line, printable
+from backstay.store import Store, ledger
+from backstay.store.timeline import describe_call, describe_result
+
+
+class Progress:
+    """Prints finished lines. With `live`, the line in progress and a status follow below them.
+
+    Of a sub-agent it prints the calls, marked with the number of its `task`.
+    """
+
+    _WITH_DETAILS: tuple[str, ...] = ("todo",)
+
+    def __init__(self, run_id: str, *, live: bool) -> None:
+        self.showed_answer = False
+        self.is_live = False
+        """Whether the run has got past what it replays."""
+        self.context = ""
+        self._console = Console(stderr=not live, highlight=False)
+        self._run_id = run_id
+        self._began = time.monotonic()
+        self._prose = prose.Lines()
+        self._status, self._cost, self._doing = "starting", "", ""
+        self._spent_before = Decimal(0)
+        self._replayed = 0
+        self._responding: set[str | None] = set()
+        self._calls: dict[tuple[str | None, str | None], ToolCallPart] = {}
+        self._announced: dict[tuple[str | None, str | None], str] = {}
+        self._last_line: tuple[str | None, str | None] | None = None
+        """The call that was printed last, if no result has been printed since."""
+        self._tasks: dict[tuple[str | None, str | None], int] = {}
+        self._held: list[RenderableType] | None = None
+        self._spinner = Spinner("dots", style="cyan")
+        self._is_animated = live
+        self._live: Live | None = None
+
+    @property
+    def mid_response(self) -> bool:
+        return bool(self._responding)
+
+    async def follow(self, ctx: RunContext[Any], events: AsyncIterable[AgentStreamEvent]) -> None:
+        recorder, is_child = recorder_of(ctx), parent_of(ctx) is not None
+        recorded = recorder.answered_steps if recorder else 0
+        # The last recorded step may have calls that are still to be made.
+        made = recorder.unclaimed(ctx.run_step, "tool") if recorder else []
+        finished = {entry.content()["id"] for entry in made if entry.state == "done"}
+        if self._is_animated and ctx.run_step >= recorded:
+            await self._take_stock(root_of(ctx))
+        async for event in events:
+            is_open_call = (
+                isinstance(event, FunctionToolCallEvent | FunctionToolResultEvent)
+                and event.tool_call_id not in finished
+            )
+            if ctx.run_step < recorded or (ctx.run_step == recorded and not is_open_call):
+                if not is_child and not self.is_live:
+                    self._status, self._replayed = f"replaying step {ctx.run_step}", recorded
+                continue
+            if self._replayed:
+                self.note(f"Replayed {counted(self._replayed, 'recorded step')}.")
+            self._replayed, self.is_live = 0, True
+            if isinstance(event, PartStartEvent):
+                self._responding.add(ctx.run_id)
+            if not is_child:
+                self._status = f"step {ctx.run_step}"
+                self._show_response(event)
+            await self._show_call(ctx, event)
+        self._responding.discard(ctx.run_id)
+
+    def note(self, text: str, style: str = "dim") -> None:
+        self._print([Text(printable(text), style)])
+
+    def start(self) -> None:
+        if self._is_animated and self._live is None:
+            # A new one each time: one that is started again erases the lines above it.
+            self._live = Live(
+                console=self._console,
+                get_renderable=self._footer,
+                refresh_per_second=8,
+                transient=True,
+            )
+            self._live.start()
+
+    def close(self) -> None:
+        self._print(self._prose.finish())
+        if self._live:
+            self._live.stop()
+            self._live = None
+
+    @contextmanager
+    def hushed(self) -> Iterator[None]:
+        """Leave the terminal to a question. What sub-agents do meanwhile is shown after it."""
+        self.close()
+        held: list[RenderableType] = []
+        self._held = held
+        try:
+            yield
+        finally:
+            self._held = None
+            self._print(held)
+            self.start()
+
+    def _show_response(self, event: AgentStreamEvent) -> None:
+        match event:
+            case (
+                PartStartEvent(part=TextPart(content=text))
+                | PartDeltaEvent(delta=TextPartDelta(content_delta=text))
+            ):
+                self.showed_answer = self._is_animated
+                self._print(self._prose.add(text))
+            case PartEndEvent():
+                self._print(self._prose.finish())
+            case CompactionEndEvent():
+                self.note("Folded older steps out of the context.")
+            case FunctionToolCallEvent():
+                self.showed_answer = False
+
+    async def _show_call(self, ctx: RunContext[Any], event: AgentStreamEvent) -> None:
+        match event:
+            case FunctionToolCallEvent(part=call) if call.tool_name in self._WITH_DETAILS:
+                self._calls[ctx.run_id, call.tool_call_id] = call  # shown next to its details
+            case FunctionToolCallEvent(part=call):
+                self._announce(ctx, call)
+            case FunctionToolResultEvent(part=ToolReturnPart() as result):
+                await self._show_result(ctx, result)
+
+    def _announce(self, ctx: RunContext[Any], call: ToolCallPart) -> None:
+        line, margin = describe_call(call.tool_name, call.args), self._margin(ctx)
+        if call.tool_name == "task":
+            line = f"task {self._number(ctx, call.tool_call_id)}{line.removeprefix('task ')}"
+        self._last_line = ctx.run_id, call.tool_call_id
+        self._announced[self._last_line] = line
+        self.note(f"{margin}● {line}", "dim cyan" if margin else "cyan")
+
+    async def _show_result(self, ctx: RunContext[Any], result: ToolReturnPart) -> None:
+        margin, is_fine, details = self._margin(ctx), result.outcome == "success", []
+        key = ctx.run_id, result.tool_call_id
+        if call := self._calls.pop(key, None):
+            self._announce(ctx, call)
+            details = await self._details(call, is_own=not margin) if is_fine else []
+        self._print(Text(" " * len(margin)) + line for line in details)
+        line, is_task = self._announced.pop(key, ""), result.tool_name == "task"
+        if details:
+            self._last_line = None
+        elif is_task or not margin or not is_fine:
+            whose = f"{one_line(line, 40)}: " if line and key != self._last_line else ""
+            whose = self._number(ctx, result.tool_call_id) if is_task else whose
+            said = describe_result(result.model_response_str(wrap_if_error=False))
+            text = Text(printable(f"{margin}  {whose}{said}"), "dim" if is_fine else "yellow")
+            if self._is_animated:
+                text.truncate(self._console.width, overflow="ellipsis")
+            self._print([text])
+            self._last_line = None
+
+    def _margin(self, ctx: RunContext[Any]) -> str:
+        parent = parent_of(ctx)
+        return "  " * depth_of(ctx) + self._number(parent, parent.tool_call_id) if parent else ""
+
+    async def _details(self, call: ToolCallPart, is_own: bool) -> list[Text]:
+        """What to show in place of a call's result."""
+        if not (is_own and call.tool_name == "todo"):
+            return []
+        lines = plans.lines_of(call.args_as_dict()) or []
+        self._doing = next((it[4:] for it in lines if it.startswith(plans.MARKS["doing"])), "")
+        return calls.plan(lines)
+
+    def _number(self, ctx: RunContext[Any], call_id: str | None) -> str:
+        return f"[{self._tasks.setdefault((ctx.run_id, call_id), len(self._tasks) + 1)}] "
+
+    def _print(self, things: Iterable[RenderableType]) -> None:
+        for thing in things:
+            if self._held is None:
+                self._console.print(thing, soft_wrap=isinstance(thing, Text))
+            else:
+                self._held.append(thing)
+
+    async def _take_stock(self, ctx: RunContext[Any]) -> None:
+        if (used := ctx.context_window_used) is not None:
+            self.context = f"context {used:.0%}"
+        meter = next(iter(find(ctx.root_capability, Meter)), None)
+        if payer := meter and meter.payer:
+            by_model = await payer.store.read(ledger.of_run, payer.run, payer.root, "model")
+            spend = Spend.total(by_model.values())
+            # What is reserved for a request in flight is its worst case, far above its cost.
+            usd = self._spent_before + spend.priced_usd - spend.unconfirmed_usd
+            cost = "cost unknown" if spend.usd is None else format_usd(usd)
+            self._cost = cost if payer.budget is None else f"{cost} of {format_usd(payer.budget)}"
+
+    def _footer(self) -> RenderableType:
+        seconds = f"{int(time.monotonic() - self._began)} s"
+        facts = [self._status, self._cost, self.context, seconds, "Ctrl-C stops"]
+        self._spinner.text = Text(" · ".join(filter(None, facts)), "dim")
+        doing = [Text(printable(f"[>] {self._doing}"), "dim", no_wrap=True)] * bool(self._doing)
+        return Group(*self._prose.unfinished(self._console.height // 2), *doing, self._spinner)
+
+
+class ChatProgress(Progress):
+    """A turn of a chat: text is Markdown, and a change to a file is shown as a diff."""
+
+    _WITH_DETAILS = ("todo", "edit", "write")
+
+    def __init__(self, run_id: str, store: Store, folder: str, spent_before: Decimal) -> None:
+        super().__init__(run_id, live=True)
+        self._store, self._folder = store, folder
+        self._spent_before, self._status = spent_before, "asking"
+        self._prose = prose.Blocks()
+
+    def show_text(self, text: str) -> None:
+        self._print([*self._prose.add(text), *self._prose.finish()])
+
+    async def _details(self, call: ToolCallPart, is_own: bool) -> list[Text]:
+        if call.tool_name == "edit":
+            return calls.edit(call.args_as_dict())
+        if call.tool_name == "write":
+            return await calls.write(call.args_as_dict(), self._store, self._run_id, self._folder)
+        return await super()._details(call, is_own)
