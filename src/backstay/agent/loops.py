@@ -12,9 +12,10 @@ from backstay.agent import notes, tokens
 from backstay.agent.durable import identity
 from backstay.agent.durable.scope import log
 from backstay.agent.patching.history import is_result
+from backstay.core import limits
 from backstay.core.errors import StuckLoopError
 from backstay.core.packing import digest
-from backstay.core.repeats import LONGEST_PERIOD, Cycles, Outcome
+from backstay.core.repeats import Cycles, Outcome
 from backstay.core.text import one_line, well_formed
 
 
@@ -67,7 +68,7 @@ class StuckLoopDetection(AbstractCapability[Any]):
             if isinstance(part, UserPromptPart) and notes.kind_of(part) != "note"
         )
         calls = [(_describe(outcome), outcome.waits) for outcome in outcomes]
-        self._recent = [*self._recent, calls][-LONGEST_PERIOD:]
+        self._recent = [*self._recent, calls][-limits.LOOP_PERIOD :]
         period, rounds = self._same.add(digest([sorted({o.signature() for o in outcomes}), shown]))
         patience = self.patience if any(waits for _, waits in self._last(period)) else 1
         failures = None

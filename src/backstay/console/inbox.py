@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from backstay.console.access import Visiting
 from backstay.console.runs import Saying, json_safe
 from backstay.console.safety import Body, api_router
+from backstay.core import limits
 from backstay.core.errors import UnknownRun
 from backstay.core.requests import Request, UnknownRequest
 from backstay.core.text import one_line
@@ -17,8 +18,6 @@ from backstay.store.overview import Listed
 from backstay.workspace import Proposal
 
 routes = api_router("inbox")
-
-SHOWN = 100
 
 
 class Asking(BaseModel):
@@ -66,21 +65,21 @@ async def get_inbox(visit: Visiting) -> Inbox:
         return Inbox(
             requests=[
                 Asking(request=json_safe(request), task=run.task)
-                for request in pending[:SHOWN]
+                for request in pending[: limits.INBOX_ROWS]
                 if (run := overview.one(tx, tenant, request.root_id))
             ],
             proposals=[
                 Proposing(workspace=name, proposal=proposal)
                 for name in workspaces.names(tx, tenant)
                 for proposal in proposals.having(tx, workspaces.identify(tenant, name), "open")
-            ][:SHOWN],
-            staged=overview.staging(tx, tenant, SHOWN),
-            stalled=overview.stalled(tx, tenant, SHOWN),
+            ][: limits.INBOX_ROWS],
+            staged=overview.staging(tx, tenant, limits.INBOX_ROWS),
+            stalled=overview.stalled(tx, tenant, limits.INBOX_ROWS),
             ready=[
                 run
-                for run in overview.paused(tx, tenant, SHOWN + len(blocked))
+                for run in overview.paused(tx, tenant, limits.INBOX_ROWS + len(blocked))
                 if run.id not in blocked
-            ][:SHOWN],
+            ][: limits.INBOX_ROWS],
         )
 
     return await visit.store.read(gather)

@@ -25,8 +25,6 @@ routes = APIRouter(route_class=SafeRoute, include_in_schema=False)
 Days = Annotated[int, Query(ge=0, le=366)]
 View = Literal["read", "edit", "history", "proposals"]
 
-_ROWS = 50
-
 
 @routes.get("/")
 async def inbox_page(visit: Visiting) -> Response:
@@ -36,16 +34,23 @@ async def inbox_page(visit: Visiting) -> Response:
 @routes.get("/runs")
 async def runs_page(
     visit: Visiting,
-    q: Annotated[str, Query(max_length=200)] = "",
+    q: Annotated[str, Query(max_length=limits.SEARCH_CHARS)] = "",
     status: Status | Literal[""] = "",
     days: Days = 0,
     before: str | None = None,
 ) -> Response:
-    found = await runs.list_runs(visit, q, status or None, _since(days), before, _ROWS + 1)
+    found = await runs.list_runs(
+        visit, q, status or None, _since(days), before, limits.PAGE_ROWS + 1
+    )
     filters = {"q": q, "status": status, "days": days or None}
-    has_more = len(found) > _ROWS
+    has_more = len(found) > limits.PAGE_ROWS
     return await _page(
-        visit, "runs.html", runs=found[:_ROWS], has_more=has_more, filters=filters, before=before
+        visit,
+        "runs.html",
+        runs=found[: limits.PAGE_ROWS],
+        has_more=has_more,
+        filters=filters,
+        before=before,
     )
 
 
@@ -60,7 +65,10 @@ async def run_page(
     if view == "changes":
         shown: dict[str, Any] = {"changes": await runs.get_changes(visit, id)}
     else:
-        shown = {"timeline": await runs.get_timeline(visit, id, last, _ROWS), "page_steps": _ROWS}
+        shown = {
+            "timeline": await runs.get_timeline(visit, id, last, limits.PAGE_ROWS),
+            "page_steps": limits.PAGE_ROWS,
+        }
     return await _page(visit, "run.html", report=report, view=view, **shown)
 
 

@@ -32,8 +32,6 @@ STATIC = {file.name: file.read_bytes() for file in (files(__package__) / "static
 
 # Part of each static file's address, so that a browser can keep the file until it changes.
 _EDITION = digest(b"".join(data for _, data in sorted(STATIC.items())))
-_HIGHLIGHTED_WIDTH = 1_000
-_SHOWN_ARGUMENTS = 4_000
 # By file pattern, and then by name. Several lexers claim some patterns, such as *.sql.
 _LEXERS = [(names, globs) for _, names, globs, _ in get_all_lexers(plugins=False) if names]
 _LANGUAGES = {glob.lower(): names[0] for names, globs in _LEXERS for glob in globs} | {
@@ -69,7 +67,7 @@ def code(text: str, name: str = "") -> Markup:
     language = _LANGUAGES.get(name.lower()) or _LANGUAGES.get(f"*{posixpath.splitext(name)[1]}")
     # Some lexers take time that grows with the square of a line's length.
     widest = max(map(len, text.split("\n")))
-    if not language or len(text) > limits.RENDERED_CHARS or widest > _HIGHLIGHTED_WIDTH:
+    if not language or len(text) > limits.RENDERED_CHARS or widest > limits.HIGHLIGHTED_LINE_CHARS:
         return escape(text)
     lexer = get_lexer_by_name(language, stripnl=False)
     return Markup(highlight(text, lexer, HtmlFormatter(nowrap=True)))
@@ -173,7 +171,9 @@ def arguments(args: object) -> object:
     fields = args if isinstance(args, dict) else {"arguments": args}
     texts = {name: v if isinstance(v, str) else pretty(v) for name, v in fields.items()}
     return {
-        name: fields[name] if len(text) <= _SHOWN_ARGUMENTS else f"{text[:_SHOWN_ARGUMENTS]}…"
+        name: fields[name]
+        if len(text) <= limits.SHOWN_ARGUMENT_CHARS
+        else f"{text[: limits.SHOWN_ARGUMENT_CHARS]}…"
         for name, text in texts.items()
     }
 
@@ -192,7 +192,8 @@ def _spelled_out(text: str) -> str:
 
 
 _markdown = MarkdownIt(
-    "js-default", {"maxNesting": 24, "highlight": lambda text, name, _: str(code(text, name))}
+    "js-default",
+    {"maxNesting": limits.MARKDOWN_DEPTH, "highlight": lambda text, name, _: str(code(text, name))},
 )
 _templates = Environment(
     loader=PackageLoader(__package__),

@@ -110,7 +110,9 @@ def json_safe(value: T) -> T:
 @routes.get("/runs")
 async def list_runs(
     visit: Visiting,
-    q: Annotated[str, Query(max_length=200, description="Words of the task or the id.")] = "",
+    q: Annotated[
+        str, Query(max_length=limits.SEARCH_CHARS, description="Words of the task or the id.")
+    ] = "",
     status: runs.Status | None = None,
     since: Annotated[date | None, Query(description="A UTC day.")] = None,
     before: Annotated[str | None, Query(description="The last id of the previous page.")] = None,

@@ -4,14 +4,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, Decimal, InvalidOperation
 
+from backstay.core import limits
+
 UNITS_PER_USD = 10**10
-_MOST_USD = 10**8  # in units, this is near the most that a 64-bit column holds
 
 
 def parse_usd(value: object, name: str) -> Decimal:
     try:
         amount = Decimal(str(value).removeprefix("$"))
-        if 0 <= amount <= _MOST_USD:
+        if amount > limits.AMOUNT_USD:
+            raise ValueError(f"{name} is over the limit of ${limits.AMOUNT_USD:,}.")
+        if amount >= 0:
             return amount
     except InvalidOperation:
         pass

@@ -5,9 +5,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from backstay.core import limits
 from backstay.core.packing import digest
-
-LONGEST_PERIOD = 8
 
 _PROSE = {"explanation", "justification", "rationale", "reason", "reasoning", "thought", "thoughts"}
 _CLOCK = {"timestamp", "ts"}
@@ -92,10 +91,10 @@ class Cycles:
 
     def add(self, item: str | None) -> tuple[int, int]:
         """The period and the rounds of the cycle that this item completes. None matches nothing."""
-        for period in range(1, LONGEST_PERIOD + 1):
+        for period in range(1, limits.LOOP_PERIOD + 1):
             same = item and period <= len(self.recent) and self.recent[-period] == item
             self.matched[period] = self.matched[period] + 1 if same else 0
-        self.recent = [*self.recent, item][-LONGEST_PERIOD:]
+        self.recent = [*self.recent, item][-limits.LOOP_PERIOD :]
         period = max(self.matched, key=lambda period: self.matched[period] // period)
         rounds, rest = divmod(self.matched[period], period)
         return period, 1 if rest else rounds + 1

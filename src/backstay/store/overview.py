@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from backstay.core import limits
 from backstay.core.money import to_usd
 from backstay.core.packing import unpack
 from backstay.core.text import printable, well_formed
@@ -21,7 +22,6 @@ _STALLED = f"""
     AND r.parent IS NULL AND NOT EXISTS
         (SELECT 1 FROM backstay_dismissals d WHERE d.run = r.id AND d.attempts = r.attempts)
 """
-_SEARCHED_WORDS = 8
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def search(
 ) -> list[Listed]:
     """Runs older than the run `before`, newest first. Only words find those of sub-agents."""
     conditions: list[tuple[str, Sequence[object]]] = [
-        _mentions(word) for word in printable(words).split()[:_SEARCHED_WORDS]
+        _mentions(word) for word in printable(words).split()[: limits.SEARCHED_WORDS]
     ] or [("r.parent IS NULL", [])]
     if status is not None:
         conditions.append((f"{runs.STATUS} = ?", [status]))

@@ -102,7 +102,10 @@ def task_of(tx: Transaction, run: Run) -> str:
 
 def set_task(tx: Transaction, run_id: str, task: str) -> None:
     """Say what a run is for. Everyone in its tenant can read this, so it is masked already."""
-    title, text = printable(one_line(task, 200)), printable(task.strip()[: limits.MESSAGE_CHARS])
+    title, text = (
+        printable(one_line(task, limits.TITLE_CHARS)),
+        printable(task.strip()[: limits.MESSAGE_CHARS]),
+    )
     tx.execute("UPDATE backstay_runs SET title = ? WHERE id = ?", title, run_id)
     if text != title:  # kept apart from the run's row, which every step writes again
         tx.execute(
@@ -141,6 +144,8 @@ def claim(
     conversation: str | None = None,
 ) -> float | None:
     """Become the run's driver; or, if it has one, say when that one's lease lapses."""
+    if conversation is not None:
+        check_name(conversation, "conversation id")
     create(tx, run_id, tenant=tenant)
     [(held, status, known_origin, attempts, steps, owner)] = tx.rows(
         "SELECT lease, status, origin, attempts, steps, tenant FROM backstay_runs "

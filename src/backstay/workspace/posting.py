@@ -44,6 +44,8 @@ def focus(
 ) -> list[str]:
     before = threads.focus(tx, scope.space, check_name(thread, "thread"))
     after = before.union(map(check_path, add)).difference(remove)
+    if len(after) > max(len(before), limits.FOCUS_PATHS):
+        raise InvalidInput(f"A thread has at most {limits.FOCUS_PATHS:,} paths in focus.")
     if after != before:
         threads.set_focus(tx, scope.space, thread, after)
         change = {"added": sorted(after - before), "removed": sorted(before - after)}

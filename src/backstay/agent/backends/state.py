@@ -9,6 +9,7 @@ from itertools import takewhile
 
 from pydantic_ai.workspaces import FileEntry, WorkspaceRef
 
+from backstay.core import limits
 from backstay.store.journal import FileState
 
 
@@ -121,7 +122,7 @@ class StateBackend:
                 self._folders[path] = set()
 
     def _attach(self, path: str) -> None:
-        if path.count("/") > 200:
+        if path.count("/") > limits.FOLDER_DEPTH:
             raise path_error(errno.ENAMETOOLONG, path)
         self._make_dir(parent := posixpath.dirname(path))
         self._folders[parent].add(path)

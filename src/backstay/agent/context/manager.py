@@ -41,7 +41,6 @@ _PREFACE = (
 _USABLE = 0.9  # of the window; the rest is for the answer, and for errors of the estimate
 _LEAST_ROOM = 0.05
 _AFTER_OVERFLOW = 0.7
-_OVERFLOW_RETRIES = 6
 
 
 @dataclass
@@ -95,7 +94,7 @@ class ContextManagerCapability(Archiving):
     ) -> ModelResponse:
         # pydantic-ai compacts once after an overflow. A window far below what we took needs more.
         if isinstance(error, ModelContextWindowExceededError):
-            if 0 < self._overflows < _OVERFLOW_RETRIES:
+            if 0 < self._overflows < limits.OVERFLOW_FOLDS:
                 ctx.request_compaction(reason="context_overflow", capability=self)
                 raise RetryModelRequest
         raise error

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic_ai import framing
 
+from backstay.core import limits
 from backstay.core.diffs import Mask, as_text
 from backstay.store import artifacts, workspaces
 from backstay.store.artifacts import Revision
@@ -12,7 +13,6 @@ from backstay.store.database import Transaction
 from backstay.store.threads import ThreadState
 
 _ARTIFACT = framing.register_tag("workspace_artifact")
-_NAMED_PATHS = 100
 
 _INTRODUCTION = """\
 Your files are versioned artifacts in a workspace that people and other agents edit while you \
@@ -52,7 +52,7 @@ def moment_of(tx: Transaction, space: str, thread: str, start: ThreadState) -> M
 
 
 def brief(tx: Transaction, space: str, moment: Moment, budget: int, mask: Mask) -> Briefing:
-    named = sorted(moment.versions)[:_NAMED_PATHS]
+    named = sorted(moment.versions)[: limits.BRIEFING_PATHS]
     found = (artifacts.find(tx, space, path, moment.versions[path]) for path in named)
     live = sorted(filter(None, found), key=lambda revision: revision.size)
     shown = {path: framing.wrap(_ARTIFACT, "[There is none yet.]", path=path) for path in named}
