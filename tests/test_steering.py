@@ -3,24 +3,29 @@
 import asyncio
 import os
 import re
+import subprocess
 
 import pytest
-from pydantic_ai import Agent
+from pydantic_ai import Agent, AgentRunResult, DeferredToolRequests
 from pydantic_ai.capabilities import Hooks
 
 from backstay import (
+    Approvals,
     DeepAgentDeps,
     Durable,
     LocalBackend,
     RunFinished,
+    RunPaused,
     StoppedByPerson,
     Store,
     create_deep_agent,
 )
 from backstay.core import limits
+from backstay.guards import Redact
 from backstay.store import events, runs
 from backstay.testing import Call, ScriptedModel
-from tests.support.helpers import Crash, crash_once, results
+from tests.support.helpers import Crash, backstay, crash_once, results
+from tests.support.leaks import SECRET, holds, placeholders, raw
 
 pytestmark = pytest.mark.anyio
 
@@ -176,3 +181,86 @@ async def test_a_stop_reaches_sub_agents():
     assert [run.status for run in store.read_sync(runs.descendants, "r")] == ["interrupted"]
     assert results(await agent.run("go", run_id="r")) == ["helped"]
     assert model.tasks["help"].played == [0, 1, 1]
+
+
+async def test_a_run_that_takes_over_a_waiting_one_gets_its_unread_messages(store):
+    calls = [Call("ls"), Call("ls", path="a")]
+    agent = create_deep_agent(
+        ScriptedModel([saying(store, "read", Call("todo", steps=[])), calls, "done"]),
+        output_type=[str, DeferredToolRequests],
+        capabilities=[Approvals("ls")],
+        durable=Durable(store),
+    )
+    first = await agent.run("go", run_id="r")
+    await store.say("r", "unread", by="alice")
+    approvals = first.output.build_results(approve_all=True)
+    for _ in range(2):
+        second = await agent.run(
+            message_history=first.all_messages(), deferred_tool_results=approvals, run_id="next"
+        )
+        assert said(second) == ["read", "unread"]
+
+
+async def test_a_message_is_reported_if_a_hook_ends_the_run_without_it():
+    async def failing(_):
+        await store.say("r", "late", by="alice")
+        raise Crash
+
+    store, hooks = Store(), Hooks(run_error=lambda ctx, *, error: AgentRunResult("gave up"))
+    agent = create_deep_agent(
+        ScriptedModel([failing]), capabilities=[hooks], durable=Durable(store)
+    )
+    assert (await agent.run("go", run_id="r")).output == "gave up"
+    assert "unread" in [event.kind for event in store.read_sync(events.read, runs.stream("r"))]
+
+
+async def waiting_for_an_answer(store, redact):
+    script = [Call("ask_user", question="Password?"), "done"]
+    agent = Agent(ScriptedModel(script), capabilities=[redact, Approvals(), Durable(store)])
+    with pytest.raises(RunPaused) as paused:
+        await agent.run("go", run_id="r")
+    return agent, paused.value.requests[0].id
+
+
+async def test_another_process_masks_a_secret_that_it_was_never_told(tmp_path):
+    store, redact = Store(tmp_path / "runs.db"), Redact([SECRET, "pin"])
+    agent, question = await waiting_for_an_answer(store, redact)
+    text = f"Use '{SECRET}' and pin, not spinach."
+    for arguments in (("say", "r", text), ("answer", question, text)):
+        assert backstay(*arguments, "--actor", "alice", "--store", store.name).returncode == 0
+    assert not holds(raw(store))
+    # In another process, since closing a file here would drop SQLite's locks on it.
+    assert subprocess.run(["grep", "-rqF", SECRET, tmp_path]).returncode == 1
+    result = await agent.run("go", run_id="r")
+    assert said(result) == results(result) == [redact.mask(text)]
+
+
+async def test_what_a_sender_with_another_key_left_is_masked_when_it_is_read(store):
+    redact = Redact([SECRET], key="another")
+    agent, question = await waiting_for_an_answer(store, redact)
+    await store.say("r", SECRET, by="alice")
+    await store.answer(question, "No.", by="alice")
+    assert holds(raw(store))
+    assert said(await agent.run("go", run_id="r")) == [redact.mask(SECRET)]
+    assert not holds(raw(store))
+
+
+async def test_a_value_in_a_message_can_be_revealed_after_a_resume():
+    def send(to: str):
+        sent.append(to)
+
+    def to_whoever(messages):
+        return Call("send", to=placeholders(messages)[0])
+
+    def run():
+        capabilities = [Redact(pii=True, reveal=["send"]), Approvals("send"), Durable(store)]
+        agent = create_deep_agent(ScriptedModel(script), tools=[send], capabilities=capabilities)
+        return agent.run("go", run_id="r")
+
+    store, sent = Store(), []
+    script = [saying(store, "Tell carol@example.org", Call("ls")), to_whoever, "done"]
+    with pytest.raises(RunPaused) as paused:
+        await run()
+    await store.approve(paused.value.requests[0].id, by="alice")
+    await run()
+    assert sent == ["carol@example.org"]

@@ -2,7 +2,7 @@
 
 import hmac
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from backstay.core import limits
@@ -33,6 +33,10 @@ class Masker:
 
     def private_key(self) -> bytes:
         return b""
+
+    def secrets(self) -> Collection[str]:
+        """The values that it has been given so far."""
+        return ()
 
     def spans(self, text: str) -> list[Span]:
         """In order, and not overlapping."""
@@ -102,6 +106,9 @@ class Rules(Masker):
     def private_key(self) -> bytes:
         return self._private_key()
 
+    def secrets(self) -> Collection[str]:
+        return self._current().keys()
+
     def given(self) -> dict[str, str]:
         """The secrets, by placeholder."""
         return {self._placeholder("secret", value): value for value in self._current()}
@@ -161,6 +168,9 @@ class _Several(Masker):
 
     def private_key(self) -> bytes:
         return self._maskers[0].private_key()
+
+    def secrets(self) -> Collection[str]:
+        return {secret for masker in self._maskers for secret in masker.secrets()}
 
     def spans(self, text: str) -> list[Span]:
         found = (Found(*span) for masker in self._maskers for span in masker.spans(text))

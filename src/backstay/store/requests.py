@@ -12,7 +12,7 @@ from backstay.core.masking import NOTHING, Masker, Rules, combined
 from backstay.core.packing import pack, unpack
 from backstay.core.requests import AlreadyDecided, Decision, Request, UnknownRequest, checked
 from backstay.core.text import one_line
-from backstay.store import events, runs, sealed
+from backstay.store import events, journal, recognition, runs, sealed
 from backstay.store.database import Transaction
 
 _SELECT = """
@@ -118,6 +118,15 @@ def hand_over(tx: Transaction, run_id: str, *, to: str) -> None:
             *(outcome, run_id),
         )
         runs.log(tx, run_id, "done", {"step": run.steps, "error": None})
+        for message in _unread_messages(tx, run_id):
+            runs.log(tx, to, "message", {**message.data, "step": 0})
+
+
+def _unread_messages(tx: Transaction, run_id: str) -> list[events.Event]:
+    """Those that a model was given are recorded with its response."""
+    inputs = (e.content()["inputs"] for e in journal.load(tx, run_id) if e.kind == "model")
+    read = max((seq for given in inputs for seq, _ in given.get("messages", ())), default=0)
+    return [e for e in events.read(tx, runs.stream(run_id), after=read) if e.kind == "message"]
 
 
 def decide(
@@ -127,7 +136,8 @@ def decide(
     request = get(tx, request_id)
     decision = checked(request, decision)
     runs.lock(tx, request.run_id)  # in the order that the run's driver takes its locks
-    masker = combined(_maskers.get(request_id, NOTHING), masker)
+    of_run = _maskers.get(request_id) or recognition.masker_for(tx, request.root_id)
+    masker = combined(of_run, masker)
     decision, exact = _masked(tx, request_id, decision, masker)
     is_first = tx.execute(
         "UPDATE backstay_requests SET verdict = ?, decided_by = ?, details = ?, exact = ?, "

@@ -9,7 +9,7 @@ from backstay.core.errors import RunFinished, RunMismatch, UnknownRun
 from backstay.core.names import check_message, check_name
 from backstay.core.packing import pack, unpack
 from backstay.core.text import one_line, printable
-from backstay.store import events, fences, leases
+from backstay.store import events, fences, leases, recognition
 from backstay.store.database import Transaction
 
 Status = Literal["new", "running", "interrupted", "failed", "stopped", "waiting", "done"]
@@ -240,6 +240,7 @@ def send(tx: Transaction, run_id: str, text: str, *, by: str) -> Run:
     finishing = "SELECT finishing FROM backstay_runs WHERE id = ? AND status = 'running'"
     if run.status == "done" or tx.value(finishing, run_id):
         raise RunFinished(f"Run {run_id!r} is done, so it cannot take a message.")
+    message["text"] = recognition.masker_for(tx, run.root).mask(message["text"])
     log(tx, run_id, "message", {"step": run.steps, **message})
     return run
 

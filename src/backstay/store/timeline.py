@@ -25,7 +25,7 @@ _EVENTS = {
     "waiting": "{error}",
     "done": "Done.",
     "message": "Message from {by}: {text}",
-    "unread": "The answer had been streamed, so the model did not get the last message.",
+    "unread": "The run was ending, so the model did not get the last message.",
     "asked": "Asked about {tool}, in request {request}.",
     "approved": "{by} approved {tool}. {text}",
     "denied": "{by} denied {tool}. {text}",

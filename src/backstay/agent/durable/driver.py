@@ -107,6 +107,8 @@ class Driver(AbstractCapability[Any]):
                 if recorder.step < recorder.answered_steps:
                     raise recorder.diverged()
                 ending = _success(result.output, recorder.masker)
+                if ending[0] == "done":
+                    await self.mailbox.give_up()
                 await recorder.write(lambda tx: runs.release(tx, run_id, lease, *ending))
                 return result
             except BaseException as error:

@@ -12,9 +12,9 @@ from pydantic_ai.messages import ModelMessage, UserPromptPart
 
 from backstay.agent import notes
 from backstay.agent.durable.recorder import Recorder
-from backstay.agent.masking import masked
+from backstay.agent.masking import holds_secret, masked
 from backstay.core.errors import StoppedByPerson
-from backstay.store import events, runs
+from backstay.store import events, recognition, runs
 from backstay.store.database import Transaction
 
 logger = logging.getLogger("backstay")
@@ -30,52 +30,68 @@ class Mailbox:
         self._recorder = recorder
         self.scanned = 0
         self._closed = False
+        self._described = 0
 
     async def deliver(self, messages: list[ModelMessage]) -> list[ModelMessage]:
         """Add what is new to the request that is about to be sent."""
         recorder = self._recorder
-        masker, stream = recorder.masker, runs.stream(recorder.run_id)
         if self._closed:  # something else has made the run go on
             self._closed = False
             await recorder.write(lambda tx: runs.set_finishing(tx, recorder.run_id, False))
-
-        async def fetch() -> list[tuple[int, str]]:
-            log = await recorder.store.glance(self._unscanned)
-            self.scanned = log[-1].seq if log else self.scanned
-            for event in log:  # a sender in another process does not know the run's secrets
-                if (
-                    event.kind == "message"
-                    and (data := masked(event.data, masker)) is not event.data
-                ):
-                    await recorder.store.write(events.amend, stream, event.seq, data)
-            return [(event.seq, _attributed(event)) for event in log if event.kind == "message"]
-
-        for seq, text in await recorder.input("messages", fetch) or ():
+        for seq, text in await recorder.input("messages", self._fetch) or ():
             self.scanned = max(self.scanned, seq)
             messages = notes.append(messages, UserPromptPart(text))
         return messages
+
+    async def _fetch(self) -> list[tuple[int, str]]:
+        await self._describe_secrets()
+        log = await self._recorder.store.glance(self._unscanned)
+        messages = [event for event in log if event.kind == "message"]
+        if any(holds_secret(message.data, self._recorder.masker) for message in messages):
+            await self._recorder.write(lambda tx: self._mask(tx, messages))
+        self.scanned = log[-1].seq if log else self.scanned
+        return [(message.seq, _attributed(message)) for message in messages]
+
+    async def _describe_secrets(self) -> None:
+        recorder = self._recorder
+        secrets = list(recorder.masker.secrets())
+        if recorder.root is recorder and len(secrets) > self._described:
+            key, self._described = recorder.masker.private_key(), len(secrets)
+            await recorder.write(lambda tx: recognition.describe(tx, recorder.run_id, secrets, key))
+
+    def _mask(self, tx: Transaction, messages: list[events.Event]) -> None:
+        """For what their senders could not know to be secret."""
+        stream, masker = runs.stream(self._recorder.run_id), self._recorder.masker
+        for message in messages:
+            events.amend(tx, stream, message.seq, masked(message.data, masker))
 
     async def close(self, ctx: RunContext[Any], *, can_go_on: bool) -> None:
         """The run is about to end. Take no more messages, or go on for those that have come."""
         recorder = self._recorder
         slot = recorder.slot(ctx.run_step, "late")
-
-        def close(tx: Transaction) -> None:
-            self._close_if_empty(tx)
-            if not (self._closed or can_go_on):
-                self._closed = True
-                logger.warning("Run %r had streamed its answer when a message came.", ctx.run_id)
-                runs.set_finishing(tx, recorder.run_id, True)
-                runs.log(tx, recorder.run_id, "unread", {"step": ctx.run_step})
-
         if not slot.found:
             if recorder.is_settled(ctx.run_step):
                 return
-            await recorder.write(close)
+            await (recorder.write(self._close_if_empty) if can_go_on else self.give_up())
             if self._closed:
                 return
             await slot.save({})
         ctx.enqueue(notes.note(_LATE))
+
+    async def give_up(self) -> None:
+        """The run ends whatever has come: its answer is streamed, or a hook has supplied one."""
+        recorder = self._recorder
+
+        def close(tx: Transaction) -> None:
+            runs.set_finishing(tx, recorder.run_id, True)
+            if unread := [event for event in self._unscanned(tx) if event.kind == "message"]:
+                logger.warning("Run %r was ending when a message came.", recorder.run_id)
+                runs.log(tx, recorder.run_id, "unread", {"step": recorder.step})
+                self._mask(tx, unread)
+
+        if not (self._closed or recorder.is_finished):
+            await recorder.write(close)
+            self._closed = True
 
     async def close_early(self, step: int) -> bool:
         """Take no more messages, unless the run has to go on after this step's response."""
