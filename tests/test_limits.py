@@ -5,11 +5,12 @@ from decimal import Decimal
 
 import pytest
 
-from backstay import CostTracking, Durable, Store, create_deep_agent
+from backstay import CostTracking, Durable, LocalBackend, Store, create_deep_agent
 from backstay.core import limits
-from backstay.testing import ScriptedModel
-from tests.support.helpers import ROOT
+from backstay.testing import Call, ScriptedModel
+from tests.support.helpers import ROOT, command, play
 
+FILE_LIMIT = "100,000,000 bytes"
 VALUES = {name: Decimal(str(value)) for name, value in vars(limits).items() if name.isupper()}
 
 
@@ -61,3 +62,33 @@ async def test_the_edge_is_taken_and_one_more_is_refused_with_the_figure(tmp_pat
     await EDGES[name](ws, most)
     with pytest.raises(ValueError, match=f"{most:,}"):
         await EDGES[name](ws, most + 1)
+
+
+@pytest.mark.parametrize(
+    ("call", "figure"),
+    [
+        (
+            Call("edit", file_path="f", old_string="x", new_string="y" * 10_001, replace_all=True),
+            FILE_LIMIT,
+        ),
+        (Call("read", file_path="large"), FILE_LIMIT),
+        (Call("write", file_path="a/" * 1_500 + "b", content=""), "200 parts"),
+    ],
+)
+async def test_the_model_is_told_of_a_limit_and_the_run_goes_on(tmp_path, call, figure):
+    (tmp_path / "f").write_text("x" * 10_000)
+    with (tmp_path / "large").open("wb") as file:
+        file.truncate(limits.FILE_BYTES + 1)
+    [said] = await play(LocalBackend(tmp_path), call)
+    assert figure in said
+    assert (tmp_path / "f").read_text() == "x" * 10_000
+
+
+def test_an_import_is_refused_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "IMPORT_BYTES", 5)
+    for name in "ab":
+        (tmp_path / name).write_text("abc")
+    with pytest.raises(ValueError, match="limit is 5 bytes"):
+        command("workspace", "import", "w", str(tmp_path))
+    (tmp_path / "b").write_text("ab")
+    assert "2 written" in command("workspace", "import", "w", str(tmp_path)).output

@@ -81,8 +81,9 @@ def parse(text: str) -> AgentSpec:
         if text.lstrip()[:1] == "{":
             fields = json.loads(text, object_pairs_hook=_once_each)
         else:
-            _check_keys(yaml.compose(text, yaml.SafeLoader), set())
-            fields = yaml.safe_load(text)
+            loader = yaml.SafeLoader(text)
+            _check_keys(tree := loader.get_single_node(), set())
+            fields = tree and loader.construct_document(tree)
     except (json.JSONDecodeError, yaml.YAMLError) as error:
         slips = (advice for slip, advice in _SLIPS.items() if re.search(slip, text, re.MULTILINE))
         raise _invalid(f"{next(slips, '')}{error}") from error

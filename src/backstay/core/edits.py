@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections import defaultdict, deque
 from difflib import get_close_matches
 
+from backstay.core import limits
 from backstay.core.text import ending_of, with_ending
 
 _LINE = re.compile(r"([^\n]*?)(\r?\n|\Z)")
@@ -36,6 +37,8 @@ def apply_edit(text: str, old: str, new: str, *, replace_all: bool = False) -> t
             "Add neighbouring lines to make it unique, or set replace_all."
         )
 
+    if len(text) + len(starts) * (len(new) - len(old)) > limits.FILE_BYTES:
+        raise EditRefused(f"The file would pass the limit of {limits.FILE_BYTES:,} bytes.")
     # Where each CRLF stands in `plain`, to translate positions back.
     returns = [match.start() - count for count, match in enumerate(re.finditer("\r\n", text))]
     only_endings_change = needle == with_ending(new, "\n")

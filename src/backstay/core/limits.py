@@ -53,6 +53,7 @@ STOP_WAIT_SECONDS = 15
 
 ARTIFACT_BYTES = 100_000_000
 DOCUMENT_BYTES = 10_000_000
+IMPORT_BYTES = 500_000_000  # one commit, which is held in memory and keeps other writers waiting
 PATH_BYTES = 1_000
 PATH_PART_BYTES = 255
 MESSAGE_CHARS = 100_000

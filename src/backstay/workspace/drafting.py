@@ -101,9 +101,6 @@ def check_size(path: str, data: bytes, kind: str | None) -> None:
 
 def _edited(data: bytes, edit: Edit) -> bytes:
     file = lookup.text_of(data, edit.path)
-    growth = (len(edit.new) - len(edit.old)) * (file.text.count(edit.old) if edit.old else 0)
-    if edit.replace_all and growth > limits.ARTIFACT_BYTES:
-        raise InvalidInput(f"{edit.path} would pass the limit of {limits.ARTIFACT_BYTES:,} bytes.")
     try:
         text, _ = apply_edit(file.text, edit.old, edit.new, replace_all=edit.replace_all)
         return TextFile(text, file.encoding, file.mark).encode()

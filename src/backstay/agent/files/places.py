@@ -19,7 +19,7 @@ from pydantic_ai.workspaces import (
 )
 
 from backstay.agent.backends.archive import FOLDER, Archive
-from backstay.agent.backends.state import absolute, path_error
+from backstay.agent.backends.state import absolute
 from backstay.agent.durable.scope import conversation_of
 from backstay.agent.guarding import masker_of
 from backstay.agent.lineage import root_of
@@ -56,7 +56,7 @@ class Place:
 
     async def read(self) -> bytes:
         if ((await self.tree.stat(self.path)).size or 0) > limits.FILE_BYTES:
-            raise path_error(errno.EFBIG, self.path)
+            raise OSError(errno.EFBIG, f"File too large: over {limits.FILE_BYTES:,} bytes")
         return await self.tree.read_bytes(self.path)
 
     def decode(self, path: str, data: bytes) -> TextFile | None:

@@ -14,6 +14,7 @@ from backstay.agent.backends.archive import FOLDER
 from backstay.agent.files import hidden, history, seen, versioned
 from backstay.agent.files.bookmarks import UNREAD
 from backstay.agent.files.places import Place, encode, explaining_errors, locate
+from backstay.core import limits
 from backstay.core.edits import EditRefused
 from backstay.core.text import TextFile
 
@@ -87,6 +88,8 @@ async def _changing(ctx: RunContext[Any], file_path: str) -> AsyncIterator[Place
         place = await locate(ctx, file_path)
         if file_path.endswith("/"):
             raise ToolFailed(f"{file_path} names a folder. Writing a file creates its folders.")
+        if place.relative(place.path).count("/") >= limits.FOLDER_DEPTH:
+            raise ToolFailed(f"A path has at most {limits.FOLDER_DEPTH} parts.")
         if place.is_archive:
             raise ToolFailed(f"{FOLDER}/ is read-only.")
         async with _locks.setdefault((asyncio.get_running_loop(), place.path), asyncio.Lock()):

@@ -23,7 +23,7 @@ _NAMED_PATHS = 10
 async def import_folder(ws: Workspace, folder: Path, *, overwrite: bool) -> Report:
     report: Report = {"written": [], "unchanged": [], "skipped": []}
     held = {revision.path: revision.version for revision in await ws.list()}
-    root, changes = folder.resolve(), []
+    root, changes, size = folder.resolve(), [], 0
     try:
         for file in _walk(root, []):
             path = file.relative_to(root).as_posix()
@@ -37,6 +37,11 @@ async def import_folder(ws: Workspace, folder: Path, *, overwrite: bool) -> Repo
                 report["unchanged"].append(path)
             else:
                 changes.append(Write(path, data, base=held.get(path)))
+                if (size := size + len(data)) > limits.IMPORT_BYTES:
+                    raise UsageError(
+                        f"Nothing was imported: the limit is {limits.IMPORT_BYTES:,} bytes at a "
+                        "time. Name what you do not need in a .gitignore file."
+                    )
     except OSError as error:
         raise Rejected(f"Nothing was imported: {error}") from None
     if not overwrite:
