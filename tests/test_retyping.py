@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from backstay import Rejected
-from backstay.core.diffs import as_text
 from backstay.core.retyping import editable, retyped, side_by_side
+from backstay.core.text import as_text
 
 texts = st.lists(st.sampled_from(["a", "b", "é", "\n", "\n", "\r\n", "\r"])).map("".join)
 encodings = st.sampled_from(["utf-8", "utf-8-sig", "utf-16"])

@@ -10,8 +10,9 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 
-from backstay.console import chat, events, inbox, pages, runs, spend, workspaces
+from backstay.console import pages
 from backstay.console.access import Caller, Visit
+from backstay.console.api import events, inbox, runs, spend, threads, workspaces
 from backstay.console.gate import Gate, token_holder
 from backstay.console.rendering import STATIC
 from backstay.console.safety import SafeRoute, check_origin, refusal
@@ -65,7 +66,7 @@ def router(
 
     console = APIRouter(route_class=SafeRoute, lifespan=lifespan)
     console.add_api_route("/static/{edition}/{name}", _static, name=anchor, include_in_schema=False)
-    for part in (inbox, runs, workspaces, chat, spend, events, pages):
+    for part in (inbox, runs, workspaces, threads, spend, events, pages):
         console.include_router(part.routes, dependencies=[Depends(admit)])
     return console
 

@@ -10,13 +10,15 @@ from fastapi import APIRouter, Query, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import RedirectResponse
 
-from backstay.console import chat, inbox, runs, spend, workspaces
 from backstay.console.access import Visit, Visiting
+from backstay.console.api import inbox, runs, spend, threads, workspaces
+from backstay.console.api.common import Number
 from backstay.console.rendering import page, query
-from backstay.console.safety import Number, SafeRoute
+from backstay.console.safety import SafeRoute
 from backstay.core import limits
 from backstay.core.rejections import NotFound
 from backstay.core.retyping import editable
+from backstay.core.text import text_in
 from backstay.store.runs import Status
 from backstay.workspace import Workspace
 
@@ -115,8 +117,8 @@ async def workspace_page(
         q=q,
         artifacts=[each for each in artifacts if q.lower() in each.path.lower()],
         proposals=await ws.proposals(None if view == "proposals" else "open"),
-        thread=await chat.get_thread(ws, thread) if visit.turns else None,
-        threads=await chat.list_threads(ws) if visit.turns else [],
+        thread=await threads.get_thread(ws, thread) if visit.turns else None,
+        threads=await threads.list_threads(ws) if visit.turns else [],
         typing=visit.turns.typing(ws).get(thread, "") if visit.turns else "",
     )
 
@@ -137,7 +139,7 @@ async def _artifact(
         return {**shown, "history": await ws.history(path), "old": old, "diff_text": diff}
     shown["is_image"] = path.rpartition(".")[2].lower() in workspaces.IMAGES
     if revision.size <= limits.SHOWN_BYTES:
-        text = await run_in_threadpool(workspaces.text_in, revision.data)
+        text = await run_in_threadpool(text_in, revision.data)
         shown["text"] = None if text is None else editable(text)
         if revision.type and revision.size <= limits.RENDERED_CHARS:
             with suppress(ValueError):  # then it is shown as text

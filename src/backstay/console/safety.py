@@ -2,13 +2,12 @@
 
 import logging
 from collections.abc import Callable, Coroutine
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi import HTTPException, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, ConfigDict, Field
 from starlette.exceptions import HTTPException as BareHTTPException
 from starlette.types import Message
 
@@ -20,7 +19,6 @@ from backstay.core.text import one_line, well_formed
 
 logger = logging.getLogger("backstay")
 
-Number = Annotated[int, Field(ge=0, lt=2**31)]
 
 HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
@@ -32,18 +30,6 @@ HEADERS = {
     "Cache-Control": "no-store",
 }
 _TOO_LARGE = f"A request holds at most {limits.REQUEST_BYTES:,} bytes."
-
-
-class Body(BaseModel):
-    # A misspelt `args` would otherwise approve the call as it was.
-    model_config = ConfigDict(extra="forbid")
-
-
-class Problem(BaseModel):
-    """Why a call was refused. `code` is stable, and `error` is for people."""
-
-    error: str
-    code: str
 
 
 class SafeRoute(APIRoute):
@@ -64,11 +50,6 @@ class SafeRoute(APIRoute):
             return response
 
         return guarded
-
-
-def api_router(tag: str) -> APIRouter:
-    refused: dict[int | str, dict[str, Any]] = {"4XX": {"model": Problem}}
-    return APIRouter(prefix="/api", route_class=SafeRoute, tags=[tag], responses=refused)
 
 
 def wants_page(request: Request) -> bool:

@@ -3,20 +3,11 @@
 from collections.abc import Callable, Iterator
 
 from backstay.core.hunks import Hunk, Lines, hunks, lines_of
-from backstay.core.text import TextFile
+from backstay.core.text import text_in
 
 Mask = Callable[[str], str]
 
 _CONTEXT = 3
-
-
-def as_text(data: bytes) -> TextFile | None:
-    """UTF-8 exactly as it is, other text decoded, or None for binary data."""
-    try:
-        return TextFile(data.decode())
-    except UnicodeDecodeError:
-        file = TextFile.decode(data)
-        return file if file and file.encode() == data else None
 
 
 def unified(
@@ -28,16 +19,16 @@ def unified(
     """
     if old == new:
         return ""
-    before, after = as_text(old or b""), as_text(new or b"")
-    if before is None or after is None or "\0" in before.text or "\0" in after.text:
+    before, after = text_in(old or b""), text_in(new or b"")
+    if before is None or after is None:
         return (
             f"Binary content of {path} changed: {len(old or b''):,} to {len(new or b''):,} bytes\n"
         )
-    if old and new and before.text == after.text:
+    if old and new and before == after:
         return f"The encoding of {path} changed\n"
     source = "/dev/null" if old is None else f"a/{path}"
     target = "/dev/null" if new is None else f"b/{path}"
-    body = _body(*(lines_of(mask(side.text).encode()) for side in (before, after)))
+    body = _body(*(lines_of(mask(side).encode()) for side in (before, after)))
     text = f"--- {source}\n+++ {target}\n{b''.join(body).decode()}"
     if limit is None or len(text) <= limit:
         return text

@@ -1,4 +1,4 @@
-"""Why a workspace refuses a call. Nothing has changed, and the message can be shown to a model."""
+"""Why a call is refused. Nothing has changed, and the message can be shown to a model."""
 
 from collections.abc import Sequence
 

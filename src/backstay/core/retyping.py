@@ -3,11 +3,10 @@
 import re
 from dataclasses import dataclass, replace
 
-from backstay.core.diffs import as_text
 from backstay.core.hunks import Hunk, Lines, hunks, lines_of
 from backstay.core.names import utf8
 from backstay.core.rejections import InvalidInput
-from backstay.core.text import ending_of
+from backstay.core.text import as_text, ending_of
 
 _BOM = "\ufeff"
 _ENDING = re.compile(r"\r\n?")

@@ -47,6 +47,21 @@ class TextFile:
         return replace(self, text=text if "\r" in text else with_ending(text, ending_of(self.text)))
 
 
+def as_text(data: bytes) -> TextFile | None:
+    """UTF-8 exactly as it is, other text decoded, or None for binary data."""
+    try:
+        return TextFile(data.decode())
+    except UnicodeDecodeError:
+        file = TextFile.decode(data)
+        return file if file and file.encode() == data else None
+
+
+def text_in(data: bytes | None) -> str | None:
+    """The text to show someone, or None if there is none: a NUL marks data as binary."""
+    file = None if data is None else as_text(data)
+    return file.text if file and "\0" not in file.text else None
+
+
 def ending_of(text: str) -> str:
     """The line ending that most lines of `text` have."""
     return "\r\n" if 2 * text.count("\r\n") > text.count("\n") else "\n"

@@ -56,6 +56,15 @@ def read(tx: Transaction, stream: str, *, after: int = 0, limit: int | None = No
     return from_rows(rows)
 
 
+def of_kind(tx: Transaction, stream: str, prefix: str, *, after: int) -> list[Event]:
+    rows = tx.rows(
+        "SELECT seq, at, kind, data FROM backstay_events "
+        "WHERE stream = ? AND seq > ? AND kind LIKE ? ORDER BY seq",
+        *(stream, after, f"{prefix}%"),
+    )
+    return from_rows(rows)
+
+
 def streams(tx: Transaction, prefix: str) -> list[str]:
     rows = tx.rows("SELECT name FROM backstay_streams WHERE name LIKE ?", f"{prefix}%")
     return [name for (name,) in rows]

@@ -48,6 +48,16 @@ def start_of(tx: Transaction, space: str, thread: str, run: str) -> ThreadState 
     return None if start is None else _loaded(tx, space, thread, start)
 
 
+def beginnings(tx: Transaction, tenant: str, run: str) -> list[tuple[str, int]]:
+    """Each workspace in which `run` had a turn, and where its log ended when that began."""
+    rows = tx.rows(
+        "SELECT space, start FROM backstay_turns JOIN backstay_workspaces w ON w.id = space "
+        "WHERE run = ? AND w.tenant = ?",
+        *(run, tenant),
+    )
+    return [(space, unpack(start)[-1]) for space, start in rows]
+
+
 def focus(tx: Transaction, space: str, thread: str) -> frozenset[str]:
     paths = tx.value(f"SELECT focus FROM backstay_threads {_THREAD}", space, thread)
     return frozenset(json.loads(paths or "[]"))

@@ -1,11 +1,8 @@
 """What a turn, or a writer, changed in a workspace."""
 
-import json
-
 from backstay.core.diffs import Mask, unified
 from backstay.core.edits import EditRefused, apply_edit
-from backstay.core.packing import unpack
-from backstay.store import artifacts
+from backstay.store import artifacts, events, threads
 from backstay.store.database import Transaction
 from backstay.workspace import lookup
 from backstay.workspace.changes import Edit
@@ -13,15 +10,10 @@ from backstay.workspace.changes import Edit
 
 def diffs(tx: Transaction, tenant: str, run_id: str, mask: Mask) -> list[tuple[str, str]]:
     """A path and a diff for each stretch of the run's versions that has nobody else's in it."""
-    turns = tx.rows(
-        "SELECT space, start FROM backstay_turns JOIN backstay_workspaces w ON w.id = space "
-        "WHERE run = ? AND w.tenant = ?",
-        *(run_id, tenant),
-    )
     return [
         (path, diff)
-        for space, start in turns
-        for path, old, new in _stretches(tx, space, run_id, after=unpack(start)[-1])
+        for space, seq in threads.beginnings(tx, tenant, run_id)
+        for path, old, new in _stretches(tx, space, run_id, after=seq)
         if (diff := _diff(tx, space, path, old, new, mask))
     ]
 
@@ -55,11 +47,7 @@ def _diff(tx: Transaction, space: str, path: str, old: int, new: int, mask: Mask
 
 
 def _stretches(tx: Transaction, space: str, run_id: str, after: int) -> list[tuple[str, int, int]]:
-    rows = tx.rows(
-        "SELECT data FROM backstay_events WHERE stream = ? AND seq > ? AND kind LIKE ?",
-        *(space, after, "artifact.%"),
-    )
-    changes = (json.loads(data) for (data,) in rows)
+    changes = (e.data for e in events.of_kind(tx, space, "artifact.", after=after))
     found: list[tuple[str, int, int]] = []
     for path, version in sorted((c["path"], c["version"]) for c in changes if c["run"] == run_id):
         follows = found and (found[-1][0], found[-1][2]) == (path, version - 1)

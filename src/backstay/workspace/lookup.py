@@ -1,9 +1,8 @@
 """Finding a revision that a caller has named, or saying why there is none."""
 
-from backstay.core.diffs import as_text
 from backstay.core.names import check_number, check_path
 from backstay.core.rejections import NotFound, NotText
-from backstay.core.text import TextFile
+from backstay.core.text import TextFile, as_text
 from backstay.store import artifacts
 from backstay.store.artifacts import Revision
 from backstay.store.database import Transaction

@@ -7,12 +7,11 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Secret, SecretBytes, SecretStr, ValidationError
 
-from backstay.core.diffs import as_text
 from backstay.core.documents import fingerprint, render
 from backstay.core.names import check_name
 from backstay.core.patterns import BadPattern, glob_matcher
 from backstay.core.rejections import InvalidDocument, InvalidInput, UnknownType
-from backstay.core.text import one_line
+from backstay.core.text import as_text, one_line
 
 Upgrade = Callable[[Any], Any]
 

@@ -6,7 +6,8 @@ from typing import Any
 from pydantic_ai import framing
 
 from backstay.core import limits
-from backstay.core.diffs import Mask, as_text
+from backstay.core.diffs import Mask
+from backstay.core.text import text_in
 from backstay.store import artifacts, workspaces
 from backstay.store.artifacts import Revision
 from backstay.store.database import Transaction
@@ -70,10 +71,9 @@ def brief(tx: Transaction, space: str, moment: Moment, budget: int, mask: Mask) 
 
 
 def _body(data: bytes, room: int, mask: Mask) -> tuple[str, bool]:
-    file = as_text(data)
-    if file is None or "\0" in file.text:
+    if (text := text_in(data)) is None:
         return f"[{len(data):,} bytes of binary data.]", False
-    if len(text := mask(file.text)) > room:
+    if len(text := mask(text)) > room:
         return f"{text[:room]}\n[{len(text) - room:,} more characters. Read it.]", False
     return text, framing.neutralize_tags(text) == text
 

@@ -91,7 +91,7 @@ async def list_(ws: "Workspace", prefix: str, archived: bool, as_json: bool) -> 
 @on_workspace()
 async def show(ws: "Workspace", path: str, version: int | None, diff: bool, as_json: bool) -> None:
     """Print an artifact. Piped, it gives the exact bytes."""
-    from backstay.core.diffs import as_text
+    from backstay.core.text import as_text
 
     if diff:
         change = await ws.diff(path, new=version)

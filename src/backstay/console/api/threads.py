@@ -6,9 +6,13 @@ from typing import Any
 from pydantic import BaseModel
 
 from backstay.console.access import InWorkspace, Visiting
-from backstay.console.runs import Limit, Saying, json_safe
-from backstay.console.safety import api_router
-from backstay.console.workspaces import Key
+from backstay.console.api.common import (
+    Key,
+    Limit,
+    Saying,
+    api_router,
+    json_safe,
+)
 from backstay.core.names import check_name
 from backstay.core.requests import Request
 from backstay.store import overview, replies, requests, runs, threads

@@ -9,7 +9,9 @@ from fastapi import Header, Query, Request
 from sse_starlette import EventSourceResponse
 
 from backstay.console.access import Visit, Visiting
-from backstay.console.safety import api_router
+from backstay.console.api.common import (
+    api_router,
+)
 from backstay.core import limits
 from backstay.core.rejections import InvalidInput
 from backstay.store import events, runs

@@ -4,17 +4,24 @@ from base64 import b64decode
 from typing import Annotated, Literal, Self
 from urllib.parse import quote
 
-from fastapi import Depends, Header, Query, Request, Response
+from fastapi import Query, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, model_validator
 
 from backstay.console.access import InWorkspace, Visiting
-from backstay.console.safety import HEADERS, Body, Number, Problem, api_router
-from backstay.core.diffs import as_text
-from backstay.core.packing import digest
+from backstay.console.api.common import (
+    Body,
+    Diff,
+    Key,
+    Number,
+    Problem,
+    api_router,
+)
+from backstay.console.safety import HEADERS
 from backstay.core.rejections import InvalidInput, VersionConflict
 from backstay.core.retyping import Passage, retyped, side_by_side
+from backstay.core.text import text_in
 from backstay.store.proposals import Status
 from backstay.workspace import Proposal, Revision, Workspace
 
@@ -22,19 +29,6 @@ routes = api_router("workspaces")
 
 # SVG is left out, since it can hold scripts.
 IMAGES = {"png": "png", "jpg": "jpeg", "jpeg": "jpeg", "gif": "gif", "webp": "webp"}
-
-
-async def _key(
-    request: Request, visit: Visiting, idempotency_key: Annotated[str, Header()] = ""
-) -> str | None:
-    """Only the same request is a repeat. Another under the same key must not be dropped."""
-    if not idempotency_key:
-        return None
-    asked = request.scope["path"], digest(await request.body())
-    return repr(("api", visit.caller.actor, idempotency_key, digest(asked)))
-
-
-Key = Annotated[str | None, Depends(_key)]
 
 
 class Content(BaseModel):
@@ -82,16 +76,6 @@ class Clash(Problem):
     actors: list[str]
     diff: str
     passages: list[Passage]
-
-
-class Diff(BaseModel):
-    path: str
-    diff: str
-
-
-def text_in(data: bytes | None) -> str | None:
-    file = None if data is None else as_text(data)
-    return file.text if file and "\0" not in file.text else None
 
 
 @routes.get("/workspaces")

@@ -1,34 +1,36 @@
 """The API for runs."""
 
 import os
-from dataclasses import is_dataclass, replace
+from dataclasses import replace
 from datetime import UTC, date, datetime, time
-from typing import Annotated, Any, TypeVar, cast
+from typing import Annotated, Any, cast
 
 from fastapi import Query
 from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel
 
 from backstay.console.access import Visiting
-from backstay.console.safety import Body, Number, api_router
-from backstay.console.spend import Cost
-from backstay.console.workspaces import Diff
+from backstay.console.api.common import (
+    Diff,
+    Limit,
+    Number,
+    Saying,
+    api_router,
+    json_safe,
+)
+from backstay.console.api.spend import Cost
 from backstay.core import limits
 from backstay.core.money import Spend
 from backstay.core.rejections import NotFound
 from backstay.core.requests import Request
-from backstay.core.text import well_formed
 from backstay.store import events, folders, ledger, overview, requests, runs, timeline
 from backstay.store.database import Transaction
 from backstay.store.overview import Budget, Listed, Point
 from backstay.workspace import authored
 from backstay.workspace.folders import accept, discard
 
-T = TypeVar("T")
-
 routes = api_router("runs")
 
-Limit = Annotated[int, Query(ge=1, le=limits.LISTED_ROWS)]
 _CHART_POINTS = 200
 
 
@@ -86,25 +88,8 @@ class Change(Diff):
     state: folders.State
 
 
-class Saying(Body):
-    text: str
-
-
 class Stopping(BaseModel):
     was_running: bool
-
-
-def json_safe(value: T) -> T:
-    """Models and tools may say things that UTF-8 cannot hold."""
-    if isinstance(value, str):
-        return cast(T, well_formed(value))
-    if isinstance(value, dict):
-        return cast(T, {json_safe(key): json_safe(item) for key, item in value.items()})
-    if isinstance(value, list):
-        return cast(T, [json_safe(item) for item in value])
-    if is_dataclass(value) and not isinstance(value, type):
-        return cast(T, replace(value, **json_safe(vars(value))))
-    return value
 
 
 @routes.get("/runs")

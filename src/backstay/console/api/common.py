@@ -1,0 +1,69 @@
+"""What several parts of the API take and give."""
+
+from dataclasses import is_dataclass, replace
+from typing import Annotated, Any, TypeVar, cast
+
+from fastapi import APIRouter, Depends, Header, Query, Request
+from pydantic import BaseModel, ConfigDict, Field
+
+from backstay.console.access import Visiting
+from backstay.console.safety import SafeRoute
+from backstay.core import limits
+from backstay.core.packing import digest
+from backstay.core.text import well_formed
+
+T = TypeVar("T")
+Number = Annotated[int, Field(ge=0, lt=2**31)]
+Limit = Annotated[int, Query(ge=1, le=limits.LISTED_ROWS)]
+
+
+class Body(BaseModel):
+    # A misspelt `args` would otherwise approve the call as it was.
+    model_config = ConfigDict(extra="forbid")
+
+
+class Saying(Body):
+    text: str
+
+
+class Diff(BaseModel):
+    path: str
+    diff: str
+
+
+class Problem(BaseModel):
+    """Why a call was refused. `code` is stable, and `error` is for people."""
+
+    error: str
+    code: str
+
+
+def api_router(tag: str) -> APIRouter:
+    refused: dict[int | str, dict[str, Any]] = {"4XX": {"model": Problem}}
+    return APIRouter(prefix="/api", route_class=SafeRoute, tags=[tag], responses=refused)
+
+
+def json_safe(value: T) -> T:
+    """Models and tools may say things that UTF-8 cannot hold."""
+    if isinstance(value, str):
+        return cast(T, well_formed(value))
+    if isinstance(value, dict):
+        return cast(T, {json_safe(key): json_safe(item) for key, item in value.items()})
+    if isinstance(value, list):
+        return cast(T, [json_safe(item) for item in value])
+    if is_dataclass(value) and not isinstance(value, type):
+        return cast(T, replace(value, **json_safe(vars(value))))
+    return value
+
+
+async def _key(
+    request: Request, visit: Visiting, idempotency_key: Annotated[str, Header()] = ""
+) -> str | None:
+    """Only the same request is a repeat. Another under the same key must not be dropped."""
+    if not idempotency_key:
+        return None
+    asked = request.scope["path"], digest(await request.body())
+    return repr(("api", visit.caller.actor, idempotency_key, digest(asked)))
+
+
+Key = Annotated[str | None, Depends(_key)]
