@@ -254,3 +254,11 @@ async def test_a_tool_that_ends_just_after_its_run_is_cancelled_is_recorded(stor
     with pytest.raises(asyncio.CancelledError):
         await run
     assert results(await agent.run("go", run_id="r")) == ["receipt 7"]
+
+
+async def test_a_folder_given_in_another_way_is_not_swapped_for_memory(tmp_path, durable):
+    agent = create_deep_agent(ScriptedModel([SAVE, "done"]), durable=durable)
+    await agent.run("go", deps=LocalBackend(tmp_path))
+    assert (tmp_path / "note.txt").read_text() == "hi"
+    with pytest.raises(TypeError, match="Give LocalBackend"):
+        DeepAgentDeps(backend=tmp_path)

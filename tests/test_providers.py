@@ -88,12 +88,13 @@ async def test_a_call_in_the_last_streamed_response_is_not_repeated(provider):
 
 
 @pytest.mark.parametrize("fault", [Fault(429), Fault(500), Fault(529), Fault("drop")], ids=str)
-async def test_passing_failures_are_retried(provider, protocol, fault):
+async def test_passing_failures_are_retried(provider, protocol, fault, caplog):
     provider.script = ["done"]
     provider.faults.append(fault)
     agent = Agent(provider.model(protocol), capabilities=[Durable()])
     assert (await with_events(agent), await plainly(agent)) == ("done", "done")
     assert len(provider.exchanges) == 2
+    assert caplog.text.count("failed, at attempt 1 of 10") == 1
 
 
 async def test_an_answer_that_breaks_off_is_asked_for_again(provider, protocol):

@@ -97,6 +97,13 @@ def command(*arguments):
     return CliRunner().invoke(app, arguments, catch_exceptions=False)
 
 
+def subcommands(group=app, words=()):
+    """Each command, with the words that lead to it."""
+    for name, found in getattr(group, "commands", {}).items():
+        yield (*words, name), found
+        yield from subcommands(found, (*words, name))
+
+
 def report(run_id, store):
     """What `backstay show --json` says."""
     return json.loads(

@@ -52,6 +52,7 @@ class _App(click.Group):
         try:
             return super().invoke(ctx)
         except click.UsageError as error:
+            _tell_scripts(error.format_message(), "usage")
             if "unexpected extra argument" not in error.message:
                 raise
             advice = "Put a task, message or pattern of several words in quotes."
@@ -78,7 +79,11 @@ def main() -> None:
     try:
         app(prog_name="backstay")
     except (BackstayError, UsageError) as error:
-        if "--json" in sys.argv:
-            print_json({"error": str(error), "code": getattr(error, "code", "usage")})
+        _tell_scripts(str(error), getattr(error, "code", "usage"))
         complain("\n".join([str(error), *getattr(error, "__notes__", ())]))
         sys.exit(USAGE if isinstance(error, ValueError | LookupError) else FAILED)
+
+
+def _tell_scripts(error: str, code: str) -> None:
+    if "--json" in sys.argv:  # which may not have been parsed yet
+        print_json({"error": error, "code": code})

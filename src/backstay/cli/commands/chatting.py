@@ -11,7 +11,7 @@ from backstay.cli.commands import choices, options
 from backstay.cli.exits import UsageError
 from backstay.cli.launch import Launch
 from backstay.core.names import check_name
-from backstay.store import Store, chats
+from backstay.store import Store, chats, runs
 from backstay.store.chats import Chat
 from backstay.store.database import Transaction
 
@@ -57,4 +57,6 @@ def _find(tx: Transaction, chat_id: str | None, folder: str | None) -> tuple[Cha
     launch = next(filter(None, newest), None)
     if launch and launch.chat != found.id:
         raise UsageError(f"Other runs have the ids that chat {found.id!r} needs. Use another --id.")
+    if launch is None and runs.was_pruned(tx, found.run_id(found.turns + 1)):
+        raise UsageError(f"Chat {found.id!r} was pruned. Use another --id.")
     return found, launch

@@ -21,7 +21,7 @@ from backstay.cli.terminal.output import (
 )
 from backstay.core.money import Spend
 from backstay.core.text import one_line
-from backstay.store import Store, events, journal, ledger, runs, timeline
+from backstay.store import Store, events, ledger, runs, timeline
 from backstay.store.database import Transaction
 
 _MARGIN = " " * 6
@@ -117,7 +117,7 @@ def _gather(tx: Transaction, run_id: str | None, last: int) -> _Report:
             "folder": launch and launch.folder,
             "model": (runs.detail(tx, run.id, "setup") or {}).get("model"),
             **{"output": None, "error": None, **(runs.detail(tx, run.id, "outcome") or {})},
-            "timeline": timeline.steps_of(journal.load(tx, run.id, from_step=first)),
+            "timeline": timeline.load(tx, run.id, from_step=first),
         }
         log = [e for e in events.read(tx, runs.stream(run.id)) if e.data["step"] >= first - 1]
         children = list(map(report_on, inside[run.id]))

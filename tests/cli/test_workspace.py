@@ -18,8 +18,7 @@ class Note(Artifact):
 
 
 @pytest.fixture(autouse=True)
-def _in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def _as_carol(monkeypatch):
     monkeypatch.setenv("LOGNAME", "carol")
 
 

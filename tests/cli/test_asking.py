@@ -2,16 +2,15 @@
 
 import json
 import os
-import pty
 import signal
 import threading
-from contextlib import contextmanager
 
 import pytest
 
 from backstay import Store
 from backstay.guards import Redact
 from backstay.testing import Call
+from tests.cli.support import terminal
 from tests.support.helpers import backstay, python, wait_until
 from tests.support.leaks import holds, raw
 
@@ -19,8 +18,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
-def _in_a_folder(tmp_path, monkeypatch, provider):
-    monkeypatch.chdir(tmp_path)
+def _as_alice(monkeypatch, provider):
     monkeypatch.setenv("BACKSTAY_ACTOR", "alice")
     for name, value in provider.env().items():
         monkeypatch.setenv(name, value)
@@ -32,28 +30,6 @@ def run(command):
 
 def told(provider):
     return json.dumps(provider.exchanges[-1].body["messages"])
-
-
-@contextmanager
-def terminal(*arguments):
-    """The command on a terminal, and a function that returns the screen up to some text."""
-    ours, theirs = pty.openpty()
-    streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
-    with python("-m", "backstay", *arguments, env={"TERM": "xterm"}, **streams) as process:
-        os.close(theirs)
-
-        def at(text, typed=""):
-            screen = b""
-            while not screen.endswith(text.encode()):
-                screen += os.read(ours, 1)
-            os.write(ours, typed.encode())
-            return screen.decode()
-
-        try:
-            yield process, at
-        finally:
-            process.kill()
-    os.close(ours)
 
 
 def test_with_no_terminal_it_pauses_until_all_is_answered(provider, tmp_path):
@@ -93,7 +69,7 @@ def test_the_terminal_prompt(provider, tmp_path):
     provider.script += [run("touch e"), note, run("touch f"), "ok"]
     with terminal("run", "x", "--id", "r") as (process, at):
         assert "│ touch a" in at("[l]ater: ", "yes, but not now\n")
-        at("[l]ater: ", "o\n")
+        assert "one of these letters" in at("[l]ater: ", "o\n")
         at("[l]ater: ", "a\n")
         assert "│ touch b" in at("[l]ater: ", "n I said no\n")
         at("[l]ater: ", "e\n")

@@ -6,23 +6,20 @@ import subprocess
 from itertools import count
 
 import pytest
-from click.testing import CliRunner
 
 from backstay import DeepAgentDeps, Durable, LocalBackend, Store, create_deep_agent
-from backstay.cli.main import app
 from backstay.core.rejections import NotAllowed, NotFound, VersionConflict
 from backstay.guards import Redact
 from backstay.testing import Call, ScriptedModel
 from tests.support.faults import DyingStore, Killed, lapse_leases
-from tests.support.helpers import backstay
+from tests.support.helpers import backstay, command
 from tests.support.sessions import PLAN, edit, then
 
 NEW = Call("write", file_path="docs/deep/new.md", content="New\n")
 
 
 @pytest.fixture(autouse=True)
-def plan(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def plan(tmp_path):
     (tmp_path / "plan.md").write_text(PLAN)
     return tmp_path / "plan.md"
 
@@ -30,10 +27,6 @@ def plan(tmp_path, monkeypatch):
 async def run(*script, store=None, **options):
     agent = create_deep_agent(ScriptedModel([*script, "done"]), durable=Durable(store), **options)
     await agent.run("go", deps=DeepAgentDeps(LocalBackend(".", commands=True)), run_id="r")
-
-
-def command(*arguments):
-    return CliRunner().invoke(app, arguments, catch_exceptions=False)
 
 
 def change(file, old, new):
@@ -50,7 +43,7 @@ async def test_diff_shows_what_the_run_did_and_undo_takes_it_back(store, plan):
     assert "new.md" in command("undo", "r", "--store", store.location).stdout
     assert (plan.read_bytes(), plan.stat().st_mode & 0o777) == (exact, 0o750)
     assert os.listdir() == ["plan.md"]
-    with pytest.raises(NotFound):
+    with pytest.raises(NotFound, match="were taken back"):
         command("undo", "r", "--store", store.location)
 
 
@@ -139,8 +132,10 @@ def test_a_reviewed_run_leaves_the_folder_alone_until_it_is_accepted(provider, p
     assert "execute" not in [tool["name"] for tool in provider.exchanges[0].body["tools"]]
     assert (os.listdir(), plan.read_text()) == (["plan.md"], PLAN)
     assert "+done" in command("diff", "r").stdout
+    assert "backstay accept r" in command("pending").stdout
     change(plan, "item 5", "mine")
     command("accept", "r")
+    assert "Nothing waits" in command("pending").stdout
     assert plan.read_text() == "done\nitem 2\nitem 3\nitem 4\nmine\n"
     assert (plan.parent / "docs/deep/new.md").read_text() == "New\n"
     command("undo", "r")
@@ -157,7 +152,7 @@ def test_a_reviewed_run_resumes_with_its_changes_and_can_be_discarded(provider, 
     with pytest.raises(VersionConflict):
         command("accept", "r")
     command("discard", "r")
-    with pytest.raises(NotFound):
+    with pytest.raises(NotFound, match="were discarded"):
         command("accept", "r")
     assert plan.read_text() == PLAN.replace("item 1", "mine")
 

@@ -2,16 +2,16 @@
 
 import json
 import os
-import pty
+import re
 import shlex
 import signal
 import subprocess
-from contextlib import suppress
 
 import pytest
 
 from backstay.testing import Call
-from tests.support.helpers import backstay, python, wait_until
+from tests.cli.support import on_terminal
+from tests.support.helpers import backstay, command, python, wait_until
 from tests.support.provider import Fault
 
 SCRIPT = [
@@ -22,22 +22,8 @@ SCRIPT = [
 
 
 @pytest.fixture(autouse=True)
-def _in_a_folder(tmp_path, monkeypatch, provider):
-    monkeypatch.chdir(tmp_path)
+def _scripted(provider):
     provider.script = list(SCRIPT)
-
-
-def on_terminal(*arguments, env):
-    ours, theirs = pty.openpty()
-    streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
-    with python("-m", "backstay", *arguments, env={**env, "TERM": "xterm"}, **streams) as process:
-        os.close(theirs)
-        screen = b""
-        with suppress(OSError):
-            while chunk := os.read(ours, 65536):
-                screen += chunk
-    os.close(ours)
-    return process.returncode, screen.decode()
 
 
 def prompt_of(exchange):
@@ -51,7 +37,7 @@ def test_piped_it_prints_only_the_answer(provider, protocol, tmp_path):
 
 
 @pytest.mark.slow
-def test_runs_and_show(provider, tmp_path):
+def test_runs_and_show(provider, tmp_path, monkeypatch):
     assert "No runs yet" in backstay("runs").stdout
     (tmp_path / "sub").mkdir()
     done = backstay("run", "Save a note", "--id", "a", "--dir", "sub", "--json", env=provider.env())
@@ -68,7 +54,14 @@ def test_runs_and_show(provider, tmp_path):
     assert backstay("resume", "a").stdout == "The note says hi.\n"
     other = backstay("run", "Something else", "--id", "a", "--dir", "sub", env=provider.env())
     assert (other.returncode, "different prompt" in other.stderr) == (2, True)
+    again = backstay("run", "Save a note", "--id", "a", "--dir", "sub", env=provider.env())
+    assert (again.stdout, "was done already" in again.stderr) == ("The note says hi.\n", True)
     assert provider.served == [0, 1, 2]
+    assert json.loads(done.stdout)["cost"]["usd"] == float(provider.bill)
+    monkeypatch.chdir("sub")
+    assert json.loads(command("show", "--json").stdout)["id"] == "a"
+    assert "+hi" in command("diff").stdout
+    assert command("resume").stdout == "The note says hi.\n"
 
 
 @pytest.mark.slow
@@ -85,7 +78,12 @@ def test_the_task_from_a_file_or_standard_input(provider, tmp_path):
     (tmp_path / "task.txt").write_bytes("Café\r\ntwo\r\n".encode("utf-16"))
     backstay("run", "--file", "task.txt", env=provider.env())
     backstay("run", stdin="Café\ntwo\n", env=provider.env())
-    assert list(map(prompt_of, provider.exchanges)) == ["Café\ntwo"] * 2
+    backstay("run", "Review:", "-f", "-", stdin="a diff\n", env=provider.env())
+    with open("task.txt") as unread:
+        run = python("-m", "backstay", "run", "Review:", stdin=unread, env=provider.env())
+        assert "Standard input is not part of the task" in run.communicate()[1]
+    prompts = ["Café\ntwo", "Café\ntwo", "Review:\n\na diff", "Review:"]
+    assert list(map(prompt_of, provider.exchanges)) == prompts
 
 
 @pytest.mark.parametrize(
@@ -131,8 +129,8 @@ def test_resume_needs_only_the_id_and_the_store(provider, tmp_path, number):
     provider.script[2:] = [Call("execute", command="touch made"), "Finished."]
     provider.delay = 0.3
     options = ["--id", "my run", "--dir", "work", "--spec", "agent.yaml", "--allow", "touch *"]
-    command = ["-m", "backstay", "run", "x", *options, "--store", "s.db"]
-    with python(*command, env=provider.env()) as process:
+    line = ["-m", "backstay", "run", "x", *options, "--store", "s.db"]
+    with python(*line, env=provider.env()) as process:
         wait_until(lambda: provider.served == [0, 1])
         process.send_signal(number)
         said = process.communicate()[1]
@@ -163,7 +161,7 @@ def test_resume_needs_only_the_id_and_the_store(provider, tmp_path, number):
 def test_commands_must_be_allowed(provider, tmp_path, options, made):
     (tmp_path / "own.yaml").write_text("capabilities:\n  - LocalWorkspace: .")
     commands = ["touch a", "touch b; mkdir c"]
-    provider.script = [*(Call("execute", command=command) for command in commands), "ok"]
+    provider.script = [*(Call("execute", command=line) for line in commands), "ok"]
     assert backstay("run", "x", "--no-ask", *options, env=provider.env()).returncode == 0
     assert sorted(os.listdir(tmp_path)) == [*made, "own.yaml"]
 
@@ -208,6 +206,8 @@ def test_a_terminal_shows_progress_as_text(provider, protocol):
     assert code == 0
     for text in ("Saving.", "● write note.txt", "Wrote 2 bytes", "broke off", "[bold]kept[/bold]"):
         assert text in screen
+    for text in ("is the worst case of unanswered", "Changed 1 file: backstay diff r"):
+        assert text in screen
     for shown in (
         screen,
         on_terminal("show", "r", env={})[1],
@@ -248,6 +248,8 @@ def test_the_demo(tmp_path):
     shown = backstay(*shlex.split(done.stdout.splitlines()[-3])[1:])
     assert "both the agent's change and the person's" in done.stdout
     assert "The process was killed." in shown.stdout
+    assert re.search(r"read \w*stats.py: \d+ lines", done.stdout)  # of two calls made together
+    assert "Cost: $0.00." in done.stdout
     [project] = tmp_path.glob("*/project")
     with python("-m", "unittest", cwd=project, stderr=subprocess.STDOUT) as tests:
         assert "OK" in tests.communicate()[0]
@@ -266,8 +268,8 @@ def test_the_demo_with_a_real_client(provider, tmp_path):
 def test_the_resume_command_names_the_same_store(provider, store):
     provider.faults.append(Fault(400))
     failed = backstay("run", "x", "--store", store.location, "--json", env=provider.env())
-    command = shlex.split(json.loads(failed.stdout)["resume"])[1:]
-    assert backstay(*command, env=provider.env()).stdout == "The note says hi.\n"
+    line = shlex.split(json.loads(failed.stdout)["resume"])[1:]
+    assert backstay(*line, env=provider.env()).stdout == "The note says hi.\n"
 
 
 @pytest.mark.slow
@@ -278,6 +280,7 @@ def test_a_refused_resume_changes_nothing(provider, tmp_path):
         rival = backstay("resume", "r", "--allow-all", "--json", env=provider.env())
         first.kill()
     assert (rival.returncode, json.loads(rival.stdout)["code"]) == (1, "run_busy")
+    assert "backstay stop r" in rival.stderr
     provider.delay = 0
     assert backstay("resume", "r", env=provider.env()).returncode == 3
     assert os.listdir(tmp_path) == []
@@ -308,8 +311,8 @@ def test_a_budget_stops_a_run_and_a_higher_one_resumes_it(provider):
     assert [row["usd"] for by in ("run", "model", "day") for row in spent[f"by_{by}"]] == [
         float(provider.bill)
     ] * 3
-    for command in (["cost"], ["runs"], ["show", "r"]):
-        assert f"${provider.bill:.4f}" in backstay(*command).stdout
+    for line in (["cost"], ["runs"], ["show", "r"]):
+        assert f"${provider.bill:.4f}" in backstay(*line).stdout
 
 
 @pytest.mark.slow

@@ -13,10 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.console import Console
 
+from backstay.cli.exits import UsageError
 from backstay.cli.terminal.prose import Blocks
 from backstay.testing import Call
-from tests.support.helpers import ROOT, backstay, python, wait_until
-from tests.test_asking_cli import terminal
+from tests.cli.support import terminal
+from tests.support.helpers import ROOT, backstay, command, python, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -26,8 +27,7 @@ STYLE = re.compile(r"\x1b\[[0-9;?]*[a-zA-Z]")
 
 
 @pytest.fixture(autouse=True)
-def _in_a_folder(tmp_path, monkeypatch, provider):
-    monkeypatch.chdir(tmp_path)
+def _environment(monkeypatch, provider):
     monkeypatch.setenv("OTHER_API_KEY", KEY)
     screen = {"PROMPT_TOOLKIT_NO_CPR": "1", "COLUMNS": "120", "LINES": "40"}
     for name, value in (provider.env() | screen).items():
@@ -58,7 +58,8 @@ def test_a_chat_shows_markdown_diffs_plans_questions_and_cost(provider, tmp_path
     ]
     with terminal("chat", "--budget", "3") as (process, at):
         at(PROMPT, "rename it\r")
-        screen = at("[l]ater: ", "o\n") + at(PROMPT, "thanks\r") + at(PROMPT, "\x04")
+        screen = at("[l]ater: ", "o\n") + at(PROMPT, "/undo\r")
+        screen += at(PROMPT, "thanks\r") + at(PROMPT, "\x04")
         at("To go on: backstay chat --continue")
         assert process.wait() == 0
     assert "\x1b[1mdone" in screen
@@ -68,6 +69,8 @@ def test_a_chat_shows_markdown_diffs_plans_questions_and_cost(provider, tmp_path
     for text in ("[x] Rename", "[>] Check", "-two", "+2", "+new", "Vec<int> &#27;", "• second"):
         assert text in plain
     assert re.search(r"2 turns · cost \$0\.\d+ · budget \$3", plain)
+    assert re.search(r"(?s)no command /undo.*backstay undo \w+\.1", plain)
+    assert "/undo" not in sent(provider)
     assert (tmp_path / "made").exists()
     assert "rename it" in sent(provider)
     assert provider.refusals == []
@@ -107,6 +110,7 @@ def test_continue_goes_on_after_an_exit_and_inside_a_killed_turn(provider, tmp_p
     killed.set()
     [turn, _] = json.loads(backstay("runs", "--json").stdout)
     assert "backstay chat --continue --id" in backstay("resume", turn["id"]).stderr
+    assert "To go on: backstay chat --continue" in command("show", turn["id"]).stdout
     assert backstay("chat", "-c", stdin="three\n").stdout == "Second.\nThird.\n"
     assert (tmp_path / "log").read_text() == "x\n"
     assert all(text in sent(provider) for text in ("one [REDACTED", "First.", "two", "three"))
@@ -119,6 +123,9 @@ def test_the_budget_is_for_the_whole_chat(provider):
     assert (first.returncode, provider.bill <= 0.06, len(provider.served) > 1) == (4, True, True)
     assert "--id c --budget MORE" in first.stderr
     assert backstay("chat", "--id", "c", "--budget", "1").stdout.startswith("word")
+    command("prune", "--days", "0")
+    with pytest.raises(UsageError, match="Chat 'c' was pruned"):
+        command("chat", "--id", "c")
 
 
 def test_what_a_guard_blocked_is_not_carried_into_later_turns(provider, tmp_path):
@@ -183,8 +190,8 @@ def test_children_are_bound_by_allow_and_shown_under_their_parent(provider, tmp_
     assert listed["usd"] == pytest.approx(float(provider.bill))
     child = next(child for child in listed["subagents"] if child["task"] == "alpha")
     assert (child["steps"], 0 < child["usd"] < listed["usd"]) == (2, True)
-    for command in (["runs"], ["cost"]):
-        assert f"\n  {child['id']}  " in backstay(*command).stdout
+    for line in (["runs"], ["cost"]):
+        assert f"\n  {child['id']}  " in backstay(*line).stdout
     shown = backstay("show", "r").stdout
     nested = (
         rf"task alpha\n +Sub-agent {child['id']}: done, 2 steps, \$.*\n.*\n +1  ● execute touch"
