@@ -13,10 +13,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.console import Console
 
+from backstay import Store
 from backstay.cli.exits import UsageError
 from backstay.cli.terminal.prose import Blocks
 from backstay.testing import Call
 from tests.cli.support import terminal
+from tests.support.faults import lapse_leases
 from tests.support.helpers import ROOT, backstay, command, python, wait_until
 
 pytestmark = pytest.mark.slow
@@ -110,6 +112,7 @@ def test_continue_goes_on_after_an_exit_and_inside_a_killed_turn(provider, tmp_p
     killed.set()
     [turn, _] = json.loads(backstay("runs", "--json").stdout)
     assert "backstay chat --continue --id" in backstay("resume", turn["id"]).stderr
+    lapse_leases(Store())
     assert "To go on: backstay chat --continue" in command("show", turn["id"]).stdout
     assert backstay("chat", "-c", stdin="three\n").stdout == "Second.\nThird.\n"
     assert (tmp_path / "log").read_text() == "x\n"
