@@ -16,6 +16,7 @@ from pydantic_ai.capabilities import AbstractCapability
 from backstay import DeepAgentDeps, Durable, LocalBackend, create_deep_agent
 from backstay.guards import Redact
 from backstay.testing import Call, ScriptedModel
+from tests.support import postgres
 
 
 def seconds(*command):
@@ -59,21 +60,39 @@ async def search(folder):
     row("the same, masked as by the command", median(times[5:]), "unmasked", median(times[:5]))
 
 
-async def storage(folder):
+async def long_run(store):
     chance = random.Random(0)
 
     def fetch(n: int) -> str:
         return base64.b64encode(chance.randbytes(1536)).decode()
 
     model = ScriptedModel([*(Call("fetch", n=n) for n in range(1000)), "done"])
-    store = folder / "runs.db"
     await create_deep_agent(model, tools=[fetch], durable=Durable(store)).run("go", run_id="long")
-    size = sum(file.stat().st_size for file in folder.iterdir()) / 1e6
-    row("store, 1,000 steps of 2 KB", size, "the results' own size", 2.048, "MB")
+
+
+async def reports(store, database):
+    for _ in range(19):  # with the long one, a full list
+        await create_deep_agent(ScriptedModel(["done"]), durable=Durable(store)).run("go")
     python = seconds(sys.executable, "-c", "")
     for command in (["runs"], ["show", "long"]):
         took = seconds(sys.executable, "-m", "backstay", *command, "--store", store)
-        row(f"backstay {command[0]}", took, "starting Python", python)
+        row(f"backstay {command[0]}, {database}", took, "starting Python", python)
+
+
+async def on_sqlite(folder):
+    await long_run(folder / "runs.db")
+    size = sum(file.stat().st_size for file in folder.iterdir()) / 1e6
+    row("store, 1,000 steps of 2 KB", size, "the results' own size", 2.048, "MB")
+    await reports(folder / "runs.db", "SQLite")
+
+
+async def on_postgres():
+    server = postgres.Server()
+    try:
+        await long_run(url := server.new_database())
+        await reports(url, "PostgreSQL")
+    finally:
+        server.remove()
 
 
 HANGS = """
@@ -99,7 +118,8 @@ async def main():
     os.environ["PYDANTIC_AI_NO_VERSION_CHECK"] = os.environ["PYDANTIC_AI_NO_BANNER"] = "1"
     with tempfile.TemporaryDirectory() as folder:
         await search(Path(folder, "tree"))
-        await storage(Path(folder, "store"))
+        await on_sqlite(Path(folder, "store"))
+        await on_postgres()
         await takeover(Path(folder, "killed.db"))
 
 
