@@ -1,7 +1,10 @@
 """Removing old runs. Their ids stay taken, so that a late retry cannot do their work again."""
 
+import time
+
 from backstay.store import Store, archive, chats, events, ledger, runs, seen, threads, vault, views
 from backstay.store.database import Transaction
+from backstay.store.store import P, T, Work
 
 _BY_RUN = (
     "journal",
@@ -20,6 +23,7 @@ _OLD = """
         SELECT 1 FROM backstay_folder_changes c WHERE c.run = r.id AND state = 'staged'))
 """
 _EVENTS_PER_COMMIT = 500
+_PAUSE_SECONDS = 0.1
 
 
 def old_runs(tx: Transaction, seconds: float, *, unfinished: bool) -> list[str]:
@@ -28,17 +32,25 @@ def old_runs(tx: Transaction, seconds: float, *, unfinished: bool) -> list[str]:
 
 
 def prune(store: Store, seconds: float, *, unfinished: bool) -> list[str]:
-    """Remove the old runs, and name them. The commits are small, so live runs never wait long."""
+    """Remove the old runs, and name them."""
     old = store.read_sync(old_runs, seconds, unfinished=unfinished)
-    removed = [run for run in old if store.write_sync(_remove, run, seconds, unfinished=unfinished)]
+    removed = [run for run in old if _in_turn(store, _remove, run, seconds, unfinished=unfinished)]
     for space, thread in store.read_sync(threads.with_pruned_turns):
-        store.write_sync(threads.drop_pruned_turns, space, thread)
+        _in_turn(store, threads.drop_pruned_turns, space, thread)
     for stream in store.read_sync(events.streams, runs.tenant_stream("")):
         after: int | None = 0
         while after is not None:
-            after = store.write_sync(_drop_statuses, stream, after)
+            after = _in_turn(store, _drop_statuses, stream, after)
     store.free_space()
     return removed
+
+
+def _in_turn(store: Store, work: Work[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """One small commit, and then a pause. Back to back, they would starve live runs."""
+    began = time.monotonic()
+    result = store.write_sync(work, *args, **kwargs)
+    time.sleep(min(time.monotonic() - began, _PAUSE_SECONDS))
+    return result
 
 
 def _remove(tx: Transaction, root: str, seconds: float, *, unfinished: bool) -> bool:
