@@ -19,6 +19,7 @@ from pathlib import Path
 
 WINDOW = 200_000
 PRICED_AS = "claude-sonnet-4-6"
+OUR_TOOLS, OUR_CAPABILITIES = 8, 11
 
 
 def fetch(n: int) -> str:
@@ -97,14 +98,24 @@ async def bare(job):
 
 
 async def trimmed(job):
-    """What pydantic-ai itself takes, with a history about as long as ours and nothing else."""
-    from pydantic_ai import Agent, UsageLimits
-    from pydantic_ai.capabilities import ProcessHistory
+    """What pydantic-ai itself takes for as many messages, tools and capabilities as we have.
+
+    Here they do nothing but trim the history, and nothing is stored.
+    """
+    from pydantic_ai import Agent, Tool, UsageLimits
+    from pydantic_ai.capabilities import AbstractCapability, ProcessHistory
 
     async def trim(messages):
         return [messages[0], *messages[-20:]] if len(messages) > 68 else messages
 
-    agent = Agent(pydantic_model(job), tools=[fetch], capabilities=[ProcessHistory(trim)])
+    class Idle(AbstractCapability):
+        pass
+
+    agent = Agent(
+        pydantic_model(job),
+        tools=[fetch, *(Tool(fetch, name=f"unused_{n}") for n in range(OUR_TOOLS))],
+        capabilities=[ProcessHistory(trim), *(Idle() for _ in range(OUR_CAPABILITIES - 1))],
+    )
     job.start()
     await agent.run("go", usage_limits=UsageLimits(request_limit=None))
 

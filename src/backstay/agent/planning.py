@@ -5,15 +5,13 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Literal
 
-from pydantic_ai import RunContext, Tool, ToolDefinition, framing
-from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai import Tool, framing
 from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.messages import ModelMessage, ToolCallPart, ToolReturnPart, UserPromptPart
-from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 from typing_extensions import TypedDict
 
 from backstay.agent import notes
-from backstay.agent.files.capability import READ_ONLY, user_tool_names
+from backstay.agent.offering import READ_ONLY, Offering
 from backstay.core import limits, plans
 
 _ID = "backstay_planning"
@@ -26,18 +24,16 @@ class Step(TypedDict):
 
 
 @dataclass
-class Planning(AbstractCapability[Any]):
+class Planning(Offering):
     """Offers `todo`, with which the model keeps a plan. Folding the context keeps it whole."""
 
     id: str | None = field(default=_ID, kw_only=True)
 
     checkpointed = ()
+    toolset_id = _ID
 
-    def __post_init__(self) -> None:
-        self._toolset = FunctionToolset([_tool()], id=_ID)
-
-    def get_toolset(self) -> AbstractToolset[Any]:
-        return self._toolset
+    def own_tools(self) -> list[Tool[Any]]:
+        return [_tool()]
 
 
 async def todo(steps: list[Step]) -> str:
@@ -68,8 +64,4 @@ def restated(messages: Sequence[ModelMessage]) -> list[UserPromptPart]:
 
 @cache
 def _tool() -> Tool[Any]:
-    return Tool(todo, annotations=READ_ONLY, prepare=_offer)
-
-
-def _offer(ctx: RunContext[Any], tool: ToolDefinition) -> ToolDefinition | None:
-    return None if tool.name in user_tool_names(ctx) else tool
+    return Tool(todo, annotations=READ_ONLY)

@@ -51,6 +51,8 @@ def of_media(media: Media) -> int:
 
 
 def of_part(part: object) -> int:
+    if isinstance(content := getattr(part, "content", None), str):  # most are, at every step
+        return PART_TOKENS + of_text(content)
     total = PART_TOKENS
     for piece in pieces(part):
         total += of_text(piece) if isinstance(piece, str) else of_media(piece)

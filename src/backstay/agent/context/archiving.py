@@ -23,10 +23,11 @@ from pydantic_ai.toolsets import FunctionToolset
 from backstay.agent import notes, tokens
 from backstay.agent.backends.archive import FOLDER
 from backstay.agent.durable.engines import Portable
-from backstay.agent.files.capability import READ_ONLY, Files, user_tool_names
+from backstay.agent.files.capability import Files
 from backstay.agent.files.places import Place, archive_place, explaining_errors
 from backstay.agent.files.reading import Positive, read_place
 from backstay.agent.files.searching import grep_place
+from backstay.agent.offering import READ_ONLY, user_tool_names
 from backstay.agent.stack import find
 from backstay.core import limits
 

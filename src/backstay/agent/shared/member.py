@@ -11,8 +11,9 @@ from pydantic_ai.messages import ToolCallPart
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 
 from backstay.agent.durable.engines import needs_our_journal
-from backstay.agent.files.capability import IDEMPOTENT, TOOLSET_ID
+from backstay.agent.files.capability import TOOLSET_ID
 from backstay.agent.files.versioned import Artifacts, refusal
+from backstay.agent.offering import IDEMPOTENT
 from backstay.agent.shared.session import Session
 from backstay.agent.shared.tools import propose, withdraw
 from backstay.core.rejections import Rejected

@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from contextvars import Context, ContextVar, copy_context
-from copy import copy, deepcopy
+from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, Self
 from uuid import uuid4
 
 import anyio
@@ -35,7 +35,6 @@ from pydantic_ai.exceptions import (
     UserError,
 )
 from pydantic_ai.messages import ToolCallPart, ToolReturnPart
-from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 from pydantic_ai.usage import RunUsage
 from pydantic_ai.workspaces import WorkspaceRef
 
@@ -45,7 +44,7 @@ from backstay.agent.durable import Durable
 from backstay.agent.durable.engines import Portable, other_engine_of
 from backstay.agent.durable.recorder import running_slot
 from backstay.agent.durable.scope import recorder_of
-from backstay.agent.files.capability import IDEMPOTENT, user_tool_names
+from backstay.agent.offering import IDEMPOTENT, Offering
 from backstay.agent.stack import find
 from backstay.agent.subagents.children import Heritage, SubAgent, build
 from backstay.core import errors, limits
@@ -75,7 +74,7 @@ _outside_call: ContextVar[Context] = ContextVar("backstay_outside_call")
 
 
 @dataclass
-class SubAgents(Portable):
+class SubAgents(Offering, Portable):
     """Offers `task`, which hands work to a child run and returns its answer.
 
     Args:
@@ -93,6 +92,7 @@ class SubAgents(Portable):
     id: str | None = SUBAGENTS_ID
 
     checkpointed = ()
+    toolset_id = SUBAGENTS_ID
 
     def __post_init__(self) -> None:
         if self.max_parallel < 1 or self.max_depth < 1:
@@ -101,7 +101,6 @@ class SubAgents(Portable):
         if len({kind.name for kind in given}) < len(given):
             raise ValueError("Each sub-agent needs a name of its own.")
         self._kinds = {kind.name: kind for kind in (GENERAL, *given)}
-        self._toolset = FunctionToolset([_tool()], id=SUBAGENTS_ID)
 
     @classmethod
     def from_spec(
@@ -117,15 +116,15 @@ class SubAgents(Portable):
     def kinds(self) -> list[SubAgent]:
         return list(self._kinds.values())
 
-    def get_toolset(self) -> AbstractToolset[Any]:
-        return self._toolset
+    def own_tools(self) -> list[Tool[Any]]:
+        return [_tool()]
 
     def get_workspace(self, ctx: RunContext[Any], *, ref: WorkspaceRef | None) -> None:
         """None to offer. To ask, pydantic-ai gathers the capabilities that `for_run` needs."""
 
-    async def for_run(self, ctx: RunContext[Any]) -> "SubAgents":
+    async def for_run(self, ctx: RunContext[Any]) -> Self:
         assert ctx.root_capability is not None
-        own = copy(self)
+        own = await super().for_run(ctx)
         own._begin(Heritage(ctx.model, ctx.root_capability))
         return own
 
@@ -178,7 +177,7 @@ class SubAgents(Portable):
         self._used_in_vain: list[RunUsage] = []
 
     def _offer(self, ctx: RunContext[Any], tool: ToolDefinition) -> ToolDefinition | None:
-        if lineage.depth_of(ctx) >= self.max_depth or tool.name in user_tool_names(ctx):
+        if lineage.depth_of(ctx) >= self.max_depth:
             return None
         schema = tool.parameters_json_schema
         properties = {"prompt": schema["properties"]["prompt"]}
