@@ -302,6 +302,7 @@ def test_a_budget_stops_a_run_and_a_higher_one_resumes_it(provider):
     provider.script = [*(["word " * 800, Call("ls", path=f"{n}")] for n in range(8)), "Finished."]
     stopped = backstay("run", "x", "--id", "r", "--budget", "0.08", env=provider.env())
     assert (stopped.returncode, "resume r --budget MORE" in stopped.stderr) == (4, True)
+    assert backstay("run", "x", "--id", "r", env=provider.env()).returncode == 4  # still capped
     assert 0 < float(provider.bill) <= 0.08
     code, screen = on_terminal("resume", "r", "--budget", "5", env=provider.env())
     assert (code, "Finished." in screen, "of $5.00 · context" in screen) == (0, True, True)

@@ -6,7 +6,7 @@ import sys
 import click
 import pytest
 
-from backstay import Approvals, Durable, RunPaused, create_deep_agent
+from backstay import Approvals, Durable, Rejected, RunPaused, create_deep_agent
 from backstay.cli.exits import UsageError
 from backstay.cli.main import app
 from backstay.testing import Call, ScriptedModel
@@ -92,3 +92,9 @@ def test_pruning_nothing_says_why():
 def test_json_is_printed_for_a_usage_error_too(slip):
     refused = backstay("runs", "--json", *slip)
     assert (refused.returncode, json.loads(refused.stdout)["code"]) == (2, "usage")
+
+
+def test_the_console_does_not_start_with_a_type_that_is_none(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    with pytest.raises(Rejected, match="subclass of Artifact"):
+        command("serve", "--port", "0", "--type", "os:sep")

@@ -18,7 +18,7 @@ from backstay.console.rendering import STATIC
 from backstay.console.safety import SafeRoute, check_origin, refusal
 from backstay.core.rejections import NotAllowed, NotFound
 from backstay.workspace import Store
-from backstay.workspace.typed import TypesGiven
+from backstay.workspace.typed import Types, TypesGiven
 
 if TYPE_CHECKING:
     from pydantic_ai import Agent
@@ -43,6 +43,7 @@ def router(
         app: Your own dependencies, which the agent's tools find in `ctx.deps.app`.
         types: The types of documents, as for `Store.workspace`.
     """
+    Types(types, {})  # so that a wrong one is refused now, and not on each page
     turns = None
     if agent is not None:
         from backstay.console.turns import Turns  # only chat needs pydantic-ai

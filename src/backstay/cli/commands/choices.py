@@ -32,9 +32,9 @@ at_any_time = together(
         "--model",
         "-m",
         metavar="PROVIDER:NAME",
-        help="Such as anthropic:claude-sonnet-4-6. At first, your keys decide.",
+        help="Such as anthropic:claude-sonnet-4-6. A new run's default depends on your keys.",
     ),
-    click.option("--budget", metavar="USD", help="A hard cap on what all of it costs."),
+    click.option("--budget", metavar="USD", help="A hard cap on the whole run, or the whole chat."),
     click.option(
         "--price", metavar="IN,OUT", help="USD per million tokens, for a model of unknown price."
     ),

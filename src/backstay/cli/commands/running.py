@@ -1,6 +1,7 @@
 """`backstay run` and `backstay resume`."""
 
 import sys
+from dataclasses import replace
 from secrets import token_hex
 from typing import Any
 
@@ -53,7 +54,10 @@ def run(
     if inputs.has_unread_input():
         complain("Standard input is not part of the task. To add it, give --file -")
     run_id = token_hex(4) if run_id is None else check_name(run_id, "run id")
-    _drive(launch, Reporter(Store(store), run_id, as_json), verbose)
+    opened = Store(store)
+    if launch.budget is None and (known := opened.read_sync(launches.load, run_id)):
+        launch = replace(launch, budget=known.budget)  # leaving the option out lifts no cap
+    _drive(launch, Reporter(opened, run_id, as_json), verbose)
 
 
 @click.command()

@@ -25,12 +25,7 @@ from backstay.cli.terminal.output import complain
 from backstay.cli.terminal.progress import Progress
 from backstay.cli.terminal.prompt import Prompt
 from backstay.core import limits
-from backstay.core.errors import (
-    BackstayError,
-    RunBusy,
-    RunDeposed,
-    UnpricedModel,
-)
+from backstay.core.errors import BackstayError, RunBusy, RunDeposed, UnpricedModel
 from backstay.core.text import one_line
 from backstay.store import runs
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from prompt_toolkit import PromptSession
 from prompt_toolkit.key_binding import KeyBindings
 
-KEYS = "Enter sends, Alt-Enter starts a new line, Ctrl-C interrupts a turn, Ctrl-D leaves."
+KEYS = "Enter sends, Alt-Enter adds a line, Ctrl-C interrupts, Ctrl-D leaves, /help."
 
 _COMMAND = re.compile(r"/[a-z?]*")
 
