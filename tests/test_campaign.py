@@ -23,6 +23,7 @@ def test_the_promises_hold_through_every_kind_of_fault(database):
         mix = Mix(sum(fault.weight for fault in FAULTS), seed=1)
         list(mix.run(ground, seed=1))
     assert len(mix.counts) == len(FAULTS) - (not ground.server) - (not ground.can_fill)
+    assert mix.leaps
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from itertools import count
 
 import pytest
 from pydantic_ai import Agent, DeferredToolRequests, RunContext, Tool
+from pydantic_ai.capabilities import Hooks
 from pydantic_ai.tools import ToolAnnotations
 
 from backstay import ArtifactWorkspace, Durable, RunMismatch, Session, Store, create_deep_agent
@@ -240,3 +241,21 @@ async def test_a_tool_can_change_the_focus(alice):
     create = then(lambda: alice.write("new.md", "Hers"), Call("ls"))
     [note] = told(await turn(alice, Call("switch"), create, tools=[switch]))
     assert "alice created new.md" in note
+
+
+async def test_the_log_ends_with_how_the_last_attempt_ended(alice):
+    async def attempt(*capabilities):
+        stack = [*capabilities, ArtifactWorkspace(), Durable(alice.store)]
+        session = await Session.start(alice, thread="t1")
+        await Agent(ScriptedModel(["done"]), capabilities=stack).run("go", deps=session, run_id="r")
+
+    def crash(ctx):
+        raise Crash
+
+    await attempt()
+    for _ in range(2):
+        with pytest.raises(Crash):
+            await attempt(Hooks(before_run=crash))
+    for _ in range(2):
+        await attempt()
+    assert await kinds(alice, after=1) == ["run.started", "run.ended", "run.failed", "run.ended"]

@@ -65,5 +65,6 @@ counts = sum((plan.counts for plan in plans), Counter())
 for fault in FAULTS:
     print(f"{counts[fault.name]:6}  {fault.name}")
 print(f"{counts.total():6}  faults in {sum(plan.rounds for plan in plans)} runs. Every check held.")
+print(f"{sum(plan.leaps for plan in plans):6}  attempts leapt to a checkpoint.")
 extent = "That was all of them." if sweep.is_complete else "It needs more faults to reach all."
 print(f"The sweep struck {len({write for write, _ in sweep.struck})} writes. {extent}")

@@ -7,12 +7,13 @@ from unittest.mock import patch
 
 from backstay.agent.cost import metering
 from backstay.agent.durable import calls
+from backstay.agent.durable.graph import Graph
 from backstay.agent.files import versioned
 from backstay.agent.shared import session
 from backstay.core.masking import Rules
 from backstay.store import events, fences, journal, ledger
 from backstay.workspace import writing
-from tests.campaign.checks import CAP, GAPS, LEDGER, LOST, REPAID, SECRET, TWICE
+from tests.campaign.checks import CAP, COURSE, GAPS, LEDGER, LOST, REPAID, SECRET, TWICE
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,12 @@ def _ignore_caps(reserve, tx, charge, caps, *amounts):
     return reserve(tx, charge, {}, *amounts)
 
 
+def _lose_a_step(restore, graph, snapshot):
+    node = restore(graph, snapshot)
+    del graph.ctx.state.message_history[1:3]
+    return node
+
+
 def _no_key(*_):
     return nullcontext()
 
@@ -94,5 +101,8 @@ BREAKAGES = {
     ),
     "ignore-caps": Breakage(CAP, [(ledger, "reserve", _ignore_caps)], BEFORE, "settle"),
     "skip-a-number": Breakage(GAPS, [(events, "append", _skip_a_number)], AFTER, "claim"),
+    "wrong-checkpoint": Breakage(
+        COURSE, [(Graph, "restore", _lose_a_step)], AFTER, "between_steps"
+    ),
     "mask-nothing": Breakage(SECRET, [(Rules, "spans", _nothing)], AFTER, "claim"),
 }

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
+from itertools import zip_longest
 
 from backstay.core.packing import decompress
 from backstay.store import ledger
@@ -15,6 +16,7 @@ LEDGER = "the ledger not below the bill"
 CAP = "the bill not above the cap"
 GAPS = "the log gap-free"
 SECRET = "no secret in the journal or the log"
+COURSE = "a resumed run as it was"
 ENDING = "the run can go on to its end"
 
 
@@ -35,11 +37,18 @@ class Evidence:
         self.effects = Counter()
         self.replies, self.receipts, self.logged = set(), set(), []
         self._events, self._requests_read = set(), 0
+        self._states, self._changes, self.leaps = {}, [], 0
 
     def note(self, kind, what):
         if kind == "reply":
             self.replies.add(what)
             self._provider.finished.add(self._provider.turns[what])
+        elif kind == "state":
+            serial, state = what
+            pairs = zip_longest(self._states.setdefault(serial, state), state)
+            self._changes += [(serial, then, now) for then, now in pairs if then != now]
+        elif kind == "leapt":
+            self.leaps += 1
         elif kind == "receipt":
             self.receipts.add(what)
         elif kind == "effect":
@@ -60,6 +69,7 @@ class Evidence:
         self._check_writes(journal, events, plan)
         require(bill <= charged == balance, LEDGER, f"{bill=}, {charged=}, {balance=}")
         require(max(bill, charged) <= cap, CAP, f"{bill=}, {charged=}, {cap=}")
+        require(not self._changes, COURSE, f"at (reply, then, now) {self._changes[:1]}")
 
     def check_ending(self):
         """The finished run has done all its work, and was told all that was said to it."""

@@ -13,6 +13,7 @@ _LONGEST_GAP = 24  # writes
 class Plan:
     def __init__(self, limit):
         self.counts, self.rounds, self.limit = Counter(), 0, limit
+        self.leaps = 0
 
     @property
     def total(self):
@@ -27,7 +28,9 @@ class Plan:
 
     def play(self, ground, seed, breakage=None):
         self.rounds += 1
-        Round(ground, random.Random(f"{seed} {self.rounds}"), self, breakage).play()
+        round = Round(ground, random.Random(f"{seed} {self.rounds}"), self, breakage)
+        round.play()
+        self.leaps += round.evidence.leaps
 
 
 class Sweep(Plan):

@@ -9,7 +9,7 @@ from backstay import Store
 from tests.campaign.checks import ENDING, REPAID, Evidence, require
 from tests.campaign.person import Person
 from tests.campaign.processes import Attempt
-from tests.campaign.story import Storyteller
+from tests.campaign.story import IN_FULL, PLAINLY, STREAMING, Storyteller
 from tests.campaign.worker import Orders
 
 _FIRST_CAP, _RAISE = Decimal("0.04"), Decimal("0.06")  # the run costs about 0.046
@@ -41,10 +41,10 @@ class Round(ExitStack):
                 error.add_note("\n".join(["The round so far:", *map(str, self.diary[-15:])]))
                 raise
 
-    def start(self):
-        streams = self.chance.random() < 0.5
+    def start(self, way=None):
+        way = way or self.chance.choices([PLAINLY, STREAMING, IN_FULL], [4, 3, 1])[0]
         self.attempt = Attempt(
-            Orders(self._location, self.provider.url, self.cap, streams, self._breakage)
+            Orders(self._location, self.provider.url, self.cap, way, self._breakage)
         )
         self.callback(self.attempt.close)
         return self.attempt
@@ -100,7 +100,7 @@ class Round(ExitStack):
             require(idle < _IDLE_ATTEMPTS, ENDING, "it gets no further")
         self.provider.faults.clear()
         requests = len(self.provider.exchanges)
-        self.let_run(again := self.start())
+        self.let_run(again := self.start(IN_FULL))  # which checks what any leap led to
         require(len(self.provider.exchanges) == requests, REPAID, "by a finished run")
         require((again.ending, again.detail) == ("done", output), ENDING, again.detail)
         self.evidence.check(self.cap)

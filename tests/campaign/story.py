@@ -14,9 +14,11 @@ from backstay import (
     CostTracking,
     Durable,
     Session,
+    SkipOldEvents,
     SubAgents,
     create_deep_agent,
 )
+from backstay.core import limits
 from backstay.core.packing import digest
 from backstay.guards import Redact
 from backstay.testing import Call
@@ -28,6 +30,8 @@ RUN, WORKSPACE, THREAD = "launch", "launch", "t1"
 PROMPT = f"Job main. The password is {SECRET}"
 PLAN = f"alice:\npassword: {SECRET}\ndraft:\nnorth:\nmain:\n"
 WINDOW = 4_000
+PLAINLY, STREAMING, IN_FULL = "plainly", "streaming", "streaming every step"
+"""The ways to make an attempt. The last neither writes checkpoints nor leaps to them."""
 SERIAL = re.compile(r"Reply (\d+)\.")
 
 
@@ -98,7 +102,7 @@ async def _drain(ctx, events):
         pass
 
 
-async def run(store, model, *, cap, streams, effect, capabilities=()):
+async def run(store, model, *, cap, way, effect, capabilities=()):
     """One attempt. `effect` stands for the world outside, which no kill rolls back."""
 
     def pay(invoice: str) -> str:
@@ -117,13 +121,15 @@ async def run(store, model, *, cap, streams, effect, capabilities=()):
             raise ToolFailed(f"Nothing opens with {SECRET}")
         return f"{SECRET}\n" + "".join(f"item {n}\n" for n in range(words))
 
-    handler = _drain if streams else None
+    limits.CHECKPOINT_STEPS = 2
+    handler = None if way == PLAINLY else _drain
     agent = create_deep_agent(
         model,
         model_settings={"max_tokens": 400},
         tools=[pay, ship, Tool(survey, annotations=ToolAnnotations(read_only=True))],
         capabilities=[
             *capabilities,
+            *[SkipOldEvents()] * (way == STREAMING),
             Redact(secrets=[SECRET], key="the-key-of-the-campaign"),
             Approvals(ask=["ship"], questions=False),
             ArtifactWorkspace(),

@@ -18,9 +18,9 @@ async def _rehearse(location, url):
     store = Store(location)
     await store.workspace(story.WORKSPACE, actor="alice").write("plan.md", story.PLAN)
     nobody = SimpleNamespace(tell=lambda *_: None, ask=lambda *_: None)
-    for streams in (True, False, False):
+    for way in (story.STREAMING, story.PLAINLY, story.PLAINLY):
         with suppress(RunPaused):
-            await worker.attempt(worker.Orders(location, url, Decimal(5), streams), nobody)
+            await worker.attempt(worker.Orders(location, url, Decimal(5), way), nobody)
         for request in await store.pending():
             await store.approve(request.id, by="alice")
 

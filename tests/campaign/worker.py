@@ -15,6 +15,7 @@ from decimal import Decimal
 from functools import partial
 from types import SimpleNamespace
 
+from pydantic_ai import CallToolsNode
 from pydantic_ai.capabilities import AbstractCapability
 
 from backstay import Store
@@ -33,7 +34,7 @@ class Orders:
     location: str
     url: str
     cap: Decimal
-    streams: bool
+    way: str
     breakage: str | None = None
 
 
@@ -111,14 +112,18 @@ def _fail_if(it_is_time):
 class Witness(AbstractCapability):
     """Tells what the run has been handed as recorded, and keeps track of where it is."""
 
+    checkpointed = ()
+
     def __init__(self, line):
-        self._line = line
+        self._line, self._step = line, 0
 
     async def before_run(self, ctx):
         self._line.tell("began")
 
     async def wrap_node_run(self, ctx, *, node, handler):
         who = re.search(r"Job (\w+)", ctx.prompt)[1]
+        if who == "main" and isinstance(node, CallToolsNode):
+            self._tell_state(ctx, node.model_response)
         return await _at((who, ctx.run_step, type(node).__name__), handler(node))
 
     async def wrap_tool_execute(self, ctx, *, call, tool_def, args, handler):
@@ -129,8 +134,24 @@ class Witness(AbstractCapability):
         return result
 
     async def after_model_request(self, ctx, *, request_context, response):
-        self._line.tell("reply", int(story.SERIAL.search(response.text)[1]))
+        self._line.tell("reply", _serial(response))
         return response
+
+    def _tell_state(self, ctx, response):
+        """It must be the same whether the run came here live, by replay or by a leap."""
+        if ctx.run_step > self._step + 1:
+            self._line.tell("leapt", ctx.run_step)
+        self._step = ctx.run_step
+        said = [_gist(part) for message in ctx.messages for part in message.parts]
+        self._line.tell("state", (_serial(response), [ctx.run_step, ctx.usage.requests, *said]))
+
+
+def _serial(response):
+    return int(story.SERIAL.search(response.text)[1])
+
+
+def _gist(part):
+    return repr([getattr(part, name, None) for name in ("part_kind", "args", "content", "outcome")])
 
 
 async def _at(place, work):
@@ -155,7 +176,7 @@ async def attempt(orders, line):
         AskingStore(orders.location, line),
         Provider.model(SimpleNamespace(url=orders.url)),
         cap=orders.cap,
-        streams=orders.streams,
+        way=orders.way,
         effect=partial(line.tell, "effect"),
         capabilities=[Witness(line)],
     )

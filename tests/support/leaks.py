@@ -7,7 +7,7 @@ from pydantic_ai.messages import ModelResponse
 from pydantic_ai.models.function import FunctionModel
 
 from backstay.core.packing import decompress
-from backstay.store import archive
+from backstay.store import archive, checkpoints
 from backstay.testing import ScriptedModel
 
 SECRET = "Zq7/xW+p2 Lm9&Tr4=Vb8kHs1"
@@ -35,6 +35,8 @@ def raw(store, *, without=()):
                 yield cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)
         for key in tx.rows("SELECT conversation, path FROM backstay_archive"):
             yield archive.read(tx, *key).decode(errors="replace")
+        for key in tx.rows("SELECT run, key FROM backstay_checkpoints"):
+            yield from (it.messages.decode() for it in checkpoints.load(tx, *key)[1])
 
     return store.read_sync(lambda tx: "\n".join(read(tx)))
 

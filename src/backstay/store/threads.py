@@ -42,6 +42,16 @@ def state(tx: Transaction, space: str, thread: str) -> ThreadState:
     return _loaded(tx, space, thread, _packed(tx, space, thread))
 
 
+def last_ending(tx: Transaction, space: str, run: str, *, after: int) -> Event | None:
+    """What the log last says of how an attempt at this run ended."""
+    rows = tx.rows(
+        "SELECT seq, at, kind, data FROM backstay_events WHERE stream = ? AND seq > ? "
+        "AND kind IN ('run.ended', 'run.paused', 'run.failed') ORDER BY seq DESC",
+        *(space, after),
+    )
+    return next((event for event in events.from_rows(rows) if event.data["run"] == run), None)
+
+
 def start_of(tx: Transaction, space: str, thread: str, run: str) -> ThreadState | None:
     """The thread as `run` first found it."""
     start = tx.value(f"SELECT start FROM backstay_turns {_TURN}", space, thread, run)

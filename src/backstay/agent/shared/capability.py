@@ -128,7 +128,7 @@ class ArtifactWorkspace(Member):
                 paused = isinstance(result.output, DeferredToolRequests)
                 # A paused run may go on under its own id, and must then be able to save.
                 await turn.save(result.all_messages(), finished=not paused)
-                await _log(ctx, "run.paused" if paused else "run.ended")
+                await turn.log_ending("run.paused" if paused else "run.ended")
                 return result
             except BaseException as error:
                 with suppress(BackstayError):  # the first failure is the one to report
@@ -212,7 +212,7 @@ class ArtifactWorkspace(Member):
             await turn.save(masked(list(messages), masker_of(ctx)))
         code = getattr(error, "code", None)
         kind = "run.paused" if code == "run_paused" else "run.failed"
-        await _log(ctx, kind, step=self._step, error=type(error).__name__)
+        await turn.log_ending(kind, step=self._step, error=type(error).__name__)
 
     def _left_by(self, error: BaseException) -> Sequence[ModelMessage]:
         """The history that a run which broke off leaves to its thread."""

@@ -17,7 +17,7 @@ from backstay.agent.shared.briefing import Moment, brief, moment_of
 from backstay.agent.shared.news import Listener, News
 from backstay.agent.shared.session import Session, messages_in
 from backstay.core.diffs import Mask
-from backstay.store import views, workspaces
+from backstay.store import threads, views, workspaces
 from backstay.store.database import Transaction
 from backstay.workspace import Turn
 
@@ -104,6 +104,13 @@ class AgentTurn:
             )
         history = ModelMessagesTypeAdapter.dump_json([first, *rest])
         await self._held.save(history, seen=self.session.seen, finished=finished, reopen=reopen)
+
+    async def log_ending(self, kind: str, **data: object) -> None:
+        """Say how this attempt ended, unless the one before it ended in the same way."""
+        run, start = self._held.run, self._held.start.seq
+        last = await self._store.read(threads.last_ending, self._space, run, after=start)
+        if last is None or last.kind != kind or not data.items() <= last.data.items():
+            await self.session.workspace.log(kind, data)
 
     async def _news(self) -> News | None:
         session = self.session
