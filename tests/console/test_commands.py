@@ -144,6 +144,18 @@ async def test_mcp_says_which_tools_replace_text_and_keeps_json_as_text(tmp_path
     assert (await ws.read("1")).text == '{"a":  [1]}'
 
 
+async def test_mcp_replaces_a_long_artifact_only_once_it_was_read_whole(tmp_path):
+    from backstay.console.mcp import server
+
+    ws = Store(tmp_path / "runs.db").workspace("launch", actor="alice")
+    await ws.write("long", "line\n" * 3_000)
+    async with Client(server(ws.as_actor("ide"))) as mcp:
+        for offset, version in ((1, 1), (2_001, 2)):
+            await mcp.call_tool("read", {"path": "long", "offset": offset})
+            await mcp.call_tool("write", {"path": "long", "content": "short", "base": 1})
+            assert (await ws.head("long")).version == version
+
+
 async def test_read_only_mcp_offers_no_changes(tmp_path):
     from backstay.console.mcp import server
 

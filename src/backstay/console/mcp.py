@@ -12,7 +12,7 @@ from pydantic import Field
 
 from backstay.core import limits
 from backstay.core.errors import BackstayError
-from backstay.core.paging import PastTheEnd, page
+from backstay.core.paging import UNREAD, WHOLE, PastTheEnd, Stretch, joined, page
 from backstay.core.retyping import retyped
 from backstay.workspace import Edit, Revision, Workspace, Write
 
@@ -33,6 +33,8 @@ def server(workspace: Workspace, *, read_only: bool = False) -> MCPServer:
         "backstay", instructions=INSTRUCTIONS, version=version_of("backstay"), log_level="WARNING"
     )
 
+    shown: dict[tuple[str, int | None], list[Stretch]] = {}  # what the client knows of a version
+
     def tool(*, changes: bool = False, replaces: bool = False) -> Callable[[Tool[P]], Tool[P]]:
         def register(function: Tool[P]) -> Tool[P]:
             @wraps(function)
@@ -52,6 +54,8 @@ def server(workspace: Workspace, *, read_only: bool = False) -> MCPServer:
         return register
 
     async def rewrite(path: str, content: str, base: int | None) -> Write:
+        if shown.get((path, base), [WHOLE]) != [WHOLE]:
+            raise ToolError(f"{path} {UNREAD}")
         before = b"" if base is None else (await ws.read(path, version=base)).data
         return Write(path, retyped(before, content), base=base)
 
@@ -70,7 +74,8 @@ def server(workspace: Workspace, *, read_only: bool = False) -> MCPServer:
     ) -> str:
         """Read an artifact from line `offset` on. The first line of the answer is its version."""
         found = await ws.read(path, version=version)
-        text = page(found.text, offset, limits.PAGE_LINES, column).text
+        text, stretch = page(found.text, offset, limits.PAGE_LINES, column)
+        shown[path, found.version] = joined([stretch, *shown.get((path, found.version), [])])
         return f"[{path}, version {found.version}]\n{text}"
 
     @tool()
@@ -96,6 +101,8 @@ def server(workspace: Workspace, *, read_only: bool = False) -> MCPServer:
     async def write(path: str, content: str, base: int | None = None) -> str:
         """Create an artifact; or replace the text of version `base`, merging later changes."""
         [made] = await ws.commit([await rewrite(path, content, base)])
+        if not made.merged:
+            shown[path, made.version] = [WHOLE]
         return _written(made)
 
     @tool(changes=True, replaces=True)

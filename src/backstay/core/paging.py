@@ -12,6 +12,7 @@ Stretch = tuple[Position, Position]
 
 _END: Position = (2**53, 1)
 WHOLE: Stretch = ((1, 1), _END)
+UNREAD = "has parts that you have not read, and was left as it is. Use edit, or read all of it."
 
 
 class Page(NamedTuple):

@@ -1,4 +1,9 @@
-"""Shared workspaces: versioned artifacts that people, agents and scripts all write one way."""
+"""Shared workspaces: versioned artifacts that people, agents and scripts all write one way.
+
+A call on the `handle` becomes one transaction in its `scope`. One of the `changes` goes through
+`drafting` to `writing`, or waits in `reviewing`. `folders` and `disk` do the like for a run's
+changes to files on disk.
+"""
 
 from backstay.store.artifacts import Revision
 from backstay.store.events import Event

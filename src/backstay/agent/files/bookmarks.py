@@ -8,7 +8,6 @@ from backstay.core.paging import WHOLE, Stretch, joined
 from backstay.store import seen
 from backstay.store.database import Transaction
 
-UNREAD = "has parts that you have not read, and was left as it is. Use edit, or read all of it."
 _NOT_YET = "not yet"
 
 

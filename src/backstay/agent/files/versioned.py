@@ -12,12 +12,12 @@ from pydantic_ai.exceptions import ModelRetry, ToolFailed
 from backstay.agent.backends.artifacts import ArtifactBackend, ToolUse, tool_use
 from backstay.agent.durable.scope import conversation_of, effect_key
 from backstay.agent.files import hidden
-from backstay.agent.files.bookmarks import UNREAD, Bookmark
+from backstay.agent.files.bookmarks import Bookmark
 from backstay.agent.files.places import Place, backend_of, encode
 from backstay.agent.files.seen import step_of
 from backstay.core.edits import EditRefused
 from backstay.core.masking import NOTHING
-from backstay.core.paging import WHOLE, Stretch, show_changes
+from backstay.core.paging import UNREAD, WHOLE, Stretch, show_changes
 from backstay.core.rejections import EditFailed, Rejected, VersionConflict
 from backstay.core.text import TextFile
 from backstay.store import views

@@ -12,10 +12,10 @@ from pydantic_ai.exceptions import ToolFailed
 
 from backstay.agent.backends.archive import FOLDER
 from backstay.agent.files import hidden, history, seen, versioned
-from backstay.agent.files.bookmarks import UNREAD
 from backstay.agent.files.places import Place, encode, explaining_errors, locate
 from backstay.core import limits
 from backstay.core.edits import EditRefused
+from backstay.core.paging import UNREAD
 from backstay.core.text import TextFile
 
 _READ_FIRST = "Read all of it, and then decide."
