@@ -46,7 +46,9 @@ class Snapshot(Revision):
 def paths_in(paths: Iterable[str]) -> list[str]:
     if isinstance(paths, str):
         raise InvalidInput(f"Paths come in a list, as in [{paths!r}].")
-    return sorted(set(map(check_path, paths)))
+    if len(listed := list(paths)) > limits.FOCUS_PATHS:
+        raise InvalidInput(f"Give at most {limits.FOCUS_PATHS:,} paths, not {len(listed):,}.")
+    return sorted(set(map(check_path, listed)))
 
 
 class Reader:
