@@ -78,7 +78,7 @@ def _nothing(*_, **__):
 
 BEFORE, AFTER = "kill before a commit", "kill after a commit"
 BREAKAGES = {
-    "drop-results": Breakage(LOST, [(journal, "save", _drop_results)], AFTER, "'pay'.*run_and"),
+    "drop-results": Breakage(LOST, [(journal, "save", _drop_results)], AFTER, "'main', 4"),
     "never-merge": Breakage(LOST, [(writing, "reconcile", _overwrite)], AFTER),
     "repeat-tools": Breakage(
         TWICE, [(calls, "_may_repeat", lambda *_: True)], BEFORE, "'pay'.*run_and_save"
