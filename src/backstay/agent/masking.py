@@ -4,6 +4,7 @@ What holds nothing to mask comes back as the very same object, and nothing given
 errors.
 """
 
+import codecs
 import json
 from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import suppress
@@ -17,6 +18,7 @@ from pydantic_ai.messages import BaseToolCallPart, BinaryContent, TextPart, Thin
 from pydantic_core import to_jsonable_python
 
 from backstay.core.masking import NOTHING, Masker
+from backstay.core.text import as_text
 
 T = TypeVar("T")
 Change = Callable[[str], str]
@@ -28,6 +30,7 @@ _STRUCTURE = {
     *("authority", "canonical_system", "pricing_provider", "types", "backstay:bytes"),
 }
 _SHORTEST_CARD = 10**11
+_WIDE_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE
 
 
 def masked(value: T, masker: Masker) -> T:
@@ -50,8 +53,7 @@ def changed(value: Any, change: Change) -> Any:
         case int():
             return _by_text(value, change) if abs(value) >= _SHORTEST_CARD else value
         case bytes() | bytearray():
-            text = change(value.decode(errors="surrogateescape"))
-            return _unless_same(value, text.encode(errors="surrogateescape"))
+            return _unless_same(value, _in_bytes(bytes(value), change))
         case Mapping():
             pairs = [changed(pair, change) for pair in value.items()]
             is_same = all(k is a and v is b for (k, v), (a, b) in zip(pairs, value.items()))  # noqa: B905
@@ -91,7 +93,7 @@ def is_paired_item(part: TextPart | ThinkingPart) -> bool:
 
 
 def is_text(content: BinaryContent) -> bool:
-    kind = content.media_type.partition(";")[0]
+    kind = content.media_type.partition(";")[0].strip().lower()
     return kind.startswith("text/") or kind.endswith(("json", "/xml", "+xml", "yaml", "toml"))
 
 
@@ -182,6 +184,12 @@ def _in_model(model: BaseModel, change: Change) -> Any:
         return model
     safe = changed(dumped, change)
     return model if safe is dumped else safe
+
+
+def _in_bytes(data: bytes, change: Change) -> bytes:
+    if data.startswith(_WIDE_MARKS) and (file := as_text(data)):
+        return replace(file, text=change(file.text)).encode()
+    return change(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
 
 def _in_json(text: str, change: Change) -> str:

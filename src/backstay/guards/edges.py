@@ -1,7 +1,6 @@
 """The inner half of `Redact`: next to the model and the tools, inside the journal."""
 
-import re
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,27 +9,22 @@ from pydantic import ValidationError
 from pydantic_ai import RunContext, ToolDefinition
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
 from pydantic_ai.durable_exec import BaseDurabilityCapability
-from pydantic_ai.exceptions import ModelRetry, ToolFailed
+from pydantic_ai.exceptions import ModelRetry
 from pydantic_ai.messages import ModelMessage, ModelResponse
 from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters, StreamedResponse
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
-from pydantic_ai.tools import ToolAnnotations
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 from pydantic_ai.usage import RequestUsage
 
 from backstay.agent import notes
-from backstay.agent.lineage import parent_of
 from backstay.agent.masking import changed, masked, masked_error
 from backstay.agent.stack import find
-from backstay.core.masking import PLACEHOLDER, Rules, restore
+from backstay.core.masking import Rules, restore
+from backstay.guards import revealing
+from backstay.guards.revealing import placeholders_in
 from backstay.guards.streams import MaskedStream
 from backstay.guards.vault import Vault
-
-# In a response's metadata: the placeholders of values that the model itself put in its calls.
-_OWN = "backstay_own_values"
-_PATH_ARGUMENTS = {"path", "file_path", "filename"}
-_PLAIN_WORD = re.compile(r"\w[\w.+=@%:-]*")
 
 
 @dataclass
@@ -55,7 +49,8 @@ class Edges(AbstractCapability[Any]):
     async def before_run(self, ctx: RunContext[Any]) -> None:
         self.ctx = ctx
         # A history may come from another conversation, whose values pruning must not take.
-        await self.vault.save(ctx, _placeholders(ctx.messages) if self.reveal else _own_values(ctx))
+        names = placeholders_in(ctx.messages) if self.reveal else revealing.made_up_so_far(ctx)
+        await self.vault.save(ctx, names)
 
     def get_wrapper_model(self, model: Model) -> Model:
         return _MaskedModel(model, self)
@@ -68,7 +63,7 @@ class Edges(AbstractCapability[Any]):
     ) -> list[ModelMessage]:
         start = notes.unanswered_from(messages)  # where other capabilities add things
         newest = masked(messages[start:], self.rules)
-        if self.reveal and not _placeholders(newest) <= self._kept:  # as in a person's message
+        if self.reveal and not placeholders_in(newest) <= self._kept:  # as in a person's message
             await self.keep(ctx, newest)
         return [*messages[:start], *newest]
 
@@ -86,47 +81,25 @@ class Edges(AbstractCapability[Any]):
         """Mask a value, and keep what is taken out of it where a tool may need that."""
         safe = masked(value, self.rules)
         if self.reveal:
-            await self.vault.save(ctx, names := _placeholders(safe))
+            await self.vault.save(ctx, names := placeholders_in(safe))
             self._kept |= names
         return safe
 
     async def mask_response(self, response: ModelResponse) -> ModelResponse:
         safe = masked(response, self.rules)
-        if safe is response:
-            return response
-        own: dict[str, str] = {}
-        for call in response.tool_calls:
-            _each_text(call, lambda text: own.update(self.rules.values(text)))
-        given = self.rules.given().values()
-        # What the model made up is no secret from it, and its calls would be wrong without it.
-        own = {name: v for name, v in own.items() if name != v and not _holds(v, given)}
-        if not own:
+        if safe is response or not (own := revealing.made_up_in(response, self.rules)):
             return safe
         for name, value in own.items():
             self.vault.remember(name, value)
         if self.ctx is not None:
             await self.vault.save(self.ctx, set(own))
-        metadata = safe.metadata or {}
-        return replace(safe, metadata={**metadata, _OWN: [*metadata.get(_OWN, ()), *own]})
+        return revealing.noting_made_up(safe, own)
 
-    async def real_arguments(
-        self, ctx: RunContext[Any], tool: ToolDefinition, args: dict[str, Any]
-    ) -> Any:
-        names = _placeholders(args)
-        own = names and names & _own_values(ctx)
-        names = names if tool.name in self.reveal else own
-        values = self.rules.given() if names else {}
-        for name in sorted(names - values.keys()):
-            if (value := await self.vault.recall(ctx, name)) is not None:
-                values[name] = value
-        values = {name: value for name, value in values.items() if name in names}
-        for name in sorted(own & values.keys()):
-            if _could_act_unseen(tool, args, name, values[name]):
-                raise ToolFailed(
-                    f"{name} looks like a secret, so guards and reviewers were not shown it, and "
-                    "nothing was done. Use a value of only letters and digits there."
-                )
-        return changed(args, lambda text: restore(text, values)) if values else args
+    async def values_of(self, ctx: RunContext[Any], names: set[str]) -> dict[str, str]:
+        """What those placeholders stand for that are known."""
+        given = self.rules.given() if names else {}
+        found = {name: given.get(name) or await self.vault.recall(ctx, name) for name in names}
+        return {name: value for name, value in found.items() if value is not None}
 
 
 class _MaskedModel(WrapperModel):
@@ -201,20 +174,7 @@ class _MaskedTools(WrapperToolset[Any]):
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
-        # Our `edit` looks for this in the file as the model is shown it.
-        sought = {"old_string"} if _is_ours(tool.tool_def) else set()
-        given = {key: value for key, value in tool_args.items() if key not in sought}
-        given = await self.edges.real_arguments(ctx, tool.tool_def, given)
-        tool_args = tool_args | given
-        everyone = find(ctx.root_capability, Edges)
-        if everyone[-1].rules is self.edges.rules and (left := _placeholders(given)):
-            if any(name in edges.reveal for edges in everyone):
-                raise ToolFailed(f"{min(left)} stands for no known value, so nothing was done.")
-            if _would_keep_placeholders(tool.tool_def, tool_args):
-                raise ToolFailed(
-                    f"{min(left)} stands for a value that this tool may not be given, so nothing "
-                    "was done. Leave it out; to change the file that holds it, use edit."
-                )
+        tool_args = await self._revealed(ctx, tool.tool_def, tool_args)
         try:
             result = await super().call_tool(name, tool_args, ctx, tool)
         except Exception as error:
@@ -228,49 +188,20 @@ class _MaskedTools(WrapperToolset[Any]):
             return await self.edges.keep(ctx, result)
         raise failure  # out here, so that the first error is not its context
 
-
-def _own_values(ctx: RunContext[Any]) -> set[str]:
-    """The placeholders of what this run's model, or a parent's, has made up so far."""
-    responses = (message for message in ctx.messages if isinstance(message, ModelResponse))
-    own = {name for response in responses for name in (response.metadata or {}).get(_OWN, ())}
-    return own | _own_values(parent) if (parent := parent_of(ctx)) else own
-
-
-def _could_act_unseen(tool: ToolDefinition, args: dict[str, Any], name: str, value: str) -> bool:
-    """Whether what passed for a secret might be part of a command, a path or a query."""
-    if _PLAIN_WORD.fullmatch(value):
-        return False
-    if _is_ours(tool):  # their other arguments are only text
-        return name in _placeholders([args.get(key) for key in ("command", *_PATH_ARGUMENTS)])
-    return name.startswith(("[REDACTED:secret:", "[REDACTED:password:"))
-
-
-def _is_ours(tool: ToolDefinition) -> bool:
-    return str(tool.toolset_id).startswith("backstay_")
-
-
-def _would_keep_placeholders(tool: ToolDefinition, args: dict[str, Any]) -> bool:
-    """Whether the tool might write a placeholder over the value that it stands for."""
-    if _is_ours(tool):
-        return tool.name == "execute"  # our other tools put a file's own values back
-    hints = tool.annotations or ToolAnnotations()
-    return not hints.read_only and bool(hints.destructive or args.keys() & _PATH_ARGUMENTS)
-
-
-def _each_text(value: object, visit: Callable[[str], object]) -> None:
-    def look(text: str) -> str:
-        visit(text)
-        return text
-
-    changed(value, look)
-
-
-def _placeholders(value: object) -> set[str]:
-    found: set[str] = set()
-    _each_text(value, lambda text: found.update(PLACEHOLDER.findall(text)))
-    return found
-
-
-def _holds(value: str, secrets: Collection[str]) -> bool:
-    rules = Rules(lambda: secrets, tokens=False, pii=False, private_key=bytes)
-    return bool(rules.spans(value))
+    async def _revealed(
+        self, ctx: RunContext[Any], tool: ToolDefinition, args: dict[str, Any]
+    ) -> dict[str, Any]:
+        """The arguments with the real values that this tool may be given."""
+        given = revealing.without_sought(tool, args)
+        if not (names := placeholders_in(given)):
+            return args
+        own = names & revealing.made_up_so_far(ctx)
+        values = await self.edges.values_of(ctx, names if tool.name in self.edges.reveal else own)
+        for name in sorted(own & values.keys()):
+            revealing.check_made_up(tool, given, name, values[name])
+        given = changed(given, lambda text: restore(text, values))
+        everyone = find(ctx.root_capability, Edges)
+        if everyone[-1].rules is self.edges.rules and (left := placeholders_in(given)):
+            is_allowed = any(tool.name in edges.reveal for edges in everyone)
+            revealing.check_left(tool, args, min(left), is_allowed=is_allowed)
+        return {**args, **given}

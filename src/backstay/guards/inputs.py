@@ -26,6 +26,7 @@ from backstay.agent.masking import is_text, masked
 from backstay.agent.stack import find
 from backstay.core.errors import GuardBlocked
 from backstay.core.packing import digest
+from backstay.core.text import text_in
 from backstay.guards.verdicts import GuardFunction, Verdict, ask, check, note_block
 
 Content = str | Sequence[UserContent]
@@ -153,19 +154,19 @@ def _said(messages: Sequence[ModelMessage]) -> Iterator[UserPromptPart]:
                 yield part
 
 
-def _text_in(item: UserContent) -> str | None:
+def _as_text(item: UserContent) -> str | None:
     if isinstance(item, BinaryContent) and is_text(item):
-        return item.data.decode(errors="replace")
+        return text_in(item.data) or item.data.decode(errors="replace")
     return (
         item.content if isinstance(item, TextContent) else item if isinstance(item, str) else None
     )
 
 
 def _text_of(content: Content) -> str:
-    texts = [content] if isinstance(content, str) else map(_text_in, content)
+    texts = [content] if isinstance(content, str) else map(_as_text, content)
     return "\n".join(text for text in texts if text is not None)
 
 
 def _with_text(content: Content, text: str) -> Content:
-    media = [] if isinstance(content, str) else [i for i in content if _text_in(i) is None]
+    media = [] if isinstance(content, str) else [i for i in content if _as_text(i) is None]
     return [text, *media] if media else text

@@ -38,7 +38,7 @@ from backstay.core.errors import GuardBlocked
 from backstay.core.packing import digest
 from backstay.guards import withholding
 from backstay.guards.verdicts import GuardFunction, Verdict, ask, check, note_block
-from backstay.guards.withholding import WITHHELD
+from backstay.guards.withholding import WITHHELD, Originals
 from backstay.store import events, runs
 
 T = TypeVar("T")
@@ -57,25 +57,6 @@ class _Step:
 
 
 @dataclass
-class _Originals:
-    """The responses of the history that something was taken out of, as the model gave them."""
-
-    by_name: dict[str, ModelResponse] = field(default_factory=dict)
-
-    def restored(self, messages: list[ModelMessage]) -> list[ModelMessage]:
-        return [
-            withholding.as_said(message, original)
-            if isinstance(message, ModelResponse) and (original := self.by_name.get(_name(message)))
-            else message
-            for message in messages
-        ]
-
-    def keep_only(self, history: list[ModelMessage]) -> None:
-        names = self.by_name.keys() & map(_name, history)
-        self.by_name = {name: self.by_name[name] for name in names}
-
-
-@dataclass
 class OutputGuard(AbstractCapability[Any]):
     """Judges the run's output, text or structured. Nothing is shown before it has passed.
 
@@ -88,10 +69,10 @@ class OutputGuard(AbstractCapability[Any]):
     inherit: bool = field(default=True, kw_only=True)
     _ctx: RunContext[Any] | None = field(default=None, init=False, repr=False)
     _step: _Step = field(default_factory=_Step, init=False, repr=False)
-    _originals: _Originals = field(default_factory=_Originals, init=False, repr=False)
+    originals: Originals = field(default_factory=Originals, init=False, repr=False)
     _takes_text: bool = field(default=True, init=False, repr=False)
 
-    checkpointed = ("_originals",)
+    checkpointed = ("originals",)
 
     def __post_init__(self) -> None:
         check(self, self.guard, "output")
@@ -114,7 +95,7 @@ class OutputGuard(AbstractCapability[Any]):
         self._takes_text = _takes_text(request_context.model_request_parameters)
         if _guards(ctx)[0] is self:  # the first acts for all, or it would judge what others left
             self._ctx, self._step = ctx, _Step()
-            self._originals.keep_only(ctx.messages)
+            self.originals.keep_only(ctx.messages)
             recorder = recorder_of(ctx)
             if recorder is not None and (record := recorder.step_inputs.pop(HELD, None)):
                 self._hold(record)
@@ -124,10 +105,7 @@ class OutputGuard(AbstractCapability[Any]):
         self._step.passed, self._step.original = record["passed"], None
         if record["original"]:
             self._step.original = JSON_CODEC.load(ModelResponse, record["original"])
-            self._originals.by_name[record["name"]] = self._step.original
-
-    def restored(self, messages: list[ModelMessage]) -> list[ModelMessage]:
-        return self._originals.restored(messages)
+            self.originals.by_name[record["name"]] = self._step.original
 
     @property
     def is_screening(self) -> bool:
@@ -257,7 +235,9 @@ class _HeldModel(WrapperModel):
         model_request_parameters: ModelRequestParameters,
     ) -> ModelResponse:
         guard, parameters = self._guard, model_request_parameters
-        response = await self.wrapped.request(guard.restored(messages), model_settings, parameters)
+        response = await self.wrapped.request(
+            guard.originals.restored(messages), model_settings, parameters
+        )
         return await guard.screened(response, parameters) if guard.is_screening else response
 
     @asynccontextmanager
@@ -270,7 +250,10 @@ class _HeldModel(WrapperModel):
     ) -> AsyncIterator[StreamedResponse]:
         guard = self._guard
         async with self.wrapped.request_stream(
-            guard.restored(messages), model_settings, model_request_parameters, run_context
+            guard.originals.restored(messages),
+            model_settings,
+            model_request_parameters,
+            run_context,
         ) as stream:
             if not guard.is_screening:
                 yield stream
@@ -281,10 +264,6 @@ class _HeldModel(WrapperModel):
         yield CompletedStreamedResponse(
             response, model_request_parameters=stream.model_request_parameters, replay_events=True
         )
-
-
-def _name(message: ModelMessage) -> str:
-    return str((message.metadata or {}).get(HELD, ""))
 
 
 def _guards(ctx: RunContext[Any]) -> list[OutputGuard]:

@@ -1,10 +1,11 @@
 """Taking out of a model's response what has not passed, and putting it back where it is needed."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic_ai.messages import (
+    ModelMessage,
     ModelResponse,
     ModelResponsePart,
     NativeToolCallPart,
@@ -14,11 +15,31 @@ from pydantic_ai.messages import (
 )
 from pydantic_core import to_json, to_jsonable_python
 
+from backstay.agent.durable.models import HELD
 from backstay.agent.masking import is_paired_item
 
 WITHHELD = "[withheld]"
 
 _PROSE = TextPart | ThinkingPart
+
+
+@dataclass
+class Originals:
+    """The responses of the history that something was taken out of, as the model gave them."""
+
+    by_name: dict[str, ModelResponse] = field(default_factory=dict)
+
+    def restored(self, messages: list[ModelMessage]) -> list[ModelMessage]:
+        return [
+            _as_said(message, original)
+            if isinstance(message, ModelResponse) and (original := self.by_name.get(_name(message)))
+            else message
+            for message in messages
+        ]
+
+    def keep_only(self, history: list[ModelMessage]) -> None:
+        names = self.by_name.keys() & map(_name, history)
+        self.by_name = {name: self.by_name[name] for name in names}
 
 
 def answer_text(response: ModelResponse) -> str:
@@ -64,7 +85,7 @@ def arguments_of(call: ToolCallPart, original: ModelResponse) -> str | dict[str,
     return call.args or [*same, *alike, call][0].args or {}
 
 
-def as_said(response: ModelResponse, original: ModelResponse) -> ModelResponse:
+def _as_said(response: ModelResponse, original: ModelResponse) -> ModelResponse:
     """The response with what was taken out of it, and with what hooks have made of its calls."""
     kept = [part for part in response.parts if not isinstance(part, _PROSE)]
     if len(kept) != sum(not isinstance(part, _PROSE) for part in original.parts):
@@ -93,6 +114,10 @@ def with_output(response: ModelResponse, call_id: str | None, output: Any) -> No
         else part
         for part in response.parts
     ]
+
+
+def _name(message: ModelMessage) -> str:
+    return str((message.metadata or {}).get(HELD, ""))
 
 
 def _with_arguments(call: ToolCallPart, args: str | dict[str, Any]) -> ToolCallPart:
