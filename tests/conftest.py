@@ -65,3 +65,9 @@ def provider():
 @pytest.fixture(params=["anthropic", "openai"])
 def protocol(request):
     return request.param
+
+
+@pytest.fixture
+def local():
+    """A store for behaviour that does not depend on the database."""
+    return Store()
