@@ -62,28 +62,35 @@ class AskingStore(Store):
         self._line, self._previous, self._counts = line, {}, Counter()
 
     async def write(self, work, *args, **kwargs):
+        self._announce(work)
+        return await super().write(work, *args, **kwargs)
+
+    async def jot(self, work, *args, **kwargs):
+        self._announce(work)
+        return await super().jot(work, *args, **kwargs)
+
+    def _announce(self, work):
         place, name = _place.get(), _name(work)
         label = place, self._previous.get(place), name
         self._previous[place] = name
         self._counts[label] += 1
         _label.set((*label, min(self._counts[label], _POLLS)))
-        return await super().write(work, *args, **kwargs)
 
     async def _in_thread(self, work):
         return await super()._in_thread(partial(copy_context().run, work))
 
-    def write_sync(self, work, *args, **kwargs):
+    def _commit(self, work, *how):
         order = self._line.ask("write", _label.get())
 
         def then_commit(tx):
             try:
-                return work(tx, *args, **kwargs)
+                return work(tx)
             finally:
                 _die_if(order == "kill before a commit")
 
         try:
             _fail_if(order == "refused write")
-            result = super().write_sync(then_commit)
+            result = super()._commit(then_commit, *how)
             _fail_if(order == "unanswered commit")
             return result
         except StoreError:

@@ -17,11 +17,11 @@ class DyingStore(Store):
         self.dead = False
         self._writes, self._at, self._after_commit = count(1), at, after_commit
 
-    def write_sync(self, work, *args, **kwargs):
+    def _commit(self, *args):
         if not self.dead and next(self._writes) != self._at:
-            return super().write_sync(work, *args, **kwargs)
+            return super()._commit(*args)
         if self._after_commit and not self.dead:
-            super().write_sync(work, *args, **kwargs)
+            super()._commit(*args)
         self.dead = True
         raise Killed
 

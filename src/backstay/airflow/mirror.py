@@ -26,7 +26,7 @@ from typing import Any, TypeVar
 from backstay.airflow.state import TaskState
 from backstay.core import limits
 from backstay.core.errors import StoreError
-from backstay.store.database import Connection, Database, Transaction
+from backstay.store.database import Connection, Database, Transaction, Wait
 from backstay.store.sqlite import SQLite
 from backstay.workspace import Store
 
@@ -137,13 +137,19 @@ class _Memory(SQLite):
                 "delete the task's state."
             ) from error
 
+    @property
+    def writes_at_once(self) -> bool:
+        return False  # writers share the one connection, and wait for it
+
     def connect(self) -> Connection:
         return self._connection
 
     def close(self) -> None:
         """The one connection is the database."""
 
-    def transact(self, work: Callable[[Transaction], T], *, write: bool, patient: bool = True) -> T:
+    def transact(
+        self, work: Callable[[Transaction], T], *, write: bool, wait: Wait = "patiently"
+    ) -> T:
         if self._parts.failure is not None:
             raise self._parts.failure
         with self._turn:

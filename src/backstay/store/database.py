@@ -5,12 +5,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 from backstay.core import limits
 from backstay.core.errors import StoreError
 
 T = TypeVar("T")
+
+Wait = Literal["patiently", "urgently", "never"]
+"""For other writers. Only the patient also wait for a lost connection."""
+
+
+class WouldWait(Exception):
+    """Someone else is writing, and nothing was done."""
 
 
 class Connection(Protocol):
@@ -56,6 +63,11 @@ class Database(ABC):
     def __init__(self) -> None:
         self._idle: list[Connection] = []
 
+    @property
+    def writes_at_once(self) -> bool:
+        """Whether a small write is likely to take less time than handing it to a thread."""
+        return False
+
     @abstractmethod
     def connect(self) -> Connection: ...
 
@@ -87,7 +99,7 @@ class Database(ABC):
     def is_transient(self, error: Exception) -> bool:
         return False
 
-    def writing(self, connection: Connection, *, patient: bool) -> AbstractContextManager[object]:
+    def writing(self, connection: Connection, wait: Wait) -> AbstractContextManager[object]:
         """Begin a write. The block holds whatever lock this process needs for that."""
         connection.execute(self.begin_write)
         return nullcontext()
@@ -96,16 +108,16 @@ class Database(ABC):
         connection.execute(self.begin_read)
         return nullcontext()
 
-    def transact(self, work: Callable[[Transaction], T], *, write: bool, patient: bool = True) -> T:
+    def transact(
+        self, work: Callable[[Transaction], T], *, write: bool, wait: Wait = "patiently"
+    ) -> T:
         """Run `work` in one transaction, and again if the connection drops before the commit."""
-        deadline = time.monotonic() + (limits.RECONNECT_SECONDS if patient else 0)
+        deadline = time.monotonic() + (limits.RECONNECT_SECONDS if wait == "patiently" else 0)
         while True:
             connection, committing = None, False
             try:
                 connection = self._take()
-                with (
-                    self.writing(connection, patient=patient) if write else self.reading(connection)
-                ):
+                with self.writing(connection, wait) if write else self.reading(connection):
                     try:
                         result = work(Transaction(self, connection))
                     except BaseException:
@@ -125,6 +137,11 @@ class Database(ABC):
                     raise StoreError(f"The store {self.name} cannot be used: {reason}") from error
                 self.close()
                 time.sleep(0.1)
+            except KeyboardInterrupt:  # it may have come with the transaction open
+                if connection is not None:
+                    connection.close()
+                    connection = None
+                raise
             finally:
                 if connection is not None:
                     self._idle.append(connection)

@@ -1,12 +1,12 @@
 """Fencing: nothing that a run writes is accepted once another process has taken the run over."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
 from backstay.core.errors import RunDeposed
-from backstay.store.database import Transaction
+from backstay.store.database import T, Transaction
 
 
 @dataclass
@@ -36,6 +36,18 @@ def behind(fence: Fence | None) -> Iterator[None]:
         current.reset(token)
         if fence:
             fence.stands = False
+
+
+def around(work: Callable[[Transaction], T]) -> Callable[[Transaction], T]:
+    """`work` behind the fence that is current now, whichever thread runs it."""
+    fence = current.get()
+
+    def fenced(tx: Transaction) -> T:
+        if fence:
+            fence.check(tx)
+        return work(tx)
+
+    return fenced
 
 
 def deposed(run_id: str) -> RunDeposed:

@@ -103,7 +103,7 @@ class Heartbeat:
                     return
             with suppress(StoreError):  # the run's own next write reports it
                 renew = partial(_renew, leases=held)
-                self._pass_on(self._database.transact(renew, write=True, patient=False))
+                self._pass_on(self._database.transact(renew, write=True, wait="urgently"))
 
     def _pass_on(self, stops: dict[str, str]) -> None:
         with self._lock:

@@ -13,7 +13,7 @@ from typing import Any
 
 from backstay.core import limits
 from backstay.core.errors import StoreError
-from backstay.store.database import Connection, Database, T, Transaction
+from backstay.store.database import Connection, Database, T, Transaction, Wait, WouldWait
 
 _LAYOUT = "PRAGMA page_size = 8192; PRAGMA auto_vacuum = INCREMENTAL"
 _WAL_BYTES = 400_000
@@ -25,7 +25,9 @@ _SETTINGS = f"""
     PRAGMA journal_size_limit = {_WAL_BYTES};
 """
 _VACUUM_PAGES = 1_000
-_POLL_SECONDS, _URGENT_POLL_SECONDS = 0.01, 0.001
+_POLL_SECONDS: dict[Wait, float] = {"patiently": 0.01, "urgently": 0.001}
+# After a slower commit on an event loop, threads take over for that many times as long.
+_QUICK_SECONDS, _SLOW_COUNTS_TIMES = 0.003, 20
 _open: "weakref.WeakValueDictionary[int, SQLite]" = weakref.WeakValueDictionary()
 
 
@@ -49,7 +51,12 @@ class SQLite(Database):
         self.name = str(path)
         self._path = path
         self._queue, self._writer = threading.Lock(), threading.Lock()
+        self._slow_until = 0.0
         _open[id(self)] = self
+
+    @property
+    def writes_at_once(self) -> bool:
+        return bool(self._idle) and not self._queue.locked() and time.monotonic() > self._slow_until
 
     def connect(self) -> Connection:
         try:
@@ -62,19 +69,24 @@ class SQLite(Database):
             self._path, limits.LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False
         )
         try:  # switching to WAL does not wait for a rival, whatever the timeout
-            _when_free(lambda: _set_up(connection), _POLL_SECONDS)
+            _when_free(lambda: _set_up(connection), "patiently")
         except sqlite3.Error:
             connection.close()
             raise
         return connection
 
-    def transact(self, work: Callable[[Transaction], T], *, write: bool, patient: bool = True) -> T:
-        result = super().transact(work, write=write, patient=patient)
+    def transact(
+        self, work: Callable[[Transaction], T], *, write: bool, wait: Wait = "patiently"
+    ) -> T:
+        began = time.monotonic()
+        result = super().transact(work, write=write, wait=wait)
         if write:
-            self._checkpoint()
+            self._checkpoint("never" if wait == "never" else "urgently")
+        if wait == "never" and (took := time.monotonic() - began) > _QUICK_SECONDS:
+            self._slow_until = began + _SLOW_COUNTS_TIMES * took
         return result
 
-    def _checkpoint(self) -> None:
+    def _checkpoint(self, wait: Wait = "urgently") -> None:
         """Empty a full log into the database, while another connection keeps all writers out.
 
         SQLite's automatic checkpoints run beside writers. Before 3.51.3 that can lose commits
@@ -88,9 +100,9 @@ class SQLite(Database):
             finally:
                 self._idle.append(other)
 
-        with suppress(OSError, StoreError):  # the commit stands, and the next one tries again
+        with suppress(OSError, StoreError, WouldWait):  # the next commit tries again
             if os.stat(f"{self._path}-wal").st_size > _WAL_BYTES:
-                super().transact(copy_pages, write=True, patient=False)
+                super().transact(copy_pages, write=True, wait=wait)
 
     def translate(self, sql: str) -> str:
         return _translate(sql)
@@ -119,20 +131,22 @@ class SQLite(Database):
             raise
 
     @contextmanager
-    def writing(self, connection: Connection, *, patient: bool) -> Iterator[None]:
-        """Threads queue, and the first polls. The heartbeat, which is not patient, passes them."""
+    def writing(self, connection: Connection, wait: Wait) -> Iterator[None]:
+        """Threads queue, and the first polls. The heartbeat, which is urgent, passes them."""
 
         def begin() -> None:
             with ExitStack() as attempt:
-                attempt.enter_context(self._writer)
+                if not self._writer.acquire(blocking=wait != "never"):
+                    raise WouldWait
+                attempt.callback(self._writer.release)
                 connection.execute(self.begin_write)
                 held.push(attempt.pop_all())
 
-        with self._queue if patient else nullcontext(), ExitStack() as held:
+        with self._queue if wait == "patiently" else nullcontext(), ExitStack() as held:
             # SQLite's own wait polls ever more rarely, so a process that has waited long starves.
             connection.execute("PRAGMA busy_timeout = 0")
             try:
-                _when_free(begin, _POLL_SECONDS if patient else _URGENT_POLL_SECONDS)
+                _when_free(begin, wait)
             finally:
                 connection.execute(f"PRAGMA busy_timeout = {1000 * limits.LOCK_WAIT_SECONDS:.0f}")
             yield
@@ -144,7 +158,7 @@ def _set_up(connection: sqlite3.Connection) -> None:
     connection.executescript(_SETTINGS)
 
 
-def _when_free(attempt: Callable[[], object], pause: float) -> None:
+def _when_free(attempt: Callable[[], object], wait: Wait) -> None:
     deadline = time.monotonic() + limits.LOCK_WAIT_SECONDS
     while True:
         try:
@@ -154,7 +168,9 @@ def _when_free(attempt: Callable[[], object], pause: float) -> None:
             is_busy = getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
             if not is_busy or time.monotonic() > deadline:
                 raise
-            time.sleep(pause)
+            if wait == "never":
+                raise WouldWait from None
+            time.sleep(_POLL_SECONDS[wait])
 
 
 @lru_cache(maxsize=512)

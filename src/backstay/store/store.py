@@ -19,7 +19,7 @@ from platformdirs import user_data_path
 
 from backstay.core.errors import StoreError
 from backstay.store import fences, schema
-from backstay.store.database import Database, Transaction
+from backstay.store.database import Database, Transaction, Wait, WouldWait
 from backstay.store.leases import Heartbeat
 from backstay.store.sqlite import SQLite
 
@@ -74,20 +74,23 @@ class Store:
 
     async def write(self, work: Work[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run `work` in one transaction, which completes even if the caller is cancelled."""
-        fence = fences.current.get()
+        fenced = fences.around(lambda tx: work(tx, *args, **kwargs))
+        return await self._in_thread(lambda: self._commit(fenced))
 
-        def fenced(tx: Transaction) -> T:
-            if fence:
-                fence.check(tx)
-            return work(tx, *args, **kwargs)
-
-        return await self._in_thread(lambda: self.write_sync(fenced))
+    async def jot(self, work: Work[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Write a few rows. While that is quick and nobody else writes, no thread is needed."""
+        self._notice_fork()
+        fenced = fences.around(lambda tx: work(tx, *args, **kwargs))
+        if self._migrated and self._database.writes_at_once:
+            with suppress(WouldWait):
+                return self._commit(fenced, "never")
+        return await self._in_thread(lambda: self._commit(fenced))
 
     def read_sync(self, work: Work[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         return self._ready().transact(lambda tx: work(tx, *args, **kwargs), write=False)
 
     def write_sync(self, work: Work[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        return self._ready().transact(lambda tx: work(tx, *args, **kwargs), write=True)
+        return self._commit(lambda tx: work(tx, *args, **kwargs))
 
     async def flush(self) -> None:
         """Wait until what was committed would outlive this process. Call it before acting on that.
@@ -108,6 +111,9 @@ class Store:
     def close(self) -> None:
         """Close idle connections. The store opens new ones if it is used again."""
         self._database.close()
+
+    def _commit(self, work: Callable[[Transaction], T], wait: Wait = "patiently") -> T:
+        return self._ready().transact(work, write=True, wait=wait)
 
     def _open(self) -> Database:
         location = self._location
@@ -132,7 +138,7 @@ class Store:
         self._notice_fork()
         with self._migrating:
             if not self._migrated:
-                if not self._database.transact(schema.is_current, write=False, patient=False):
+                if not self._database.transact(schema.is_current, write=False, wait="urgently"):
                     self._database.transact(schema.migrate, write=True)
                 self._migrated = True
         return self._database

@@ -101,7 +101,7 @@ class Reservation:
     _open: list[tuple[Store, Charge]] = field(default_factory=list)
 
     async def add(self, store: Store, charge: Charge, caps: dict[str, int], least: int) -> None:
-        while (got := await store.write(ledger.reserve, charge, caps, self.units, least)) is None:
+        while (got := await store.jot(ledger.reserve, charge, caps, self.units, least)) is None:
             await asyncio.sleep(random.uniform(0.02, 0.1))
         if isinstance(got, Standing):
             raise exceeded(got, f"the next request could cost {format_usd(to_usd(least))}")
@@ -123,7 +123,7 @@ class Reservation:
         closing, self._open = self._open, []
         with fences.behind(None):  # what was spent is true, whoever drives the run by now
             for store, charge in closing:
-                await store.write(how, charge, *details)
+                await store.jot(how, charge, *details)
 
 
 def exceeded(standing: Standing, reason: str) -> BudgetExceeded:

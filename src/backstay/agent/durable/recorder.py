@@ -23,6 +23,7 @@ from backstay.store.journal import Entry, State
 
 T = TypeVar("T")
 
+_SMALL_BYTES = 50_000
 _FIRST_RESPONSE = "model:0"
 _DONE_WITH_THEIR_STEP = ("model", "held", "tool")
 
@@ -194,13 +195,18 @@ class Recorder:
 
     async def save(self, entry: Entry) -> None:
         steps = entry.step if entry.kind == "model" else 0
-        await self.write(lambda tx: journal.save(tx, self.run_id, entry), steps=steps)
+        is_small = len(entry.data) < _SMALL_BYTES
+        await self.write(
+            lambda tx: journal.save(tx, self.run_id, entry), steps=steps, is_small=is_small
+        )
 
     async def log(self, kind: str, **data: object) -> None:
         data = masked(data, self.masker)
         await self.write(lambda tx: runs.log(tx, self.run_id, kind, {"step": self.step, **data}))
 
-    async def write(self, work: Callable[[Transaction], object], *, steps: int = 0) -> None:
+    async def write(
+        self, work: Callable[[Transaction], object], *, steps: int = 0, is_small: bool = False
+    ) -> None:
         """Commit `work` together with the in-memory files, if this attempt still drives the run."""
         self.check()
         keeper = self._keeper
@@ -217,8 +223,10 @@ class Recorder:
             journal.save_files(tx, keeper.run_id, changes, keeper.masker)
             return version
 
+        has_files = self._memory is not None and self._memory.version != keeper._memory_version
+        write = self.store.jot if is_small and not has_files else self.store.write
         try:
-            keeper._memory_version = await self.store.write(commit)
+            keeper._memory_version = await write(commit)
         except StoreError as error:
             self._failure = StoreError(
                 f"A step of run {self.run_id!r} could not be recorded, so the run stops. "
