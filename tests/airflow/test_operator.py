@@ -1,4 +1,4 @@
-"""The operator's arguments, connections, templates and results."""
+"""The operator's arguments, templates and results."""
 
 import json
 import signal
@@ -15,11 +15,10 @@ from pydantic_ai import FunctionToolset, RunContext, ToolOutput
 from pydantic_ai.capabilities import AbstractCapability, Toolset
 
 from backstay import CostTracking, Store
-from backstay.airflow import AgentOperator, ModelHook
+from backstay.airflow import AgentOperator
 from backstay.guards import InputGuard, OutputGuard
 from backstay.testing import Call
 from tests.airflow.local import agent_dag, new_dag
-from tests.support.provider import KEY
 
 
 class Verdict(BaseModel):
@@ -61,6 +60,18 @@ def test_structured_output_can_be_plain_data_and_caching_can_be_off(airflow, pro
     run = airflow.agent([Call("final_result", score=3)], **options)
     assert run.xcom() == {"score": 3}
     assert "cache_control" not in str(provider.exchanges[0].body)
+
+
+def test_with_multiple_outputs_each_field_is_an_xcom(airflow):
+    run = airflow.agent([Call("final_result", score=3)], output_type=Verdict, multiple_outputs=True)
+    assert (run.outcome(), run.xcom("score")) == (("success", 1), 3)
+
+
+def test_text_stays_text_where_templates_give_native_objects(airflow, provider):
+    options = {"system_prompt": "{{ 20240229 }}", "render_template_as_native_obj": True}
+    run = airflow.agent(["Hi."], "{{ 6 * 7 }}", **options)
+    assert (run.xcom(), prompts(provider)) == ("Hi.", ["42"])
+    assert "20240229" in str(provider.exchanges[0].body["system"])
 
 
 def test_agent_params_take_a_spec_file_and_instrumentation(airflow, provider, tmp_path):
@@ -107,34 +118,6 @@ def test_a_conversation_goes_on_in_the_next_task(airflow, provider):
         *("user", "assistant", "user")
     ]
     assert len(json.loads(run.xcom("message_history"))) == 4
-
-
-def test_model_id_and_fallback_connections(airflow, provider):
-    airflow.connect_model("broken", password="a-wrong-key", fallback_conn_ids=["spare"])
-    extra = {"model": "openai-chat:gpt-4o"}
-    airflow.connect("spare", "backstay_llm", host=f"{provider.url}/v1", password=KEY, extra=extra)
-    run = airflow.agent(["Hi."], llm_conn_id="broken", model_id="anthropic:claude-haiku-4-5")
-    assert run.xcom() == "Hi."
-    assert [e.body["model"] for e in provider.exchanges] == ["claude-haiku-4-5", "gpt-4o"]
-    assert ModelHook("broken", fallback_conn_ids=[]).get_conn().model_name == "claude-sonnet-4-6"
-
-
-def test_an_azure_connection_takes_a_bare_model_name(airflow, provider):
-    airflow.connect_model("azure", "pydanticai_azure", model="gpt-4o", api_version="2024-10-21")
-    model = ModelHook("azure").get_conn()
-    assert (model.model_id, model.client.api_key) == ("azure:gpt-4o", KEY)
-    assert model.base_url.startswith(provider.url)
-    assert model.client.default_query["api-version"] == "2024-10-21"
-
-
-@pytest.mark.parametrize(
-    ("extra", "message"),
-    [({"model": None}, "names no model"), ({"fallback_conn_ids": "b"}, "list of connection ids")],
-)
-def test_a_bad_connection_is_named(airflow, extra, message):
-    airflow.connect_model("bad", **extra)
-    with pytest.raises(ValueError, match=message):
-        ModelHook("bad").get_conn()
 
 
 def test_upstream_data_is_never_a_template(airflow, provider):
@@ -191,6 +174,7 @@ def test_capabilities_run_in_order_and_bring_their_tools(airflow, provider):
         ({"workspace": "plans"}, "needs store_conn_id"),
         ({"workspace": "plans", "store_conn_id": "store", "durable": False}, "is durable"),
         ({"on_tool_approval_timeout": "approve"}, "'fail' or 'deny'"),
+        ({"tool_approval_assigned_users": ["alice"]}, '"id"'),
     ],
 )
 def test_bad_arguments_are_refused_when_the_dag_is_parsed(options, message):

@@ -90,3 +90,11 @@ def test_the_provider_is_registered():
     assert {"agent", "backstay"} <= set(manager.taskflow_decorators)
     assert manager.hooks["backstay_llm"].hook_class_name.endswith("ModelHook")
     assert manager.hooks["backstay_mcp"].hook_class_name.endswith("MCPHook")
+
+
+def test_the_connection_form_is_labelled():
+    from airflow.providers_manager import ProvidersManager
+
+    forms = ProvidersManager().field_behaviours
+    assert forms["backstay_llm"]["relabeling"]["password"] == "API key"
+    assert forms["backstay_mcp"]["relabeling"]["password"] == "Bearer token"

@@ -134,6 +134,26 @@ def test_a_failure_after_the_run_costs_nothing_more(airflow, provider, retries):
     assert (run.outcome(), run.xcom(), provider.served) == (("success", 2), "Done.", [0])
 
 
+def test_a_retry_that_breaks_down_does_not_make_a_failed_task_look_done(airflow, provider):
+    starts = []
+
+    class Down(FunctionToolset):
+        async def __aenter__(self):
+            if starts == [1, 2]:
+                raise OSError
+            return self
+
+    def post_execute(context, result):
+        if starts == [1]:
+            raise OSError
+
+    hooks = {"pre_execute": lambda c: starts.append(len(starts) + 1), "post_execute": post_execute}
+    run = airflow.agent(["Done."], toolsets=[Down()], durable=True, retries=1, **hooks)
+    assert run.outcome() == ("failed", 2)
+    run.clear()
+    assert (run.outcome(), provider.served) == (("success", 3), [0])
+
+
 def test_clearing_a_failed_task_resumes_and_a_successful_one_starts_afresh(airflow, work, durable):
     calls, task = work
     run = airflow.agent(**task, **durable)

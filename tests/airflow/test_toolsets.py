@@ -1,13 +1,10 @@
-"""Toolsets on connections, and the masking of those connections' secrets."""
+"""Toolsets on connections."""
 
 import io
 import json
 import sqlite3
 import sys
-import zlib
-from base64 import b64decode, b64encode
 from collections.abc import Callable
-from urllib.parse import quote, quote_plus
 
 import psycopg
 import pytest
@@ -16,21 +13,11 @@ from airflow.sdk import BaseHook
 from pydantic_ai.capabilities import CombinedCapability, PrefixTools, Toolset
 
 from backstay.airflow import AgentOperator, HookToolset, MCPToolset, SQLToolset
-from backstay.core.packing import decompress
 from backstay.testing import Call
 from tests.airflow.local import new_dag
 from tests.support.bank import Bank
 from tests.support.helpers import ROOT
 from tests.support.provider import Fault
-
-PASSWORD = 'p@ss/w"ord é9Zq'
-FORMS = [
-    PASSWORD,
-    quote(PASSWORD, safe=""),
-    quote_plus(PASSWORD),
-    json.dumps(PASSWORD)[1:-1],
-    b64encode(f"user:{PASSWORD}".encode()).decode(),
-]
 
 
 class BucketHook(BaseHook):
@@ -111,7 +98,7 @@ def test_sql_on_a_postgres_connection_is_read_only(airflow, provider, postgres_s
         database.execute(
             "CREATE TABLE orders AS SELECT 41 AS n; CREATE TABLE pay AS SELECT 77 AS n"
         )
-    airflow.connect_postgres("shop", url, password=PASSWORD)
+    airflow.connect_postgres("shop", url, password='p@ss/w"ord é')
     queries = ["DELETE FROM orders", "SELECT * FROM pay", "SELECT n + 1 FROM orders"]
     script = [*(Call("query", sql=sql) for sql in queries), "Done."]
     airflow.agent(script, toolsets=[SQLToolset(db_conn_id="shop", allowed_tables=["orders"])])
@@ -216,49 +203,3 @@ def test_a_hook_method_displaces_a_default_tool_and_its_response_is_read(airflow
 def test_a_bad_toolset_is_refused_when_the_dag_is_parsed(build, message):
     with pytest.raises(ValueError, match=message):
         build()
-
-
-def stored_text(state):
-    """Everything in the task's state, decompressed."""
-    texts = [json.dumps(state)]
-    for key, value in state.items():
-        if key.endswith("/start"):
-            texts.append(decompress(b64decode(value)).decode())
-        elif "/journal/" in key:
-            lines = zlib.decompressobj().decompress(b64decode(value)).splitlines()
-            given = [p for line in lines for _, ps in json.loads(line)[1] for p in ps]
-            texts += [
-                decompress(b64decode(p["bytes"])).decode() if isinstance(p, dict) else str(p)
-                for p in given
-            ]
-    return "\n".join(texts)
-
-
-def test_secrets_reach_neither_the_model_nor_the_journal_nor_xcom(airflow, provider, log):
-    airflow.connect("crm", "http", host="crm", login="user", password=PASSWORD)
-    airflow.connect("mail", "http", extra={"api_token": "token-in-the-prompt"})
-    failures = [OSError(f"Cannot log in with {FORMS}")]
-
-    def inspect() -> list[str]:
-        return ["harmless", BaseHook.get_connection("crm").get_uri(), *FORMS]
-
-    def log_in() -> str:
-        if failures:
-            raise failures.pop()
-        return "in"
-
-    run = airflow.agent(
-        [Call("inspect"), Call("log_in"), f"It is {PASSWORD}"],
-        "Use {{ conn.mail.extra_dejson.api_token }}.",
-        agent_params={"tools": [inspect, log_in]},
-        message_history=[],
-        durable=True,
-    )
-    journal = stored_text(run.state())
-    run.clear()
-    assert run.xcom().startswith("It is [REDACTED")
-    assert ("harmless" in journal, "Cannot log in" in journal) == (True, True)
-    sent = json.dumps([exchange.body for exchange in provider.exchanges])
-    for text in (journal, sent, run.xcom("message_history"), "\n".join(log)):
-        assert not [part for part in ("9Zq", FORMS[-1][8:-4], "token-in-the") if part in text]
-    assert provider.served == [0, 1, 2]

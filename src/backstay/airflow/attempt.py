@@ -62,8 +62,9 @@ class Attempt:
         task = self.task
         shared = closing(self.shared) if self.shared else nullcontext()
         with masking.watching(), Binding(self.context).active(), shared:
+            known = self._known_run()
             recipe = Recipe(task)
-            self._choose_run(Start.of(self._prompt, unseal(task.message_history)))
+            self._choose_run(known, Start.of(self._prompt, unseal(task.message_history)))
             self._open_stores(has_budget=recipe.has_budget)
             try:
                 agent = recipe.build(self.journal, self.ledger, self.progress.run_id)
@@ -87,9 +88,16 @@ class Attempt:
         results.push_usage(task, self.ti, self.progress.run_id, self.usage)
         return results.push_result(task, self.ti, outcome)
 
-    def _choose_run(self, start: Start) -> None:
+    def _known_run(self) -> Progress | None:
+        known = Progress.load(self.state)
+        if known and known.finished and known.max_tries == self.ti.max_tries:
+            known.finished = False  # a retry, and `on_retry_callback` may not write to the state
+            known.save(self.state)
+        return known
+
+    def _choose_run(self, known: Progress | None, start: Start) -> None:
         """Go on with the run that this task instance is on, or begin one."""
-        state, known = self.state, Progress.load(self.state)
+        state = self.state
         if known and known.max_tries != self.ti.max_tries and not self.is_resumed:  # was cleared
             if self.task.durable and not known.finished and known.origin == start.digest:
                 known.max_tries = self.ti.max_tries

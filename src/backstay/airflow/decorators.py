@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from airflow.sdk import Context, XComArg
-from airflow.sdk.bases.decorator import DecoratedOperator, _TaskDecorator, determine_kwargs
+from airflow.sdk.bases.decorator import DecoratedOperator, _TaskDecorator
 
 from backstay.airflow import sealing
 from backstay.airflow.operator import AgentOperator
@@ -31,8 +31,7 @@ class DecoratedAgentOperator(DecoratedOperator, AgentOperator):
         )
 
     def get_prompt(self, context: Context) -> Any:
-        known = {**context, **self.op_kwargs}
-        kwargs = determine_kwargs(self.python_callable, self.op_args, known)
+        kwargs = self.determine_kwargs({**context, **self.op_kwargs})
         prompt = self.python_callable(*self.op_args, **kwargs)
         return asyncio.run(prompt) if asyncio.iscoroutine(prompt) else prompt
 

@@ -8,12 +8,12 @@ from typing import Any, Literal, get_type_hints
 
 from airflow.sdk import BaseHook
 from pydantic import PydanticUserError, TypeAdapter
-from pydantic_ai import ModelRetry, Tool
-from pydantic_ai.exceptions import ToolFailed
+from pydantic_ai import Tool
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 from pydantic_core import to_jsonable_python
 
 from backstay.airflow.toolsets import ConnectionToolset
+from backstay.toolsets import common
 
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
@@ -79,8 +79,7 @@ class HookToolset(ConnectionToolset):
 
     def _function(self, method: Callable[..., Any], pinned: dict[str, Any]) -> Callable[..., Any]:
         def failure(error: Exception) -> Exception:
-            kind = ToolFailed if self._max_retries is None else ModelRetry
-            return kind(f"{type(error).__name__}: {error}")
+            return common.failure(f"{type(error).__name__}: {error}", self._max_retries)
 
         def call(**arguments: Any) -> Any:
             try:

@@ -4,29 +4,18 @@ Connections are read by field, so those made for other providers work whether or
 installed.
 """
 
-from collections.abc import Mapping, Sequence
-from inspect import signature
+import json
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
-from urllib.parse import quote, urlencode
 
-from airflow.sdk import BaseHook, Connection
+from airflow.sdk import BaseHook
+
+from backstay.airflow.connections import http_url, is_postgres, postgres_url
 
 if TYPE_CHECKING:
     from pydantic_ai.models import Model
-    from pydantic_ai.providers import Provider
 
     from backstay.workspace import Store
-
-_VENDORS = {
-    "pydanticai_azure": "azure",
-    "pydanticai_bedrock": "bedrock",
-    "pydanticai_vertex": "google-cloud",
-}
-_PROVIDER_EXTRAS = (
-    *("api_key", "base_url", "api_version", "project", "location", "region_name", "profile_name"),
-    *("aws_access_key_id", "aws_secret_access_key", "aws_session_token"),
-)
-_PROVIDER_TIMEOUTS = ("aws_read_timeout", "aws_connect_timeout")
 
 
 class ModelHook(BaseHook):
@@ -48,28 +37,17 @@ class ModelHook(BaseHook):
         self.model_id = model_id
         self.fallback_conn_ids = fallback_conn_ids
 
-    @classmethod
-    def get_ui_field_behaviour(cls) -> dict[str, Any]:
-        return {
-            "hidden_fields": ["schema", "port", "login"],
-            "relabeling": {"password": "API key", "host": "Base URL"},
-            "placeholders": {"extra": '{"model": "anthropic:claude-sonnet-4-6"}'},
-        }
-
     def get_conn(self) -> "Model":
-        from pydantic_ai.models.fallback import FallbackModel
+        from backstay.airflow import models
 
         connection = self.get_connection(self.llm_conn_id)
         extra = connection.extra_dejson
-        name = self.model_id or extra.get("model")
         given = self.fallback_conn_ids
         others = extra.get("fallback_conn_ids") or [] if given is None else given
         if isinstance(others, str) or not all(isinstance(other, str) for other in others):
             raise ValueError(f"fallback_conn_ids is a list of connection ids, not {others!r}.")
         fallbacks = [self.get_connection(other.strip()) for other in others if other.strip()]
-        first = _model(connection, name)
-        rest = [_model(other, other.extra_dejson.get("model") or name) for other in fallbacks]
-        return FallbackModel(first, *rest) if rest else first
+        return models.with_fallbacks(connection, self.model_id or extra.get("model"), fallbacks)
 
 
 class MCPHook(BaseHook):
@@ -84,14 +62,6 @@ class MCPHook(BaseHook):
         super().__init__()
         self.mcp_conn_id = mcp_conn_id
 
-    @classmethod
-    def get_ui_field_behaviour(cls) -> dict[str, Any]:
-        return {
-            "hidden_fields": ["schema", "port", "login"],
-            "relabeling": {"password": "Bearer token", "host": "URL"},
-            "placeholders": {"extra": '{"transport": "stdio", "command": "...", "args": []}'},
-        }
-
     def get_conn(self) -> dict[str, Any]:
         """The arguments of `backstay.toolsets.MCPToolset` that reach this server."""
         connection = self.get_connection(self.mcp_conn_id)
@@ -101,16 +71,17 @@ class MCPHook(BaseHook):
         if transport == "stdio" and extra.get("command"):
             args = extra.get("args") or []
             args = [args] if isinstance(args, str) else args
-            return {**options, "command": extra["command"], "args": args, "env": extra.get("env")}
+            env = {
+                name: value if isinstance(value, str) else json.dumps(value)
+                for name, value in (extra.get("env") or {}).items()
+                if value is not None
+            }
+            return {**options, "command": extra["command"], "args": args, "env": env}
         if transport in ("http", "sse") and connection.host:
             token = connection.password
             headers = {"Authorization": f"Bearer {token}"} if token else None
-            return {
-                **options,
-                "server": connection.host,
-                "transport": transport,
-                "headers": headers,
-            }
+            url = http_url(connection)
+            return {**options, "server": url, "transport": transport, "headers": headers}
         raise ValueError(
             f"Connection {self.mcp_conn_id!r} needs a URL as its host, with transport 'http' or "
             "'sse', or a command in its extra, with transport 'stdio'."
@@ -136,79 +107,3 @@ class StoreHook(BaseHook):
                 f"{self.store_conn_id!r} is of type {connection.conn_type!r}."
             )
         return Store(postgres_url(connection))
-
-
-def is_postgres(connection: Connection) -> bool:
-    return connection.conn_type in ("postgres", "postgresql")
-
-
-def postgres_url(connection: Connection) -> str:
-    """Of the extras only libpq's own options are kept, as it refuses any other."""
-    from psycopg import pq
-
-    known = {option.keyword.decode() for option in pq.Conninfo.get_defaults()}
-    options = {name: value for name, value in connection.extra_dejson.items() if name in known}
-    if connection.host:
-        options["host"] = connection.host
-    if connection.port:
-        options["port"] = connection.port
-    user, password, name = (
-        quote(part or "", safe="")
-        for part in (connection.login, connection.password, connection.schema)
-    )
-    login = f"{user}:{password}@" if password else f"{user}@" if user else ""
-    return f"postgresql://{login}/{name}?{urlencode(options, quote_via=quote)}"
-
-
-def _model(connection: Connection, name: str | None) -> "Model":
-    from pydantic_ai.models import infer_model
-    from pydantic_ai.providers import infer_provider, infer_provider_class
-
-    if not name:
-        raise ValueError(
-            f"Connection {connection.conn_id!r} names no model. Give model_id, or put "
-            '{"model": "provider:name"} in its extra.'
-        )
-    if (vendor := _VENDORS.get(str(connection.conn_type))) and not _names_provider(name):
-        name = f"{vendor}:{name}"
-
-    def provider(kind: str) -> "Provider[Any]":
-        options = _provider_options(connection, connection.extra_dejson)
-        if not options:
-            return infer_provider(kind)
-        provider_class = infer_provider_class(kind)
-        accepted = signature(provider_class).parameters
-        if "azure_endpoint" in accepted and "base_url" in options:
-            options["azure_endpoint"] = options.pop("base_url")
-        # To go on without these would send the request elsewhere, or under another's key.
-        if refused := {"api_key", "base_url"} & (options.keys() - accepted.keys()):
-            raise ValueError(
-                f"Connection {connection.conn_id!r} sets {' and '.join(sorted(refused))}, which "
-                f"provider {kind!r} does not take."
-            )
-        return provider_class(**{key: options[key] for key in options.keys() & accepted.keys()})
-
-    return infer_model(name, provider_factory=provider)
-
-
-def _names_provider(name: str) -> bool:
-    """Bedrock's own model ids have a colon too."""
-    from pydantic_ai.providers import infer_provider_class
-
-    try:
-        infer_provider_class(name.partition(":")[0])
-    except ValueError:
-        return False
-    return ":" in name
-
-
-def _provider_options(connection: Connection, extra: Mapping[str, Any]) -> dict[str, Any]:
-    options: dict[str, Any] = {"api_key": connection.password, "base_url": connection.host}
-    options |= {name: extra[name] for name in _PROVIDER_EXTRAS if extra.get(name)}
-    options |= {name: float(extra[name]) for name in _PROVIDER_TIMEOUTS if extra.get(name)}
-    if account := extra.get("service_account_info"):
-        from google.oauth2.service_account import Credentials
-
-        scopes = ["https://www.googleapis.com/auth/cloud-platform"]
-        options["credentials"] = Credentials.from_service_account_info(account, scopes=scopes)
-    return {name: value for name, value in options.items() if value}

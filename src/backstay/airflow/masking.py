@@ -16,6 +16,7 @@ from urllib.parse import quote, quote_plus
 
 from airflow.sdk import conf
 from airflow.sdk._shared.secrets_masker import _secrets_masker
+from airflow.sdk.execution_time.comms import DeadlockImminentError
 from airflow.sdk.log import mask_secret
 from anyio import to_thread
 
@@ -33,6 +34,7 @@ def _learn() -> None:
 
     Airflow masks only their exact text in the log, so it is told of their encoded forms here.
     """
+    untold: list[str] = []
     with _learning:
         while news := set(_secrets_masker().patterns) - _seen:
             pattern = news.pop()
@@ -40,7 +42,16 @@ def _learn() -> None:
             forms = set(_encoded(value))
             _seen.update([pattern, *map(re.escape, forms)])
             _values.append(value)
-            mask_secret([*forms])
+            untold += forms
+    if untold:
+        _tell_airflow(untold)
+
+
+def _tell_airflow(secrets: list[Any]) -> None:
+    try:
+        mask_secret(secrets)
+    except DeadlockImminentError:  # the event loop may not wait for its turn with the supervisor
+        threading.Thread(target=mask_secret, args=[secrets], daemon=True).start()
 
 
 @contextmanager
@@ -81,7 +92,7 @@ def masked_provider(provide: Callable[[], Any]) -> Callable[[], Any]:
         given = await given if isawaitable(given) else given
         values = list(given.values()) if isinstance(given, Mapping) else [given]
         if news := [value for value in values if value not in _values]:
-            mask_secret(news)
+            _tell_airflow(news)
         return given
 
     return provide_masked

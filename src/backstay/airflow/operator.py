@@ -6,7 +6,6 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from airflow.sdk import BaseOperator, BaseOperatorLink, Context, XComArg
-from airflow.sdk.definitions._internal.expandinput import ListOfDictsExpandInput
 from airflow.sdk.definitions.mappedoperator import MappedOperator, OperatorPartial
 
 from backstay.airflow import outputs, sealing
@@ -20,6 +19,11 @@ if TYPE_CHECKING:
     from pydantic_ai.usage import UsageLimits
 
 User = Mapping[str, str]
+
+_TEXTS = (
+    *("system_prompt", "llm_conn_id", "model_id"),
+    *("store_conn_id", "workspace", "budget_account"),
+)
 
 
 class RunLink(BaseOperatorLink):
@@ -110,7 +114,6 @@ class AgentOperator(BaseOperator):
         if workspace and durable is False:
             raise ValueError("A task in a workspace is durable, so that no write is made twice.")
         outputs.allow(sealing.unseal(output_type))
-        users = tool_approval_assigned_users or ()
         self.prompt: Any = prompt
         self.llm_conn_id = llm_conn_id
         self.model_id = model_id
@@ -134,7 +137,7 @@ class AgentOperator(BaseOperator):
         self.enable_tool_logging = enable_tool_logging
         self.tool_approval_timeout = tool_approval_timeout
         self.on_tool_approval_timeout = on_tool_approval_timeout
-        self.tool_approval_assigned_users = [users] if isinstance(users, Mapping) else list(users)
+        self.tool_approval_assigned_users = _users(tool_approval_assigned_users or ())
         self.enable_hitl_review = enable_hitl_review
         self.max_hitl_iterations = max_hitl_iterations
         self.hitl_timeout = hitl_timeout
@@ -177,13 +180,16 @@ class AgentOperator(BaseOperator):
             seen_oids.update(map(id, self._expanded_data(context)))
         super()._do_render_template_fields(parent, template_fields, context, jinja_env, seen_oids)
         if parent is self:
+            for name in _TEXTS:  # rendered as a native object, `{{ ds_nodash }}` is a number
+                if isinstance(value := getattr(self, name), int | float):
+                    setattr(self, name, str(value))
             self._seal_templated()  # rendered fields are stored too
 
     def _expanded_data(self, context: Context) -> list[Any]:
         """What `expand_kwargs` took from upstream tasks. Airflow would render it as templates."""
         task = self._mapped_task()
-        expansion = task._get_specified_expand_input() if task else None
-        if not isinstance(expansion, ListOfDictsExpandInput):
+        expansion: Any = task._get_specified_expand_input() if task else None
+        if expansion is None or isinstance(expansion.value, dict):  # that is from `expand`
             return []
         source = expansion.value
         if isinstance(source, Sequence) and isinstance(
@@ -201,3 +207,11 @@ class AgentOperator(BaseOperator):
     def _seal_templated(self) -> None:
         for name in ("agent_params", "message_history"):
             setattr(self, name, sealing.seal(name, getattr(self, name)))
+
+
+def _users(given: User | Iterable[User]) -> list[User]:
+    """Checked now, as they are first used when the run has already been paid for."""
+    users: list[Any] = [given] if isinstance(given, Mapping) else list(given)
+    if not all(isinstance(user, Mapping) and {"id", "name"} <= user.keys() for user in users):
+        raise ValueError('Each of tool_approval_assigned_users is {"id": ..., "name": ...}.')
+    return users

@@ -14,8 +14,35 @@ def get_provider_info() -> dict[str, Any]:
             for name in ("agent", "backstay")
         ],
         "connection-types": [
-            {"connection-type": kind, "hook-class-name": f"backstay.airflow.hooks.{hook}"}
-            for kind, hook in {"backstay_llm": "ModelHook", "backstay_mcp": "MCPHook"}.items()
+            _connection_type(
+                "backstay_llm",
+                "ModelHook",
+                "Backstay model",
+                {"password": "API key", "host": "Base URL"},
+                '{"model": "anthropic:claude-sonnet-4-6"}',
+            ),
+            _connection_type(
+                "backstay_mcp",
+                "MCPHook",
+                "Backstay MCP server",
+                {"password": "Bearer token", "host": "URL"},
+                '{"transport": "stdio", "command": "...", "args": []}',
+            ),
         ],
         "extra-links": ["backstay.airflow.operator.RunLink"],
+    }
+
+
+def _connection_type(
+    kind: str, hook: str, name: str, labels: dict[str, str], extra: str
+) -> dict[str, Any]:
+    return {
+        "connection-type": kind,
+        "hook-class-name": f"backstay.airflow.hooks.{hook}",
+        "hook-name": name,
+        "ui-field-behaviour": {
+            "hidden-fields": ["schema", "port", "login"],
+            "relabeling": labels,
+            "placeholders": {"extra": extra},
+        },
     }

@@ -45,7 +45,7 @@ def push_result(task: "AgentOperator", ti: Any, result: AgentRunResult[Any]) -> 
             history = ModelMessagesTypeAdapter.dump_json(_storable(result.all_messages()))
             ti.xcom_push("message_history", history.decode())
     output = _storable(result.output)
-    is_kept = not task.serialize_output and outputs.survives(output)
+    is_kept = not (task.serialize_output or task.multiple_outputs) and outputs.survives(output)
     return output if is_kept else _storable(jsonable(result.output))
 
 

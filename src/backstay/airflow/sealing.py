@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from airflow.sdk import Context, XComArg
-from airflow.sdk.definitions._internal.expandinput import DictOfListsExpandInput
 from airflow.sdk.definitions._internal.mixins import ResolveMixin
 from airflow.sdk.definitions.mappedoperator import MappedOperator
 
@@ -71,7 +70,7 @@ def seal_mapped(task: MappedOperator) -> None:
     task.partial_kwargs = seal_arguments(task.partial_kwargs)
     seal_defaults(task.dag)
     expansion: Any = task.expand_input
-    if isinstance(expansion, DictOfListsExpandInput):
+    if isinstance(expansion.value, dict):
         for name, values in expansion.value.items():
             if isinstance(values, list | tuple):
                 expansion.value[name] = [seal(name, value) for value in values]

@@ -5,8 +5,7 @@ from dataclasses import asdict, dataclass, field
 from secrets import token_hex
 from typing import Any
 
-from airflow.sdk import Context
-from airflow.sdk.execution_time.context import NEVER_EXPIRE
+from airflow.sdk import NEVER_EXPIRE, Context  # type: ignore[attr-defined]  # not in its stub
 
 REQUEST_KEY = "backstay/request"
 _PROGRESS = "backstay/run"

@@ -15,7 +15,8 @@ from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 
 from backstay import toolsets
 from backstay.airflow import masking
-from backstay.airflow.hooks import MCPHook, is_postgres, postgres_url
+from backstay.airflow.connections import is_postgres, postgres_url
+from backstay.airflow.hooks import MCPHook
 
 
 @dataclass
