@@ -3,9 +3,11 @@
 from pydantic_ai.models.function import FunctionModel
 
 from backstay import (
+    Approvals,
     Store,
     create_deep_agent,
 )
+from backstay.core import limits
 from backstay.guards import InputGuard, OutputGuard, Redact
 from backstay.testing import Call, ScriptedModel
 from tests.console.support import W, agent_of, ids, say, turns
@@ -37,6 +39,24 @@ def test_a_turn_is_started_steered_paused_and_goes_on_after_a_restart(store):
         assert (change["path"], change["diff"].endswith("+hi\n")) == ("a.md", True)
         say(api, "More.")
         wait_until(lambda: turns(api) == [("done", "First."), ("done", "Second.")])
+
+
+def test_a_turn_goes_on_from_a_checkpoint(tmp_path, monkeypatch):
+    def note_step(ctx):
+        steps.append(ctx.run_step)
+        return "Be brief."
+
+    monkeypatch.setattr(limits, "CHECKPOINT_STEPS", 4)
+    steps, store = [], Store(tmp_path / "runs.db")
+    writes = (Call("write", file_path=f"{n}.md", content="hi") for n in range(4))
+    model = ScriptedModel([*writes, Call("ls"), "Done."])
+    agent = create_deep_agent(model, instructions=note_step, capabilities=[Approvals("ls")])
+    with Console(store, agent=agent) as console:
+        say(api := console.client(tenant="acme"), "Write them.")
+        wait_until(lambda: turns(api) == [("waiting", None)])
+        api.post(f"/api/requests/{now(store.pending())[0].id}/approve")
+        wait_until(lambda: turns(api) == [("done", "Done.")])
+    assert steps == [1, 2, 3, 4, 5, 1, 5, 6]
 
 
 def test_text_streams_to_readers_as_it_comes(tmp_path):
