@@ -21,8 +21,8 @@ from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 
 from backstay.agent import tool_names
 from backstay.agent.durable import Durable, asking
-from backstay.agent.durable.engines import needs_our_journal
 from backstay.agent.durable.scope import recorder_of
+from backstay.agent.engines import needs_our_journal
 from backstay.agent.offering import READ_ONLY, user_tool_names
 from backstay.agent.stack import find
 from backstay.core.requests import Decision, Request

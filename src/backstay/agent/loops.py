@@ -11,7 +11,7 @@ from pydantic_ai.messages import ModelMessage, ModelResponse, UserPromptPart
 from backstay.agent import notes, tokens
 from backstay.agent.durable import identity
 from backstay.agent.durable.scope import log
-from backstay.agent.patching.history import is_result
+from backstay.agent.history import appended, is_result, last_response, unanswered
 from backstay.core import limits
 from backstay.core.errors import StuckLoopError
 from backstay.core.packing import digest
@@ -52,11 +52,7 @@ class StuckLoopDetection(AbstractCapability[Any]):
     async def process_history(
         self, ctx: RunContext[Any], messages: list[ModelMessage]
     ) -> list[ModelMessage]:
-        start = notes.unanswered_from(messages)
-        response = messages[start - 1] if start else None
-        parts = [part for message in messages[start:] for part in message.parts]
-        if not isinstance(response, ModelResponse):
-            return messages
+        response, parts = last_response(messages), unanswered(messages)
         outcomes = [o for o in _outcomes(response, parts) if o.tool not in self.ignore]
         if not outcomes:
             return messages
@@ -92,7 +88,7 @@ class StuckLoopDetection(AbstractCapability[Any]):
             "it. Try another approach, or finish and say what blocks you. If you are waiting for "
             "something, sleep between checks. The run is stopped if the repetition goes on."
         )
-        return notes.append(messages, notes.note(warning))
+        return appended(messages, notes.note(warning))
 
     def _last(self, steps: int) -> list[tuple[str, bool]]:
         return [call for step in self._recent[-steps:] for call in step]

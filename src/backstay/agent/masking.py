@@ -20,6 +20,9 @@ from pydantic_core import to_jsonable_python
 from backstay.core.masking import NOTHING, Masker
 from backstay.core.text import as_text
 
+OPAQUE = "backstay:bytes"
+"""The key of encoded or encrypted bytes in a record, which masking passes over."""
+
 T = TypeVar("T")
 Change = Callable[[str], str]
 
@@ -27,7 +30,7 @@ Change = Callable[[str], str]
 _STRUCTURE = {
     *("id", "kind", "signature", "state", "outcome", "usage", "timestamp", "finish_reason"),
     *("tool_name", "model_name", "provider_name", "provider_url", "media_type", "workspace_ref"),
-    *("authority", "canonical_system", "pricing_provider", "types", "backstay:bytes"),
+    *("authority", "canonical_system", "pricing_provider", "types", OPAQUE),
 }
 _SHORTEST_CARD = 10**11
 _WIDE_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE

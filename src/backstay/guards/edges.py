@@ -17,7 +17,7 @@ from pydantic_ai.settings import ModelSettings
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 from pydantic_ai.usage import RequestUsage
 
-from backstay.agent import notes
+from backstay.agent.history import unanswered_from
 from backstay.agent.masking import changed, masked, masked_error
 from backstay.agent.stack import find
 from backstay.core.masking import Rules, restore
@@ -61,7 +61,7 @@ class Edges(AbstractCapability[Any]):
     async def process_history(
         self, ctx: RunContext[Any], messages: list[ModelMessage]
     ) -> list[ModelMessage]:
-        start = notes.unanswered_from(messages)  # where other capabilities add things
+        start = unanswered_from(messages)  # where other capabilities add things
         newest = masked(messages[start:], self.rules)
         if self.reveal and not placeholders_in(newest) <= self._kept:  # as in a person's message
             await self.keep(ctx, newest)

@@ -19,9 +19,10 @@ from pydantic_ai.models import ModelRequestContext
 
 from backstay.agent import notes
 from backstay.agent.context.archiving import Archiving
-from backstay.agent.durable.engines import Portable
 from backstay.agent.durable.scope import once
+from backstay.agent.engines import Portable
 from backstay.agent.guarding import masker_of
+from backstay.agent.history import unanswered_from
 from backstay.agent.masking import is_text, masked
 from backstay.agent.stack import find
 from backstay.core.errors import GuardBlocked
@@ -148,7 +149,7 @@ def _blocked(
 
 def _said(messages: Sequence[ModelMessage]) -> Iterator[UserPromptPart]:
     """What the model has not seen yet, and Backstay did not write."""
-    for message in messages[notes.unanswered_from(messages) :]:
+    for message in messages[unanswered_from(messages) :]:
         for part in message.parts:
             if isinstance(part, UserPromptPart) and not notes.kind_of(part):
                 yield part

@@ -28,9 +28,9 @@ from pydantic_ai.output import OutputContext
 from pydantic_ai.settings import ModelSettings
 
 from backstay.agent.context.summaries import summarising
-from backstay.agent.durable.engines import needs_our_journal
 from backstay.agent.durable.models import HELD
 from backstay.agent.durable.scope import recorder_of
+from backstay.agent.engines import needs_our_journal
 from backstay.agent.guarding import masker_of
 from backstay.agent.masking import masked
 from backstay.agent.stack import find

@@ -22,7 +22,7 @@ from pydantic_ai.toolsets import FunctionToolset
 
 from backstay.agent import notes, tokens
 from backstay.agent.backends.archive import FOLDER
-from backstay.agent.durable.engines import Portable
+from backstay.agent.engines import Portable
 from backstay.agent.files.capability import Files
 from backstay.agent.files.places import Place, archive_place, explaining_errors
 from backstay.agent.files.reading import Positive, read_place

@@ -16,7 +16,8 @@ from pydantic_ai.messages import (
 from backstay.agent import notes, tokens
 from backstay.agent.backends.archive import Archive
 from backstay.agent.context import outlines, previews
-from backstay.agent.patching.history import as_attachment, is_result
+from backstay.agent.history import is_result, swapped
+from backstay.agent.patching.mending import as_attachment
 from backstay.core import limits
 
 # Shares of the room. Each cut goes well below what caused it, so the next one is far off.
@@ -121,7 +122,7 @@ class Compaction:
             self._fold_before(1)
             stub = replace(response, parts=[TextPart("(My response is folded above.)")])
             results = {id(p): as_attachment(p) for m in requests for p in m.parts if is_result(p)}
-            self.kept = [stub, *(notes.swapped(message, results) for message in requests)]
+            self.kept = [stub, *(swapped(message, results) for message in requests)]
 
     async def _condense(self, room: int, summarise: Summariser) -> None:
         """Replace the outlines by a summary or, failing that, by their newest lines."""
@@ -146,7 +147,7 @@ class Compaction:
 
     def _swap(self, swaps: dict[int, Any]) -> None:
         self.head = [new for part in self.head if (new := swaps.get(id(part), part)) is not None]
-        self.kept = [notes.swapped(message, swaps) for message in self.kept]
+        self.kept = [swapped(message, swaps) for message in self.kept]
 
     def _step_starts(self) -> list[int]:
         return [at for at, message in enumerate(self.kept) if isinstance(message, ModelResponse)]

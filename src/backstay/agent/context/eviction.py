@@ -7,11 +7,12 @@ from typing import Any
 from pydantic_ai import RunContext
 from pydantic_ai.messages import ModelMessage, ModelResponse
 
-from backstay.agent import notes, tokens
+from backstay.agent import tokens
 from backstay.agent.backends.archive import FOLDER, Archive
 from backstay.agent.context import previews
 from backstay.agent.context.archiving import READERS, Archiving
 from backstay.agent.files.places import archive_of
+from backstay.agent.history import swapped, unanswered_from
 from backstay.core import limits
 
 
@@ -35,7 +36,7 @@ class EvictionCapability(Archiving):
     async def process_history(
         self, ctx: RunContext[Any], messages: list[ModelMessage]
     ) -> list[ModelMessage]:
-        start = notes.unanswered_from(messages)
+        start = unanswered_from(messages)
         messages = [*messages[:start], *map(_mended, messages[start:])]
         archive = archive_of(ctx)
         # A front end keeps the results that it was shown, and sends them back whole.
@@ -47,7 +48,7 @@ class EvictionCapability(Archiving):
         if not swaps:
             return messages
         await archive.save(steps_back=1)
-        return [notes.swapped(message, swaps) for message in messages]
+        return [swapped(message, swaps) for message in messages]
 
     def _previews(self, step: list[ModelMessage], archive: Archive) -> dict[int, Any]:
         """By `id`, what takes the place of the results in one step."""
@@ -64,7 +65,7 @@ class EvictionCapability(Archiving):
 
 def _mended(message: ModelMessage) -> Any:
     swaps = {id(part): new for part in message.parts if (new := previews.mended(part)) is not part}
-    return notes.swapped(message, swaps)
+    return swapped(message, swaps)
 
 
 def _archive_reads(response: ModelMessage) -> set[str]:

@@ -7,8 +7,9 @@ from itertools import pairwise
 from pydantic_ai.messages import ModelMessage, ModelResponse, SystemPromptPart
 from pydantic_ai.models import ModelRequestParameters
 
-from backstay.agent import notes, tokens
+from backstay.agent import tokens
 from backstay.agent.context import outlines
+from backstay.agent.history import last_response, unanswered_from
 
 # Writing a token to the cache costs 1.25 times its price, and reading it 0.1 times.
 _REWRITE_IN_READS = (1.25 - 0.1) / 0.1
@@ -43,11 +44,10 @@ class Gauge:
         setup = tokens.of_setup(parameters) + system
         sizes = [sum(map(self._size, message.parts)) for message in messages]
         estimate = sum(sizes) - system
-        answered = notes.unanswered_from(messages) - 1
-        response = messages[answered] if answered >= 0 else None
-        if fresh or not isinstance(response, ModelResponse) or not response.usage.input_tokens:
+        counted = last_response(messages).usage.input_tokens
+        if fresh or not counted:
             return Reading(setup, estimate, 1.0)
-        counted, new = response.usage.input_tokens, sum(sizes[answered:])
+        new = sum(sizes[unanswered_from(messages) - 1 :])
         scale = counted / max(1, setup + estimate - new)
         if scale < 0.5:  # not a count of this history
             return Reading(setup, estimate, 1.0)

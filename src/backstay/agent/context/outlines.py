@@ -19,7 +19,7 @@ from pydantic_ai.messages import (
 from backstay.agent import notes
 from backstay.agent.backends.archive import Archive
 from backstay.agent.context import previews
-from backstay.agent.patching.history import is_result
+from backstay.agent.history import is_result
 from backstay.core.text import one_line, well_formed
 
 LINE_TOKENS = 45

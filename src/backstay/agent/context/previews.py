@@ -17,7 +17,7 @@ from pydantic_ai.messages import (
 
 from backstay.agent import notes, tokens
 from backstay.agent.backends.archive import Archive
-from backstay.agent.patching.history import is_result
+from backstay.agent.history import is_result
 from backstay.core.paging import head
 from backstay.core.text import TextFile, well_formed
 

@@ -14,7 +14,8 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
 
-from backstay.agent import notes, tokens
+from backstay.agent import tokens
+from backstay.agent.history import last_response, unanswered_from
 from backstay.core import limits
 from backstay.core.money import parse_usd
 
@@ -134,13 +135,11 @@ class PriceList:
 def most_input(messages: Sequence[ModelMessage], parameters: ModelRequestParameters) -> int:
     """The provider's last count, and a token for each byte that it has not counted yet."""
     setup = sum(map(tokens.size, tokens.setup_texts(parameters)))
-    answered = notes.unanswered_from(messages) - 1
-    response = messages[answered] if answered >= 0 else None
-    if isinstance(response, ModelResponse) and response.usage.input_tokens:
-        counted = response.usage.input_tokens
-        # A count far below the size is of some other history, such as one built by hand.
-        if counted >= sum(map(tokens.of_message, messages[:answered])) // 2:
-            return counted + response.usage.output_tokens + setup + _bytes(messages[answered + 1 :])
+    usage, new = last_response(messages).usage, unanswered_from(messages)
+    counted = usage.input_tokens
+    # A count far below the size is of some other history, such as one built by hand.
+    if counted and counted >= sum(map(tokens.of_message, messages[: new - 1])) // 2:
+        return counted + usage.output_tokens + setup + _bytes(messages[new:])
     return setup + _bytes(messages) + _TOOL_PROMPT_TOKENS * bool(parameters.function_tools)
 
 

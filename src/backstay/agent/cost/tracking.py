@@ -26,8 +26,9 @@ from backstay.agent import notes, tracing
 from backstay.agent.cost.accounts import Payer, Period
 from backstay.agent.cost.metering import MeteredModel, tokens_of
 from backstay.agent.cost.prices import Amount, Price, PriceList, most_input
-from backstay.agent.durable.engines import Portable, other_engine_of
 from backstay.agent.durable.scope import is_replayed, lasting_store_of, step_input, tenant_of
+from backstay.agent.engines import Portable, other_engine_of
+from backstay.agent.history import appended
 from backstay.agent.lineage import parent_of
 from backstay.agent.stack import find
 from backstay.core.errors import BudgetExceeded, StoreError
@@ -225,7 +226,7 @@ class Meter(AbstractCapability[Any]):
         self._is_low = not self._is_low
         if not is_replayed(ctx):
             tracing.add_event(ctx, "budget_low" if self._is_low else "budget_grown")
-        return notes.append(messages, notes.note(told))
+        return appended(messages, notes.note(told))
 
     async def before_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext

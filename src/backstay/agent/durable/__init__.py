@@ -1,7 +1,8 @@
 """Recording a run's steps, and replaying them when the run is started again.
 
-`Durable` plugs into pydantic-ai's durability base class. `Driver` holds the run's lease and its
-`Recorder`; `models`, `tools`, `outputs` and `decisions` pass each kind of step through it.
+`Durable` plugs into pydantic-ai's durability base class. Its `Driver` makes an `Attempt`, which
+holds the run's lease and opens its `Recorder`. `models`, `tools`, `outputs` and `decisions` pass
+each kind of step through that.
 """
 
 from backstay.agent.durable.calls import idempotency_key

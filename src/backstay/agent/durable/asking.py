@@ -17,6 +17,7 @@ from backstay.agent.durable import identity
 from backstay.agent.durable.calls import PAUSED
 from backstay.agent.durable.recorder import Recorder
 from backstay.agent.guarding import masker_of
+from backstay.agent.history import last_response
 from backstay.agent.masking import masked
 from backstay.agent.stack import find
 from backstay.core import limits
@@ -103,8 +104,7 @@ async def ask(
 
 async def take_over(recorder: Recorder, ctx: RunContext[Any]) -> None:
     """If this run goes on from the open calls of another, as with AG-UI, that one is over."""
-    answered = ctx.messages[: notes.unanswered_from(ctx.messages)]
-    calls = getattr(answered[-1], "tool_calls", ()) if answered else ()
+    calls = last_response(ctx.messages).tool_calls
 
     def end_others(tx: Transaction) -> None:
         for it in stored.open_beside(tx, recorder.run_id):

@@ -13,10 +13,10 @@ from pydantic_ai.exceptions import CallDeferred, ToolFailed
 from pydantic_ai.toolsets import ToolsetTool
 
 from backstay.agent.durable import failures, identity
-from backstay.agent.durable.failures import UNKNOWN_OUTCOME
 from backstay.agent.durable.recorder import Recorder, Slot, running_slot
 from backstay.agent.durable.scope import report
 from backstay.agent.masking import masked_record
+from backstay.agent.notes import UNKNOWN_OUTCOME
 from backstay.core import limits
 from backstay.core.errors import NotReplayable
 from backstay.core.packing import digest

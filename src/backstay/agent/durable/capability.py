@@ -35,11 +35,11 @@ from pydantic_ai.toolsets import AbstractToolset
 from backstay.agent.durable import asking, identity, outputs
 from backstay.agent.durable.backend import JournalBackend
 from backstay.agent.durable.driver import Driver
-from backstay.agent.durable.engines import OUR_ENGINE
 from backstay.agent.durable.models import RecordedModel
 from backstay.agent.durable.recorder import running_slot
 from backstay.agent.durable.scope import recorder_of
 from backstay.agent.durable.tools import InnerTools, Relay
+from backstay.agent.engines import OUR_ENGINE
 from backstay.agent.retries import Retries
 from backstay.agent.stack import find
 from backstay.core.errors import NotReplayable

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic_ai import RunContext
 from pydantic_ai.durable_exec import JSON_CODEC
-from pydantic_ai.messages import ModelMessage, ModelResponse, ToolReturnPart
+from pydantic_ai.messages import ModelMessage, ToolReturnPart
 from pydantic_ai.tools import (
     DeferredToolRequests,
     DeferredToolResult,
@@ -15,9 +15,9 @@ from pydantic_ai.tools import (
     ToolDenied,
 )
 
-from backstay.agent import notes
 from backstay.agent.durable import exact
 from backstay.agent.durable.recorder import Calls, Recorder
+from backstay.agent.history import last_response, swapped, unanswered
 from backstay.agent.masking import masked
 from backstay.core.packing import digest
 from backstay.core.text import well_formed
@@ -62,8 +62,7 @@ async def keep_verdicts(
     recorder.calls = Calls()
     for slot, record in calls.raised:  # a hook made a result of the error, or we would not be here
         await slot.save({**record, "handled": True}, "raised")
-    unanswered = messages[notes.unanswered_from(messages) :]
-    results: list[Any] = [p for m in unanswered for p in m.parts if isinstance(p, ToolReturnPart)]
+    results: list[Any] = [part for part in unanswered(messages) if isinstance(part, ToolReturnPart)]
 
     async def verdicts() -> dict[str, list[str]]:
         return {
@@ -83,14 +82,13 @@ async def keep_verdicts(
             swaps[id(part)] = replace(part, outcome=outcome, content=content)
         elif part.tool_call_id in ran_earlier - calls.reached and part.outcome != "success":
             swaps[id(part)] = replace(part, content=_RAN_EARLIER.format(part.content))
-    return [notes.swapped(message, swaps) for message in messages] if swaps else messages
+    return [swapped(message, swaps) for message in messages] if swaps else messages
 
 
 def _name(ctx: RunContext[Any], requests: DeferredToolRequests) -> str:
     """Calls that code makes ask one by one and in any order, so each has its own record."""
     call = (*requests.approvals, *requests.calls)[0]
-    response = next(m for m in reversed(ctx.messages) if isinstance(m, ModelResponse))
-    if any(made.tool_call_id == call.tool_call_id for made in response.tool_calls):
+    if call.tool_call_id in (made.tool_call_id for made in last_response(ctx.messages).tool_calls):
         return "answers"
     return f"answers:{digest([call.tool_call_id, call.tool_name, call.args_as_json_str()])}"
 

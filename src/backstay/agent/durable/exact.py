@@ -3,18 +3,18 @@
 import json
 from typing import Any
 
+from backstay.agent.masking import OPAQUE
 from backstay.core.masking import Masker
 from backstay.store import sealed
 
-_SEALED = "backstay:bytes"  # masking passes over this key
 _NAME = "a step"
 
 
 def recordable(value: Any, masker: Masker, *, holds_secret: bool) -> Any:
-    return {_SEALED: sealed.enveloped(json.dumps(value), _NAME, masker)} if holds_secret else value
+    return {OPAQUE: sealed.enveloped(json.dumps(value), _NAME, masker)} if holds_secret else value
 
 
 def recalled(record: Any, masker: Masker) -> Any:
-    if isinstance(record, dict) and _SEALED in record:
-        return json.loads(sealed.from_envelope(record[_SEALED], _NAME, masker))
+    if isinstance(record, dict) and OPAQUE in record:
+        return json.loads(sealed.from_envelope(record[OPAQUE], _NAME, masker))
     return record

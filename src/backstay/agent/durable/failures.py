@@ -7,11 +7,6 @@ from typing import Any
 
 from backstay.agent.durable.identity import jsonable
 
-UNKNOWN_OUTCOME = (
-    "The run was interrupted during this call, so its outcome is unknown: it may have taken full "
-    "effect, some, or none. It was not repeated. Check what happened before you try it again."
-)
-
 
 def describe(error: Exception) -> dict[str, Any]:
     public = {name: value for name, value in vars(error).items() if not name.startswith("_")}

@@ -9,8 +9,8 @@ from pydantic_ai.exceptions import ModelRetry
 from pydantic_ai.output import OutputContext
 
 from backstay.agent.durable import failures
-from backstay.agent.durable.failures import UNKNOWN_OUTCOME
 from backstay.agent.durable.recorder import Recorder
+from backstay.agent.notes import UNKNOWN_OUTCOME
 from backstay.core.errors import NotReplayable
 from backstay.core.packing import digest
 

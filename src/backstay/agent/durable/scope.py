@@ -7,8 +7,8 @@ from typing import Any, TypeVar, cast
 from pydantic_ai import RunContext
 
 from backstay.agent import tracing
-from backstay.agent.durable.engines import other_engine_of
 from backstay.agent.durable.recorder import Recorder, running_slot
+from backstay.agent.engines import other_engine_of
 from backstay.agent.guarding import masker_of
 from backstay.agent.masking import masked_record
 from backstay.store.store import Store, scratch_store

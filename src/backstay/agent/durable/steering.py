@@ -12,6 +12,7 @@ from pydantic_ai.messages import ModelMessage, UserPromptPart
 
 from backstay.agent import notes
 from backstay.agent.durable.recorder import Recorder
+from backstay.agent.history import appended
 from backstay.agent.masking import holds_secret, masked
 from backstay.core.errors import StoppedByPerson
 from backstay.store import events, recognition, runs
@@ -40,7 +41,7 @@ class Mailbox:
             await recorder.write(lambda tx: runs.set_finishing(tx, recorder.run_id, False))
         for seq, text in await recorder.input("messages", self._fetch) or ():
             self.scanned = max(self.scanned, seq)
-            messages = notes.append(messages, UserPromptPart(text))
+            messages = appended(messages, UserPromptPart(text))
         return messages
 
     async def _fetch(self) -> list[tuple[int, str]]:

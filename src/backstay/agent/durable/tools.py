@@ -18,8 +18,8 @@ from pydantic_core import SchemaValidator, core_schema
 from backstay.agent.durable.calls import RelayedCall
 from backstay.agent.durable.recorder import Recorder
 from backstay.agent.durable.scope import recorder_of
+from backstay.agent.masking import OPAQUE
 
-_BYTES = "backstay:bytes"
 _ANY_ARGUMENTS = SchemaValidator(core_schema.any_schema())
 
 _in_code: ContextVar[Recorder | None] = ContextVar("backstay_in_code", default=None)
@@ -50,7 +50,7 @@ class RecordedTools(WrapperToolset[Any]):
 
         async def boxed(ctx: RunContext[Any]) -> Any:
             result = await body(ctx)  # JSON would turn bytes into text
-            return {_BYTES: b64encode(result).decode()} if isinstance(result, bytes) else result
+            return {OPAQUE: b64encode(result).decode()} if isinstance(result, bytes) else result
 
         recorder = recorder_of(ctx)
         if recorder is None or recorder.inside_work:
@@ -69,7 +69,7 @@ class RecordedTools(WrapperToolset[Any]):
         )
         result = await self.relay.recorded.call_tool(name, tool_args, ctx, call)
         return (
-            b64decode(result[_BYTES]) if isinstance(result, dict) and _BYTES in result else result
+            b64decode(result[OPAQUE]) if isinstance(result, dict) and OPAQUE in result else result
         )
 
     def _records(self, tool: ToolDefinition, recorder: Recorder) -> bool:

@@ -9,7 +9,7 @@ from pydantic_ai import RunContext, Tool, ToolDefinition
 from pydantic_ai.workspaces import SupportsCommands, WorkspaceBackend, WorkspaceRef
 
 from backstay.agent.backends.state import StateBackend
-from backstay.agent.durable.engines import Portable
+from backstay.agent.engines import Portable
 from backstay.agent.files import versioned
 from backstay.agent.files.executing import execute
 from backstay.agent.files.places import backend_of

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from pydantic_ai import RunContext
-from pydantic_ai.messages import ModelMessage, ModelResponse
+from pydantic_ai.messages import ModelMessage
 
 from backstay.agent.durable.scope import store_of
 from backstay.agent.files.bookmarks import Bookmark
 from backstay.agent.files.places import Place
+from backstay.agent.history import last_response
 from backstay.core.packing import digest
 from backstay.core.paging import WHOLE, Stretch
 from backstay.store import seen
@@ -61,7 +62,7 @@ def step_of(ctx: RunContext[Any]) -> str:
 
 def step_after(messages: Sequence[ModelMessage]) -> str:
     """Names the last response's calls, also in a later run that makes them once approved."""
-    last = next((m for m in reversed(messages) if isinstance(m, ModelResponse)), ModelResponse([]))
+    last = last_response(messages)
     return digest([last.timestamp.timestamp(), [call.tool_call_id for call in last.tool_calls]])
 
 

@@ -11,7 +11,7 @@ from pydantic_ai import RunContext
 from pydantic_ai.exceptions import ToolFailed
 
 from backstay.agent.backends.archive import FOLDER
-from backstay.agent.files import hidden, history, seen, versioned
+from backstay.agent.files import hidden, seen, undoable, versioned
 from backstay.agent.files.places import Place, encode, explaining_errors, locate
 from backstay.core import limits
 from backstay.core.edits import EditRefused
@@ -36,7 +36,7 @@ async def write(ctx: RunContext[Any], file_path: str, content: str) -> str:
         data = encode(file.rewritten(content), file_path)
         if old and old != data:
             await _check_known(ctx, place, file_path, old)
-        await history.replace_file(ctx, place, old, data)
+        await undoable.replace_file(ctx, place, old, data)
         await seen.mark_written(ctx, place, data, after=None)
     return f"Wrote {len(data)} bytes to {file_path}"
 
@@ -67,7 +67,7 @@ async def edit(
         except EditRefused as error:
             raise ToolFailed(f"{changed if current is False else file_path}: {error}") from error
         data = encode(replace(file, text=text), file_path)
-        await history.replace_file(ctx, place, old, data)
+        await undoable.replace_file(ctx, place, old, data)
         await seen.mark_written(ctx, place, data, after=old)
     done = f"Replaced {count} occurrence{'s' if count > 1 else ''} in {file_path}"
     return f"{done}. Note that {changed}; those changes are kept." if current is False else done

@@ -15,7 +15,7 @@ from pydantic_ai.messages import (
 from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.output import OutputContext
 
-from backstay.agent.patching.history import mend, with_unique_ids
+from backstay.agent.patching.mending import mend, with_unique_ids
 
 CUT_OFF = (
     "This call was not run: your response reached the output limit before its arguments were "

@@ -10,7 +10,7 @@ from pydantic_ai.durable_exec import DurabilityEngineSpec
 from pydantic_ai.messages import ToolCallPart
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 
-from backstay.agent.durable.engines import needs_our_journal
+from backstay.agent.engines import needs_our_journal
 from backstay.agent.files.capability import TOOLSET_ID
 from backstay.agent.files.versioned import Artifacts, refusal
 from backstay.agent.offering import IDEMPOTENT

@@ -11,7 +11,8 @@ from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter, UserPro
 from backstay.agent import notes
 from backstay.agent.durable.scope import once, step_input
 from backstay.agent.files.seen import step_after
-from backstay.agent.patching.history import is_result, mend
+from backstay.agent.history import is_result, last_response, unanswered
+from backstay.agent.patching.mending import mend
 from backstay.agent.shared import news
 from backstay.agent.shared.briefing import Moment, brief, moment_of
 from backstay.agent.shared.news import Listener, News
@@ -83,10 +84,9 @@ class AgentTurn:
         if within is None:
             self.session.seen, self._queued = self._fetched, {}
             return
-        for message in within[notes.unanswered_from(within) :]:
-            for part in message.parts:
-                if isinstance(part, UserPromptPart):
-                    self.session.seen = max(self.session.seen, self._queued.get(part.timestamp, 0))
+        for part in unanswered(within):
+            if isinstance(part, UserPromptPart):
+                self.session.seen = max(self.session.seen, self._queued.get(part.timestamp, 0))
 
     def skip_to(self, seq: int) -> None:
         """Go on as if all that happened up to there had been delivered."""
@@ -134,6 +134,4 @@ class AgentTurn:
 
 
 def _has_open_calls(history: Sequence[ModelMessage]) -> bool:
-    end = notes.unanswered_from(history)
-    calls = getattr(history[end - 1], "tool_calls", ())
-    return len(calls) > sum(is_result(part) for later in history[end:] for part in later.parts)
+    return len(last_response(history).tool_calls) > sum(map(is_result, unanswered(history)))

@@ -41,9 +41,9 @@ from pydantic_ai.workspaces import WorkspaceRef
 from backstay.agent import lineage
 from backstay.agent.cost import CostTracking
 from backstay.agent.durable import Durable
-from backstay.agent.durable.engines import Portable, other_engine_of
 from backstay.agent.durable.recorder import running_slot
 from backstay.agent.durable.scope import recorder_of
+from backstay.agent.engines import Portable, other_engine_of
 from backstay.agent.offering import IDEMPOTENT, Offering
 from backstay.agent.stack import find
 from backstay.agent.subagents.children import Heritage, SubAgent, build

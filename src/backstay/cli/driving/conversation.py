@@ -15,8 +15,8 @@ from pydantic_ai.capabilities import TRANSIENT_MODEL_ERRORS, AbstractCapability,
 from pydantic_ai.exceptions import ModelAuthenticationError
 from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter
 
-from backstay.agent import notes
 from backstay.agent.durable.steering import naming_stops
+from backstay.agent.history import unanswered_from
 from backstay.cli import exits
 from backstay.cli import launch as launches
 from backstay.cli.driving import agents, endings, execution
@@ -219,7 +219,7 @@ def _without_blocked(messages: list[ModelMessage], error: Exception) -> list[Mod
     """What a guard kept out stays out."""
     if not isinstance(error, errors.GuardBlocked):
         return messages
-    return [] if error.stage == "input" else messages[: notes.unanswered_from(messages) - 1]
+    return [] if error.stage == "input" else messages[: unanswered_from(messages) - 1]
 
 
 def _begin(tx: Transaction, chat: Chat, run_id: str, launch: Launch) -> None:

@@ -14,12 +14,12 @@ from pydantic_ai.messages import (
     ModelRequestPart,
     ModelResponse,
     ToolCallPart,
-    ToolReturnPart,
     UserPromptPart,
     repair_messages,
 )
 
 from backstay.agent import notes, tokens
+from backstay.agent.history import is_result, unanswered_from
 from backstay.core.packing import digest
 
 _PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
@@ -35,7 +35,7 @@ class _Call:
 
 def mend(messages: list[ModelMessage], provider: str, *, close_last: bool) -> list[ModelMessage]:
     """A valid history. Without `close_last`, calls of the last response stay open, as they are."""
-    end = max(0, notes.unanswered_from(messages) - 1)
+    end = max(0, unanswered_from(messages) - 1)
     last = messages[end] if messages else None
     if not close_last and isinstance(last, ModelResponse) and last.tool_calls:
         return [*mend(messages[:end], provider, close_last=True), *messages[end:]]
@@ -69,11 +69,6 @@ def mend(messages: list[ModelMessage], provider: str, *, close_last: bool) -> li
             if parts := [*answers[step - 1], *map(as_attachment, strays[step]), *others]:
                 rebuilt.append(replace(message, parts=parts))
     return repair_messages(rebuilt)
-
-
-def is_result(part: object) -> bool:
-    is_retry = getattr(part, "part_kind", None) == "retry-prompt"
-    return isinstance(part, ToolReturnPart) or (is_retry and bool(getattr(part, "tool_name", None)))
 
 
 def _is_sound(messages: Sequence[ModelMessage], provider: str) -> bool:

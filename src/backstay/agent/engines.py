@@ -18,8 +18,8 @@ from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 
 from backstay.agent.backends.state import StateBackend
-from backstay.agent.durable.failures import UNKNOWN_OUTCOME
 from backstay.agent.lineage import root_of
+from backstay.agent.notes import UNKNOWN_OUTCOME
 from backstay.agent.stack import find
 from backstay.core.errors import NotReplayable, RunMismatch
 from backstay.core.packing import digest
