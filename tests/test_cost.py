@@ -279,3 +279,21 @@ async def test_a_budget_asks_no_more_of_a_model_than_it_can_write(provider, name
     provider.script = ["done"]
     await Agent(provider.model("openai", name=name), capabilities=[CostTracking(5)]).run("go")
     assert provider.exchanges[0].body["max_completion_tokens"] == most
+
+
+@pytest.mark.parametrize(
+    ("protocol", "name", "dear"),
+    [
+        ("responses", "gpt-6.2-sol", {"service_tier": "priority"}),
+        ("anthropic", "claude-opus-4-8", {"anthropic_speed": "fast"}),
+    ],
+)
+async def test_a_dearer_tier_buys_a_shorter_answer(provider, protocol, name, dear):
+    agent = Agent(provider.model(protocol, name=name), capabilities=[CostTracking(0.05)])
+    provider.script = ["done"] * 3
+    for settings in ({}, dear, {"service_tier": "flex"}):
+        await agent.run("go", model_settings=settings)
+    usual, fast, flex = (
+        e.body.get("max_tokens") or e.body["max_output_tokens"] for e in provider.exchanges
+    )
+    assert (fast <= usual / 2, flex) == (True, usual)

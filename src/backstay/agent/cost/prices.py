@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from decimal import Decimal
+from functools import partial
 
 from genai_prices import calc_price
 from pydantic_ai.messages import ModelMessage, ModelResponse
@@ -20,6 +21,7 @@ from backstay.core import limits
 from backstay.core.money import parse_usd
 
 Amount = Decimal | float | str
+_Tier = tuple[tuple[str, str], ...]
 
 _MILLION = 1_000_000
 _TOOL_PROMPT_TOKENS = 800  # what providers add to explain tools
@@ -93,24 +95,29 @@ class PriceList:
         """Caches expire, so the worst case writes all of the input to one."""
         quotes = []
         for member in members_of(model):
-            usage = RequestUsage(input_tokens=input_tokens)
-            base = self._of_usage(member, usage)
-            usage.output_tokens = _MILLION
-            with_output = self._of_usage(member, usage)
-            if base is None or with_output is None:
-                return None
-            kept = member.resolve_cache_retention(settings)
-            usage.output_tokens, usage.cache_write_tokens = 0, input_tokens
-            usage.cache_write_1h_tokens = input_tokens if kept and kept.total_seconds() > 300 else 0
-            written = self._of_usage(member, usage) or base
-            quotes.append(Quote(max(base, written), (with_output - base) / _MILLION))
+            for tier in _tiers(member, settings):
+                usage = RequestUsage(input_tokens=input_tokens)
+                base = self._of_usage(member, usage, tier)
+                usage.output_tokens = _MILLION
+                with_output = self._of_usage(member, usage, tier)
+                if base is None or with_output is None:
+                    return None
+                kept = member.resolve_cache_retention(settings)
+                usage.output_tokens, usage.cache_write_tokens = 0, input_tokens
+                is_long = kept and kept.total_seconds() > 300
+                usage.cache_write_1h_tokens = input_tokens if is_long else 0
+                written = self._of_usage(member, usage, tier) or base
+                quotes.append(Quote(max(base, written), (with_output - base) / _MILLION))
         return Quote(max(q.base for q in quotes), max(q.per_token for q in quotes))
 
     def rough_quote(self, model: Model, input_tokens: int, settings: ModelSettings) -> Quote | None:
         """A quote for somewhat more input, which later requests can share. Quoting is slow."""
         rounded = input_tokens + -input_tokens % _ROUGH_TOKENS
-        caching = [(m.model_id, m.resolve_cache_retention(settings)) for m in members_of(model)]
-        key = (*caching, rounded, time.time() // _ROUGH_SECONDS)
+        terms = [
+            (m.model_id, m.resolve_cache_retention(settings), *_tiers(m, settings))
+            for m in members_of(model)
+        ]
+        key = (*terms, rounded, time.time() // _ROUGH_SECONDS)
         if key not in self._rough:
             self._rough[key] = self.quote(model, rounded, settings)
         return self._rough[key]
@@ -118,18 +125,29 @@ class PriceList:
     def _declared_for(self, model: Model) -> Price | None:
         return self.declared.get(model.model_id) or self.declared.get(model.model_name)
 
-    def _of_usage(self, model: Model, usage: RequestUsage) -> Decimal | None:
+    def _of_usage(self, model: Model, usage: RequestUsage, tier: _Tier = ()) -> Decimal | None:
         if price := self._declared_for(model):
             return price.of(usage)
+        priced = partial(calc_price, usage, model.model_name, price_context=dict(tier))
         if model.base_url:
             with suppress(LookupError, ValueError):
-                return calc_price(
-                    usage, model.model_name, provider_api_url=model.base_url
-                ).total_price
+                return priced(provider_api_url=model.base_url).total_price
         provider = None if model.system == "function" else model.system
         with suppress(LookupError, ValueError):
-            return calc_price(usage, model.model_name, provider_id=provider).total_price
+            return priced(provider_id=provider).total_price
         return None
+
+
+def _tiers(model: Model, settings: ModelSettings) -> set[_Tier]:
+    """The standard tier, to which any request may fall back, and those that the settings name."""
+    given = {**(model.settings or {}), **settings}
+    asked = (
+        (term, str(value))
+        for name, value in given.items()
+        for term in ("service_tier", "speed")
+        if name.endswith(term)
+    )
+    return {(), *((pair,) for pair in asked)}
 
 
 def most_input(messages: Sequence[ModelMessage], parameters: ModelRequestParameters) -> int:
