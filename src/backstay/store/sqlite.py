@@ -20,6 +20,7 @@ _WAL_BYTES = 400_000
 _SETTINGS = f"""
     PRAGMA journal_mode = WAL;
     PRAGMA synchronous = FULL;
+    PRAGMA fullfsync = ON; -- on macOS, fsync stops at the cache of the drive
     PRAGMA secure_delete = ON;
     PRAGMA wal_autocheckpoint = 0;
     PRAGMA journal_size_limit = {_WAL_BYTES};
