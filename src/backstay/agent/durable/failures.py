@@ -8,7 +8,7 @@ from typing import Any
 from backstay.agent.durable.identity import jsonable
 
 
-def describe(error: Exception) -> dict[str, Any]:
+def describe(error: BaseException) -> dict[str, Any]:
     public = {name: value for name, value in vars(error).items() if not name.startswith("_")}
     return {
         "types": [[kind.__module__, kind.__qualname__] for kind in type(error).__mro__],

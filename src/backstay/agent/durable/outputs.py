@@ -8,8 +8,9 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic_ai.exceptions import ModelRetry
 from pydantic_ai.output import OutputContext
 
-from backstay.agent.durable import failures
+from backstay.agent.durable import exact, failures
 from backstay.agent.durable.recorder import Recorder
+from backstay.agent.masking import holds_secret, masked_error, masked_record
 from backstay.agent.notes import UNKNOWN_OUTCOME
 from backstay.core.errors import NotReplayable
 from backstay.core.packing import digest
@@ -37,7 +38,7 @@ async def record_output(
     adapters: Adapters,
     process: Callable[[], Awaitable[Any]],
 ) -> Any:
-    name = context.function_name
+    name, masker = context.function_name, recorder.masker
     adapter = adapters.get(name, _ANY) if context.has_function else _adapter(context.output_type)
     slot = recorder.slot(
         step, f"output:{digest([name, context.tool_call and context.tool_call.tool_call_id])}"
@@ -48,10 +49,14 @@ async def record_output(
     if state == "raised" and recorder.is_settled(step):
         raise failures.rebuild(slot.replay()["error"])
     if state == "done":
-        content = slot.replay()
+        content = exact.recalled(slot.replay(), masker)
         if "retry" in content:
             raise ModelRetry(content["retry"])
         return adapter.validate_json(content["value"])
+
+    async def save_retry(message: str) -> None:
+        is_secret = holds_secret(message, masker)
+        await slot.save(exact.recordable({"retry": message}, masker, holds_secret=is_secret))
 
     if context.has_function:  # like a tool, it may have side effects
         await slot.save({}, "started")
@@ -59,13 +64,15 @@ async def record_output(
         with slot.running():
             result = await process()
     except ModelRetry as retry:
-        await slot.save({"retry": retry.message})
+        await save_retry(retry.message)
         raise
     except ValidationError as error:  # also goes back to the model, and must in the same words
-        await slot.save({"retry": str(error)})
-        raise ModelRetry(str(error)) from error
+        message = str(masked_error(error, masker))  # its own text may have half of a secret
+        await save_retry(message)
+        raise ModelRetry(message) from None
     except Exception as error:
-        await slot.save({"error": failures.describe(error)}, "raised")
+        described = masked_record(failures.describe(masked_error(error, masker)), masker)
+        await slot.save({"error": described}, "raised")
         raise
     if (value := _as_json(adapter, result)) is not None:
         await slot.save({"value": value})
