@@ -2,6 +2,8 @@
 
 from contextlib import suppress
 
+from pydantic_ai import DeferredToolRequests, DeferredToolResults, Tool
+
 from backstay import (
     Approvals,
     ArtifactWorkspace,
@@ -46,3 +48,30 @@ async def test_each_has_its_result(tmp_path):
         assert await attempt() == [("denied", refused), ("ok", "sent"), ("ok", "Because.")]
     returned = [event.data for event in await alice.events() if event.kind == "tool.returned"]
     assert [each["ok"] for each in sorted(returned, key=lambda each: each["call"])] == [0, 1, 1]
+
+
+async def test_results_that_a_new_run_is_given_are_logged(tmp_path):
+    alice = Store(tmp_path / "runs.db").workspace("launch", actor="alice")
+    agent = create_deep_agent(
+        ScriptedModel([[Call("send", to="ann"), Call("send", to="bob")], "done"]),
+        tools=[Tool(send, requires_approval=True)],
+        output_type=[str, DeferredToolRequests],
+        capabilities=[ArtifactWorkspace()],
+    )
+    asked = await agent.run("go", deps=await Session.start(alice, thread="t1"))
+    ann, bob = (call.tool_call_id for call in asked.output.approvals)
+    answers = DeferredToolResults(approvals={ann: False, bob: True})
+    await agent.run(deps=await Session.start(alice, thread="t1"), deferred_tool_results=answers)
+    returned = [event.data for event in await alice.events() if event.kind == "tool.returned"]
+    assert sorted((each["call"], each["ok"]) for each in returned) == [(ann, False), (bob, True)]
+
+
+async def test_the_timeline_says_why_a_call_was_not_run(tmp_path):
+    store = Store(tmp_path / "runs.db")
+    model = ScriptedModel([[Call("mail"), Call("send")], "done"])
+    await create_deep_agent(model, tools=[send], durable=Durable(store)).run("go", run_id="r")
+    [step] = await store.read(timeline.load, "r", to_step=1)
+    unknown, invalid = step["calls"]
+    assert unknown["outcome"] == invalid["outcome"] == "not run"
+    assert "Unknown tool name: 'mail'" in unknown["summary"]
+    assert "Field required" in invalid["summary"]

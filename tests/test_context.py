@@ -213,7 +213,7 @@ async def test_one_step_larger_than_the_window(provider):
         "done",
     ]
     await agent_for(provider, sized(100_000), 10_000, eviction_token_limit=None).run("go")
-    assert (provider.refusals, "Wrote 100000 bytes" in sent(provider)[1]) == ([], True)
+    assert (provider.refusals, "Wrote 100,000 bytes" in sent(provider)[1]) == ([], True)
     assert "end of 1." in sent(provider)[2]
 
 

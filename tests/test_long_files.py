@@ -4,16 +4,24 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from backstay import LocalBackend, Store
+from backstay import (
+    ContextManagerCapability,
+    DeepAgentDeps,
+    Durable,
+    LocalBackend,
+    Store,
+    create_deep_agent,
+)
 from backstay.core.paging import WHOLE, joined, page
-from backstay.testing import Call
-from tests.support.helpers import play
+from backstay.testing import Call, ScriptedModel
+from tests.support.helpers import Crash, crash_once, play, results
 from tests.support.sessions import answers, then, turn
 
 LONG = "".join(f"line {n}\n" for n in range(1, 3001))
 THEIRS = LONG.replace("line 2500\n", "Alice's line\n")
 OURS = LONG.replace("line 1\n", "first\n")
 TOP, REST = Call("read", file_path="f"), Call("read", file_path="f", offset=2001)
+HALVES = [Call("read", file_path="f", offset=n, limit=1000) for n in (1, 1001)]
 
 
 def write(content):
@@ -27,8 +35,8 @@ class OnDisk:
     async def save(self, text):
         self.file.write_text(text)
 
-    async def play(self, *script):
-        said = await play(LocalBackend(self.file.parent), *script)
+    async def play(self, *script, **options):
+        said = await play(LocalBackend(self.file.parent), *script, **options)
         return self.file.read_text(), said[-1]
 
 
@@ -40,8 +48,8 @@ class Shared:
         head = await self.alice.head("f")
         await self.alice.write("f", text, base=head and head.version)
 
-    async def play(self, *script):
-        said = answers(await turn(self.alice, *script, focus=()))
+    async def play(self, *script, **options):
+        said = answers(await turn(self.alice, *script, focus=(), **options))
         return (await self.alice.read("f")).text, said[-1]
 
 
@@ -96,3 +104,38 @@ def test_all_pages_and_no_fewer_make_the_whole(pieces, data):
         stretches.append(page("".join(pieces), end[0], 2, end[1]).stretch)
     shuffled = data.draw(st.permutations(stretches))
     assert joined(shuffled) == [WHOLE] != joined(shuffled[1:])
+
+
+@pytest.mark.parametrize(
+    ("reads", "is_known"),
+    [
+        ([TOP, REST], False),
+        ([[TOP, REST]], False),
+        ([REST, TOP, *HALVES], True),
+    ],
+)
+async def test_a_page_that_was_evicted_has_not_been_read(file, reads, is_known):
+    text, _ = await file.play(*reads, write("x"), eviction_token_limit=3_000)
+    assert text == ("x" if is_known else LONG)
+
+
+async def test_nor_has_a_whole_file_that_a_fold_cut(file):
+    await file.save(wide := "a long line of text\n" * 1_900)
+    folding = ContextManagerCapability(context_window=8_000)
+    text, said = await file.play(TOP, write("x"), context_manager=folding)
+    assert text == wide
+    assert "have not read" in said
+
+
+async def test_a_resumed_run_does_not_forget_what_it_read_since(tmp_path):
+    (tmp_path / "f").write_text("line of text\n" * 1_000)
+    halves = [Call("read", file_path="f", offset=n, limit=500) for n in (1, 501)]
+    agent = create_deep_agent(
+        ScriptedModel([TOP, *halves, crash_once(write("x")), "done"]),
+        eviction_token_limit=3_000,
+        durable=Durable(Store(tmp_path / "runs.db")),
+    )
+    deps = DeepAgentDeps(LocalBackend(tmp_path))
+    with pytest.raises(Crash):
+        await agent.run("go", deps=deps, run_id="r")
+    assert results(await agent.run("go", deps=deps, run_id="r"))[-1] == "Wrote 1 byte to f"

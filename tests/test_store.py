@@ -76,6 +76,18 @@ def test_a_missing_extra_is_named(monkeypatch):
         Store("postgresql://127.0.0.1/db")
 
 
+@pytest.mark.slow
+def test_the_command_takes_a_missing_extra_for_a_usage_error(tmp_path):
+    script = tmp_path / "without.py"
+    script.write_text(
+        "import sys; sys.modules['backstay.store.postgres'] = None\n"
+        "from backstay.cli.main import main; main()"
+    )
+    with python(script, "runs", "--store", "postgresql:///db") as process:
+        assert "backstay[postgres]" in process.communicate()[1]
+    assert process.returncode == 2
+
+
 @pytest.mark.parametrize("run_id", ["nul\0", "x" * 201, "two\nlines"])
 async def test_a_bad_run_id_is_refused(store, run_id):
     with pytest.raises(ValueError, match="printable characters"):

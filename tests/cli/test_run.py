@@ -75,7 +75,7 @@ def test_listing_does_not_import_pydantic_ai():
 @pytest.mark.slow
 def test_the_task_from_a_file_or_standard_input(provider, tmp_path):
     provider.script = ["ok"]
-    (tmp_path / "task.txt").write_bytes("Café\r\ntwo\r\n".encode("utf-16"))
+    (tmp_path / "task.txt").write_bytes("Café\rtwo\r\n".encode("utf-16"))
     backstay("run", "--file", "task.txt", env=provider.env())
     backstay("run", stdin="Café\ntwo\n", env=provider.env())
     backstay("run", "Review:", "-f", "-", stdin="a diff\n", env=provider.env())
@@ -97,7 +97,7 @@ def test_the_task_from_a_file_or_standard_input(provider, tmp_path):
         (["run", "x", "--model", "anthropic:claude-sonnet-4-6"], "ANTHROPIC_API_KEY"),
         (["run", "x", "--agent", "absent:agent"], "No module named 'absent'"),
         (["run", "x", "--agent", "os:sep"], "not an Agent"),
-        (["run", "x", "--spec", "tabs.yaml"], "line 2"),
+        (["run", "x", "--spec", "tabs.yaml"], '"tabs.yaml", line 2'),
         (["run", "x", "--spec", "typo.yaml"], "instructons"),
         (["run", "x", "--model", "test", "--id", ""], "printable"),
         (["resume", "absent"], "no run 'absent'"),

@@ -146,3 +146,16 @@ async def test_what_passes_for_a_secret_cannot_carry_anything_past_a_guard(tmp_p
     )
     assert ["nothing was done" in answer for answer in answers] == [True, True, True, False]
     assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"plain": URL}
+
+
+async def test_a_misspelt_name_is_pointed_out(build, caplog):
+    def send_mail(to: str) -> str:
+        return "sent"
+
+    redact = Redact(reveal=["send_mail", "sendmail"])
+    result = await build(ScriptedModel(["done"]), redact, tools=[send_mail]).run("go")
+    assert result.output == "done"
+    assert caplog.messages == [
+        "Secrets are to be revealed to 'sendmail', but no tool has such a name. "
+        "Did you mean 'send_mail'?"
+    ]

@@ -13,6 +13,7 @@ from typing_extensions import TypedDict
 from backstay.agent import notes
 from backstay.agent.offering import READ_ONLY, Offering
 from backstay.core import limits, plans
+from backstay.core.text import counted
 
 _ID = "backstay_planning"
 _TAG = framing.register_tag("your_plan")
@@ -42,7 +43,9 @@ async def todo(steps: list[Step]) -> str:
         raise ToolFailed(
             f"A plan has at most {limits.PLAN_STEPS} steps of {limits.STEP_CHARS} characters."
         )
-    return f"{sum(step['status'] == 'done' for step in steps)} of {len(steps)} steps done."
+    return (
+        f"{sum(step['status'] == 'done' for step in steps)} of {counted(len(steps), 'step')} done."
+    )
 
 
 def restated(messages: Sequence[ModelMessage]) -> list[UserPromptPart]:

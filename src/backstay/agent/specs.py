@@ -70,11 +70,11 @@ def load(spec: Spec) -> AgentSpec:
             raise InvalidConfig(f"{spec} is over the limit of {limits.TASK_BYTES:,} bytes.")
         if (file := TextFile.decode(Path(spec).read_bytes())) is None:
             raise InvalidConfig(f"The spec file {spec} is not text. Save it as UTF-8.")
-        return parse(file.text)
+        return parse(file.text, str(spec))
     return spec if isinstance(spec, AgentSpec) else _validated(spec)
 
 
-def parse(text: str) -> AgentSpec:
+def parse(text: str, name: str = "the spec") -> AgentSpec:
     import yaml
 
     try:  # JSON may be indented with tabs, which YAML forbids
@@ -86,7 +86,8 @@ def parse(text: str) -> AgentSpec:
             fields = tree and loader.construct_document(tree)
     except (json.JSONDecodeError, yaml.YAMLError) as error:
         slips = (advice for slip, advice in _SLIPS.items() if re.search(slip, text, re.MULTILINE))
-        raise _invalid(f"{next(slips, '')}{error}") from error
+        cause = str(error).replace("<unicode string>", name)
+        raise _invalid(next(slips, "") + cause) from error
     except RecursionError:
         raise _invalid("It is nested too deeply.") from None
     if fields is None:

@@ -1,5 +1,6 @@
-"""Checking the names in `Approvals(ask=[...])` against the tools that a run can have."""
+"""Checking the names that `Approvals` and `Redact` are given against a run's tools."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -12,6 +13,8 @@ from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 from backstay.agent.stack import find
 from backstay.agent.subagents import SubAgent, SubAgents
 
+logger = logging.getLogger("backstay")
+
 # Whether these are offered depends on the backend, which may differ from run to run.
 _OURS = {"write", "edit", "execute", "propose"}
 
@@ -21,13 +24,27 @@ def check(patterns: Iterable[str], ctx: RunContext[Any], offered: Sequence[ToolD
     for pattern in patterns:
         if any(fnmatchcase(name, pattern) for name in known):
             continue
-        meant = get_close_matches(pattern, known, n=1, cutoff=0.6 if is_complete else 0.85)
-        if is_complete or meant:
-            guess = f" Did you mean {meant[0]!r}?" if meant else ""
+        if fault := _fault(pattern, known, is_complete):
             raise UserError(
-                f"Approvals is to ask about {pattern!r}, but no tool has such a name.{guess} "
+                f"Approvals is to ask about {fault} "
                 "For a tool that comes later, give `ask` a function instead."
             )
+
+
+def warn_of_unknown(
+    names: Iterable[str], ctx: RunContext[Any], offered: Sequence[ToolDefinition]
+) -> None:
+    """No error, since one `Redact` may serve agents with different tools, and nothing leaks."""
+    known, is_complete = _known(ctx, {tool.name for tool in offered})
+    for name in sorted(set(names) - known):
+        if fault := _fault(name, known, is_complete):
+            logger.warning("Secrets are to be revealed to %s", fault)
+
+
+def _fault(name: str, known: set[str], is_complete: bool) -> str | None:
+    meant = get_close_matches(name, known, n=1, cutoff=0.6 if is_complete else 0.85)
+    guess = f" Did you mean {meant[0]!r}?" if meant else ""
+    return f"{name!r}, but no tool has such a name.{guess}" if is_complete or meant else None
 
 
 def _known(ctx: RunContext[Any], offered: set[str]) -> tuple[set[str], bool]:

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 
 from backstay.cli.exits import UsageError
 from backstay.core import limits
-from backstay.core.text import TextFile, well_formed
+from backstay.core.text import TextFile, well_formed, with_newlines
 
 
 def user_name() -> str:
@@ -34,7 +34,7 @@ def read_task(argument: str | None, file: str | None) -> str:
         parts.append(_decode(sys.stdin.buffer, "Standard input"))
     elif file is not None:
         parts.append(read_text(Path(file)))
-    if not (task := "\n\n".join(parts).replace("\r\n", "\n").strip()):
+    if not (task := with_newlines("\n\n".join(parts)).strip()):
         raise UsageError("Give a task: as an argument, with --file, or on standard input.")
     return task
 

@@ -19,6 +19,8 @@ class Launch:
     model: str | None = None
     spec: str | None = None
     """The text of the spec file, which may change or move before the run is resumed."""
+    spec_file: str = "the spec"
+    """Its name, for messages."""
     agent: str | None = None
     import_from: str = field(default_factory=os.getcwd)
     allow: list[str] = field(default_factory=list)

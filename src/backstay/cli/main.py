@@ -81,7 +81,8 @@ def main() -> None:
     except (BackstayError, UsageError) as error:
         _tell_scripts(str(error), getattr(error, "code", "usage"))
         complain("\n".join([str(error), *getattr(error, "__notes__", ())]))
-        sys.exit(USAGE if isinstance(error, ValueError | LookupError) else FAILED)
+        lacks_extra = isinstance(error.__cause__, ImportError)
+        sys.exit(USAGE if lacks_extra or isinstance(error, ValueError | LookupError) else FAILED)
 
 
 def _tell_scripts(error: str, code: str) -> None:

@@ -14,6 +14,7 @@ from backstay.core import limits
 from backstay.core.errors import BackstayError
 from backstay.core.paging import UNREAD, WHOLE, PastTheEnd, Stretch, joined, page
 from backstay.core.retyping import retyped
+from backstay.core.text import counted
 from backstay.workspace import Edit, Revision, Workspace, Write
 
 P = ParamSpec("P")
@@ -129,7 +130,7 @@ def server(workspace: Workspace, *, read_only: bool = False) -> MCPServer:
 def _described(revision: Revision) -> str:
     return (
         f"version {revision.version}, {revision.action} by {revision.actor}, "
-        f"{revision.size:,} bytes"
+        f"{counted(revision.size, 'byte')}"
     )
 
 

@@ -12,7 +12,10 @@ Stretch = tuple[Position, Position]
 
 _END: Position = (2**53, 1)
 WHOLE: Stretch = ((1, 1), _END)
-UNREAD = "has parts that you have not read, and was left as it is. Use edit, or read all of it."
+UNREAD = (
+    "has parts that you have not read, and was left as it is. Use edit, or read all of it. "
+    "If a page comes back with text left out, read it again alone, or with a smaller limit."
+)
 
 
 class Page(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from backstay.core import limits
 from backstay.core.errors import BackstayError
 from backstay.core.names import check_message, check_name
+from backstay.core.nesting import is_too_deep
 from backstay.core.rejections import InvalidInput
 from backstay.core.text import one_line
 
@@ -143,14 +144,6 @@ def _as_json(args: object) -> dict[str, Any]:
             f"The arguments must be a JSON object of at most {limits.EVENT_BYTES:,} bytes."
         )
     plain = dict(json.loads(data))
-    if _depth(plain) > limits.ARGUMENT_DEPTH:
+    if is_too_deep(plain):
         raise InvalidInput(f"The arguments are nested over {limits.ARGUMENT_DEPTH} levels deep.")
     return plain
-
-
-def _depth(value: object) -> int:
-    depth, level = 0, [value]
-    while level := [each for each in level if isinstance(each, dict | list)]:
-        depth += 1
-        level = [x for each in level for x in (each.values() if isinstance(each, dict) else each)]
-    return depth

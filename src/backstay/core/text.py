@@ -71,6 +71,11 @@ def with_ending(text: str, ending: str) -> str:
     return _LINE_END.sub(ending, text)
 
 
+def with_newlines(text: str) -> str:
+    """For text that is only read: a lone carriage return ends a line too."""
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
 def well_formed(text: str) -> str:
     """`text` with lone surrogates, which no provider accepts, spelled out as escapes."""
     return text if text.isascii() else _SURROGATE.sub(_escape, text)
@@ -84,6 +89,10 @@ def printable(text: str) -> str:
 def one_line(text: str, width: int) -> str:
     line = " ".join(text[: width * 8].split())
     return line if len(line) <= width and len(text) <= width * 8 else f"{line[: width - 1]}…"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _escape(match: re.Match[str]) -> str:

@@ -19,6 +19,7 @@ from pydantic_ai.usage import RequestUsage
 
 from backstay.agent.history import unanswered_from
 from backstay.agent.masking import changed, masked, masked_error
+from backstay.agent.nesting import flattened, void_deep_calls
 from backstay.agent.stack import find
 from backstay.core.masking import Rules, restore
 from backstay.guards import revealing
@@ -86,6 +87,7 @@ class Edges(AbstractCapability[Any]):
         return safe
 
     async def mask_response(self, response: ModelResponse) -> ModelResponse:
+        void_deep_calls(response)
         safe = masked(response, self.rules)
         if safe is response or not (own := revealing.made_up_in(response, self.rules)):
             return safe
@@ -185,7 +187,7 @@ class _MaskedTools(WrapperToolset[Any]):
             is_retry = isinstance(error, ValidationError)
             failure = ModelRetry(str(safe)) if is_retry else safe
         else:
-            return await self.edges.keep(ctx, result)
+            return await self.edges.keep(ctx, flattened(result))
         raise failure  # out here, so that the first error is not its context
 
     async def _revealed(

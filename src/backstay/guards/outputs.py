@@ -33,6 +33,7 @@ from backstay.agent.durable.scope import recorder_of
 from backstay.agent.engines import needs_our_journal
 from backstay.agent.guarding import masker_of
 from backstay.agent.masking import masked
+from backstay.agent.nesting import void_deep_calls
 from backstay.agent.stack import find
 from backstay.core.errors import GuardBlocked
 from backstay.core.packing import digest
@@ -139,6 +140,7 @@ class OutputGuard(AbstractCapability[Any]):
                 self._step.refusal = verdict if self._takes_text else None
 
         is_whole, name = parts == list(response.parts), f"{ctx.run_id}:{ctx.run_step}"
+        void_deep_calls(response)
         original = None if is_whole else JSON_CODEC.dump(ModelResponse, response)
         record = {"name": name, "passed": passed, "original": original}
         self._hold(record)

@@ -22,8 +22,10 @@ from pydantic_ai.capabilities import (
 from pydantic_ai.messages import AgentStreamEvent, ModelMessage, ToolCallPart
 from pydantic_ai.output import OutputContext
 
+from backstay.agent import tool_names
 from backstay.agent.context.archiving import Archiving
 from backstay.agent.guarding import Masking
+from backstay.agent.lineage import parent_of
 from backstay.agent.masking import holds_secret, masked, masked_error
 from backstay.agent.shared import ArtifactWorkspace
 from backstay.core.masking import Rules
@@ -129,6 +131,13 @@ class Redact(Masking):
                 if (safe := masked_error(error, self._rules)) is error:
                     raise
         raise safe  # out here, so that the first error is not its context
+
+    async def prepare_tools(
+        self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]
+    ) -> list[ToolDefinition]:
+        if ctx.run_step == 1 and self._reveal and parent_of(ctx) is None:
+            tool_names.warn_of_unknown(self._reveal, ctx, tool_defs)
+        return tool_defs
 
     async def after_run(
         self, ctx: RunContext[Any], *, result: AgentRunResult[Any]

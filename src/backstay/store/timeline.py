@@ -8,13 +8,14 @@ from typing import Any
 
 from backstay.core import limits, plans
 from backstay.core.requests import Request, refusal
-from backstay.core.text import one_line
+from backstay.core.text import counted, one_line
 from backstay.store import journal, requests
 from backstay.store.database import Transaction
 from backstay.store.events import Event
 from backstay.store.journal import Entry
 
 _WIDTH = 100
+_LAST_STEP = 2**31 - 1
 _EVENTS = {
     "started": "Started.",
     "resumed": "Resumed.",
@@ -42,9 +43,11 @@ _EVENTS = {
 
 
 def load(
-    tx: Transaction, run_id: str, *, from_step: int = 0, to_step: int = 2**31 - 1
+    tx: Transaction, run_id: str, *, from_step: int = 0, to_step: int = _LAST_STEP
 ) -> list[dict[str, Any]]:
-    steps = steps_of(journal.load(tx, run_id, from_step=from_step, to_step=to_step))
+    # Why a call was not run is recorded with the next step.
+    entries = journal.load(tx, run_id, from_step=from_step, to_step=min(to_step + 1, _LAST_STEP))
+    steps = [step for step in steps_of(entries) if step["step"] <= to_step]
     calls = {step["step"]: step["calls"] for step in steps}
     for request in requests.of_run(tx, run_id):
         if request.run_id == run_id:
@@ -56,8 +59,12 @@ def steps_of(entries: Iterable[Entry]) -> list[dict[str, Any]]:
     steps: dict[int, dict[str, Any]] = defaultdict(lambda: {"text": "", "calls": {}})
     for entry in entries:
         if entry.kind == "model":
-            step = steps[entry.step]
-            for part in entry.content()["value"]["parts"]:
+            step, content = steps[entry.step], entry.content()
+            earlier = steps[entry.step - 1]["calls"] if entry.step - 1 in steps else {}
+            for id, (_, reason) in content["inputs"].get("verdicts", {}).items():
+                if earlier.get(id, {}).get("outcome") == "not run":
+                    earlier[id].update(_result("not run", reason))
+            for part in content["value"]["parts"]:
                 if part["part_kind"] == "text":
                     step["text"] += part["content"]
                 elif part["part_kind"] == "tool-call":
@@ -88,7 +95,7 @@ def describe_call(tool: str, args: object) -> str:
     if isinstance(args := parsed(args), str):
         return one_line(f"{tool} {args}", _WIDTH)
     if tool == "todo" and (plan := plans.lines_of(args)) is not None:
-        return f"todo {len(plan)} steps"
+        return f"todo {counted(len(plan), 'step')}"
     if tool == "task" and isinstance(args, dict) and "prompt" in args:
         kind = f"({args['agent']}) " if "agent" in args else ""
         return one_line(f"task {kind}{args['prompt']}", _WIDTH)

@@ -12,6 +12,7 @@ from backstay.agent.backends.archive import FOLDER, Archive
 from backstay.agent.context import previews
 from backstay.agent.context.archiving import READERS, Archiving
 from backstay.agent.files.places import archive_of
+from backstay.agent.files.shortened import take_back_pages
 from backstay.agent.history import swapped, unanswered_from
 from backstay.core import limits
 
@@ -48,7 +49,9 @@ class EvictionCapability(Archiving):
         if not swaps:
             return messages
         await archive.save(steps_back=1)
-        return [swapped(message, swaps) for message in messages]
+        shortened = [swapped(message, swaps) for message in messages]
+        await take_back_pages(ctx, messages, shortened)
+        return shortened
 
     def _previews(self, step: list[ModelMessage], archive: Archive) -> dict[int, Any]:
         """By `id`, what takes the place of the results in one step."""

@@ -30,6 +30,7 @@ from backstay.agent.context.gauge import Gauge, Reading
 from backstay.agent.context.summaries import summarise
 from backstay.agent.durable.scope import log
 from backstay.agent.files.places import archive_of
+from backstay.agent.files.shortened import take_back_pages
 from backstay.core import limits
 from backstay.core.errors import ContextOverflow
 
@@ -137,6 +138,7 @@ class ContextManagerCapability(Archiving):
         if not planning.restated(compaction.kept):
             compaction.head += plan
         await archive.save(steps_back=sum(isinstance(m, ModelResponse) for m in messages))
+        await take_back_pages(ctx, messages, compaction.kept)
         after = reading.setup + int(compaction.size * reading.scale)
         await log(ctx, "folded", before=reading.setup + reading.history, after=after)
 

@@ -19,6 +19,7 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
 from backstay.agent.durable.recorder import Recorder, Slot
+from backstay.agent.nesting import void_deep_calls
 
 HELD = "backstay_withheld"
 """The step input that has what `OutputGuard` took out of a response. The guard claims it before
@@ -129,6 +130,7 @@ class RecordedModel(WrapperModel):
     async def _save(self, slot: Slot, response: ModelResponse) -> None:
         recorder = self._recorder
         overflows = recorder.overflows.pop(self._kind, 0)
+        void_deep_calls(response)
         value = JSON_CODEC.dump(ModelResponse, response)
         inputs = {name: given for name, given in recorder.step_inputs.items() if given}
         await slot.save({"overflows": overflows, "inputs": inputs, "value": value})

@@ -19,6 +19,7 @@ from backstay.agent.durable.calls import RelayedCall
 from backstay.agent.durable.recorder import Recorder
 from backstay.agent.durable.scope import recorder_of
 from backstay.agent.masking import OPAQUE
+from backstay.agent.nesting import flattened
 
 _ANY_ARGUMENTS = SchemaValidator(core_schema.any_schema())
 
@@ -49,7 +50,7 @@ class RecordedTools(WrapperToolset[Any]):
             return await self.wrapped.call_tool(name, tool_args, ctx, tool)
 
         async def boxed(ctx: RunContext[Any]) -> Any:
-            result = await body(ctx)  # JSON would turn bytes into text
+            result = flattened(await body(ctx))  # JSON would turn bytes into text
             return {OPAQUE: b64encode(result).decode()} if isinstance(result, bytes) else result
 
         recorder = recorder_of(ctx)

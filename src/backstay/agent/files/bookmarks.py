@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 
 from backstay.core.packing import digest
-from backstay.core.paging import WHOLE, Stretch, joined
+from backstay.core.paging import WHOLE, Position, Stretch, joined
 from backstay.store import seen
 from backstay.store.database import Transaction
 
@@ -26,11 +26,19 @@ class Bookmark:
             return [WHOLE]
         seen.lock(tx, *self._key)  # the reads of one response run at once
         known, earlier, whole_at = self._load(tx)
-        shown = joined([page, *earlier * (known == content)])
+        pages = sorted({page, *earlier * (known == content)})
+        shown = joined(pages)
         if is_first or whole_at == _NOT_YET:
             whole_at = step if shown == [WHOLE] else _NOT_YET
-        seen.mark(tx, *self._key, json.dumps([content, shown, whole_at]), "")
+        seen.mark(tx, *self._key, json.dumps([content, pages, whole_at]), "")
         return shown
+
+    def take_back(self, tx: Transaction, start: Position) -> None:
+        """The page that begins here did not reach the model after all."""
+        content, pages, _ = self._load(tx)
+        pages = [page for page in pages if page[0] != start and page != WHOLE]
+        if joined(pages) != [WHOLE]:
+            seen.mark(tx, *self._key, json.dumps([content, pages, _NOT_YET]), "")
 
     def has_unread(self, tx: Transaction, step: str) -> bool:
         """Whether the model had yet to see the file whole when it made the calls of `step`."""
@@ -46,5 +54,5 @@ class Bookmark:
 
     def _load(self, tx: Transaction) -> tuple[str, list[Stretch], str]:
         record, _ = seen.last(tx, *self._key) or ("", "")
-        content, shown, whole_at = json.loads(record) if record else ("", [], "")
-        return content, [(tuple(start), tuple(end)) for start, end in shown], whole_at
+        content, pages, whole_at = json.loads(record) if record else ("", [], "")
+        return content, [(tuple(start), tuple(end)) for start, end in pages], whole_at

@@ -11,7 +11,7 @@ from backstay.agent.files.bookmarks import Bookmark
 from backstay.agent.files.places import Place
 from backstay.agent.history import last_response
 from backstay.core.packing import digest
-from backstay.core.paging import WHOLE, Stretch
+from backstay.core.paging import WHOLE, Position, Stretch
 from backstay.store import seen
 from backstay.store.database import Transaction
 
@@ -26,6 +26,10 @@ async def mark_read(ctx: RunContext[Any], place: Place, data: bytes, page: Stret
             seen.mark(tx, *key, content, step)
 
     await store_of(ctx).write(mark)
+
+
+async def mark_unread(ctx: RunContext[Any], place: Place, start: Position) -> None:
+    await store_of(ctx).write(Bookmark(*_key(ctx, place)).take_back, start)
 
 
 async def has_unread(ctx: RunContext[Any], place: Place) -> bool:

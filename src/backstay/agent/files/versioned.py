@@ -17,9 +17,9 @@ from backstay.agent.files.places import Place, backend_of, encode
 from backstay.agent.files.seen import step_of
 from backstay.core.edits import EditRefused
 from backstay.core.masking import NOTHING
-from backstay.core.paging import UNREAD, WHOLE, Stretch, show_changes
+from backstay.core.paging import UNREAD, WHOLE, Position, Stretch, show_changes
 from backstay.core.rejections import EditFailed, Rejected, VersionConflict
-from backstay.core.text import TextFile
+from backstay.core.text import TextFile, counted
 from backstay.store import views
 from backstay.workspace import Edit, Revision, Write, authored
 
@@ -64,6 +64,9 @@ class Artifacts:
             return page + _NOT_A_NOTE
         return page
 
+    async def not_shown(self, place: Place, start: Position) -> None:
+        await self._store.write(self._bookmark(place.path[1:]).take_back, start)
+
     @asynccontextmanager
     async def watching(self, args: Mapping[str, object]) -> AsyncIterator[None]:
         """Follow a call of someone else's tool. The model is shown a file that it asked for."""
@@ -83,7 +86,7 @@ class Artifacts:
         with self._refusing():
             change = await self._rewrite(place, content)
             made = await self._commit(change)
-        return f"Wrote {made.size} bytes to {made.path}" + _MERGED * made.merged
+        return f"Wrote {counted(made.size, 'byte')} to {made.path}" + _MERGED * made.merged
 
     async def edit(self, place: Place, old: str, new: str, *, replace_all: bool) -> str:
         with self._refusing():

@@ -16,7 +16,7 @@ from backstay.agent.files.places import Place, encode, explaining_errors, locate
 from backstay.core import limits
 from backstay.core.edits import EditRefused
 from backstay.core.paging import UNREAD
-from backstay.core.text import TextFile
+from backstay.core.text import TextFile, counted
 
 _READ_FIRST = "Read all of it, and then decide."
 _locks: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
@@ -38,7 +38,7 @@ async def write(ctx: RunContext[Any], file_path: str, content: str) -> str:
             await _check_known(ctx, place, file_path, old)
         await undoable.replace_file(ctx, place, old, data)
         await seen.mark_written(ctx, place, data, after=None)
-    return f"Wrote {len(data)} bytes to {file_path}"
+    return f"Wrote {counted(len(data), 'byte')} to {file_path}"
 
 
 async def edit(
@@ -69,7 +69,7 @@ async def edit(
         data = encode(replace(file, text=text), file_path)
         await undoable.replace_file(ctx, place, old, data)
         await seen.mark_written(ctx, place, data, after=old)
-    done = f"Replaced {count} occurrence{'s' if count > 1 else ''} in {file_path}"
+    done = f"Replaced {counted(count, 'occurrence')} in {file_path}"
     return f"{done}. Note that {changed}; those changes are kept." if current is False else done
 
 

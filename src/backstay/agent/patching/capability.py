@@ -5,7 +5,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic_ai import RunContext, ToolDefinition, UserPromptNode
-from pydantic_ai.capabilities import AbstractCapability, AgentNode, RawOutput, RawToolArgs
+from pydantic_ai.capabilities import (
+    AbstractCapability,
+    AgentNode,
+    RawOutput,
+    RawToolArgs,
+    ValidatedToolArgs,
+)
 from pydantic_ai.exceptions import ModelRetry, ToolFailed
 from pydantic_ai.messages import (
     ModelMessage,
@@ -15,6 +21,7 @@ from pydantic_ai.messages import (
 from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.output import OutputContext
 
+from backstay.agent.nesting import flattened, void_deep_calls
 from backstay.agent.patching.mending import mend, with_unique_ids
 
 CUT_OFF = (
@@ -49,6 +56,7 @@ class PatchToolCallsCapability(AbstractCapability[Any]):
     async def after_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
     ) -> ModelResponse:
+        void_deep_calls(response)
         last = response.parts[-1] if response.parts else None
         if isinstance(last, ToolCallPart) and _was_cut_off(last, [response]):
             # Half of a JSON text would end the run here, and be refused by providers later.
@@ -67,6 +75,17 @@ class PatchToolCallsCapability(AbstractCapability[Any]):
         if _was_cut_off(call, ctx.messages):
             raise ToolFailed(CUT_OFF)
         return args
+
+    async def after_tool_execute(
+        self,
+        ctx: RunContext[Any],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: ValidatedToolArgs,
+        result: Any,
+    ) -> Any:
+        return flattened(result)
 
     async def before_output_validate(
         self, ctx: RunContext[Any], *, output_context: OutputContext, output: RawOutput

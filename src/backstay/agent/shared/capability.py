@@ -37,6 +37,7 @@ from pydantic_graph import End
 from backstay.agent.durable.scope import THREAD_ID, recorder_of
 from backstay.agent.files.capability import Files
 from backstay.agent.guarding import masker_of
+from backstay.agent.history import last_response
 from backstay.agent.masking import masked
 from backstay.agent.shared.member import Context, Member
 from backstay.agent.shared.session import Session
@@ -143,6 +144,14 @@ class ArtifactWorkspace(Member):
         if isinstance(node, UserPromptNode) and not ctx.messages:
             answering = node.deferred_tool_results is not None
             ctx.messages[:] = await self._turn.load(ctx.model.system, answering=answering)
+        if isinstance(node, UserPromptNode) and node.deferred_tool_results is not None:
+            calls = last_response(ctx.messages).tool_calls  # an earlier run left them open
+            answered = node.deferred_tool_results.to_tool_call_results()
+            self._deferred = {
+                call.tool_call_id: _facts(ctx, call)
+                for call in calls
+                if call.tool_call_id in answered
+            }
         elif isinstance(node, ModelRequestNode):
             await self._log_answers(ctx, node.request.parts)
             await self._turn.catch_up(ctx)
@@ -183,7 +192,7 @@ class ArtifactWorkspace(Member):
         if not self._has_called:  # the thread must show the calls before they have any effect
             self._latest, self._has_called = ctx, True
             await self._turn.save(ctx.messages)
-        facts = {"step": ctx.run_step, "tool": call.tool_name, "call": call.tool_call_id}
+        facts = _facts(ctx, call)
         await _log(ctx, "tool.called", **facts)
         self._deferred.pop(call.tool_call_id, None)
         try:
@@ -252,6 +261,10 @@ def _has_gone_past(ctx: Context, step: int) -> bool:
     """Whether an earlier attempt went on past this step, and so has saved and logged it."""
     recorder = recorder_of(ctx)
     return recorder is not None and recorder.is_settled(max(step, 0))
+
+
+def _facts(ctx: Context, call: ToolCallPart) -> dict[str, object]:
+    return {"step": ctx.run_step, "tool": call.tool_name, "call": call.tool_call_id}
 
 
 async def _log(ctx: Context, kind: str, **data: object) -> None:

@@ -10,12 +10,11 @@ from backstay.cli.commands import options
 from backstay.cli.terminal.output import (
     DIFF_COLOURS,
     complain,
-    counted,
     print_json,
     say,
 )
 from backstay.core.rejections import Rejected
-from backstay.core.text import printable
+from backstay.core.text import counted, printable
 from backstay.store import Store, folders
 
 _REMARKS = {

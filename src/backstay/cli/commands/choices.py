@@ -82,6 +82,7 @@ class Choices:
         if self.spec or self.agent:
             text = read_text(self.spec) if self.spec else None
             launch = replace(launch, spec=text, agent=self.agent, import_from=os.getcwd())
+            launch = replace(launch, spec_file=str(self.spec or launch.spec_file))
         model = self.model or launch.model
         if not (model or launch.spec is not None or launch.agent):
             model = providers.default_model()  # now, so that a missing key is reported at once

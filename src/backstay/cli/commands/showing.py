@@ -13,14 +13,13 @@ from backstay.cli.commands import options
 from backstay.cli.commands.listing import summary
 from backstay.cli.terminal import advice, spending
 from backstay.cli.terminal.output import (
-    counted,
     iso_time,
     local_time,
     print_json,
     say,
 )
 from backstay.core.money import Spend
-from backstay.core.text import one_line
+from backstay.core.text import counted, one_line
 from backstay.store import Store, events, ledger, runs, timeline
 from backstay.store.database import Transaction
 
@@ -75,7 +74,9 @@ class _Report:
             for e in self.log
         ]
         if steps and (earlier := steps[0]["step"] - 1):
-            placed.append((-1, 0, f"{_MARGIN}({earlier:,} earlier steps; --last 0 shows them)"))
+            placed.append(
+                (-1, 0, f"{_MARGIN}({counted(earlier, 'earlier step')}; --last 0 shows them)")
+            )
         for step in steps:
             text = textwrap.indent("\n".join(self._block(step)), _MARGIN).lstrip()
             placed.append((step["step"], 0, f"{step['step']:>4}  {text}"))

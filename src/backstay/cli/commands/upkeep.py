@@ -7,10 +7,10 @@ import click
 from backstay.cli.commands import options
 from backstay.cli.exits import UsageError
 from backstay.cli.terminal.output import (
-    counted,
     print_json,
     say,
 )
+from backstay.core.text import counted
 from backstay.store import Store, pruning
 
 _DAY_SECONDS = 86_400

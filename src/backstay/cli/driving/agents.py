@@ -69,7 +69,8 @@ def prepare(launch: Launch, store: Store, prompt: Prompt) -> Prepared:
         agent = import_agent(launch.agent, launch.import_from)
     else:
         agent = _build_agent(
-            launch.spec and sealed.from_envelope(launch.spec, _SPEC, redact.masker)
+            launch.spec and sealed.from_envelope(launch.spec, _SPEC, redact.masker),
+            launch.spec_file,
         )
 
     added: list[AbstractCapability[Any]] = [redact, Permissions(launch, store, prompt)]
@@ -132,11 +133,11 @@ def _masked(launch: Launch, masker: Masker) -> Launch:
     )
 
 
-def _build_agent(spec_text: str | None) -> Agent[Any, Any]:
+def _build_agent(spec_text: str | None, name: str) -> Agent[Any, Any]:
     if spec_text is None:
         return create_deep_agent()
     try:
-        return create_deep_agent(spec=specs.parse(spec_text), defer_model_check=True)
+        return create_deep_agent(spec=specs.parse(spec_text, name), defer_model_check=True)
     except InvalidConfig as error:
         raise UsageError(str(error)) from error
     except Exception as error:  # templates and each capability have errors of their own

@@ -25,13 +25,13 @@ from backstay.cli.launch import Launch
 from backstay.cli.terminal import advice, asked, spending
 from backstay.cli.terminal.editor import KEYS, Editor
 from backstay.cli.terminal.outcome import Ending, spent_by
-from backstay.cli.terminal.output import complain, counted
+from backstay.cli.terminal.output import complain
 from backstay.cli.terminal.progress import ChatProgress
 from backstay.cli.terminal.prompt import Prompt
 from backstay.core import errors
 from backstay.core.money import Spend, format_usd
 from backstay.core.requests import AlreadyDecided, Decision, RunPaused
-from backstay.core.text import one_line, well_formed
+from backstay.core.text import counted, one_line, well_formed
 from backstay.store import Store, chats, requests, runs
 from backstay.store.chats import Chat
 from backstay.store.database import Transaction

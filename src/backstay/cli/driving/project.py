@@ -9,6 +9,7 @@ from pydantic_ai.capabilities import AbstractCapability
 from backstay.cli.exits import UsageError
 from backstay.cli.inputs import read_text
 from backstay.core import limits
+from backstay.core.text import with_newlines
 
 
 @dataclass
@@ -31,5 +32,5 @@ def notes_in(folder: str) -> list[ProjectNotes]:
         raise UsageError(f"{path} is a link to a file outside the folder. Copy that file instead.")
     if path.stat().st_size > limits.AGENTS_MD_BYTES:
         raise UsageError(f"{path} is over the limit of {limits.AGENTS_MD_BYTES:,} bytes.")
-    text = read_text(path).replace("\r\n", "\n").strip()
+    text = with_newlines(read_text(path)).strip()
     return [ProjectNotes(text)] if text else []

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from backstay.cli.exits import DONE
 from backstay.cli.terminal import advice, asked, spending
-from backstay.cli.terminal.output import complain, counted, print_json, say
+from backstay.cli.terminal.output import complain, print_json, say
 from backstay.core.money import Spend
+from backstay.core.text import counted
 from backstay.store import Store, folders, ledger, requests, runs
 from backstay.store.database import Transaction
 

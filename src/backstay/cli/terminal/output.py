@@ -27,10 +27,6 @@ def print_table(header: list[str], rows: list[list[str]]) -> None:
         say("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def local_time(moment: float) -> str:
     return f"{datetime.fromtimestamp(moment):%F %T}"
 

@@ -30,10 +30,9 @@ from backstay.agent.durable.scope import recorder_of
 from backstay.agent.lineage import depth_of, parent_of, root_of
 from backstay.agent.stack import find
 from backstay.cli.terminal import calls, prose
-from backstay.cli.terminal.output import counted
 from backstay.core import plans
 from backstay.core.money import Spend, format_usd
-from backstay.core.text import one_line, printable
+from backstay.core.text import counted, one_line, printable
 from backstay.store import Store, ledger
 from backstay.store.timeline import describe_call, describe_result
 

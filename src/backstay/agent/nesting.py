@@ -1,0 +1,34 @@
+"""Keeping deeply nested calls and results from ending a run.
+
+Masking, guarding and recording all recurse, and any of them may be the first to see a value.
+"""
+
+import json
+from typing import Any
+
+from pydantic_ai.exceptions import ToolFailed
+from pydantic_ai.messages import ModelResponse
+
+from backstay.core import limits
+from backstay.core.nesting import is_too_deep, is_too_deep_json
+
+_TOO_DEEP = f"These arguments were nested over {limits.ARGUMENT_DEPTH} levels deep. Flatten them."
+
+
+def void_deep_calls(response: ModelResponse) -> None:
+    """Such a call is left with arguments that are not JSON, so it goes back to the model."""
+    for call in response.tool_calls:
+        if is_too_deep_json(call.args) if isinstance(call.args, str) else is_too_deep(call.args):
+            call.args = _TOO_DEEP
+
+
+def flattened(result: Any) -> Any:
+    """A tool's result; or if that is too deep, its JSON, which is what the model is sent."""
+    try:
+        return (
+            json.dumps(result, ensure_ascii=False, default=str) if is_too_deep(result) else result
+        )
+    except (TypeError, ValueError, RecursionError):
+        raise ToolFailed(
+            "The call was made, but its result is nested too deeply to show."
+        ) from None
