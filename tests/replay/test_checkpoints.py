@@ -320,3 +320,17 @@ async def listen(ctx, events):
 )
 async def test_a_run_that_might_come_out_otherwise_is_replayed_in_full(tmp_path, options):
     assert await resumed_steps(Store(tmp_path / "runs.db"), **options) == list(range(1, 11))
+
+
+@pytest.mark.parametrize("protocol", ["anthropic", "openai", "responses"])
+@pytest.mark.parametrize("how", ["plainly", "streaming"])
+async def test_what_real_clients_return_can_be_checkpointed(provider, protocol, local, how):
+    provider.script = [*(["Next.", Call("look", n=n)] for n in range(4)), "Done."]
+    for _ in range(2):
+        stack = [witness := Witness(), SkipOldEvents(), Redact(pii=True)]
+        agent = create_deep_agent(
+            provider.model(protocol), tools=[look], capabilities=stack, durable=Durable(local)
+        )
+        handler = listen if how == "streaming" else None
+        await agent.run("Go.", run_id="run", event_stream_handler=handler)
+    assert witness.steps == [1, 5]

@@ -1,6 +1,6 @@
 """Lets whoever writes to a run mask its secrets, without being told what they are.
 
-The run leaves the first character, length and digest of each, encrypted under its key.
+The run leaves the first two characters, length and digest of each, encrypted under its key.
 """
 
 import json
@@ -12,11 +12,13 @@ from backstay.core.packing import digest
 from backstay.store import sealed, vault
 from backstay.store.database import Transaction
 
+Mark = tuple[str, int, str]
+
 
 def describe(tx: Transaction, run_id: str, secrets: Collection[str], key: bytes) -> None:
     """Add to what earlier attempts have left."""
     marks = _marks(tx, run_id, key)
-    if new := {(secret[0], len(secret), digest(secret)) for secret in secrets} - marks:
+    if new := set(map(_mark, secrets)) - marks:
         conversation = tx.value("SELECT conversation FROM backstay_runs WHERE id = ?", run_id)
         vault.keep(tx, key, conversation, {_name(run_id): json.dumps(sorted(marks | new))})
 
@@ -29,7 +31,7 @@ def masker_for(tx: Transaction, run_id: str) -> Masker:
 
 
 class _Recogniser(Masker):
-    def __init__(self, marks: set[tuple[str, int, str]]) -> None:
+    def __init__(self, marks: set[Mark]) -> None:
         self._marks = marks
 
     def spans(self, text: str) -> list[Span]:
@@ -38,14 +40,18 @@ class _Recogniser(Masker):
         return rules.spans(text) if found else []
 
     def _secrets_in(self, text: str) -> Iterator[str]:
-        for first, length in {mark[:2] for mark in self._marks}:
-            candidates = (
-                text[m.start() : m.start() + length] for m in re.finditer(re.escape(first), text)
-            )
-            yield from (it for it in candidates if (first, length, digest(it)) in self._marks)
+        for start, length in {mark[:2] for mark in self._marks}:
+            places = (match.start() for match in re.finditer(f"(?={re.escape(start)})", text))
+            candidates = {text[at : at + length] for at in places}
+            yield from (it for it in candidates if _mark(it) in self._marks)
 
 
-def _marks(tx: Transaction, run_id: str, key: bytes) -> set[tuple[str, int, str]]:
+def _mark(secret: str) -> Mark:
+    """Its start spares most of the hashing, which is done while other writers wait."""
+    return secret[:2], len(secret), digest(secret)
+
+
+def _marks(tx: Transaction, run_id: str, key: bytes) -> set[Mark]:
     return set(map(tuple, json.loads(vault.recall(tx, key, _name(run_id)) or "[]")))
 
 

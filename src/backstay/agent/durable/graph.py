@@ -141,9 +141,17 @@ class Graph:
 def _dump(messages: list[ModelMessage], masker: Masker) -> bytes:
     messages = masked(messages, masker)  # the run may have learned a secret since they were made
     data = ModelMessagesTypeAdapter.dump_json(messages, warnings=False)
-    if ModelMessagesTypeAdapter.validate_json(data) != messages:
-        raise ValueError("A message holds something that JSON does not.")
+    for read, message in zip(ModelMessagesTypeAdapter.validate_json(data), messages, strict=True):
+        if _exact_on_replay(read) != _exact_on_replay(message):
+            raise ValueError("A message holds something that JSON does not.")
     return data
+
+
+def _exact_on_replay(message: ModelMessage) -> object:
+    """What a provider adds to a response, such as OpenAI's time, is replayed from JSON too."""
+    if isinstance(message, ModelRequest):
+        return message
+    return message.metadata, [call.args for call in message.tool_calls]
 
 
 def _dump_record(record: CompactionRecord) -> dict[str, Any]:
