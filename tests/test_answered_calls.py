@@ -41,11 +41,13 @@ async def test_each_has_its_result(tmp_path):
     assert await attempt() == [("asked", "")] * 3
     ann, bob, question = await store.pending()
     await store.deny(ann.id, "No.", by="alice")
-    await store.approve(bob.id, by="alice")
+    await store.approve(bob.id, by="alice", args={"to": "cy"})
     await store.answer(question.id, "Because.", by="alice")
     refused = "Denied by alice. The call was not run. Reason: No."
     for _ in range(2):
         assert await attempt() == [("denied", refused), ("ok", "sent"), ("ok", "Because.")]
+    step, *_ = await store.read(timeline.load, "r")
+    assert step["calls"][1]["args"] == {"to": "cy"}
     returned = [event.data for event in await alice.events() if event.kind == "tool.returned"]
     assert [each["ok"] for each in sorted(returned, key=lambda each: each["call"])] == [0, 1, 1]
 
@@ -74,4 +76,4 @@ async def test_the_timeline_says_why_a_call_was_not_run(tmp_path):
     unknown, invalid = step["calls"]
     assert unknown["outcome"] == invalid["outcome"] == "not run"
     assert "Unknown tool name: 'mail'" in unknown["summary"]
-    assert "Field required" in invalid["summary"]
+    assert invalid["summary"] == "to: Field required"

@@ -8,7 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from backstay import Approvals, Durable, RunPaused, Store, create_deep_agent
 from backstay.testing import Call, ScriptedModel
-from backstay.workspace import Edit
+from backstay.workspace import Archive, Edit, Write
 from tests.support.console import Console, Hold, later, now
 from tests.support.helpers import missing, results
 
@@ -264,3 +264,15 @@ def test_signing_in_and_out_with_no_cookie(visit, ws):
     page.on("dialog", lambda dialog: dialog.accept())
     press(page, "Sign out")
     expect(page.get_by_text("Sign in with a token")).to_be_visible()
+
+
+def test_an_image_is_reviewed_by_its_pictures(visit, ws):
+    now(ws.write("dot.gif", DOT))
+    now(ws.propose(Write("dot.gif", DOT + b"\0", base=1), rationale="Sharper."))
+    now(ws.propose(Archive("dot.gif", base=1), rationale="Unused."))
+    page = visit("/")
+    change, removal = page.locator("#proposal-1-launch"), page.locator("#proposal-2-launch")
+    for label in ("Before", "Proposed"):
+        expect(change.get_by_alt_text(label)).to_have_js_property("naturalWidth", 1)
+    expect(removal).to_contain_text("Accepting archives this artifact.")
+    expect(removal.get_by_alt_text("Proposed")).to_have_count(0)

@@ -6,9 +6,11 @@ from backstay import (
     ArtifactWorkspace,
     Session,
 )
+from backstay.core import limits
 from backstay.store import tokens
 from tests.console.support import W, agent_of, run
 from tests.support.console import client, frames, later, now
+from tests.support.helpers import wait_until
 
 
 def test_the_stream_resumes_with_nothing_lost_or_repeated(console):
@@ -47,3 +49,17 @@ def test_a_reader_that_has_stalled_holds_up_no_run(one):
     with one.client().stream("GET", "/api/events", params=W):
         turn = agent_of(one.store, ["hello"], capabilities=[ArtifactWorkspace()])
         assert now(turn.run("hi", deps=now(Session.start(ws, thread="t")))).output == "hello"
+
+
+def test_only_so_many_streams_are_open_at_once(one, monkeypatch):
+    monkeypatch.setattr(limits, "EVENT_STREAMS", 1)
+    api = one.client()
+
+    def status():
+        with api.stream("GET", "/api/events") as response:
+            return response.status_code
+
+    with api.stream("GET", "/api/events") as first:
+        assert (first.status_code, status()) == (200, 429)
+        assert api.get("/api/runs").status_code == 200
+    wait_until(lambda: status() == 200)

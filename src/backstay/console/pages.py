@@ -137,7 +137,6 @@ async def _artifact(
         old = revision.version - 1 if old is None else old
         diff = await ws.diff(path, old, revision.version)
         return {**shown, "history": await ws.history(path), "old": old, "diff_text": diff}
-    shown["is_image"] = path.rpartition(".")[2].lower() in workspaces.IMAGES
     if revision.size <= limits.SHOWN_BYTES:
         text = await run_in_threadpool(text_in, revision.data)
         shown["text"] = None if text is None else editable(text)
@@ -148,7 +147,7 @@ async def _artifact(
 
 
 async def _page(visit: Visit, template: str, **values: Any) -> Response:
-    values |= {"root": visit.root, "caller": visit.caller, "now": time.time()}
+    values |= {"root": visit.root, "who": visit.caller, "now": time.time()}
     return await run_in_threadpool(page, template, inbox=await inbox.get_inbox(visit), **values)
 
 

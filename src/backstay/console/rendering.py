@@ -23,6 +23,7 @@ from pygments.lexers import get_all_lexers, get_lexer_by_name
 
 from backstay.console import charts
 from backstay.core import limits
+from backstay.core.diffs import is_removal
 from backstay.core.money import format_usd
 from backstay.core.packing import digest
 from backstay.core.text import printable
@@ -37,6 +38,8 @@ _LEXERS = [(names, globs) for _, names, globs, _ in get_all_lexers(plugins=False
 _LANGUAGES = {glob.lower(): names[0] for names, globs in _LEXERS for glob in globs} | {
     key: names[0] for names, _ in _LEXERS for name in names for key in (name, f"*.{name}")
 }
+# SVG is left out, since it can hold scripts.
+_IMAGES = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".gif": "gif", ".webp": "webp"}
 _HUNK = re.compile(r"@@ -(\d+)(?:,\d+)? \+(\d+)")
 _INVISIBLE = re.compile(
     "[\x7f-\x9f\xad\u200b\u2028-\u202e\u2060-\u206f\u3164\ufeff\U000e0000-\U000e0fff]"
@@ -123,6 +126,11 @@ def diff_lines(diff: str) -> Iterator[DiffLine]:
         yield DiffLine("note", "", "", f"{more:,} more lines are not shown. The API has them all.")
 
 
+def image_type(path: str) -> str | None:
+    kind = _IMAGES.get(posixpath.splitext(path)[1].lower())
+    return kind and f"image/{kind}"
+
+
 def query(**values: object) -> str:
     return "?" + urlencode({name: v for name, v in values.items() if v not in (None, "")})
 
@@ -207,7 +215,10 @@ _templates = Environment(
 _templates.globals |= {"edition": _EDITION, "query": query, "charts": charts, "limits": limits}
 _templates.filters |= {
     **{f.__name__: f for f in (code, markdown, diff_lines, usd, count, duration, moment)},
-    **{f.__name__: f for f in (round_usd, pretty, arguments, resume_command)},
+    **{
+        f.__name__: f
+        for f in (round_usd, pretty, arguments, resume_command, image_type, is_removal)
+    },
     "segment": lambda name: quote(name, safe=""),
     "shell_word": shlex.quote,
     "grouped": "{:,}".format,

@@ -20,6 +20,8 @@ def unified(
     if old == new:
         return ""
     before, after = text_in(old or b""), text_in(new or b"")
+    if before is None and new is None:
+        return f"Binary content of {path} was removed\n"
     if before is None or after is None:
         return (
             f"Binary content of {path} changed: {len(old or b''):,} to {len(new or b''):,} bytes\n"
@@ -33,6 +35,11 @@ def unified(
     if limit is None or len(text) <= limit:
         return text
     return f"{text[:limit]}\n[{len(text) - limit:,} more characters of this diff are left out]\n"
+
+
+def is_removal(diff: str) -> bool:
+    first, second, *_ = f"{diff}\n".split("\n", 2)
+    return second == "+++ /dev/null" or (not second and first.endswith(" was removed"))
 
 
 def _body(old: Lines, new: Lines) -> Iterator[bytes]:

@@ -63,7 +63,7 @@ def steps_of(entries: Iterable[Entry]) -> list[dict[str, Any]]:
             earlier = steps[entry.step - 1]["calls"] if entry.step - 1 in steps else {}
             for id, (_, reason) in content["inputs"].get("verdicts", {}).items():
                 if earlier.get(id, {}).get("outcome") == "not run":
-                    earlier[id].update(_result("not run", reason))
+                    earlier[id].update(_result("not run", _readable(reason)))
             for part in content["value"]["parts"]:
                 if part["part_kind"] == "text":
                     step["text"] += part["content"]
@@ -118,13 +118,17 @@ def describe_event(event: Event) -> str:
 
 
 def _add_answer(calls: list[dict[str, Any]], request: Request) -> None:
-    """A call that a person denied or answered has no result in the journal."""
+    """The journal has neither a reviewer's edit, nor a result for a denied or answered call."""
     decision = request.decision
-    if decision and decision.verdict == "approved":
-        return
+    is_approved = decision is not None and decision.verdict == "approved"
     for call in calls:
-        is_same = (call["tool"], parsed(call.get("args")) or {}) == (request.tool, request.args)
-        if is_same and call["outcome"] in ("not run", "asked"):
+        if (call["tool"], parsed(call.get("args")) or {}) != (request.tool, request.args):
+            continue
+        if is_approved:
+            if decision and decision.args is not None:
+                call["args"] = decision.args
+            return
+        if call["outcome"] in ("not run", "asked"):
             if decision is None:
                 call["outcome"] = "asked"
             elif decision.verdict == "answered":
@@ -132,6 +136,14 @@ def _add_answer(calls: list[dict[str, Any]], request: Request) -> None:
             else:
                 call.update(_result(decision.verdict, refusal(request, decision)))
             return
+
+
+def _readable(reason: str) -> str:
+    """The faults in a call's arguments are recorded as pydantic's JSON."""
+    with suppress(TypeError, KeyError, ValueError, RecursionError):
+        faults = (": ".join([*map(str, each["loc"]), each["msg"]]) for each in json.loads(reason))
+        return "; ".join(faults)
+    return reason
 
 
 def _result(outcome: str, text: str) -> dict[str, str]:

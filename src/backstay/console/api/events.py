@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 from fastapi import Header, Query, Request
 from sse_starlette import EventSourceResponse
+from starlette.types import Receive, Scope, Send
 
 from backstay.console.access import Visit, Visiting
-from backstay.console.api.common import (
-    api_router,
-)
+from backstay.console.api.common import api_router
+from backstay.console.safety import refusal
 from backstay.core import limits
 from backstay.core.rejections import InvalidInput
 from backstay.store import events, runs
@@ -20,6 +20,23 @@ routes = api_router("events")
 
 Glance = Callable[[], Awaitable[dict[str, Any]]]
 _SEQ: dict[str, Any] = {"ge": 0, "lt": 2**63}
+
+
+class _Stream(EventSourceResponse):
+    """Each polls the store, so a process keeps only so many open."""
+
+    count = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if _Stream.count >= limits.EVENT_STREAMS:
+            message = f"{limits.EVENT_STREAMS} event streams are open already. Try again later."
+            refused = refusal(Request(scope), 429, "too_many_streams", message)
+            return await refused(scope, receive, send)
+        _Stream.count += 1
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            _Stream.count -= 1
 
 
 @routes.get(
@@ -64,7 +81,7 @@ async def stream_events(
                 await asyncio.sleep(limits.STREAM_POLL_SECONDS)
 
     first = after if last_event_id is None else last_event_id
-    return EventSourceResponse(frames(first), sep="\n", send_timeout=limits.STALLED_READER_SECONDS)
+    return _Stream(frames(first), sep="\n", send_timeout=limits.STALLED_READER_SECONDS)
 
 
 async def _source(

@@ -18,17 +18,15 @@ from backstay.console.api.common import (
     Problem,
     api_router,
 )
+from backstay.console.rendering import image_type
 from backstay.console.safety import HEADERS
-from backstay.core.rejections import InvalidInput, VersionConflict
+from backstay.core.rejections import InvalidInput, NotFound, VersionConflict
 from backstay.core.retyping import Passage, retyped, side_by_side
 from backstay.core.text import text_in
 from backstay.store.proposals import Status
 from backstay.workspace import Proposal, Revision, Workspace
 
 routes = api_router("workspaces")
-
-# SVG is left out, since it can hold scripts.
-IMAGES = {"png": "png", "jpg": "jpeg", "jpeg": "jpeg", "gif": "gif", "webp": "webp"}
 
 
 class Content(BaseModel):
@@ -103,15 +101,7 @@ async def read_artifact(ws: InWorkspace, path: str, version: Number | None = Non
 @routes.get("/raw/{path:path}", response_class=Response)
 async def download_artifact(ws: InWorkspace, path: str, version: Number | None = None) -> Response:
     """A version's exact bytes."""
-    found = await ws.read(path, version=version)
-    image = IMAGES.get(path.rpartition(".")[2].lower())
-    headers = {
-        "Content-Disposition": f"attachment; filename*=UTF-8''{quote(path.rpartition('/')[2])}",
-        "Content-Security-Policy": f"{HEADERS['Content-Security-Policy']}; sandbox",
-    }
-    return Response(
-        found.data, 200, headers, f"image/{image}" if image else "application/octet-stream"
-    )
+    return _download(path, (await ws.read(path, version=version)).data)
 
 
 @routes.put("/artifacts/{path:path}", response_model=Revision, responses={409: {"model": Clash}})
@@ -169,6 +159,14 @@ async def list_proposals(
     return await ws.proposals(None if status == "all" else status)
 
 
+@routes.get("/proposals/{id}/raw", response_class=Response)
+async def download_proposal(ws: InWorkspace, id: Number) -> Response:
+    """The exact bytes that are proposed."""
+    if (data := await ws.proposed(id)) is None:
+        raise NotFound(f"Proposal {id} is to archive its artifact, so it has no content.")
+    return _download((await ws.proposal(id)).path, data)
+
+
 @routes.post("/proposals/{id}/accept", response_model=Proposal, responses={409: {"model": Clash}})
 async def accept_proposal(
     ws: InWorkspace, id: Number, key: Key, body: Accepting | None = None
@@ -188,6 +186,14 @@ async def accept_proposal(
 async def reject_proposal(ws: InWorkspace, id: Number, body: Rejecting, key: Key) -> Proposal:
     """Close a proposal. Its author is told the reason."""
     return await ws.reject(id, reason=body.reason, key=key)
+
+
+def _download(path: str, data: bytes) -> Response:
+    headers = {
+        "Content-Disposition": f"attachment; filename*=UTF-8''{quote(path.rpartition('/')[2])}",
+        "Content-Security-Policy": f"{HEADERS['Content-Security-Policy']}; sandbox",
+    }
+    return Response(data, 200, headers, image_type(path) or "application/octet-stream")
 
 
 def _decoded(base64: str) -> bytes:

@@ -108,7 +108,7 @@ export async function refresh() {
 /** Reads the event stream until it ends. `EventSource` could not send the token. */
 async function follow(source, signal) {
   const response = await call(`${root}/api/events${source}`, { signal });
-  if (!response.ok) return;
+  if (!response.ok) return new Promise((done) => setTimeout(done, 10000)); // polling goes on meanwhile
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   for (let read; !(read = await reader.read()).done; ) {
