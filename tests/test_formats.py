@@ -42,13 +42,14 @@ def old(request, store, tmp_path, monkeypatch):
     return Store(store.location)
 
 
-def test_no_released_migration_has_changed(tmp_path):
+@pytest.mark.parametrize("version", FORMATS)
+def test_each_format_migrates_to_the_layout_of_a_new_store(version, tmp_path):
     def layout(file):
         return Store(file).read_sync(
             lambda tx: sorted(tx.rows("SELECT name, sql FROM sqlite_master"))
         )
 
-    assert layout(specimen(FORMATS[-1], tmp_path)) == layout(tmp_path / "new.db")
+    assert layout(specimen(version, tmp_path)) == layout(tmp_path / "new.db")
 
 
 async def test_its_runs_replay_and_go_on(old):

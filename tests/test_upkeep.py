@@ -144,13 +144,14 @@ async def test_a_value_stays_until_its_last_conversation_goes(store):
     await mail(store, "later", "Send it.", sent, message_history=fork.all_messages())
     assert sent == ["ann@corp.org"]
     prune(store, "--days", "0")
-    assert tables(store)["sealed"] == tables(store)["seen"] == []
+    assert tables(store)["sealed"] == tables(store)["holders"] == []
 
 
-async def test_a_value_that_nobody_noted_stays(store):
+async def test_a_value_from_format_1_stays(store):
     await mail(store, "earlier", "It is ann@corp.org.", [])
-    store.write_sync(Transaction.execute, "DELETE FROM backstay_seen")
-    await mail(store, "later", "It is ann@corp.org.", [])
+    store.write_sync(Transaction.execute, "DROP TABLE backstay_holders")
+    store.write_sync(Transaction.execute, "DELETE FROM backstay_format WHERE version > 1")
+    await mail(Store(store.location), "later", "It is ann@corp.org.", [])
     age(store, "later")
     assert prune(store) == ["later"]
     assert len(tables(store)["sealed"]) == 1

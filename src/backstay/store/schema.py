@@ -1,10 +1,10 @@
 """Bringing a store to the current format, by numbered migrations."""
 
 from backstay.core.errors import StoreError
-from backstay.store import migration_1
+from backstay.store import migration_1, migration_2
 from backstay.store.database import Transaction
 
-MIGRATIONS = [migration_1.SQL]
+MIGRATIONS = [migration_1.SQL, migration_2.SQL]
 
 
 def is_current(tx: Transaction) -> bool:

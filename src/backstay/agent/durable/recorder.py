@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 _SMALL_BYTES = 50_000
 _FIRST_RESPONSE = "model:0"
-_DONE_WITH_THEIR_STEP = ("model", "held", "tool")
+_DONE_WITH_THEIR_STEP = ("model", "held", "guard", "tool")
 
 
 @dataclass
