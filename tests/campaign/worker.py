@@ -79,7 +79,7 @@ class AskingStore(Store):
     async def _in_thread(self, work):
         return await super()._in_thread(partial(copy_context().run, work))
 
-    def _commit(self, work, *how):
+    def _commit(self, work, wait="patiently"):
         order = self._line.ask("write", _label.get())
 
         def then_commit(tx):
@@ -90,7 +90,8 @@ class AskingStore(Store):
 
         try:
             _fail_if(order == "refused write")
-            result = super()._commit(then_commit, *how)
+            # A write that gave up on a busy store would escape its fault.
+            result = super()._commit(then_commit, "patiently" if order else wait)
             _fail_if(order == "unanswered commit")
             return result
         except StoreError:
