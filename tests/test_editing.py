@@ -4,6 +4,7 @@ import asyncio
 import codecs
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given
@@ -168,6 +169,28 @@ async def test_a_write_that_fails_leaves_the_old_file_whole(tmp_path, monkeypatc
     monkeypatch.setattr(os, "fsync", no_space)
     assert await play(LocalBackend(tmp_path), edit("old", "new")) == ["f: No space left on device"]
     assert ((tmp_path / "f").read_text(), os.listdir(tmp_path)) == ("old", ["f"])
+
+
+@pytest.mark.parametrize("durable", [False, True])
+@pytest.mark.parametrize("call", [edit("old", "new"), Call("write", file_path="g", content="new")])
+async def test_what_a_person_saves_while_we_flush_is_kept(tmp_path, monkeypatch, call, durable):
+    (tmp_path / "f").write_text("old")
+    file = tmp_path / call.args["file_path"]
+    monkeypatch.setattr(os, "fsync", lambda _: file.write_text("old, and theirs"))
+    [said] = await play(LocalBackend(tmp_path), call, durable=durable)
+    assert "Someone changed it just now" in said
+    assert (file.read_text(), list(tmp_path.glob("*.tmp"))) == ("old, and theirs", [])
+
+
+def test_runs_that_share_no_event_loop_lose_none_of_each_others_edits(tmp_path):
+    def add(name):
+        edits = [edit("end", f"{name}{n} end") for n in range(12)]
+        return asyncio.run(play(LocalBackend(tmp_path), *edits))
+
+    (tmp_path / "f").write_text("end")
+    with ThreadPoolExecutor() as threads:
+        made = sum("Replaced" in said for run in threads.map(add, "abc") for said in run)
+    assert len((tmp_path / "f").read_text().split()) == made + 1 > 1
 
 
 async def test_an_edit_goes_through_a_link_inside_the_root(tmp_path):

@@ -58,6 +58,14 @@ async def test_a_persons_edits_are_not_the_runs_and_are_kept(plan):
     assert plan.read_text() == "item 1\nitem 2\nduring\nitem 4\nafter\n"
 
 
+async def test_what_a_person_saves_during_an_undo_is_kept(plan, monkeypatch):
+    await run(edit("item 1", "one"))
+    monkeypatch.setattr(os, "fsync", lambda _: change(plan, "item 5", "during"))
+    with pytest.raises(NotAllowed, match="Someone changed it just now"):
+        command("undo", "r")
+    assert plan.read_text() == "one\nitem 2\nitem 3\nitem 4\nduring\n"
+
+
 @pytest.mark.parametrize("clashing", ["plan.md", "docs/deep/new.md"])
 async def test_a_clash_changes_nothing(plan, clashing):
     await run([edit("item 1", "New"), NEW])

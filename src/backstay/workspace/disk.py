@@ -1,10 +1,24 @@
 """Changing a file on disk, all at once."""
 
 import errno
+import fcntl
 import os
 import stat
-from contextlib import suppress
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from secrets import token_hex
+from types import EllipsisType
+
+Expected = bytes | None | EllipsisType
+"""What a file must hold to be replaced: `None` for no file, `...` for anything."""
+
+_LOCK_POLLS, _LOCK_POLL_SECONDS = 200, 0.005
+
+
+class ChangedMeanwhile(OSError):
+    def __init__(self) -> None:
+        super().__init__(errno.EAGAIN, "Someone changed it just now, and it was left as it is")
 
 
 def require_file(status: os.stat_result, path: str) -> None:
@@ -14,7 +28,7 @@ def require_file(status: os.stat_result, path: str) -> None:
         raise OSError(errno.EINVAL, "Not a regular file", path)
 
 
-def replace(path: str, data: bytes) -> None:
+def replace(path: str, data: bytes, expected: Expected = ...) -> None:
     """Swap in a complete new file, with the old one's mode and owner."""
     folder = os.path.dirname(path)
     try:
@@ -37,11 +51,37 @@ def replace(path: str, data: bytes) -> None:
                     os.fchown(descriptor, old.st_uid, old.st_gid)
                 os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
             os.fsync(descriptor)
-        os.replace(draft, path)
+        with _our_turn(folder):  # after the slow part, so that little can come between these two
+            if expected is not ... and not _holds(path, expected):
+                raise ChangedMeanwhile
+            os.replace(draft, path)
     except BaseException:
         os.unlink(draft)
         raise
     _sync_folder(folder)
+
+
+def _holds(path: str, expected: bytes | None) -> bool:
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            return expected is not None and file.read(len(expected) + 1) == expected
+    except FileNotFoundError:
+        return expected is None
+
+
+@contextmanager
+def _our_turn(folder: str) -> Iterator[None]:
+    """Keeps Backstay's processes apart, but goes on without a lock that cannot be had soon."""
+    with ExitStack() as held:
+        with suppress(OSError):  # not every file system has locks
+            descriptor = os.open(folder, os.O_RDONLY)
+            held.callback(os.close, descriptor)
+            for _ in range(_LOCK_POLLS):
+                with suppress(BlockingIOError):
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                time.sleep(_LOCK_POLL_SECONDS)
+        yield
 
 
 def _sync_folder(folder: str) -> None:

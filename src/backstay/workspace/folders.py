@@ -150,7 +150,7 @@ def _put(path: str, expected: Content, wanted: Content) -> None:
         if wanted is None:
             os.unlink(path)
         else:
-            disk.replace(path, wanted)
+            disk.replace(path, wanted, expected)
     except OSError as error:
         raise NotAllowed(f"Nothing was changed. {path}: {error.strerror}") from error
 

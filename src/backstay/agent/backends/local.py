@@ -3,7 +3,9 @@
 import asyncio
 import errno
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from pydantic_ai.workspaces import FileEntry, LocalWorkspaceBackend
@@ -15,6 +17,18 @@ from backstay.workspace import disk
 
 # Passed to commands beside pydantic-ai's own PATH, HOME and locale. No other variable is.
 _HARMLESS = ("CONDA_PREFIX", "LOGNAME", "SSL_CERT_FILE", "TMPDIR", "TZ", "USER", "VIRTUAL_ENV")
+
+_expected: ContextVar[tuple[str, bytes | None]] = ContextVar("expected", default=("", None))
+
+
+@contextmanager
+def expecting(path: str, content: bytes | None) -> Iterator[None]:
+    """Have a write to `path` refused unless it holds `content`, whatever wraps the backend."""
+    token = _expected.set((path, content))
+    try:
+        yield
+    finally:
+        _expected.reset(token)
 
 
 class LocalBackend:
@@ -56,7 +70,8 @@ class LocalBackend:
         return await asyncio.to_thread(self.read_sync, path)
 
     async def write_bytes(self, path: str, data: bytes) -> None:
-        await asyncio.to_thread(disk.replace, self._inside(path), data)
+        real, (watched, content) = self._inside(path), _expected.get()
+        await asyncio.to_thread(disk.replace, real, data, content if real == watched else ...)
 
     async def stat(self, path: str) -> FileEntry:
         self._inside(path)

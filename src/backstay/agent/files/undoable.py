@@ -1,23 +1,22 @@
 """Writing a file so that `backstay undo` can take it back."""
 
-import errno
 from typing import Any
 
 from pydantic_ai import RunContext
 from pydantic_ai.workspaces import LocalWorkspaceBackend
 
-from backstay.agent.backends.local import LocalBackend
+from backstay.agent.backends.local import LocalBackend, expecting
 from backstay.agent.durable.scope import recorder_of
 from backstay.agent.files.places import Place, backend_of
 from backstay.store import runs
-from backstay.workspace import folders
+from backstay.workspace import disk, folders
 
 
 async def replace_file(ctx: RunContext[Any], place: Place, old: bytes | None, new: bytes) -> None:
     recorder = recorder_of(ctx)
     on_disk = isinstance(backend_of(ctx.workspace), LocalBackend | LocalWorkspaceBackend)
     if recorder is None or not on_disk or old == new:
-        return await ctx.workspace.write_bytes(place.path, new)
+        return await _write(ctx, place, old, new)
     file, mask = (place.root, place.path), place.masker.mask
 
     async def record(content: bytes | None) -> None:
@@ -30,8 +29,13 @@ async def replace_file(ctx: RunContext[Any], place: Place, old: bytes | None, ne
     await record(new)  # first, so that no kill can lose what the file held
     try:
         if old != (await place.read() if await ctx.workspace.exists(place.path) else None):
-            raise OSError(errno.EAGAIN, "Someone changed it just now, and it was left as it is")
-        await ctx.workspace.write_bytes(place.path, new)
+            raise disk.ChangedMeanwhile  # not every backend heeds `expecting`
+        await _write(ctx, place, old, new)
     except OSError:
         await record(old)
         raise
+
+
+async def _write(ctx: RunContext[Any], place: Place, old: bytes | None, new: bytes) -> None:
+    with expecting(place.path, old):
+        await ctx.workspace.write_bytes(place.path, new)
