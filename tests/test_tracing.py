@@ -61,8 +61,16 @@ def fetch(page: int) -> str:
     return f"words of page {page} " * 20
 
 
-@pytest.mark.parametrize(("durable", "set_on_agent"), [(False, False), (True, True)])
-async def test_spans_carry_each_cost_and_event_once(durable, set_on_agent):
+async def listen(ctx, events):
+    async for _ in events:
+        pass
+
+
+@pytest.mark.parametrize(
+    ("durable", "set_on_agent", "listener"),
+    [(False, False, None), (True, True, None), (True, False, listen)],
+)
+async def test_spans_carry_each_cost_and_event_once(durable, set_on_agent, listener):
     telemetry, tracking = Telemetry(), CostTracking(50, prices=PRICES)
     pages = [[Call("fetch", page=10 * page + n) for n in range(10)] for page in range(6)]
     script = [Call("task", prompt="help"), *[Call("ls")] * 3, Call("fetch", page=-1), *pages]
@@ -83,8 +91,8 @@ async def test_spans_carry_each_cost_and_event_once(durable, set_on_agent):
     agent.instrument = set_on_agent and telemetry.settings
     if durable:
         with pytest.raises(Crash):
-            await agent.run("go", run_id="r")
-    await agent.run("go", run_id="r")
+            await agent.run("go", run_id="r", event_stream_handler=listener)
+    await agent.run("go", run_id="r", event_stream_handler=listener)
 
     paid = [s.attributes["operation.cost"] for s in telemetry.spans("chat") if s.status.is_ok]
     assert summaries.played
@@ -105,7 +113,7 @@ async def test_spans_carry_each_cost_and_event_once(durable, set_on_agent):
     assert len(telemetry.spans("execute_tool")) == 4 + 60
     if durable:
         before = telemetry.spans("chat")
-        await agent.run("go", run_id="r")
+        await agent.run("go", run_id="r", event_stream_handler=listener)
         assert telemetry.spans("chat") == before
         assert telemetry.metric("operation.cost") == pytest.approx(sum(paid))
 

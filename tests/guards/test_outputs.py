@@ -147,3 +147,15 @@ async def test_a_blocked_output_is_kept_for_a_mended_guard_and_a_hint_sends_it_b
     for _ in range(2):
         assert (await run(clean, "hinted")).output == "better"
     assert "Leave that word out." in model.sent
+
+
+async def test_a_held_response_is_not_paid_for_again_if_its_listener_fails():
+    async def leave(ctx, events):
+        async for _ in events:
+            raise ConnectionResetError
+
+    model = ScriptedModel(["Fine."])
+    agent = create_deep_agent(model, capabilities=[OutputGuard(clean), Redact()], durable=True)
+    with pytest.raises(ConnectionResetError):
+        await agent.run("go", run_id="r", event_stream_handler=leave)
+    assert ((await agent.run("go", run_id="r")).output, model.played) == ("Fine.", [0])

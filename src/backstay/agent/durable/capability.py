@@ -25,6 +25,7 @@ from pydantic_ai.durable_exec import (
     BaseDurabilityCapability,
     DurabilityEngineSpec,
     conversation_id_from_run_id,
+    record_durable_unit,
 )
 from pydantic_ai.exceptions import ApprovalRequired, UserError
 from pydantic_ai.messages import ModelResponse, ToolCallPart
@@ -37,7 +38,7 @@ from backstay.agent.durable.backend import JournalBackend
 from backstay.agent.durable.driver import Driver
 from backstay.agent.durable.models import RecordedModel
 from backstay.agent.durable.recorder import running_slot
-from backstay.agent.durable.scope import recorder_of
+from backstay.agent.durable.scope import is_replayed, recorder_of
 from backstay.agent.durable.tools import InnerTools, Relay
 from backstay.agent.engines import OUR_ENGINE
 from backstay.agent.retries import Retries
@@ -154,6 +155,8 @@ class Durable(BaseDurabilityCapability[Any]):
         recorder = recorder_of(ctx)
         assert recorder is not None
         recorder.begin_step(ctx.run_step)
+        if request_context.streaming:  # it is opened in the listener's task, outside this span
+            record_durable_unit(executed=not is_replayed(ctx))
         request_context.model = RecordedModel(request_context.model, recorder, "aside")
         response = await handler(request_context)
         if recorder.has_answered():

@@ -25,6 +25,8 @@ HELD = "backstay_withheld"
 """The step input that has what `OutputGuard` took out of a response. The guard claims it before
 the response is replayed; if the run no longer has one, the response is replayed whole."""
 
+_ANSWERED = ("complete", "suspended")
+
 
 class RecordedModel(WrapperModel):
     """Answers from the journal where it can. `kind` keeps a run's own requests from side ones."""
@@ -86,10 +88,12 @@ class RecordedModel(WrapperModel):
             async with AsyncExitStack() as stack:
                 with slot.running():  # only to open it: after that the caller's code runs here
                     stream = await stack.enter_async_context(live)
-                yield stream
-        response = stream.get()
-        if response.state in ("complete", "suspended"):
+                if not (is_whole := _is_whole(stream)):
+                    yield stream
+        if (response := stream.get()).state in _ANSWERED:
             await self._save(slot, response)
+        if is_whole:  # as a guard gives it: a listener that goes away must not cost a second one
+            yield stream
 
     async def _answer(self, send: Callable[[], Awaitable[ModelResponse]]) -> ModelResponse:
         if self._recorder.inside_work:
@@ -145,3 +149,7 @@ class RecordedModel(WrapperModel):
         held = recorder.step_inputs.get(HELD, {}).get("original") if self._kind == "model" else None
         response: ModelResponse = JSON_CODEC.load(ModelResponse, held or content["value"])
         return response
+
+
+def _is_whole(stream: StreamedResponse) -> bool:
+    return isinstance(stream, CompletedStreamedResponse) and stream.get().state in _ANSWERED
