@@ -181,6 +181,14 @@ def test_clearing_with_a_raised_budget_resumes(airflow, provider):
     assert (run.xcom(), provider.served) == ("Done.", sorted([*range(9), cut_short]))
 
 
+def test_a_tasks_own_cap_holds_beside_an_accounts(airflow, provider, tmp_path):
+    team = CostTracking(50, account="team", store=tmp_path / "team.db")
+    run = airflow.agent(["Hi."], capabilities=[CostTracking(0.001), team])
+    assert (run.outcome(), provider.served) == (("failed", 1), [])
+    run = airflow.agent(["Hi."], capabilities=[CostTracking(5), team])
+    assert run.outcome() == ("success", 1)
+
+
 @pytest.mark.parametrize(
     "budget", [{"budget_usd": 0.1}, {"capabilities": [CostTracking(0.1)]}], ids=["own", "given"]
 )

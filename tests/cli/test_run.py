@@ -298,6 +298,17 @@ def test_a_run_that_waits_for_a_person_exits_with_3(provider, tmp_path):
     assert (done.returncode, "waits for an answer to: pay" in done.stderr) == (3, True)
 
 
+@pytest.mark.parametrize("own", ["", ", CostTracking: {budget_usd: 0.001}"])
+def test_a_budget_is_the_runs_and_leaves_an_accounts_cap_alone(provider, tmp_path, own):
+    team = "CostTracking: {budget_usd: 0.08, account: team}"
+    (tmp_path / "agent.yaml").write_text(f"capabilities: [{team}{own}]")
+    provider.script = [*(["word " * 800, Call("ls", path=f"{n}")] for n in range(8)), "Finished."]
+    stopped = backstay("run", "x", "--spec", "agent.yaml", "--budget", "5", env=provider.env())
+    assert (stopped.returncode, "--budget" in stopped.stderr) == (4, False)
+    assert "of $0.0800 for the account 'team'" in stopped.stderr
+    assert 0 < float(provider.bill) <= 0.08
+
+
 def test_a_budget_stops_a_run_and_a_higher_one_resumes_it(provider):
     provider.script = [*(["word " * 800, Call("ls", path=f"{n}")] for n in range(8)), "Finished."]
     stopped = backstay("run", "x", "--id", "r", "--budget", "0.08", env=provider.env())

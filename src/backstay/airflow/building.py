@@ -35,7 +35,7 @@ class Recipe:
         self._model = ModelHook(task.llm_conn_id, task.model_id, task.fallback_conn_ids).get_conn()
         if "durable" in options or self._given(Durable):
             raise ValueError("A task is made durable by the operator's durable= or store_conn_id=.")
-        self._tracking = self._take_tracking()
+        self._meters = self._take_meters()
         offered = [c.get_toolset() for c in self._capabilities if isinstance(c, AbstractCapability)]
         for toolset in (*self._toolsets, *offered):
             if isinstance(toolset, AbstractToolset):
@@ -43,14 +43,15 @@ class Recipe:
 
     @property
     def has_budget(self) -> bool:
-        return self._tracking is not None and self._tracking.budget_usd is not None
+        return any(meter.budget_usd is not None for meter in self._meters)
 
     def build(self, journal: Store, ledger: Store, run_id: str) -> Agent[Any, Any]:
         task, options = self._task, dict(self._options)
-        if tracking := copy(self._tracking):
-            tracking.store = tracking.store or ledger
+        meters = list(map(copy, self._meters))
+        for meter in meters:
+            meter.store = meter.store or ledger
             if task.enable_hitl_review:  # each round is a run, and all share one budget
-                tracking.account = tracking.account or run_id
+                meter.account = meter.account or run_id
         if not task.cache_prompt and not self._given(ContextManagerCapability):
             options.setdefault("context_manager", ContextManagerCapability(cache=False))
         given = options.pop("instructions", None)
@@ -62,6 +63,7 @@ class Recipe:
             *([ToolLog()] if task.enable_tool_logging else []),
             masking.redact(),
             *self._capabilities,
+            *meters[1:],
             *(
                 [ArtifactWorkspace()]
                 if task.workspace and not self._given(ArtifactWorkspace)
@@ -76,7 +78,7 @@ class Recipe:
             instructions=[item for item in instructions if item],
             toolsets=self._toolsets,
             capabilities=capabilities,
-            cost_tracking=tracking or False,
+            cost_tracking=meters[0] if meters else False,
             durable=Durable(journal),
             **options,
         )
@@ -88,27 +90,28 @@ class Recipe:
         each = (c for c in self._capabilities if isinstance(c, AbstractCapability))
         return [found for capability in each for found in find(capability, kind)]
 
-    def _take_tracking(self) -> CostTracking | None:
-        """The one meter of this task, from whichever argument gives it."""
-        task, tracking = self._task, self._options.pop("cost_tracking", True)
-        for own in self._given(CostTracking):
-            tracking = own
-            self._capabilities = [c for c in map(_without_tracking, self._capabilities) if c]
+    def _take_meters(self) -> list[CostTracking]:
+        """From whichever arguments give them. The operator's budget goes to the first."""
+        task, option = self._task, self._options.pop("cost_tracking", True)
+        meters = [
+            *([option] if isinstance(option, CostTracking) else []),
+            *self._given(CostTracking),
+        ]
+        meters.sort(key=lambda meter: meter.account is not None)
+        meters = meters or ([CostTracking()] if option else [])
+        self._capabilities = [c for c in map(_without_tracking, self._capabilities) if c]
         wanted: dict[str, Any] = {
             "budget_usd": task.budget_usd,
             "account": task.budget_account,
             "period": task.budget_period,
         }
         wanted = {name: value for name, value in wanted.items() if value is not None}
-        if not tracking and not wanted:
-            return None
-        tracking = CostTracking() if tracking is True else tracking
-        if not tracking or any(getattr(tracking, name) is not None for name in wanted):
+        if any(not meters or getattr(meters[0], name) is not None for name in wanted):
             raise ValueError("The budget is set twice: on the operator, and by cost tracking.")
-        tracking = replace(tracking, **wanted)
-        if tracking.account and not (tracking.store or task.store_conn_id):
+        meters = [*(replace(first, **wanted) for first in meters[:1]), *meters[1:]]
+        if not task.store_conn_id and any(meter.account and not meter.store for meter in meters):
             raise ValueError("An account is shared between tasks, so it needs store_conn_id.")
-        return tracking
+        return meters
 
 
 def _connect(toolset: AbstractToolset[Any]) -> None:

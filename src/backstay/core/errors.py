@@ -68,11 +68,16 @@ class BudgetExceeded(RunStopped):
     code = "budget_exceeded"
 
     def __init__(
-        self, message: str, spent_usd: Decimal = Decimal(0), budget_usd: Decimal = Decimal(0)
+        self,
+        message: str,
+        spent_usd: Decimal = Decimal(0),
+        budget_usd: Decimal = Decimal(0),
+        account: str | None = None,
     ) -> None:
         super().__init__(message)
         self.spent_usd = spent_usd
         self.budget_usd = budget_usd
+        self.account = account
 
 
 class StuckLoopError(RunStopped):

@@ -50,6 +50,7 @@ class Tokens:
 class Standing:
     """A balance against its cap, in units."""
 
+    scope: str
     cap: int
     spent: int
     reserved: int
@@ -66,7 +67,7 @@ def standings(tx: Transaction, caps: Mapping[str, int]) -> list[Standing]:
         if subject.startswith(_RESERVATION):
             reserved.update(json.loads(subject.removeprefix(_RESERVATION)))
     return [
-        Standing(cap, _balance(tx, scope) - reserved[scope], reserved[scope])
+        Standing(scope, cap, _balance(tx, scope) - reserved[scope], reserved[scope])
         for scope, cap in caps.items()
     ]
 

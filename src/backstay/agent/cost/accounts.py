@@ -128,11 +128,11 @@ class Reservation:
 
 def exceeded(standing: Standing, reason: str) -> BudgetExceeded:
     spent, cap = to_usd(standing.spent), to_usd(standing.cap)
-    return BudgetExceeded(
-        f"{format_usd(spent)} of the budget of {format_usd(cap)} is spent, and {reason}.",
-        spent,
-        cap,
-    )
+    is_shared = standing.scope.startswith("account:")
+    account = json.loads(standing.scope.split(":", 2)[2])[1] if is_shared else None
+    budget = format_usd(cap) + (f" for the account {account!r}" if is_shared else "")
+    message = f"{format_usd(spent)} of the budget of {budget} is spent, and {reason}."
+    return BudgetExceeded(message, spent, cap, account)
 
 
 def _caps(payers: Sequence[Payer], day: str) -> dict[str, int]:

@@ -24,12 +24,13 @@ from backstay.agent import (
     specs,
 )
 from backstay.agent.backends.staged import StagedBackend
+from backstay.agent.cost.tracking import COST_ID
 from backstay.agent.durable.driver import Driver
 from backstay.agent.guarding import masker_in
 from backstay.agent.lineage import parent_of
 from backstay.agent.stack import find
 from backstay.cli import inputs, providers
-from backstay.cli.driving import project, servers
+from backstay.cli.driving import endings, project, servers
 from backstay.cli.driving.permissions import Permissions, adopt
 from backstay.cli.driving.review import Review
 from backstay.cli.exits import UsageError
@@ -109,15 +110,20 @@ def prepare(launch: Launch, store: Store, prompt: Prompt) -> Prepared:
 
 
 def _capped(agent: Agent[Any, Any], launch: Launch, model: Model) -> list[CostTracking]:
-    """Give the agent's `CostTracking` the launch's budget. If it has none, return one to add."""
-    own = find(agent.root_capability, CostTracking)
+    """Give the agent's `CostTracking` the launch's budget. If it has none, return one to add.
+
+    An account's cap is that of other runs too, so it is never the one that is changed.
+    """
+    meters = find(agent.root_capability, CostTracking)
+    own = [meter for meter in meters if meter.id == COST_ID or meter.account is None]
     tracking = own[0] if own else CostTracking()
-    if launch.chat and tracking.account is None:
-        tracking.account = f"chat {launch.chat}"  # one budget for all of its turns
+    if launch.chat:
+        tracking.account = endings.CHAT_ACCOUNT + launch.chat  # one budget for all of its turns
     if launch.budget is not None:
         tracking.budget_usd = launch.budget
     if launch.price is not None:
-        tracking.prices = {**tracking.prices, model.model_name: Price(*launch.price)}
+        for meter in (tracking, *meters):
+            meter.prices = {**meter.prices, model.model_name: Price(*launch.price)}
     return [] if own else [tracking]
 
 

@@ -13,6 +13,9 @@ from backstay.core import errors
 from backstay.core.requests import RunPaused
 from backstay.core.text import one_line
 
+CHAT_ACCOUNT = "chat "
+"""How the name of a chat's account begins. `--budget` sets the cap of no other account."""
+
 
 def interrupted(signals: list[int]) -> Ending:
     return Ending("interrupted", "Interrupted.", by_signal(*signals[:1]))
@@ -22,7 +25,7 @@ def of(error: Exception) -> Ending:
     match error:
         case RunPaused():
             return Ending("waiting", str(error), WAITING)
-        case errors.BudgetExceeded():
+        case errors.BudgetExceeded(account=name) if not name or name.startswith(CHAT_ACCOUNT):
             return Ending("stopped", str(error), STOPPED, "--budget MORE")
         case errors.StuckLoopError() | errors.GuardBlocked(stage="output"):
             return Ending("stopped", str(error), STOPPED, '"a hint"')
