@@ -2,13 +2,16 @@
 
 import asyncio
 import sqlite3
+import sys
 import threading
 import time
 from contextlib import closing
+from itertools import count
 
 import pytest
 
 from backstay import Durable, Store, create_deep_agent
+from backstay.store import sqlite
 from backstay.testing import Call, ScriptedModel
 
 pytestmark = pytest.mark.anyio
@@ -38,3 +41,38 @@ async def test_after_a_slow_commit_threads_take_over(tmp_path):
     await store.write(thread)
     assert await store.jot(thread, 0.3) is threading.current_thread()
     assert await store.jot(thread) is not threading.current_thread()
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, SystemExit])
+async def test_a_signal_anywhere_in_a_write_leaves_the_store_free(tmp_path, monkeypatch, error):
+    """Python runs a signal's handler on the loop's thread, before or after any call."""
+    monkeypatch.setattr(sqlite, "_QUICK_SECONDS", 1_000)
+    store = Store(tmp_path / "runs.db")
+
+    def thread(tx):
+        tx.execute("DELETE FROM backstay_leases")
+        return threading.current_thread()
+
+    async def interrupted_at(call):
+        calls = count()
+
+        def handler(frame, event, _):
+            if event in ("call", "c_return") and next(calls) == call:
+                raise error
+
+        sys.setprofile(handler)
+        try:
+            await store.jot(thread)
+        except error as raised:
+            return raised  # with its frames, which live on while a run records its ending
+        finally:
+            sys.setprofile(None)
+
+    await store.write(thread)
+    with closing(sqlite3.connect(store.name, timeout=0, isolation_level=None)) as rival:
+        for call in count():
+            if not (_raised := await interrupted_at(call)):
+                break
+            rival.executescript("BEGIN IMMEDIATE; COMMIT")
+            await store.write(thread)
+    assert call > 20

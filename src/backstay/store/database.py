@@ -118,12 +118,7 @@ class Database(ABC):
             try:
                 connection = self._take()
                 with self.writing(connection, wait) if write else self.reading(connection):
-                    try:
-                        result = work(Transaction(self, connection))
-                    except BaseException:
-                        with suppress(self.error):
-                            connection.execute("ROLLBACK")
-                        raise
+                    result = work(Transaction(self, connection))
                     committing = write
                     connection.execute("COMMIT")
                 return result
@@ -137,10 +132,10 @@ class Database(ABC):
                     raise StoreError(f"The store {self.name} cannot be used: {reason}") from error
                 self.close()
                 time.sleep(0.1)
-            except KeyboardInterrupt:  # it may have come with the transaction open
+            except BaseException:  # from `work`, or from a signal's handler at any point
                 if connection is not None:
-                    connection.close()
-                    connection = None
+                    with suppress(self.error):
+                        connection.execute("ROLLBACK")
                 raise
             finally:
                 if connection is not None:

@@ -51,7 +51,7 @@ class SQLite(Database):
         super().__init__()
         self.name = str(path)
         self._path = path
-        self._queue, self._writer = threading.Lock(), threading.Lock()
+        self._queue, self._writer = threading.Lock(), threading.RLock()
         self._slow_until = 0.0
         _open[id(self)] = self
 
@@ -79,11 +79,27 @@ class SQLite(Database):
     def transact(
         self, work: Callable[[Transaction], T], *, write: bool, wait: Wait = "patiently"
     ) -> T:
-        began = time.monotonic()
+        if wait == "never":
+            return self._write_at_once(work)
         result = super().transact(work, write=write, wait=wait)
         if write:
-            self._checkpoint("never" if wait == "never" else "urgently")
-        if wait == "never" and (took := time.monotonic() - began) > _QUICK_SECONDS:
+            self._checkpoint()
+        return result
+
+    def _write_at_once(self, work: Callable[[Transaction], T]) -> T:
+        """Ctrl-C can be raised at any call on this thread, so no helper is trusted to unlock."""
+        began = time.monotonic()
+        try:
+            if not self._writer.acquire(blocking=False):
+                raise WouldWait
+            result = super().transact(work, write=True, wait="never")
+            self._checkpoint("never")
+        finally:
+            try:  # noqa: SIM105
+                self._writer.release()
+            except RuntimeError:  # this thread did not get it
+                pass
+        if (took := time.monotonic() - began) > _QUICK_SECONDS:
             self._slow_until = began + _SLOW_COUNTS_TIMES * took
         return result
 
@@ -137,9 +153,8 @@ class SQLite(Database):
 
         def begin() -> None:
             with ExitStack() as attempt:
-                if not self._writer.acquire(blocking=wait != "never"):
-                    raise WouldWait
-                attempt.callback(self._writer.release)
+                if wait != "never":  # `_write_at_once` holds it already
+                    attempt.enter_context(self._writer)
                 connection.execute(self.begin_write)
                 held.push(attempt.pop_all())
 
