@@ -156,6 +156,19 @@ async def test_mcp_replaces_a_long_artifact_only_once_it_was_read_whole(tmp_path
             assert (await ws.head("long")).version == version
 
 
+async def test_an_edit_over_mcp_does_not_count_as_reading_the_rest(tmp_path):
+    from backstay.console.mcp import server
+
+    ws = Store(tmp_path / "runs.db").workspace("launch", actor="alice")
+    await ws.write("long", "top\n" + "line\n" * 3_000)
+    async with Client(server(ws.as_actor("ide"))) as mcp:
+        await mcp.call_tool("read", {"path": "long"})
+        await mcp.call_tool("edit", {"path": "long", "old_string": "top", "new_string": "Top"})
+        refused = await mcp.call_tool("write", {"path": "long", "content": "Top\n", "base": 2})
+    assert "parts that you have not read" in refused.content[0].text
+    assert (await ws.head("long")).version == 2
+
+
 async def test_read_only_mcp_offers_no_changes(tmp_path):
     from backstay.console.mcp import server
 

@@ -1,5 +1,6 @@
 """A workspace as an MCP server. An outside agent writes through the same handle as anyone."""
 
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from functools import wraps
 from importlib.metadata import version as version_of
@@ -34,7 +35,7 @@ def server(workspace: Workspace, *, read_only: bool = False) -> MCPServer:
         "backstay", instructions=INSTRUCTIONS, version=version_of("backstay"), log_level="WARNING"
     )
 
-    shown: dict[tuple[str, int | None], list[Stretch]] = {}  # what the client knows of a version
+    shown: dict[str, dict[int, list[Stretch]]] = defaultdict(dict)  # by path and version
 
     def tool(*, changes: bool = False, replaces: bool = False) -> Callable[[Tool[P]], Tool[P]]:
         def register(function: Tool[P]) -> Tool[P]:
@@ -55,7 +56,9 @@ def server(workspace: Workspace, *, read_only: bool = False) -> MCPServer:
         return register
 
     async def rewrite(path: str, content: str, base: int | None) -> Write:
-        if shown.get((path, base), [WHOLE]) != [WHOLE]:
+        # After an edit, the client knows a version as well as it knew the one before.
+        known = [version for version in shown[path] if version <= (base or 0)]
+        if known and shown[path][max(known)] != [WHOLE]:
             raise ToolError(f"{path} {UNREAD}")
         before = b"" if base is None else (await ws.read(path, version=base)).data
         return Write(path, retyped(before, content), base=base)
@@ -76,7 +79,7 @@ def server(workspace: Workspace, *, read_only: bool = False) -> MCPServer:
         """Read an artifact from line `offset` on. The first line of the answer is its version."""
         found = await ws.read(path, version=version)
         text, stretch = page(found.text, offset, limits.PAGE_LINES, column)
-        shown[path, found.version] = joined([stretch, *shown.get((path, found.version), [])])
+        shown[path][found.version] = joined([stretch, *shown[path].get(found.version, [])])
         return f"[{path}, version {found.version}]\n{text}"
 
     @tool()
@@ -103,7 +106,7 @@ def server(workspace: Workspace, *, read_only: bool = False) -> MCPServer:
         """Create an artifact; or replace the text of version `base`, merging later changes."""
         [made] = await ws.commit([await rewrite(path, content, base)])
         if not made.merged:
-            shown[path, made.version] = [WHOLE]
+            shown[path][made.version] = [WHOLE]
         return _written(made)
 
     @tool(changes=True, replaces=True)
