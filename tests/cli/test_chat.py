@@ -20,6 +20,7 @@ from backstay.testing import Call
 from tests.cli.support import terminal
 from tests.support.faults import lapse_leases
 from tests.support.helpers import ROOT, backstay, command, python, wait_until
+from tests.support.provider import Fault
 
 pytestmark = pytest.mark.slow
 
@@ -127,6 +128,15 @@ def test_the_budget_is_for_the_whole_chat(provider):
     assert "--id c --budget MORE" in first.stderr
     assert backstay("chat", "--id", "c", "--budget", "1").stdout.startswith("word")
     command("prune", "--days", "0")
+    with pytest.raises(UsageError, match="Chat 'c' was pruned"):
+        command("chat", "--id", "c")
+
+
+def test_a_pruned_chat_does_not_go_back_to_a_turn_that_had_failed(provider):
+    provider.script = ["Hello."]
+    provider.faults.append(Fault(400))
+    assert backstay("chat", "--id", "c", stdin="One.\nTwo.\n").stdout == "Hello.\n"
+    assert command("prune", "--days", "0").stdout == "Removed 1 run.\n"
     with pytest.raises(UsageError, match="Chat 'c' was pruned"):
         command("chat", "--id", "c")
 

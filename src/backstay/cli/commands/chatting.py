@@ -57,6 +57,7 @@ def _find(tx: Transaction, chat_id: str | None, folder: str | None) -> tuple[Cha
     launch = next(filter(None, newest), None)
     if launch and launch.chat != found.id:
         raise UsageError(f"Other runs have the ids that chat {found.id!r} needs. Use another --id.")
-    if launch is None and runs.was_pruned(tx, found.run_id(found.turns + 1)):
+    # A turn that failed or was interrupted can outlast its chat.
+    if not chats.get(tx, found.id) and (launch or runs.was_pruned(tx, found.run_id(1))):
         raise UsageError(f"Chat {found.id!r} was pruned. Use another --id.")
     return found, launch
