@@ -247,6 +247,34 @@ async def test_a_resumed_run_leaps_to_its_latest_checkpoint(store):
     assert await resumed_steps(store) == [1, 9, 10]
 
 
+async def test_a_call_denied_just_before_a_checkpoint_gets_its_result_in_the_log(tmp_path):
+    store = Store(tmp_path / "runs.db")
+    alice = store.workspace("w", actor="alice")
+
+    class Dying(Witness):
+        checkpointed = ()
+
+        async def before_node_run(self, ctx, *, node):
+            if store.read_sync(lambda tx: tx.row("SELECT 1 FROM backstay_checkpoints")) and dies:
+                raise dies.pop()
+            return node
+
+    dies = [Crash()]
+    asking = Approvals("look", handler=lambda request: request.args["n"] < 3)
+    agent = create_deep_agent(
+        ScriptedModel([*(Call("look", n=n) for n in range(4)), "Done."]),
+        tools=[look],
+        capabilities=[witness := Dying(), ArtifactWorkspace(), asking],
+        durable=Durable(store),
+    )
+    with pytest.raises(Crash):
+        await agent.run("Go.", run_id="run", deps=await Session.start(alice, thread="t"))
+    await agent.run("Go.", run_id="run", deps=await Session.start(alice, thread="t"))
+    assert witness.steps == [1, 2, 3, 4, 1, 5]
+    returned = [event.data["ok"] for event in await alice.events() if event.kind == "tool.returned"]
+    assert returned == [True, True, True, False]
+
+
 async def test_a_busy_first_step_only_delays_the_leap(tmp_path):
     def busy(ctx: RunContext, n: int) -> None:
         if n == 0:

@@ -63,7 +63,7 @@ class ArtifactWorkspace(Member):
     briefing_chars: int = limits.BRIEFING_CHARS
     id: str | None = field(default=THREAD_ID, kw_only=True)
 
-    checkpointed = ("_step", "_has_called", "_seen")
+    checkpointed = ("_step", "_has_called", "_deferred", "_seen")
 
     def __post_init__(self) -> None:
         super().__post_init__()
