@@ -24,10 +24,10 @@ def void_deep_calls(response: ModelResponse) -> None:
 
 def flattened(result: Any) -> Any:
     """A tool's result; or if that is too deep, its JSON, which is what the model is sent."""
+    if not is_too_deep(result):
+        return result
     try:
-        return (
-            json.dumps(result, ensure_ascii=False, default=str) if is_too_deep(result) else result
-        )
+        return json.dumps(result, ensure_ascii=False, default=str)
     except (TypeError, ValueError, RecursionError):
         raise ToolFailed(
             "The call was made, but its result is nested too deeply to show."

@@ -4,11 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from pydantic_ai import framing
-from pydantic_ai.messages import (
-    TextContent,
-    UserContent,
-    UserPromptPart,
-)
+from pydantic_ai.messages import TextContent, UserContent, UserPromptPart
 
 Kind = Literal["note", "outline", "attachment", "plan"]
 """A passing remark; a stand-in for folded steps; what a tool sent beside its result; the plan."""

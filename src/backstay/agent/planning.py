@@ -43,9 +43,8 @@ async def todo(steps: list[Step]) -> str:
         raise ToolFailed(
             f"A plan has at most {limits.PLAN_STEPS} steps of {limits.STEP_CHARS} characters."
         )
-    return (
-        f"{sum(step['status'] == 'done' for step in steps)} of {counted(len(steps), 'step')} done."
-    )
+    done = sum(step["status"] == "done" for step in steps)
+    return f"{done} of {counted(len(steps), 'step')} done."
 
 
 def restated(messages: Sequence[ModelMessage]) -> list[UserPromptPart]:

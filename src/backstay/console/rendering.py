@@ -215,10 +215,8 @@ _templates = Environment(
 _templates.globals |= {"edition": _EDITION, "query": query, "charts": charts, "limits": limits}
 _templates.filters |= {
     **{f.__name__: f for f in (code, markdown, diff_lines, usd, count, duration, moment)},
-    **{
-        f.__name__: f
-        for f in (round_usd, pretty, arguments, resume_command, image_type, is_removal)
-    },
+    **{f.__name__: f for f in (round_usd, pretty, arguments, resume_command)},
+    **{f.__name__: f for f in (image_type, is_removal)},
     "segment": lambda name: quote(name, safe=""),
     "shell_word": shlex.quote,
     "grouped": "{:,}".format,

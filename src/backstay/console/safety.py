@@ -19,7 +19,6 @@ from backstay.core.text import one_line, well_formed
 
 logger = logging.getLogger("backstay")
 
-
 HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
     "img-src 'self' blob:; connect-src 'self'; form-action 'self'; base-uri 'none'; "

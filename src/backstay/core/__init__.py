@@ -1,6 +1,6 @@
 """Rules that need no I/O.
 
-For all      limits, errors, rejections, names, money, requests, plans
+For all      limits, errors, rejections, names, nesting, money, requests, plans
 Text         text, paging, patterns, edits, retyping
 Changes      hunks, diffs, merging, documents
 Storage      packing, deltas

@@ -2,9 +2,9 @@
 
 The modules here are plain functions over a transaction; `Store` runs them.
 
-    The database   store, database, sqlite, postgres, schema, migration_1
+    The database   store, database, sqlite, postgres, schema, migration_1, migration_2
     For all        events, leases, fences, sealed
-    A run          runs, journal, checkpoints, requests, ledger, folders
+    A run          runs, journal, checkpoints, requests, ledger, folders, recognition
     Between runs   archive, seen, vault, chats
     A workspace    workspaces, artifacts, proposals, threads, notes, views, replies
     For people     overview, timeline, links, tokens, pruning

@@ -102,10 +102,8 @@ def task_of(tx: Transaction, run: Run) -> str:
 
 def set_task(tx: Transaction, run_id: str, task: str) -> None:
     """Say what a run is for. Everyone in its tenant can read this, so it is masked already."""
-    title, text = (
-        printable(one_line(task, limits.TITLE_CHARS)),
-        printable(task.strip()[: limits.MESSAGE_CHARS]),
-    )
+    title = printable(one_line(task, limits.TITLE_CHARS))
+    text = printable(task.strip()[: limits.MESSAGE_CHARS])
     tx.execute("UPDATE backstay_runs SET title = ? WHERE id = ?", title, run_id)
     if text != title:  # kept apart from the run's row, which every step writes again
         tx.execute(

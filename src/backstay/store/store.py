@@ -126,7 +126,7 @@ class Store:
         self._migrating = threading.Lock()
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="backstay-store")
         self._heartbeat = Heartbeat(self._database)
-        self._finalizer = weakref.finalize(self, _in_process, self._pid, self._database.close)
+        weakref.finalize(self, _in_process, self._pid, self._database.close)
 
     def _notice_fork(self) -> None:
         if self._pid != os.getpid():

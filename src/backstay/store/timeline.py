@@ -120,12 +120,11 @@ def describe_event(event: Event) -> str:
 def _add_answer(calls: list[dict[str, Any]], request: Request) -> None:
     """The journal has neither a reviewer's edit, nor a result for a denied or answered call."""
     decision = request.decision
-    is_approved = decision is not None and decision.verdict == "approved"
     for call in calls:
         if (call["tool"], parsed(call.get("args")) or {}) != (request.tool, request.args):
             continue
-        if is_approved:
-            if decision and decision.args is not None:
+        if decision and decision.verdict == "approved":
+            if decision.args is not None:
                 call["args"] = decision.args
             return
         if call["outcome"] in ("not run", "asked"):

@@ -6,11 +6,7 @@ from contextlib import suppress
 from contextvars import copy_context
 from typing import Any
 
-from pydantic_ai import (
-    AgentRunResult,
-    DeferredToolRequests,
-    RunContext,
-)
+from pydantic_ai import AgentRunResult, DeferredToolRequests, RunContext
 from pydantic_ai.durable_exec import replay_scope
 from pydantic_ai.exceptions import RunCancelled, UsageLimitExceeded
 from pydantic_ai.messages import ModelMessage, UserContent, UserPromptPart

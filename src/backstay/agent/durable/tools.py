@@ -50,7 +50,8 @@ class RecordedTools(WrapperToolset[Any]):
             return await self.wrapped.call_tool(name, tool_args, ctx, tool)
 
         async def boxed(ctx: RunContext[Any]) -> Any:
-            result = flattened(await body(ctx))  # JSON would turn bytes into text
+            result = flattened(await body(ctx))
+            # JSON would turn bytes into text.
             return {OPAQUE: b64encode(result).decode()} if isinstance(result, bytes) else result
 
         recorder = recorder_of(ctx)

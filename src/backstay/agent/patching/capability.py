@@ -13,11 +13,7 @@ from pydantic_ai.capabilities import (
     ValidatedToolArgs,
 )
 from pydantic_ai.exceptions import ModelRetry, ToolFailed
-from pydantic_ai.messages import (
-    ModelMessage,
-    ModelResponse,
-    ToolCallPart,
-)
+from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart
 from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.output import OutputContext
 

@@ -10,10 +10,7 @@ from backstay.cli import providers
 from backstay.cli.commands import options
 from backstay.cli.exits import UsageError
 from backstay.cli.terminal import advice, asked
-from backstay.cli.terminal.output import (
-    print_json,
-    say,
-)
+from backstay.cli.terminal.output import print_json, say
 from backstay.core.errors import UnknownRun
 from backstay.core.requests import AlreadyDecided, Decision, Kind, Request, UnknownRequest
 from backstay.core.text import one_line

@@ -7,12 +7,7 @@ import click
 
 from backstay.cli import launch as launches
 from backstay.cli.commands import options
-from backstay.cli.terminal.output import (
-    DIFF_COLOURS,
-    complain,
-    print_json,
-    say,
-)
+from backstay.cli.terminal.output import DIFF_COLOURS, complain, print_json, say
 from backstay.core.rejections import Rejected
 from backstay.core.text import counted, printable
 from backstay.store import Store, folders

@@ -7,11 +7,7 @@ import click
 
 from backstay.cli.commands import options
 from backstay.cli.commands.listing import SHOWN_SUBAGENTS
-from backstay.cli.terminal.output import (
-    print_json,
-    print_table,
-    say,
-)
+from backstay.cli.terminal.output import print_json, print_table, say
 from backstay.cli.terminal.spending import amount, as_fields, describe
 from backstay.core.money import Spend
 from backstay.store import Store, ledger

@@ -12,10 +12,7 @@ import click
 from backstay.cli.commands import options
 from backstay.cli.exits import UsageError
 from backstay.cli.inputs import load, user_name
-from backstay.cli.terminal.output import (
-    complain,
-    say,
-)
+from backstay.cli.terminal.output import complain, say
 from backstay.core import limits
 from backstay.store import Store, links, tokens
 

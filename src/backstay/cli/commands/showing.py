@@ -12,12 +12,7 @@ from backstay.cli import launch as launches
 from backstay.cli.commands import options
 from backstay.cli.commands.listing import summary
 from backstay.cli.terminal import advice, spending
-from backstay.cli.terminal.output import (
-    iso_time,
-    local_time,
-    print_json,
-    say,
-)
+from backstay.cli.terminal.output import iso_time, local_time, print_json, say
 from backstay.core.money import Spend
 from backstay.core.text import counted, one_line
 from backstay.store import Store, events, ledger, runs, timeline

@@ -9,11 +9,7 @@ from backstay.cli import providers
 from backstay.cli.commands import options
 from backstay.cli.exits import FAILED
 from backstay.cli.terminal import advice
-from backstay.cli.terminal.output import (
-    complain,
-    print_json,
-    say,
-)
+from backstay.cli.terminal.output import complain, print_json, say
 from backstay.core import limits
 from backstay.store import Store, runs
 

@@ -5,13 +5,7 @@ from typing import Any
 import click
 
 from backstay.cli.commands import options
-from backstay.cli.terminal.output import (
-    complain,
-    local_time,
-    print_json,
-    print_table,
-    say,
-)
+from backstay.cli.terminal.output import complain, local_time, print_json, print_table, say
 from backstay.store import Store, tokens
 
 

@@ -6,10 +6,7 @@ import click
 
 from backstay.cli.commands import options
 from backstay.cli.exits import UsageError
-from backstay.cli.terminal.output import (
-    print_json,
-    say,
-)
+from backstay.cli.terminal.output import print_json, say
 from backstay.core.text import counted
 from backstay.store import Store, pruning
 

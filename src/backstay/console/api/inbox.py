@@ -6,12 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from backstay.console.access import Visiting
-from backstay.console.api.common import (
-    Body,
-    Saying,
-    api_router,
-    json_safe,
-)
+from backstay.console.api.common import Body, Saying, api_router, json_safe
 from backstay.core import limits
 from backstay.core.errors import UnknownRun
 from backstay.core.requests import Request, UnknownRequest

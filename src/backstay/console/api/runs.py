@@ -10,14 +10,7 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel
 
 from backstay.console.access import Visiting
-from backstay.console.api.common import (
-    Diff,
-    Limit,
-    Number,
-    Saying,
-    api_router,
-    json_safe,
-)
+from backstay.console.api.common import Diff, Limit, Number, Saying, api_router, json_safe
 from backstay.console.api.spend import Cost
 from backstay.core import limits
 from backstay.core.money import Spend

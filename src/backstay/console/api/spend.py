@@ -7,9 +7,7 @@ from fastapi import Query
 from pydantic import BaseModel
 
 from backstay.console.access import Visiting
-from backstay.console.api.common import (
-    api_router,
-)
+from backstay.console.api.common import api_router
 from backstay.core.money import Spend
 from backstay.store import ledger
 from backstay.store.database import Transaction

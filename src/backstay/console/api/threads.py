@@ -6,13 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from backstay.console.access import InWorkspace, Visiting
-from backstay.console.api.common import (
-    Key,
-    Limit,
-    Saying,
-    api_router,
-    json_safe,
-)
+from backstay.console.api.common import Key, Limit, Saying, api_router, json_safe
 from backstay.core.names import check_name
 from backstay.core.requests import Request
 from backstay.store import overview, replies, requests, runs, threads

@@ -10,14 +10,7 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel, model_validator
 
 from backstay.console.access import InWorkspace, Visiting
-from backstay.console.api.common import (
-    Body,
-    Diff,
-    Key,
-    Number,
-    Problem,
-    api_router,
-)
+from backstay.console.api.common import Body, Diff, Key, Number, Problem, api_router
 from backstay.console.rendering import image_type
 from backstay.console.safety import HEADERS
 from backstay.core.rejections import InvalidInput, NotFound, VersionConflict
