@@ -25,7 +25,7 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from backstay.agent.cost.tracking import Meter
+from backstay.agent.cost.tracking import COST_ID, Meter
 from backstay.agent.durable.scope import recorder_of
 from backstay.agent.lineage import depth_of, parent_of, root_of
 from backstay.agent.stack import find
@@ -210,7 +210,8 @@ class Progress:
     async def _take_stock(self, ctx: RunContext[Any]) -> None:
         if (used := ctx.context_window_used) is not None:
             self.context = f"context {used:.0%}"
-        meter = next(iter(find(ctx.root_capability, Meter)), None)
+        meters = find(ctx.root_capability, Meter)
+        meter = min(meters, key=lambda it: it.id != COST_ID, default=None)  # the run's own
         if payer := meter and meter.payer:
             by_model = await payer.store.read(ledger.of_run, payer.run, payer.root, "model")
             spend = Spend.total(by_model.values())
