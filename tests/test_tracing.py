@@ -68,7 +68,11 @@ async def listen(ctx, events):
 
 @pytest.mark.parametrize(
     ("durable", "set_on_agent", "listener"),
-    [(False, False, None), (True, True, None), (True, False, listen)],
+    [
+        (False, False, None),
+        (True, True, None),
+        pytest.param(True, False, listen, marks=pytest.mark.slow),
+    ],
 )
 async def test_spans_carry_each_cost_and_event_once(durable, set_on_agent, listener):
     telemetry, tracking = Telemetry(), CostTracking(50, prices=PRICES)

@@ -298,6 +298,7 @@ def test_a_run_that_waits_for_a_person_exits_with_3(provider, tmp_path):
     assert (done.returncode, "waits for an answer to: pay" in done.stderr) == (3, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own", ["", ", CostTracking: {budget_usd: 0.001}"])
 def test_a_budget_is_the_runs_and_leaves_an_accounts_cap_alone(provider, tmp_path, own):
     team = "CostTracking: {budget_usd: 0.08, account: team}"
