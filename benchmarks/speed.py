@@ -21,6 +21,7 @@ PEERS = {
     "dbos": ["pydantic-ai-slim[dbos]"],
     "bare": ["pydantic-ai-slim"],
 }
+CLOSE, ROUNDS = ["backstay", "deepagents", "trimmed"], 3
 FIGURES = {
     "cpu_ms": "CPU per step, ms",
     "wall_ms": "Time per step, ms",
@@ -52,6 +53,17 @@ def measure(python, name, steps):
     return figures
 
 
+def in_turns(pythons, steps):
+    """The close ones take turns, since the machine's pace drifts. Each figure is a median."""
+    rounds = {name: [] for name in pythons}
+    for name in [*pythons, *CLOSE * (ROUNDS - 1)]:
+        rounds[name].append(measure(pythons[name], name, steps))
+    return {
+        name: {key: median(run[key] for run in runs) for key in runs[0]}
+        for name, runs in rounds.items()
+    }
+
+
 def table(columns):
     ours, *others = columns.values()
     print(f"\n{'':28}" + "".join(f"{name:>20}" for name in columns))
@@ -79,7 +91,7 @@ def main(folder, steps=1000):
     pythons["trimmed"] = pythons["bare"]
     print("In brackets: the first column as a multiple of that one.")
     start_up()
-    figures = {name: measure(python, name, int(steps)) for name, python in pythons.items()}
+    figures = in_turns(pythons, int(steps))
     table(figures)
     for name in ("backstay", "trimmed"):
         long = measure(pythons[name], name, 10 * int(steps))
