@@ -25,6 +25,10 @@ class Reading:
     scale: float
     """The provider's count over our estimate."""
 
+    @property
+    def total(self) -> int:
+        return self.setup + self.history
+
 
 class Gauge:
     """Remembers its estimates, so that each step costs only what is new."""
@@ -32,20 +36,13 @@ class Gauge:
     def __init__(self) -> None:
         self._sizes: dict[int, tuple[object, int]] = {}
 
-    def read(
-        self,
-        messages: Sequence[ModelMessage],
-        parameters: ModelRequestParameters,
-        *,
-        fresh: bool = False,
-    ) -> Reading:
-        """With `fresh`, the history has been rewritten since the provider last counted it."""
+    def read(self, messages: Sequence[ModelMessage], parameters: ModelRequestParameters) -> Reading:
         system = sum(self._size(p) for p in messages[0].parts if isinstance(p, SystemPromptPart))
         setup = tokens.of_setup(parameters) + system
         sizes = [sum(map(self._size, message.parts)) for message in messages]
         estimate = sum(sizes) - system
         counted = last_response(messages).usage.input_tokens
-        if fresh or not counted:
+        if not counted:
             return Reading(setup, estimate, 1.0)
         new = sum(sizes[unanswered_from(messages) - 1 :])
         scale = counted / max(1, setup + estimate - new)

@@ -26,22 +26,19 @@ from pydantic_ai.usage import RequestUsage
 from backstay.agent import notes, planning, tokens
 from backstay.agent.context.archiving import Archiving
 from backstay.agent.context.compaction import Compaction
-from backstay.agent.context.gauge import Gauge, Reading
+from backstay.agent.context.fitting import Fitting
+from backstay.agent.context.gauge import Gauge
 from backstay.agent.context.summaries import summarise
 from backstay.agent.durable.scope import log
 from backstay.agent.files.places import archive_of
 from backstay.agent.files.shortened import take_back_pages
 from backstay.core import limits
-from backstay.core.errors import ContextOverflow
 
 _PREFACE = (
     "Earlier steps are folded to keep this conversation short. The user's messages follow word for "
     "word, and between them are outlines of your own steps. Each outline names a file that has the "
     "steps in full: read it, or grep .backstay/, for any detail that you need."
 )
-_USABLE = 0.9  # of the window; the rest is for the answer, and for errors of the estimate
-_LEAST_ROOM = 0.05
-_AFTER_OVERFLOW = 0.7
 
 
 @dataclass
@@ -67,8 +64,7 @@ class ContextManagerCapability(Archiving):
         if self.keep_steps < 1 or (self.context_window is not None and self.context_window < 1):
             raise ValueError("keep_steps and context_window must be positive.")
         self._gauge = Gauge()
-        self._compacted_step = 0
-        self._overflows = 0
+        self._fitting = Fitting(limits.UNKNOWN_WINDOW_TOKENS)
 
     async def before_run(self, ctx: RunContext[Any]) -> None:
         """In a log that was appended to, the latest fold stands for all that came before it."""
@@ -81,13 +77,16 @@ class ContextManagerCapability(Archiving):
         model, settings = request_context.model, request_context.model_settings or {}
         if self.cache and not any("cach" in name for name in (*settings, *(model.settings or ()))):
             request_context.model_settings = {**settings, "cache": True}
-        if self._compacted_step != ctx.run_step:
-            self._overflows = 0
-            messages = _current(request_context.messages)
-            reading = self._gauge.read(messages, request_context.model_request_parameters)
-            room = self._room(reading, self._window(model, messages), settings)
-            if reading.history > room or self._gauge.is_worth_folding(messages, self.keep_steps):
-                ctx.request_compaction(reason="threshold", capability=self)
+        messages = _current(request_context.messages)
+        window = self._window(model, messages)
+        if request_context.attempt == 1:
+            self._fitting = Fitting(window)
+        fitting = self._fitting
+        await fitting.turn_to(ctx, model.model_name, window)
+        fitting.sent = self._gauge.read(messages, request_context.model_request_parameters)
+        is_over = fitting.sent.history > fitting.room(settings)
+        if is_over or self._gauge.is_worth_folding(messages, self.keep_steps):
+            ctx.request_compaction(reason="threshold", capability=self)
         return request_context
 
     async def on_model_request_error(
@@ -95,32 +94,28 @@ class ContextManagerCapability(Archiving):
     ) -> ModelResponse:
         # pydantic-ai compacts once after an overflow. A window far below what we took needs more.
         if isinstance(error, ModelContextWindowExceededError):
-            if 0 < self._overflows < limits.OVERFLOW_FOLDS:
-                ctx.request_compaction(reason="context_overflow", capability=self)
+            if self._fitting.is_folded and self._fitting.overflows < limits.OVERFLOW_FOLDS:
+                self._fitting.narrow()
                 raise RetryModelRequest
         raise error
 
     async def compact_history(
         self, ctx: RunContext[Any], request: CompactionRequest
     ) -> CompactionResult | None:
-        sent, messages = request.conversation_request, _current(request.messages)
-        reading = self._gauge.read(
-            messages, sent.parameters, fresh=self._compacted_step == ctx.run_step
-        )
-        window = known_window = self._window(sent.model, messages)
+        sent, fitting = request.conversation_request, self._fitting
+        messages = _current(request.messages)
+        reading = self._gauge.read(messages, sent.parameters)
         if request.reason == "context_overflow":
-            self._overflows += 1
-            window = min(window, reading.setup + int(_AFTER_OVERFLOW * reading.history))
-        room = self._room(reading, window, sent.settings, strict=window == known_window)
-        self._compacted_step = ctx.run_step
-
-        usage = RequestUsage()
+            fitting.narrow()
+        room, usage = fitting.room(sent.settings), RequestUsage()
 
         async def summary_of(record: str, size: int) -> str:
-            model = infer_model(self.summary_model) if self.summary_model else sent.model
-            text, used = await summarise(ctx, model, record, window=window, room=size)
-            usage.incr(used)
-            return text
+            if (record, size) not in fitting.summaries:
+                model = infer_model(self.summary_model) if self.summary_model else sent.model
+                text, used = await summarise(ctx, model, record, window=fitting.window, room=size)
+                fitting.summaries[record, size] = text
+                usage.incr(used)
+            return fitting.summaries[record, size]
 
         archive = archive_of(ctx)
         compaction = Compaction(_without_our_marks(messages), archive)
@@ -132,19 +127,19 @@ class ContextManagerCapability(Archiving):
             spare -= sum(map(tokens.of_part, plan))
             await compaction.squeeze(max(50, int(spare)), summary_of)
         compaction.bound_outlines()
-        if compaction.size >= before and len(compaction.kept) >= len(messages) - 2:
-            self._overflows = 0
+        fitting.is_folded = compaction.size < before or len(compaction.kept) < len(messages) - 2
+        if not fitting.is_folded:
             return None
         if not planning.restated(compaction.kept):
             compaction.head += plan
         await archive.save(steps_back=sum(isinstance(m, ModelResponse) for m in messages))
         await take_back_pages(ctx, messages, compaction.kept)
-        after = reading.setup + int(compaction.size * reading.scale)
-        await log(ctx, "folded", before=reading.setup + reading.history, after=after)
+        fitting.sent = replace(reading, history=int(compaction.size * reading.scale))
+        if fitting.sent.total not in fitting.logged:
+            fitting.logged.add(fitting.sent.total)
+            await log(ctx, "folded", before=reading.total, after=fitting.sent.total)
 
-        learned = _learned(messages) | (
-            {sent.model.model_name: window} if window < known_window else {}
-        )
+        learned = _learned(messages) | fitting.learned
         preface = CompactionPart(_PREFACE, metadata={"backstay": {"windows": learned}})
         system: Iterable[Any] = takewhile(
             lambda part: isinstance(part, SystemPromptPart), request.messages[0].parts
@@ -165,19 +160,6 @@ class ContextManagerCapability(Archiving):
     def _window(self, model: Model, messages: Sequence[ModelMessage]) -> int:
         declared = self.context_window or model.context_window or limits.UNKNOWN_WINDOW_TOKENS
         return min(declared, _learned(messages).get(model.model_name, declared))
-
-    def _room(
-        self, reading: Reading, window: int, settings: ModelSettings | None, *, strict: bool = True
-    ) -> int:
-        """How many tokens the history may take."""
-        answer = min((settings or {}).get("max_tokens", 0), window // 4)
-        room = min(int(_USABLE * window), window - answer) - reading.setup
-        if strict and room < _LEAST_ROOM * window:
-            raise ContextOverflow(
-                f"Instructions and tool definitions take about {reading.setup:,} tokens, which "
-                f"leaves no room in a window of {window:,}. Shorten them, or use a larger model."
-            )
-        return room
 
 
 def _current(messages: Sequence[ModelMessage]) -> list[ModelMessage]:
