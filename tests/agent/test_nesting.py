@@ -1,10 +1,12 @@
 """Calls and results that are nested too deeply for pydantic do not end a run."""
 
 import json
+from dataclasses import dataclass
 from typing import Any
 
 import pytest
-from pydantic_ai.messages import ToolCallPart
+from pydantic import BaseModel, Field
+from pydantic_ai.messages import ToolCallPart, ToolReturn
 
 from backstay import Durable, Store, create_deep_agent
 from backstay.guards import OutputGuard, Redact
@@ -20,6 +22,16 @@ STACKS = {
 
 def nested(depth):
     return {"a": nested(depth - 1)} if depth else 1
+
+
+class Page(BaseModel):
+    body: Any
+    unsent: Any = Field("private", exclude=True)
+
+
+@dataclass(slots=True)
+class Row:
+    body: Any
 
 
 async def drain(ctx, events):
@@ -66,3 +78,31 @@ async def test_the_run_goes_on_and_replays(stack, handler, tmp_path):
         assert result.output == {"a": 1}
         assert result.all_messages_json()
     assert (taken, model.played) == ([nested(99)], [0, 1, 2])
+
+
+@pytest.mark.parametrize("stack", STACKS)
+@pytest.mark.parametrize(
+    ("result", "shown"),
+    [
+        (ToolReturn(nested(300)), json.dumps(nested(300))),
+        (Page(body=nested(150)), json.dumps({"body": nested(150)})),
+        ([Page(body=nested(300))], "nested too deeply"),
+        (ToolReturn(Row(nested(300))), "nested too deeply"),
+    ],
+    ids=["ToolReturn", "model", "deeper model", "dataclass"],
+)
+async def test_so_it_does_with_a_result_inside_an_object(stack, result, shown, tmp_path):
+    def give() -> Any:
+        return result
+
+    is_durable, guards = STACKS[stack]
+    agent = create_deep_agent(
+        ScriptedModel([Call("give"), "done"]),
+        tools=[give],
+        capabilities=guards,
+        durable=is_durable and Durable(Store(tmp_path / "runs.db")),
+    )
+    for _ in range(1 + is_durable):
+        ran = await agent.run("go", run_id="r")
+        assert shown in ran.all_messages()[2].parts[0].content
+        assert ran.all_messages_json()
