@@ -1,9 +1,16 @@
 """A request that is tried again. pydantic-ai drops the fold of an attempt that fails."""
 
+from dataclasses import replace
+
 import pytest
 from pydantic_ai.capabilities import ModelFallback
-from pydantic_ai.exceptions import ModelHTTPError
+from pydantic_ai.exceptions import (
+    FallbackExceptionGroup,
+    ModelContextWindowExceededError,
+    ModelHTTPError,
+)
 from pydantic_ai.messages import ModelRequest, ModelResponse, TextPart
+from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 
 from backstay import ContextManagerCapability, CostTracking, Durable, create_deep_agent
@@ -98,3 +105,114 @@ async def test_a_run_that_fell_back_to_another_window_replays_as_it_was(store, f
     paid = len(summaries)
     assert said(await agent.run("go", run_id="r")) == said(live)
     assert len(summaries) == paid > 0
+
+
+class Limited(ScriptedModel):
+    """Takes less than it may declare, and fails at the turns in `down`."""
+
+    def __init__(self, name, declares=200_000, *, takes=None, down=(), steps=30):
+        super().__init__(script(steps), model=f"backstay:{name}", context_window=declares)
+        self.takes, self.down, self.overflows = takes or declares, down, 0
+
+    async def request(self, *args):
+        response = await super().request(*args)
+        if response.usage.input_tokens > self.takes:
+            self.overflows += 1
+            raise ModelContextWindowExceededError(self.model_name, "The prompt is too long.")
+        if self.played[-1] in self.down:
+            raise ModelHTTPError(404, self.model_name)
+        return response
+
+
+ALWAYS = range(100)
+
+
+def chat(turns):
+    pair = [
+        ModelRequest.user_text_prompt("word " * 100),
+        ModelResponse([TextPart("Noted. " * 300)]),
+    ]
+    return [replace(message) for _ in range(turns) for message in pair]
+
+
+async def ignore(ctx, events):
+    async for _ in events:
+        pass
+
+
+async def assert_replays(store, model, *fallbacks, turns=0, handler=None):
+    paid = []
+    summariser = ScriptedModel([lambda _: paid.append(1) or f"Gist {len(paid)}."])
+    agent = create_deep_agent(
+        model,
+        tools=[fetch],
+        capabilities=[ModelFallback(*fallbacks)] if fallbacks else [],
+        context_manager=ContextManagerCapability(summary_model=summariser),
+        durable=Durable(store),
+    )
+    options = {"run_id": "r", "message_history": chat(turns), "event_stream_handler": handler}
+    live = await agent.run("go", **options)
+    summaries = len(paid)
+    replayed = await agent.run("go", **options)
+    assert live.output == "done"
+    assert said(replayed) == said(live)
+    assert [fold.part for fold in replayed.compactions] == [fold.part for fold in live.compactions]
+    assert replayed.usage.input_tokens == live.usage.input_tokens
+    assert len(paid) == summaries > 0
+
+
+async def test_the_window_that_a_fallback_showed_is_not_the_first_models_on_replay(local):
+    second = Limited("second", takes=3_500)
+    await assert_replays(local, Limited("first", down=range(22)), second)
+    assert second.overflows == 1
+
+
+async def test_replay_folds_for_the_smallest_of_several_fallbacks(local):
+    first, second = Limited("first", down=ALWAYS), Limited("second", 5_000, down=ALWAYS)
+    await assert_replays(local, first, second, Limited("third", 3_500))
+
+
+async def test_replay_takes_the_summary_that_was_made_for_the_fallback(local):
+    first = Limited("first", 4_500, down=ALWAYS, steps=0)
+    await assert_replays(local, first, Limited("second", 3_500, steps=0), turns=12)
+
+
+async def test_an_overflow_before_a_fallback_does_not_narrow_its_window_on_replay(local):
+    first = Limited("first", takes=9_000, down=ALWAYS, steps=0)
+    await assert_replays(local, first, Limited("second", 5_000, steps=0), turns=14)
+    assert first.overflows == 1
+
+
+@pytest.mark.parametrize("handler", [None, ignore], ids=["whole", "streamed"])
+@pytest.mark.parametrize("kind", [ModelFallback, FallbackModel])
+async def test_overflows_of_the_last_fallback_fold_further(local, kind, handler):
+    models = Limited("first", down=ALWAYS, steps=1), Limited("last", takes=3_500, steps=1)
+    chain = models if kind is ModelFallback else [FallbackModel(*models)]
+    await assert_replays(local, *chain, turns=40, handler=handler)
+    assert models[-1].overflows > 1
+
+
+@pytest.mark.parametrize(("turns", "requests"), [(0, 2), (40, 7)])
+async def test_overflows_of_all_fallbacks_come_to_an_end(turns, requests):
+    last = Limited("last", takes=10)
+    agent = create_deep_agent(
+        FallbackModel(Limited("first", takes=10), last),
+        context_manager=ContextManagerCapability(summary_model=ScriptedModel(["The gist."])),
+    )
+    with pytest.raises(FallbackExceptionGroup):
+        await agent.run("go", message_history=chat(turns))
+    assert last.overflows == requests
+
+
+async def test_the_fallback_writes_the_summary_that_the_first_model_could_not(local):
+    second = ScriptedModel(["The gist."], model="backstay:second", context_window=3_500)
+    agent = create_deep_agent(
+        Down(ScriptedModel([], context_window=3_500)),
+        capabilities=[ModelFallback(second)],
+        durable=Durable(local),
+    )
+    history = chat(12)
+    live = await agent.run("go", run_id="r", message_history=history)
+    assert "The gist." in str(live.all_messages()[0])
+    assert said(await agent.run("go", run_id="r", message_history=history)) == said(live)
+    assert len(second.played) == 2

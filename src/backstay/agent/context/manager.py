@@ -7,7 +7,11 @@ from typing import Any
 
 from pydantic_ai import RunContext
 from pydantic_ai.capabilities import CompactionRequest, CompactionResult
-from pydantic_ai.exceptions import ModelContextWindowExceededError, RetryModelRequest
+from pydantic_ai.exceptions import (
+    FallbackExceptionGroup,
+    ModelContextWindowExceededError,
+    RetryModelRequest,
+)
 from pydantic_ai.messages import (
     CachePoint,
     CompactionPart,
@@ -26,7 +30,7 @@ from pydantic_ai.usage import RequestUsage
 from backstay.agent import notes, planning, tokens
 from backstay.agent.context.archiving import Archiving
 from backstay.agent.context.compaction import Compaction
-from backstay.agent.context.fitting import Fitting
+from backstay.agent.context.fitting import Fitting, Summary
 from backstay.agent.context.gauge import Gauge
 from backstay.agent.context.summaries import summarise
 from backstay.agent.durable.scope import log
@@ -64,7 +68,7 @@ class ContextManagerCapability(Archiving):
         if self.keep_steps < 1 or (self.context_window is not None and self.context_window < 1):
             raise ValueError("keep_steps and context_window must be positive.")
         self._gauge = Gauge()
-        self._fitting = Fitting(limits.UNKNOWN_WINDOW_TOKENS)
+        self._fitting = Fitting(step=0, window=limits.UNKNOWN_WINDOW_TOKENS)
 
     async def before_run(self, ctx: RunContext[Any]) -> None:
         """In a log that was appended to, the latest fold stands for all that came before it."""
@@ -79,10 +83,10 @@ class ContextManagerCapability(Archiving):
             request_context.model_settings = {**settings, "cache": True}
         messages = _current(request_context.messages)
         window = self._window(model, messages)
-        if request_context.attempt == 1:
-            self._fitting = Fitting(window)
+        if self._fitting.step != ctx.run_step:
+            self._fitting = Fitting.begin(ctx, window)
         fitting = self._fitting
-        await fitting.turn_to(ctx, model.model_name, window)
+        fitting.turn_to(model.model_name, window, request_context.attempt)
         fitting.sent = self._gauge.read(messages, request_context.model_request_parameters)
         is_over = fitting.sent.history > fitting.room(settings)
         if is_over or self._gauge.is_worth_folding(messages, self.keep_steps):
@@ -92,11 +96,12 @@ class ContextManagerCapability(Archiving):
     async def on_model_request_error(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception
     ) -> ModelResponse:
-        # pydantic-ai compacts once after an overflow. A window far below what we took needs more.
-        if isinstance(error, ModelContextWindowExceededError):
-            if self._fitting.is_folded and self._fitting.overflows < limits.OVERFLOW_FOLDS:
-                self._fitting.narrow()
-                raise RetryModelRequest
+        # pydantic-ai compacts once after an overflow. A window far below what we took needs more,
+        # and so does an overflow at the end of a chain of fallbacks, which it does not see as one.
+        last = error.exceptions[-1] if isinstance(error, FallbackExceptionGroup) else error
+        if isinstance(last, ModelContextWindowExceededError) and self._fitting.can_narrow:
+            self._fitting.narrow()
+            raise RetryModelRequest
         raise error
 
     async def compact_history(
@@ -110,12 +115,12 @@ class ContextManagerCapability(Archiving):
         room, usage = fitting.room(sent.settings), RequestUsage()
 
         async def summary_of(record: str, size: int) -> str:
-            if (record, size) not in fitting.summaries:
-                model = infer_model(self.summary_model) if self.summary_model else sent.model
+            model = infer_model(self.summary_model) if self.summary_model else sent.model
+            while fitting.lacks_summary(record, size, model.model_name):
                 text, used = await summarise(ctx, model, record, window=fitting.window, room=size)
-                fitting.summaries[record, size] = text
+                fitting.add_summary(Summary(record, size, model.model_name, text))
                 usage.incr(used)
-            return fitting.summaries[record, size]
+            return fitting.summaries[-1].text
 
         archive = archive_of(ctx)
         compaction = Compaction(_without_our_marks(messages), archive)
