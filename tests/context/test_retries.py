@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
+import pydantic_ai
 import pytest
-from pydantic_ai.capabilities import ModelFallback
+from pydantic_ai.capabilities import AbstractCapability, ModelFallback
 from pydantic_ai.exceptions import (
     FallbackExceptionGroup,
     ModelContextWindowExceededError,
     ModelHTTPError,
+    RetryModelRequest,
 )
 from pydantic_ai.messages import ModelRequest, ModelResponse, TextPart
 from pydantic_ai.models.fallback import FallbackModel
@@ -140,13 +142,13 @@ async def ignore(ctx, events):
         pass
 
 
-async def assert_replays(store, model, *fallbacks, turns=0, handler=None):
+async def assert_replays(store, model, *fallbacks, turns=0, handler=None, **when):
     paid = []
     summariser = ScriptedModel([lambda _: paid.append(1) or f"Gist {len(paid)}."])
     agent = create_deep_agent(
         model,
         tools=[fetch],
-        capabilities=[ModelFallback(*fallbacks)] if fallbacks else [],
+        capabilities=[ModelFallback(*fallbacks, **when)] if fallbacks else [],
         context_manager=ContextManagerCapability(summary_model=summariser),
         durable=Durable(store),
     )
@@ -216,3 +218,46 @@ async def test_the_fallback_writes_the_summary_that_the_first_model_could_not(lo
     assert "The gist." in str(live.all_messages()[0])
     assert said(await agent.run("go", run_id="r", message_history=history)) == said(live)
     assert len(second.played) == 2
+
+
+_streams_are_final = pytest.mark.skipif(
+    [int(n) for n in pydantic_ai.__version__.split(".")[:2]] < [2, 85],
+    reason="older releases of pydantic-ai cannot reject a streamed answer",
+)
+REJECTABLE = [
+    pytest.param(None, id="whole"),
+    pytest.param(ignore, id="streamed", marks=_streams_are_final),
+]
+
+
+class Picky(AbstractCapability):
+    async def after_model_request(self, ctx, *, request_context, response):
+        if request_context.attempt == 1:
+            raise RetryModelRequest
+        return response
+
+
+@pytest.mark.parametrize("handler", REJECTABLE)
+async def test_a_request_whose_answer_is_rejected_is_not_folded_twice(handler):
+    async def run(*capabilities):
+        summariser = ScriptedModel(["The gist."])
+        agent = create_deep_agent(
+            Limited("only", 3_500),
+            tools=[fetch],
+            capabilities=capabilities,
+            context_manager=ContextManagerCapability(summary_model=summariser),
+        )
+        result = await agent.run("go", event_stream_handler=handler)
+        return said(result), len(result.compactions), summariser.played
+
+    assert await run(Picky()) == await run()
+
+
+@pytest.mark.parametrize("handler", REJECTABLE)
+async def test_replay_follows_a_rejected_answer_to_a_smaller_window(local, handler):
+    def is_seconds(response: ModelResponse) -> bool:
+        return response.model_name == "second"
+
+    models = Limited("first", down=ALWAYS), Limited("second", 4_500), Limited("third", 3_500)
+    await assert_replays(local, *models, handler=handler, fallback_on=[ModelHTTPError, is_seconds])
+    assert models[-1].overflows == 0

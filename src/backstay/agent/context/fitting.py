@@ -4,14 +4,15 @@ pydantic-ai keeps a fold only once its request is answered, so each attempt fold
 A replay knows nothing of the attempts that failed, so where they led is recorded with the answer.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pydantic_ai import RunContext
+from pydantic_ai.messages import CompactionPart, ModelMessage
 from pydantic_ai.settings import ModelSettings
 
 from backstay.agent.context.gauge import Reading
-from backstay.agent.durable.recorder import Recorder
 from backstay.agent.durable.scope import recorder_of
 from backstay.core import limits
 from backstay.core.errors import ContextOverflow
@@ -29,6 +30,12 @@ class Summary(NamedTuple):
     text: str
 
 
+class Fold(NamedTuple):
+    preface: CompactionPart
+    messages: list[ModelMessage]
+    size: Reading
+
+
 @dataclass
 class Fitting:
     step: int
@@ -40,31 +47,29 @@ class Fitting:
     overflows: int = 0
     learned: dict[str, int] = field(default_factory=dict)
     summaries: list[Summary] = field(default_factory=list)
-    logged: set[int] = field(default_factory=set)
-    _recorder: Recorder | None = None
+    folds: list[Fold] = field(default_factory=list)
     _recorded: dict[str, Any] | None = None
-    _is_retried: bool = False
+    """Where the attempts led, if the journal is about to answer and there were several."""
+    _inputs: dict[str, Any] | None = None
+    """What will be recorded with the answer, if this is a retry."""
 
-    @classmethod
-    def begin(cls, ctx: RunContext[Any], window: int) -> "Fitting":
+    def turn_to(self, ctx: RunContext[Any], model: str, window: int, attempt: int) -> None:
+        """Begin an attempt, which may be at a fallback model that replay never comes to."""
         recorder = recorder_of(ctx)
-        recorded = recorder.step_inputs.get(_INPUT) if recorder else None
-        fitting = cls(ctx.run_step, window, _recorder=recorder, _recorded=recorded)
+        self.model, self.is_folded = model, False
+        self._recorded = recorded = recorder.next_inputs().get(_INPUT) if recorder else None
         if recorded:
-            fitting.window, fitting.overflows = recorded["window"], recorded["overflows"]
-            fitting.learned = recorded["learned"]
-        return fitting
-
-    @property
-    def _is_settled(self) -> bool:
-        """Whether the journal is about to answer, and has told us how the request was folded."""
-        return bool(self._recorded and self._recorder and not self._recorder.has_answered())
-
-    def turn_to(self, model: str, window: int, attempt: int) -> None:
-        self.model, self.is_folded, self._is_retried = model, False, attempt > 1
-        if not self._is_settled:
+            self.window, self.overflows = recorded["window"], recorded["overflows"]
+            self.learned = recorded["learned"]
+        else:
             self.window = min(self.window, window)
+        self._inputs = recorder.step_inputs if recorder and attempt > 1 else None
         self._record()
+
+    def fold_in(self, history: Sequence[ModelMessage]) -> Fold | None:
+        """The fold of an earlier attempt that `history` starts with. A stream keeps its fold."""
+        found = (f for f in self.folds if any(part is f.preface for part in history[0].parts))
+        return next(found, None)
 
     def room(self, settings: ModelSettings | None) -> int:
         """How many tokens the history may take."""
@@ -81,11 +86,11 @@ class Fitting:
     @property
     def can_narrow(self) -> bool:
         may_help = self.is_folded or not self.overflows
-        return self._is_settled or (may_help and self.overflows < limits.OVERFLOW_FOLDS)
+        return bool(self._recorded) or (may_help and self.overflows < limits.OVERFLOW_FOLDS)
 
     def narrow(self) -> None:
         """The model has refused what was last sent as too long."""
-        if self._is_settled:
+        if self._recorded:
             return
         self.overflows += 1
         self.window = min(self.window, self.sent.setup + int(_AFTER_OVERFLOW * self.sent.history))
@@ -96,7 +101,7 @@ class Fitting:
         """Whether to ask for one. Only the last is used, also when the journal gives them."""
         if not self.summaries:
             return True
-        if self._recorded and self._is_settled:
+        if self._recorded:
             return bool(len(self.summaries) < self._recorded["summaries"])
         last = self.summaries[-1]
         return (last.record, last.size) != (record, size) or (not last.text and last.model != model)
@@ -106,8 +111,8 @@ class Fitting:
         self._record()
 
     def _record(self) -> None:
-        if self._recorder and self._is_retried:
-            self._recorder.step_inputs[_INPUT] = {
+        if self._inputs is not None:
+            self._inputs[_INPUT] = {
                 "window": self.window,
                 "overflows": self.overflows,
                 "learned": self.learned,

@@ -22,7 +22,7 @@ from pydantic_ai.messages import (
     ThinkingPart,
     UserPromptPart,
 )
-from pydantic_ai.models import Model, ModelRequestContext, infer_model
+from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters, infer_model
 from pydantic_ai.profiles.anthropic import anthropic_model_profile
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
@@ -30,8 +30,8 @@ from pydantic_ai.usage import RequestUsage
 from backstay.agent import notes, planning, tokens
 from backstay.agent.context.archiving import Archiving
 from backstay.agent.context.compaction import Compaction
-from backstay.agent.context.fitting import Fitting, Summary
-from backstay.agent.context.gauge import Gauge
+from backstay.agent.context.fitting import Fitting, Fold, Summary
+from backstay.agent.context.gauge import Gauge, Reading
 from backstay.agent.context.summaries import summarise
 from backstay.agent.durable.scope import log
 from backstay.agent.files.places import archive_of
@@ -81,13 +81,17 @@ class ContextManagerCapability(Archiving):
         model, settings = request_context.model, request_context.model_settings or {}
         if self.cache and not any("cach" in name for name in (*settings, *(model.settings or ()))):
             request_context.model_settings = {**settings, "cache": True}
+        is_retry = self._fitting.step == ctx.run_step
+        if is_retry and (fold := self._fitting.fold_in(ctx.messages)):
+            # After a rejected stream, pydantic-ai has folded the history but not the request.
+            request_context.messages = list(fold.messages)
         messages = _current(request_context.messages)
         window = self._window(model, messages)
-        if self._fitting.step != ctx.run_step:
-            self._fitting = Fitting.begin(ctx, window)
+        if not is_retry:
+            self._fitting = Fitting(ctx.run_step, window)
         fitting = self._fitting
-        fitting.turn_to(model.model_name, window, request_context.attempt)
-        fitting.sent = self._gauge.read(messages, request_context.model_request_parameters)
+        fitting.turn_to(ctx, model.model_name, window, request_context.attempt)
+        fitting.sent = self._read(messages, request_context.model_request_parameters)
         is_over = fitting.sent.history > fitting.room(settings)
         if is_over or self._gauge.is_worth_folding(messages, self.keep_steps):
             ctx.request_compaction(reason="threshold", capability=self)
@@ -109,7 +113,7 @@ class ContextManagerCapability(Archiving):
     ) -> CompactionResult | None:
         sent, fitting = request.conversation_request, self._fitting
         messages = _current(request.messages)
-        reading = self._gauge.read(messages, sent.parameters)
+        reading = self._read(messages, sent.parameters)
         if request.reason == "context_overflow":
             fitting.narrow()
         room, usage = fitting.room(sent.settings), RequestUsage()
@@ -140,8 +144,7 @@ class ContextManagerCapability(Archiving):
         await archive.save(steps_back=sum(isinstance(m, ModelResponse) for m in messages))
         await take_back_pages(ctx, messages, compaction.kept)
         fitting.sent = replace(reading, history=int(compaction.size * reading.scale))
-        if fitting.sent.total not in fitting.logged:
-            fitting.logged.add(fitting.sent.total)
+        if all(fold.size.total != fitting.sent.total for fold in fitting.folds):
             await log(ctx, "folded", before=reading.total, after=fitting.sent.total)
 
         learned = _learned(messages) | fitting.learned
@@ -154,13 +157,14 @@ class ContextManagerCapability(Archiving):
         first = ModelRequest(
             [*system, preface, *head], run_id=ctx.run_id, conversation_id=ctx.conversation_id
         )
+        folded = [first, *map(_without_bound_thinking, compaction.kept)]
+        fitting.folds.append(Fold(preface, folded, fitting.sent))
         self._gauge = Gauge()
-        return CompactionResult(
-            messages=[first, *map(_without_bound_thinking, compaction.kept)],
-            part=preface,
-            handler="backstay",
-            usage=usage,
-        )
+        return CompactionResult(messages=folded, part=preface, handler="backstay", usage=usage)
+
+    def _read(self, messages: list[ModelMessage], parameters: ModelRequestParameters) -> Reading:
+        fold = self._fitting.fold_in(messages)  # the provider has not counted it yet
+        return fold.size if fold else self._gauge.read(messages, parameters)
 
     def _window(self, model: Model, messages: Sequence[ModelMessage]) -> int:
         declared = self.context_window or model.context_window or limits.UNKNOWN_WINDOW_TOKENS

@@ -175,6 +175,11 @@ class Recorder:
         """What was recorded at this step and has not been replayed yet."""
         return [entry for entry in self._pending.get(step, {}).values() if entry.kind == kind]
 
+    def next_inputs(self) -> dict[str, Any]:
+        """What was recorded with the response that this step replays next, if there is one."""
+        responses = sorted(self.unclaimed(self.step, "model"), key=lambda entry: entry.number)
+        return dict(responses[0].content()["inputs"]) if responses else {}
+
     async def once(self, step: int, name: str, work: Callable[[], Awaitable[Any]]) -> Any:
         """The JSON value that `work` returned, now or on an earlier attempt."""
         if self.inside_work:
