@@ -403,3 +403,16 @@ async def test_all_defaults_together_take_under_2000_tokens(tmp_path):
     assert "propose" in watch.tools("shared")
     for request in watch.requests.values():
         assert tokens.of_setup(request.model_request_parameters) < 2_000
+
+
+async def test_a_child_keeps_its_script_after_a_fold():
+    def fetch(n: int) -> str:
+        return f"<{n}> " + "word " * 400
+
+    def is_folded(messages):
+        return str("<folded_steps" in str(messages[0]))
+
+    steps = [*(Call("fetch", n=n) for n in range(40)), is_folded]
+    model = ScriptedModel([task("dig"), "done"], tasks={"dig": steps})
+    result = await create_deep_agent(model, tools=[fetch]).run("go")
+    assert (model.played, result.all_messages()[2].parts[0].content) == ([0, 1], "True")

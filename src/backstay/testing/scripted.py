@@ -93,8 +93,9 @@ class ScriptedModel(Model):
         model_settings: ModelSettings | None,
         model_request_parameters: ModelRequestParameters,
     ) -> ModelResponse:
-        if self.tasks and (child := self.tasks.get(_first_prompt(messages))):
-            return await child.request(messages, model_settings, model_request_parameters)
+        for prompt in _opening_prompts(messages) if self.tasks else ():
+            if child := self.tasks.get(prompt):
+                return await child.request(messages, model_settings, model_request_parameters)
         index = _next_turn(messages)
         if index >= len(self.script):
             raise ScriptExhausted(f"The script has {len(self.script)} turns; one more was needed.")
@@ -129,9 +130,10 @@ class ScriptedModel(Model):
         )
 
 
-def _first_prompt(messages: list[ModelMessage]) -> str:
-    said = (part.content for m in messages for part in m.parts if isinstance(part, UserPromptPart))
-    return next((content for content in said if isinstance(content, str)), "")
+def _opening_prompts(messages: list[ModelMessage]) -> list[str]:
+    """After a fold, pydantic-ai puts a note of its own before the first prompt."""
+    said = (part.content for part in messages[0].parts if isinstance(part, UserPromptPart))
+    return [content for content in said if isinstance(content, str)]
 
 
 def _next_turn(messages: list[ModelMessage]) -> int:
