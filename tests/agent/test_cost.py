@@ -14,17 +14,12 @@ from pydantic_ai.usage import RequestUsage
 
 from backstay import BudgetExceeded, CostTracking, Durable, Price, UnpricedModel, create_deep_agent
 from backstay.testing import Call, ScriptedModel
-from tests.support.helpers import backstay, public_data, python, wait_until
+from tests.support.helpers import backstay, drain, public_data, python, wait_until
 from tests.support.provider import Fault, Provider
 from tests.support.recorded import priced, reporting
 from tests.support.spender import spend, talking
 
 SHORT = [Call("ls"), Call("ls", path="a"), "done"]
-
-
-async def drain(ctx, events):
-    async for _ in events:
-        pass
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -11,6 +11,7 @@ from pydantic_ai.messages import ToolCallPart, ToolReturn
 from backstay import Durable, Store, create_deep_agent
 from backstay.guards import OutputGuard, Redact
 from backstay.testing import Call, ScriptedModel
+from tests.support.helpers import drain
 
 STACKS = {
     "plain": (False, []),
@@ -32,11 +33,6 @@ class Page(BaseModel):
 @dataclass(slots=True)
 class Row:
     body: Any
-
-
-async def drain(ctx, events):
-    async for _ in events:
-        pass
 
 
 @pytest.mark.parametrize("handler", [None, drain], ids=["whole", "streamed"])

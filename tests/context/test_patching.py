@@ -19,7 +19,7 @@ from pydantic_ai.messages import (
 
 from backstay import DeepAgentDeps, PatchToolCallsCapability, create_deep_agent
 from backstay.testing import Call, ScriptedModel
-from tests.support.helpers import public_data, results, returns
+from tests.support.helpers import drain, public_data, results, returns
 from tests.support.recorded import Recording
 
 IDS = st.sampled_from(["a", "b", "c", "", "functions.x:0", "x" * 60])
@@ -111,10 +111,6 @@ async def test_a_model_that_reuses_ids(provider, protocol, durable):
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_call_that_was_cut_off_is_not_run(provider, protocol, stream):
-    async def drain(ctx, events):
-        async for _ in events:
-            pass
-
     cut = Call("write", file_path="big", content="x" * 4000, more="y")
     provider.script = [[Call("write", file_path="small", content="x"), cut], "ok"]
     agent, deps = create_deep_agent(provider.model(protocol)), DeepAgentDeps()

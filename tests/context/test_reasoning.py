@@ -8,7 +8,7 @@ from pydantic_ai import Tool
 from backstay import BudgetExceeded, ContextManagerCapability, CostTracking, create_deep_agent
 from backstay.guards import OutputGuard, Redact, Verdict
 from backstay.testing import Call
-from tests.support.helpers import backstay, results
+from tests.support.helpers import backstay, drain, results
 from tests.support.provider import Fault
 from tests.support.wire import Thought
 
@@ -21,11 +21,6 @@ def fetch(n: int) -> str:
 
 def thinking(steps):
     return [[Thought(f"Thought {n}."), Call("fetch", n=n)] for n in range(steps)]
-
-
-async def drain(ctx, events):
-    async for _ in events:
-        pass
 
 
 either_way = pytest.mark.parametrize("handler", [None, drain], ids=["plain", "streamed"])

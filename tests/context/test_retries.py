@@ -18,6 +18,7 @@ from pydantic_ai.models.wrapper import WrapperModel
 from backstay import ContextManagerCapability, CostTracking, Durable, create_deep_agent
 from backstay.store import events, runs
 from backstay.testing import Call, ScriptedModel
+from tests.support.helpers import drain
 from tests.support.provider import Fault, Provider
 
 
@@ -92,23 +93,6 @@ async def test_each_overflow_of_a_request_folds_further(provider):
     assert len(set(provider.refusals)) == len(provider.refusals) > 2
 
 
-@pytest.mark.parametrize(("first", "second"), [(3_500, 200_000), (200_000, 3_500)])
-async def test_a_run_that_fell_back_to_another_window_replays_as_it_was(store, first, second):
-    summaries = []
-    summariser = ScriptedModel([lambda _: summaries.append(1) or "The gist."])
-    agent = create_deep_agent(
-        Down(ScriptedModel([], context_window=first)),
-        tools=[fetch],
-        capabilities=[ModelFallback(ScriptedModel(script(30), context_window=second))],
-        context_manager=ContextManagerCapability(summary_model=summariser),
-        durable=Durable(store),
-    )
-    live = await agent.run("go", run_id="r")
-    paid = len(summaries)
-    assert said(await agent.run("go", run_id="r")) == said(live)
-    assert len(summaries) == paid > 0
-
-
 class Limited(ScriptedModel):
     """Takes less than it may declare, and fails at the turns in `down`."""
 
@@ -137,11 +121,6 @@ def chat(turns):
     return [replace(message) for _ in range(turns) for message in pair]
 
 
-async def ignore(ctx, events):
-    async for _ in events:
-        pass
-
-
 async def assert_replays(store, model, *fallbacks, turns=0, handler=None, **when):
     paid = []
     summariser = ScriptedModel([lambda _: paid.append(1) or f"Gist {len(paid)}."])
@@ -161,6 +140,12 @@ async def assert_replays(store, model, *fallbacks, turns=0, handler=None, **when
     assert [fold.part for fold in replayed.compactions] == [fold.part for fold in live.compactions]
     assert replayed.usage.input_tokens == live.usage.input_tokens
     assert len(paid) == summaries > 0
+
+
+@pytest.mark.parametrize(("first", "second"), [(3_500, 200_000), (200_000, 3_500)])
+async def test_a_run_that_fell_back_to_another_window_replays_as_it_was(store, first, second):
+    down = Down(ScriptedModel([], context_window=first))
+    await assert_replays(store, down, ScriptedModel(script(30), context_window=second))
 
 
 async def test_the_window_that_a_fallback_showed_is_not_the_first_models_on_replay(local):
@@ -185,7 +170,7 @@ async def test_an_overflow_before_a_fallback_does_not_narrow_its_window_on_repla
     assert first.overflows == 1
 
 
-@pytest.mark.parametrize("handler", [None, ignore], ids=["whole", "streamed"])
+@pytest.mark.parametrize("handler", [None, drain], ids=["whole", "streamed"])
 @pytest.mark.parametrize("kind", [ModelFallback, FallbackModel])
 async def test_overflows_of_the_last_fallback_fold_further(local, kind, handler):
     models = Limited("first", down=ALWAYS, steps=1), Limited("last", takes=3_500, steps=1)
@@ -226,7 +211,7 @@ _streams_are_final = pytest.mark.skipif(
 )
 REJECTABLE = [
     pytest.param(None, id="whole"),
-    pytest.param(ignore, id="streamed", marks=_streams_are_final),
+    pytest.param(drain, id="streamed", marks=_streams_are_final),
 ]
 
 

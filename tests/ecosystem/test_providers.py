@@ -10,7 +10,7 @@ from pydantic_ai.messages import ModelRequest, ModelResponse, ToolCallPart, Tool
 
 from backstay import Durable, create_deep_agent
 from backstay.testing import Call, ScriptedModel
-from tests.support.helpers import results
+from tests.support.helpers import drain, results
 from tests.support.provider import Fault
 from tests.support.wire import Thought
 
@@ -26,10 +26,6 @@ async def plainly(agent):
 
 
 async def with_events(agent):
-    async def drain(ctx, events):
-        async for _ in events:
-            pass
-
     return (await agent.run("go", run_id="r", event_stream_handler=drain)).output
 
 

@@ -22,7 +22,7 @@ from backstay import (
 )
 from backstay.guards import Redact, ToolGuard, Verdict
 from backstay.testing import Call, ScriptedModel
-from tests.support.helpers import Crash, crash_once
+from tests.support.helpers import Crash, crash_once, drain
 
 PRICES = {"scripted": Price(7, 70)}
 
@@ -61,17 +61,12 @@ def fetch(page: int) -> str:
     return f"words of page {page} " * 20
 
 
-async def listen(ctx, events):
-    async for _ in events:
-        pass
-
-
 @pytest.mark.parametrize(
     ("durable", "set_on_agent", "listener"),
     [
         (False, False, None),
         (True, True, None),
-        pytest.param(True, False, listen, marks=pytest.mark.slow),
+        pytest.param(True, False, drain, marks=pytest.mark.slow),
     ],
 )
 async def test_spans_carry_each_cost_and_event_once(durable, set_on_agent, listener):

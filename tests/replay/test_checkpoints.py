@@ -26,7 +26,7 @@ from backstay.core import limits
 from backstay.guards import InputGuard, OutputGuard, Redact, ToolGuard, Verdict
 from backstay.store import checkpoints
 from backstay.testing import Call, ScriptedModel
-from tests.support.helpers import Crash, command, crash_once
+from tests.support.helpers import Crash, command, crash_once, drain
 from tests.support.leaks import SECRET, holds, watch
 
 pytestmark = pytest.mark.anyio
@@ -116,7 +116,7 @@ async def attempt(store, script, history, kind):
     prompt, aside = "Go.", "Aside."
     if kind == "guarded":
         stack, prompt, aside = [*guards(ran), SkipOldEvents()], f"Use {SECRET}", f"Aside {SECRET}"
-        options |= {"event_stream_handler": listen, "instructions": f"Know {SECRET}"}
+        options |= {"event_stream_handler": drain, "instructions": f"Know {SECRET}"}
     elif kind == "shared":
         stack, options = [ArtifactWorkspace()], {"deps": await Session.start(alice, thread="t")}
     elif kind == "unprompted":
@@ -323,11 +323,6 @@ class Subclass(StuckLoopDetection):
     pass
 
 
-async def listen(ctx, events):
-    async for _ in events:
-        pass
-
-
 @pytest.mark.parametrize(
     "options",
     [
@@ -342,7 +337,7 @@ async def listen(ctx, events):
         {"tool": Tool(look, durable=False)},
         {"tool": Tool(look, args_validator=lambda ctx, n: None)},
         {"tool": Tool(look, prepare=lambda ctx, tool: None if ctx.run_step == 3 else tool)},
-        {"event_stream_handler": listen},
+        {"event_stream_handler": drain},
     ],
     ids=lambda options: next(iter(options)),
 )
@@ -359,6 +354,6 @@ async def test_what_real_clients_return_can_be_checkpointed(provider, protocol, 
         agent = create_deep_agent(
             provider.model(protocol), tools=[look], capabilities=stack, durable=Durable(local)
         )
-        handler = listen if how == "streaming" else None
+        handler = drain if how == "streaming" else None
         await agent.run("Go.", run_id="run", event_stream_handler=handler)
     assert witness.steps == [1, 5]

@@ -50,6 +50,12 @@ def crash_once(then):
     return turn
 
 
+async def drain(ctx, events):
+    """An event stream handler that only makes a run stream."""
+    async for _ in events:
+        pass
+
+
 def returns(messages):
     messages = messages.all_messages() if hasattr(messages, "all_messages") else messages
     return [part for m in messages for part in m.parts if isinstance(part, ToolReturnPart)]

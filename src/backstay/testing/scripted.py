@@ -93,7 +93,7 @@ class ScriptedModel(Model):
         model_settings: ModelSettings | None,
         model_request_parameters: ModelRequestParameters,
     ) -> ModelResponse:
-        for prompt in _opening_prompts(messages) if self.tasks else ():
+        for prompt in _opening_prompts(messages):
             if child := self.tasks.get(prompt):
                 return await child.request(messages, model_settings, model_request_parameters)
         index = _next_turn(messages)
