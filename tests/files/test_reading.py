@@ -258,3 +258,12 @@ async def test_a_users_tool_under_another_name_does_not_hide_ours():
     calls = [Call("read", file_path="a"), Call("db_read"), Call("ls")]
     backend = StateBackend({"a": "ours"})
     assert await play(backend, calls, toolsets=toolsets) == ["ours", "theirs", "theirs"]
+
+
+async def test_listings_and_matches_keep_to_the_size_of_a_page():
+    backend = StateBackend({f"{n:03}{'é' * 120}": "hit " * 100 for n in range(400)})
+    calls = Call("ls"), Call("glob", pattern="*"), Call("grep", pattern="hit")
+    for said in await play(backend, *calls):
+        body, _, note = said.rpartition("\n")
+        assert 39_000 < len(body.encode()) <= 40_000
+        assert "Narrow" in note

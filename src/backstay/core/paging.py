@@ -1,6 +1,7 @@
 """Cutting a text into pages that join up exactly."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from backstay.core import limits
@@ -27,7 +28,7 @@ class PastTheEnd(ValueError):
     pass
 
 
-def page(text: str, offset: int, limit: int, column: int) -> Page:
+def page(text: str, offset: int, limit: int, column: int, size: int = limits.PAGE_BYTES) -> Page:
     """The text from a line and column on. If more follows, one last line says how to get it."""
     total = text.count("\n") + (not text.endswith("\n"))
     if offset > total:
@@ -37,9 +38,9 @@ def page(text: str, offset: int, limit: int, column: int) -> Page:
     if column > 1 and start >= _after_lines(text, line_start, 1):
         raise PastTheEnd(f"column {column} is past the end of line {offset}.")
 
-    wanted = text[start : start + limits.PAGE_BYTES]
+    wanted = text[start : start + size]
     wanted = wanted[: _after_lines(wanted, 0, limit)]
-    body = head(wanted, limits.PAGE_BYTES)
+    body = head(wanted, size)
     if start + len(body) == len(text):
         return Page(body, ((offset, column), _END))
     if "\n" not in body:
@@ -72,6 +73,12 @@ def show_changes(shown: list[Stretch], old: str, new: str) -> bool:
         is_shown(start + 1, end) if end > start else is_shown(max(start, 1), start + 1)
         for _, _, start, end in hunks(lines_of(old.encode()), lines_of(new.encode()))
     )
+
+
+def fitting(lines: Sequence[str], most: int, size: int) -> list[str]:
+    """The first lines: at most `most`, in `size` bytes, but at least one."""
+    ends = accumulate(len(line.encode()) + 1 for line in lines[:most])
+    return list(lines[: max(1, sum(end <= size for end in ends))])
 
 
 def head(text: str, size: int) -> str:

@@ -21,6 +21,7 @@ from pydantic_ai.workspaces import (
 from backstay.agent.backends.archive import FOLDER, Archive
 from backstay.agent.backends.state import absolute
 from backstay.agent.durable.scope import conversation_of
+from backstay.agent.files.page_size import page_bytes
 from backstay.agent.guarding import masker_of
 from backstay.agent.lineage import root_of
 from backstay.core import limits
@@ -43,6 +44,7 @@ class Place:
     """Absolute, inside the root, with symlinks resolved."""
     masker: Masker
     """Files are masked before they are cut into pages or excerpts, which could halve a secret."""
+    page_bytes: int
 
     @property
     def is_archive(self) -> bool:
@@ -80,7 +82,7 @@ def archive_place(ctx: RunContext[Any], path: str) -> Place | None:
     virtual = absolute(path)
     if virtual.split("/")[1] != FOLDER:
         return None
-    return Place(archive_of(ctx), "/", virtual, masker_of(ctx))
+    return Place(archive_of(ctx), "/", virtual, masker_of(ctx), page_bytes(ctx))
 
 
 async def locate(ctx: RunContext[Any], path: str) -> Place:
@@ -90,7 +92,7 @@ async def locate(ctx: RunContext[Any], path: str) -> Place:
     root = await workspace.working_dir()
     if place := archive_place(ctx, path.removeprefix(f"{root}/")):
         return place
-    place = Place(workspace, root, await workspace.realpath(path), masker_of(ctx))
+    place = Place(workspace, root, await workspace.realpath(path), masker_of(ctx), page_bytes(ctx))
     # In a tree whose root is "/", climbing out would quietly lead back in.
     climbs = root == "/" and posixpath.normpath(path.lstrip("/")).split("/")[0] == ".."
     if climbs or not place.contains(place.path):

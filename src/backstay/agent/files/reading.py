@@ -13,7 +13,7 @@ from backstay.agent.files import seen, versioned
 from backstay.agent.files.places import Place, explaining_errors, locate
 from backstay.core import limits
 from backstay.core.masking import without_filler
-from backstay.core.paging import WHOLE, PastTheEnd, Stretch, page
+from backstay.core.paging import WHOLE, PastTheEnd, Stretch, fitting, page
 from backstay.core.text import well_formed
 
 Positive = Annotated[int, Field(ge=1)]
@@ -31,7 +31,7 @@ async def ls(ctx: RunContext[Any], path: str = ".") -> str:
         place = await locate(ctx, path)
         entries = await place.tree.list_dir(place.path)
     names = [f"{entry.name}/" if entry.is_dir else entry.name for entry in entries]
-    return listing(names) or "The folder is empty."
+    return listing(place, names) or "The folder is empty."
 
 
 async def read(
@@ -67,11 +67,11 @@ async def read_place(
     return content
 
 
-def listing(paths: list[str]) -> str:
-    shown = paths[: limits.LISTED_PATHS]
+def listing(place: Place, paths: list[str]) -> str:
+    shown = fitting(list(map(well_formed, paths)), limits.LISTED_PATHS, place.page_bytes)
     if more := len(paths) - len(shown):
         shown.append(f"[{more:,} more. Narrow it down with a glob pattern.]")
-    return well_formed("\n".join(shown))
+    return "\n".join(shown)
 
 
 def _render(
@@ -86,7 +86,8 @@ def _render(
         said = f"{name} is a binary file ({kind}, {len(data):,} bytes), which cannot be shown."
         return said, WHOLE
     try:
-        text, stretch = page(place.masker.mask_in_lines(file.text), offset, limit, column)
+        masked = place.masker.mask_in_lines(file.text)
+        text, stretch = page(masked, offset, limit, column, place.page_bytes)
     except PastTheEnd as error:
         raise ToolFailed(f"{name}: {error}") from error
     return without_filler(text) if text else "[The file is empty.]", stretch

@@ -20,6 +20,7 @@ from backstay.agent.files.reading import listing
 from backstay.agent.files.walking import walk
 from backstay.core import limits
 from backstay.core.masking import NOTHING, without_filler
+from backstay.core.paging import fitting
 from backstay.core.patterns import BadPattern, LineSearch, glob_matcher
 from backstay.core.text import well_formed
 
@@ -44,9 +45,9 @@ async def glob(ctx: RunContext[Any], pattern: str) -> str:
                     paths = (file.path for file in files)
                     found += [place.relative(p) for p in paths if matches(p.removeprefix(prefix))]
         except TimeoutError:
-            return f"{listing(sorted(found))}\n{_TIMED_OUT}"
+            return f"{listing(place, sorted(found))}\n{_TIMED_OUT}"
     hint = "" if "**" in pattern else " Only `**/` looks into subfolders."
-    return listing(sorted(found)) or f"No file matches.{hint}"
+    return listing(place, sorted(found)) or f"No file matches.{hint}"
 
 
 async def grep(ctx: RunContext[Any], pattern: str, path: str = ".", glob: str = "") -> str:
@@ -64,6 +65,7 @@ async def grep_place(place: Place, pattern: str, glob: str = "") -> str:
         search = LineSearch(pattern)
         wanted = _filter(glob)
     lines: list[str] = []
+    notes: list[str] = []
     large = 0
     try:
         async with asyncio.timeout(limits.SEARCH_SECONDS):
@@ -73,12 +75,16 @@ async def grep_place(place: Place, pattern: str, glob: str = "") -> str:
                 large += len(chosen) - len(paths)
                 await _search_files(place, paths, search, lines)
                 if len(lines) > limits.GREP_MATCHES:
-                    lines[limits.GREP_MATCHES :] = ["[More matches follow. Narrow the search.]"]
                     break
     except TimeoutError:
-        lines = [*lines, _TIMED_OUT]
-    skipped = [f"[{large} files over {limits.FILE_BYTES:,} bytes were not searched.]"] * bool(large)
-    return well_formed("\n".join([*(lines or ["No matches."]), *skipped]))
+        notes.append(_TIMED_OUT)
+    found = list(map(well_formed, lines))  # a search that was given up may still add to them
+    shown = fitting(found, limits.GREP_MATCHES, place.page_bytes)
+    if len(shown) < len(found):
+        notes.append("[More matches follow. Narrow the search.]")
+    if large:
+        notes.append(f"[{large} files over {limits.FILE_BYTES:,} bytes were not searched.]")
+    return "\n".join([*(shown or ["No matches."]), *notes])
 
 
 async def _search_files(
