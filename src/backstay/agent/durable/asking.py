@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic_ai import RunContext
@@ -13,15 +13,15 @@ from pydantic_ai.messages import ToolCallPart
 from pydantic_ai.tools import DeferredToolRequests, DeferredToolResults, ToolApproved, ToolDenied
 
 from backstay.agent import notes, tracing
-from backstay.agent.durable import identity
+from backstay.agent.durable import defaults, identity
 from backstay.agent.durable.calls import PAUSED
+from backstay.agent.durable.defaults import Defaults
 from backstay.agent.durable.recorder import Recorder
 from backstay.agent.guarding import masker_of
 from backstay.agent.history import last_response
 from backstay.agent.masking import masked
 from backstay.agent.stack import find
 from backstay.core import limits
-from backstay.core.masking import Masker
 from backstay.core.packing import digest
 from backstay.core.requests import (
     AlreadyDecided,
@@ -50,6 +50,19 @@ class Asker(AbstractCapability[Any]):
 
     async def consult(self, request: Request) -> Decision | None:
         raise NotImplementedError
+
+
+@dataclass
+class _Asked:
+    """A call, and the latest request about it. There are several if its defaults have changed."""
+
+    call: ToolCallPart
+    first: Request
+    request: Request
+    args: dict[str, Any]
+    """The model's arguments, or those of a reviewer who has edited them."""
+    shown: Defaults
+    editor: str | None = None
 
 
 async def is_held(
@@ -81,17 +94,21 @@ async def ask(
         return None
     askers = find(ctx.root_capability, Asker)
     patience = min(filter(None, (asker.patience() for asker in askers)), default=None)
-    requests = [_request(ctx, deferred, call) for call in calls]
-    if recorder is None:
-        requests = [await _ask_in_memory(askers, request, patience) for request in requests]
-    else:
-        requests = await _ask_on_record(recorder, askers, requests, patience)
+    asked = unsettled = [await _first(recorder, ctx, deferred, call) for call in calls]
+    while unsettled:
+        if recorder is None:
+            for each in unsettled:
+                each.request = await _ask_in_memory(askers, each.request, patience)
+        else:
+            await _ask_on_record(recorder, askers, unsettled, patience)
+        unsettled = [each for each in unsettled if await _move_on(recorder, ctx, each)]
+    requests = [each.request for each in asked]
     unanswered = [request for request in requests if request.decision is None]
     for request in () if recorder and recorder.is_settled(ctx.run_step) else requests:
         outcome = request.decision.verdict if request.decision else "waiting"
         tracing.add_event(ctx, "asked", tool=request.tool, outcome=outcome, step=ctx.run_step)
     if not unanswered:
-        return _results(calls, requests, masker_of(ctx))
+        return _results(ctx, asked)
     if recorder is not None and (recorder.waiting or not _returns_deferred(ctx)):
         recorder.waiting += unanswered
     elif not _returns_deferred(ctx):
@@ -100,6 +117,20 @@ async def ask(
             "Approvals a handler that answers, or make the run durable so that it can pause."
         )
     return None
+
+
+def outdated(recorder: Recorder, ctx: RunContext[Any], deferred: DeferredToolRequests) -> set[str]:
+    """The ids of approved calls that are still to be made, and whose tool has changed since."""
+    if recorder.is_settled(ctx.run_step):
+        return set()
+    entries = recorder.unclaimed(ctx.run_step, "tool")
+    begun = {e.content()["id"] for e in entries if e.state != "raised" or "handled" in e.content()}
+    changed = set()
+    for call in deferred.approvals:
+        shown = defaults.recorded(recorder, ctx, _request_id(str(ctx.run_id), ctx.run_step, call))
+        if shown and shown.schema != Defaults.of(ctx, call.tool_name, _args_of(call)).schema:
+            changed.add(call.tool_call_id)
+    return changed - begun
 
 
 async def take_over(recorder: Recorder, ctx: RunContext[Any]) -> None:
@@ -143,24 +174,58 @@ def _returns_deferred(ctx: RunContext[Any]) -> bool:
     return ctx.agent is not None and includes(ctx.agent.output_type)
 
 
+def _args_of(call: ToolCallPart) -> dict[str, Any]:
+    return dict(identity.jsonable(call.args_as_dict()))
+
+
 def _request_id(run_id: str, step: int, call: ToolCallPart) -> str:
     """It is all that ties a decision to a call, so it covers the tool and the arguments."""
-    args = identity.jsonable(call.args_as_dict())
-    return digest([run_id, step, call.tool_call_id, call.tool_name, args])
+    return digest([run_id, step, call.tool_call_id, call.tool_name, _args_of(call)])
 
 
-def _request(ctx: RunContext[Any], deferred: DeferredToolRequests, call: ToolCallPart) -> Request:
-    run_id, args = str(ctx.run_id), identity.jsonable(call.args_as_dict())
-    return Request(
-        id=_request_id(run_id, ctx.run_step, call),
+async def _first(
+    recorder: Recorder | None,
+    ctx: RunContext[Any],
+    deferred: DeferredToolRequests,
+    call: ToolCallPart,
+) -> _Asked:
+    run_id, args, shown = str(ctx.run_id), _args_of(call), Defaults("", {})
+    request_id = _request_id(run_id, ctx.run_step, call)
+    if is_approval := deferred.kind(call.tool_call_id) == "approval":
+        shown = await defaults.when_asked(recorder, ctx, request_id, call.tool_name, args)
+    request = Request(
+        id=request_id,
         run_id=run_id,
         root_id=run_id,
         step=ctx.run_step,
-        kind="approval" if deferred.kind(call.tool_call_id) == "approval" else "question",
+        kind="approval" if is_approval else "question",
         tool=call.tool_name,
         args=args,
         created_at=time.time(),
     )
+    return _Asked(call, request, request, args, shown)
+
+
+async def _move_on(recorder: Recorder | None, ctx: RunContext[Any], asked: _Asked) -> bool:
+    """Follow an approval with a new request, if the call would no longer run as it was shown."""
+    request, decision = asked.request, asked.request.decision
+    if decision is None or decision.verdict != "approved":
+        return False
+    shown, now = asked.shown, Defaults.of(ctx, request.tool, asked.args)
+    if decision.args is not None:
+        asked.args, asked.editor = decision.args, decision.by
+    if recorder is None:
+        return False
+    # A changed value is asked about once and then kept, since it may differ in every process.
+    is_first = request.id == asked.first.id
+    differ = shown.values.keys() != now.values.keys() or (is_first and shown.differing(now))
+    next_id = digest([request.id, "again"])
+    if not ((differ and shown.schema != now.schema) or defaults.recorded(recorder, ctx, next_id)):
+        return False
+    asked.shown = await defaults.when_asked(recorder, ctx, next_id, request.tool, asked.args)
+    args = masked(asked.shown.added_to(asked.args, asked.shown.values), recorder.masker)
+    asked.request = replace(asked.first, id=next_id, args=args)
+    return True
 
 
 async def _consult(askers: Sequence[Asker], request: Request) -> Decision | None:
@@ -188,9 +253,9 @@ async def _ask_in_memory(
 
 
 async def _ask_on_record(
-    recorder: Recorder, askers: Sequence[Asker], requests: list[Request], patience: float | None
-) -> list[Request]:
-    masker = recorder.masker
+    recorder: Recorder, askers: Sequence[Asker], asked: list[_Asked], patience: float | None
+) -> None:
+    masker, requests = recorder.masker, [each.request for each in asked]
 
     def file(tx: Transaction) -> None:
         root = runs.get(tx, recorder.run_id).root
@@ -204,9 +269,8 @@ async def _ask_on_record(
             await _race(recorder, askers, request)
     if askers:
         await recorder.write(file)  # makes final what has expired meanwhile
-    return await recorder.store.read(
-        lambda tx: [stored.as_typed(tx, r.id, masker) for r in requests]
-    )
+    for each in asked:
+        each.request = await recorder.store.read(stored.as_typed, each.request.id, masker)
 
 
 async def _race(recorder: Recorder, askers: Sequence[Asker], request: Request) -> None:
@@ -227,18 +291,27 @@ async def _race(recorder: Recorder, askers: Sequence[Asker], request: Request) -
             logger.warning("%s", lost)
 
 
-def _results(
-    calls: Sequence[ToolCallPart], requests: Sequence[Request], masker: Masker
-) -> DeferredToolResults:
-    results = DeferredToolResults()
-    for call, request in zip(calls, requests, strict=True):
-        decision, call_id = request.decision, call.tool_call_id
+def _approved_args(ctx: RunContext[Any], asked: _Asked) -> dict[str, Any] | None:
+    """What replaces the model's arguments: edits, and shown defaults that would now be others."""
+    call, edits = asked.call, asked.args if asked.editor else None
+    made = {each.tool_call_id: each.tool_name for each in last_response(ctx.messages).tool_calls}
+    if made.get(call.tool_call_id, call.tool_name) != call.tool_name:
+        return edits  # pydantic-ai takes no other arguments for a call through a gate tool
+    moving = asked.shown.differing(Defaults.of(ctx, call.tool_name, asked.args))
+    return asked.shown.added_to(asked.args, moving) if moving else edits
+
+
+def _results(ctx: RunContext[Any], asked: Sequence[_Asked]) -> DeferredToolResults:
+    results, masker = DeferredToolResults(), masker_of(ctx)
+    for each in asked:
+        request, decision, call_id = each.request, each.request.decision, each.call.tool_call_id
         assert decision is not None
         decision = replace(decision, text=masker.mask(decision.text))
         if decision.verdict == "approved":
-            results.approvals[call_id] = ToolApproved(override_args=decision.args)
-            if decision.args is not None:
-                notice = edit_notice(masked(request, masker), masked(decision, masker))
+            results.approvals[call_id] = ToolApproved(override_args=_approved_args(ctx, each))
+            if each.editor:
+                edit = replace(decision, by=each.editor, args=each.args)
+                notice = edit_notice(masked(each.first, masker), masked(edit, masker))
                 results.metadata[call_id] = {_NOTICE: notice}
         elif request.kind == "approval":
             results.approvals[call_id] = ToolDenied(refusal(request, decision))

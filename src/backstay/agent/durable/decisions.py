@@ -15,8 +15,8 @@ from pydantic_ai.tools import (
     ToolDenied,
 )
 
-from backstay.agent.durable import exact
-from backstay.agent.durable.recorder import Calls, Recorder
+from backstay.agent.durable import asking, exact
+from backstay.agent.durable.recorder import Calls, Recorder, Slot
 from backstay.agent.history import last_response, swapped, unanswered
 from backstay.agent.masking import masked
 from backstay.core.packing import digest
@@ -39,13 +39,15 @@ async def record_answers(
         slot = recorder.slot(ctx.run_step, _name(ctx, requests))
         if slot.found:
             new = _decode(exact.recalled(slot.replay(), recorder.masker))
+            if outdated := asking.outdated(recorder, ctx, remaining) & new.approvals.keys():
+                for call_id in outdated:  # these are taken from their requests again
+                    del new.approvals[call_id]
+                    new.metadata.pop(call_id, None)
+                await _save(slot, new)
         elif (asked := await ask(remaining)) and (asked.approvals or asked.calls):
-            new, masker = asked, recorder.masker
-            new.calls = masked(new.calls, masker)
-            value = JSON_CODEC.dump(_ANSWERS, new.to_tool_call_results())
-            record = {"value": value, "metadata": JSON_CODEC.dump(Any, new.metadata)}
-            holds_secret = masked(record, masker) is not record  # a reviewer may have typed one
-            await slot.save(exact.recordable(record, masker, holds_secret=holds_secret))
+            new = asked
+            new.calls = masked(new.calls, recorder.masker)
+            await _save(slot, new)
         else:
             recorder.give_back(slot)
             break
@@ -91,6 +93,14 @@ def _name(ctx: RunContext[Any], requests: DeferredToolRequests) -> str:
     if call.tool_call_id in (made.tool_call_id for made in last_response(ctx.messages).tool_calls):
         return "answers"
     return f"answers:{digest([call.tool_call_id, call.tool_name, call.args_as_json_str()])}"
+
+
+async def _save(slot: Slot, answers: DeferredToolResults) -> None:
+    masker = slot.recorder.masker
+    value = JSON_CODEC.dump(_ANSWERS, answers.to_tool_call_results())
+    record = {"value": value, "metadata": JSON_CODEC.dump(Any, answers.metadata)}
+    holds_secret = masked(record, masker) is not record  # a reviewer may have typed one
+    await slot.save(exact.recordable(record, masker, holds_secret=holds_secret))
 
 
 def _decode(content: dict[str, Any]) -> DeferredToolResults:
