@@ -31,10 +31,13 @@ from backstay.agent.durable.checkpoints import Checkpoints
 from backstay.agent.durable.graph import Graph
 from backstay.agent.durable.models import RecordedModel
 from backstay.agent.durable.recorder import Recorder
-from backstay.agent.durable.scope import DRIVER_ID, report
+from backstay.agent.durable.scope import DRIVER_ID, report, tenant_of
 from backstay.agent.durable.steering import Mailbox
 from backstay.agent.durable.tools import OuterTools, Relay
+from backstay.core.errors import RunMismatch
+from backstay.core.names import check_name
 from backstay.store import Store, runs
+from backstay.store.database import Transaction
 
 _asking: ContextVar[object] = ContextVar("backstay_asking", default=None)
 
@@ -46,6 +49,8 @@ class Driver(AbstractCapability[Any]):
     store: Store
     relay: Relay
     tenant: str
+    agent_name: str | None = None
+    """The name that the agent was given. One that pydantic-ai infers changes with a variable's."""
     id: str | None = field(default=DRIVER_ID, kw_only=True)
     recorder: Recorder | None = field(default=None, init=False)
     mailbox: Mailbox = field(init=False, repr=False, compare=False)
@@ -79,6 +84,8 @@ class Driver(AbstractCapability[Any]):
             self.mailbox, self.recorder = mailbox, recorder
             return await handler()
 
+        # Before the claim, so that a refused run keeps its status.
+        _check_agent(ctx, await self.store.read(_setup_of, str(ctx.run_id), tenant_of(ctx)))
         try:
             return await Attempt(self.store, ctx).make(work)
         finally:
@@ -121,7 +128,7 @@ class Driver(AbstractCapability[Any]):
             self._checkpoints.before_request(ctx, request_context)
         if self.recorder is not None and not self._compared_setup:
             self._compared_setup = True
-            await _log_changes(ctx, self.recorder, identity.setup(request_context))
+            await _log_changes(ctx, self.recorder, identity.setup(request_context), self.agent_name)
         return request_context
 
     async def handle_deferred_tool_calls(
@@ -147,8 +154,30 @@ class Driver(AbstractCapability[Any]):
         return answers
 
 
-async def _log_changes(ctx: RunContext[Any], recorder: Recorder, setup: dict[str, str]) -> None:
+def _setup_of(tx: Transaction, run_id: str, tenant: str) -> dict[str, str] | None:
+    """How the run's last attempt was set up. Of another tenant's run nothing is told."""
+    setup: dict[str, str] | None = runs.detail(tx, check_name(run_id, "run id"), "setup")
+    return setup if setup and runs.get(tx, run_id).tenant == tenant else None
+
+
+def _check_agent(ctx: RunContext[Any], setup: dict[str, str] | None) -> None:
+    """Another agent must not act on this run's history and approvals."""
+    owner, name = setup and setup.get("agent"), ctx.agent and ctx.agent.name
+    if owner and owner != name:
+        raise RunMismatch(
+            f"Run {ctx.run_id!r} belongs to the agent {owner!r}, not to "
+            f"{repr(name) if name else 'one without a name'}. Resume it with that agent, or use a "
+            f"new run id. If the agent was renamed, give it name={owner!r} until its runs are done."
+        )
+
+
+async def _log_changes(
+    ctx: RunContext[Any], recorder: Recorder, setup: dict[str, str], agent_name: str | None
+) -> None:
     known = await recorder.store.read(runs.detail, recorder.run_id, "setup")
+    _check_agent(ctx, known)  # another agent may have begun the run since the first check
+    if owner := known.get("agent") if known else agent_name:
+        setup = {**setup, "agent": owner}
     if known != setup:
         await recorder.write(lambda tx: runs.set_detail(tx, recorder.run_id, "setup", setup))
     if known is not None and known != setup:
