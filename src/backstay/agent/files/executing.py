@@ -9,9 +9,11 @@ from pydantic_ai.workspaces import WorkspaceOutputLimitError, WorkspaceTimeoutEr
 
 from backstay.agent.files.places import explaining_errors
 from backstay.core import limits
-from backstay.core.text import well_formed
+from backstay.core.text import one_line, well_formed
 
 Seconds = Annotated[float, Field(gt=0, le=limits.MAX_COMMAND_SECONDS)]
+
+_ARGUMENT_BYTES = 100_000  # Linux takes 128 KiB in one argument, and about 2 MB in all
 
 
 async def execute(
@@ -24,15 +26,26 @@ async def execute(
     """
     if "\0" in command or well_formed(command) != command:
         raise ToolFailed("A command cannot contain NUL or broken Unicode.")
-    with explaining_errors(command):
+    is_short = len(command.encode()) <= _ARGUMENT_BYTES
+    with explaining_errors(one_line(command, 80)):
         try:
-            result = await ctx.workspace.run(command, shell=True, timeout=timeout)
+            result = await ctx.workspace.run(
+                command if is_short else _in_pieces(command), shell=is_short, timeout=timeout
+            )
         except WorkspaceTimeoutError as cut:
             return _report(cut.stdout, cut.stderr, f"Timed out after {timeout:g} s, and was killed")
         except WorkspaceOutputLimitError as cut:
             ending = f"Killed for printing over {cut.limit:,} bytes; send such output to a file"
             return _report(cut.stdout, cut.stderr, ending)
     return _report(result.stdout, result.stderr, f"Exit code {result.exit_code}")
+
+
+def _in_pieces(command: str) -> list[str]:
+    """Arguments for a shell that joins the pieces of a long command, and runs it."""
+    size = _ARGUMENT_BYTES // 4  # a character takes up to four bytes
+    pieces = [command[at : at + size] for at in range(0, len(command), size)]
+    joined = "".join(f"${{{number}}}" for number in range(1, len(pieces) + 1))
+    return ["/bin/sh", "-c", f'eval "set --; {joined}"', "/bin/sh", *pieces]
 
 
 def _report(stdout: str, stderr: str, ending: str) -> str:

@@ -14,7 +14,6 @@ from pydantic_ai.workspaces import (
     Workspace,
     WorkspaceBackend,
     WorkspaceError,
-    WorkspaceUnavailableError,
     WrapperWorkspace,
 )
 
@@ -105,11 +104,9 @@ async def locate(ctx: RunContext[Any], path: str) -> Place:
 
 @contextmanager
 def explaining_errors(path: str) -> Iterator[None]:
-    """A path that cannot be used is the model's to deal with, and does not end the run."""
+    """Tell the model of a path or a workspace that cannot be used, so that the run goes on."""
     try:
         yield
-    except WorkspaceUnavailableError:
-        raise
     except (OSError, WorkspaceError) as error:
         reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
         raise ToolFailed(well_formed(f"{one_line(path, 300)}: {reason}")) from error

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pydantic_ai import RunContext
-from pydantic_ai.workspaces import LocalWorkspaceBackend
+from pydantic_ai.workspaces import LocalWorkspaceBackend, WorkspaceError
 
 from backstay.agent.backends.local import LocalBackend, expecting
 from backstay.agent.durable.scope import recorder_of
@@ -31,7 +31,7 @@ async def replace_file(ctx: RunContext[Any], place: Place, old: bytes | None, ne
         if old != (await place.read() if await ctx.workspace.exists(place.path) else None):
             raise disk.ChangedMeanwhile  # not every backend heeds `expecting`
         await _write(ctx, place, old, new)
-    except OSError:
+    except (OSError, WorkspaceError):
         await record(old)
         raise
 
