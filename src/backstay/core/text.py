@@ -2,10 +2,11 @@
 
 import codecs
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 # In order of preference. Latin-1 maps every byte, so other legacy encodings survive an edit.
-_ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252", "latin_1"]
+_ENCODINGS = ["utf_32", "utf_16", "cp1252", "latin_1"]
 _MARKS = {
     codecs.BOM_UTF8: "utf_8",
     codecs.BOM_UTF32_LE: "utf_32_le",
@@ -13,9 +14,18 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf_16_le",
     codecs.BOM_UTF16_BE: "utf_16_be",
 }
-_LINE_END = re.compile(r"\r?\n")
+_STAND_INS = 0x10FE00  # plus the value of a stray byte
+_STAND_IN = re.compile(rb"\xf4\x8f[\xba\xbb][\x80-\xbf]")
+# Windows-1252 that is also valid UTF-8: ß or É before punctuation, and à or é before " »".
+_BY_CHANCE = re.compile(rb"[\xdf\xc9][\x85\x91-\x94\xa0\xab\xae\xbb]|[\xe0\xe9]\xa0\xbb")
+_FOREIGN_WORD = re.compile(rb"[\x80-\xff]{4,}")
+_NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class Unencodable(ValueError):
+    """New text cannot be saved in a file's encoding. The message follows the file's name."""
 
 
 @dataclass(frozen=True)
@@ -23,10 +33,16 @@ class TextFile:
     text: str
     encoding: str = "utf_8"
     mark: bytes = b""
+    strays: int = 0
+    """How many bytes of a UTF-8 file are not UTF-8. In `text`, each is a private-use character."""
+    is_garbled: bool = False
+    """Whether `encoding` only keeps the bytes, and the true encoding is unknown."""
 
     @classmethod
     def decode(cls, data: bytes) -> "TextFile | None":
         """The text in `data`, or None if it is binary."""
+        if file := _as_utf8(data):
+            return None if "\0" in file.text else file
         from charset_normalizer import from_bytes
 
         matches = from_bytes(
@@ -36,15 +52,34 @@ class TextFile:
         text = str(match)
         if "\0" in text:
             return None
-        mark = next(filter(data.startswith, _MARKS)) if match.bom else b""
-        return cls(text, _MARKS.get(mark, match.encoding), mark)
+        if match.bom:
+            mark = next(filter(data.startswith, _MARKS))
+            return cls(text, _MARKS[mark], mark)
+        return cls(text, match.encoding, is_garbled=match.encoding != "cp1252" or _is_foreign(data))
 
     def encode(self) -> bytes:
-        return self.mark + self.text.encode(self.encoding)
+        data = self.text.encode(self.encoding)
+        if self.strays:
+            data = _STAND_IN.sub(lambda found: bytes([ord(found[0].decode()) & 0xFF]), data)
+        return self.mark + data
 
-    def rewritten(self, text: str) -> "TextFile":
-        """New content in this file's encoding and, unless it brings its own, line endings."""
-        return replace(self, text=text if "\r" in text else with_ending(text, ending_of(self.text)))
+    def edited(self, text: str) -> bytes:
+        """The file with `text` in place of its own. Raises `Unencodable`."""
+        if self.is_garbled:
+            if added := set(_NOT_ASCII.findall(text)) - set(_NOT_ASCII.findall(self.text)):
+                raise Unencodable(
+                    f"is in an unknown encoding, or in several, so {min(added)[:20]!r} cannot be "
+                    "added. Keep to ASCII, or have the file converted to UTF-8."
+                )
+        try:
+            return replace(self, text=text).encode()
+        except UnicodeEncodeError as error:
+            character = error.object[error.start]
+            raise Unencodable(f"is saved as {self.encoding}, which has no {character!a}.") from None
+
+    def rewritten(self, text: str) -> bytes:
+        """As `edited`, and with this file's line endings unless `text` brings its own."""
+        return self.edited(text if "\r" in text else with_ending(text, ending_of(self.text)))
 
 
 def as_text(data: bytes) -> TextFile | None:
@@ -68,7 +103,7 @@ def ending_of(text: str) -> str:
 
 
 def with_ending(text: str, ending: str) -> str:
-    return _LINE_END.sub(ending, text)
+    return text.replace("\r\n", "\n").replace("\n", ending)
 
 
 def with_newlines(text: str) -> str:
@@ -93,6 +128,33 @@ def one_line(text: str, width: int) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _as_utf8(data: bytes) -> TextFile | None:
+    """The text, if it is marked as UTF-8 or most of what is not ASCII in it is UTF-8."""
+    mark = codecs.BOM_UTF8 * data.startswith(codecs.BOM_UTF8)
+    with suppress(UnicodeDecodeError):
+        return TextFile(data.decode("utf_8_sig"), mark=mark)
+    multibyte, strays = _utf8_counts(data)
+    is_marked = data.startswith(tuple(_MARKS))
+    if not (mark if is_marked else multibyte >= strays) or _STAND_IN.search(data):
+        return None
+    text = data.decode("utf_8_sig", "surrogateescape")
+    text = _SURROGATE.sub(lambda stray: chr(_STAND_INS + (ord(stray[0]) & 0xFF)), text)
+    return TextFile(text, mark=mark, strays=strays)
+
+
+def _is_foreign(data: bytes) -> bool:
+    """Whether some of it is UTF-8, or it is mostly whole words of non-ASCII, unlike accents."""
+    multibyte, strays = _utf8_counts(data)
+    return multibyte > 0 or 2 * (len(data) - len(_FOREIGN_WORD.sub(b"", data))) > strays
+
+
+def _utf8_counts(data: bytes) -> tuple[int, int]:
+    """How many characters beyond ASCII are in UTF-8, and how many bytes are not."""
+    valid = data.decode(errors="ignore")
+    multibyte = len(valid) - len(valid.encode("ascii", "ignore")) - len(_BY_CHANCE.findall(data))
+    return multibyte, len(data) - len(valid.encode())
 
 
 def _escape(match: re.Match[str]) -> str:

@@ -6,7 +6,7 @@ from backstay.core import limits
 from backstay.core.edits import EditRefused, apply_edit
 from backstay.core.names import check_name, check_path, utf8
 from backstay.core.rejections import EditFailed, InvalidDocument, InvalidInput
-from backstay.core.text import TextFile
+from backstay.core.text import Unencodable
 from backstay.store import artifacts
 from backstay.store.artifacts import Action, Revision
 from backstay.store.database import Transaction
@@ -103,10 +103,8 @@ def _edited(data: bytes, edit: Edit) -> bytes:
     file = lookup.text_of(data, edit.path)
     try:
         text, _ = apply_edit(file.text, edit.old, edit.new, replace_all=edit.replace_all)
-        return TextFile(text, file.encoding, file.mark).encode()
+        return file.edited(text)
     except EditRefused as error:
         raise EditFailed(f"{edit.path} was not changed: {error}") from None
-    except UnicodeEncodeError as error:
-        raise EditFailed(
-            f"{edit.path} is in {file.encoding}, which cannot hold {error.object[error.start]!a}."
-        ) from None
+    except Unencodable as error:
+        raise EditFailed(f"{edit.path} {error}") from None

@@ -25,7 +25,7 @@ from backstay.agent.guarding import masker_of
 from backstay.agent.lineage import root_of
 from backstay.core import limits
 from backstay.core.masking import Masker
-from backstay.core.text import TextFile, one_line, well_formed
+from backstay.core.text import TextFile, Unencodable, one_line, well_formed
 
 
 class Tree(Protocol):
@@ -107,16 +107,8 @@ def explaining_errors(path: str) -> Iterator[None]:
     """Tell the model of a path or a workspace that cannot be used, so that the run goes on."""
     try:
         yield
+    except Unencodable as error:
+        raise ToolFailed(f"{path} {error} Nothing was changed.") from error
     except (OSError, WorkspaceError) as error:
         reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
         raise ToolFailed(well_formed(f"{one_line(path, 300)}: {reason}")) from error
-
-
-def encode(file: TextFile, name: str) -> bytes:
-    try:
-        return file.encode()
-    except UnicodeEncodeError as error:
-        character = error.object[error.start]
-        raise ToolFailed(
-            f"{name} is saved as {file.encoding}, which has no {character!a}. Nothing was changed."
-        ) from error

@@ -14,7 +14,7 @@ from backstay.agent.files.places import Place, explaining_errors, locate
 from backstay.core import limits
 from backstay.core.masking import without_filler
 from backstay.core.paging import WHOLE, PastTheEnd, Stretch, fitting, page
-from backstay.core.text import well_formed
+from backstay.core.text import TextFile, counted, well_formed
 
 Positive = Annotated[int, Field(ge=1)]
 
@@ -90,7 +90,16 @@ def _render(
         text, stretch = page(masked, offset, limit, column, place.page_bytes)
     except PastTheEnd as error:
         raise ToolFailed(f"{name}: {error}") from error
-    return without_filler(text) if text else "[The file is empty.]", stretch
+    return _caveat(file) + without_filler(text) if text else "[The file is empty.]", stretch
+
+
+def _caveat(file: TextFile) -> str:
+    if file.is_garbled:
+        return "[The file's encoding is unknown, so what is not ASCII may look garbled.]\n"
+    if file.strays:
+        strays = counted(file.strays, "stray byte")
+        return f"[The file is UTF-8 with {strays}, shown as private-use characters.]\n"
+    return ""
 
 
 def _as_image(name: str, data: bytes) -> str | BinaryContent | None:

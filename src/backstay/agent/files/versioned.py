@@ -13,7 +13,7 @@ from backstay.agent.backends.artifacts import ArtifactBackend, ToolUse, tool_use
 from backstay.agent.durable.scope import conversation_of, effect_key
 from backstay.agent.files import hidden
 from backstay.agent.files.bookmarks import Bookmark
-from backstay.agent.files.places import Place, backend_of, encode
+from backstay.agent.files.places import Place, backend_of, explaining_errors
 from backstay.agent.files.seen import step_of
 from backstay.core.edits import EditRefused
 from backstay.core.masking import NOTHING
@@ -112,7 +112,8 @@ class Artifacts:
         old = (await self._workspace.read(path, version=base)).data if base else b""
         file = TextFile.decode(old) or TextFile("")
         content = hidden.rewritten(place.masker, file.text, content)
-        return Write(path, encode(file.rewritten(content), path), base=base)
+        with explaining_errors(path):
+            return Write(path, file.rewritten(content), base=base)
 
     async def _edit(
         self, place: Place, old: str, new: str, every: bool, make: Callable[[Edit], Awaitable[T]]

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import replace
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -12,7 +11,7 @@ from pydantic_ai.exceptions import ToolFailed
 
 from backstay.agent.backends.archive import FOLDER
 from backstay.agent.files import hidden, seen, undoable, versioned
-from backstay.agent.files.places import Place, encode, explaining_errors, locate
+from backstay.agent.files.places import Place, explaining_errors, locate
 from backstay.core import limits
 from backstay.core.edits import EditRefused
 from backstay.core.paging import UNREAD
@@ -33,7 +32,7 @@ async def write(ctx: RunContext[Any], file_path: str, content: str) -> str:
             old = None
         file = TextFile.decode(old or b"") or TextFile("")
         content = hidden.rewritten(place.masker, file.text, content)
-        data = encode(file.rewritten(content), file_path)
+        data = file.rewritten(content)
         if old and old != data:
             await _check_known(ctx, place, file_path, old)
         await undoable.replace_file(ctx, place, old, data)
@@ -66,7 +65,7 @@ async def edit(
             )
         except EditRefused as error:
             raise ToolFailed(f"{changed if current is False else file_path}: {error}") from error
-        data = encode(replace(file, text=text), file_path)
+        data = file.edited(text)
         await undoable.replace_file(ctx, place, old, data)
         await seen.mark_written(ctx, place, data, after=old)
     done = f"Replaced {counted(count, 'occurrence')} in {file_path}"
