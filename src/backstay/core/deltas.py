@@ -36,13 +36,17 @@ def encode(data: bytes, earlier: bytes) -> bytes:
     return zstd.compress(data, options=options, zstd_dict=_prefix(earlier))
 
 
-def decode(deltas: Iterable[bytes]) -> bytes:
-    """The content of a version, from the deltas of its ancestry."""
+def decode(deltas: Iterable[bytes], data: bytes = b"") -> bytes:
+    """The content of a version, from the deltas of its ancestry, or of those after `data`."""
     options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: _WINDOW_LOG_MAX}
-    data = b""
     for delta in deltas:
         data = zstd.decompress(delta, zstd_dict=_prefix(data), options=options)
     return data
+
+
+def size(delta: bytes) -> int:
+    """The size of the content that a delta decodes to."""
+    return zstd.get_frame_info(delta).decompressed_size or 0
 
 
 def _prefix(earlier: bytes) -> "tuple[zstd.ZstdDict, int] | None":

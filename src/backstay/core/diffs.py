@@ -30,7 +30,7 @@ def unified(
         return f"The encoding of {path} changed\n"
     source = "/dev/null" if old is None else f"a/{path}"
     target = "/dev/null" if new is None else f"b/{path}"
-    body = _body(*(lines_of(mask(side).encode()) for side in (before, after)))
+    body = _body(*_around_changes(mask(before), mask(after)))
     text = f"--- {source}\n+++ {target}\n{b''.join(body).decode()}"
     if limit is None or len(text) <= limit:
         return text
@@ -42,12 +42,30 @@ def is_removal(diff: str) -> bool:
     return second == "+++ /dev/null" or (not second and first.endswith(" was removed"))
 
 
-def _body(old: Lines, new: Lines) -> Iterator[bytes]:
+def _around_changes(old: str, new: str) -> tuple[Lines, Lines, int]:
+    """The lines from above the first change to below the last, and how many come before them.
+
+    A list of all the lines of a large file would take several times its size.
+    """
+    from rapidfuzz.distance import Postfix, Prefix
+
+    same_start = start = Prefix.similarity(old, new)
+    same_end = min(Postfix.similarity(old, new), min(len(old), len(new)) - same_start)
+    end = len(old) - same_end
+    for _ in range(_CONTEXT + 1):
+        start = max(0, old.rfind("\n", 0, start))
+        end = old.find("\n", end) + 1 or len(old)
+    start += start > 0
+    sides = old[start:end], new[start : end + len(new) - len(old)]
+    return lines_of(sides[0].encode()), lines_of(sides[1].encode()), old.count("\n", 0, start)
+
+
+def _body(old: Lines, new: Lines, skipped: int) -> Iterator[bytes]:
     for group in _sections(hunks(old, new)):
         first, last = group[0], group[-1]
         above, below = min(_CONTEXT, first.start), min(_CONTEXT, len(old) - last.end)
-        source = _span(first.start - above, last.end + below)
-        target = _span(first.new_start - above, last.new_end + below)
+        source = _span(skipped + first.start - above, skipped + last.end + below)
+        target = _span(skipped + first.new_start - above, skipped + last.new_end + below)
         yield f"@@ -{source} +{target} @@\n".encode()
         at = first.start - above
         for hunk in group:

@@ -126,9 +126,14 @@ def content(tx: Transaction, space: str, path: str, version: int) -> bytes:
     return deltas.decode(delta for _, delta in sorted(rows))
 
 
-def add(tx: Transaction, space: str, new: Revision, data: bytes, thread: str | None) -> None:
-    parent, path = deltas.parent(new.version), new.path.encode()
-    delta = deltas.encode(data, content(tx, space, new.path, parent) if parent else b"")
+def delta_of(tx: Transaction, space: str, path: str, version: int, data: bytes) -> bytes:
+    """`data` as it is stored if it becomes that version."""
+    parent = deltas.parent(version)
+    return deltas.encode(data, content(tx, space, path, parent) if parent else b"")
+
+
+def add(tx: Transaction, space: str, new: Revision, delta: bytes, thread: str | None) -> None:
+    path = new.path.encode()
     artifact, by = identify(space, new.path), writer(new.actor, thread)
     earlier = tx.value(
         "SELECT nth_by_writer FROM backstay_revisions WHERE artifact = ? AND writer = ? "

@@ -2,10 +2,10 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 from backstay.core import deltas
-from backstay.core.packing import pack, unpack
+from backstay.core.packing import unpack
 from backstay.store import journal, runs
 from backstay.store.database import Transaction
 
@@ -37,25 +37,53 @@ class FileDiff:
     """Masked as the run masked. The contents that it was made from are exact."""
 
 
-def save(tx: Transaction, run_id: str, change: FileChange, diff: str) -> None:
-    like = change.original or b""
+class Packed(NamedTuple):
+    """A `FileChange` as it is stored. The later contents are deltas against the original."""
+
+    path: bytes
+    number: int
+    state: State
+    new_folders: int
+    original: bytes | None
+    previous: bytes | None
+    content: bytes | None
+
+    @property
+    def size(self) -> int:
+        """Of its contents, once unpacked."""
+        return sum(map(deltas.size, filter(None, (self.original, self.previous, self.content))))
+
+    def unpacked(self) -> FileChange:
+        original = decode(self.original)
+        later = decode(self.previous, original), decode(self.content, original)
+        path = os.fsdecode(self.path)
+        return FileChange(path, self.number, self.state, self.new_folders, original, *later)
+
+
+def encode(data: bytes | None, original: bytes | None = None) -> bytes | None:
+    return None if data is None else deltas.encode(data, original or b"")
+
+
+def decode(delta: bytes | None, original: bytes | None = None) -> bytes | None:
+    return None if delta is None else deltas.decode([delta], original or b"")
+
+
+def save(tx: Transaction, run_id: str, change: Packed, packed_diff: bytes) -> None:
     tx.execute(
         "INSERT INTO backstay_folder_changes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) "
         "ON CONFLICT (run, path, number) DO UPDATE SET previous = excluded.previous, "
         "content = excluded.content, diff = excluded.diff",
-        *(run_id, os.fsencode(change.path), change.number, change.state, change.new_folders),
-        *(_encode(change.original, b""), _encode(change.previous, like)),
-        *(_encode(change.content, like), pack(diff)),
+        *(run_id, *change, packed_diff),
     )
 
 
-def last(tx: Transaction, run_id: str, path: str) -> FileChange | None:
+def last(tx: Transaction, run_id: str, path: str) -> Packed | None:
     row = tx.row(
         f"SELECT {_COLUMNS} FROM backstay_folder_changes WHERE run = ? AND path = ? "
         "ORDER BY number DESC LIMIT 1",
         *(run_id, os.fsencode(path)),
     )
-    return None if row is None else _change(row)
+    return None if row is None else Packed(*row)
 
 
 def having(tx: Transaction, run_id: str, state: State) -> list[FileChange]:
@@ -64,7 +92,7 @@ def having(tx: Transaction, run_id: str, state: State) -> list[FileChange]:
         "ORDER BY path, number",
         *(run_id, state),
     )
-    return list(map(_change, rows))
+    return [Packed(*row).unpacked() for row in rows]
 
 
 def diffs(tx: Transaction, run_id: str) -> list[FileDiff]:
@@ -95,17 +123,3 @@ def commands_run(tx: Transaction, run_id: str) -> int:
     calls = (e.content() for run in family for e in journal.load(tx, run) if e.kind == "tool")
     made = (call for call in calls if call["name"] == "execute")
     return sum("value" not in call or "result" in call["value"] for call in made)
-
-
-def _encode(data: bytes | None, like: bytes) -> bytes | None:
-    return None if data is None else deltas.encode(data, like)
-
-
-def _change(row: tuple[Any, ...]) -> FileChange:
-    path, number, state, new_folders, first, *later = row
-    base = [] if first is None else [first]
-    original = deltas.decode(base) if base else None
-    previous, content = (
-        None if delta is None else deltas.decode([*base, delta]) for delta in later
-    )
-    return FileChange(os.fsdecode(path), number, state, new_folders, original, previous, content)

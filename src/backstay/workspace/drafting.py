@@ -45,6 +45,17 @@ def latest(tx: Transaction, scope: Scope, change: Change) -> Revision | None:
     return artifacts.find(tx, scope.space, check_path(change.path))
 
 
+def size_of(tx: Transaction, scope: Scope, change: Change, head: Revision | None) -> int:
+    """About how many bytes a change has to work through."""
+    size = head.size if head else 0
+    match change:
+        case Write(content=str() | bytes() as given) | Edit(new=str() as given):
+            return size + len(given)
+        case Revert():
+            return size + lookup.revision(tx, scope.space, change.path, change.to).size
+    return size
+
+
 def draft(tx: Transaction, scope: Scope, change: Change, kind: str | None) -> Draft:
     space, path = scope.space, change.path
     if isinstance(change, Restore):

@@ -3,17 +3,18 @@
 import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from itertools import groupby, takewhile
 from pathlib import Path
 
 from backstay.core.diffs import Mask, unified
 from backstay.core.merging import Clash, merge
+from backstay.core.packing import pack
 from backstay.core.rejections import NotAllowed, NotFound, VersionConflict
 from backstay.store import Store, folders, runs
 from backstay.store.database import Transaction
-from backstay.store.folders import FileChange, State
+from backstay.store.folders import FileChange, Packed, State
 from backstay.workspace import disk
+from backstay.workspace.slow_work import SlowWork
 
 Content = bytes | None
 
@@ -33,18 +34,36 @@ def record(
     old: Content,
     new: Content,
     mask: Mask,
+    slow: SlowWork | None = None,
 ) -> None:
     """Note that the run replaces `old` by `new`. `file` is a folder, and a path under it."""
     folder, path = file
     last = folders.last(tx, run_id, path)
-    if last and last.state == state and old in (last.content, last.previous):
-        change = replace(last, previous=old, content=new)
-    else:
-        missing = takewhile(lambda parent: not parent.exists(), Path(path).parents)
-        number = last.number + 1 if last else 1
-        change = FileChange(path, number, state, len(list(missing)), old, old, new)
-    diff = unified(change.original, new, os.path.relpath(path, folder), mask=mask)
-    folders.save(tx, run_id, change, diff)
+
+    def prepared(_: Transaction) -> tuple[Packed, bytes]:
+        change, original = _continued(last, state, old) or (_begun(path, last, state, old), old)
+        diff = unified(original, new, os.path.relpath(path, folder), mask=mask)
+        return change._replace(content=folders.encode(new, original)), pack(diff)
+
+    size = len(old or b"") + len(new or b"") + (last.size if last else 0)
+    folders.save(tx, run_id, *(slow or SlowWork()).result(tx, last, prepared, size))
+
+
+def _continued(last: Packed | None, state: State, old: Content) -> tuple[Packed, Content] | None:
+    """The last change and its original, unless someone else has written since."""
+    if last and last.state == state:
+        original = folders.decode(last.original)
+        # Deltas are compared, to save memory. If another zstd made them, a new change begins.
+        if (previous := folders.encode(old, original)) in (last.content, last.previous):
+            return last._replace(previous=previous), original
+    return None
+
+
+def _begun(path: str, last: Packed | None, state: State, old: Content) -> Packed:
+    missing = list(takewhile(lambda parent: not parent.exists(), Path(path).parents))
+    number = last.number + 1 if last else 1
+    contents = folders.encode(old), folders.encode(old, old), None
+    return Packed(os.fsencode(path), number, state, len(missing), *contents)
 
 
 def undo(store: Store, run_id: str) -> list[str]:

@@ -80,7 +80,7 @@ class Workspace(Reader):
         listed = list(changes)
         made = await self._scope.once(
             "commit",
-            lambda tx, scope: [vars(writing.apply(tx, scope, change)) for change in listed],
+            lambda tx, scope: list(map(vars, writing.commit(tx, scope, listed))),
             tags,
             about=[getattr(change, "path", None) for change in listed],
         )

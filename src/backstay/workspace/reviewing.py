@@ -18,14 +18,19 @@ from backstay.workspace.scope import Scope
 def propose(tx: Transaction, scope: Scope, change: Change, rationale: str) -> Proposal:
     check_message(rationale, "rationale")
     head = drafting.latest(tx, scope, change)
-    draft = drafting.draft(tx, scope, change, drafting.type_of(scope, change, head))
-    space, path = scope.space, draft.path
-    # A clash is told now, while the author can still mend it.
-    current = artifacts.content(tx, space, path, head.version) if head else b""
-    writing.reconcile(tx, scope, draft, head, current)
-    diff = unified(
-        lookup.visible(tx, space, path, draft.base or 0), draft.data, path, mask=scope.mask
-    )
+    space, path = scope.space, change.path
+
+    def drafted(tx: Transaction) -> tuple[Draft, str]:
+        draft = drafting.draft(tx, scope, change, drafting.type_of(scope, change, head))
+        # A clash is told now, while the author can still mend it.
+        current = artifacts.content(tx, space, path, head.version) if head else b""
+        writing.reconcile(tx, scope, draft, head, current)
+        before = lookup.visible(tx, space, path, draft.base or 0)
+        return draft, unified(before, draft.data, path, mask=scope.mask)
+
+    draft, diff = scope.slow.result(tx, head, drafted, drafting.size_of(tx, scope, change, head))
+    if draft.data is not None:
+        writing.check_room(tx, scope, path, head)
     if not diff:
         raise InvalidInput(f"The proposal would not change {path}.")
     proposal = Proposal(
@@ -53,16 +58,19 @@ def accept(
     if scope.actor == proposal.author:
         raise NotAllowed(f"{scope.actor} made proposal {number}, so someone else must accept it.")
     head = artifacts.find(tx, scope.space, proposal.path)
-    if content is not None:
-        change = Write(proposal.path, content, base=proposal.base if base is None else base)
-        draft = drafting.draft(
-            tx, scope, change, drafting.type_of(scope, change, head) or proposal.type
-        )
-    elif base is not None:
+    if content is None and base is not None:
         raise InvalidInput("A base goes with changed content. A proposal has its own.")
-    else:
-        draft = _as_proposed(tx, scope, proposal)
-    landed = writing.land(tx, scope, draft, head, number)
+
+    def planned(tx: Transaction) -> writing.Plan:
+        if content is None:
+            return writing.plan(tx, scope, _as_proposed(tx, scope, proposal), head)
+        change = Write(proposal.path, content, base=proposal.base if base is None else base)
+        kind = drafting.type_of(scope, change, head) or proposal.type
+        return writing.plan(tx, scope, drafting.draft(tx, scope, change, kind), head)
+
+    size = drafting.size_of(tx, scope, Write(proposal.path, content or proposal.diff), head)
+    plan = scope.slow.result(tx, head, planned, size)
+    landed = writing.land(tx, scope, proposal.path, plan, head, number)
     accepted = replace(
         proposal, status="accepted", amended=content is not None, version=landed.version
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypedDict
 
@@ -11,6 +11,7 @@ from backstay.core.names import check_name
 from backstay.core.rejections import InvalidInput, NotAllowed
 from backstay.store import Store, events, workspaces
 from backstay.store.database import Transaction
+from backstay.workspace.slow_work import SlowWork
 from backstay.workspace.typed import Types
 
 Keys = Callable[[str], AbstractContextManager[str | None]]
@@ -38,6 +39,7 @@ class Scope:
     thread: str | None = None
     keys: Keys = lambda about: nullcontext()
     mask: Mask = str
+    slow: SlowWork = field(default_factory=SlowWork, compare=False)
 
     def __post_init__(self) -> None:
         check_name(self.tenant, "tenant")
@@ -71,7 +73,8 @@ class Scope:
         """Run `work`, whose result is JSON, under the workspace's lock; or recall its result."""
         if unknown := tags.keys() - Tags.__optional_keys__:
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-        scope, key = self.tagged(tags.get("run"), tags.get("thread")), tags.get("key")
+        scope = replace(self.tagged(tags.get("run"), tags.get("thread")), slow=SlowWork())
+        key = tags.get("key")
         if key is not None and not (isinstance(key, str) and key):
             raise InvalidInput(f"A key is a string that is not empty, not {key!r}.")
 
@@ -87,4 +90,4 @@ class Scope:
             return result
 
         with nullcontext(key) if key else self.keys(f"{self.space} {call} {about}") as key:
-            return await self.store.write(transact)
+            return await scope.slow.write(self.store, lambda: self.store.write(transact))

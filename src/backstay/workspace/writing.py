@@ -1,7 +1,9 @@
 """The one write path: check the policy, draft, merge, store and log."""
 
 import time
-from dataclasses import replace
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from itertools import starmap
 
 from backstay.core import limits
 from backstay.core.diffs import unified
@@ -10,24 +12,60 @@ from backstay.core.merging import Clash, merge
 from backstay.core.names import several
 from backstay.core.rejections import InvalidDocument, PathTaken, ProposeOnly, VersionConflict
 from backstay.store import artifacts, workspaces
-from backstay.store.artifacts import Revision
+from backstay.store.artifacts import Action, Revision
 from backstay.store.database import Transaction
 from backstay.workspace import drafting, lookup
 from backstay.workspace.changes import Change
 from backstay.workspace.drafting import Draft
 from backstay.workspace.scope import Scope
+from backstay.workspace.slow_work import Job
 from backstay.workspace.typed import dump, parse, path_matcher
 
 
-def apply(tx: Transaction, scope: Scope, change: Change) -> Revision:
-    head = drafting.latest(tx, scope, change)
-    kind = drafting.type_of(scope, change, head)
-    if why := restriction(tx, scope, change.path, {kind, head.type if head else None}):
+@dataclass(frozen=True)
+class Plan:
+    """What a draft comes to on top of one head. Making it is the slow part of a write."""
+
+    action: Action
+    base: int | None
+    kind: str | None
+    merged: bool
+    size: int
+    delta: bytes
+
+
+def commit(tx: Transaction, scope: Scope, changes: list[Change]) -> list[Revision]:
+    def job(number: int, head: Revision | None) -> tuple[Hashable, Job[Plan]]:
+        change = changes[number]
+
+        def work(tx: Transaction) -> Plan:
+            draft = drafting.draft(tx, scope, change, drafting.type_of(scope, change, head))
+            return plan(tx, scope, draft, head)
+
+        return (number, head), work
+
+    heads = [drafting.latest(tx, scope, change) for change in changes]
+    size = sum(drafting.size_of(tx, scope, *each) for each in zip(changes, heads, strict=True))
+    scope.slow.require(dict(starmap(job, enumerate(heads))), size)
+    made: list[Revision] = []
+    written: dict[str, Revision] = {}
+    for number, change in enumerate(changes):
+        head = written.get(change.path, heads[number])
+        _check_policy(tx, scope, change, head)
+        planned = scope.slow.result(tx, *job(number, head))
+        made.append(land(tx, scope, change.path, planned, head))
+        if planned.action != "unchanged":
+            written[change.path] = made[-1]
+    return made
+
+
+def _check_policy(tx: Transaction, scope: Scope, change: Change, head: Revision | None) -> None:
+    kinds = {drafting.type_of(scope, change, head), head.type if head else None}
+    if why := restriction(tx, scope, change.path, kinds):
         raise ProposeOnly(
             f"{change.path} was not changed: {why} is propose-only. "
             "Propose the change instead, with a rationale, and a person will review it."
         )
-    return land(tx, scope, drafting.draft(tx, scope, change, kind), head)
 
 
 def restriction(tx: Transaction, scope: Scope, path: str, kinds: set[str | None]) -> str | None:
@@ -42,38 +80,60 @@ def restriction(tx: Transaction, scope: Scope, path: str, kinds: set[str | None]
     return None
 
 
-def land(
-    tx: Transaction, scope: Scope, draft: Draft, head: Revision | None, proposal: int | None = None
-) -> Revision:
+def plan(tx: Transaction, scope: Scope, draft: Draft, head: Revision | None) -> Plan:
     current = artifacts.content(tx, scope.space, draft.path, head.version) if head else b""
     data = reconcile(tx, scope, draft, head, current)
     merged = draft.data is not None and data != draft.data
     if head and (data, draft.kind, draft.data is None) == (current, head.type, head.archived):
-        return replace(head, action="unchanged", merged=merged)
+        return Plan("unchanged", draft.base, draft.kind, merged, len(data), b"")
+    del current  # it may be large, and another version is about to be loaded
     action = (
         "created" if draft.action == "changed" and (not head or head.archived) else draft.action
     )
+    delta = artifacts.delta_of(tx, scope.space, draft.path, head.version + 1 if head else 1, data)
+    return Plan(action, draft.base, draft.kind, merged, len(data), delta)
+
+
+def land(
+    tx: Transaction,
+    scope: Scope,
+    path: str,
+    plan: Plan,
+    head: Revision | None,
+    proposal: int | None = None,
+) -> Revision:
+    if head and plan.action == "unchanged":
+        return replace(head, action="unchanged", merged=plan.merged)
+    check_room(tx, scope, path, head)
     version = head.version + 1 if head else 1
-    facts = {"path": draft.path, "version": version, "base": draft.base, "size": len(data)}
+    facts = {"path": path, "version": version, "base": plan.base, "size": plan.size}
     seq = scope.log(
         tx,
-        f"artifact.{action}",
-        {**facts, "type": draft.kind, "merged": merged, "proposal": proposal},
+        f"artifact.{plan.action}",
+        {**facts, "type": plan.kind, "merged": plan.merged, "proposal": proposal},
     )
     new = Revision(
-        draft.path,
+        path,
         version,
-        action,
+        plan.action,
         scope.actor,
-        len(data),
-        draft.kind,
-        merged,
+        plan.size,
+        plan.kind,
+        plan.merged,
         proposal,
         seq,
         time.time(),
     )
-    artifacts.add(tx, scope.space, new, data, scope.thread)
+    artifacts.add(tx, scope.space, new, plan.delta, scope.thread)
     return new
+
+
+def check_room(tx: Transaction, scope: Scope, path: str, head: Revision | None) -> None:
+    if (head is None or head.archived) and (other := artifacts.in_the_way(tx, scope.space, path)):
+        raise PathTaken(
+            f"{path} cannot be created, because {other.path} exists. "
+            "A path cannot be both an artifact and a folder."
+        )
 
 
 def reconcile(
@@ -85,11 +145,6 @@ def reconcile(
             return current
         if head and draft.base not in (None, head.version):
             raise _conflict(tx, scope, draft, head, "It is now archived.")
-        if other := artifacts.in_the_way(tx, scope.space, draft.path):
-            raise PathTaken(
-                f"{draft.path} cannot be created, because {other.path} exists. "
-                "A path cannot be both an artifact and a folder."
-            )
         return draft.data
     if draft.base == head.version:
         return current if draft.data is None else draft.data

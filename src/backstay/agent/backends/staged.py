@@ -10,6 +10,7 @@ from backstay.agent.backends.state import StateBackend
 from backstay.core.diffs import Mask
 from backstay.store import Store, folders
 from backstay.workspace.folders import record
+from backstay.workspace.slow_work import SlowWork
 
 
 class StagedBackend:
@@ -37,8 +38,11 @@ class StagedBackend:
         except FileNotFoundError:
             old = None
         await self._staged.write_bytes(real, data)
-        file = str(self._disk.root), real
-        await self._store.write(record, self._run_id, "staged", file, old, data, self._mask)
+        store, file, slow = self._store, (str(self._disk.root), real), SlowWork()
+        await slow.write(
+            store,
+            lambda: store.write(record, self._run_id, "staged", file, old, data, self._mask, slow),
+        )
 
     async def stat(self, path: str) -> FileEntry:
         holder = await self._holder(path)

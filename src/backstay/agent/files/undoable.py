@@ -9,7 +9,9 @@ from backstay.agent.backends.local import LocalBackend, expecting
 from backstay.agent.durable.scope import recorder_of
 from backstay.agent.files.places import Place, backend_of
 from backstay.store import runs
+from backstay.store.database import Transaction
 from backstay.workspace import disk, folders
+from backstay.workspace.slow_work import SlowWork
 
 
 async def replace_file(ctx: RunContext[Any], place: Place, old: bytes | None, new: bytes) -> None:
@@ -20,11 +22,12 @@ async def replace_file(ctx: RunContext[Any], place: Place, old: bytes | None, ne
     file, mask = (place.root, place.path), place.masker.mask
 
     async def record(content: bytes | None) -> None:
-        await recorder.write(
-            lambda tx: folders.record(
-                tx, runs.get(tx, recorder.run_id).root, "written", file, old, content, mask
-            )
-        )
+        def save(tx: Transaction) -> None:
+            root = runs.get(tx, recorder.run_id).root
+            folders.record(tx, root, "written", file, old, content, mask, slow)
+
+        slow = SlowWork()
+        await slow.write(recorder.store, lambda: recorder.write(save))
 
     await record(new)  # first, so that no kill can lose what the file held
     try:

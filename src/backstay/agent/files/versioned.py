@@ -120,9 +120,8 @@ class Artifacts:
     ) -> T:
         path = place.path[1:]
         if place.masker is not NOTHING:
-            file = TextFile.decode((await self._workspace.read(path)).data) or TextFile("")
             try:
-                old, new = hidden.passages(place.masker, file.text, old, new, replace_all=every)
+                old, new = await self._unmasked(place, old, new, every)
             except EditRefused as error:
                 raise ToolFailed(f"{path}: {error}") from error
         edit = Edit(path, old, new, replace_all=every, base=await self._base(path))
@@ -136,6 +135,15 @@ class Artifacts:
             if latest := await self._store.read(authored.own_ground, space, writer, edit):
                 return await make(replace(edit, base=latest))  # it clashed only with itself
             raise
+
+    async def _unmasked(self, place: Place, old: str, new: str, every: bool) -> tuple[str, str]:
+        data = (await self._workspace.read(place.path[1:])).data
+
+        def passages() -> tuple[str, str]:
+            text = (TextFile.decode(data) or TextFile("")).text
+            return hidden.passages(place.masker, text, old, new, replace_all=every)
+
+        return await asyncio.to_thread(passages)
 
     async def _commit(self, change: Write | Edit) -> Revision:
         base = await self._base(change.path)

@@ -52,24 +52,28 @@ async def edit(
         if artifacts := versioned.artifacts_of(ctx):
             return await artifacts.edit(place, old_string, new_string, replace_all=replace_all)
         old = await place.read()
-        file = TextFile.decode(old)
-        if file is None:
-            raise ToolFailed(f"{file_path} is a binary file, which cannot be edited.")
         current = await seen.is_current(ctx, place, old)
         changed = f"{file_path} has changed since you read it"
         if current is False and replace_all:
             raise ToolFailed(f"{changed}, and was left as it is. {_READ_FIRST}")
         try:
-            text, count = hidden.edited(
-                place.masker, file.text, old_string, new_string, replace_all=replace_all
+            data, count = await asyncio.to_thread(
+                _edited, place, old, old_string, new_string, replace_all
             )
         except EditRefused as error:
             raise ToolFailed(f"{changed if current is False else file_path}: {error}") from error
-        data = file.edited(text)
         await undoable.replace_file(ctx, place, old, data)
         await seen.mark_written(ctx, place, data, after=old)
     done = f"Replaced {counted(count, 'occurrence')} in {file_path}"
     return f"{done}. Note that {changed}; those changes are kept." if current is False else done
+
+
+def _edited(place: Place, data: bytes, old: str, new: str, every: bool) -> tuple[bytes, int]:
+    file = TextFile.decode(data)
+    if file is None:
+        raise EditRefused("It is a binary file, which cannot be edited.")
+    text, count = hidden.edited(place.masker, file.text, old, new, replace_all=every)
+    return file.edited(text), count
 
 
 async def _check_known(ctx: RunContext[Any], place: Place, name: str, data: bytes) -> None:
