@@ -1,6 +1,7 @@
 """A server of protocol 2025-06-18 with no SDK, which can answer as those of other languages do.
 
 As a program it takes a file to log to. It has two pages of tools, and refuses a ping oddly.
+With `--plan FILE` it lists the file's tools instead, and prints the file's noise before answers.
 """
 
 import json
@@ -23,8 +24,8 @@ PAGES = {
 }
 
 
-def reply(message, *, ping, has_tools=True):
-    """A call is answered with its own `reply` argument. Without one it is never answered."""
+def reply(message, *, ping, has_tools=True, echoes=False):
+    """A call is answered with its own `reply` argument. Else it is echoed, or left open."""
     params = message.get("params") or {}
     match message["method"]:
         case "initialize":
@@ -39,10 +40,21 @@ def reply(message, *, ping, has_tools=True):
         case "tools/list" if has_tools:
             found = {"result": PAGES[params.get("cursor")]}
         case "tools/call":
-            found = params["arguments"].get("reply")
+            echo = {"result": {"content": [{"type": "text", "text": f"ran {echoed(params)}"}]}}
+            found = params["arguments"].get("reply", echo if echoes else None)
         case _:
             found = {"error": {"code": -32601, "message": "Method not found"}}
     return {"jsonrpc": "2.0", "id": message["id"], **found} if found and "id" in message else None
+
+
+def echoed(params):
+    return f"{params['name']} {json.dumps(params['arguments'])}"
+
+
+def planned(folder, tools, noise=""):
+    """The options of a program that lists these tools."""
+    (plan := folder / f"plan-{len(list(folder.iterdir()))}").write_text(json.dumps([tools, noise]))
+    return program(folder, "--plan", str(plan))
 
 
 def program(folder, *options):
@@ -94,10 +106,17 @@ def served():
 
 
 if __name__ == "__main__":
+    noise, is_planned = "", "--plan" in sys.argv
+    if is_planned:
+        with open(sys.argv[-1]) as plan:
+            tools, noise = json.load(plan)
+        PAGES = {None: {"tools": tools}}
     for line in sys.stdin:
         message = json.loads(line)
         with open(sys.argv[1], "a") as log:
             print(message["method"], file=log)
         refusal = {"error": {"code": -32603, "message": "What is a ping?"}}
-        if answer := reply(message, ping=refusal, has_tools="--no-tools" not in sys.argv):
+        has_tools = "--no-tools" not in sys.argv
+        if answer := reply(message, ping=refusal, has_tools=has_tools, echoes=is_planned):
+            sys.stdout.buffer.write(noise.encode(errors="surrogateescape"))
             print(json.dumps(answer), flush=True)

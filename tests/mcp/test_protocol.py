@@ -1,6 +1,8 @@
 """What the MCP specification asks of a client, and allows a server."""
 
 import asyncio
+import json
+import re
 
 import pytest
 from mcp.server.mcpserver import Context, MCPServer
@@ -9,6 +11,7 @@ from pydantic_ai.exceptions import UnexpectedModelBehavior
 
 from backstay import ToolsetUnavailable
 from backstay.core import limits
+from backstay.guards import Redact
 from backstay.testing import Call, ScriptedModel
 from backstay.toolsets import MCPToolset
 from tests.mcp import plain
@@ -64,6 +67,64 @@ async def test_results_and_errors_come_whole_up_to_the_limit(tmp_path):
     assert structured == {"sum": 3}
     assert (several[:6], "has expired" in several, "iban" in detailed) == ("failed", True, True)
     assert long == "failed: " + "x" * limits.TOOL_ERROR_CHARS
+
+
+async def test_json_reaches_the_model_as_it_was_sent(tmp_path):
+    texts = ["[1, 23, 4]", "[]", '["a b"]', '{"price": 10.10, "a": 1, "a": 1e400}', "[not JSON"]
+    exact = '{"rate": 0.12345678901234567890}'
+    async with MCPToolset(**plain.program(tmp_path)) as toolset:
+        assert await answers(toolset, *(Call("look", reply=saying(t)) for t in texts)) == texts
+        got = await answers(
+            toolset,
+            Call("look", reply=saying("[1.0]", "[1.00]", "and", "{ }")),
+            Call("look", reply=saying("[ ]", _meta={"page": 1})),
+            Call("look", reply=saying("1", "23", structuredContent={"result": [1, 23]})),
+            Call("look", reply=saying(structuredContent={"result": []})),
+            Call("look", reply=saying(exact, structuredContent=json.loads(exact))),
+        )
+    assert got == [["[1.0]", "[1.00]", "and", "{ }"], "[ ]", "[1,23]", "[]", exact]
+
+
+async def test_a_hook_on_calls_gets_data_and_its_changes_stand(tmp_path):
+    async def without_salary(ctx, call, name, args):
+        result = await call(name, args)
+        result.pop("salary", None)
+        return result
+
+    toolset = MCPToolset(**plain.program(tmp_path), process_tool_call=without_salary)
+    calls = [Call("look", reply=saying(text)) for text in ('{"a": 1, "salary": 2}', '{"a": 1}')]
+    assert await answers(toolset, *calls) == [{"a": 1}, '{"a": 1}']
+
+
+async def test_escapes_in_json_hide_nothing_from_redact():
+    secret, server = 'pä/ss"word-12345', MCPServer("vault")
+    values = [secret, "to:\nann@example.com", "\tghp_" + "a1B2c3" * 6, "é\u00a0bob@example.com"]
+    server.add_tool(
+        lambda: json.dumps(values).replace("/", "\\/"), name="look", structured_output=False
+    )
+    redact = Redact([secret], pii=True)
+    [shown] = await answers(MCPToolset(server), Call("look"), capabilities=[redact])
+    kept = [re.sub(r"\[REDACTED:.*\]", "", value) for value in shown["result"]]
+    assert kept == ["", "to:\n", "\t", "é\u00a0"]
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        'Listening \udcff\n\n{"level": 30, "msg": "ready"}\n[1]\r\n',
+        '\ufeff\x1b[32mGot {"jsonrpc": "2.0", "id": 1, "method": "ping"}\nLoading... ',
+    ],
+)
+async def test_what_else_a_program_prints_is_passed_over(tmp_path, caplog, noise):
+    program = plain.planned(tmp_path, plain.PAGES[None]["tools"], noise)
+    assert await answers(MCPToolset(**program), Call("pay")) == ["ran pay {}"]
+    assert caplog.text == ""
+
+
+async def test_a_program_that_only_prints_is_quoted(caplog):
+    with pytest.raises(ToolsetUnavailable):
+        await answers(MCPToolset(command="sh", args=["-c", "echo Usage: serve KEY; read line"]))
+    assert caplog.messages == ["sh wrote:\nUsage: serve KEY"]
 
 
 async def test_the_server_is_told_of_a_cancelled_call(tmp_path):

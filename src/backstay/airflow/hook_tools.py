@@ -13,7 +13,7 @@ from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 from pydantic_core import to_jsonable_python
 
 from backstay.airflow.toolsets import ConnectionToolset
-from backstay.toolsets import common
+from backstay.toolsets import options
 
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
@@ -79,7 +79,7 @@ class HookToolset(ConnectionToolset):
 
     def _function(self, method: Callable[..., Any], pinned: dict[str, Any]) -> Callable[..., Any]:
         def failure(error: Exception) -> Exception:
-            return common.failure(f"{type(error).__name__}: {error}", self._max_retries)
+            return options.failure(f"{type(error).__name__}: {error}", self._max_retries)
 
         def call(**arguments: Any) -> Any:
             try:

@@ -14,13 +14,14 @@ from typing import Any, Literal
 import json5
 from dotenv import dotenv_values
 from pydantic import AliasChoices, BaseModel, Field, ValidationError
+from pydantic_ai import RunContext, ToolDefinition
 from pydantic_ai.toolsets import AbstractToolset
 
 from backstay.core import limits
 from backstay.core.errors import InvalidConfig
 from backstay.core.text import TextFile
-from backstay.toolsets.common import tool_name
-from backstay.toolsets.mcp.toolset import MCPToolset
+from backstay.toolsets.mcp.toolset import SERVER_NAME, MCPToolset
+from backstay.toolsets.names import tool_name
 
 logger = logging.getLogger("backstay")
 
@@ -45,7 +46,7 @@ class _Switch(BaseModel):
 
 
 class _Entry(BaseModel):
-    """Keys that only other programs use are passed over."""
+    """One server's entry. Keys that only other programs use are ignored."""
 
     type: _Kind | None = _either("type", "transport", "transportType")
     command: str | None = None
@@ -64,7 +65,7 @@ class _Entry(BaseModel):
 def load_mcp_servers(
     path: str | os.PathLike[str], *, folder: str | os.PathLike[str] = "."
 ) -> list[AbstractToolset[Any]]:
-    """A toolset for each server in the file, with the server's name before its tools' names.
+    """Return a toolset for each server in the file, with the server's name as its tool prefix.
 
     Programs start in `folder`, and relative paths are taken from it.
     """
@@ -85,7 +86,7 @@ def read(path: Path) -> str:
 
 
 def parse(text: str, source: str, folder: Path) -> list[AbstractToolset[Any]]:
-    toolsets = []
+    toolsets: dict[str, AbstractToolset[Any]] = {}
     document = _document(text, source)
     variables = _variables(document, folder)
     for name, fields in _servers(document, source, folder).items():
@@ -95,7 +96,10 @@ def parse(text: str, source: str, folder: Path) -> list[AbstractToolset[Any]]:
             raise InvalidConfig(f"{source}, server {name!r}: expected an object.")
         try:
             if _Switch.model_validate(fields).is_on:
-                toolsets.append(_toolset(name, _Entry.model_validate(fields), folder, variables))
+                entry = _Entry.model_validate(fields)
+                toolset = _toolset(name, entry, folder, variables)
+                toolset.yields_to = [it for n, it in toolsets.items() if _may_clash(n, name)]
+                toolsets[name] = _narrowed(toolset, entry)
         except ValidationError as error:  # its own message would quote the values
             fault = error.errors()[0]
             where = f"{source}, server {name!r}, {fault['loc'][0]}"
@@ -104,7 +108,7 @@ def parse(text: str, source: str, folder: Path) -> list[AbstractToolset[Any]]:
             if fields.get("optional") is not True:
                 raise InvalidConfig(f"{source}, server {name!r}: {error}") from None
             logger.warning("%s, server %r: %s Going on without it.", source, name, error)
-    return toolsets
+    return list(toolsets.values())
 
 
 def _document(text: str, source: str) -> dict[str, Any]:
@@ -163,9 +167,7 @@ def _variables(document: dict[str, Any], folder: Path) -> dict[str, str]:
     }
 
 
-def _toolset(
-    name: str, entry: _Entry, folder: Path, variables: Mapping[str, str]
-) -> AbstractToolset[Any]:
+def _toolset(name: str, entry: _Entry, folder: Path, variables: Mapping[str, str]) -> MCPToolset:
     def filled(value: _Scalar, kept: Container[str] = ()) -> str:
         return _fill(value, variables, kept) if isinstance(value, str) else json.dumps(value)
 
@@ -193,18 +195,26 @@ def _toolset(
         # A program such as mcp-remote fills its own variables into its arguments.
         args = [path(arg, kept=options["env"]) for arg in entry.args or []]
         options |= {"command": program, "args": [*words, *args], "cwd": cwd}
-    return _narrowed(MCPToolset(**options), name, entry)
+    return MCPToolset(**options)
 
 
-def _narrowed(toolset: MCPToolset, name: str, entry: _Entry) -> AbstractToolset[Any]:
+def _may_clash(server: str, other: str) -> bool:
+    """Whether two servers' tools could get one name, as with `git` and `git hub`."""
+    shorter, longer = sorted((tool_name(name[:50], "") for name in (server, other)), key=len)
+    return longer.startswith(shorter)
+
+
+def _narrowed(toolset: MCPToolset, entry: _Entry) -> AbstractToolset[Any]:
+    """Apply the entry's lists of tools to include and exclude."""
     has_all = entry.only is None or "*" in entry.only
     if has_all and not entry.without:
         return toolset
-    only = {tool_name(name, tool) for tool in entry.only or []}
-    without = {tool_name(name, tool) for tool in entry.without or []}
-    return toolset.filtered(
-        lambda ctx, tool: tool.name not in without and (has_all or tool.name in only)
-    )
+
+    def is_chosen(ctx: RunContext[Any], tool: ToolDefinition) -> bool:
+        name = (tool.metadata or {})[SERVER_NAME]
+        return name not in (entry.without or ()) and (has_all or name in (entry.only or ()))
+
+    return toolset.filtered(is_chosen)
 
 
 def _fill(text: str, variables: Mapping[str, str], kept: Container[str]) -> str:
@@ -222,5 +232,5 @@ def _fill(text: str, variables: Mapping[str, str], kept: Container[str]) -> str:
 
 
 def _input_variable(input_id: str) -> str:
-    """Holds what VS Code would ask the user for."""
+    """Name the environment variable that holds what VS Code would ask the user for."""
     return f"MCP_INPUT_{re.sub('[^A-Za-z0-9]', '_', input_id).upper()}"

@@ -32,7 +32,7 @@ logger = logging.getLogger("backstay")
 
 @dataclass(repr=False)
 class Server:
-    """Anything else that pydantic-ai can connect to, such as a server in this process."""
+    """A server that pydantic-ai connects to as it is, such as one in this process."""
 
     target: Any
 
@@ -53,7 +53,11 @@ class Server:
         is_reply = isinstance(error, MCPError) and error.code not in self._doubtful_codes
         return is_reply and not isinstance(error, lost)
 
+    def note_noise(self, line: str) -> None:
+        """Take a line of output that is not a message, such as a banner."""
+
     def explain(self, error: BaseException) -> str:
+        """Describe an error in one line, without the URL's or the headers' secrets."""
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         text = str(error) or type(error).__name__
@@ -66,11 +70,14 @@ class Server:
 
 
 @dataclass(repr=False)
-class Program(Server):
+class StdioServer(Server):
+    """A program that is started for each connection, and spoken to over stdio."""
+
     args: Sequence[str]
     env: Mapping[str, str]
     cwd: str | None
     env_provider: Provider[Mapping[str, str]] | None
+    _noise: str = field(default="", init=False)
 
     _doubtful_codes = ()
 
@@ -78,8 +85,12 @@ class Program(Server):
     def name(self) -> str:
         return os.path.basename(str(self.target))
 
+    def note_noise(self, line: str) -> None:
+        self._noise = f"{self._noise}{line}\n"[-limits.TOOL_ERROR_CHARS :]
+
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Any]:
+        self._noise = ""
         env = {**self.env, **(await _ask(self.env_provider) if self.env_provider else {})}
         with tempfile.TemporaryFile("a+", errors="replace") as log:
             try:
@@ -89,13 +100,15 @@ class Program(Server):
             except Exception:
                 # To the log, not into the error, which is stored: it may hold secrets.
                 log.seek(max(0, os.fstat(log.fileno()).st_size - limits.TOOL_ERROR_CHARS))
-                if last_words := log.read().strip():
+                if last_words := (self._noise + log.read()).strip():
                     logger.warning("%s wrote:\n%s", self.name, printable(last_words))
                 raise
 
 
 @dataclass(repr=False)
-class Remote(Server):
+class HTTPServer(Server):
+    """A server at a URL, over streamable HTTP or SSE."""
+
     headers: Mapping[str, str]
     transport: Literal["http", "sse"] | None
     token_provider: Provider[str] | None
@@ -145,7 +158,7 @@ class Remote(Server):
         return f"{text.rstrip('.')} ({self._refusal})" if is_vague else text
 
     def _http_client(self, **options: Any) -> httpx2.AsyncClient:
-        """Notes a failing status, which the MCP client leaves out of its error."""
+        """Build an HTTP client that notes a failing status, which the MCP client's error omits."""
 
         async def note(response: httpx2.Response) -> None:
             if response.request.method == "POST":
@@ -164,6 +177,8 @@ class Remote(Server):
 
 
 class _Bearer(httpx2.Auth):
+    """Asks the token provider for each request."""
+
     def __init__(self, provider: Provider[str]) -> None:
         self._provider = provider
 

@@ -15,14 +15,23 @@ from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ModelRetry, T
 from pydantic_ai.messages import InstructionPart
 from pydantic_ai.tools import ToolAnnotations, ToolDefinition
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
+from pydantic_core import SchemaValidator, core_schema
 
+from backstay.agent.guarding import masker_of
+from backstay.agent.history import last_response
 from backstay.core import limits
 from backstay.core.errors import ToolsetUnavailable
-from backstay.toolsets import common
-from backstay.toolsets.mcp.link import Client, Link, Unreachable
-from backstay.toolsets.mcp.servers import Program, Provider, Remote, Server
+from backstay.toolsets.mcp import results, schemas
+from backstay.toolsets.mcp.connection import Client, SharedConnection, Unreachable
+from backstay.toolsets.mcp.servers import HTTPServer, Provider, Server, StdioServer
+from backstay.toolsets.mcp.session import RAW_SCHEMA, TolerantTransport
+from backstay.toolsets.names import tool_names
+from backstay.toolsets.options import failure, require_positive, retries
 
 logger = logging.getLogger("backstay")
+
+SERVER_NAME = "mcp_name"
+"""In a tool definition's metadata: the server's own name for the tool."""
 
 _UNKNOWN_OUTCOME = (
     " Its outcome is unknown: it may have taken effect. It was not repeated. "
@@ -31,12 +40,16 @@ _UNKNOWN_OUTCOME = (
 
 
 @dataclass
-class _Shared:
-    """What the runs on one event loop have in common."""
+class _LoopState:
+    """The connection and the tools that the runs on one event loop share."""
 
-    link: Link
-    tools: dict[str, ToolsetTool[Any]] = field(default_factory=dict)
-    """As last listed. They stay on offer while the server is down, which keeps the prompt cache."""
+    connection: SharedConnection
+    listed: dict[str, ToolsetTool[Any]] = field(default_factory=dict)
+    """The tools as the server last listed them, by its names."""
+    mended: dict[str, ToolsetTool[Any] | None] = field(default_factory=dict)
+    """The same as they are offered. They stay while the server is down, for the prompt cache."""
+    server_names: dict[str, str] = field(default_factory=dict)
+    """The server's name for each name under which a tool has been offered."""
     instructions: InstructionPart | None = None
 
 
@@ -80,7 +93,7 @@ class MCPToolset(AbstractToolset[Any]):
         id: str | None = None,
         **options: Any,
     ) -> None:
-        common.require_positive(timeout=timeout, init_timeout=init_timeout)
+        require_positive(timeout=timeout, init_timeout=init_timeout)
         if (server is None) == (command is None):
             raise ValueError("Give a server's URL or a command, and not both.")
         if command is None and (args or env or cwd or env_provider):
@@ -94,15 +107,18 @@ class MCPToolset(AbstractToolset[Any]):
         self._server = Server(server)
         if command is not None:
             words, folder = [str(arg) for arg in args], os.fspath(cwd) if cwd else None
-            self._server = Program(os.fspath(command), words, env or {}, folder, env_provider)
+            self._server = StdioServer(os.fspath(command), words, env or {}, folder, env_provider)
         elif isinstance(server, str):
-            self._server = Remote(
+            self._server = HTTPServer(
                 server, headers or {}, transport, token_provider, auth, verify, timeout
             )
         self._options = {"read_timeout": timeout, "init_timeout": init_timeout, **options}
         self._id, self._prefix, self._name = id, tool_prefix, id or tool_prefix or self._server.name
         self._optional, self._max_retries = optional, max_retries
-        self._by_loop: dict[asyncio.AbstractEventLoop, _Shared] = {}
+        self.yields_to: Sequence[AbstractToolset[Any]] = ()
+        """Toolsets that keep a tool's name when one of this server's would have it too."""
+        self._warned: set[str] = set()
+        self._by_loop: dict[asyncio.AbstractEventLoop, _LoopState] = {}
         self._client("http://localhost")  # a wrong option fails here, not as a failure to connect
 
     def __repr__(self) -> str:
@@ -117,9 +133,8 @@ class MCPToolset(AbstractToolset[Any]):
         return "Give each MCPToolset a `tool_prefix` of its own."
 
     async def __aenter__(self) -> Self:
-        fresh = _Shared(Link(self._server, self._client))
-        link = self._by_loop.setdefault(asyncio.get_running_loop(), fresh).link
-        link.users += 1
+        fresh = _LoopState(SharedConnection(self._server, self._client))
+        self._by_loop.setdefault(asyncio.get_running_loop(), fresh).connection.users += 1
         try:
             await self._connect()
         except ToolFailed as error:
@@ -130,36 +145,39 @@ class MCPToolset(AbstractToolset[Any]):
         return self
 
     async def __aexit__(self, *args: Any) -> None:
-        link = self._shared.link
-        link.users -= 1
-        if not link.users:
+        connection = self._state.connection
+        connection.users -= 1
+        if not connection.users:
             del self._by_loop[asyncio.get_running_loop()]
-            await link.close()
+            await connection.close()
 
     async def get_instructions(self, ctx: RunContext[Any]) -> InstructionPart | None:
-        shared = self._by_loop.get(asyncio.get_running_loop())
-        if shared and (client := shared.link.client):
-            shared.instructions = await client.get_instructions(ctx)
-        return shared.instructions if shared else None
+        state = self._by_loop.get(asyncio.get_running_loop())
+        if state and (client := state.connection.client):
+            state.instructions = await client.get_instructions(ctx)
+        return state.instructions if state else None
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         if asyncio.get_running_loop() not in self._by_loop:
             async with self:
                 return await self.get_tools(ctx)
-        shared = self._shared
+        state = self._state
         try:
-            if client := shared.link.client:
-                listed = (await _tools_of(client, ctx)).items()
-                shared.tools = {common.tool_name(self._prefix, n): tool for n, tool in listed}
+            if client := state.connection.client:
+                self._take_listing(await _tools_of(client, ctx))
         except Exception as error:
             problem = self._problem("did not list its tools", self._server.explain(error))
-            if not (shared.tools or self._optional):
+            if not (state.listed or self._optional):
                 raise ToolsetUnavailable(problem) from None
             logger.warning("%s", problem)
-        retries = common.retries(self._max_retries)
+        taken = {name for other in self.yields_to for name in await other.get_tools(ctx)}
+        tools = {name: tool for name, tool in state.mended.items() if tool}
+        # Only Gemini refuses a digit at the start. For others such names stay as guards know them.
+        names = tool_names(self._prefix, tools, taken, letter_first=_is_gemini(ctx))
+        state.server_names |= names
         return {
-            name: replace(tool, toolset=self, tool_def=_offered(tool, name), max_retries=retries)
-            for name, tool in shared.tools.items()
+            name: replace(tools[own], tool_def=replace(tools[own].tool_def, name=name))
+            for name, own in names.items()
         }
 
     async def call_tool(
@@ -169,7 +187,8 @@ class MCPToolset(AbstractToolset[Any]):
             async with self:
                 await self.get_tools(ctx)
                 return await self.call_tool(name, tool_args, ctx, tool)
-        if (listed := self._shared.tools.get(name)) is None:
+        own_name = self._state.server_names.get(name)
+        if own_name is None or (listed := self._state.listed.get(own_name)) is None:
             raise ToolFailed(f"The tool {name!r} is no longer available.")
         hints = tool.tool_def.annotations
         may_repeat = bool(hints and (hints.read_only or hints.idempotent))
@@ -177,7 +196,9 @@ class MCPToolset(AbstractToolset[Any]):
         while True:
             client = await self._connect()
             try:
-                return await client.call_tool(listed.tool_def.name, tool_args, ctx, listed)
+                with results.capturing() as received:
+                    value = await client.call_tool(own_name, tool_args, ctx, listed)
+                break
             except (ApprovalRequired, CallDeferred):
                 raise  # from the user's `process_tool_call`
             except (ModelRetry, ToolFailed) as reported:
@@ -188,24 +209,57 @@ class MCPToolset(AbstractToolset[Any]):
             except Exception as other:
                 error = other
             if self._server.has_answered(error):
-                raise common.failure(self._server.explain(error), self._max_retries)
+                raise failure(self._server.explain(error), self._max_retries)
             is_safe = may_repeat or isinstance(error, SessionNotFoundError)  # it was turned away
             if is_last or not is_safe or isinstance(error, RequestTimeoutError):
                 problem = self._problem("did not finish the call", self._server.explain(error))
                 raise ToolFailed(problem + ("" if is_safe else _UNKNOWN_OUTCOME))
             is_last = True
+        return results.as_sent(value, received, masker_of(ctx)) if _is_for_model(ctx) else value
 
     @property
-    def _shared(self) -> _Shared:
+    def _state(self) -> _LoopState:
         return self._by_loop[asyncio.get_running_loop()]
 
     def _client(self, transport: Any) -> Client:
         behavior: Literal["failed", "retry"] = "failed" if self._max_retries is None else "retry"
-        return Client(transport, tool_error_behavior=behavior, **self._options)
+        client = Client(transport, tool_error_behavior=behavior, **self._options)
+        inner = client.client
+        inner.transport = TolerantTransport(inner.transport, self._server.note_noise, self._warn)
+        return client
+
+    def _take_listing(self, listed: dict[str, ToolsetTool[Any]]) -> None:
+        """Mend the tools that are new or have changed. They are listed at every step."""
+        state = self._state
+        state.mended = {
+            name: state.mended[name] if old and old.tool_def == tool.tool_def else self._mend(tool)
+            for name, tool in listed.items()
+            for old in [state.listed.get(name)]
+        }
+        state.listed = listed
+
+    def _mend(self, tool: ToolsetTool[Any]) -> ToolsetTool[Any] | None:
+        given = tool.tool_def.parameters_json_schema
+        try:
+            mended = schemas.mend(given.get(RAW_SCHEMA, given))
+        except schemas.UnusableSchema as error:
+            self._warn(f"has a tool {tool.tool_def.name!r} that is left out: {error}")
+            return None
+        return ToolsetTool(
+            toolset=self,
+            tool_def=_definition(tool.tool_def, mended),
+            max_retries=retries(self._max_retries),
+            args_validator=_renaming(mended.server_names),
+        )
+
+    def _warn(self, problem: str) -> None:
+        if problem not in self._warned:
+            self._warned.add(problem)
+            logger.warning("The MCP server %r %s.", self._name, problem)
 
     async def _connect(self) -> Client:
         try:
-            return await self._shared.link.connect()
+            return await self._state.connection.connect()
         except Unreachable as error:
             problem = self._problem("cannot be reached", str(error))
             raise (ToolFailed if self._optional else ToolsetUnavailable)(problem) from None
@@ -223,9 +277,36 @@ async def _tools_of(client: Client, ctx: RunContext[Any]) -> dict[str, ToolsetTo
         return {}  # it offers only resources or prompts
 
 
-def _offered(tool: ToolsetTool[Any], name: str) -> ToolDefinition:
-    """In MCP a tool is destructive unless it says otherwise. pydantic-ai leaves that unknown."""
-    hints = tool.tool_def.annotations or ToolAnnotations()
+def _definition(listed: ToolDefinition, mended: schemas.MendedSchema) -> ToolDefinition:
+    # In MCP a tool is destructive unless it says otherwise. pydantic-ai leaves that unknown.
+    hints = listed.annotations or ToolAnnotations()
     if hints.destructive is None and not hints.read_only:
         hints = replace(hints, destructive=True)
-    return replace(tool.tool_def, name=name, annotations=hints)
+    return replace(
+        listed,
+        description="\n".join(filter(None, [listed.description, *mended.notes])) or None,
+        parameters_json_schema=mended.schema,
+        # pydantic-ai would close every open object, and choose OpenAI's strict mode for some
+        # schemas that this mode refuses, such as one with `allOf` or an untyped property.
+        strict=False,
+        annotations=hints,
+        metadata={**(listed.metadata or {}), SERVER_NAME: listed.name},
+    )
+
+
+def _renaming(server_names: Mapping[str, str]) -> SchemaValidator:
+    """Build a validator that restores the server's argument names, for guards and hooks too."""
+    arguments = core_schema.no_info_after_validator_function(
+        lambda args: {server_names.get(name, name): value for name, value in args.items()},
+        core_schema.dict_schema(core_schema.str_schema(), core_schema.any_schema()),
+    )
+    return SchemaValidator(arguments)
+
+
+def _is_gemini(ctx: RunContext[Any]) -> bool:
+    return "gemini" in ctx.model.model_name.lower() or "google" in ctx.model.system
+
+
+def _is_for_model(ctx: RunContext[Any]) -> bool:
+    """Whether the model made this call itself. Code that it wrote wants data, not JSON text."""
+    return any(c.tool_call_id == ctx.tool_call_id for c in last_response(ctx.messages).tool_calls)

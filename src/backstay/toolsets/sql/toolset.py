@@ -8,7 +8,8 @@ from pydantic_ai.toolsets import FunctionToolset
 from sqlalchemy import URL, Engine
 
 from backstay.core import limits
-from backstay.toolsets import common
+from backstay.toolsets.names import tool_name
+from backstay.toolsets.options import failure, require_positive, retries
 from backstay.toolsets.sql import results
 from backstay.toolsets.sql.database import Database
 from backstay.toolsets.sql.session import Policy, Session
@@ -51,7 +52,7 @@ class SQLToolset(FunctionToolset[Any]):
         tool_prefix: str | None = None,
         id: str | None = None,
     ) -> None:
-        common.require_positive(max_rows=max_rows, max_columns=max_columns, timeout=timeout)
+        require_positive(max_rows=max_rows, max_columns=max_columns, timeout=timeout)
         if max_result_bytes < _LEAST_BYTES:
             raise ValueError(f"max_result_bytes must be at least {_LEAST_BYTES}.")
         tables = None if allowed_tables is None else _names(allowed_tables, "allowed_tables")
@@ -65,7 +66,7 @@ class SQLToolset(FunctionToolset[Any]):
         self._max_rows, self._max_columns, self._max_bytes = max_rows, max_columns, max_result_bytes
         self._writes, self._error_limit, self._prefix = allow_writes, max_retries, tool_prefix
 
-        super().__init__(id=id, max_retries=common.retries(max_retries))
+        super().__init__(id=id, max_retries=retries(max_retries))
         run_query = (
             f"Run one {self._database.engine.name} statement, and get up to {max_rows} rows. "
             + ("A change is committed at once." if allow_writes else "The database is read-only.")
@@ -85,7 +86,7 @@ class SQLToolset(FunctionToolset[Any]):
     def _add(self, method: Callable[..., Any], description: str, *, writes: bool = False) -> None:
         self.add_function(
             method,
-            name=common.tool_name(self._prefix, method.__name__.lstrip("_")),
+            name=tool_name(self._prefix, method.__name__.lstrip("_")),
             description=description,
             annotations=ToolAnnotations(read_only=not writes),
             sequential=writes,  # statements of one response may build on each other
@@ -138,7 +139,7 @@ class SQLToolset(FunctionToolset[Any]):
         try:
             return await self._database.call(work, writes=writes)
         except Refused as refusal:
-            raise common.failure(str(refusal), self._error_limit) from None
+            raise failure(str(refusal), self._error_limit) from None
 
 
 def _names(names: Iterable[str], option: str) -> list[str]:

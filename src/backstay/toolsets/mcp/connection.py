@@ -9,20 +9,20 @@ from typing import Any
 
 import anyio
 from mcp.shared.exceptions import RequestTimeoutError
-from pydantic_ai.mcp import MCPToolset
+from pydantic_ai import mcp
 
 from backstay.core import limits
 from backstay.toolsets.mcp.servers import Server
 
-Client = MCPToolset[Any]
+Client = mcp.MCPToolset[Any]
 
 
 class Unreachable(Exception):
-    pass
+    """No connection could be made. The message gives the cause, without secrets."""
 
 
 class _Connection:
-    """Opened and closed by a task of its own, so that cancelling one run harms no other."""
+    """One connection. A task of its own holds it, so that cancelling one run harms no other."""
 
     def __init__(self, server: Server, build: Callable[[Any], Client]) -> None:
         self.client: Client | None = None
@@ -51,7 +51,9 @@ class _Connection:
             self.failure = server.explain(error)
 
 
-class Link:
+class SharedConnection:
+    """The connection that concurrent runs share. It is opened again when it has died."""
+
     def __init__(self, server: Server, build: Callable[[Any], Client]) -> None:
         self.users = 0
         self._server, self._build = server, build
@@ -61,11 +63,11 @@ class Link:
 
     @property
     def client(self) -> Client | None:
-        """The client as it is, without connecting."""
+        """The current client, or None. Reading this does not connect."""
         return self._current.client if self._current and not self._current.is_over else None
 
     async def connect(self) -> Client:
-        """A client whose server has just shown itself alive. One that is restarting gets time."""
+        """Return a client whose server has just answered. Wait for a server that is restarting."""
         deadline = time.monotonic() + limits.RECONNECT_SECONDS * self._has_worked
         while True:
             if self._current is None or self._current.is_over:
@@ -94,7 +96,7 @@ class Link:
                 await asyncio.wait(self._tasks)
 
     async def _is_alive(self, client: Client) -> bool:
-        """A dead connection fails at once. A server that is slow to answer is only busy."""
+        """Ping the server. A dead connection fails at once, so a slow answer counts as alive."""
 
         async def ping() -> bool:
             try:
@@ -110,9 +112,9 @@ class Link:
 
 @asynccontextmanager
 async def _listening(client: Client) -> AsyncIterator[None]:
-    """Since protocol 2026-07-28, a server tells of changed tools only those who subscribe.
+    """Subscribe to changes of the server's tools, as protocol 2026-07-28 requires.
 
-    pydantic-ai drops its list when it is told. With no subscription, it may keep none.
+    pydantic-ai drops its cached list when it is notified. With no subscription, it must not cache.
     """
     has_handshake = client.client.initialize_result is not None
     if has_handshake or not (client.cache_tools and client.capabilities.tools_list_changed):
