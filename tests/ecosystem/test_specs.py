@@ -6,6 +6,7 @@ from decimal import Decimal
 
 import pytest
 from pydantic_ai import Agent, AgentSpec, Tool
+from pydantic_ai.capabilities import AbstractCapability
 
 from backstay import (
     BudgetExceeded,
@@ -170,3 +171,48 @@ def test_an_oversized_spec_is_refused(tmp_path):
 def test_numbers_in_model_settings_are_numbers():
     spec = specs.parse("model_settings: {temperature: 1e-1, max_tokens: '900', other: '1'}")
     assert spec.model_settings == {"temperature": 0.1, "max_tokens": 900, "other": "1"}
+
+
+@dataclass
+class Paced(AbstractCapability):
+    pauses: list[float]
+    label: str | int = ""
+
+
+def test_a_quoted_number_is_a_number_wherever_text_is_not_wanted():
+    def spec_with(n):
+        settings = {
+            "max_tokens": n(10_000, "1e4"),
+            "timeout": n(2.5),
+            "parallel_tool_calls": n(False, "false"),
+            "logit_bias": {"50": n(-1)},
+            "stop_sequences": ["1"],
+            "anthropic_thinking": {"type": "enabled", "budget_tokens": n(2048)},
+            "openai_top_logprobs": n(2),
+            "extra_headers": {"X-Try": "1"},
+        }
+        child = {"name": "7", "description": "1", "model_settings": settings}
+        return {
+            "model_settings": settings,
+            "retries": {"tools": n(4)},
+            "tool_timeout": n(1.5),
+            "metadata": {"n": "1"},
+            "capabilities": [
+                {"EvictionCapability": n(300)},
+                {"StuckLoopDetection": {"warn_after": n(9), "stop_after": n(10, " 10.0")}},
+                {"ContextManagerCapability": {"keep_steps": n(20)}},
+                {"Approvals": {"ask": ["1"], "expires_after": n(60.0), "questions": n(False)}},
+                {"CostTracking": {"budget_usd": "0.10", "account": "7"}},
+                {"SubAgents": {"agents": [child], "max_depth": n(2)}},
+                {"WebSearch": {"max_uses": n(3)}},
+                {"Paced": {"pauses": [n(0.5)], "label": "5"}},
+            ],
+        }
+
+    quoted = spec_with(lambda number, text=None: text or str(number))
+    assert specs.load(quoted, [Paced]) == AgentSpec(**spec_with(lambda number, text=None: number))
+    deep(quoted | {"capabilities": quoted["capabilities"][:-1]}, "test")
+    nested = {"PrefixTools": {"prefix": "a", "capability": {"SubAgents": {"max_depth": "2"}}}}
+    deep({"capabilities": [nested]}, "test", subagents=False)
+    with pytest.raises(ValueError, match="token_limit"):
+        deep({"capabilities": [{"EvictionCapability": "1.5"}]}, "test")

@@ -11,9 +11,10 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from pydantic_ai import AgentSpec
-from pydantic_ai.agent.spec import CapabilityNamespace
+from pydantic_ai.agent.spec import CapabilityNamespace, get_capability_registry
 from pydantic_ai.capabilities import AbstractCapability
 
+from backstay.agent.spec_numbers import unquoted
 from backstay.core import limits
 from backstay.core.errors import InvalidConfig
 from backstay.core.text import TextFile
@@ -64,7 +65,14 @@ def kinds_in(spec: AgentSpec, custom: Sequence[Kind], namespace: CapabilityNames
     ]
 
 
-def load(spec: Spec) -> AgentSpec:
+def load(
+    spec: Spec, custom: Sequence[Kind] = (), namespace: CapabilityNamespace | None = None
+) -> AgentSpec:
+    """Read and check a spec in any of its forms, and turn its quoted numbers into numbers."""
+    return unquoted(_read(spec), get_capability_registry(custom, with_ours(namespace)))
+
+
+def _read(spec: Spec) -> AgentSpec:
     if isinstance(spec, str | Path):
         if Path(spec).stat().st_size > limits.TASK_BYTES:
             raise InvalidConfig(f"{spec} is over the limit of {limits.TASK_BYTES:,} bytes.")
@@ -120,8 +128,8 @@ def _validated(fields: Any) -> AgentSpec:
     try:
         spec = AgentSpec.model_validate(fields)
         if spec.model_settings:
-            numbers = _Numbers.model_validate(spec.model_settings)
-            spec.model_settings = spec.model_settings | numbers.model_dump(exclude_unset=True)
+            spec.model_settings = unquoted(spec, {}).model_settings
+            _Numbers.model_validate(spec.model_settings)
     except ValidationError as error:
         raise _invalid("; ".join(_faults(error))) from error
     # pydantic-ai passes over them, and a misspelt "capabilities" would drop a budget.
@@ -131,7 +139,7 @@ def _validated(fields: Any) -> AgentSpec:
 
 
 class _Numbers(BaseModel, allow_inf_nan=False, defer_build=True):
-    """pydantic-ai sends these settings as they are, and YAML takes 1e-1 for text."""
+    """The settings that must be numbers. pydantic-ai would send anything else as it is."""
 
     max_tokens: int | None = None
     seed: int | None = None

@@ -16,8 +16,10 @@ from pydantic_ai.exceptions import ModelRetry, ToolFailed
 from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart
 from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.output import OutputContext
+from pydantic_ai.toolsets import AbstractToolset
 
 from backstay.agent.nesting import flattened, void_deep_calls
+from backstay.agent.patching import json_arguments
 from backstay.agent.patching.mending import mend, with_unique_ids
 
 CUT_OFF = (
@@ -29,11 +31,17 @@ _NO_ARGS = {"cut_off": True}
 
 @dataclass
 class PatchToolCallsCapability(AbstractCapability[Any]):
-    """Pairs each tool call with one result, under an id of its own, and keeps every real result."""
+    """Pairs each tool call with one result, under an id of its own, and keeps every real result.
+
+    It also accepts a list or an object that the model sent as a string of JSON.
+    """
 
     id: str | None = field(default="backstay_patching", kw_only=True)
 
     checkpointed = ()
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+        return json_arguments.DecodingToolset(toolset)
 
     async def before_node_run(
         self, ctx: RunContext[Any], *, node: "AgentNode[Any]"
@@ -47,6 +55,7 @@ class PatchToolCallsCapability(AbstractCapability[Any]):
     async def process_history(
         self, ctx: RunContext[Any], messages: list[ModelMessage]
     ) -> list[ModelMessage]:
+        await json_arguments.mark_step(ctx)
         return mend(messages, ctx.model.system, close_last=True)
 
     async def after_model_request(
@@ -86,10 +95,12 @@ class PatchToolCallsCapability(AbstractCapability[Any]):
     async def before_output_validate(
         self, ctx: RunContext[Any], *, output_context: OutputContext, output: RawOutput
     ) -> RawOutput:
-        call = output_context.tool_call
-        if call is not None and not ctx.partial_output and _was_cut_off(call, ctx.messages):
+        call, tool = output_context.tool_call, output_context.tool_def
+        if call is None or tool is None or ctx.partial_output:
+            return output
+        if _was_cut_off(call, ctx.messages):
             raise ModelRetry(CUT_OFF)
-        return output
+        return json_arguments.decoded(ctx, output, tool.parameters_json_schema)
 
 
 def _was_cut_off(call: ToolCallPart, messages: Sequence[ModelMessage]) -> bool:
