@@ -214,5 +214,5 @@ def test_a_quoted_number_is_a_number_wherever_text_is_not_wanted():
     deep(quoted | {"capabilities": quoted["capabilities"][:-1]}, "test")
     nested = {"PrefixTools": {"prefix": "a", "capability": {"SubAgents": {"max_depth": "2"}}}}
     deep({"capabilities": [nested]}, "test", subagents=False)
-    with pytest.raises(ValueError, match="token_limit"):
+    with pytest.raises(ValueError, match="EvictionCapability"):
         deep({"capabilities": [{"EvictionCapability": "1.5"}]}, "test")
