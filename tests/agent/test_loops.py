@@ -1,11 +1,24 @@
 """`StuckLoopDetection`."""
 
 import asyncio
+import random
+import string
+import uuid
 
 import pytest
 from pydantic_ai import Agent, RunContext, Tool, ToolFailed, UsageLimits
 
-from backstay import StuckLoopDetection, StuckLoopError, create_deep_agent
+from backstay import (
+    DeepAgentDeps,
+    Durable,
+    LocalBackend,
+    StateBackend,
+    StuckLoopDetection,
+    StuckLoopError,
+    create_deep_agent,
+)
+from backstay.core import limits
+from backstay.core.repeats import REMEMBERED_CALLS, Streak
 from backstay.testing import Call, ScriptedModel
 from tests.support.helpers import Crash, crash_once, public_data, results
 from tests.support.recorded import most_repeats, warned_and_stopped
@@ -65,6 +78,183 @@ async def test_calls_that_only_seem_to_differ(call):
 )
 async def test_results_that_differ_only_in_times(answer):
     assert await outcome([Call("look")] * 9, answer) == (7, True, True)
+
+
+def volatile(template, step):
+    """The template with values that are new at each step."""
+    chance = random.Random(step)
+    return template.format(
+        pid=chance.randrange(100, 4_000_000),
+        port=chance.randrange(32_768, 61_000),
+        hex=f"{chance.getrandbits(48):012x}",
+        short=f"{chance.getrandbits(31):x}",
+        uuid=uuid.UUID(int=chance.getrandbits(128)),
+        name="".join(chance.choices(string.ascii_lowercase + string.digits + "_", k=8)),
+        mixed="".join(chance.choices(string.ascii_letters + string.digits, k=24)),
+        n=step,
+        bar="=" * (20 + step),
+        shuffled="\n".join(chance.sample(["FAILED a", "FAILED b", "FAILED c", "FAILED d"], 4)),
+    )
+
+
+ACCIDENTS = [
+    "<Pool object at 0x{hex}> is closed",
+    "(node:{pid}) Warning: deprecated",
+    '{{"level": 50, "pid": {pid}, "msg": "down"}}',
+    "goroutine {n} [running]:",
+    "cannot open /tmp/tmp{name}/out.json",
+    "see /tmp/pytest-of-ci/pytest-{n}/test_a0",
+    "x-request-id: {mixed}",
+]
+IDS = [
+    "expected Order@{short} but was null",
+    "assert <a.B object ...x{short}> == '/tm...t-{n}/test_a0'",
+    "sh: line 1: {pid} Segmentation fault",
+    "app[{pid}]: =={pid}== worker {pid} died, so process {pid} quit",
+    "thread 'main' ({port}) panicked",
+    "no /var/folders/ab/cd/T/build-{name}/a or /proc/{pid}/fd",
+    "127.0.0.1:{port} and ('::1', {port}) refused",
+    "job {uuid} in container {hex}: req_{mixed}",
+    "Randomized with seed {port}, at 17900000{n:02}",
+    "{bar} 4 failed in {n}.5s {bar}\n{shuffled}",
+    "x\n" * 30_000 + "at 0x{hex}, 12:00:0{n}\n" + "y\n" * 30_000,
+]
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        *(f"{text}\n[Exit code 1]" for text in (*ACCIDENTS, *IDS)),
+        *(f"{text}\n[Exit code 0]" for text in ACCIDENTS),
+        "AssertionError: {uuid}\n[Exit code 0]",
+        "{uuid}\n[Timed out after 5 s, and was killed]",
+        '{{"stdout": "{uuid}", "returncode": 2}}',
+    ],
+    ids=lambda template: template[:30],
+)
+async def test_results_that_differ_only_in_volatile_output(template):
+    calls = [Call("run", command="make")] * 9
+    assert await outcome(calls, lambda n: volatile(template, n)) == (7, True, True)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{n} failed, 3 passed at 0x{hex}\n[Exit code 1]",
+        "10000{n} tests failed\n[Exit code 1]",
+        "FAILED tests/test_{n}.py::test_case_{n}\n[Exit code 1]",
+        "app.py:10{n}: undefined name\n[Exit code 1]",
+        "got {n}0000000 bytes; process {n}0 of 200\n[Exit code 18]",
+        "handled {uuid}\n[Exit code 0]",
+        "next is /tmp/in/{n}.csv\n[Exit code 0]",
+    ],
+)
+async def test_progress_beside_volatile_output_is_left_alone(template):
+    calls = [Call("run", command="make")] * 9
+    assert await outcome(calls, lambda n: volatile(template, n), patience=1) == (9, False, False)
+
+
+async def test_an_exit_code_counts_as_a_failure(tmp_path):
+    async def steps(ending):
+        calls = [Call("execute", command=f": {n}; echo No: 100$$.; {ending}") for n in range(9)]
+        loops = StuckLoopDetection(patience=1)
+        agent = create_deep_agent(ScriptedModel([*calls, "done"]), stuck_loop_detection=loops)
+        return await agent.run("go", deps=DeepAgentDeps(LocalBackend(tmp_path, commands=True)))
+
+    await steps("echo '[Exit code 1]'")
+    with pytest.raises(StuckLoopError):
+        await steps("exit 3")
+
+
+def shuffled(distinct, count):
+    chance = random.Random(distinct)
+    order = [*range(distinct), *chance.choices(range(distinct), k=count)]
+    return [Call("look", at=n) for n in order]
+
+
+@pytest.mark.parametrize(("distinct", "most"), [(2, 24), (5, 35), (12, 90), (30, 150)])
+async def test_calls_that_teach_nothing_are_stopped_in_any_order(distinct, most):
+    steps, warned, stopped = await outcome(shuffled(distinct, most))
+    assert (warned, stopped) == (True, True)
+    assert 2 * distinct < steps <= most
+
+
+async def test_a_hint_or_a_sleep_gives_such_calls_more_time(local):
+    calls = [c for look in shuffled(3, 20) for c in (look, Call("sleep"))]
+    assert await outcome(calls) == (len(calls), False, False)
+
+    files = DeepAgentDeps(StateBackend({f"{n}": "x" for n in range(3)}))
+    reads = [
+        Call("read", file_path="./" * (at % 3) + str(call.args["at"]), limit=at + 1)
+        for at, call in enumerate(shuffled(3, 65))
+    ]
+    agent = create_deep_agent(ScriptedModel([*reads, "done"]), durable=Durable(local))
+    for _ in range(2):
+        with pytest.raises(StuckLoopError, match="no result has been new"):
+            await agent.run("go", run_id="r", deps=files)
+        await local.say("r", "Go on.", by="alice")
+    assert (await agent.run("go", run_id="r", deps=files)).output == "done"
+
+
+async def test_a_second_pass_and_repeats_between_new_calls_are_left_alone():
+    again = [Call("look", at=n) for n in range(40)] * 2
+    between = [c for n in range(6) for c in (Call("edit", to=n), *shuffled(4, 3))]
+    for calls in (again, between):
+        assert await outcome(calls) == (len(calls), False, False)
+
+
+@pytest.mark.parametrize(
+    "call", [lambda n: Call("grep", pattern=f"p{n}"), lambda n: Call("think", thought=f"Idea {n}")]
+)
+async def test_new_calls_that_change_nothing_and_find_the_same_end_at_last(call):
+    assert await outcome([call(n) for n in range(20)], patience=2) == (14, True, True)
+
+
+def test_the_memory_of_calls_is_bounded():
+    streak = Streak()
+    for n in range(5 * REMEMBERED_CALLS):
+        streak.add([str(n)], waits=False)
+        assert len(streak.last_seen) <= 2 * REMEMBERED_CALLS
+
+
+@pytest.mark.parametrize("checkpoint", [5, 100])
+async def test_replay_gives_the_same_warnings_and_the_same_stop(local, monkeypatch, checkpoint):
+    monkeypatch.setattr(limits, "CHECKPOINT_STEPS", checkpoint)
+
+    async def stop(turns, run_id):
+        agent = create_deep_agent(ScriptedModel(turns), tools=[look], durable=Durable(local))
+        with pytest.raises(StuckLoopError) as caught:
+            await agent.run("go", run_id=run_id)
+        return [str(getattr(p, "content", "")) for m in caught.value.messages for p in m.parts]
+
+    def look(at: int) -> str:
+        return "same"
+
+    calls = shuffled(4, 40)
+    broken = [*calls[:22], crash_once(calls[22]), *calls[23:]]
+    with pytest.raises(Crash):
+        await stop(broken, "broken")
+    assert await stop(broken, "broken") == await stop(calls, "whole")
+
+
+@pytest.mark.parametrize("goes_on", [False, True])
+async def test_a_loop_that_was_recorded_unnoticed_is_replayed_as_it_was(local, goes_on):
+    def check() -> str:
+        return f"Error in {uuid.uuid4()}"
+
+    turns = [*[Call("check")] * 12, crash_once(Call("check") if goes_on else "done"), "done"]
+    options = {"tools": [check], "durable": Durable(local)}
+    with pytest.raises(Crash):
+        await create_deep_agent(ScriptedModel(turns), stuck_loop_detection=False, **options).run(
+            "go", run_id="r"
+        )
+    agent = create_deep_agent(ScriptedModel(turns), **options)
+    try:
+        history = (await agent.run("go", run_id="r")).all_messages()
+    except StuckLoopError as stop:
+        history = stop.messages
+    warned = [at for at, message in enumerate(history) if "repeating yourself" in str(message)]
+    assert (len(results(history)), warned) == (12 + goes_on, [24])
 
 
 async def test_changes_that_change_nothing():
