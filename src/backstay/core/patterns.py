@@ -2,12 +2,17 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from backstay.core import limits
+from backstay.core.lookalikes import appearance, likeness, spellings
 
-_GLOB_TOKEN = re.compile(r"\*\*/|\*+|\?|\[!?[^\[\]]+\]|\{[^{}]*\}|.", re.DOTALL)
-_GLOB_WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "?": "[^/]"}
+_GLOB_TOKEN = re.compile(
+    r"\*\*[/\\]|\*+|\?|\[[\[\]]\]|\[!?[^\[\]]+(?<!\\)\]|\{[^{}]*\}|\\[\[\](){} ]|.", re.DOTALL
+)
+_GLOB_WILDCARDS = {"**/": "(?:.*/)?", "**\\": "(?:.*/)?", "**": ".*", "?": "[^/]"}
+_NEAR_PATHS = 5
 
 
 class BadPattern(ValueError):
@@ -15,9 +20,34 @@ class BadPattern(ValueError):
 
 
 def glob_matcher(pattern: str) -> Callable[[str], bool]:
-    """`*` and `?` stay within a name, `**` crosses folders, and `{a,b}` offers a choice."""
+    """`*` and `?` stay within a name, `**` crosses folders, and `{a,b}` offers a choice.
+
+    Brackets and braces also match themselves, as in `app/[id]/` and `{{name}}/`. A backslash
+    escapes one of them, or is a slash.
+    """
     expression = _compile(f"(?s){_translate(pattern)}")
     return lambda path: expression.fullmatch(path.encode(errors="replace")) is not None
+
+
+class PathSearch:
+    """A model's glob pattern. It also finds names that only look like what it spells out."""
+
+    def __init__(self, pattern: str) -> None:
+        self.near: list[str] = []
+        """While no path matches, the first few that would but for case, spacing or escapes."""
+        self._matches = glob_matcher(appearance(pattern))
+        self._nearly: list[Callable[[str], bool]] = []
+        for loose in dict.fromkeys(map(_loosely, spellings(pattern))):
+            with suppress(BadPattern):
+                self._nearly.append(glob_matcher(loose))
+
+    def matches(self, path: str) -> bool:
+        if self._matches(appearance(path)):
+            self._nearly, self.near = [], []
+            return True
+        if len(self.near) < _NEAR_PATHS and any(near(_loosely(path)) for near in self._nearly):
+            self.near.append(path)
+        return False
 
 
 class LineSearch:
@@ -49,6 +79,10 @@ class LineSearch:
             at = end + 1 if right == end or match.end() >= end else max(right - reach, match.end())
 
 
+def _loosely(path: str) -> str:
+    return "/".join(map(likeness, path.split("/")))
+
+
 def _translate(pattern: str) -> str:
     import re2
 
@@ -56,11 +90,18 @@ def _translate(pattern: str) -> str:
         token = match[0]
         if token[0] in "*?":
             return _GLOB_WILDCARDS.get(token, "[^/]*")
+        if token[0] == "\\":
+            return rf"[\\/]?{re2.escape(token[1])}" if token[1:] else r"[\\/]"
         if len(token) == 1:
             return str(re2.escape(token))
         if token[0] == "{":
-            return f"(?:{'|'.join(map(_translate, token[1:-1].split(',')))})"
-        return token.replace("\\", "\\\\").replace("[!", "[^/")
+            choices = list(map(_translate, token[1:-1].split(",")))
+            return f"(?:{'|'.join(choices)}|[{{]{','.join(choices)}[}}])"
+        literal = re2.escape(token)
+        if any(low > high for low, high in re.findall("(.)-(.)", token[1:-1])):
+            return str(literal)  # no set of characters, as in [user-id]
+        members = token[1:-1].replace("\\", "\\\\").replace("[", r"\[").replace("]", r"\]")
+        return f"(?:[{re.sub('^!', '^/', members)}]|{literal})"
 
     return _GLOB_TOKEN.sub(translate, pattern)
 

@@ -2,7 +2,7 @@
 
 A call on the `handle` becomes one transaction in its `scope`. One of the `changes` goes through
 `drafting` to `writing`, or waits in `reviewing`. `folders` and `disk` do the like for a run's
-changes to files on disk.
+changes to files on disk. `repositories`, `git_files` and `ignores` know what git makes of a folder.
 """
 
 from backstay.store.artifacts import Revision

@@ -29,6 +29,10 @@ class Edit:
     base: int | None = None
 
 
+class ShownEdit(Edit):
+    """An edit of the text that a model's `read` shows, which for a notebook is its cells."""
+
+
 @dataclass(frozen=True)
 class Revert:
     """Write the content of version `to` again. What changed after `base` is kept."""

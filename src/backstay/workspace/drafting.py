@@ -1,8 +1,9 @@
 """From a change to the validated content that its author wants, before any merge."""
 
 from dataclasses import dataclass
+from functools import partial
 
-from backstay.core import limits
+from backstay.core import limits, notebooks
 from backstay.core.edits import EditRefused, apply_edit
 from backstay.core.names import check_name, check_path, utf8
 from backstay.core.rejections import EditFailed, InvalidDocument, InvalidInput
@@ -11,7 +12,16 @@ from backstay.store import artifacts
 from backstay.store.artifacts import Action, Revision
 from backstay.store.database import Transaction
 from backstay.workspace import lookup
-from backstay.workspace.changes import Archive, Change, Content, Edit, Restore, Revert, Write
+from backstay.workspace.changes import (
+    Archive,
+    Change,
+    Content,
+    Edit,
+    Restore,
+    Revert,
+    ShownEdit,
+    Write,
+)
 from backstay.workspace.scope import Scope
 from backstay.workspace.typed import Artifact, dump, parse
 
@@ -113,7 +123,10 @@ def check_size(path: str, data: bytes, kind: str | None) -> None:
 def _edited(data: bytes, edit: Edit) -> bytes:
     file = lookup.text_of(data, edit.path)
     try:
-        text, _ = apply_edit(file.text, edit.old, edit.new, replace_all=edit.replace_all)
+        replace = partial(apply_edit, replace_all=edit.replace_all)
+        if isinstance(edit, ShownEdit):
+            replace = partial(notebooks.edited, edit.path, edit=replace)
+        text, _ = replace(file.text, edit.old, edit.new)
         return file.edited(text)
     except EditRefused as error:
         raise EditFailed(f"{edit.path} was not changed: {error}") from None

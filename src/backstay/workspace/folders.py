@@ -13,7 +13,7 @@ from backstay.core.rejections import NotAllowed, NotFound, VersionConflict
 from backstay.store import Store, folders, runs
 from backstay.store.database import Transaction
 from backstay.store.folders import FileChange, Packed, State
-from backstay.workspace import disk
+from backstay.workspace import disk, git_files
 from backstay.workspace.slow_work import SlowWork
 
 Content = bytes | None
@@ -99,6 +99,8 @@ def _settle(
         why = [_WHERE_THEY_ARE[state] for state in states]
         raise NotFound(" ".join([f"Run {run_id!r} has no changes {what}.", *why]))
     plan = _plan(changes, outcome) if new != "discarded" else {}
+    if plan and new == "written":  # an undo only puts back what was there
+        _refuse_git_files(list(plan))
     with ExitStack() as on_failure:
         for path, (current, wanted) in plan.items():
             _put(path, current, wanted)
@@ -125,6 +127,13 @@ def _plan(
         told = "Nothing was changed, because the run and someone else both changed:"
         raise VersionConflict("\n".join([told, *clashes]))
     return plan
+
+
+def _refuse_git_files(paths: list[str]) -> None:
+    """Checked again, since the repository's settings may have changed since they were staged."""
+    root = os.path.commonpath(list(map(os.path.dirname, paths)))
+    if own := git_files.among(root, paths):
+        raise NotAllowed(f"Nothing was changed. {min(own)} is one of git's own files.")
 
 
 def _undone(changes: list[FileChange], current: Content) -> Content:

@@ -13,7 +13,7 @@ from pydantic_ai.workspaces import FileEntry, LocalWorkspaceBackend
 from backstay.agent.backends.state import path_error
 from backstay.core import limits
 from backstay.store.sqlite import is_store_file
-from backstay.workspace import disk
+from backstay.workspace import disk, git_files
 
 # Passed to commands beside pydantic-ai's own PATH, HOME and locale. No other variable is.
 _HARMLESS = ("CONDA_PREFIX", "LOGNAME", "SSL_CERT_FILE", "TMPDIR", "TZ", "USER", "VIRTUAL_ENV")
@@ -32,7 +32,7 @@ def expecting(path: str, content: bytes | None) -> Iterator[None]:
 
 
 class LocalBackend:
-    """A folder on disk. File operations stay inside it, and writes are atomic.
+    """A folder on disk. File operations stay inside it and off git's own files. Writes are atomic.
 
     Args:
         root: The folder, which must exist.
@@ -71,7 +71,14 @@ class LocalBackend:
 
     async def write_bytes(self, path: str, data: bytes) -> None:
         real, (watched, content) = self._inside(path), _expected.get()
-        await asyncio.to_thread(disk.replace, real, data, content if real == watched else ...)
+
+        def write() -> None:
+            if not self.root.is_dir():  # or the write would create it again
+                raise path_error(errno.ENOENT, str(self.root))
+            git_files.check(str(self.root), real)
+            disk.replace(real, data, content if real == watched else ...)
+
+        await asyncio.to_thread(write)
 
     async def stat(self, path: str) -> FileEntry:
         self._inside(path)
@@ -88,7 +95,9 @@ class LocalBackend:
         folder, name = os.path.split(os.path.normpath(os.path.join(self.root, path)))
         if self.root.is_relative_to(os.path.join(folder, name)):
             raise ValueError("The root cannot be removed.")
-        await self._host.remove(os.path.join(self._inside(folder), name))
+        entry = os.path.join(self._inside(folder), name)
+        await asyncio.to_thread(git_files.check, str(self.root), entry)
+        await self._host.remove(entry)
 
     async def exists(self, path: str) -> bool:
         return await self._host.exists(self._inside(path))

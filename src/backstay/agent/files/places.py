@@ -11,6 +11,7 @@ from pydantic_ai import RunContext
 from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.workspaces import (
     FileEntry,
+    LocalWorkspaceBackend,
     Workspace,
     WorkspaceBackend,
     WorkspaceError,
@@ -18,12 +19,16 @@ from pydantic_ai.workspaces import (
 )
 
 from backstay.agent.backends.archive import FOLDER, Archive
+from backstay.agent.backends.local import LocalBackend
+from backstay.agent.backends.staged import StagedBackend
 from backstay.agent.backends.state import absolute
 from backstay.agent.durable.scope import conversation_of
+from backstay.agent.files import near_matches
 from backstay.agent.files.page_size import page_bytes
 from backstay.agent.guarding import masker_of
 from backstay.agent.lineage import root_of
-from backstay.core import limits
+from backstay.core import limits, notebooks
+from backstay.core.edits import EditRefused
 from backstay.core.masking import Masker
 from backstay.core.text import TextFile, Unencodable, one_line, well_formed
 
@@ -49,6 +54,12 @@ class Place:
     def is_archive(self) -> bool:
         return isinstance(self.tree, Archive)
 
+    @property
+    def is_on_disk(self) -> bool:
+        """Whether its paths are this machine's, so that the repository around them can be read."""
+        backend = backend_of(self.tree) if isinstance(self.tree, Workspace) else None
+        return isinstance(backend, LocalBackend | LocalWorkspaceBackend | StagedBackend)
+
     def contains(self, path: str) -> bool:
         return (path + "/").startswith(posixpath.join(self.root, ""))
 
@@ -61,9 +72,13 @@ class Place:
         return await self.tree.read_bytes(self.path)
 
     def decode(self, path: str, data: bytes) -> TextFile | None:
+        """The text that the model is shown, or None if the file is binary."""
         if self.is_archive and path.endswith(".txt"):
             return TextFile(data.decode())
-        return TextFile.decode(data)
+        file = TextFile.decode(data)
+        if file and (notebook := notebooks.parse(path, file.text)):
+            return TextFile(notebook.shown(self.masker.mask))
+        return file
 
 
 def backend_of(workspace: Workspace) -> WorkspaceBackend:
@@ -84,22 +99,39 @@ def archive_place(ctx: RunContext[Any], path: str) -> Place | None:
     return Place(archive_of(ctx), "/", virtual, masker_of(ctx), page_bytes(ctx))
 
 
-async def locate(ctx: RunContext[Any], path: str) -> Place:
+async def locate(ctx: RunContext[Any], path: str, *, may_be_new: bool = True) -> Place:
+    """The place that the model means by `path`. A new file is no twin of one that exists."""
+    place = await _as_typed(ctx, path)
+    if place.is_archive or await ctx.workspace.exists(place.path):
+        return place
+    if path.startswith("~/") and not await ctx.workspace.exists("~"):
+        raise _outside(path)
+    meant = await near_matches.meant(ctx.workspace, place, path, may_be_new=may_be_new)
+    return place if meant == place.path else await _as_typed(ctx, path, meant)
+
+
+async def _as_typed(ctx: RunContext[Any], path: str, meant: str = "") -> Place:
     if "\0" in path or well_formed(path) != path:
         raise ToolFailed(f"{one_line(path, 200)!a} is not a valid path.")
     workspace = ctx.workspace
     root = await workspace.working_dir()
     if place := archive_place(ctx, path.removeprefix(f"{root}/")):
         return place
-    place = Place(workspace, root, await workspace.realpath(path), masker_of(ctx), page_bytes(ctx))
+    place = Place(
+        workspace, root, await workspace.realpath(meant or path), masker_of(ctx), page_bytes(ctx)
+    )
     # In a tree whose root is "/", climbing out would quietly lead back in.
     climbs = root == "/" and posixpath.normpath(path.lstrip("/")).split("/")[0] == ".."
     if climbs or not place.contains(place.path):
-        raise ToolFailed(
-            f"{path} leads outside the working folder, which file tools cannot leave. "
-            "Give a path relative to that folder."
-        )
+        raise _outside(path)
     return place
+
+
+def _outside(path: str) -> ToolFailed:
+    return ToolFailed(
+        f"{path} leads outside the working folder, which file tools cannot leave. "
+        "Give a path relative to that folder."
+    )
 
 
 @contextmanager
@@ -107,6 +139,8 @@ def explaining_errors(path: str) -> Iterator[None]:
     """Tell the model of a path or a workspace that cannot be used, so that the run goes on."""
     try:
         yield
+    except EditRefused as error:
+        raise ToolFailed(f"{path}: {error}") from error
     except Unencodable as error:
         raise ToolFailed(f"{path} {error} Nothing was changed.") from error
     except (OSError, WorkspaceError) as error:

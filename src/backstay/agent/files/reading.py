@@ -28,7 +28,7 @@ _IMAGE = re.compile(
 async def ls(ctx: RunContext[Any], path: str = ".") -> str:
     """List a folder."""
     with explaining_errors(path):
-        place = await locate(ctx, path)
+        place = await locate(ctx, path, may_be_new=False)
         entries = await place.tree.list_dir(place.path)
     names = [f"{entry.name}/" if entry.is_dir else entry.name for entry in entries]
     return listing(place, names) or "The folder is empty."
@@ -49,7 +49,7 @@ async def read(
         column: First character of the first line, for very long lines.
     """
     with explaining_errors(file_path):
-        place = await locate(ctx, file_path)
+        place = await locate(ctx, file_path, may_be_new=False)
     return await read_place(ctx, place, file_path, offset, limit, column)
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
@@ -18,58 +18,71 @@ from backstay.agent.backends.local import LocalBackend
 from backstay.agent.files.places import Place, explaining_errors, locate
 from backstay.agent.files.reading import listing
 from backstay.agent.files.walking import walk
-from backstay.core import limits
+from backstay.core import limits, notebooks
 from backstay.core.masking import NOTHING, without_filler
 from backstay.core.paging import fitting
-from backstay.core.patterns import BadPattern, LineSearch, glob_matcher
+from backstay.core.patterns import BadPattern, LineSearch, PathSearch
 from backstay.core.text import well_formed
 
 # Unlike those of asyncio, this thread does not keep the process alive once a search is given up.
 _in_own_thread = partial(anyio.to_thread.run_sync, abandon_on_cancel=True)
 
 _LITERAL_FOLDERS = re.compile(r"(?:[^*?\[{/]*/)*")
+_NAMED_PATHS = 5
 _TIMED_OUT = f"[Stopped after {limits.SEARCH_SECONDS} s. Search a smaller folder.]"
 
 
 async def glob(ctx: RunContext[Any], pattern: str) -> str:
-    """Find files by path, such as `src/**/*.py`. Skips what .gitignore names."""
+    """Find files by path, such as `src/**/*.py`. Skips what git ignores."""
     folder = match[0] if (match := _LITERAL_FOLDERS.match(pattern)) else ""
     found: list[str] = []
+    skipped: list[str] = []
     with _explaining_pattern(), explaining_errors(folder or "."):
-        matches = glob_matcher(pattern.removeprefix(folder))
-        place = await locate(ctx, folder or ".")
+        wanted = PathSearch(pattern.removeprefix(folder))
+        place = await locate(ctx, folder or ".", may_be_new=False)
         prefix = posixpath.join(place.path, "")
         try:
             async with asyncio.timeout(limits.SEARCH_SECONDS):
-                async for files in walk(place):
-                    paths = (file.path for file in files)
-                    found += [place.relative(p) for p in paths if matches(p.removeprefix(prefix))]
+                async for files in walk(place, skipped):
+                    names = (file.path.removeprefix(prefix) for file in files)
+                    found += [
+                        place.relative(prefix + name) for name in names if wanted.matches(name)
+                    ]
         except TimeoutError:
             return f"{listing(place, sorted(found))}\n{_TIMED_OUT}"
     hint = "" if "**" in pattern else " Only `**/` looks into subfolders."
-    return listing(place, sorted(found)) or f"No file matches.{hint}"
+    near = [place.relative(prefix + name) for name in wanted.near]
+    return (
+        listing(place, sorted(found))
+        or f"No file matches.{hint * (not near)}{_advice(near, skipped)}"
+    )
 
 
 async def grep(ctx: RunContext[Any], pattern: str, path: str = ".", glob: str = "") -> str:
-    """Search a file or folder with an RE2 regex; `(?i)` ignores case. Skips what .gitignore names.
+    """Search a file or folder with an RE2 regex; `(?i)` ignores case. Skips what git ignores.
 
     Args:
         glob: Search only files like this, such as `*.py`.
     """
     with explaining_errors(path):
-        return await grep_place(await locate(ctx, path), pattern, glob)
+        return await grep_place(await locate(ctx, path, may_be_new=False), pattern, glob)
 
 
 async def grep_place(place: Place, pattern: str, glob: str = "") -> str:
     with _explaining_pattern():
         search = LineSearch(pattern)
-        wanted = _filter(glob)
+        named = PathSearch(f"**/{glob.removeprefix('!').removeprefix('./') or '*'}")
+
+    def wanted(path: str) -> bool:
+        return not glob or named.matches(path) != glob.startswith("!")
+
     lines: list[str] = []
     notes: list[str] = []
+    skipped: list[str] = []
     large = 0
     try:
         async with asyncio.timeout(limits.SEARCH_SECONDS):
-            async for files in walk(place):
+            async for files in walk(place, skipped):
                 chosen = [file for file in files if wanted(place.relative(file.path))]
                 paths = [file.path for file in chosen if (file.size or 0) <= limits.FILE_BYTES]
                 large += len(chosen) - len(paths)
@@ -84,7 +97,7 @@ async def grep_place(place: Place, pattern: str, glob: str = "") -> str:
         notes.append("[More matches follow. Narrow the search.]")
     if large:
         notes.append(f"[{large} files over {limits.FILE_BYTES:,} bytes were not searched.]")
-    return "\n".join([*(shown or ["No matches."]), *notes])
+    return "\n".join([*(shown or [f"No matches.{_advice(named.near, skipped)}"]), *notes])
 
 
 async def _search_files(
@@ -118,9 +131,12 @@ def _excerpts(place: Place, search: LineSearch, data: bytes) -> Iterable[str]:
     return map(without_filler, search.excerpts(place.masker.mask_in_lines(data.decode()).encode()))
 
 
-def _filter(glob: str) -> Callable[[str], bool]:
-    matches = glob_matcher(f"**/{glob.removeprefix('!').removeprefix('./') or '*'}")
-    return lambda path: not glob or matches(path) != glob.startswith("!")
+def _advice(near: list[str], skipped: list[str]) -> str:
+    """Why a search may have found nothing."""
+    if near:
+        return well_formed(" These paths nearly match: " + ", ".join(f'"{path}"' for path in near))
+    named = well_formed(", ".join(sorted(skipped, key=len)[:_NAMED_PATHS]))
+    return named and f" Dependencies and caches are searched only if you name their folder: {named}"
 
 
 def _plain_disk(place: Place) -> LocalBackend | None:
@@ -140,7 +156,7 @@ def _read_all(disk: LocalBackend, paths: list[str]) -> Iterator[tuple[str, bytes
 
 
 def _as_utf8(place: Place, path: str, data: bytes) -> bytes:
-    if data.isascii() and b"\0" not in data:
+    if data.isascii() and b"\0" not in data and not notebooks.is_named(path):
         return data
     file = place.decode(path, data)
     return file.text.encode() if file else b""

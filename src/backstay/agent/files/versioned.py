@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from pydantic_ai import RunContext, framing
@@ -15,6 +16,7 @@ from backstay.agent.files import hidden
 from backstay.agent.files.bookmarks import Bookmark
 from backstay.agent.files.places import Place, backend_of, explaining_errors
 from backstay.agent.files.seen import step_of
+from backstay.core import notebooks
 from backstay.core.edits import EditRefused
 from backstay.core.masking import NOTHING
 from backstay.core.paging import UNREAD, WHOLE, Position, Stretch, show_changes
@@ -22,6 +24,7 @@ from backstay.core.rejections import EditFailed, Rejected, VersionConflict
 from backstay.core.text import TextFile, counted
 from backstay.store import views
 from backstay.workspace import Edit, Revision, Write, authored
+from backstay.workspace.changes import ShownEdit
 
 T = TypeVar("T")
 
@@ -58,7 +61,7 @@ class Artifacts:
             shown = await self._store.write(
                 self._bookmark(path).add, str(version), stretch, self._step, is_first=not base
             )
-            if not base or shown == [WHOLE] or await self._shows_changes(shown, path, base, data):
+            if not base or shown == [WHOLE] or await self._shows_changes(shown, place, base, data):
                 await self._store.write(views.learn, *self._reader, path, version, self._step)
         if isinstance(page, str) and framing.neutralize_tags(page) != page:
             return page + _NOT_A_NOTE
@@ -111,8 +114,9 @@ class Artifacts:
             raise ToolFailed(f"{path} {UNREAD}")
         old = (await self._workspace.read(path, version=base)).data if base else b""
         file = TextFile.decode(old) or TextFile("")
-        content = hidden.rewritten(place.masker, file.text, content)
+        unmask = partial(hidden.rewritten, place.masker)
         with explaining_errors(path):
+            content = notebooks.rewritten(path, file.text, content, unmask)
             return Write(path, file.rewritten(content), base=base)
 
     async def _edit(
@@ -124,7 +128,7 @@ class Artifacts:
                 old, new = await self._unmasked(place, old, new, every)
             except EditRefused as error:
                 raise ToolFailed(f"{path}: {error}") from error
-        edit = Edit(path, old, new, replace_all=every, base=await self._base(path))
+        edit = ShownEdit(path, old, new, replace_all=every, base=await self._base(path))
         try:
             return await make(edit)
         except EditFailed:
@@ -141,6 +145,9 @@ class Artifacts:
 
         def passages() -> tuple[str, str]:
             text = (TextFile.decode(data) or TextFile("")).text
+            if (notebook := notebooks.parse(place.path, text)) and not notebook.is_json(old):
+                cells = notebook.shown(None), *map(notebooks.without_outputs, (old, new))
+                return hidden.passages(place.masker, *cells, replace_all=every)
             return hidden.passages(place.masker, text, old, new, replace_all=every)
 
         return await asyncio.to_thread(passages)
@@ -153,9 +160,12 @@ class Artifacts:
         await self._store.write(views.know, *self._reader, made.path, made.version * bool(is_known))
         return made
 
-    async def _shows_changes(self, shown: list[Stretch], path: str, base: int, new: bytes) -> bool:
+    async def _shows_changes(
+        self, shown: list[Stretch], place: Place, base: int, new: bytes
+    ) -> bool:
+        path = place.path[1:]
         old = (await self._workspace.read(path, version=base)).data
-        texts = ((TextFile.decode(data) or TextFile("")).text for data in (old, new))
+        texts = ((place.decode(path, data) or TextFile("")).text for data in (old, new))
         return old == new or await asyncio.to_thread(lambda: show_changes(shown, *texts))
 
     def _bookmark(self, path: str) -> Bookmark:

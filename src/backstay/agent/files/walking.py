@@ -1,26 +1,24 @@
 """Walking a tree as git sees it."""
 
+import asyncio
 import posixpath
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from pydantic_ai.workspaces import FileEntry
 
 from backstay.agent.files.places import Place
-from backstay.core.text import TextFile
-
-if TYPE_CHECKING:
-    from pathspec import GitIgnoreSpec
+from backstay.workspace.ignores import Rules
 
 _BATCH_FILES = 200
 
-Rules = list[tuple[str, "GitIgnoreSpec"]]
-"""Each .gitignore that applies, with its folder, innermost first."""
 
+async def walk(place: Place, dependencies: list[str]) -> AsyncIterator[list[FileEntry]]:
+    """The files under `place`, in batches. Links to folders are not followed.
 
-async def walk(place: Place) -> AsyncIterator[list[FileEntry]]:
-    """The files under `place`, in batches. Links to folders are not followed."""
+    Args:
+        dependencies: Receives the folders that were skipped although git does not ignore them.
+    """
     start = await place.tree.stat(place.path)
     if not start.is_dir:
         yield [start]
@@ -33,9 +31,16 @@ async def walk(place: Place) -> AsyncIterator[list[FileEntry]]:
             entries = await place.tree.list_dir(folder)
         except OSError:
             continue
-        if any(entry.name == ".gitignore" for entry in entries):
-            rules = await _rules_of(place, folder) + rules
-        kept = [e for e in entries if e.name != ".git" and not _ignored(e.path, e.is_dir, rules)]
+        names = {entry.name for entry in entries}
+        if folder != place.path and rules.is_dependency(folder, names):
+            dependencies.append(place.relative(folder))
+            continue
+        if names & {".git", ".gitignore"}:
+            rules = await _entering(place, folder, rules)
+        entries = [entry for entry in entries if entry.name != ".git"]
+        kept = [entry for entry in entries if not rules.verdict(entry.path, is_dir=entry.is_dir)]
+        if folder == place.path and not kept:  # ignored by a pattern such as build/*
+            kept, rules = entries, Rules()
         batch += [entry for entry in kept if not entry.is_dir]
         if len(batch) >= _BATCH_FILES:
             yield batch
@@ -47,42 +52,21 @@ async def walk(place: Place) -> AsyncIterator[list[FileEntry]]:
 
 
 async def _inherited_rules(place: Place) -> Rules:
-    rules: Rules = []
+    rules = await asyncio.to_thread(Rules.above, place.root) if place.is_on_disk else Rules()
     folder = place.root
     for name in filter(None, place.relative(place.path).split("/")):
-        rules = await _rules_of(place, folder) + rules
+        rules = await _entering(place, folder, rules)
         folder = posixpath.join(folder, name)
-        if _ignored(folder, True, rules):
-            rules = []  # whoever names an ignored folder wants to look inside it
+        if rules.verdict(folder, is_dir=True):
+            rules = Rules()  # whoever names an ignored folder wants to look inside it
     return rules
 
 
-async def _rules_of(place: Place, folder: str) -> Rules:
-    from pathspec import GitIgnoreSpec
-
+async def _entering(place: Place, folder: str, rules: Rules) -> Rules:
+    if place.is_on_disk:
+        rules = await asyncio.to_thread(rules.with_excludes, folder)
     with suppress(OSError):
         path = await place.tree.realpath(posixpath.join(folder, ".gitignore"))
-        if place.contains(path) and (file := TextFile.decode(await place.tree.read_bytes(path))):
-            lines = filter(_is_pattern, file.text.splitlines())
-            return [(posixpath.join(folder, ""), GitIgnoreSpec.from_lines(lines))]
-    return []
-
-
-def _is_pattern(line: str) -> bool:
-    """git skips a malformed line and keeps the rest."""
-    from pathspec import GitIgnoreSpec
-
-    try:
-        GitIgnoreSpec.from_lines([line], backend="simple")
-    except ValueError:
-        return False
-    return True
-
-
-def _ignored(path: str, is_dir: bool, rules: Rules) -> bool:
-    for folder, spec in rules:
-        name = path.removeprefix(folder).encode(errors="replace").decode()
-        verdict = spec.check_file(name + "/" * is_dir).include
-        if verdict is not None:
-            return verdict
-    return False
+        if place.contains(path):
+            return rules.with_gitignore(folder, await place.tree.read_bytes(path))
+    return rules

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -12,10 +13,11 @@ from pydantic_ai.exceptions import ToolFailed
 from backstay.agent.backends.archive import FOLDER
 from backstay.agent.files import hidden, seen, undoable, versioned
 from backstay.agent.files.places import Place, explaining_errors, locate
-from backstay.core import limits
+from backstay.core import limits, notebooks
 from backstay.core.edits import EditRefused
 from backstay.core.paging import UNREAD
 from backstay.core.text import TextFile, counted
+from backstay.workspace import git_files
 
 _READ_FIRST = "Read all of it, and then decide."
 _locks: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
@@ -23,7 +25,7 @@ _locks: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
 async def write(ctx: RunContext[Any], file_path: str, content: str) -> str:
     """Create a file, or replace one that you have read. To change part of a file, use edit."""
-    async with _changing(ctx, file_path) as place:
+    async with _changing(ctx, file_path, may_be_new=True) as place:
         if artifacts := versioned.artifacts_of(ctx):
             return await artifacts.write(place, content)
         try:
@@ -31,8 +33,8 @@ async def write(ctx: RunContext[Any], file_path: str, content: str) -> str:
         except FileNotFoundError:
             old = None
         file = TextFile.decode(old or b"") or TextFile("")
-        content = hidden.rewritten(place.masker, file.text, content)
-        data = file.rewritten(content)
+        unmask = partial(hidden.rewritten, place.masker)
+        data = file.rewritten(notebooks.rewritten(place.path, file.text, content, unmask))
         if old and old != data:
             await _check_known(ctx, place, file_path, old)
         await undoable.replace_file(ctx, place, old, data)
@@ -48,7 +50,7 @@ async def edit(
     replace_all: bool = False,
 ) -> str:
     """Replace text in a file. old_string must match exactly, and only once unless replace_all."""
-    async with _changing(ctx, file_path) as place:
+    async with _changing(ctx, file_path, may_be_new=False) as place:
         if artifacts := versioned.artifacts_of(ctx):
             return await artifacts.edit(place, old_string, new_string, replace_all=replace_all)
         old = await place.read()
@@ -65,6 +67,7 @@ async def edit(
         await undoable.replace_file(ctx, place, old, data)
         await seen.mark_written(ctx, place, data, after=old)
     done = f"Replaced {counted(count, 'occurrence')} in {file_path}"
+    done += " (its outputs are still those of the last run)" * notebooks.is_named(place.path)
     return f"{done}. Note that {changed}; those changes are kept." if current is False else done
 
 
@@ -72,7 +75,8 @@ def _edited(place: Place, data: bytes, old: str, new: str, every: bool) -> tuple
     file = TextFile.decode(data)
     if file is None:
         raise EditRefused("It is a binary file, which cannot be edited.")
-    text, count = hidden.edited(place.masker, file.text, old, new, replace_all=every)
+    edit = partial(hidden.edited, place.masker, replace_all=every)
+    text, count = notebooks.edited(place.path, file.text, old, new, edit)
     return file.edited(text), count
 
 
@@ -85,15 +89,21 @@ async def _check_known(ctx: RunContext[Any], place: Place, name: str, data: byte
 
 
 @asynccontextmanager
-async def _changing(ctx: RunContext[Any], file_path: str) -> AsyncIterator[Place]:
+async def _changing(
+    ctx: RunContext[Any], file_path: str, *, may_be_new: bool
+) -> AsyncIterator[Place]:
     """Locate a file, and keep other runs of this process from changing it meanwhile."""
     with explaining_errors(file_path):
-        place = await locate(ctx, file_path)
+        place = await locate(ctx, file_path, may_be_new=may_be_new)
         if file_path.endswith("/"):
             raise ToolFailed(f"{file_path} names a folder. Writing a file creates its folders.")
         if place.relative(place.path).count("/") >= limits.FOLDER_DEPTH:
             raise ToolFailed(f"A path has at most {limits.FOLDER_DEPTH} parts.")
         if place.is_archive:
             raise ToolFailed(f"{FOLDER}/ is read-only.")
+        if place.is_on_disk:
+            await asyncio.to_thread(git_files.check, place.root, place.path)
+        elif git_files.has_dot_git(place.path):
+            raise git_files.GitFile(place.path)
         async with _locks.setdefault((asyncio.get_running_loop(), place.path), asyncio.Lock()):
             yield place

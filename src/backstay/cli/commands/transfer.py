@@ -4,18 +4,15 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from pathspec import GitIgnoreSpec
-
 from backstay.cli.exits import UsageError
 from backstay.core import limits
 from backstay.core.names import folders_of
 from backstay.core.rejections import Rejected
-from backstay.core.text import TextFile, well_formed
 from backstay.store.sqlite import is_store_file
-from backstay.workspace import Workspace, Write, disk
+from backstay.workspace import Workspace, Write, disk, git_files
+from backstay.workspace.ignores import Rules
 
 Report = dict[str, list[str]]
-Ignores = list[tuple[Path, GitIgnoreSpec]]
 
 _NAMED_PATHS = 10
 
@@ -25,7 +22,7 @@ async def import_folder(ws: Workspace, folder: Path, *, overwrite: bool) -> Repo
     held = {revision.path: revision.version for revision in await ws.list()}
     root, changes, size = folder.resolve(), [], 0
     try:
-        for file in _walk(root, []):
+        for file in _walk(root, Rules.above(str(root))):
             path = file.relative_to(root).as_posix()
             if not _is_plain_file(file):
                 report["skipped"].append(path)
@@ -54,9 +51,10 @@ async def import_folder(ws: Workspace, folder: Path, *, overwrite: bool) -> Repo
 async def export_folder(ws: Workspace, folder: Path, *, overwrite: bool) -> Report:
     report: Report = {"written": [], "unchanged": [], "skipped": []}
     root, versions = folder.resolve(), {found.path: found.version for found in await ws.list()}
+    own = git_files.among(str(root), [str(root / path) for path in versions])
     try:
         for path, version in versions.items():
-            if ".git" in path.lower().split("/"):  # git would run what its settings name
+            if str(root / path) in own:
                 report["skipped"].append(path)
                 continue
             _check_target(root, path)
@@ -75,26 +73,17 @@ async def export_folder(ws: Workspace, folder: Path, *, overwrite: bool) -> Repo
     return report
 
 
-def _walk(folder: Path, ignores: Ignores) -> Iterator[Path]:
-    if _is_plain_file(rules := folder / ".gitignore"):
-        lines = (TextFile.decode(rules.read_bytes()) or TextFile("")).text.splitlines()
-        try:
-            ignores = [(folder, GitIgnoreSpec.from_lines(lines)), *ignores]
-        except ValueError as error:
-            raise UsageError(f"{rules} is malformed: {error}") from None
+def _walk(folder: Path, rules: Rules) -> Iterator[Path]:
+    """What git does not ignore. A folder of dependencies is given in place of its files."""
+    rules = rules.entering(str(folder))
     for entry in sorted(folder.iterdir()):
         is_folder = entry.is_dir() and not entry.is_symlink()
-        if entry.name != ".git" and not _ignored(entry, "/" * is_folder, ignores):
-            yield from _walk(entry, ignores) if is_folder else [entry]
-
-
-def _ignored(entry: Path, suffix: str, ignores: Ignores) -> bool:
-    """The nearest .gitignore that speaks of the entry decides."""
-    verdicts = (
-        rules.check_file(well_formed(f"{entry.relative_to(at)}{suffix}")).include
-        for at, rules in ignores
-    )
-    return next((verdict for verdict in verdicts if verdict is not None), False)
+        if entry.name == ".git" or rules.verdict(str(entry), is_dir=is_folder):
+            continue
+        if is_folder and not rules.is_dependency(str(entry), os.listdir(entry)):
+            yield from _walk(entry, rules)
+        else:
+            yield entry
 
 
 def _is_plain_file(file: Path) -> bool:
