@@ -1,36 +1,135 @@
-"""The folder's `AGENTS.md`: what its people want every agent to know."""
+"""A project's `AGENTS.md` files: what its people want every agent to know."""
 
+import asyncio
+import os
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic_ai import RunContext
 from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.messages import ModelMessage, ModelResponse
 
+from backstay.agent import notes, tokens
+from backstay.agent.durable.scope import step_input
+from backstay.agent.history import appended, last_response
 from backstay.cli.exits import UsageError
 from backstay.cli.inputs import read_text
+from backstay.cli.terminal.output import complain
 from backstay.core import limits
-from backstay.core.text import with_newlines
+from backstay.core.text import well_formed, with_newlines
+from backstay.workspace import repositories
+from backstay.workspace.ignores import Rules
+
+_NAMES = ("AGENTS.md", "CLAUDE.md")  # the first that a folder has
+_WORD = re.compile(r"""[^\s"'`;&|<>=]+""")
+_COMMAND_CHARS = 1_000  # of a command, where paths are looked for
 
 
 @dataclass
 class ProjectNotes(AbstractCapability[Any]):
-    """A capability rather than the run's instructions, so that sub-agents inherit it."""
+    """Gives the model the files from the repository's top down to `folder` as instructions.
 
+    A file further down comes as a note once a call names a path beside or below it. Sending them
+    all would fill the context, and changing the instructions would spoil the prompt cache. This is
+    a capability rather than the run's instructions, so that sub-agents inherit it.
+    """
+
+    folder: Path
+    top: Path
     text: str
 
     checkpointed = ()
 
-    def get_instructions(self) -> str:
-        return f"This is the project's AGENTS.md. Follow it.\n\n{self.text}"
+    def get_instructions(self) -> str | None:
+        return self.text or None
+
+    async def process_history(
+        self, ctx: RunContext[Any], messages: list[ModelMessage]
+    ) -> list[ModelMessage]:
+        paths = {path for path in _paths_in(last_response(messages)) if "\0" not in path}
+
+        async def fetch() -> str:
+            files = self._files_towards(paths)
+            return await asyncio.to_thread(self._news, files, messages) if files else ""
+
+        news = await step_input(ctx, "agents_md", fetch)
+        return appended(messages, notes.note(news)) if news else messages
+
+    def _files_towards(self, paths: set[str]) -> list[Path]:
+        places = (Path(os.path.realpath(self.folder / path)) for path in paths)
+        folders = {
+            f for place in places for f in (place, *place.parents) if self.folder in f.parents
+        }
+        return list(filter(None, map(_file_in, sorted(folders))))
+
+    def _news(self, files: list[Path], messages: list[ModelMessage]) -> str:
+        """The files that are not in view. One that a fold took out is sent again."""
+        parts = [part for m in messages for part in m.parts if notes.kind_of(part) == "note"]
+        told = "\n".join(str(piece) for part in parts for piece in tokens.pieces(part))
+        news = []
+        for file in files:
+            name = well_formed(str(file.relative_to(self.folder)))
+            heading = f"This is the project's {name}."
+            if heading in told or not self._is_own(file.parent):
+                continue
+            try:
+                if text := _read(file, self.folder, self.top):
+                    news.append(f"{heading} Follow it for the files in that folder.\n\n{text}")
+            except UsageError as error:
+                news.append(well_formed(f"{heading} It cannot be shown: {error}"))
+        return "\n\n".join(news)
+
+    def _is_own(self, folder: Path) -> bool:
+        """Whether it is the project's. A dependency's file must not instruct the model."""
+        rules, at = Rules.above(str(self.folder)), self.folder
+        for name in folder.relative_to(self.folder).parts:
+            rules, at = rules.entering(str(at)), at / name
+            names = [entry.name for entry in at.glob("*")]
+            if rules.verdict(str(at), is_dir=True) or rules.is_dependency(str(at), names):
+                return False
+        return True
 
 
 def notes_in(folder: str) -> list[ProjectNotes]:
-    path = Path(folder, "AGENTS.md")
-    if not path.is_file():
-        return []
-    if not path.resolve().is_relative_to(Path(folder).resolve()):
-        raise UsageError(f"{path} is a link to a file outside the folder. Copy that file instead.")
-    if path.stat().st_size > limits.AGENTS_MD_BYTES:
-        raise UsageError(f"{path} is over the limit of {limits.AGENTS_MD_BYTES:,} bytes.")
-    text = with_newlines(read_text(path)).strip()
-    return [ProjectNotes(text)] if text else []
+    root = Path(folder).resolve()
+    top = next((repository.top for repository in repositories.around(root)), root)
+    above = [each for each in reversed(root.parents) if each.is_relative_to(top)]
+    sections: dict[str, str] = {}
+    for file in filter(None, map(_file_in, [*above, root])):
+        try:
+            sections.setdefault(_read(file, root, top), well_formed(os.path.relpath(file, root)))
+        except UsageError as error:
+            if file == root / _NAMES[0]:
+                raise
+            complain(f"Left out of the instructions: {error}")  # it may not be theirs to mend
+    texts = [
+        f"This is the project's {name}. Follow it.\n\n{t}" for t, name in sections.items() if t
+    ]
+    texts += ["Where these files differ, follow the later one."] * (len(texts) > 1)
+    return [ProjectNotes(root, top, "\n\n".join(texts))]
+
+
+def _file_in(folder: Path) -> Path | None:
+    return next((folder / name for name in _NAMES if os.path.isfile(folder / name)), None)
+
+
+def _read(file: Path, root: Path, top: Path) -> str:
+    real = file.resolve()
+    if not real.is_relative_to(top if real.suffix == ".md" else root):
+        raise UsageError(f"{file} is a link to a file outside the folder. Copy that file instead.")
+    if os.path.getsize(real) > limits.AGENTS_MD_BYTES:
+        raise UsageError(f"{file} is over the limit of {limits.AGENTS_MD_BYTES:,} bytes.")
+    return with_newlines(read_text(file)).strip()
+
+
+def _paths_in(response: ModelResponse) -> Iterator[str]:
+    for call in response.tool_calls:
+        args = call.args_as_dict()
+        for name in ("file_path", "path"):
+            if isinstance(path := args.get(name), str) and len(path) <= limits.PATH_BYTES:
+                yield well_formed(path)
+        if isinstance(command := args.get("command"), str):
+            yield from _WORD.findall(well_formed(command[:_COMMAND_CHARS]))
