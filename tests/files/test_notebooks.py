@@ -143,6 +143,11 @@ async def test_a_new_one_is_written_as_cells():
     assert [cell["source"] for cell in cells] == [["Hi"], ["a = 1\n", "b = 2"]]
 
 
+async def test_one_that_a_script_left_incomplete_is_still_cells():
+    backend = StateBackend({"n.ipynb": '{"cells": [{"cell_type": "code", "source": "a"}]}'})
+    assert (await play(backend, edit("a", "b"), READ))[1] == "# %% [code] cell 1\nb\n"
+
+
 async def test_a_broken_one_is_text_that_can_be_mended():
     backend = StateBackend({"n.ipynb": "<<<<<<< HEAD\n" + saved(code("a", "1"))})
     broken, _, mended = await play(backend, READ, edit("<<<<<<< HEAD\n", ""), READ)

@@ -11,6 +11,7 @@ written anew, so outputs, ids, metadata and the layout of the file stay as they 
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from io import StringIO
@@ -67,16 +68,12 @@ class Notebook:
 
     @classmethod
     def parse(cls, text: str) -> "Notebook | None":
-        """None unless it is a notebook of format 4, which rules out one with conflict markers."""
-        try:
+        """None unless it is JSON with cells, which rules out a file with conflict markers."""
+        with suppress(ValueError, TypeError, KeyError, RecursionError):
             content = json.loads(text)
-            cells = content["cells"]
-            is_valid = (
-                content["nbformat"] == 4 and isinstance(cells, list) and all(map(_is_cell, cells))
-            )
-        except (ValueError, TypeError, KeyError, RecursionError):
-            return None
-        return cls(text, content) if is_valid else None
+            if isinstance(content["cells"], list) and all(map(_is_cell, content["cells"])):
+                return cls(text, content)
+        return None
 
     @property
     def cells(self) -> list[dict[str, Any]]:
@@ -87,8 +84,8 @@ class Notebook:
         lines = []
         for number, cell in enumerate(self.cells, 1):
             lines += [f"# %% [{cell['cell_type']}] cell {number}", _shown_source(cell)]
-            if mask and cell["cell_type"] == "code":
-                outputs = (_shown_output(output, mask) for output in cell["outputs"])
+            if mask:
+                outputs = (_shown_output(output, mask) for output in cell.get("outputs", []))
                 lines += (f"#out> {line}" for output in outputs for line in output.splitlines())
         return "".join(f"{line}\n" for line in lines)
 
@@ -96,7 +93,7 @@ class Notebook:
         """The JSON after an edit of the cells as they are shown, or else of the JSON itself."""
         if self.is_json(old):
             text, places = edit(self.text, old, new)
-            if Notebook.parse(text) is None:
+            if not _is_complete(text):
                 raise EditRefused("That would not be a valid notebook. Edit its cells as shown.")
             return text, places
         if "#out>" in old and without_outputs(old) in ("", without_outputs(new)):
@@ -188,7 +185,7 @@ def rewritten(path: str, old: str, content: str, unmask: Callable[[str, str], st
     if _HEADER.match(cells := with_ending(content, "\n").lstrip()):
         notebook = notebook or Notebook(_EMPTY, json.loads(_EMPTY))
         return notebook.with_cells(unmask(notebook.shown(None), without_outputs(cells)))
-    if Notebook.parse(content) is None and (notebook or not old.strip()):
+    if not _is_complete(content) and (notebook or not old.strip()):
         raise EditRefused(_FORM)
     return unmask(old, notebook.with_data(content) if notebook else content)
 
@@ -197,11 +194,18 @@ def without_outputs(shown: str) -> str:
     return _OUTPUT.sub("", shown)
 
 
+def _is_complete(text: str) -> bool:
+    """Whether JSON may be written. A notebook that a script left incomplete can still be read."""
+    notebook = Notebook.parse(text)
+    if notebook is None or notebook.content.get("nbformat") != 4:
+        return False
+    return all("outputs" in cell for cell in notebook.cells if cell["cell_type"] == "code")
+
+
 def _is_cell(cell: Any) -> bool:
-    outputs = cell["outputs"] if cell["cell_type"] == "code" else []
     source = cell["source"] if isinstance(cell["source"], list) else [cell["source"]]
-    is_whole = isinstance(outputs, list) and all(isinstance(line, str) for line in source)
-    return is_whole and cell["cell_type"] in _KINDS
+    is_text = all(isinstance(line, str) for line in source)
+    return is_text and cell["cell_type"] in _KINDS and isinstance(cell.get("outputs", []), list)
 
 
 def _cells_in(shown: str) -> list[_Typed]:
