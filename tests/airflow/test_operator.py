@@ -15,7 +15,7 @@ from pydantic_ai import FunctionToolset, RunContext, ToolOutput
 from pydantic_ai.capabilities import AbstractCapability, Toolset
 
 from backstay import CostTracking, Store
-from backstay.airflow import AgentOperator
+from backstay.airflow import AgentOperator, SQLToolset
 from backstay.guards import InputGuard, OutputGuard
 from backstay.testing import Call
 from tests.airflow.local import agent_dag, new_dag
@@ -175,11 +175,51 @@ def test_capabilities_run_in_order_and_bring_their_tools(airflow, provider):
         ({"workspace": "plans", "store_conn_id": "store", "durable": False}, "is durable"),
         ({"on_tool_approval_timeout": "approve"}, "'fail' or 'deny'"),
         ({"tool_approval_assigned_users": ["alice"]}, '"id"'),
+        ({"budget_usd": "two"}, "amount in USD"),
+        ({"budget_period": "week"}, "'day' or 'month'"),
+        ({"hitl_timeout": 60}, "timedelta"),
+        ({"fallback_conn_ids": "spare"}, "list of connection ids"),
+        ({"toolsets": FunctionToolset()}, "list of pydantic-ai toolsets"),
+        ({"capabilities": [FunctionToolset()]}, "list of pydantic-ai capabilities"),
+        ({"agent_params": ["planning"]}, "is a dict"),
     ],
 )
 def test_bad_arguments_are_refused_when_the_dag_is_parsed(options, message):
     with pytest.raises(ValueError, match=message):
         agent_dag(**options)
+
+
+def test_a_mistake_that_shows_only_in_the_task_is_not_retried(airflow, provider):
+    airflow.connect("nameless", "pydanticai")
+    mistakes = [
+        {"llm_conn_id": "absent"},
+        {"llm_conn_id": "nameless"},
+        {"model_id": "no-such-provider:model"},
+        {"store_conn_id": "llm"},
+        {"prompt": "{{ undefined_name }}"},
+        {"prompt": " "},
+        {"budget_usd": "{{ 'two' }}"},
+        {"usage_limits": {"requests": 1}},
+        {"agent_params": {"planing": False}},
+        {"agent_params": {"spec_file": "absent.yaml"}},
+        {"toolsets": [SQLToolset("llm")]},
+        {"toolsets": [FunctionToolset([ping]), FunctionToolset([ping])]},
+    ]
+    given = {"prompt": "Go.", "llm_conn_id": "llm", "retries": 1}
+    with new_dag() as dag:
+        for number, options in enumerate(mistakes):
+            AgentOperator(task_id=f"t{number}", **given | options)
+        AgentOperator.partial(task_id="mapped", **given).expand(workspace=["plans"])
+    run = airflow.run(dag)
+    outcomes = [run.outcome(f"t{number}") for number in range(len(mistakes))]
+    assert [*outcomes, run.outcome("mapped", 0)] == [("failed", 1)] * (len(mistakes) + 1)
+    assert provider.exchanges == []
+
+
+def test_a_missing_connection_is_retried_where_a_secrets_backend_may_be_down(airflow, monkeypatch):
+    backend = "airflow.secrets.environment_variables.EnvironmentVariablesBackend"
+    monkeypatch.setenv("AIRFLOW__WORKERS__SECRETS_BACKEND", backend)
+    assert airflow.agent([], llm_conn_id="absent", retries=1).outcome() == ("failed", 2)
 
 
 def shield():

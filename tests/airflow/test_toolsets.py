@@ -4,14 +4,19 @@ import io
 import json
 import sqlite3
 import sys
+import threading
+from base64 import b64encode
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import psycopg
 import pytest
 import requests
 from airflow.sdk import BaseHook
+from pydantic_ai import FunctionToolset
 from pydantic_ai.capabilities import CombinedCapability, PrefixTools, Toolset
 
+from backstay import SubAgent
 from backstay.airflow import AgentOperator, HookToolset, MCPToolset, SQLToolset
 from backstay.testing import Call
 from tests.airflow.local import new_dag
@@ -186,6 +191,87 @@ def test_a_hook_method_displaces_a_default_tool_and_its_response_is_read(airflow
     assert json.loads(block["text"]) == {"status_code": 200, "text": "All of one"}
 
 
+def test_a_hook_takes_and_gives_bytes_and_gets_its_own_pinned_values(airflow, provider):
+    @dataclass
+    class Blob:
+        body: bytes
+
+    seen, lock, binary = [], threading.Lock(), b"\x89PNG\xfb\xff"
+
+    class BlobHook(BaseHook):
+        def put(
+            self,
+            options: dict,
+            data: bytes | None = b"as is",
+            parts: list[bytes] = (),
+            label: bytes | str = "",
+        ):
+            seen.append((data, list(parts), label, options["tags"].pop(), options["lock"]))
+            return data if data == binary else [1, 23, {b"key": Blob(binary)}, bytearray(b"text")]
+
+    text = b64encode(binary).decode()
+    calls = [
+        {"data": f"{text[:4]}\n{text[4:]}"},
+        {"parts": [text], "label": text},
+        {"data": "a b!"},
+    ]
+    pinned = {"options": {"tags": ["only"], "lock": lock}}
+    toolset = HookToolset(BlobHook(), allowed_methods=["put"], pinned_arguments=pinned)
+    airflow.agent([*(Call("put", **c) for c in calls), "Done."], toolsets=[toolset])
+    assert seen == [(binary, [], "", "only", lock), (b"as is", [binary], text, "only", lock)]
+    whole, nested, refused = answers(provider)
+    assert json.loads(json.loads(whole)[0]["text"]) == {"base64": text}
+    [block] = json.loads(nested)
+    assert json.loads(block["text"]) == [1, 23, {"key": {"body": {"base64": text}}}, "text"]
+    assert "data takes bytes in base64" in refused
+    [tool] = [t for t in provider.exchanges[0].body["tools"] if t["name"] == "put"]
+    described = tool["input_schema"]["properties"].items()
+    assert [name for name, it in described if "base64" in it.get("description", "")] == [
+        "data",
+        "parts",
+    ]
+
+
+@pytest.mark.parametrize("declaration", ["agent_template_fields", "template_fields"])
+def test_any_toolset_that_declares_template_fields_is_rendered_once_for_each_task(
+    airflow, provider, declaration
+):
+    seen = []
+
+    class Folder(FunctionToolset):
+        def __init__(self, name):
+            super().__init__()
+            self.path, self.opened = name + "/{{ ti.map_index }}/{{ dag_run.conf.day }}", None
+            self.add_function(self.look, name=name)
+
+        def look(self) -> str:
+            self.opened = self.opened or self.path  # as a toolset keeps its connection
+            seen.append(self.opened)
+            return "seen"
+
+    setattr(Folder, declaration, ("path",))
+
+    def reply(body):
+        if len(body["messages"]) > 1:
+            return "Done."
+        if "Look." in str(body["messages"][0]):
+            return Call("e")
+        return [*map(Call, ["a", "x_b", "y_c", "d"]), Call("task", prompt="Look.", agent="child")]
+
+    provider.play([reply] * 2)
+    child = SubAgent("child", "Looks.", toolsets=[Folder("e")])
+    with new_dag() as dag:
+        AgentOperator.partial(
+            task_id="agent",
+            llm_conn_id="llm",
+            toolsets=[Folder("a"), Folder("b").prefixed("x")],
+            capabilities=[CombinedCapability([PrefixTools(Toolset(Folder("c")), prefix="y")])],
+            agent_params={"toolsets": [Folder("d")], "subagents": [child]},
+        ).expand(prompt=["One.", "Two."])
+    airflow.run(dag, day="{{ 6*7 }}")
+    assert sorted(seen) == [f"{name}/{n}/{{{{ 6*7 }}}}" for name in "abcde" for n in (0, 1)]
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [
@@ -197,7 +283,16 @@ def test_a_hook_method_displaces_a_default_tool_and_its_response_is_read(airflow
             ),
             "does not take bucket",
         ),
+        (lambda: HookToolset(BucketHook("b"), allowed_methods=["drop"], max_retries=-1), "retries"),
+        *(
+            (lambda p=p: HookToolset(BucketHook("b"), allowed_methods=["drop"], tool_prefix=p), p)
+            for p in ("my bucket", "s3.eu", "é", "3s", "x" * 60)
+        ),
         (lambda: SQLToolset("shop", allowed_tables=[]), "empty"),
+        (lambda: SQLToolset("shop", allowed_tables=None), "leave it out"),
+        (lambda: SQLToolset("shop", allowed_tables="orders"), "list of names"),
+        (lambda: SQLToolset("shop", max_rows="5"), "max_rows"),
+        (lambda: MCPToolset("tools", timeout=0), "timeout"),
     ],
 )
 def test_a_bad_toolset_is_refused_when_the_dag_is_parsed(build, message):

@@ -82,7 +82,7 @@ async def test_ordinary_sql_gives_what_a_direct_connection_gives(shop):
 
 
 async def test_listing_describing_and_checking(shop, caplog):
-    listed, orders, narrowed, mixed, hidden, good, bad, plan = await ask(
+    listed, orders, narrowed, mixed, hidden, good, bad, plan, typo = await ask(
         shop.url,
         Call("list_tables"),
         Call("get_schema", table_name="Orders"),
@@ -92,6 +92,7 @@ async def test_listing_describing_and_checking(shop, caplog):
         Call("check_query", sql=ENDLESS + "SELECT max(i) FROM n"),
         Call("check_query", sql="SELECT totl FROM orders"),
         "EXPLAIN SELECT * FROM orders",
+        "SELECT * FROM typo",
         allowed_tables=[*ALLOWED, "typo"],
         max_columns=2,
     )
@@ -103,7 +104,8 @@ async def test_listing_describing_and_checking(shop, caplog):
         "nested",
         "orders",
     ]
-    assert "'typo'" in caplog.text
+    assert (listed["allowed_but_missing"], caplog.text.count("'typo'")) == (["typo"], 1)
+    assert typo == "failed: The table typo is allowed, but is not in the database."
     integer = "INTEGER" if shop.kind == "sqlite" else "integer"
     assert orders["columns"][0].items() >= {"name": "id", "primary_key": True}.items()
     assert orders["columns"][1] == {

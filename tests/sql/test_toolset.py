@@ -72,6 +72,7 @@ async def test_your_own_engine_is_left_as_it_was(own_shop):
         ({"allowed_tables": []}, "empty"),
         ({"allowed_tables": "orders"}, "list of names"),
         ({"max_rows": 0}, "max_rows"),
+        ({"allowed_tables": None}, "leave it out"),
         ({"timeout": float("nan")}, "timeout"),
         ({"url": "user:hunter2@host"}, "^Give a URL such as"),
         ({"url": "sqlite://"}, "StaticPool"),

@@ -4,16 +4,17 @@ A Dag file is imported again and again, so `operator`, `decorators` and `hooks` 
 pydantic-ai. `attempt` brings it in when a task runs.
 """
 
-from importlib import import_module
 from importlib.util import find_spec
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from backstay.airflow.decorators import agent_task
-    from backstay.airflow.hook_tools import HookToolset
+    from backstay.airflow.hook_toolset import HookToolset
     from backstay.airflow.hooks import MCPHook, ModelHook, StoreHook
     from backstay.airflow.operator import AgentOperator
-    from backstay.airflow.toolsets import MCPToolset, SQLToolset
+    from backstay.airflow.toolsets import AirflowMCPToolset as MCPToolset
+    from backstay.airflow.toolsets import AirflowSQLToolset as SQLToolset
 
 __all__ = [
     "AgentOperator",
@@ -26,22 +27,22 @@ __all__ = [
     "agent_task",
 ]
 
-_MODULES = {
-    "AgentOperator": "operator",
-    "HookToolset": "hook_tools",
-    "MCPHook": "hooks",
-    "MCPToolset": "toolsets",
-    "ModelHook": "hooks",
-    "SQLToolset": "toolsets",
-    "StoreHook": "hooks",
-    "agent_task": "decorators",
+_TARGETS = {
+    "AgentOperator": "operator:AgentOperator",
+    "HookToolset": "hook_toolset:HookToolset",
+    "MCPHook": "hooks:MCPHook",
+    "MCPToolset": "toolsets:AirflowMCPToolset",
+    "ModelHook": "hooks:ModelHook",
+    "SQLToolset": "toolsets:AirflowSQLToolset",
+    "StoreHook": "hooks:StoreHook",
+    "agent_task": "decorators:agent_task",
 }
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name not in _MODULES:
+        if name not in _TARGETS:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         if find_spec("airflow") is None:
             raise ImportError(f"{name} needs the extra: pip install 'backstay[airflow]'")
-        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+        return resolve_name(f"{__name__}.{_TARGETS[name]}")

@@ -1,92 +1,103 @@
 """One execution of an agent task: a first try, a retry, or going on after an answer."""
 
 import logging
-from contextlib import closing, nullcontext, suppress
-from typing import TYPE_CHECKING, Any
+from contextlib import ExitStack, closing, suppress
+from typing import Any
 
 from airflow.sdk import Context
-from airflow.sdk.exceptions import AirflowFailException
 from pydantic_ai import Agent, AgentRunResult
-from pydantic_ai.exceptions import UsageLimitExceeded
+from pydantic_ai.exceptions import UsageLimitExceeded, UserError
 from pydantic_ai.usage import RunUsage
 
 from backstay.agent import DeepAgentDeps
 from backstay.agent.shared import Session
-from backstay.airflow import arguments, asking, masking, questions, results
-from backstay.airflow.arguments import Start
-from backstay.airflow.building import Recipe
+from backstay.airflow import approvals, failures, hitl, masking, run_input, templating, xcom
+from backstay.airflow.base_operator import BaseAgentOperator
+from backstay.airflow.builder import AgentBuilder
 from backstay.airflow.hooks import StoreHook
+from backstay.airflow.loop_thread import LoopThread
 from backstay.airflow.mirror import MirroredStore
-from backstay.airflow.runner import Runner
-from backstay.airflow.sealing import unseal
+from backstay.airflow.run_input import RunInput
+from backstay.airflow.serialization import unwrap
 from backstay.airflow.state import Progress, TaskState
-from backstay.airflow.toolsets import Binding
+from backstay.airflow.toolsets import TaskToolsets
 from backstay.core import errors
 from backstay.core.requests import RunPaused
 from backstay.workspace import Store
 
-if TYPE_CHECKING:
-    from backstay.airflow.operator import AgentOperator
-
 logger = logging.getLogger("airflow.task.backstay")
 
-_HOPELESS = (
+_NON_RETRYABLE = (
     errors.RunStopped,
     errors.UnpricedModel,
     errors.ContextOverflow,
     errors.NotReplayable,
     errors.RunMismatch,
     UsageLimitExceeded,
+    UserError,
 )
 
 
-class Attempt:
-    """Every run has a journal, as a pause needs one. Unless `durable`, only a pause keeps it."""
+class TaskAttempt:
+    """Runs the task's agent until it has an output or must wait for a person.
+
+    Every run has a journal, as a pause needs one. Unless `durable`, it is saved only at a pause.
+    """
 
     def __init__(
-        self, task: "AgentOperator", context: Context, prompt: object, reply: tuple[Any, Any] | None
+        self,
+        task: BaseAgentOperator,
+        context: Context,
+        prompt: object,
+        reply: tuple[Any, Any] | None,
     ) -> None:
         self.task = task
         self.context = context
         self.ti: Any = context["ti"]
         self.state = TaskState(context)
         self.is_resumed = reply is not None
-        self.answer = asking.Answer.of(*reply) if reply else None
-        self.limits = arguments.usage_limits(task.usage_limits)
-        self.shared = StoreHook(task.store_conn_id).get_conn() if task.store_conn_id else None
+        self.answer = hitl.InputResponse.of(*reply) if reply else None
+        with failures.configuring():
+            self.limits = run_input.usage_limits(task.usage_limits)
+            self.shared = StoreHook(task.store_conn_id).get_conn() if task.store_conn_id else None
         self.usage = RunUsage()
         self._prompt = prompt
         self._mirrors: list[MirroredStore] = []
 
-    def run(self, runner: Runner) -> Any:
+    def run(self, runner: LoopThread) -> Any:
         task = self.task
-        shared = closing(self.shared) if self.shared else nullcontext()
-        with masking.watching(), Binding(self.context).active(), shared:
+        with masking.watching(), TaskToolsets(self.context).active(), ExitStack() as stack:
+            if self.shared:
+                stack.enter_context(closing(self.shared))
             known = self._known_run()
-            recipe = Recipe(task)
-            self._choose_run(known, Start.of(self._prompt, unseal(task.message_history)))
-            self._open_stores(has_budget=recipe.has_budget)
+            with failures.configuring(UserError):
+                builder = AgentBuilder(task)
+                stack.enter_context(templating.rendered(builder.toolsets, self.context))
+                start = RunInput.of(self._prompt, unwrap(task.message_history))
+            self._choose_run(known, start)
+            self._open_stores(has_budget=builder.has_budget)
             try:
-                agent = recipe.build(self.journal, self.ledger, self.progress.run_id)
+                with failures.configuring():
+                    agent = builder.build(self.journal, self.ledger, self.progress.run_id)
                 if self.answer:
-                    questions.record(task, self.answer, self.journal, self.progress)
+                    approvals.record(task, self.answer, self.journal, self.progress)
                     self.progress.save(self.state)
-                outcome = runner.run(lambda: self._converse(agent))
+                outcome = runner.run(lambda: self._run_rounds(agent))
             except BaseException as error:
                 with suppress(Exception):  # the first failure is the one to report
-                    self._break_off()
-                if _is_hopeless(error):
-                    raise AirflowFailException(f"{type(error).__name__}: {error}") from error
+                    self._save_after_failure()
+                if _is_final(error):
+                    raise failures.without_retries(error) from error
                 raise
-        self._send(held=isinstance(outcome, asking.Question))
-        if isinstance(outcome, asking.Question):
-            asking.ask(self.ti, self.state, outcome, task.tool_approval_assigned_users)
+        self._send(held=isinstance(outcome, hitl.InputRequest))
+        if isinstance(outcome, hitl.InputRequest):
+            hitl.ask(self.ti, self.state, outcome, task.tool_approval_assigned_users)
         self._mark(finished=True)
         # Until Airflow has recorded the success, a retry may still need the journal.
         task.on_success_callback = [self._forget, *task.on_success_callback]
         task.on_failure_callback = [lambda _: self._mark(finished=False), *task.on_failure_callback]
-        results.push_usage(task, self.ti, self.progress.run_id, self.usage)
-        return results.push_result(task, self.ti, outcome)
+        xcom.push_usage(task, self.ti, self.progress.run_id, self.usage)
+        return xcom.push_result(task, self.ti, outcome)
 
     def _known_run(self) -> Progress | None:
         known = Progress.load(self.state)
@@ -95,7 +106,7 @@ class Attempt:
             known.save(self.state)
         return known
 
-    def _choose_run(self, known: Progress | None, start: Start) -> None:
+    def _choose_run(self, known: Progress | None, start: RunInput) -> None:
         """Go on with the run that this task instance is on, or begin one."""
         state = self.state
         if known and known.max_tries != self.ti.max_tries and not self.is_resumed:  # was cleared
@@ -109,7 +120,7 @@ class Attempt:
         self.start = start
         if known and (self.task.durable or self.is_resumed):
             logger.info("Resuming run %s.", progress.run_id)
-            self.start = Start.load(state.get(progress.key("start")))
+            self.start = RunInput.load(state.get(progress.key("start")))
             if start.digest != progress.origin:
                 logger.warning("The prompt has changed. The run keeps the one that it began with.")
             return
@@ -129,16 +140,16 @@ class Attempt:
         else:
             self.journal = self._mirror("journal", held=True)
             self.ledger = self.shared or (self._mirror("ledger") if has_budget else self.journal)
-            self.usage = results.usage_from(self.progress.usage)
+            self.usage = xcom.usage_from(self.progress.usage)
 
     def _mirror(self, name: str, *, held: bool = False) -> Store:
         self._mirrors.append(MirroredStore(self.state, self.progress.key(name), held=held))
         return self._mirrors[-1]
 
-    async def _converse(self, agent: Agent[Any, Any]) -> AgentRunResult[Any] | asking.Question:
+    async def _run_rounds(self, agent: Agent[Any, Any]) -> AgentRunResult[Any] | hitl.InputRequest:
         """Run the agent, and again with each piece of feedback. What is on record is replayed."""
         task, progress = self.task, self.progress
-        prompt, history, deps = self.start.prompt, self.start.history, unseal(task.deps)
+        prompt, history, deps = self.start.prompt, self.start.history, unwrap(task.deps)
         if task.workspace and self.shared:
             actor = f"{self.ti.dag_id}.{self.ti.task_id}"[:120]
             workspace = self.shared.workspace(task.workspace, actor=actor)
@@ -156,11 +167,11 @@ class Attempt:
                     run_id=progress.run_id if number == 1 else f"{progress.run_id}.{number}",
                 )
             except RunPaused as paused:
-                return questions.about_requests(task, paused.requests)
+                return approvals.request_for_calls(task, paused.requests)
             if not task.enable_hitl_review:
                 return result
             if number > len(progress.reviews):
-                return questions.about_output(task, result.output, number)
+                return approvals.request_for_output(task, result.output, number)
             if (feedback := progress.reviews[number - 1]) is None:
                 return result
             prompt, history, number = feedback, result.all_messages(), number + 1
@@ -170,12 +181,12 @@ class Attempt:
             if held or not mirror.is_held:
                 mirror.send()
 
-    def _break_off(self) -> None:
+    def _save_after_failure(self) -> None:
         self._send(held=False)
         if not self.task.durable:
-            self.progress.usage = results.usage_data(self.usage)
+            self.progress.usage = xcom.usage_data(self.usage)
             self.progress.save(self.state)
-        results.push_usage(self.task, self.ti, self.progress.run_id, self.usage)
+        xcom.push_usage(self.task, self.ti, self.progress.run_id, self.usage)
 
     def _mark(self, *, finished: bool) -> None:
         self.progress.finished = finished
@@ -185,7 +196,7 @@ class Attempt:
         self.progress.delete(self.state, {m.prefix: m.part_count for m in self._mirrors})
 
 
-def _is_hopeless(error: BaseException) -> bool:
-    """Whether a retry would only end the same way. Others' guards are known by their base class."""
+def _is_final(error: BaseException) -> bool:
+    """Whether a retry would end the same way. Other libraries' guards are known by class name."""
     is_guard = any(kind.__name__ == "GuardrailError" for kind in type(error).__mro__)
-    return is_guard or isinstance(error, _HOPELESS)
+    return is_guard or isinstance(error, _NON_RETRYABLE)

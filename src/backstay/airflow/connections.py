@@ -1,4 +1,4 @@
-"""Addresses, from the fields into which Airflow splits a connection."""
+"""Building URLs from the fields of an Airflow connection."""
 
 from urllib.parse import quote, urlencode, urlsplit
 
@@ -6,7 +6,7 @@ from airflow.sdk import Connection
 
 
 def http_url(connection: Connection) -> str | None:
-    """A connection that was given as a URI has its port apart, and its path as its schema."""
+    """Return the connection's URL. Airflow keeps a URI's port apart, and its path as `schema`."""
     if not connection.host:
         return None
     host, path = connection.host.strip(), connection.schema or ""
@@ -27,7 +27,7 @@ def is_postgres(connection: Connection) -> bool:
 
 
 def postgres_url(connection: Connection) -> str:
-    """Of the extras only libpq's own options are kept, as it refuses any other."""
+    """Return the connection's URL, with only those extras that libpq accepts as options."""
     from psycopg import pq
 
     known = {option.keyword.decode() for option in pq.Conninfo.get_defaults()}

@@ -7,11 +7,13 @@ from typing import Any
 from airflow.sdk import Context, XComArg
 from airflow.sdk.bases.decorator import DecoratedOperator, _TaskDecorator
 
-from backstay.airflow import sealing
+from backstay.airflow import serialization, validation
 from backstay.airflow.operator import AgentOperator
 
 
 class DecoratedAgentOperator(DecoratedOperator, AgentOperator):
+    """An `AgentOperator` whose prompt is what a function returns."""
+
     # What the function returns may hold upstream data, so it is never a template.
     template_fields: Sequence[str] = (
         *DecoratedOperator.template_fields,
@@ -37,9 +39,12 @@ class DecoratedAgentOperator(DecoratedOperator, AgentOperator):
 
 
 class _Decorator(_TaskDecorator[Any, Any, DecoratedAgentOperator]):
+    """Checks a mapped task's arguments as it is expanded, and hides its objects."""
+
     def _expand(self, expand_input: Any, *, strict: bool) -> XComArg:
         result: Any = super()._expand(expand_input, strict=strict)
-        sealing.seal_mapped(result.operator)
+        validation.check_each(result.operator.partial_kwargs)
+        serialization.hide_mapped(result.operator)
         return result  # type: ignore[no-any-return]
 
 

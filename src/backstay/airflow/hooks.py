@@ -1,4 +1,4 @@
-"""From Airflow connections to models, MCP servers and stores.
+"""Hooks that turn Airflow connections into models, MCP servers and stores.
 
 Connections are read by field, so those made for other providers work whether or not these are
 installed.
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class ModelHook(BaseHook):
-    """A model: the password is the key, the host is the base URL, and extra `model` names it."""
+    """Gives a model. The password is the key, the host the base URL, and extra `model` the name."""
 
     conn_name_attr = "llm_conn_id"
     default_conn_name = "backstay_llm_default"
@@ -51,7 +51,7 @@ class ModelHook(BaseHook):
 
 
 class MCPHook(BaseHook):
-    """An MCP server: the host is its URL and the password a bearer token, or extra `command`."""
+    """Gives an MCP server: a host with a bearer token as its password, or extra `command`."""
 
     conn_name_attr = "mcp_conn_id"
     default_conn_name = "backstay_mcp_default"
@@ -63,7 +63,7 @@ class MCPHook(BaseHook):
         self.mcp_conn_id = mcp_conn_id
 
     def get_conn(self) -> dict[str, Any]:
-        """The arguments of `backstay.toolsets.MCPToolset` that reach this server."""
+        """Return the arguments of `backstay.toolsets.MCPToolset` that reach this server."""
         connection = self.get_connection(self.mcp_conn_id)
         extra = connection.extra_dejson
         transport = extra.get("transport") or ("stdio" if "command" in extra else "http")
@@ -89,7 +89,7 @@ class MCPHook(BaseHook):
 
 
 class StoreHook(BaseHook):
-    """A Backstay store, from a PostgreSQL connection."""
+    """Gives a Backstay store, from a PostgreSQL connection."""
 
     conn_name_attr = "store_conn_id"
 

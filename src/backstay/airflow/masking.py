@@ -74,7 +74,7 @@ def watching() -> Iterator[None]:
 
 @cache
 def redact() -> Redact:
-    """With a key that workers share, a secret has the same placeholder on every try."""
+    """Return the task's `Redact`. Workers share its key, so placeholders are the same each try."""
     shared = os.environ.get("BACKSTAY_REDACT_KEY") or conf.get("core", "fernet_key", fallback=None)
     key = sha256(f"backstay {shared or token_hex()}".encode()).hexdigest()
     return Redact(lambda: _values, tokens=False, key=key)

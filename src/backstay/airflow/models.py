@@ -1,4 +1,4 @@
-"""From a connection to a pydantic-ai model."""
+"""Building a pydantic-ai model from a connection."""
 
 import json
 from inspect import signature
@@ -50,7 +50,7 @@ def _model(connection: Connection, name: str | None) -> Model:
 
 
 def _names_provider(name: str) -> bool:
-    """Bedrock's own model ids have a colon too."""
+    """Whether the name begins with a provider. Bedrock's own model ids have a colon too."""
     prefix, colon, _ = name.partition(":")
     try:
         return bool(colon and infer_provider_class(prefix))

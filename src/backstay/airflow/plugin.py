@@ -1,4 +1,4 @@
-"""On the API server: keeps the text of a task's request for input up to date.
+"""A plugin for the API server, which keeps the text of a task's request for input up to date.
 
 Airflow 3.3 has one request for each task instance, across retries and clears. Asking again reopens
 it with the text that it had. So a task asks in general words, which are true of any request, and
@@ -35,7 +35,7 @@ def _on_opening(mapper: object, connection: object, detail: Any) -> None:
 
 
 def _on_load(detail: Any, context: Any) -> None:
-    """After a timeout or a clear the row is open already, so asking again only reads it."""
+    """Update a row as it is read. After a timeout or a clear, asking again does not write it."""
     from sqlalchemy.orm.attributes import set_committed_value
 
     shown = (detail.params or {}).get("request")
@@ -48,7 +48,7 @@ def _on_load(detail: Any, context: Any) -> None:
 
 
 def _current_request(detail: Any) -> dict[str, Any]:
-    """Empty if the row is answered or of another kind of task, or if the text was offloaded."""
+    """Return the task's current request: empty if it is answered, not ours, or offloaded."""
     from airflow.models.taskinstance import TaskInstance as TI
     from airflow.state import TaskScope, get_state_backend
     from sqlalchemy import select

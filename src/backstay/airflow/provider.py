@@ -1,4 +1,4 @@
-"""What Airflow finds through our entry point."""
+"""The provider's metadata, which Airflow finds through an entry point."""
 
 from typing import Any
 

@@ -18,7 +18,7 @@ logger = logging.getLogger("airflow.task.backstay")
 
 
 class ToolLog(AbstractCapability[Any]):
-    """Every line names its call, as those of parallel calls are interleaved."""
+    """Logs each tool call. Every line names its call, as parallel calls are interleaved."""
 
     async def wrap_tool_execute(
         self,

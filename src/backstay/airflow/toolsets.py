@@ -5,34 +5,35 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from inspect import signature
 from typing import Any
 
 from airflow.sdk import BaseHook, Context
+from airflow.sdk.exceptions import AirflowException
 from anyio import to_thread
 from pydantic_ai import RunContext
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 
 from backstay import toolsets
-from backstay.airflow import masking
+from backstay.airflow import failures, masking
 from backstay.airflow.connections import is_postgres, postgres_url
 from backstay.airflow.hooks import MCPHook
+from backstay.toolsets.options import require_positive, retries
 
 
 @dataclass
-class Binding:
-    """One task's toolsets, made from the Dag's, which other tasks share and so stay as they are."""
+class TaskToolsets:
+    """The real toolsets of one task. They are made from the Dag's, which tasks share unchanged."""
 
     context: Context
     made: dict["ConnectionToolset", AbstractToolset[Any]] = field(default_factory=dict)
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        token = _binding.set(self)
+        token = _current.set(self)
         try:
             yield
         finally:
-            _binding.reset(token)
+            _current.reset(token)
 
     def bind(self, toolset: "ConnectionToolset") -> AbstractToolset[Any]:
         if toolset not in self.made:
@@ -43,16 +44,16 @@ class Binding:
         return self.made[toolset]
 
 
-_binding: ContextVar[Binding | None] = ContextVar("backstay_binding", default=None)
+_current: ContextVar[TaskToolsets | None] = ContextVar("backstay_binding", default=None)
 
 
 class ConnectionToolset(AbstractToolset[Any]):
-    """Stands for a toolset, which takes its place in a run, however deeply it is wrapped."""
+    """A placeholder in the Dag for a toolset, which is connected when a task runs."""
 
     def __init__(self, id: str | None) -> None:
         self._id = id
         # What is built during a run may be built from data, which is never a template.
-        self._is_templated = _binding.get() is None
+        self._is_templated = _current.get() is None
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(...)"
@@ -63,22 +64,24 @@ class ConnectionToolset(AbstractToolset[Any]):
 
     @abstractmethod
     def connect(self, render: Any) -> AbstractToolset[Any]:
-        """The real toolset. `render` fills in a template."""
+        """Build the real toolset. `render` fills in a template."""
 
     def for_task(self) -> AbstractToolset[Any]:
-        binding = _binding.get()
-        if binding is not None and self._is_templated:
-            return binding.bind(self)
+        current = _current.get()
+        if current is not None and self._is_templated:
+            return current.bind(self)
         return self.connect(lambda value: value)
 
     def apply(self, visitor: Callable[[AbstractToolset[Any]], None]) -> None:
-        """Also show the real toolset, so that default tools make way for its own of their name."""
+        """Visit the real toolset too, so that default tools make way for its tools' names."""
         visitor(self)
-        if (binding := _binding.get()) and self in binding.made:
-            binding.made[self].apply(visitor)
+        if (current := _current.get()) and self in current.made:
+            current.made[self].apply(visitor)
 
     async def for_run(self, ctx: RunContext[Any]) -> AbstractToolset[Any]:
-        return await (await to_thread.run_sync(self.for_task)).for_run(ctx)
+        with failures.configuring():
+            toolset = await to_thread.run_sync(self.for_task)
+        return await toolset.for_run(ctx)
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         raise RuntimeError(f"{self!r} is inside a toolset that does not pass `for_run` on.")
@@ -89,14 +92,15 @@ class ConnectionToolset(AbstractToolset[Any]):
         raise NotImplementedError  # it lists no tools
 
 
-class SQLToolset(ConnectionToolset):
+class AirflowSQLToolset(ConnectionToolset):
     """`backstay.toolsets.SQLToolset` on a connection. `options` are those of that class."""
 
     def __init__(self, db_conn_id: str, **options: Any) -> None:
         super().__init__(options.get("id"))
-        signature(toolsets.SQLToolset).bind(db_conn_id, **options)
-        if options.get("allowed_tables") in ([], (), set()):
-            raise ValueError("allowed_tables is empty. List some, or leave it out to allow all.")
+        for name in ("allowed_tables", "allowed_functions"):
+            if isinstance(options.get(name), Iterator):  # it is read here, and again for each task
+                options[name] = list(options[name])
+        toolsets.SQLToolset("sqlite:///never-opened", **options)  # a wrong option fails the parse
         self.db_conn_id = db_conn_id
         self._options = options
 
@@ -104,7 +108,10 @@ class SQLToolset(ConnectionToolset):
         connection = BaseHook.get_connection(str(render(self.db_conn_id)))
         if is_postgres(connection) and not {"iam", "sqlalchemy_query"} & {*connection.extra_dejson}:
             return toolsets.SQLToolset(postgres_url(connection), **self._options)
-        hook = BaseHook.get_hook(connection.conn_id)
+        try:
+            hook = BaseHook.get_hook(connection.conn_id)
+        except AirflowException as error:  # no provider is installed for its type
+            raise ValueError(f"Connection {connection.conn_id!r} has no hook: {error}") from error
         if not hasattr(hook, "get_sqlalchemy_engine"):
             raise ValueError(f"Connection {connection.conn_id!r} is not one to an SQL database.")
         from sqlalchemy import NullPool
@@ -114,11 +121,14 @@ class SQLToolset(ConnectionToolset):
         return toolsets.SQLToolset(engine, **self._options)
 
 
-class MCPToolset(ConnectionToolset):
+class AirflowMCPToolset(ConnectionToolset):
     """`backstay.toolsets.MCPToolset` on a connection. `options` are those of that class."""
 
     def __init__(self, mcp_conn_id: str, **options: Any) -> None:
         super().__init__(options.get("id"))
+        # The other options are checked in the task, as the MCP client is slow to import.
+        retries(options.get("max_retries"))
+        require_positive(**{n: options[n] for n in ("timeout", "init_timeout") if n in options})
         self.mcp_conn_id = mcp_conn_id
         self._options = options
 

@@ -11,10 +11,13 @@ def failure(message: str, max_retries: int | None) -> Exception:
 
 
 def retries(max_retries: int | None) -> int:
+    """Return a tool's retry limit for pydantic-ai."""
+    if max_retries is not None and (not isinstance(max_retries, int) or max_retries < 0):
+        raise ValueError(f"max_retries must be a whole number from 0, not {max_retries!r}.")
     return limits.TOOL_RETRIES if max_retries is None else max_retries
 
 
 def require_positive(**values: float) -> None:
     for name, value in values.items():
-        if not 0 < value < float("inf"):
+        if not isinstance(value, int | float) or not 0 < value < float("inf"):
             raise ValueError(f"{name} must be a positive number, not {value!r}.")

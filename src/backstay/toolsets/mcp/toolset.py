@@ -115,6 +115,7 @@ class MCPToolset(AbstractToolset[Any]):
         self._options = {"read_timeout": timeout, "init_timeout": init_timeout, **options}
         self._id, self._prefix, self._name = id, tool_prefix, id or tool_prefix or self._server.name
         self._optional, self._max_retries = optional, max_retries
+        self._retries = retries(max_retries)
         self.yields_to: Sequence[AbstractToolset[Any]] = ()
         """Toolsets that keep a tool's name when one of this server's would have it too."""
         self._warned: set[str] = set()
@@ -248,7 +249,7 @@ class MCPToolset(AbstractToolset[Any]):
         return ToolsetTool(
             toolset=self,
             tool_def=_definition(tool.tool_def, mended),
-            max_retries=retries(self._max_retries),
+            max_retries=self._retries,
             args_validator=_renaming(mended.server_names),
         )
 

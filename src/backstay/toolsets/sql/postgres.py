@@ -1,4 +1,4 @@
-"""PostgreSQL: a read-only transaction, names resolved by the server, and rows from a cursor."""
+"""The session for PostgreSQL: a read-only transaction, names resolved by the server, a cursor."""
 
 import json
 import math
@@ -14,10 +14,10 @@ from sqlalchemy import text
 from sqlalchemy.exc import DBAPIError
 from sqlglot import exp
 
-from backstay.toolsets.sql import postgres_functions, postgres_text, postgres_types, statements
-from backstay.toolsets.sql.postgres_text import Mention
+from backstay.toolsets.sql import postgres_functions, postgres_lexer, postgres_types, statements
+from backstay.toolsets.sql.postgres_lexer import Mention
 from backstay.toolsets.sql.results import Rows
-from backstay.toolsets.sql.session import Session, Table
+from backstay.toolsets.sql.session import SQLSession, Table
 from backstay.toolsets.sql.statements import Name, Refused, Statement, Unparsed
 
 _NUMERIC_TYPES = (1700, 1231)  # numeric and numeric[]
@@ -58,7 +58,7 @@ _LOCKED = """
 """
 
 
-class PostgresSession(Session):
+class PostgresSession(SQLSession):
     @contextmanager
     def transaction(self, *, writes: bool) -> Iterator[None]:
         if self.driver.autocommit:  # the user's engine; the pool puts its own level back
@@ -98,27 +98,29 @@ class PostgresSession(Session):
         return [dict(row) for row in rows]
 
     def split(self, sql: str) -> list[str]:
-        return postgres_text.split(sql)
+        return postgres_lexer.split(sql)
 
-    def understand(self, text: str) -> Statement:
+    def parse_one(self, text: str) -> Statement:
         with suppress(Unparsed):
-            return super().understand(text)
+            return super().parse_one(text)
         try:
-            return statements.parse(text, self.dialect, postgres_text.with_plain_operators)
+            return statements.parse(text, self.dialect, postgres_lexer.with_plain_operators)
         except Unparsed:
             if not _QUERY.match(text):
                 raise
         # It is run behind a cursor, and the server lets only a query stand there.
         names = frozenset(
             (name,) if qualifier is None else (qualifier, name)
-            for name, qualifier, *_ in postgres_text.mentions(text)
+            for name, qualifier, *_ in postgres_lexer.mentions(text)
         )
         return Statement(text, "", exp.Select(), "read", names)
 
-    def vet(self, statement: Statement, tables: list[Table]) -> None:
+    def check_access(self, statement: Statement, tables: list[Table]) -> None:
         confined = self.allowed is not None
         with self._leaving_no_locks():
-            functions = postgres_functions.doubtful(self.connection, statement, confined=confined)
+            functions = postgres_functions.needing_permission(
+                self.connection, statement, confined=confined
+            )
         for function in functions:
             if not (self.policy.writes and function.built_in and function.name in _SEQUENCES):
                 self.permit_function(function.name, f"{function.schema}.{function.name}")
@@ -167,7 +169,7 @@ class PostgresSession(Session):
         self.execute("CLOSE backstay_shape; CLOSE backstay_rows")
 
     def _change(self, statement: Statement) -> Rows:
-        """A write cannot be behind a cursor. In a WITH it runs to its end, whatever is fetched."""
+        """Run a write with RETURNING. It cannot have a cursor, but in a WITH it runs to its end."""
         # `shape` joins no row: it is there for the names and types of the columns.
         with self.execute(f"""
             WITH backstay_changed AS ({statement.text})
@@ -206,7 +208,7 @@ class PostgresSession(Session):
 
     def _refuse_row_types(self, sql: str, allowed: set[Table]) -> None:
         with self._leaving_no_locks():
-            doubtful = list(postgres_types.doubtful(self.connection, sql, allowed))
+            doubtful = list(postgres_types.forbidden_row_types(self.connection, sql, allowed))
         for mention, is_own in doubtful:
             may_cast = not is_own and (mention.is_called or mention.qualifier is not None)
             # A column or a WITH query may well have the name of a table.
@@ -214,7 +216,7 @@ class PostgresSession(Session):
                 raise Refused(f"The type {mention.name} does not exist or is not allowed.")
 
     def _is_type(self, sql: str, mention: Mention) -> bool:
-        """Asks the server what it misses when the name is changed to one that nothing has."""
+        """Whether a name is used as a type, by the server's error for an unknown one there."""
         with self._leaving_no_locks():
             try:
                 self._parse(f'{sql[: mention.start]} "backstay unknown" {sql[mention.end :]}')
@@ -228,7 +230,7 @@ class PostgresSession(Session):
 
     @contextmanager
     def _leaving_no_locks(self) -> Iterator[None]:
-        """Our own locks on the catalog would hide a statement's."""
+        """Release the locks taken in the block. Ours on the catalog would hide a statement's."""
         self.execute("SAVEPOINT backstay")
         yield
         self.execute("ROLLBACK TO backstay")
@@ -239,5 +241,5 @@ def _quoted(name: Name) -> str:
 
 
 def _exact(number: str) -> float | str:
-    """A float, unless that would lose digits."""
+    """Return the number as a float, or as text if that would lose digits."""
     return float(number) if Decimal(repr(float(number))) == Decimal(number) else number

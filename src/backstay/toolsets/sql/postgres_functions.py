@@ -10,8 +10,8 @@ from typing import Any
 from sqlalchemy import Connection, Row, text
 from sqlglot import exp
 
-from backstay.toolsets.sql import postgres_text
-from backstay.toolsets.sql.postgres_text import Mention
+from backstay.toolsets.sql import postgres_lexer
+from backstay.toolsets.sql.postgres_lexer import Mention
 from backstay.toolsets.sql.statements import Statement
 
 _VOLATILE_BUT_HARMLESS = re.compile(
@@ -50,15 +50,17 @@ _FUNCTIONS = text("""
 _NAME_BYTES = 63
 
 
-def doubtful(connection: Connection, statement: Statement, *, confined: bool) -> list[Row[Any]]:
-    """The functions that the statement may call, and that need the user's leave."""
+def needing_permission(
+    connection: Connection, statement: Statement, *, confined: bool
+) -> list[Row[Any]]:
+    """Return the functions that the statement may call and that `allowed_functions` must name."""
     calls: dict[str, list[Mention]] = {}
-    for mention in postgres_text.mentions(statement.text):
+    for mention in postgres_lexer.mentions(statement.text):
         if mention.is_called or mention.qualifier is not None:
             calls.setdefault(_stored(mention.name), []).append(mention)
     called = {call.name for same in calls.values() for call in same if call.is_called}
     rows = _row_names(statement) - called
-    values = {"names": list(calls), "marks": postgres_text.marks(statement.text)}
+    values = {"names": list(calls), "marks": postgres_lexer.marks(statement.text)}
     found = []
     for function in connection.execute(_FUNCTIONS, values):
         reached = (_reaches(call, function, rows) for call in calls.get(function.name, []))
@@ -72,7 +74,7 @@ def _stored(name: str) -> str:
 
 
 def _row_names(statement: Statement) -> set[str]:
-    """The aliases that stand for rows. That of a function may stand for a single value."""
+    """Return the aliases that stand for rows. A function's alias may stand for a single value."""
     rows: set[str] = set()
     others: set[str] = set()
     for source in statement.tree.find_all(exp.Table, exp.Subquery, exp.Unnest, exp.Lateral):

@@ -1,11 +1,14 @@
-"""Each table is also a type. A value of it shows the table's columns, and takes no lock on it."""
+"""Finding tables that a PostgreSQL statement uses as types.
+
+Each table is also a type. A value of it shows the table's columns, and takes no lock on it.
+"""
 
 from collections.abc import Iterator
 
 from sqlalchemy import Connection, text
 
-from backstay.toolsets.sql import postgres_text
-from backstay.toolsets.sql.postgres_text import Mention
+from backstay.toolsets.sql import postgres_lexer
+from backstay.toolsets.sql.postgres_lexer import Mention
 from backstay.toolsets.sql.session import Table
 
 # Each type that a name could mean, followed through arrays and domains to a table. `value.name` is
@@ -30,14 +33,14 @@ _ROW_TYPES = text("""
 """)
 
 
-def doubtful(
+def forbidden_row_types(
     connection: Connection, sql: str, allowed: set[Table]
 ) -> Iterator[tuple[Mention, bool]]:
-    """The names in `sql` that, if they stand for a type, stand for a table that is not allowed.
+    """Yield the names in `sql` that, if used as a type, would mean a table that is not allowed.
 
     With each comes whether it is the table's own name, rather than that of an array or a domain.
     """
-    mentions = postgres_text.mentions(sql)
+    mentions = postgres_lexer.mentions(sql)
     names = list({(mention.qualifier, mention.name) for mention in mentions})
     values = {"qualifiers": [name[0] for name in names], "names": [name[1] for name in names]}
     found = {

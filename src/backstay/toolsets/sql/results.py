@@ -19,7 +19,7 @@ _CUT = "…[cut]"
 class Rows:
     columns: Sequence[str]
     rows: Iterable[Sequence[Any]]
-    """Fetched only as they are asked for."""
+    """The rows, which are fetched lazily."""
     affected: int | None = None
 
 
@@ -55,7 +55,7 @@ def render(result: Rows, max_rows: int, max_bytes: int) -> dict[str, Any]:
 def listing(
     head: Mapping[str, Any], key: str, items: Sequence[Any], most: int, max_bytes: int
 ) -> str:
-    """`head` with as many of `items` as fit."""
+    """Return the JSON of `head`, with as many of `items` under `key` as fit."""
     room, kept = max_bytes - _size(head) - _NOTE_BYTES, []
     for item in items[:most]:
         if (room := room - _size(item) - 1) < 0:
@@ -67,7 +67,7 @@ def listing(
 
 
 def _plain(value: Any, most: int) -> Any:
-    """`value` as JSON data. Past `most` it cannot be shown whole, so no more is converted."""
+    """Convert a value to JSON data. Text and bytes are cut at `most`, as no more can be shown."""
     match value:
         case None | bool() | int():
             return value
@@ -89,7 +89,7 @@ def _plain(value: Any, most: int) -> Any:
 
 
 def _shortened(row: list[Any], room: int) -> list[list[Any]]:
-    """The row with its long values cut to fit, or no row if that is not enough."""
+    """Cut a row's long values to fit `room`. Return no row if that is not enough."""
     texts = [value if isinstance(value, str) else to_json(value) for value in row]
     width = room
     while (width := width * 3 // 4) >= 32:  # so that no number or date is cut

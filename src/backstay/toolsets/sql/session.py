@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
@@ -23,7 +23,9 @@ _SQLGLOT_NAMES = {"postgresql": "postgres", "mssql": "tsql", "mariadb": "mysql"}
 
 
 @dataclass(frozen=True)
-class Policy:
+class SQLPolicy:
+    """What a toolset's calls may do, and their limits."""
+
     tables: Sequence[str] | None
     functions: frozenset[str]
     schema: str | None
@@ -31,6 +33,8 @@ class Policy:
     max_rows: int
     max_bytes: int
     timeout: float
+    warned: set[str] = field(default_factory=set)
+    """The missing tables that have been logged."""
 
 
 class Table(NamedTuple):
@@ -38,17 +42,19 @@ class Table(NamedTuple):
     name: str
 
 
-class Session:
-    """Knows nothing of its database, so it relies on parsing, and is strict."""
+class SQLSession:
+    """The session for a database of any kind. It relies on parsing, and so is strict."""
 
     ctes_see_all: ClassVar[bool] = False
 
-    def __init__(self, connection: Connection, policy: Policy, stopped: threading.Event) -> None:
+    def __init__(self, connection: Connection, policy: SQLPolicy, stopped: threading.Event) -> None:
         self.connection = connection
         self.driver: Any = connection.connection.driver_connection
         self.policy = policy
         self.stopped = stopped
         self.inspector = inspect(connection)
+        self.missing: list[str] = []
+        """The allowed tables that the database lacks. Reading `allowed` finds them."""
         name = connection.dialect.name
         self.dialect = (Dialect.get(_SQLGLOT_NAMES.get(name, name)) or Dialect)()
 
@@ -79,14 +85,14 @@ class Session:
         return self.inspector.default_schema_name or ""
 
     def resolve(self, names: Sequence[Name]) -> list[Table | None]:
-        """The table that each name would mean in a statement."""
+        """Return the table that each name would mean in a statement."""
         return [self._look_up(name) for name in names]
 
     def all_tables(self) -> list[Table]:
         return self._tables_in(self.policy.schema or self.default_schema)
 
     def find(self, texts: Sequence[str]) -> list[Table | None]:
-        """The tables that a person means, who may leave out quotes that SQL would need."""
+        """Resolve names that a person typed, which may lack the quotes that SQL would need."""
         schema = (self.policy.schema,) if self.policy.schema else ()
         spellings = [name for text in texts for name in self._spellings(text)]
         found = self.resolve([schema + name if len(name) == 1 else name for name in spellings])
@@ -97,18 +103,22 @@ class Session:
         if self.policy.tables is None:
             return None
         found = self.find(self.policy.tables)
-        for text, table in zip(self.policy.tables, found, strict=True):
-            if table is None:
-                logger.warning("allowed_tables names %r, which is not in the database.", text)
+        self.missing = [t for t, table in zip(self.policy.tables, found, strict=True) if not table]
+        for text in sorted(set(self.missing) - self.policy.warned):
+            self.policy.warned.add(text)
+            logger.warning("allowed_tables names %r, which is not in the database.", text)
         return set(filter(None, found))
 
     def permit(self, table: Table | None, asked: str) -> Table:
+        if table is None and self.allowed is not None:
+            if asked.lower() in map(str.lower, self.missing):
+                raise Refused(f"The table {asked} is allowed, but is not in the database.")
         if table is None or (self.allowed is not None and table not in self.allowed):
             raise Refused(f"The table {asked} does not exist or is not allowed. List the tables.")
         return table
 
     def spell(self, table: Table, *, qualified: bool = False) -> str:
-        """The name as a statement must give it."""
+        """Return the table's name as a statement must give it."""
         quote = self.connection.dialect.identifier_preparer.quote
         parts = table if qualified or table.schema != self.default_schema else table[1:]
         text = ".".join(map(quote, filter(None, parts)))
@@ -153,13 +163,13 @@ class Session:
         texts = self.split(sql)
         if not 0 < len(texts) <= limits.SQL_STATEMENTS:
             raise Refused(f"Send one statement, or up to {limits.SQL_STATEMENTS} queries.")
-        parsed = [self.understand(text) for text in texts]
+        parsed = [self.parse_one(text) for text in texts]
         if self.policy.writes and len(parsed) > 1 and any(s.kind != "read" for s in parsed):
             raise Refused("Send a statement that changes something by itself.")
         return parsed
 
     def admit(self, statement: Statement) -> Statement:
-        """The statement, to be planned or run next, unless it breaks a rule."""
+        """Return the statement, to be planned or run next. Raise `Refused` if it breaks a rule."""
         if statement.kind != "read" and not self.policy.writes:
             raise Refused("This database is read-only. Use SELECT, WITH or VALUES.")
         if statement.kind == "define" and self.allowed is not None:
@@ -173,16 +183,16 @@ class Session:
                 for table, name in zip(self.resolve(names), names, strict=True)
                 if table or name in certain
             ]
-        self.vet(statement, tables)
+        self.check_access(statement, tables)
         return statement
 
     def split(self, sql: str) -> list[str]:
         return statements.split(sql, self.dialect)
 
-    def understand(self, text: str) -> Statement:
+    def parse_one(self, text: str) -> Statement:
         return statements.parse(text, self.dialect)
 
-    def vet(self, statement: Statement, tables: list[Table]) -> None:
+    def check_access(self, statement: Statement, tables: list[Table]) -> None:
         """Refuse what could write or read by other means than naming a table."""
         if statement.explain or statement.tree.find(exp.Lock, exp.NextValueFor, exp.WithTableHint):
             raise Refused("EXPLAIN, locks, hints and sequences are not allowed on this database.")
@@ -211,7 +221,7 @@ class Session:
             yield Rows(columns, result if columns else [], affected)
 
     def _spellings(self, text: str) -> tuple[Name, Name]:
-        """The name with its case kept, and as SQL reads it."""
+        """Return the name twice: with its case kept, and as SQL reads it."""
         try:
             parts = exp.to_table(text, dialect=self.dialect).parts
         except Exception:  # such as a name with a space, which sqlglot fails on in many ways
@@ -238,7 +248,7 @@ class Session:
         return next((table for table in tables if self._folded(table.name) == last), None)
 
     def _folded(self, reflected: str) -> str:
-        """A name from SQLAlchemy, as a statement's name for the same thing comes out."""
+        """Normalize a name from SQLAlchemy in the way that a statement's names are."""
         dialect = self.connection.dialect
         stored = dialect.denormalize_name(reflected) if dialect.requires_name_normalize else None
         identifier = exp.to_identifier(stored or reflected, quoted=True)

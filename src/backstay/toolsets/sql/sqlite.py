@@ -1,4 +1,4 @@
-"""SQLite, whose authorizer is asked about every table and action of a statement."""
+"""The session for SQLite, whose authorizer checks every table and action of a statement."""
 
 import re
 import sqlite3
@@ -11,7 +11,7 @@ from sqlglot import exp
 
 from backstay.core import limits
 from backstay.toolsets.sql.results import Rows
-from backstay.toolsets.sql.session import Session, Table
+from backstay.toolsets.sql.session import SQLSession, Table
 from backstay.toolsets.sql.statements import Name, Statement
 
 _STEPS_PER_CHECK = 10_000
@@ -25,7 +25,7 @@ _REPLACE = re.compile(r"^\s*replace\s+into\b", re.IGNORECASE)
 _WRITES = (sqlite3.SQLITE_INSERT, sqlite3.SQLITE_UPDATE, sqlite3.SQLITE_DELETE)
 
 
-class SQLiteSession(Session):
+class SQLiteSession(SQLSession):
     ctes_see_all = True
 
     @contextmanager
@@ -46,7 +46,7 @@ class SQLiteSession(Session):
             yield
 
     def interrupt(self) -> None:
-        """The progress handler has seen to it."""
+        """Do nothing: the progress handler stops the statement."""
 
     def resolve(self, names: Sequence[Name]) -> list[Table | None]:
         return super().resolve([tuple(map(self._folded, name)) for name in names])
@@ -54,7 +54,7 @@ class SQLiteSession(Session):
     def split(self, sql: str) -> list[str]:
         return super().split(_REPLACE.sub("INSERT OR REPLACE INTO", sql))  # sqlglot knows only this
 
-    def vet(self, statement: Statement, tables: list[Table]) -> None:
+    def check_access(self, statement: Statement, tables: list[Table]) -> None:
         if self.allowed is not None:  # a virtual table can be called like a function
             for call in statement.tree.find_all(exp.Anonymous):
                 is_source = isinstance(call.parent, exp.Table) or call.arg_key == "field"
@@ -87,7 +87,9 @@ class SQLiteSession(Session):
 
 
 class _Authorizer:
-    def __init__(self, session: Session, statement: Statement, tables: list[Table]) -> None:
+    """SQLite's authorizer callback for one statement."""
+
+    def __init__(self, session: SQLSession, statement: Statement, tables: list[Table]) -> None:
         self._policy = session.policy
         self._writes = statement.kind != "read"
         self._named = {table.name.lower() for table in tables} | _JSON_TABLES
@@ -132,7 +134,7 @@ class _Authorizer:
             return table in self._ctes or any(table == t for t, _ in self._through_views)
         return (table, source) in self._through_views
 
-    def _survey(self, session: Session, tables: list[Table]) -> None:
+    def _survey(self, session: SQLSession, tables: list[Table]) -> None:
         """Learn what the named views, virtual tables and triggers use for themselves."""
 
         def note(action: int, table: Any, column: Any, schema: Any, source: Any) -> int:

@@ -26,7 +26,7 @@ class Refused(Exception):
 
 
 class Unparsed(Refused):
-    """It may be valid all the same: sqlglot does not know all of any dialect."""
+    """sqlglot could not parse the statement. It may still be valid for the database."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Statement:
     tree: exp.Expression
     kind: Literal["read", "change", "define"]
     possible_tables: frozenset[Name] = frozenset()
-    """Of a query that only the database can parse: every name in it. Its `tree` is empty."""
+    """Every name in a query that only the database can parse. Such a query's `tree` is empty."""
 
     @property
     def returns_changed_rows(self) -> bool:
@@ -46,7 +46,7 @@ class Statement:
         return not self.explain and len(changes) == 1 and bool(self.tree.args.get("returning"))
 
     def tables(self, *, ctes_see_all: bool) -> set[Name]:
-        """Every name that stands for a table or view, rather than for a WITH query."""
+        """Return every name that stands for a table or view, rather than for a WITH query."""
         return {
             name
             for node, name in _sources(self.tree)
@@ -84,7 +84,7 @@ def parse(text: str, dialect: Dialect, outline: Callable[[str], str] = str) -> S
 
 
 def split(sql: str, dialect: Dialect) -> list[str]:
-    """The statements in `sql`. Some databases run what is in a comment, so those are left out."""
+    """Split `sql` into statements. Comments are dropped, as some databases run what is in them."""
     try:
         tokens = dialect.tokenize(sql)
     except SqlglotError as error:
@@ -132,13 +132,13 @@ def _sources(tree: exp.Expression) -> Iterator[tuple[exp.Expression, Name]]:
 
 
 def _is_target(node: exp.Expression) -> bool:
-    """A write goes to the real table, even where a WITH query has its name."""
+    """Whether a write goes to this name, which then means the table and never a WITH query."""
     holder = node.parent if isinstance(node.parent, exp.Schema) else node
     return holder.arg_key == "this" and isinstance(holder.parent, _CHANGES)
 
 
 def _ctes_at(node: exp.Expression, see_all: bool) -> Iterator[str]:
-    """The WITH queries in scope. Without RECURSIVE, each sees only those before it."""
+    """Yield the WITH queries in scope. Without RECURSIVE, each sees only those before it."""
     child = node
     while isinstance(parent := child.parent, exp.Expression):
         if isinstance(parent, exp.With):

@@ -1,6 +1,7 @@
 """The four tools that the model gets for a database."""
 
 from collections.abc import Callable, Iterable
+from types import EllipsisType
 from typing import Any
 
 from pydantic_ai.tools import ToolAnnotations
@@ -11,8 +12,8 @@ from backstay.core import limits
 from backstay.toolsets.names import tool_name
 from backstay.toolsets.options import failure, require_positive, retries
 from backstay.toolsets.sql import results
-from backstay.toolsets.sql.database import Database
-from backstay.toolsets.sql.session import Policy, Session
+from backstay.toolsets.sql.executor import QueryExecutor
+from backstay.toolsets.sql.session import SQLPolicy, SQLSession
 from backstay.toolsets.sql.statements import Refused
 
 _LEAST_BYTES = 100
@@ -24,7 +25,7 @@ class SQLToolset(FunctionToolset[Any]):
 
     Args:
         url: A SQLAlchemy URL, or an `Engine`, which stays yours to close.
-        allowed_tables: The only tables and views that may be used. `None` allows all.
+        allowed_tables: The only tables and views that may be used. Leave it out to allow all.
         allowed_functions: Functions to allow that would be refused, such as your own.
         schema: Where unqualified names are looked up.
         allow_writes: Allow statements that change data. Each is committed by itself.
@@ -40,7 +41,7 @@ class SQLToolset(FunctionToolset[Any]):
         self,
         url: str | URL | Engine,
         *,
-        allowed_tables: Iterable[str] | None = None,
+        allowed_tables: Iterable[str] | EllipsisType = ...,
         allowed_functions: Iterable[str] | None = None,
         schema: str | None = None,
         allow_writes: bool = False,
@@ -55,20 +56,23 @@ class SQLToolset(FunctionToolset[Any]):
         require_positive(max_rows=max_rows, max_columns=max_columns, timeout=timeout)
         if max_result_bytes < _LEAST_BYTES:
             raise ValueError(f"max_result_bytes must be at least {_LEAST_BYTES}.")
-        tables = None if allowed_tables is None else _names(allowed_tables, "allowed_tables")
+        # None is refused, as it may be a list that failed to load.
+        tables = None if allowed_tables is ... else _names(allowed_tables or [], "allowed_tables")
         if tables == []:
-            raise ValueError("allowed_tables is empty. Name a table, or give None to allow all.")
+            raise ValueError(
+                "allowed_tables is None or empty. Name a table, or leave it out to allow all."
+            )
         functions = frozenset(map(str.lower, _names(allowed_functions or [], "allowed_functions")))
-        policy = Policy(
+        policy = SQLPolicy(
             tables, functions, schema or None, allow_writes, max_rows, max_result_bytes, timeout
         )
-        self._database = Database(url, policy)
+        self._executor = QueryExecutor(url, policy)
         self._max_rows, self._max_columns, self._max_bytes = max_rows, max_columns, max_result_bytes
         self._writes, self._error_limit, self._prefix = allow_writes, max_retries, tool_prefix
 
         super().__init__(id=id, max_retries=retries(max_retries))
         run_query = (
-            f"Run one {self._database.engine.name} statement, and get up to {max_rows} rows. "
+            f"Run one {self._executor.engine.name} statement, and get up to {max_rows} rows. "
             + ("A change is committed at once." if allow_writes else "The database is read-only.")
         )
         self._add(self._list_tables, "List the tables and views, named as SQL must name them.")
@@ -77,7 +81,7 @@ class SQLToolset(FunctionToolset[Any]):
         self._add(self._check_query, "Check that a statement is valid and allowed. It is not run.")
 
     def __repr__(self) -> str:
-        return f"SQLToolset({self._database.engine.name!r}, tool_prefix={self._prefix!r})"
+        return f"SQLToolset({self._executor.engine.name!r}, tool_prefix={self._prefix!r})"
 
     @property
     def tool_name_conflict_hint(self) -> str:
@@ -93,16 +97,18 @@ class SQLToolset(FunctionToolset[Any]):
         )
 
     async def _list_tables(self, name_contains: str = "") -> str:
-        def work(session: Session) -> str:
+        def work(session: SQLSession) -> str:
             tables = session.all_tables() if session.allowed is None else session.allowed
             names = sorted(map(session.spell, tables))
             names = [name for name in names if name_contains.lower() in name.lower()]
-            return results.listing({}, "tables", names, len(names), self._max_bytes)
+            missing = session.missing[: self._max_rows]
+            head = {"allowed_but_missing": missing} if missing else {}
+            return results.listing(head, "tables", names, len(names), self._max_bytes)
 
         return await self._call(work)
 
     async def _get_schema(self, table_name: str, name_contains: str = "") -> str:
-        def work(session: Session) -> str:
+        def work(session: SQLSession) -> str:
             table = session.permit(session.find([table_name])[0], table_name)
             found = [
                 c for c in session.columns(table) if name_contains.lower() in c["name"].lower()
@@ -113,7 +119,7 @@ class SQLToolset(FunctionToolset[Any]):
         return await self._call(work)
 
     async def _query(self, sql: str) -> str:
-        def work(session: Session) -> str:
+        def work(session: SQLSession) -> str:
             statements, found = session.parse(sql), []
             count = len(statements)
             share = self._max_bytes // count - (len(_MORE) if count > 1 else 0)
@@ -125,19 +131,19 @@ class SQLToolset(FunctionToolset[Any]):
         return await self._call(work, writes=self._writes)
 
     async def _check_query(self, sql: str) -> str:
-        def work(session: Session) -> str:
+        def work(session: SQLSession) -> str:
             planned = [session.plan(session.admit(statement)) for statement in session.parse(sql)]
             note = {} if all(planned) else {"note": "The columns and types were not checked."}
             return results.to_json({"valid": True, **note})
 
         try:
-            return await self._database.call(work)
+            return await self._executor.call(work)
         except Refused as refusal:
             return results.to_json({"valid": False, "error": str(refusal)})
 
-    async def _call(self, work: Callable[[Session], str], *, writes: bool = False) -> str:
+    async def _call(self, work: Callable[[SQLSession], str], *, writes: bool = False) -> str:
         try:
-            return await self._database.call(work, writes=writes)
+            return await self._executor.call(work, writes=writes)
         except Refused as refusal:
             raise failure(str(refusal), self._error_limit) from None
 

@@ -8,7 +8,7 @@ from airflow.sdk import serde
 
 
 def allow(output_type: Any) -> None:
-    """Called as the Dag is parsed, which every downstream task does too.
+    """Register the output's classes with XCom. Downstream tasks do so as they parse the Dag.
 
     Airflow does this for a plain annotation, but not for a list or a marker such as `ToolOutput`,
     and not under `dag.test()`.

@@ -1,4 +1,4 @@
-"""The operator's arguments, from how templates and XCom deliver them to how a run takes them."""
+"""A run's prompt, history and usage limits, converted from what templates and XCom deliver."""
 
 from base64 import b64decode, b64encode
 from collections.abc import Mapping, Sequence
@@ -28,19 +28,19 @@ _PROMPT: TypeAdapter[Prompt] = TypeAdapter(Prompt)
 
 
 @dataclass(frozen=True)
-class Start:
-    """What a run begins with, masked."""
+class RunInput:
+    """The prompt and history that a run begins with, masked."""
 
     prompt: Prompt
     history: list[ModelMessage]
 
     @classmethod
-    def of(cls, prompt: object, history: object) -> "Start":
+    def of(cls, prompt: object, history: object) -> "RunInput":
         return cls(masking.mask(_prompt(prompt)), masking.mask(_history(history)))
 
     @property
     def digest(self) -> str:
-        """The same on every worker, even if their placeholders differ."""
+        """A digest that is the same on every worker, even if their placeholders differ."""
         plain = changed([self.prompt, self.history], lambda text: PLACEHOLDER.sub("", text))
         return identity.origin(*plain)
 
@@ -50,14 +50,14 @@ class Start:
         return b64encode(compress(data)).decode()
 
     @classmethod
-    def load(cls, stored: str) -> "Start":
+    def load(cls, stored: str) -> "RunInput":
         *history, last = ModelMessagesTypeAdapter.validate_json(decompress(b64decode(stored)))
         assert isinstance(last.parts[0], UserPromptPart)
         return cls(last.parts[0].content, history)
 
 
 def usage_limits(given: UsageLimits | Mapping[str, Any] | None) -> UsageLimits | None:
-    """As for any deep agent, there is no limit on requests unless one is given."""
+    """Convert the `usage_limits` argument. Requests are unlimited unless it limits them."""
     if given is None or isinstance(given, UsageLimits):
         return given
     names = [field.name for field in fields(UsageLimits)]

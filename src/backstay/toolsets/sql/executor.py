@@ -16,30 +16,32 @@ from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
 from backstay.core import limits
 from backstay.core.errors import ToolsetUnavailable
 from backstay.toolsets.sql.postgres import PostgresSession
-from backstay.toolsets.sql.session import Policy, Session
+from backstay.toolsets.sql.session import SQLPolicy, SQLSession
 from backstay.toolsets.sql.sqlite import SQLiteSession
 from backstay.toolsets.sql.statements import Refused
 
 logger = logging.getLogger("backstay")
 
-_SESSIONS: dict[str, type[Session]] = {"postgresql": PostgresSession, "sqlite": SQLiteSession}
+_SESSIONS: dict[str, type[SQLSession]] = {"postgresql": PostgresSession, "sqlite": SQLiteSession}
 _UNKNOWN = "The database did not answer, so whether the statement took effect is unknown."
 _shared_connection = threading.Lock()
 
 
-class Database:
-    def __init__(self, source: str | URL | Engine, policy: Policy) -> None:
+class QueryExecutor:
+    """Owns the engine, and runs each call in a thread that can be stopped."""
+
+    def __init__(self, source: str | URL | Engine, policy: SQLPolicy) -> None:
         self.policy = policy
         self.engine = source if isinstance(source, Engine) else _engine(source, policy.timeout)
-        self.session_type = _SESSIONS.get(self.engine.name, Session)
-        if self.session_type is Session:
+        self.session_type = _SESSIONS.get(self.engine.name, SQLSession)
+        if self.session_type is SQLSession:
             logger.warning(
                 "On %s, SQLToolset enforces its rules by parsing alone. "
                 "Connect as a user who has no other rights.",
                 self.engine.name,
             )
 
-    async def call(self, work: Callable[[Session], str], *, writes: bool = False) -> str:
+    async def call(self, work: Callable[[SQLSession], str], *, writes: bool = False) -> str:
         job = _Job(self, work, writes)
         try:
             # A driver may be past interrupting. Its thread is then left behind, and cannot commit.
@@ -65,23 +67,27 @@ class Database:
 
 
 class _Job:
-    def __init__(self, database: Database, work: Callable[[Session], str], writes: bool) -> None:
+    """One call's work in its thread."""
+
+    def __init__(
+        self, executor: QueryExecutor, work: Callable[[SQLSession], str], writes: bool
+    ) -> None:
         self.stopped = threading.Event()
         self.committing = False
-        self.too_slow = f"Stopped at the time limit of {database.policy.timeout:g} s. Ask for less."
-        self._database, self._work, self._writes = database, work, writes
-        self._session: Session | None = None
+        self.too_slow = f"Stopped at the time limit of {executor.policy.timeout:g} s. Ask for less."
+        self._executor, self._work, self._writes = executor, work, writes
+        self._session: SQLSession | None = None
         self._interrupting = threading.Lock()
 
     def run(self) -> str:
-        database = self._database
+        executor = self._executor
         turn: AbstractContextManager[Any] = nullcontext()
-        if isinstance(database.engine.pool, StaticPool):
+        if isinstance(executor.engine.pool, StaticPool):
             turn = _shared_connection
-        with turn, database.connect() as connection:
-            session = database.session_type(connection, database.policy, self.stopped)
+        with turn, executor.connect() as connection:
+            session = executor.session_type(connection, executor.policy, self.stopped)
             self._session = session
-            timer = threading.Timer(database.policy.timeout, self.stop)
+            timer = threading.Timer(executor.policy.timeout, self.stop)
             timer.daemon = True
             timer.start()
             try:
@@ -101,7 +107,7 @@ class _Job:
             if self._session and not self.committing:
                 self._session.interrupt()
 
-    def _transact(self, session: Session) -> str:
+    def _transact(self, session: SQLSession) -> str:
         with session.transaction(writes=self._writes):
             answer = self._work(session)
             if self._writes:
@@ -135,7 +141,7 @@ def _engine(source: str | URL, timeout: float) -> Engine:
 
 
 def _reason(error: Exception) -> str:
-    """The database's own words, without the statement that we wrapped around the model's."""
+    """Return the database's own message, without the SQL that we wrapped around the model's."""
     cause = error.orig if isinstance(error, DBAPIError) else error
     report = getattr(cause, "diag", None)
     if report and report.message_primary:

@@ -1,4 +1,4 @@
-"""PostgreSQL's lexical rules. Where a string or comment ends must not rest on another parser."""
+"""A lexer for PostgreSQL. sqlglot may disagree with the server on where a string ends."""
 
 import re
 import string
@@ -34,14 +34,14 @@ class Mention(NamedTuple):
 
     name: str
     qualifier: str | None
-    """What stands before its dot, if it has one."""
+    """The name before its dot, if it has one."""
     is_called: bool
     start: int
     end: int
 
 
 def split(sql: str) -> list[str]:
-    """The statements in `sql`, each on one line, without comments, with `TABLE t` spelled out."""
+    """Split `sql` into one-line statements without comments, with `TABLE t` spelled out."""
     statements: list[list[str]] = [[]]
     last, depth = ";", 0
     for kind, text in _tokens(sql):
@@ -78,12 +78,12 @@ def mentions(sql: str) -> list[Mention]:
 
 
 def marks(sql: str) -> str:
-    """The punctuation and operators."""
+    """Return the statement's punctuation and operators, with a space for every other token."""
     return "".join(text if kind == "mark" else " " for kind, text in _tokens(sql))
 
 
 def with_plain_operators(sql: str) -> str:
-    """`+` for each long operator. Extensions add their own, which no parser can know."""
+    """Replace each long operator by `+`. Extensions add their own, which no parser can know."""
 
     def plain(match: re.Match[str]) -> str:
         return match[0] if match[0] in ("=>", "<=", ">=", "<>", "!=") else " + "

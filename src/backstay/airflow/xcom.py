@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic_ai import AgentRunResult
 from pydantic_ai.messages import ModelMessagesTypeAdapter
@@ -10,10 +10,8 @@ from pydantic_ai.usage import RunUsage
 
 from backstay.agent.durable.identity import jsonable
 from backstay.agent.masking import changed
-from backstay.airflow import masking, outputs
-
-if TYPE_CHECKING:
-    from backstay.airflow.operator import AgentOperator
+from backstay.airflow import masking, output_types
+from backstay.airflow.base_operator import BaseAgentOperator
 
 _COUNTS = (
     *("requests", "tool_calls", "input_tokens", "output_tokens"),
@@ -31,24 +29,24 @@ def usage_from(data: Mapping[str, Any]) -> RunUsage:
     return RunUsage(cost=cost, **{name: data.get(name, 0) for name in _COUNTS})
 
 
-def push_usage(task: "AgentOperator", ti: Any, run_id: str, usage: RunUsage) -> None:
+def push_usage(task: BaseAgentOperator, ti: Any, run_id: str, usage: RunUsage) -> None:
     if task.do_xcom_push:
         ti.xcom_push("run_id", run_id)
         ti.xcom_push("usage", usage_data(usage))
 
 
-def push_result(task: "AgentOperator", ti: Any, result: AgentRunResult[Any]) -> Any:
-    """Push what goes with the output, and return that."""
+def push_result(task: BaseAgentOperator, ti: Any, result: AgentRunResult[Any]) -> Any:
+    """Push the model's name and the history, and return the output as XCom can store it."""
     if task.do_xcom_push:
         ti.xcom_push("model_name", result.response.model_name)
         if task.message_history is not None:
             history = ModelMessagesTypeAdapter.dump_json(_storable(result.all_messages()))
             ti.xcom_push("message_history", history.decode())
     output = _storable(result.output)
-    is_kept = not (task.serialize_output or task.multiple_outputs) and outputs.survives(output)
+    is_kept = not (task.serialize_output or task.multiple_outputs) and output_types.survives(output)
     return output if is_kept else _storable(jsonable(result.output))
 
 
 def _storable(value: object) -> Any:
-    """PostgreSQL refuses a NUL in an XCom, which would fail the task after all its work."""
+    """Mask a value, and replace each NUL, which PostgreSQL refuses in an XCom."""
     return changed(masking.mask(value), lambda text: text.replace("\0", "\ufffd"))

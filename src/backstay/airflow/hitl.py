@@ -1,4 +1,4 @@
-"""Asking a person, on Airflow's page of required actions. `plugin` is the other half."""
+"""Human-in-the-loop requests on Airflow's Required Actions page. `plugin` updates their text."""
 
 import logging
 import re
@@ -29,26 +29,30 @@ _COMMENT = {
 
 
 @dataclass(frozen=True)
-class Question:
+class InputRequest:
+    """What a person is shown and may choose from."""
+
     subject: str
     body: str
     options: Sequence[str]
     timeout: timedelta | None
     about: Mapping[str, Any]
-    """Comes back with the answer."""
+    """Identifies what is asked about. It comes back with the response."""
 
 
 @dataclass(frozen=True)
-class Answer:
+class InputResponse:
+    """A person's answer to an `InputRequest`, or its timeout."""
+
     about: Mapping[str, Any]
     choice: str | None
-    """None if the time to answer is over."""
+    """The chosen option, or None if the time to answer is over."""
     comment: str
     person: str
 
     @classmethod
-    def of(cls, asked: Mapping[str, Any], event: Mapping[str, Any]) -> "Answer | None":
-        """None if it was given on a page that still showed an earlier request."""
+    def of(cls, asked: Mapping[str, Any], event: Mapping[str, Any]) -> "InputResponse | None":
+        """Read Airflow's event. Return None if its page still showed an earlier request."""
         if event.get("error_type") == "timeout":
             return cls(asked["about"], None, "", "airflow")
         given = event.get("params_input") or {}
@@ -61,13 +65,13 @@ class Answer:
 
 
 def fenced(text: str) -> str:
-    """Markdown that shows `text` as it is."""
+    """Return Markdown that shows `text` as it is."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}text\n{printable(text)}\n{fence}"
 
 
 def ask(
-    ti: Any, state: TaskState, question: Question, users: Sequence[Mapping[str, str]]
+    ti: Any, state: TaskState, question: InputRequest, users: Sequence[Mapping[str, str]]
 ) -> NoReturn:
     """Free the worker's slot until a person answers."""
     name = digest([question.about, question.body])
@@ -94,7 +98,7 @@ def ask(
         "assigned_users": assignees,
     }
 
-    def opens_truly() -> bool:
+    def shows_this_request() -> bool:
         # The SDK's own function for this does not say what the page shows.
         payload = CreateHITLDetailPayload.model_validate(general)
         shown: Any = task_runner.SUPERVISOR_COMMS.send(payload)
@@ -102,7 +106,7 @@ def ask(
         return bool(is_current or shown.body == _GENERAL_BODY)
 
     # When a request is reopened, Airflow composes its reply before the new text is saved.
-    if not (opens_truly() or opens_truly()):
+    if not (shows_this_request() or shows_this_request()):
         raise AirflowFailException(
             "Airflow would show this request under the text of an earlier one. Install Backstay "
             "on the API server, and clear the task."

@@ -3,27 +3,24 @@
 import json
 import logging
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from airflow.sdk.exceptions import AirflowFailException
 
 from backstay.agent.durable.identity import jsonable
 from backstay.airflow import masking
-from backstay.airflow.asking import APPROVE, REJECT, REVISE, Answer, Question, fenced
+from backstay.airflow.base_operator import BaseAgentOperator
+from backstay.airflow.hitl import APPROVE, REJECT, REVISE, InputRequest, InputResponse, fenced
 from backstay.airflow.state import Progress
 from backstay.core import limits
 from backstay.core.requests import AlreadyDecided, Decision, Request
 from backstay.core.text import one_line
 from backstay.store import Store, requests
 
-if TYPE_CHECKING:
-    from backstay.airflow.operator import AgentOperator
-
 logger = logging.getLogger("airflow.task.backstay")
 
 
-def about_requests(task: "AgentOperator", waiting: Sequence[Request]) -> Question:
-    """The calls of one step are decided together. A question needs an answer of its own."""
+def request_for_calls(task: BaseAgentOperator, waiting: Sequence[Request]) -> InputRequest:
+    """Ask about all the calls of one step together, or else about one question of the model's."""
     calls = [request for request in waiting if request.kind == "approval"]
     if calls:
         subject = f"Approve {', '.join(dict.fromkeys(call.tool for call in calls))}?"
@@ -33,12 +30,12 @@ def about_requests(task: "AgentOperator", waiting: Sequence[Request]) -> Questio
         body = f"{fenced(_shown(waiting[0].question))}\n\nAnswer in the comment, and approve."
     about = {"requests": [request.id for request in calls or waiting[:1]]}
     options = [APPROVE, REJECT]
-    return Question(one_line(subject, 200), body, options, task.tool_approval_timeout, about)
+    return InputRequest(one_line(subject, 200), body, options, task.tool_approval_timeout, about)
 
 
-def about_output(task: "AgentOperator", output: object, number: int) -> Question:
+def request_for_output(task: BaseAgentOperator, output: object, number: int) -> InputRequest:
     is_last = number >= task.max_hitl_iterations
-    return Question(
+    return InputRequest(
         f"Review output {number} of at most {task.max_hitl_iterations}",
         fenced(_shown(output)),
         [APPROVE, REJECT] if is_last else [APPROVE, REJECT, REVISE],
@@ -47,8 +44,10 @@ def about_output(task: "AgentOperator", output: object, number: int) -> Question
     )
 
 
-def record(task: "AgentOperator", answer: Answer, store: Store, progress: Progress) -> None:
-    """An answer that lacks the text that it needs is dropped, and the person is asked again."""
+def record(
+    task: BaseAgentOperator, answer: InputResponse, store: Store, progress: Progress
+) -> None:
+    """Record a person's answer. One that lacks a needed comment is dropped, and asked again."""
     logger.info("%s by %s.", answer.choice or "No answer in time", answer.person)
     comment = masking.mask(answer.comment)[: limits.MESSAGE_CHARS]
     if "output" in answer.about:

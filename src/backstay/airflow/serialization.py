@@ -12,14 +12,14 @@ from airflow.sdk import Context, XComArg
 from airflow.sdk.definitions._internal.mixins import ResolveMixin
 from airflow.sdk.definitions.mappedoperator import MappedOperator
 
-from backstay.airflow import outputs
+from backstay.airflow import output_types
 
 _OBJECTS = ("agent_params", "capabilities", "deps", "message_history", "output_type", "toolsets")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Sealed(ResolveMixin):
-    """Shows nothing of its value. Templates and upstream results inside it work as usual."""
+class Hidden(ResolveMixin):
+    """Wraps a value so that its repr shows nothing. Templates and upstream results in it work."""
 
     value: Any
 
@@ -37,51 +37,52 @@ class Sealed(ResolveMixin):
 
     def resolve(self, context: Context) -> Any:
         task: Any = context["task"]
-        return task.render_template(self.value, context)
+        # Airflow would render a toolset for good. `templating` does it for one task at a time.
+        return task.render_template(self.value, context, None, set(_toolset_ids(self.value)))
 
 
-def seal(name: str, value: Any) -> Any:
-    """The operator's argument `name`, as it may be kept where Airflow looks."""
+def _toolset_ids(value: object) -> Iterator[int]:
+    if hasattr(value, "get_tools"):
+        yield id(value)
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _toolset_ids(item)
+
+
+def hide(name: str, value: Any) -> Any:
+    """Wrap the value of the operator's argument `name`, unless it is safe to serialize."""
     is_harmless = value is None or isinstance(value, str | ResolveMixin)
     # Airflow reads the output's classes from here, to let them through XCom.
     is_annotation = name == "output_type" and (
         isinstance(value, type) or hasattr(value, "__args__")
     )
-    return value if name not in _OBJECTS or is_harmless or is_annotation else Sealed(value)
+    return value if name not in _OBJECTS or is_harmless or is_annotation else Hidden(value)
 
 
-def unseal(value: Any) -> Any:
-    return value.value if isinstance(value, Sealed) else value
+def unwrap(value: Any) -> Any:
+    return value.value if isinstance(value, Hidden) else value
 
 
-def seal_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: seal(name, value) for name, value in arguments.items()}
+def hide_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: hide(name, value) for name, value in arguments.items()}
 
 
-def seal_defaults(dag: Any) -> None:
+def hide_defaults(dag: Any) -> None:
     if dag is not None:
-        dag.default_args = seal_arguments(dag.default_args)
+        dag.default_args = hide_arguments(dag.default_args)
 
 
-def seal_mapped(task: MappedOperator) -> None:
-    """Of a mapped task Airflow serializes every argument, not only the templated ones."""
-    check_capabilities(task.partial_kwargs)
-    outputs.allow(unseal(task.partial_kwargs.get("output_type")))
-    task.partial_kwargs = seal_arguments(task.partial_kwargs)
-    seal_defaults(task.dag)
+def hide_mapped(task: MappedOperator) -> None:
+    """Hide a mapped task's objects. Airflow serializes all its arguments, templated or not."""
+    output_types.allow(unwrap(task.partial_kwargs.get("output_type")))
+    task.partial_kwargs = hide_arguments(task.partial_kwargs)
+    hide_defaults(task.dag)
     expansion: Any = task.expand_input
     if isinstance(expansion.value, dict):
         for name, values in expansion.value.items():
             if isinstance(values, list | tuple):
-                expansion.value[name] = [seal(name, value) for value in values]
+                expansion.value[name] = [hide(name, value) for value in values]
     elif isinstance(expansion.value, list | tuple):
         expansion.value = [
-            seal_arguments(item) if isinstance(item, Mapping) else item for item in expansion.value
+            hide_arguments(item) if isinstance(item, Mapping) else item for item in expansion.value
         ]
-
-
-def check_capabilities(arguments: Mapping[str, Any]) -> None:
-    params = unseal(arguments.get("agent_params"))
-    given = unseal(arguments.get("capabilities"))
-    if given and isinstance(params, Mapping) and params.get("capabilities"):
-        raise ValueError("Give capabilities either as capabilities= or in agent_params, not both.")

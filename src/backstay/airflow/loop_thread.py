@@ -15,8 +15,8 @@ from backstay.core import limits
 T = TypeVar("T")
 
 
-class Runner:
-    """Keeps the event loop off the main thread.
+class LoopThread:
+    """Runs a coroutine on an event loop in a thread of its own.
 
     Airflow's timeout is an exception from a signal handler. Raised inside the loop, it could land
     in any callback, and be swallowed there.

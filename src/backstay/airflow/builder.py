@@ -1,45 +1,45 @@
-"""From an operator's arguments to its agent."""
+"""Building an agent from an operator's arguments."""
 
 from copy import copy
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic_ai import Agent
 from pydantic_ai.capabilities import AbstractCapability
-from pydantic_ai.toolsets import AbstractToolset
 
 from backstay.agent import ContextManagerCapability, CostTracking, Durable, create_deep_agent
 from backstay.agent.shared import ArtifactWorkspace
 from backstay.agent.stack import find
-from backstay.airflow import masking, sealing
+from backstay.airflow import masking, validation
+from backstay.airflow.base_operator import BaseAgentOperator
 from backstay.airflow.hooks import ModelHook
-from backstay.airflow.sealing import unseal
+from backstay.airflow.serialization import unwrap
+from backstay.airflow.templating import toolsets_in
 from backstay.airflow.tool_log import ToolLog
 from backstay.airflow.toolsets import ConnectionToolset
 from backstay.store import Store
 
-if TYPE_CHECKING:
-    from backstay.airflow.operator import AgentOperator
 
+class AgentBuilder:
+    """Builds a task's agent in two steps, since its stores depend on whether it has a budget."""
 
-class Recipe:
-    """An agent but for its stores. It fetches the connections, so that their secrets are known."""
-
-    def __init__(self, task: "AgentOperator") -> None:
-        sealing.check_capabilities(vars(task))
+    def __init__(self, task: BaseAgentOperator) -> None:
+        validation.check_each(vars(task))  # again, now that templates are rendered
         self._task = task
-        self._options = options = dict(unseal(task.agent_params) or {})
+        self._options = options = dict(unwrap(task.agent_params) or {})
         inside = options.pop("capabilities", None)
-        self._capabilities = list(unseal(task.capabilities) or inside or ())
-        self._toolsets = [*(unseal(task.toolsets) or ()), *(options.pop("toolsets", None) or ())]
+        self._capabilities = list(unwrap(task.capabilities) or inside or ())
+        self._toolsets = [*(unwrap(task.toolsets) or ()), *(options.pop("toolsets", None) or ())]
         self._model = ModelHook(task.llm_conn_id, task.model_id, task.fallback_conn_ids).get_conn()
         if "durable" in options or self._given(Durable):
             raise ValueError("A task is made durable by the operator's durable= or store_conn_id=.")
         self._meters = self._take_meters()
         offered = [c.get_toolset() for c in self._capabilities if isinstance(c, AbstractCapability)]
-        for toolset in (*self._toolsets, *offered):
-            if isinstance(toolset, AbstractToolset):
-                toolset.apply(_connect)
+        self.toolsets = toolsets_in(self._toolsets, self._capabilities, offered, options)
+        """All toolsets that the task was given, at any depth."""
+        for toolset in self.toolsets:  # now, so that their connections' secrets are masked
+            if isinstance(toolset, ConnectionToolset):
+                toolset.for_task()
 
     @property
     def has_budget(self) -> bool:
@@ -70,7 +70,7 @@ class Recipe:
                 else []
             ),
         ]
-        options.setdefault("output_type", unseal(task.output_type))
+        options.setdefault("output_type", unwrap(task.output_type))
         options.setdefault("spec", options.pop("spec_file", None))
         instrument = options.pop("instrument", None)
         agent: Agent[Any, Any] = create_deep_agent(
@@ -91,7 +91,7 @@ class Recipe:
         return [found for capability in each for found in find(capability, kind)]
 
     def _take_meters(self) -> list[CostTracking]:
-        """From whichever arguments give them. The operator's budget goes to the first."""
+        """Gather the `CostTracking`s from all arguments. The first gets the operator's budget."""
         task, option = self._task, self._options.pop("cost_tracking", True)
         meters = [
             *([option] if isinstance(option, CostTracking) else []),
@@ -112,11 +112,6 @@ class Recipe:
         if not task.store_conn_id and any(meter.account and not meter.store for meter in meters):
             raise ValueError("An account is shared between tasks, so it needs store_conn_id.")
         return meters
-
-
-def _connect(toolset: AbstractToolset[Any]) -> None:
-    if isinstance(toolset, ConnectionToolset):
-        toolset.for_task()
 
 
 def _without_tracking(capability: Any) -> Any:
