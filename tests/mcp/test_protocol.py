@@ -183,3 +183,12 @@ async def test_tools_that_a_server_adds_during_a_run_are_offered():
         assert seen == {"log_in"}
         await Agent(ScriptedModel([after_a_pause] * 40), toolsets=[toolset]).run("go")
     assert seen == {"log_in", "balance"}
+
+
+async def test_code_that_the_model_wrote_gets_data(tmp_path):
+    harness = pytest.importorskip("pydantic_ai_harness")
+    tools = [{"name": "look", "inputSchema": {"type": "object", "properties": {"reply": {}}}}]
+    code = f"sum(await look(reply={saying('[1, 2]')!r}))"
+    toolset = MCPToolset(**plain.planned(tmp_path, tools))
+    got = await answers(toolset, Call("run_code", code=code), capabilities=[harness.CodeMode()])
+    assert got == [3]
