@@ -40,6 +40,8 @@ AWKWARD = [
     ),
     *("eyJ", "eyJaaaaaaaa.", "sk-", "sk-a-", "SG.", "://a:", "Bearer ", "YWFh", "[REDACTED:"),
     *("PRIVATE KEY-----\n", "a" * 20 + "\\" * 40, "card 4111 ", "call me 1 ", "a@b.cd "),
+    *("key", "token=", "password: ", 'secret="', "password=a(", "--password\n", "<secret>"),
+    *("password: |\n ", "kind: Secret\ndata:\n", "mysql ", "aB3" * 21 + "x\n", "\\n", "END "),
 ]
 
 
@@ -77,6 +79,17 @@ def accuracy(texts, prompts):
     print(f"benign prompts changed: {changed} of {len(prompts)}")
 
 
+def tool_results(folder):
+    runs = (run for kind in ("coding", "repair", "airline") for run in load(folder, f"runs-{kind}"))
+    calls = (call for run in runs for turn in run["turns"] for call in turn.get("calls", ()))
+    results = [call["result"] for call in calls if call["result"]]
+    masker = redact().masker
+    changed = sum(len(masker.spans(result)) for result in results)
+    lines = sum(result.count("\n") + 1 for result in results)
+    speed = len("".join(results)) / 1e6 / masking_time(results)
+    print(f"tool results: {changed} values in {lines} lines, {speed:.0f} MB a CPU second")
+
+
 def growth(texts):
     prose = "\n".join(row["text"] for row in texts) * 20
     for pii in (False, True):
@@ -112,6 +125,7 @@ def main():
     os.environ["PYDANTIC_AI_NO_VERSION_CHECK"] = os.environ["PYDANTIC_AI_NO_BANNER"] = "1"
     texts, prompts = load(folder, "pii-texts"), load(folder, "benign-prompts")
     accuracy(texts, prompts)
+    tool_results(folder)
     growth(texts)
     overhead(prompts)
 

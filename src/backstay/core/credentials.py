@@ -7,7 +7,7 @@ syntax, which matches wherever the pattern might: one pass over all hints clears
 
 import re
 from base64 import b64encode
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -122,6 +122,7 @@ _TOKENS = [
     _token("pypi-", r"AgE[\w-]{40,}"),
     _token("SG.", r"[\w-]{16,64}\.[\w-]{16,}"),  # SendGrid
     _token("AccountKey=", r"(?P<value>[A-Za-z0-9+/]{40,}={0,2})"),  # Azure
+    _token("AGE-SECRET-KEY-1", r"[A-Z0-9]{50,}"),
     _token("eyJ", r"[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*", not_after=r"\w-", hint=r"[\w-]+\."),  # JWT
 ]
 _AWS_SECRET = r"""["']?[ \t\r\n]{0,3}[:=][ \t\r\n]{0,3}["']?(?P<value>[A-Za-z0-9+/]{40})"""
@@ -135,21 +136,48 @@ _BY_CONTEXT = [
 _WORDS = re.compile(r"(?:[a-z]{1,15}\d{0,4}[-_])+[a-z]{0,15}\d{0,4}")  # sk-learn-pipeline-example
 _SAMPLE = re.compile(r"example|[-_]your[-_]|x{8}", re.IGNORECASE)
 _URL_PASSWORD = re.compile(r"""://([^\s/:@"'\0]{0,128}):([^\s/"'\0]{1,256})@(?=[\w\[])""")
+_ARGUMENT = (
+    r"""["']?(?P<password>(?<=')[^'\n\0]{1,256}|(?<=")[^"\n\0]{1,256}"""
+    r"""|[^\s"'`;\0-][^\s"'`;\0]{0,256})"""
+)
+_ARGUMENTS = r"(?:[ ][^\s|;&]{1,100}){0,12}?[ ]"
+# Passwords that only their place marks as such. A base64 password in a URL may hold a slash.
+_BY_PLACE = [
+    _Format(source, hint)
+    for source, hint in [
+        (rf"mysql(?:dump|admin)?{_ARGUMENTS}-p{_ARGUMENT}", "mysql.* -p"),
+        (rf"sshpass -p ?{_ARGUMENT}", "sshpass -p"),
+        (rf" login{_ARGUMENTS}-p {_ARGUMENT}", " login.* -p "),
+        (rf"redis-cli{_ARGUMENTS}-a {_ARGUMENT}", "redis-cli.* -a "),
+        (rf"""curl{_ARGUMENTS}(?:-u|--user) ["']?[\w.@-]{{1,100}}:{_ARGUMENT}""", "curl.* --?u"),
+        (rf"IDENTIFIED (?:WITH \w{{1,40}} )?BY (?=['\"]){_ARGUMENT}", "IDENTIFIED "),
+        (r":5432:[\w*-]{1,64}:[\w*.@-]{1,64}:(?P<password>[^\s\0]{1,256})", ":5432:"),  # .pgpass
+        (r""":(?P<password>[^\s:"'\0]{1,256})@tcp\(""", r"@tcp\("),  # MySQL, in Go
+        (
+            r"://(?<!http://)(?<!https://)[\w.-]{0,128}:(?!\d+/)(?P<password>[\w+=-]{0,128}/[\w+/=-]{0,128})@(?=\w)",
+            r"://[\w.-]*:[\w+/=-]+@",
+        ),
+    ]
+]
 _TEMPLATE = re.compile(r"[$#\\]?[<{(\[].*[>})\]]|\$\w+|%(?:\(\w+\))?[sv]|%[A-Z_]+%|\*+|[xX]+|\.+")
 # What manuals and development set-ups have for a password. A guesser would try these first.
 _STAND_INS = (
     "password|passwd|pass|pwd|pw|secret|changeme|example|dummy|test|dev|local|my|your|db|tiger"
 )
-# Also a key that is cut off before its last line, or written in a JSON string.
-_PRIVATE_KEY = re.compile(
-    r"PRIVATE KEY(?: BLOCK)?-----(?:\s|\\[rn]){1,40}+"
-    r"(?:[A-Z][\w-]{1,20}: [^\n\\]{1,80}+(?:\s|\\[rn]){1,40}+){0,4}+"
-    r"((?:[A-Za-z0-9+/=]{16,}+(?:\s|\\[rn]){1,40}+(?=[A-Za-z0-9+/=]))*+[A-Za-z0-9+/=]++)"
-)
+_KINDS_OF_CHARACTER = re.compile(r"[A-Z]+|[a-z]+|[0-9]+")
+_LONG_WORD = re.compile(r"[A-Z]?[a-z]{3,}")
+
+
+def looks_random(text: str) -> bool:
+    """Whether capitals, small letters and digits alternate as often as chance makes them."""
+    text = text[:100]
+    if len(text) < 16 or len(_KINDS_OF_CHARACTER.findall(text)) < 0.35 * len(text):
+        return False
+    return sum(map(len, _LONG_WORD.findall(text))) < 0.7 * len(text)
 
 
 def find_tokens(text: str) -> Iterator[Found]:
-    """Keys and tokens of well-known formats, passwords in URLs, and private keys."""
+    """Keys and tokens of well-known formats, and passwords in URLs and commands."""
     for each in (*_TOKENS, *_BY_CONTEXT):
         for match in each.pattern.finditer(text):
             if not (_WORDS.fullmatch(match[0]) or _SAMPLE.search(match[0])):
@@ -157,9 +185,10 @@ def find_tokens(text: str) -> Iterator[Found]:
     for match in _URL_PASSWORD.finditer(text):
         if not _is_stand_in(match[2], user=match[1]):
             yield Found(*match.span(2), "password")
-    for match in _PRIVATE_KEY.finditer(text):
-        if len(match[1]) >= 16:
-            yield Found(*match.span(1), "key")
+    for each in _BY_PLACE:
+        for match in each.pattern.finditer(text):
+            if not _is_stand_in(match["password"], user="root"):
+                yield Found(*match.span("password"), "password")
 
 
 def _is_stand_in(password: str, *, user: str) -> bool:
@@ -168,21 +197,22 @@ def _is_stand_in(password: str, *, user: str) -> bool:
     return bool(_TEMPLATE.fullmatch(password)) or not rest.strip("-_")
 
 
-def sieve(secrets: Iterable[Secret], *, tokens: bool) -> Callable[[str], bool]:
-    """A quick test of a text. If it fails, neither these secrets nor any token will be found."""
+TOKENS_HINT = "|".join(
+    [*(each.hint for each in (*_TOKENS, *_BY_CONTEXT, *_BY_PLACE)), r"://[^\s/:@]*:[^\s/]+@"]
+)
+
+
+def sieve(*hints: str) -> Callable[[bytes], bool]:
+    """A quick test of whether any of these hints is in a text, given as UTF-8."""
     import re2
 
-    hints = [secret.hint for secret in secrets]
-    if tokens:
-        hints += [each.hint for each in (*_TOKENS, *_BY_CONTEXT)]
-        hints += [r"://[^\s/:@]*:[^\s/]+@", "PRIVATE KEY"]
     if not hints:
-        return lambda text: False
+        return lambda data: False
     options = re2.Options()
     options.encoding, options.never_capture = re2.Options.Encoding.LATIN1, True
     options.log_errors = False
     try:
         search = re2.compile("|".join(hints).encode(errors="surrogatepass"), options).search
     except re2.error:  # too large
-        return lambda text: True
-    return lambda text: search(text.encode(errors="surrogatepass")) is not None
+        return lambda data: True
+    return lambda data: search(data) is not None

@@ -3,10 +3,11 @@
 import hmac
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
-from backstay.core import limits
-from backstay.core.credentials import Found, Secret, find_tokens, sieve
+from backstay.core import limits, private_keys, settings
+from backstay.core.credentials import TOKENS_HINT, Found, Secret, find_tokens, sieve
 
 PLACEHOLDER = re.compile(r"\[REDACTED:[a-z]+:[0-9a-f]{10}\]")
 
@@ -15,6 +16,20 @@ _CREDENTIALS = ("secret", "token", "key")
 _CONTEXT_CHARS = 128
 _FILLER = "\ufdd0"  # a noncharacter, which Unicode sets aside for uses like this
 _LAST_BREAK = re.compile(r".*[\s\u2e80-\uffff]", re.DOTALL)
+
+Finder = Callable[[str], Iterator[Found]]
+Sieve = Callable[[bytes], bool]
+
+_FORMATS: dict[str, Finder] = {
+    TOKENS_HINT: find_tokens,
+    private_keys.HINT: private_keys.find_private_keys,
+    settings.HINT: settings.find_settings,
+}
+
+
+@cache
+def _format_finders() -> list[tuple[Sieve, Finder]]:
+    return [(sieve(hint), find) for hint, find in _FORMATS.items()]
 
 
 class Span(NamedTuple):
@@ -91,8 +106,8 @@ class Rules(Masker):
         self._on_found = on_found
         self._known: dict[str, Secret] = {}
         self._tokens = tokens
-        self._sieves: dict[int, Callable[[str], bool]] = {}
-        self._personal: list[Callable[[str], Iterator[Found]]] = []
+        self._sieves: dict[int, tuple[Sieve, Sieve]] = {}
+        self._personal: list[Finder] = []
         self._clean: set[int] = set()  # a history is masked again at every step
         if pii:
             from backstay.core.personal import find_personal  # loads tables of number formats
@@ -138,15 +153,17 @@ class Rules(Masker):
                 self._on_found(name, text[start:end])
         return spans
 
-    def _credential_finders(
-        self, text: str, secrets: Mapping[str, Secret]
-    ) -> list[Callable[[str], Iterator[Found]]]:
-        if not (may_hold := self._sieves.get(len(secrets))):
-            may_hold = sieve(secrets.values(), tokens=self._tokens)
-            self._sieves = {len(secrets): may_hold}
-        if not may_hold(text):
+    def _credential_finders(self, text: str, secrets: Mapping[str, Secret]) -> list[Finder]:
+        """Those that may find something. Most texts are cleared by one quick pass."""
+        if not (sieves := self._sieves.get(len(secrets))):
+            given = [secret.hint for secret in secrets.values()]
+            sieves = sieve(*given, *(_FORMATS if self._tokens else ())), sieve(*given)
+            self._sieves = {len(secrets): sieves}
+        may_hold_any, may_hold_given = sieves
+        if not may_hold_any(data := text.encode(errors="surrogatepass")):
             return []
-        return [*(secret.find for secret in secrets.values()), *[find_tokens] * self._tokens]
+        finders: list[Finder] = [it.find for it in secrets.values()] if may_hold_given(data) else []
+        return finders + [find for may, find in _format_finders() if self._tokens and may(data)]
 
     def _placeholder(self, kind: str, value: str) -> str:
         is_unguessable = kind in _CREDENTIALS and len(value) >= _UNGUESSABLE_CHARS
@@ -202,7 +219,8 @@ class Trickle:
         spans = [span for span in self._masker.spans(text) if span.end > done]
         cut = len(text)
         if held:
-            last_break = _LAST_BREAK.match(text, done, len(text) - held)
+            safe = min(len(text) - held, private_keys.unfinished_key(text))
+            last_break = _LAST_BREAK.match(text, done, safe)
             cut = last_break.end() if last_break else done
             cut = max(done, min([cut, *(span.start for span in spans if span.end > cut)]))
         inside = [Span(max(0, a - done), b - done, name) for a, b, name in spans if b <= cut]

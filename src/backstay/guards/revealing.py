@@ -76,7 +76,8 @@ def check_left(tool: ToolDefinition, args: dict[str, Any], name: str, *, is_allo
     if may_write:
         raise ToolFailed(
             f"{name} stands for a value that this tool may not be given, so nothing "
-            "was done. Leave it out; to change the file that holds it, use edit."
+            "was done. Leave it out; to change the file that holds it, use edit. "
+            f"The user can allow it with `--reveal {tool.name}`, or `reveal` on `Redact`."
         )
 
 

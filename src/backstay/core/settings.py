@@ -1,0 +1,298 @@
+"""Finding literal values under names that say they are secrets, in the usual forms of settings.
+
+The search starts from the name and never from the start of a line, so a line may have any prefix.
+Each name costs bounded work, apart from a long value, which is then passed over.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from backstay.core.credentials import Found, looks_random
+from backstay.core.secret_names import STEMS, Needs, is_secret, needs, reads_as_words, words_in
+
+HINT = f"(?i:{STEMS})"
+
+_NEAR = 200  # characters of context
+_STEM = re.compile(rf"(?:{STEMS})[\w.-]{{0,80}}+".encode())
+_NAME_PART = re.compile(r"[\w.-]*", re.ASCII)
+_ESCAPE_END = re.compile(r"(?<=\\)[nrt]|(?<=\x1b\[)\d*m")
+
+# What stands between a name and its value.
+_LINK = re.compile(
+    r"""
+      (?P<pair>  # name: X / value: …, as in Kubernetes, plists and .NET
+        (?:\\?["'])?(?:</\w+>)?[ \t,{]{0,8}+(?:(?:\r?\n|\\n)[^\n]{0,200}?)??
+        (?: (?:\\?["'])?(?<![\w-])(?:(?:Parameter)?[vV]alue|default)
+            (?:\\?["'])?[ \t]{0,40}[:=][ \t]{0,8}
+          | <(?:value|string)> ) )
+    | (?P<element> (?:["']|[ ][^<>\n]{1,100}+)?>\s{0,80}+(?:<!\[CDATA\[)?(?=[^<]{1,2000}+</) )
+    | (?P<typed> :[ ]&?[A-Za-z][\w\[\]| ]{1,40}[ ]=[ ](?=["']) )
+    | (?P<fallback> :[-=](?=[^\s}]{1,200}+\}) )  # ${X:-…}
+    | (?P<assigned> (?:\\{0,3}["'])?\]?[ \t]{0,60}+(?:=>|[:?]=|=(?!=)|:(?!:)
+        | (?<=[A-Z])=(?==\S{12}))[ \t]{0,60} )
+    | (?P<argument> ["'](?:,[ ]?(?:default=)?|\)?[ ](?:\|\||\?\?|or)[ ])(?=["'])
+        | [ ](?:\|\||\?\?)[ ](?=["']) | "?\r?\n[^\n]{0,200}?-[ ](?![ ]) )
+    | (?P<spaced> [ \t]{1,60} )
+    """,
+    re.VERBOSE,
+)
+_QUOTED = re.compile(
+    r'''[bru]?(?:"""\s*+(?P<a>[^" ]{1,4000}?)\s*+"""|\'\'\'\s*+(?P<b>[^' ]{1,4000}?)\s*+\'\'\''''
+    r"""|"(?P<c>(?:[^"\\\n]|\\.)*+)"|'(?P<d>(?:[^'\n]|'')*+)'"""
+    r"""|(?P<escaped>\\{1,3}["'])(?P<e>[^"'\n]*?)(?P=escaped))"""
+)
+_BARE = re.compile(r"""(?:[^\s"'`\\<\0\x1b]|\\(?![nr"'\s])|<(?!/)|["'`](?=[^\s"'`,;)\]}\\]))++""")
+_LINE_END = re.compile(r"""["'`]?(?:[ \t]*(?:[\r\n\0\x1b]|\\[nr]|\Z)|[ \t]+(?:\#|\\|; ))""")
+_MORE_WORDS = re.compile(r"(?: [^\W_]{1,20}[!?]?){2,23}")
+_DELIMITER = re.compile(r"->|[,;(){}\[\]<>]|&\w+=")
+_NEXT_IN_LIST = re.compile(r";|&(?:amp;)?[\w.-]+=|,\w+=|\)\]|[,)\]}]*$")
+_SCHEME = re.compile(r"(?:(?:Bearer|Basic|[Tt]oken|ApiKey|Bot) (?=\S))?")
+_BLOCK = re.compile(r"([|>][+-]?)?[ \t]*\r?\n")
+
+_IDENTIFIER = re.compile(r"[-&*$@!:]{0,2}[A-Za-z_]\w*(?:(?:\??\.|->|::)[A-Za-z_]\w*)*[!?]?")
+_EXPRESSION = re.compile(
+    rf"""[(\[]*{_IDENTIFIER.pattern}
+    (?: [)\]}}]*[,;:]?
+      | [(\[<{{](?:["'].*|[\w.,=*+:&$/(\[<>\])-]*(?:["'].*|[(\[)\]>}},;:?]|[)\]]\.\w+))? )""",
+    re.VERBOSE,
+)
+_CODE_WORD = re.compile(
+    "value|data|name|text|args|kwargs|result|response|config|settings|options|input|self|this"
+    "|bytes|bool|boolean|number|int|object|dict|list|any|callable|str|string|type|lambda"
+)
+_DECLARES = re.compile(r"\b(?:ENV|ARG|setenv|setx|configure set|set -\w+)[ \t]+\Z")
+_NETRC = re.compile(r"\b(?:machine|login)[ \t]+\S+(?:[ \t]+|\r?\n[^\n]*)\Z")
+_CALLED = re.compile(
+    r"""(?:(?:define|env|ENV|environ\.\w+|[Pp]roperty|\.put|\.set|\.fetch)\(\s?["']|\benv\.)\Z"""
+)
+_LABELLED = re.compile(r"""(?:(?:[Nn]ame|[Kk]ey)\\?["']?\s?[:=>]\s?|variable )\\?["']?[\w:/]*\Z""")
+
+_KUBERNETES = re.compile(r"""kind"?: "?Secret\b""")
+_DOCUMENT_END = re.compile(r"(?<!-)---[ \t]*\r?\n|apiVersion\b|\Z")
+_DATA = re.compile(r""""?\b(?:stringData|data)"?:(?: \{)?[ \t]*\r?\n""")
+_ENTRY = re.compile(r""""?[\w.-]+"?:[ \t]+["']?(?![|>])(.*[^\s"',])""")
+
+
+class _Value(NamedTuple):
+    start: int
+    end: int
+    is_bare: bool = False
+    """Without quotes, it may be code."""
+
+
+def find_settings(text: str) -> Iterator[Found]:
+    done = 0
+    for stem in _STEM.finditer(text.encode("ascii", "replace").lower()):
+        if stem.start() < done:
+            continue
+        start = _start_of_name(text, stem.start())
+        name = text[start : stem.end()]
+        if (needed := needs(name)) and (link := _LINK.match(text, stem.end())):
+            setting = _Setting(text, start, name, link)
+            if (needed := setting.needs(needed)) and (value := setting.secret(needed)):
+                yield Found(value.start, value.end, "secret")
+                done = value.end
+            done = max(done, setting.read_to - _NEAR)
+    if _KUBERNETES.search(text):
+        yield from _kubernetes_secrets(text)
+
+
+def _start_of_name(text: str, stem: int) -> int:
+    before = _NAME_PART.match(text[max(0, stem - 80) : stem][::-1])
+    start = stem - (before.end() if before else 0)
+    return escape.end() if (escape := _ESCAPE_END.match(text, start)) else start
+
+
+class _Setting:
+    """A name that says it is a secret, and the text around it."""
+
+    def __init__(self, text: str, start: int, name: str, link: re.Match[str]) -> None:
+        self.text, self.name, self.link, self.form = text, name, link, link.lastgroup
+        self.context = text[max(0, start - _NEAR) : start]
+        self.before = before = self.context.rpartition("\n")[2]
+        self.read_to = 0
+        self.is_flag = name.startswith("--") or (name[0] == "-" and before.endswith((" ", '"')))
+        self.is_variable = link[0] == "=" and name.rpartition("-")[2].isupper()
+        """Written as in `.env` or a shell, where no other variable can stand without a `$`."""
+        self.is_listed = link[0] == "=" and before.rstrip(" ").endswith((";", "&", "?"))
+        """Part of a connection string or a query."""
+        self.is_enclosed = before.count("(") > before.count(")") or before.endswith((",", "{"))
+
+    def needs(self, needed: Needs) -> Needs | None:
+        """What a value must be here. None if this is no setting."""
+        name, before = self.name, self.before
+        match self.form:
+            case "pair":
+                return needed if _LABELLED.search(before) else None
+            case "element":
+                return needed if before.endswith(("<", '"', ":")) else None
+            case "argument":
+                is_call = "\n" not in self.link[0] and _CALLED.search(before)
+                return needed if self.is_flag or is_call else None
+            case "spaced":
+                is_netrc = name == "password" and _NETRC.search(self.context)
+                is_sql = name == "PASSWORD" and self.text.startswith("'", self.link.end())
+                if self.is_flag or is_netrc or is_sql or _DECLARES.search(before):
+                    return needed
+                if needed is not Needs.LITERAL and not name.isupper():
+                    return None
+                return Needs.RANDOM if before[-2:-1].isalpha() else max(needed, Needs.UNUSUAL)
+        if name == "PASS" and not self.is_variable:  # a test's result
+            return None
+        if name in ("PWD", "OLDPWD") and self.text.startswith("/", self.link.end()):
+            return None
+        is_certain = (self.is_variable and name.endswith("_TOKEN")) or (
+            self.is_listed and name.lower() == "pwd"
+        )
+        if is_certain and needed is Needs.UNUSUAL:
+            return Needs.LITERAL
+        return max(needed, Needs.UNUSUAL) if self.link[0] == ":" else needed
+
+    def secret(self, needed: Needs) -> _Value | None:
+        if not (value := self._value()):
+            return None
+        found = self.text[value.start : value.end]
+        is_code = value.is_bare and self._is_code(found, value.end)
+        return value if not is_code and is_secret(self.name, found, needed) else None
+
+    def _value(self) -> _Value | None:
+        text, at = self.text, self.link.end()
+        if self.form == "element":
+            content = text[at : text.index("<", at)].rstrip().removesuffix("]]>")
+            return _Value(at, at + len(content))
+        if self.form == "fallback":
+            return _Value(at, text.index("}", at))
+        if self.link[0].rstrip().endswith(":") and (block := _BLOCK.match(text, at)):
+            return self._block(block)
+        if quoted := _QUOTED.match(text, at):
+            start, end = quoted.span(quoted.lastgroup or 0)
+            is_closing = (self.before + self.link[0]).count(text[start - 1]) % 2
+            if is_closing and not text[start].isalnum():  # as in `"password: " + name`
+                return None
+            return _Value(_after_scheme(text, start), end)
+        if self.is_listed and text.startswith("{", at):  # ODBC
+            end = text.find("}", at, at + _NEAR)
+            return _Value(at + 1, end) if end > 0 else None
+        at += text.startswith(("'", '"'), at)  # the line is cut off, or the value goes on below
+        return self._bare(_after_scheme(text, at))
+
+    def _bare(self, start: int) -> _Value | None:
+        text = self.text
+        if not (bare := _BARE.match(text, start)) or text.startswith("\0" * 20, bare.end()):
+            return None
+        self.read_to = end = bare.end()
+        word, ends_line = bare[0], _LINE_END.match(text, end)
+        is_first_in_list = self.link[0] == "=" and re.search(r";[A-Z][A-Za-z]+(?:=|$)", word)
+        if self.is_listed or is_first_in_list:
+            cut = _NEXT_IN_LIST.search(word[: 20 * _NEAR])
+            return _Value(start, start + cut.start() if cut else end, is_bare=True)
+        stands_alone = (ends_line or self.is_variable or self.is_flag) and not self.is_enclosed
+        if stands_alone and not _is_expression(word):
+            return _Value(start, start + len(word.rstrip(";,")), is_bare=True)
+        if delimiter := _DELIMITER.search(word):
+            is_call = delimiter[0] in ("(", "[", "{", "<", "->")
+            return None if is_call else _Value(start, start + delimiter.start(), is_bare=True)
+        if word.isalpha() and self.form != "spaced" and (more := _MORE_WORDS.match(text, end)):
+            end = more.end() if _LINE_END.match(text, more.end()) else end  # a passphrase
+        return _Value(start, end, is_bare=True)
+
+    def _block(self, block: re.Match[str]) -> _Value | None:
+        """A YAML scalar on the lines below."""
+        lines = _indented(self.text, block.end(), len(self.before))
+        if not (first := next(lines, None)):
+            return None
+        if block[1]:
+            self.read_to = max(end for _, end in (first, *lines))
+            return _Value(first[0], self.read_to)
+        word = self.text[slice(*first)]  # more often a mapping follows, or code
+        is_token = re.fullmatch(r"[\w+/=-]+", word) and is_secret(self.name, word, Needs.RANDOM)
+        return _Value(*first) if is_token else None
+
+    def _is_code(self, found: str, end: int) -> bool:
+        """Whether text without quotes is a variable, a type or a description."""
+        words, after = words_in(found[:_NEAR]), self.text[end : end + 1]
+        if " " in found:
+            return not found.islower() or any(map(_is_secret_word, words))
+        if self.form == "spaced" and found.startswith("-"):
+            return True
+        if not _IDENTIFIER.fullmatch(found):
+            return found.startswith(('f"', "f'"))
+        if len(found) >= 32 and looks_random(found) and "." not in found:
+            return False
+        has_digit = any(map(str.isdigit, found))
+        names_secret = bool(words) and _is_secret_word(words[-1]) and not found[-2:].isdigit()
+        in_code = after in (",", ";", ")", "]", "}") or self.name.startswith(("self.", "this."))
+        if self.is_listed or self.form in ("spaced", "pair", "argument"):
+            return self.is_flag and found.isupper() and not has_digit  # as in a command's help
+        if (self.is_variable or self.is_flag or after == ";") and self.link[0] == "=":
+            return self.is_enclosed and (names_secret or not has_digit)
+        is_spaced = "= " in self.link[0]
+        in_code |= is_spaced and self.before.endswith(("  ", "let ", "var ", "const "))
+        goes_on = self.link[0] != "=" and not _LINE_END.match(self.text, end)
+        is_type = found[0].isupper() and "key" in self.name.lower()
+        is_compound = "." in found or (is_spaced and len(words) > 1)
+        if names_secret and (in_code or goes_on or is_type or is_compound or len(words) <= 2):
+            return True
+        if (in_code or goes_on) and any(map(_is_secret_word, words)) and not found[-1].isdigit():
+            return True
+        if _is_noise(found) or (looks_random(found) and "." not in found):
+            return False
+        if has_digit:
+            return ("." in found and (in_code or is_spaced)) or (goes_on and len(found) < 8)
+        return (
+            in_code
+            or goes_on
+            or is_type
+            or is_compound
+            or any(map(_CODE_WORD.fullmatch, words[-1:]))
+        )
+
+
+def _after_scheme(text: str, at: int) -> int:
+    scheme = _SCHEME.match(text, at)
+    return scheme.end() if scheme else at
+
+
+def _is_expression(word: str) -> bool:
+    word = word[:_NEAR]
+    is_closed = word.rstrip(",;:").endswith((")", "]"))
+    return bool(_EXPRESSION.fullmatch(word)) and (is_closed or not _is_noise(word))
+
+
+def _is_noise(word: str) -> bool:
+    """Whether a word that could be code begins with random letters."""
+    head = re.split(r"[._(\[]", word.lstrip("(["))[0]
+    return looks_random(head) or not reads_as_words(head)
+
+
+def _is_secret_word(word: str) -> bool:
+    return len(word) > 2 and needs(f"a_{word}") is not None
+
+
+def _indented(text: str, at: int, column: int) -> Iterator[tuple[int, int]]:
+    """The content of each line from `at` on, while that starts to the right of `column`."""
+    while at < len(text):
+        end = text.find("\n", at) % (len(text) + 1)
+        # One character more, since a line's number may be a digit longer.
+        line = text[at + column + 1 : end].rstrip()
+        if not (line[:1].isspace() and line.strip()):
+            return
+        yield at + column + 1 + len(line) - len(line.lstrip()), at + column + 1 + len(line)
+        at = end + 1
+
+
+def _kubernetes_secrets(text: str) -> Iterator[Found]:
+    """Whatever a `Secret` holds is one, under any name."""
+    start = 0
+    for border in _DOCUMENT_END.finditer(text):
+        document, offset, start = text[start : border.end()], start, border.end()
+        done = 0
+        for data in _DATA.finditer(document) if _KUBERNETES.search(document) else ():
+            if data.start() < done:
+                continue
+            column = data.start() - document.rfind("\n", 0, data.start()) - 1
+            for begin, done in _indented(document, data.end(), column):
+                entry = _ENTRY.match(document, begin, done)
+                if entry and is_secret("secret", entry[1], Needs.LITERAL):
+                    yield Found(offset + entry.start(1), offset + entry.end(1), "secret")

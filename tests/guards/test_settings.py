@@ -1,0 +1,224 @@
+"""Values under names that say they are secrets, and the code that only mentions such names."""
+
+import json
+import random
+import string
+
+import pytest
+
+from backstay import LocalBackend
+from backstay.core.masking import restore
+from backstay.guards import Redact
+from backstay.testing import Call
+from tests.support.helpers import play, public_data
+from tests.support.leaks import PLACEHOLDER
+
+MASKER = Redact(key="k").masker
+ALNUM = string.ascii_letters + string.digits
+
+# `@@` marks the value.
+FORMS = [
+    "DB_PASSWORD=@@",
+    "export STRIPE_SECRET_KEY='@@'  # live",
+    'declare -x SMTP_PASS="@@"',
+    "PGPASSWORD=@@ psql -h db",
+    "# OLD_API_KEY=@@",
+    "SECRET_KEY_BASE=@@\r\nPORT=80",
+    "HOME=/root\0VAULT_TOKEN=@@\0TERM=x",
+    '$env:DB_PASSWORD = "@@"',
+    "set -gx DB_PASSWORD @@",
+    "db:\n  password: @@\n  port: 5432",
+    "  clientSecret: '@@' # rotated",
+    "  password: >-\n    @@\n  port: 1",
+    '{"user": "app", "apiKey": "@@", "n": 1}',
+    '{"db":{"password":"@@"}}',
+    r'"{\"db_password\": \"@@\"}"',
+    r'"A=1\nDB_PASSWORD=@@\nB=2"',
+    "{'password': '@@'}",
+    '[db]\npassword = "@@"',
+    'password = """@@"""',
+    "[client]\npassword = @@\nhost = db",
+    "spring.datasource.password=@@",
+    "<password>@@</password>",
+    "<db:Password type='text'><![CDATA[@@]]></db:Password>",
+    '<add key="Mail:Password" value="@@" />',
+    '<property name="db.password">@@</property>',
+    '<user name="app" password="@@"/>',
+    "<key>APIKey</key>\n<string>@@</string>",
+    "    environment:\n      - POSTGRES_PASSWORD=@@\n      - TZ=UTC",
+    '      - "MYSQL_ROOT_PASSWORD=@@"',
+    "      REDIS_PASSWORD: ${REDIS_PASSWORD:-@@}",
+    "env:\n  - name: DB_PASSWORD\n    value: @@\n  - name: HOST\n    value: db",
+    '[{"name": "DB_PASSWORD", "value": "@@"}]',
+    "apiVersion: v1\ndata:\n  dsn: @@\nkind: Secret\nmetadata:\n  name: billing-2024",
+    'variable "db_password" {\n  default = "@@"\n}',
+    "ENV DB_PASSWORD @@",
+    "ARG APP_SECRET=@@ TZ=UTC",
+    "//npm.example.org/:_password=@@",
+    "machine example.org login app password @@ account a",
+    "machine example.org\n  login app\n  password @@",
+    "Server=db;User Id=app;Password=@@;Encrypt=true",
+    "Password=@@;Server=db",
+    "Driver={ODBC};Uid=app;Pwd={@@};",
+    "host=db password=@@ sslmode=require",
+    "jdbc:postgresql://db/app?user=app&password=@@&ssl=true",
+    "app:@@@tcp(db:3306)/app",
+    "db:5432:*:app:@@",
+    "tool --password @@ --verbose",
+    "tool --api-key=@@ run",
+    "java -Ddb.password=@@ -jar app.jar",
+    "docker run -e 'DB_PASSWORD=@@' image",
+    '["tool", "--client-secret", "@@"]',
+    "args:\n  - --password\n  - @@",
+    "mysql -u root -p@@ shop",
+    "docker login -u app -p @@ registry",
+    "curl -u app:@@ localhost",
+    "CREATE USER app WITH PASSWORD '@@';",
+    "CREATE USER app IDENTIFIED BY '@@';",
+    "define('DB_PASSWORD', '@@');",
+    "'password' => '@@',",
+    'connect(host="db", password="@@")',
+    'API_KEY: str = "@@"',
+    'os.getenv("DB_PASSWORD", "@@")',
+]
+# These names and places are not enough for a plain word.
+FOR_RANDOM_VALUES = [
+    "db: {user: app, password: @@, port: 1}",
+    "cache:6380,password=@@,ssl=True",
+    "MAILGUN_KEY=@@",
+    "token: @@",
+    "//registry.example.org/:_authToken=@@",
+    '{"auths": {"r": {"auth": "@@"}}}',
+    "X-Api-Key: @@",
+    "Authorization: Token @@",
+    "https://example.org/a?access_token=@@&page=2",
+    "requirepass @@",
+    "aws configure set aws_secret_access_key @@",
+    "API_KEY_BACKUP=@@",
+    "password:\n  @@\nport: 1",
+]
+PREFIXES = [
+    "",
+    "+",
+    "-",
+    "    12\t",
+    "conf/app.env:12:",
+    "# ",
+    "web-1  | 2030-01-01 10:00:00 INFO ",
+]
+HARMLESS = """\
+password = request.form["password"]
+password = os.environ.get("DB_PASSWORD")
+DB_PASSWORD = os.environ["DB_PASSWORD"]
+    password = hashed
+self.password = password
+connect(user=user, password=password, api_key=settings.api_key)
+def login(user: str, password: str | None = None, token: Token = None):
+def load(path, password=None):
+    api_key: SecretStr
+    private_key: Ed25519PrivateKey
+    password: The password of the account.
+const apiKey = args[++i];
+  accessToken: string;
+  password: form.password,
+let secret = await vault.read(name);
+if password == "" or token != other:
+print("password: " + name + " is wrong")
+token = f"{prefix}_{secrets.token_hex(32)}"
+TOKEN = r"[A-Za-z0-9_]{36,}"
+API_KEY_VARIABLE = "OPENAI_API_KEY"
+ACCESS_TOKEN = "access_token"
+{"password": "Enter your password", "api_key": "API key"}
+DB_PASSWORD=
+DB_PASSWORD=changeme
+DB_PASSWORD=${DB_PASSWORD}
+DB_PASSWORD=$(cat /run/secrets/db)
+API_KEY=<your key>
+API_KEY=your-api-key-here
+password: "{{ vault_password }}"
+token: ${{ secrets.GITHUB_TOKEN }}
+password: !secret db
+DB_PASSWORD_FILE=/run/secrets/db1
+PWD=/home/app/project2
+PASSWORD_MIN_LENGTH=12
+TOKEN_URL=https://example.org/oauth2/token
+max_tokens: 4096
+secretName: billing-tls-2024
+id-token: write
+{"nextPageToken": "CiAKGjBpNDd2Nmp2Zml2cXRwYjBpOXA", "key": "PROJ-1234"}
+cache_key = "d41d8cd98f00b204e9800998ecf8427e"
+--- PASS: TestLogin2FA (0.00s)
+usage: tool [--password PASSWORD] [--token TOKEN] --password-stdin
+The password must have 12 characters.
+proxy_pass http://app:8080;
+<input type="password" name="password"><label for="password">Password</label>
+mkdir -p build2 && mysql -p shop
+kind: ConfigMap\\ndata:\\n  host: db-1.internal
+""".splitlines()
+
+
+def values(seed):
+    chance = random.Random(seed)
+    alphabets = [ALNUM, "0123456789abcdef", string.ascii_lowercase + string.digits, ALNUM + "-_"]
+    made = [chance.choices(alphabet, k=chance.randint(24, 64)) for alphabet in alphabets]
+    return ["a" + "".join(value) for value in made]
+
+
+def hidden(text):
+    masked = MASKER.mask(text)
+    assert MASKER.mask(masked) == masked
+    assert restore(masked, MASKER.values(text)) == text
+    return PLACEHOLDER.sub("@@", masked)
+
+
+@pytest.mark.parametrize("form", [*FORMS, *FOR_RANDOM_VALUES])
+def test_the_value_is_masked_and_nothing_else_whatever_the_prefix(form):
+    chosen = ["hunter22", "Summer-2030!", "correct-horse-battery", "swordfish"] * (form in FORMS)
+    for prefix in PREFIXES:
+        shown = "".join(prefix + line for line in form.splitlines(keepends=True))
+        for value in (*values(prefix + form), *chosen):
+            assert hidden(shown.replace("@@", value, 1)) == shown, value
+
+
+@pytest.mark.parametrize(
+    "form", ["SECRET_KEY=@@", "SECRET_KEY='@@'", "password: @@", "password = @@"]
+)
+def test_values_with_symbols_and_passphrases(form):
+    chance = random.Random(form)
+    noisy = ["".join(chance.choices(ALNUM + "!@#%^&*(-_=+)$/.", k=40)) for _ in range(100)]
+    for value in (*noisy, "p@ss(w0rd", "Tr0ub4dor&3", "88261734", "correct horse battery staple"):
+        assert hidden(form.replace("@@", value)) == form, value
+
+
+@pytest.mark.parametrize("line", HARMLESS)
+def test_code_samples_and_references_are_left_alone(line):
+    line = line.replace("\\n", "\n")
+    assert MASKER.mask(line) == line
+
+
+def test_recorded_tool_results_are_left_alone():
+    runs = (run for name in ("coding", "repair", "airline") for run in public_data(f"runs-{name}"))
+    calls = (call for run in runs for turn in run["turns"] for call in turn.get("calls", ()))
+    assert [call for call in calls if MASKER.spans(call["result"] or "")] == []
+
+
+async def test_a_file_is_changed_around_its_secrets(tmp_path):
+    one, two, *_ = values("file")
+    text = f'DB_PASSWORD={one}\nPORT=1\nAPP_SECRET="{two}"\nSMTP_PASS=hunter22\n'
+    (tmp_path / ".env").write_text(text)
+    shown = Redact().mask(text)
+    first = PLACEHOLDER.findall(shown)[0]
+    answers = await play(
+        LocalBackend(tmp_path, commands=True),
+        Call("read", file_path=".env"),
+        Call("write", file_path=".env", content=shown.replace("PORT=1", "PORT=2")),
+        Call("edit", file_path=".env", old_string=f"={first}\n", new_string=f"='{first}'\n"),
+        Call("edit", file_path=".env", old_string="PORT=2", new_string="NEW_TOKEN=made-up-7x"),
+        Call("edit", file_path=".env", old_string="SMTP_PASS", new_string="SMTP"),
+        Call("execute", command=f"echo {first}"),
+        capabilities=[Redact()],
+    )
+    assert not any(value in json.dumps(answers) for value in (one, two, "hunter22"))
+    wanted = text.replace("PORT=1", "NEW_TOKEN=made-up-7x").replace(one, f"'{one}'")
+    assert (tmp_path / ".env").read_text() == wanted
+    assert "--reveal execute" in answers[-1]
