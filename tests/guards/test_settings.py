@@ -44,6 +44,9 @@ FORMS = [
     '<add key="Mail:Password" value="@@" />',
     '<property name="db.password">@@</property>',
     '<user name="app" password="@@"/>',
+    '<add value="@@" key="Password"/>',
+    "password: &db @@",
+    '#define WIFI_PASSWORD "@@"',
     "<key>APIKey</key>\n<string>@@</string>",
     "    environment:\n      - POSTGRES_PASSWORD=@@\n      - TZ=UTC",
     '      - "MYSQL_ROOT_PASSWORD=@@"',
@@ -95,6 +98,9 @@ FOR_RANDOM_VALUES = [
     "requirepass @@",
     "aws configure set aws_secret_access_key @@",
     "API_KEY_BACKUP=@@",
+    'api_keys = ["none", "@@"]',
+    "api_keys:\n  - @@\nport: 1",
+    "secrets:\n  client_id: 4f9a1c07be5d48e2a6f3b0c9\n  stripe: @@",
     "password:\n  @@\nport: 1",
 ]
 PREFIXES = [
@@ -112,6 +118,7 @@ password = os.environ.get("DB_PASSWORD")
 DB_PASSWORD = os.environ["DB_PASSWORD"]
     password = hashed
 self.password = password
+token_verifier = GitHubTokenVerifier(
 connect(user=user, password=password, api_key=settings.api_key)
 def login(user: str, password: str | None = None, token: Token = None):
 def load(path, password=None):

@@ -6,6 +6,7 @@ Each name costs bounded work, apart from a long value, which is then passed over
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from backstay.core.credentials import Found, looks_random
@@ -14,6 +15,7 @@ from backstay.core.secret_names import STEMS, Needs, is_secret, needs, reads_as_
 HINT = f"(?i:{STEMS})"
 
 _NEAR = 200  # characters of context
+_MOST_ITEMS = 100
 _STEM = re.compile(rf"(?:{STEMS})[\w.-]{{0,80}}+".encode())
 _NAME_PART = re.compile(r"[\w.-]*", re.ASCII)
 _ESCAPE_END = re.compile(r"(?<=\\)[nrt]|(?<=\x1b\[)\d*m")
@@ -26,11 +28,12 @@ _LINK = re.compile(
         (?: (?:\\?["'])?(?<![\w-])(?:(?:Parameter)?[vV]alue|default)
             (?:\\?["'])?[ \t]{0,40}[:=][ \t]{0,8}
           | <(?:value|string)> ) )
+    | (?P<after> ["'](?=\s?/>) )  # <add value="…" key="X"/>
     | (?P<element> (?:["']|[ ][^<>\n]{1,100}+)?>\s{0,80}+(?:<!\[CDATA\[)?(?=[^<]{1,2000}+</) )
     | (?P<typed> :[ ]&?[A-Za-z][\w\[\]| ]{1,40}[ ]=[ ](?=["']) )
     | (?P<fallback> :[-=](?=[^\s}]{1,200}+\}) )  # ${X:-…}
     | (?P<assigned> (?:\\{0,3}["'])?\]?[ \t]{0,60}+(?:=>|[:?]=|=(?!=)|:(?!:)
-        | (?<=[A-Z])=(?==\S{12}))[ \t]{0,60} )
+        | (?<=[A-Z])=(?==\S{12}))[ \t]{0,60}(?:(?<=:[ ])(?:!!|&)\w{1,40}[ ](?=\S))? )
     | (?P<argument> ["'](?:,[ ]?(?:default=)?|\)?[ ](?:\|\||\?\?|or)[ ])(?=["'])
         | [ ](?:\|\||\?\?)[ ](?=["']) | "?\r?\n[^\n]{0,200}?-[ ](?![ ]) )
     | (?P<spaced> [ \t]{1,60} )
@@ -48,7 +51,11 @@ _MORE_WORDS = re.compile(r"(?: [^\W_]{1,20}[!?]?){2,23}")
 _DELIMITER = re.compile(r"->|[,;(){}\[\]<>]|&\w+=")
 _NEXT_IN_LIST = re.compile(r";|&(?:amp;)?[\w.-]+=|,\w+=|\)\]|[,)\]}]*$")
 _SCHEME = re.compile(r"(?:(?:Bearer|Basic|[Tt]oken|ApiKey|Bot) (?=\S))?")
-_BLOCK = re.compile(r"([|>][+-]?)?[ \t]*\r?\n")
+_BLOCK = re.compile(r"[|>][+-]?[ \t]*\r?\n")
+_BELOW = re.compile(r"[\[{]?[ \t]*\r?\n")
+_ITEM = re.compile(r"""(?:- |"?(?P<key>[\w.-]+)"?: )?["']?(?P<value>[\w+/=.-]+)["']?,?""")
+_INLINE_ITEM = re.compile(r"""[\[,] ?["'](?P<value>[\w+/=.-]+)["']""")
+_VALUE_BEFORE = re.compile(r"""value=["']([^"']*)["'] (?:key|name)=["'][\w:/]*\Z""")
 
 _IDENTIFIER = re.compile(r"[-&*$@!:]{0,2}[A-Za-z_]\w*(?:(?:\??\.|->|::)[A-Za-z_]\w*)*[!?]?")
 _EXPRESSION = re.compile(
@@ -61,7 +68,7 @@ _CODE_WORD = re.compile(
     "value|data|name|text|args|kwargs|result|response|config|settings|options|input|self|this"
     "|bytes|bool|boolean|number|int|object|dict|list|any|callable|str|string|type|lambda"
 )
-_DECLARES = re.compile(r"\b(?:ENV|ARG|setenv|setx|configure set|set -\w+)[ \t]+\Z")
+_DECLARES = re.compile(r"\b(?:ENV|ARG|define|setenv|setx|configure set|set -\w+)[ \t]+\Z")
 _NETRC = re.compile(r"\b(?:machine|login)[ \t]+\S+(?:[ \t]+|\r?\n[^\n]*)\Z")
 _CALLED = re.compile(
     r"""(?:(?:define|env|ENV|environ\.\w+|[Pp]roperty|\.put|\.set|\.fetch)\(\s?["']|\benv\.)\Z"""
@@ -90,9 +97,12 @@ def find_settings(text: str) -> Iterator[Found]:
         name = text[start : stem.end()]
         if (needed := needs(name)) and (link := _LINK.match(text, stem.end())):
             setting = _Setting(text, start, name, link)
-            if (needed := setting.needs(needed)) and (value := setting.secret(needed)):
+            needed = setting.needs(needed)
+            if needed and (value := setting.secret(needed)):
                 yield Found(value.start, value.end, "secret")
                 done = value.end
+            elif needed and link.lastgroup == "assigned":
+                yield from setting.items()
             done = max(done, setting.read_to - _NEAR)
     if _KUBERNETES.search(text):
         yield from _kubernetes_secrets(text)
@@ -111,7 +121,7 @@ class _Setting:
         self.text, self.name, self.link, self.form = text, name, link, link.lastgroup
         self.context = text[max(0, start - _NEAR) : start]
         self.before = before = self.context.rpartition("\n")[2]
-        self.read_to = 0
+        self.start, self.read_to = start, 0
         self.is_flag = name.startswith("--") or (name[0] == "-" and before.endswith((" ", '"')))
         self.is_variable = link[0] == "=" and name.rpartition("-")[2].isupper()
         """Written as in `.env` or a shell, where no other variable can stand without a `$`."""
@@ -156,11 +166,29 @@ class _Setting:
         is_code = value.is_bare and self._is_code(found, value.end)
         return value if not is_code and is_secret(self.name, found, needed) else None
 
+    def items(self) -> Iterator[Found]:
+        """The random values in a list, or on the lines below. Most of what is there is code."""
+        text, at, found = self.text, self.link.end(), []
+        if below := _BELOW.match(text, at):
+            lines = _indented(text, below.end(), len(self.before.rstrip("\"'")))
+            found = [_ITEM.fullmatch(text, *line) for line in islice(lines, _MOST_ITEMS)]
+        while item := _INLINE_ITEM.match(text, at):
+            found.append(item)
+            at = item.end()
+        for item in filter(None, found):
+            key = item.groupdict().get("key")
+            is_member = not key or (self.name.lower().endswith("s") and needs(f"secret_{key}"))
+            if is_member and is_secret(self.name, item["value"], Needs.RANDOM):
+                yield Found(*item.span("value"), "secret")
+
     def _value(self) -> _Value | None:
         text, at = self.text, self.link.end()
         if self.form == "element":
             content = text[at : text.index("<", at)].rstrip().removesuffix("]]>")
             return _Value(at, at + len(content))
+        if self.form == "after":
+            offset, value = self.start - len(self.before), _VALUE_BEFORE.search(self.before)
+            return value and _Value(offset + value.start(1), offset + value.end(1))
         if self.form == "fallback":
             return _Value(at, text.index("}", at))
         if self.link[0].rstrip().endswith(":") and (block := _BLOCK.match(text, at)):
@@ -202,12 +230,8 @@ class _Setting:
         lines = _indented(self.text, block.end(), len(self.before))
         if not (first := next(lines, None)):
             return None
-        if block[1]:
-            self.read_to = max(end for _, end in (first, *lines))
-            return _Value(first[0], self.read_to)
-        word = self.text[slice(*first)]  # more often a mapping follows, or code
-        is_token = re.fullmatch(r"[\w+/=-]+", word) and is_secret(self.name, word, Needs.RANDOM)
-        return _Value(*first) if is_token else None
+        self.read_to = max(end for _, end in (first, *lines))
+        return _Value(first[0], self.read_to)
 
     def _is_code(self, found: str, end: int) -> bool:
         """Whether text without quotes is a variable, a type or a description."""
@@ -256,8 +280,8 @@ def _after_scheme(text: str, at: int) -> int:
 
 def _is_expression(word: str) -> bool:
     word = word[:_NEAR]
-    is_closed = word.rstrip(",;:").endswith((")", "]"))
-    return bool(_EXPRESSION.fullmatch(word)) and (is_closed or not _is_noise(word))
+    is_call = word.rstrip(",;:").endswith((")", "]", "(", "({"))
+    return bool(_EXPRESSION.fullmatch(word)) and (is_call or not _is_noise(word))
 
 
 def _is_noise(word: str) -> bool:
