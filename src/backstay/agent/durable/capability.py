@@ -110,7 +110,7 @@ class Durable(BaseDurabilityCapability[Any]):
             raise NotReplayable(str(error)) from error
         [durable] = find(bound, Durable)
         relay.recorded = BaseDurabilityCapability.get_wrapper_toolset(durable, relay) or relay
-        driver = Driver(self.store, relay, self.tenant)
+        driver = Driver(self.store, relay, self.tenant, agent.name)
         retries = [] if find(agent.root_capability, RetryOnModelErrors) else [Retries()]
         return CombinedCapability([driver, *retries, bound])
 
