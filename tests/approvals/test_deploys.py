@@ -131,10 +131,11 @@ async def test_defaults_from_the_clock_or_chance_keep_their_first_value(local, d
         "key": (str, Field(default_factory=lambda: uuid4().hex)),
         "day": (date, Field(default_factory=lambda: today)),
     }
-    await approve(local, deploy(**fields))
+    request = await approve(local, deploy(**fields))
+    assert (await local.requests("r"))[0].defaults == request.defaults
     today += timedelta(days=1)
     await finish(deploy(**fields))
-    assert [call["day"] for call in made] == ["2030-01-01"]
+    assert made == [{"order": 7, "key": request.defaults["key"], "day": "2030-01-01"}]
 
 
 async def test_a_default_that_differs_in_each_process_is_asked_about_once(local, deploy, made):

@@ -24,7 +24,7 @@ def request_for_calls(task: BaseAgentOperator, waiting: Sequence[Request]) -> In
     calls = [request for request in waiting if request.kind == "approval"]
     if calls:
         subject = f"Approve {', '.join(dict.fromkeys(call.tool for call in calls))}?"
-        body = "\n\n".join(fenced(f"{call.tool} {_shown(call.args)}") for call in calls)
+        body = "\n\n".join(fenced(f"{c.tool} {_shown(c.args | c.defaults)}") for c in calls)
     else:
         subject = "The agent has a question"
         body = f"{fenced(_shown(waiting[0].question))}\n\nAnswer in the comment, and approve."

@@ -1,7 +1,7 @@
 """What a run asks of a person, and what the person decides."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from backstay.core import limits
@@ -46,6 +46,8 @@ class Request:
     created_at: float
     expires_at: float | None = None
     decision: Decision | None = None
+    defaults: dict[str, Any] = field(default_factory=dict)
+    """What the tool adds to `args`. A nested argument has a name such as `lines.0.fee`."""
 
     @property
     def question(self) -> str:

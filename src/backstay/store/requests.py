@@ -37,7 +37,8 @@ def file(
         "INSERT INTO backstay_requests "
         "(id, run, root, step, place, kind, tool, args, created_at, expires_at) "
         "VALUES (?, ?, ?, ?, ?, ?, ?, ?, {now}, {now} + ?) ON CONFLICT (id) DO NOTHING",
-        *(new.id, new.run_id, new.root_id, new.step, place, new.kind, new.tool, pack(new.args)),
+        *(new.id, new.run_id, new.root_id, new.step, place, new.kind, new.tool),
+        pack([new.args, new.defaults] if new.defaults else new.args),
         expires_after,
     ):
         _log(tx, new, "asked")
@@ -209,4 +210,6 @@ def _request(row: tuple[Any, ...]) -> Request:
     id_, run, root, step, kind, tool, args, created_at, expires_at, verdict, by, at, details = row
     text, edited = ("", None) if details is None else unpack(details)
     decision = verdict and Decision(verdict, by or "", text, edited, at or expires_at)
-    return Request(id_, run, root, step, kind, tool, unpack(args), created_at, expires_at, decision)
+    args, defaults = call if isinstance(call := unpack(args), list) else (call, {})
+    times = created_at, expires_at
+    return Request(id_, run, root, step, kind, tool, args, *times, decision, defaults)

@@ -202,6 +202,7 @@ async def _first(
         tool=call.tool_name,
         args=args,
         created_at=time.time(),
+        defaults=shown.by_name(),
     )
     return _Asked(call, request, request, args, shown)
 
@@ -224,7 +225,7 @@ async def _move_on(recorder: Recorder | None, ctx: RunContext[Any], asked: _Aske
         return False
     asked.shown = await defaults.when_asked(recorder, ctx, next_id, request.tool, asked.args)
     args = masked(asked.shown.added_to(asked.args, asked.shown.values), recorder.masker)
-    asked.request = replace(asked.first, id=next_id, args=args)
+    asked.request = replace(asked.first, id=next_id, args=args, defaults={})
     return True
 
 

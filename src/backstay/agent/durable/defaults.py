@@ -41,6 +41,9 @@ class Defaults(NamedTuple):
         }
         return cls(digest(identity.stable(tool.tool_def.parameters_json_schema)), values)
 
+    def by_name(self) -> dict[str, Any]:
+        return {".".join(map(str, path)): value for path, value in self.values.items()}
+
     def differing(self, other: "Defaults") -> set[Path]:
         """The arguments that both have, with different values."""
         shared = self.values.keys() & other.values.keys()

@@ -30,6 +30,7 @@ def describe(request: Request) -> str:
     else:
         title, lines = f"{who} wants to call {json.dumps(request.tool)[1:-1]}:", []
     lines += [f"{_bare(name)}: {_value(value)}" for name, value in shown.items()]
+    lines += [f"{_bare(name)} (default): {_value(it)}" for name, it in request.defaults.items()]
     body = printable("\n".join(map(str, lines)) or "(no arguments)")
     return "\n".join([title, *(f"  │ {line}" for line in body.split("\n"))])
 
