@@ -5,8 +5,9 @@ import random
 import string
 
 import pytest
+from pydantic import BaseModel
 
-from backstay import LocalBackend
+from backstay import LocalBackend, StateBackend
 from backstay.core.masking import restore
 from backstay.guards import Redact
 from backstay.testing import Call
@@ -229,3 +230,35 @@ async def test_a_file_is_changed_around_its_secrets(tmp_path):
     wanted = text.replace("PORT=1", "NEW_TOKEN=made-up-7x").replace(one, f"'{one}'")
     assert (tmp_path / ".env").read_text() == wanted
     assert "--reveal execute" in answers[-1]
+    assert "--reveal" in answers[-2]
+
+
+async def test_a_passage_that_only_looks_like_a_setting_can_be_edited(tmp_path):
+    (tmp_path / "a.py").write_text("connect(password=hashed)\n")
+    edit = Call("edit", file_path="a.py", old_string="password=hashed", new_string="password=plain")
+    await play(LocalBackend(tmp_path), edit, capabilities=[Redact()])
+    assert (tmp_path / "a.py").read_text() == "connect(password=plain)\n"
+
+
+async def test_fields_of_a_result_are_masked_and_can_be_revealed():
+    class Login(BaseModel):
+        user: str = "app"
+        password: str = 'q "b" \\7x'
+
+    def settings():
+        return {"db": [Login()], "env": [{"name": "CI_TOKEN", "value": "hunter22"}], "key": "A-1"}
+
+    def connect(password: str):
+        return password == Login().password
+
+    def use(sent):
+        return Call("connect", password=sent[-1].parts[0].content["db"][0]["password"])
+
+    options = {"tools": [settings, connect], "capabilities": [Redact(reveal=["connect"])]}
+    shown, connected = await play(StateBackend(), Call("settings"), use, **options)
+    assert json.loads(PLACEHOLDER.sub("#", json.dumps(shown))) == {
+        "db": [{"user": "app", "password": "#"}],
+        "env": [{"name": "CI_TOKEN", "value": "#"}],
+        "key": "A-1",
+    }
+    assert connected is True

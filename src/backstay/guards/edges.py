@@ -23,6 +23,7 @@ from backstay.agent.nesting import flattened, void_deep_calls
 from backstay.agent.stack import find
 from backstay.core.masking import Rules, restore
 from backstay.guards import revealing
+from backstay.guards.fields import masked_fields
 from backstay.guards.revealing import placeholders_in
 from backstay.guards.streams import MaskedStream
 from backstay.guards.vault import Vault
@@ -80,7 +81,7 @@ class Edges(AbstractCapability[Any]):
 
     async def keep(self, ctx: RunContext[Any], value: object) -> Any:
         """Mask a value, and keep what is taken out of it where a tool may need that."""
-        safe = masked(value, self.rules)
+        safe = masked(masked_fields(value, self.rules), self.rules)
         if self.reveal:
             await self.vault.save(ctx, names := placeholders_in(safe))
             self._kept |= names
@@ -195,6 +196,14 @@ class _MaskedTools(WrapperToolset[Any]):
     ) -> dict[str, Any]:
         """The arguments with the real values that this tool may be given."""
         given = revealing.without_sought(tool, args)
+        if sought := placeholders_in([args[key] for key in args.keys() - given.keys()]):
+            # Out of its file, a passage may have been taken for a secret that it is not there.
+            typed = await self.edges.values_of(ctx, sought & revealing.made_up_so_far(ctx))
+            if (
+                self.edges.rules.mask(old := restore(args["old_string"], typed))
+                == args["old_string"]
+            ):
+                args = {**args, "old_string": old}
         if not (names := placeholders_in(given)):
             return args
         own = names & revealing.made_up_so_far(ctx)

@@ -30,6 +30,7 @@ from backstay.agent.masking import holds_secret, masked, masked_error
 from backstay.agent.shared import ArtifactWorkspace
 from backstay.core.masking import Rules
 from backstay.guards.edges import Edges
+from backstay.guards.fields import masked_fields
 from backstay.guards.logs import masking_logs
 from backstay.guards.spans import MaskedSpans
 from backstay.guards.vault import Vault
@@ -107,7 +108,8 @@ class Redact(Masking):
 
     def mask(self, value: T) -> T:
         """A text, or anything with texts inside it, as the model would be shown it."""
-        return masked(value, self._rules)
+        safe: T = masked(masked_fields(value, self._rules), self._rules)
+        return safe
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Redact) and other._rules is self._rules
@@ -202,7 +204,7 @@ class Redact(Masking):
     async def after_output_process(
         self, ctx: RunContext[Any], *, output_context: OutputContext, output: Any
     ) -> Any:
-        return self.mask(output)
+        return masked(output, self._rules)  # the model wrote its fields, so they are no secrets
 
     @property
     def has_wrap_run_event_stream(self) -> bool:

@@ -7,6 +7,8 @@ from pydantic_ai.exceptions import ToolFailed
 from backstay.core.edits import EditRefused, apply_edit
 from backstay.core.masking import NOTHING, PLACEHOLDER, Masker, restore
 
+_REVEAL = "The user can allow this with `--reveal` and the name of this tool."
+
 
 def rewritten(masker: Masker, old: str, content: str) -> str:
     """`content` with the values that the file held. No other placeholder may be in it."""
@@ -47,13 +49,15 @@ def _restored(masker: Masker, shown: str, old: str) -> str:
     if foreign := wanted.keys() - values.keys():
         raise ToolFailed(
             f"{min(foreign)} stands for a value that this file does not hold, so nothing was "
-            "written. A hidden value stays where it is: leave it out, or refer to it by name."
+            "written. A hidden value stays where it is: leave it out, or refer to it by name. "
+            f"{_REVEAL}"
         )
     text = restore(shown, values)
     # Some values are known by what stands around them, such as the password in a URL.
     if exposed := wanted - Counter(PLACEHOLDER.findall(masker.mask(text))):
         raise ToolFailed(
             f"{min(exposed)} would no longer be known as a secret, and the next read would show "
-            "it, so nothing was written. Keep the text that is next to it."
+            "it, so nothing was written. Keep the text that is next to it. "
+            f"{_REVEAL}"
         )
     return text
