@@ -1,5 +1,6 @@
 import gc
 import os
+from contextlib import closing
 
 import pytest
 from hypothesis import settings
@@ -44,10 +45,38 @@ def postgres_server():
     server.remove()
 
 
+@pytest.fixture
+def own_server(postgres_server):
+    """A server that the test may stop, if it starts it again."""
+    server = postgres.Server()
+    yield server
+    server.remove()
+
+
+@pytest.fixture
+def bouncer(request, postgres_server):
+    if postgres.pgbouncer() is None:
+        missing("PgBouncer is not installed")
+    size = getattr(request, "param", 2)
+    with closing(postgres.Bouncer(postgres_server.new_database(), size)) as bouncer:
+        yield bouncer
+
+
+@pytest.fixture
+def network(postgres_server):
+    direct = postgres_server.new_database()
+    with closing(postgres.Network(direct)) as network:
+        network.direct = direct
+        yield network
+
+
 @pytest.fixture(params=["sqlite", "postgres"])
 def store(request, tmp_path_factory):
+    """A test can also ask for "pgbouncer", by parametrizing this indirectly."""
     if request.param == "sqlite":
         location = str(tmp_path_factory.mktemp("store") / "runs.db")
+    elif request.param == "pgbouncer":
+        location = request.getfixturevalue("bouncer").url
     else:
         location = request.getfixturevalue("postgres_server").new_database()
     store = Store(location)

@@ -48,7 +48,6 @@ def _kill(round, attempt):
 def _restart(round, attempt):
     if not _run_to_some_moment(round, attempt):
         return False
-    attempt.may_end.add("StoreError")
     round.ground.restart()
     return True
 

@@ -58,7 +58,8 @@ class AskingStore(Store):
     """Names each write by its place in the run and the code that makes it."""
 
     def __init__(self, location, line):
-        super().__init__(location)
+        # A short lease, so that a rival soon takes over from a frozen worker.
+        super().__init__(location, lease_timeout=1.5)
         self._line, self._previous, self._counts = line, {}, Counter()
 
     async def write(self, work, *args, **kwargs):

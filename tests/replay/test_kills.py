@@ -15,8 +15,9 @@ from tests.support.recorded import Recording
 def start(store, tmp_path):
     started = []
 
-    def start(annotation="none"):
-        started.append(python("-m", "tests.support.worker", store.location, tmp_path, annotation))
+    def start(annotation="none", **env):
+        worker = ("-m", "tests.support.worker", store.location, tmp_path, annotation)
+        started.append(python(*worker, env=env))
         return started[-1]
 
     yield start
@@ -64,7 +65,7 @@ def test_two_live_processes_cannot_drive_one_run(start, tmp_path):
 
 @pytest.mark.slow
 def test_a_deposed_process_cannot_write(start, store, tmp_path):
-    frozen = start()
+    frozen = start(BACKSTAY_LEASE_TIMEOUT="1")
     wait_until(lambda: payments(tmp_path))
     while True:
         frozen.send_signal(signal.SIGSTOP)

@@ -25,6 +25,7 @@ def test_a_write_waits_for_a_rival_but_not_for_ever(tmp_path, monkeypatch):
         rival.execute("BEGIN IMMEDIATE")
         with monkeypatch.context() as patch:
             patch.setattr(limits, "LOCK_WAIT_SECONDS", 0.05)
+            patch.setattr(limits, "RECONNECT_SECONDS", 0)
             with pytest.raises(StoreError, match="locked"):
                 store.write_sync(events.append, "log", "refused", {})
         (release := threading.Timer(0.1, rival.commit)).start()

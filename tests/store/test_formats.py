@@ -38,7 +38,7 @@ def old(request, store, tmp_path, monkeypatch):
 
     with closing(sqlite3.connect(file)) as source, monkeypatch.context() as then:
         then.setattr(schema, "MIGRATIONS", schema.MIGRATIONS[: request.param])
-        store.write_sync(copy)
+        store.read_sync(lambda tx: tx.database).attempt(copy, "migrate")
     return Store(store.location)
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import multiprocessing
 import random
 import sqlite3
 import stat
@@ -14,6 +13,7 @@ import pytest
 from pydantic_ai.capabilities import AbstractCapability
 
 from backstay import Durable, RunBusy, Store, StoreError, create_deep_agent
+from backstay.core import limits
 from backstay.testing import Call, ScriptedModel
 from tests.support import postgres
 from tests.support.helpers import backstay, missing, python, results
@@ -52,21 +52,6 @@ async def test_a_newer_format_is_refused(tmp_path):
         connection.execute("INSERT INTO backstay_format VALUES (99)")
     with pytest.raises(StoreError, match=r"format 99.*Upgrade Backstay"):
         await simple_agent(Store(tmp_path / "runs.db")).run("go")
-
-
-@pytest.mark.parametrize(
-    "url",
-    [
-        "postgresql://me:hunter2@127.0.0.1:1/db",
-        "mysql://me:hunter2@h/db",
-        "postgresql://me:hunter2%@h",
-    ],
-)
-def test_errors_do_not_show_the_password(url):
-    done = backstay("runs", "--store", url)
-    assert done.returncode == 1
-    assert "hunter2" not in done.stderr
-    assert "Traceback" not in done.stderr
 
 
 def test_a_missing_extra_is_named(monkeypatch):
@@ -124,21 +109,9 @@ async def test_one_process_cannot_drive_a_run_twice(store):
     assert (sum(isinstance(outcome, RunBusy) for outcome in outcomes), model.played) == (1, [0])
 
 
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_store_survives_a_fork(store):
-    def run(run_id):
-        assert asyncio.run(simple_agent(store).run("go", run_id=run_id)).output == "done"
-
-    run("before")
-    child = multiprocessing.get_context("fork").Process(target=run, args=("child",))
-    child.start()
-    child.join()
-    run("after")
-    assert child.exitcode == 0
-
-
 @pytest.mark.slow
-async def test_a_run_stops_when_its_database_is_gone_and_resumes_later():
+async def test_a_run_stops_when_its_database_is_gone_and_resumes_later(monkeypatch):
+    monkeypatch.setattr(limits, "RECONNECT_SECONDS", 1)
     if postgres.programs() is None:
         missing("PostgreSQL's server programs are not installed")
     server, calls = postgres.Server(), []
@@ -156,7 +129,7 @@ async def test_a_run_stops_when_its_database_is_gone_and_resumes_later():
         return what
 
     model = ScriptedModel([*(Call("act", what=w) for w in ("restart", "stop", "pay")), "done"])
-    durable = Durable(server.new_database())
+    durable = Durable(Store(server.new_database(), outage_timeout=3))
     agent = create_deep_agent(
         model, tools=[act], capabilities=[SwallowEverything()], durable=durable
     )
@@ -174,6 +147,7 @@ async def test_a_run_stops_when_its_database_is_gone_and_resumes_later():
 FILLS_THE_DISK = """
 import os, resource, signal, sys
 from backstay import Durable, create_deep_agent
+from backstay.core import limits
 from backstay.testing import Call, ScriptedModel
 
 def fetch(n: int) -> str:

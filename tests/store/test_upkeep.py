@@ -21,7 +21,7 @@ from backstay import (
 )
 from backstay.core import limits
 from backstay.guards import Redact
-from backstay.store import chats, ledger, overview, replies, runs, workspaces
+from backstay.store import chats, ledger, migration_2, overview, replies, runs, workspaces
 from backstay.store.database import Transaction
 from backstay.testing import Call, ScriptedModel
 from tests.support import postgres, specimen
@@ -115,6 +115,7 @@ async def test_every_table_is_emptied_or_known_to_stay(store, monkeypatch):
         replies.ask(tx, replies.Address("acme", "launch", "t1"), 1)
         chats.begin_turn(tx, chats.Chat("talk"), "/project")
         runs.create(tx, "talk.1")
+        tx.execute("INSERT INTO backstay_commits VALUES ('long closed', 1, 0)")
         killed = ledger.Charge(
             "killed", "failed", "failed", None, "2026-01-01", "m", ["run:failed"]
         )
@@ -125,6 +126,7 @@ async def test_every_table_is_emptied_or_known_to_stay(store, monkeypatch):
     assert [name for name, rows in before.items() if not rows] == ["pruned"]
     prune(store, "--days", "0", "--unfinished")
     after = tables(store)
+    assert "long closed" not in str(after.pop("commits"))
     assert {name for name, rows in after.items() if rows} == KEPT | THINNED | {"pruned"}
     assert all(sorted(after[name], key=str) == sorted(before[name], key=str) for name in KEPT)
     assert {stream for stream, *_ in after["events"]} == {alice.id}
@@ -149,8 +151,8 @@ async def test_a_value_stays_until_its_last_conversation_goes(store):
 
 async def test_a_value_from_format_1_stays(store):
     await mail(store, "earlier", "It is ann@corp.org.", [])
-    store.write_sync(Transaction.execute, "DROP TABLE backstay_holders")
-    store.write_sync(Transaction.execute, "DELETE FROM backstay_format WHERE version > 1")
+    store.write_sync(Transaction.execute, "DELETE FROM backstay_holders")
+    store.write_sync(Transaction.execute, migration_2.SQL.split(";")[-1])
     await mail(Store(store.location), "later", "It is ann@corp.org.", [])
     age(store, "later")
     assert prune(store) == ["later"]

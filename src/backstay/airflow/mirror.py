@@ -11,6 +11,7 @@ to read on a retry and to delete at the end.
 """
 
 import json
+import os
 import re
 import sqlite3
 import threading
@@ -26,8 +27,9 @@ from typing import Any, TypeVar
 from backstay.airflow.state import TaskState
 from backstay.core import limits
 from backstay.core.errors import StoreError
-from backstay.store.database import Connection, Database, Transaction, Wait
-from backstay.store.sqlite import SQLite
+from backstay.store.database import Database, Mode, Transaction, Wait
+from backstay.store.sqlite import Connection, SQLite
+from backstay.store.store import Pool
 from backstay.workspace import Store
 
 T = TypeVar("T")
@@ -43,6 +45,7 @@ class MirroredStore(Store):
         self.prefix = prefix
         self.is_held = held
         self._parts = _Parts(state, prefix, held)
+        self._pid = os.getpid()
         super().__init__(prefix)
 
     @property
@@ -56,8 +59,10 @@ class MirroredStore(Store):
         if not self.is_held:
             await self._in_thread(self.send)
 
-    def _open(self) -> Database:
-        return _Memory(self._parts)
+    def _open(self) -> Pool:
+        if self._pid != os.getpid():
+            raise StoreError("Only the task's own process can use its state, not a fork of it.")
+        return Pool(_Memory(self._parts), *self._timeouts)
 
 
 class _Parts:
@@ -125,12 +130,10 @@ class _Memory(SQLite):
         super().__init__(Path(parts.prefix))
         self._parts = parts
         self._turn = threading.Lock()
-        self._connection = sqlite3.connect(
-            ":memory:", isolation_level=None, check_same_thread=False
-        )
+        self._connection = Connection(":memory:", isolation_level=None, check_same_thread=False)
         self._connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)  # stored SQL opens no file
         try:
-            super().transact(partial(_repeat, lines=parts.load()), write=True)
+            super().attempt(partial(_repeat, lines=parts.load()), "write")
         except (ValueError, TypeError, zlib.error, StoreError) as error:
             raise StoreError(
                 f"The task state under {parts.prefix!r} cannot be read: {error}. To start afresh, "
@@ -147,14 +150,17 @@ class _Memory(SQLite):
     def close(self) -> None:
         """The one connection is the database."""
 
-    def transact(
-        self, work: Callable[[Transaction], T], *, write: bool, wait: Wait = "patiently"
-    ) -> T:
+    def holder(self, tx: Transaction) -> None:
+        """No other process sees these leases."""
+
+    def attempt(self, work: Callable[[Transaction], T], mode: Mode, wait: Wait = "patiently") -> T:
         if self._parts.failure is not None:
             raise self._parts.failure
         with self._turn:
             noting = _Noting(self, self._connection)
-            result = super().transact(lambda _: work(noting), write=write)
+            result = super().attempt(lambda _: work(noting), mode)
+            for action in noting.after_commit:
+                action()
             if noting.statements:
                 line = json.dumps([time.time(), noting.statements], default=_from_bytes)
                 self._parts.add(line.encode())

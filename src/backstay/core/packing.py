@@ -3,12 +3,19 @@
 import hashlib
 import json
 import sys
-from typing import Any
+from dataclasses import fields
+from functools import cache
+from types import UnionType
+from typing import Any, TypeVar, get_origin
+
+from backstay.core.errors import StoreError
 
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd
+
+T = TypeVar("T")
 
 # A step is too small to compress well alone, so compression starts from what steps have in common.
 # Stored data cannot be read without these exact bytes.
@@ -29,15 +36,34 @@ _COMMON = zstd.ZstdDict(
     b'"history_digest":null,"failed_attempts":null,"state":"complete"}}',
     is_raw=True,
 )
+# Without a checksum, a flipped bit could pass for other data.
+_CHECKED: dict[int, int] = {zstd.CompressionParameter.checksum_flag: 1}
+
+ZstdError = zstd.ZstdError
+
+
+class Damaged(StoreError):
+    """A stored value cannot be read."""
+
+    def __init__(self, what: str = "A row", *, reason: object = "") -> None:
+        super().__init__(what)
+        self.reason = str(reason)
+
+    def __str__(self) -> str:
+        advice = "Restore the store from a backup, or leave that run and use a new id."
+        return f"{self.args[0]} in the store is damaged ({self.reason}). {advice}"
 
 
 def compress(data: bytes, like: bytes = b"") -> bytes:
     """What `data` shares with `like` takes almost no room, and `like` is needed to read it."""
-    return zstd.compress(data, zstd_dict=_start_from(like))
+    return zstd.compress(data, options=_CHECKED, zstd_dict=_start_from(like))
 
 
 def decompress(data: bytes, like: bytes = b"") -> bytes:
-    return zstd.decompress(data, zstd_dict=_start_from(like))
+    try:
+        return zstd.decompress(data, zstd_dict=_start_from(like))
+    except (ZstdError, TypeError) as error:
+        raise Damaged(reason=error) from error
 
 
 def pack(value: object) -> bytes:
@@ -46,7 +72,32 @@ def pack(value: object) -> bytes:
 
 
 def unpack(data: bytes) -> Any:
-    return json.loads(decompress(data))
+    return parse(decompress(data))
+
+
+def parse(text: str | bytes) -> Any:
+    """The value of stored JSON."""
+    try:
+        return json.loads(text)
+    except (ValueError, TypeError) as error:
+        raise Damaged(reason=error) from error
+
+
+def well_typed(row: T) -> T:
+    """A dataclass made from a stored row, unless a field has the wrong type. SQLite allows that."""
+    cls: type = type(row)
+    for name, kind in _types(cls):
+        if not isinstance(value := getattr(row, name), kind):
+            raise Damaged(reason=f"its {name} is of type {type(value).__name__}")
+    return row
+
+
+@cache
+def _types(cls: Any) -> list[tuple[str, Any]]:
+    """The annotations that `isinstance` can check."""
+    kinds = ((field.name, field.type) for field in fields(cls))
+    plain = ((n, k if isinstance(k, UnionType) else get_origin(k) or k) for n, k in kinds)
+    return [(name, kind) for name, kind in plain if isinstance(kind, type | UnionType)]
 
 
 def digest(value: object) -> str:

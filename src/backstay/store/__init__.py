@@ -2,8 +2,9 @@
 
 The modules here are plain functions over a transaction; `Store` runs them.
 
-    The database   store, database, sqlite, postgres, schema, migration_1, migration_2
-    For all        events, leases, fences, sealed
+    The database   store, locations, database, sqlite, postgres, schema, migration_*, scratch
+    Its failures   outages, calls, forks
+    For all        events, leases, holders, fences, sealed
     A run          runs, journal, checkpoints, requests, ledger, folders, recognition
     Between runs   archive, seen, vault, chats
     A workspace    workspaces, artifacts, proposals, threads, notes, views, replies

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 
-from backstay.core.packing import compress, decompress
+from backstay.core.packing import Damaged, compress, decompress, parse
 from backstay.store import journal
 from backstay.store.database import Transaction
 
@@ -35,7 +35,7 @@ def read(tx: Transaction, conversation: str, path: str) -> bytes | None:
     )
     if row is None:
         return None
-    return decompress(row[0], like=journal.text(tx, row[1], json.loads(row[2])))
+    return decompress(row[0], like=journal.text(tx, row[1], parse(row[2])))
 
 
 def sizes(tx: Transaction, conversation: str) -> dict[str, int]:
@@ -47,10 +47,16 @@ def detach(tx: Transaction, run: str) -> None:
     """Store in full what was stored as a difference from this run's journal."""
     found = "SELECT conversation, path FROM backstay_archive WHERE base_run = ?"
     for conversation, path in tx.rows(found, run):
+        try:
+            data = read(tx, conversation, path) or b""
+        except Damaged:  # it is lost already, and must not keep its run from being pruned
+            lost = "DELETE FROM backstay_archive WHERE conversation = ? AND path = ?"
+            tx.execute(lost, conversation, path)
+            continue
         tx.execute(
             "UPDATE backstay_archive SET base_run = NULL, base_entries = '[]', data = ? "
             "WHERE conversation = ? AND path = ?",
-            *(compress(read(tx, conversation, path) or b""), conversation, path),
+            *(compress(data), conversation, path),
         )
 
 

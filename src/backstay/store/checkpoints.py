@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from backstay.core.packing import compress, decompress, pack, unpack
+from backstay.core.packing import Damaged, compress, decompress, pack, parse, unpack
 from backstay.store import journal
 from backstay.store.database import Transaction
 
@@ -45,7 +45,10 @@ def load(tx: Transaction, run: str, key: str) -> tuple[Any, list[Stretch]] | Non
         "WHERE run = ? ORDER BY start",
         run,
     )
-    return unpack(state), [
-        Stretch(start, decompress(messages, like=journal.text(tx, run, json.loads(entries))))
-        for start, entries, messages in rows
-    ]
+    try:
+        return unpack(state), [
+            Stretch(start, decompress(messages, like=journal.text(tx, run, parse(entries))))
+            for start, entries, messages in rows
+        ]
+    except Damaged:  # replay does without it
+        return None

@@ -1,28 +1,44 @@
 """What the two databases have in common: transactions over a pool of connections."""
 
-import time
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Collection
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeVar
 
-from backstay.core import limits
+from backstay.core import limits, packing
 from backstay.core.errors import StoreError
+from backstay.store import calls
 
 T = TypeVar("T")
 
+Mode = Literal["read", "write", "migrate", "autocommit"]
+"""A migration is a write that is safe to repeat. With autocommit, each statement stands alone."""
+
 Wait = Literal["patiently", "urgently", "never"]
-"""For other writers. Only the patient also wait for a lost connection."""
+"""How a write to SQLite waits for other writers."""
 
 
 class WouldWait(Exception):
     """Someone else is writing, and nothing was done."""
 
 
+class Unavailable(StoreError):
+    """A failure that may pass, such as a lost connection."""
+
+    resume: Callable[[], Any] | None = None
+    """Set if a commit got no answer. Call this in place of the write, which may have happened."""
+
+
 class Connection(Protocol):
     def execute(self, sql: Any, parameters: Any = ..., /) -> Any: ...
+    def begin(self, mode: Mode) -> None: ...
+    def commit(self) -> None: ...
+    def rollback(self) -> None: ...
     def close(self) -> None: ...
+    def hang_up(self) -> None:
+        """Make the thread that waits for the server's answer fail. Called from another thread."""
 
 
 class Transaction:
@@ -30,7 +46,8 @@ class Transaction:
 
     def __init__(self, database: "Database", connection: Connection) -> None:
         self.database = database
-        self._connection = connection
+        self.connection = connection
+        self.after_commit: list[Callable[[], object]] = []
 
     def execute(self, sql: str, *parameters: object) -> int:
         """Run a statement, and count the rows that it changed."""
@@ -47,7 +64,7 @@ class Transaction:
         return None if row is None else row[0]
 
     def _cursor(self, sql: str, parameters: tuple[object, ...]) -> Any:
-        return self._connection.execute(self.database.translate(sql), parameters)
+        return self.connection.execute(self.database.translate(sql), parameters)
 
 
 class Database(ABC):
@@ -55,12 +72,15 @@ class Database(ABC):
 
     name: str
     error: type[Exception]
-    begin_read: str
-    begin_write: str
     reads_at_once = False
     """Whether a read waits for neither a network nor a writer."""
+    lease_timeout: float = limits.LEASE_TIMEOUT_SECONDS
 
     def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.has_worked = False
+        self.commits = 0
+        """Grows with each write that succeeds."""
         self._idle: list[Connection] = []
 
     @property
@@ -75,79 +95,102 @@ class Database(ABC):
     def translate(self, sql: str) -> str: ...
 
     @abstractmethod
-    def has_table(self, tx: Transaction, name: str) -> bool: ...
+    def tables(self, tx: Transaction) -> set[str]: ...
 
     @abstractmethod
     def lock_schema(self, tx: Transaction) -> None:
         """Keep other processes from migrating until `tx` ends."""
 
     @abstractmethod
-    def free_space(self, connection: Connection) -> None: ...
+    def free_space(self) -> None: ...
 
-    def backup(self, connection: Connection, target: Path) -> None:
+    @abstractmethod
+    def is_transient(self, error: Exception) -> bool: ...
+
+    @abstractmethod
+    def holder(self, tx: Transaction) -> str | None:
+        """A name for this process on its leases, by which others can tell whether it has died."""
+
+    @abstractmethod
+    def dead_among(self, tx: Transaction, holders: Collection[str]) -> set[str]:
+        """The holders that are known to have died."""
+
+    def stop_holding(self) -> None:  # noqa: B027
+        """Called when the last lease of this process ends."""
+
+    def drop_stale(self) -> None:  # noqa: B027
+        """Close the connections to a database that has since been replaced by another."""
+
+    def backup(self, target: Path) -> None:
         raise StoreError("Only a SQLite store is copied this way. Use pg_dump for this one.")
-
-    @contextmanager
-    def maintaining(self) -> Iterator[Connection]:
-        """A connection of its own, for what cannot be done in a transaction."""
-        try:
-            with closing(self.connect()) as connection:
-                yield connection
-        except (self.error, OSError) as error:
-            raise StoreError(f"The upkeep of the store {self.name} failed: {error}") from error
-
-    def is_transient(self, error: Exception) -> bool:
-        return False
-
-    def writing(self, connection: Connection, wait: Wait) -> AbstractContextManager[object]:
-        """Begin a write. The block holds whatever lock this process needs for that."""
-        connection.execute(self.begin_write)
-        return nullcontext()
-
-    def reading(self, connection: Connection) -> AbstractContextManager[object]:
-        connection.execute(self.begin_read)
-        return nullcontext()
 
     def transact(
         self, work: Callable[[Transaction], T], *, write: bool, wait: Wait = "patiently"
     ) -> T:
-        """Run `work` in one transaction, and again if the connection drops before the commit."""
-        deadline = time.monotonic() + (limits.RECONNECT_SECONDS if wait == "patiently" else 0)
-        while True:
-            connection, committing = None, False
+        """An ordinary read or write."""
+        return self.attempt(work, "write" if write else "read", wait)
+
+    def attempt(self, work: Callable[[Transaction], T], mode: Mode, wait: Wait = "patiently") -> T:
+        """Try `work` once, in one transaction. `outages` does the retrying."""
+        connection, call = None, calls.current()
+        try:
+            connection = self._take(mode)
+            if call:
+                call.start(connection.hang_up)
             try:
-                connection = self._take()
-                with self.writing(connection, wait) if write else self.reading(connection):
-                    result = work(Transaction(self, connection))
-                    committing = write
-                    connection.execute("COMMIT")
-                return result
-            except self.error as error:
-                if connection is not None:
-                    connection.close()
-                    connection = None
-                # A commit that got no answer may have happened, so it is never sent twice.
-                if committing or not self.is_transient(error) or time.monotonic() >= deadline:
-                    reason = " ".join(str(error).split())
-                    raise StoreError(f"The store {self.name} cannot be used: {reason}") from error
-                self.close()
-                time.sleep(0.1)
-            except BaseException:  # from `work`, or from a signal's handler at any point
-                if connection is not None:
-                    with suppress(self.error):
-                        connection.execute("ROLLBACK")
-                raise
+                connection.begin(mode)
+                result = work(tx := Transaction(self, connection))
+                if self.pid != os.getpid():
+                    raise StoreError("A forked process cannot commit its parent's transaction.")
+                connection.commit()
             finally:
-                if connection is not None:
-                    self._idle.append(connection)
+                if call:
+                    call.finish()
+        except self.error as error:
+            if connection is not None:
+                self._discard(connection)
+                connection = None
+            kind = Unavailable if self.is_transient(error) else StoreError
+            reason = " ".join(str(error).split())
+            raise kind(f"The store {self.name} cannot be used: {reason}") from error
+        except BaseException as error:  # from `work`, or from a signal's handler at any point
+            if connection is not None and self.pid == os.getpid():
+                with suppress(self.error):
+                    connection.rollback()
+            if isinstance(error, packing.ZstdError):
+                raise packing.Damaged(reason=error) from error
+            raise
+        finally:
+            if connection is not None:
+                self._give_back(connection)
+        self.has_worked = True
+        self.commits += mode != "read"
+        for action in tx.after_commit:
+            action()
+        return result
 
     def close(self) -> None:
         with suppress(IndexError):
-            while True:
+            while self.pid == os.getpid():  # a forked child must not close its parent's
                 self._idle.pop().close()
 
-    def _take(self) -> Connection:
+    def _maintain(self, work: Callable[[Any], object]) -> None:
+        """Give `work` a connection of its own, for what cannot be done in a transaction."""
+        try:
+            with closing(self.connect()) as connection:
+                work(connection)
+        except (self.error, OSError) as error:
+            raise StoreError(f"The upkeep of the store {self.name} failed: {error}") from error
+
+    def _take(self, mode: Mode) -> Connection:
         try:
             return self._idle.pop()
         except IndexError:
-            return self.connect()
+            pass
+        return self.connect()
+
+    def _give_back(self, connection: Connection) -> None:
+        self._idle.append(connection)
+
+    def _discard(self, connection: Connection) -> None:
+        connection.close()

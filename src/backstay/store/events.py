@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from backstay.core.packing import parse, well_typed
 from backstay.store.database import Transaction
 
 
@@ -81,4 +82,4 @@ def drop_one(tx: Transaction, stream: str, seq: int) -> None:
 
 def from_rows(rows: list[tuple[Any, ...]]) -> list[Event]:
     """From the columns seq, at, kind and data."""
-    return [Event(seq, at, kind, json.loads(data)) for seq, at, kind, data in rows]
+    return [well_typed(Event(seq, at, kind, parse(data))) for seq, at, kind, data in rows]

@@ -1,9 +1,10 @@
 """Fencing: nothing that a run writes is accepted once another process has taken the run over."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from backstay.core.errors import RunDeposed
 from backstay.store.database import T, Transaction
@@ -16,9 +17,11 @@ class Fence:
     lease: str
     stands: bool = True
     """A task that was started in a run may outlive it."""
+    pid: int = field(default_factory=os.getpid)
+    """A process that is forked in a run is no part of it."""
 
     def check(self, tx: Transaction) -> None:
-        if self.stands and self.store == tx.database.name:
+        if self.stands and self.pid == os.getpid() and self.store == tx.database.name:
             if tx.value("SELECT lease FROM backstay_runs WHERE id = ?", self.run) != self.lease:
                 raise deposed(self.run)
 

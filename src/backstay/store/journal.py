@@ -5,13 +5,18 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from backstay.core.masking import NOTHING, Masker
-from backstay.core.packing import compress, decompress, unpack
+from backstay.core.packing import Damaged, compress, decompress, unpack, well_typed
 from backstay.core.text import TextFile
 from backstay.store import sealed
 from backstay.store.database import Transaction
 
 State = Literal["started", "raised", "paused", "done"]
 FileState = bytes | Literal["folder", "removed"]
+
+
+class _Record(dict[str, Any]):
+    def __missing__(self, key: str) -> Any:
+        raise Damaged("The record of a step", reason=f"it has no {key!r}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +32,11 @@ class Entry:
         return self.key.partition(":")[0]
 
     def content(self) -> dict[str, Any]:
-        return dict(unpack(self.data))
+        try:
+            return _Record(unpack(self.data))
+        except (Damaged, TypeError, ValueError) as error:
+            reason = getattr(error, "reason", error)
+            raise Damaged(f"The record of step {self.step}", reason=reason) from error
 
 
 def save(tx: Transaction, run_id: str, entry: Entry) -> None:
@@ -46,7 +55,7 @@ def load(
         "WHERE run = ? AND step BETWEEN ? AND ? ORDER BY number",
         *(run_id, from_step, to_step),
     )
-    return [Entry(*row) for row in rows]
+    return [well_typed(Entry(*row)) for row in rows]
 
 
 def finished(tx: Transaction, run_id: str | None, steps: range) -> list[int]:
@@ -65,6 +74,8 @@ def text(tx: Transaction, run_id: str | None, numbers: list[int]) -> bytes:
         return b""
     between = "SELECT number, data FROM backstay_journal WHERE run = ? AND number BETWEEN ? AND ?"
     found = dict(tx.rows(between, run_id, numbers[0], numbers[-1]))
+    if missing := set(numbers) - found.keys():
+        raise Damaged(f"The journal of run {run_id!r}", reason=f"entry {min(missing)} is missing")
     return b"".join(decompress(found[number]) for number in numbers)
 
 

@@ -1,66 +1,130 @@
-"""Leases: claims that lapse shortly after their process stops renewing them."""
+"""Leases: claims that a process keeps by renewing them.
 
+A lease that has not been renewed for `LEASE_SECONDS` is overdue. It lapses then if its holder is
+known to have died, and otherwise only at its `expires_at`, since the holder may just be busy.
+"""
+
+import os
+import re
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from secrets import token_hex
 
 from backstay.core import limits
 from backstay.core.errors import StoreError
+from backstay.store import outages
 from backstay.store.database import Database, Transaction
 
-_BEATS_PER_LEASE = 5
+_BEATS_PER_LEASE = 4
 _LEASES_PER_STATEMENT = 10_000
+_HOLDER = re.compile(r"[\w .-]+")
+_UNEXPIRED = "expires_at > {now}"
+_OVERDUE = f"renewed_at < {{now}} - {limits.LEASE_SECONDS}"
+
+ON_TIME = f"{_UNEXPIRED} AND NOT {_OVERDUE}"
+"""An SQL condition for the leases that are live without a look at their holders."""
+
+
+@dataclass
+class _Lease:
+    on_stop: Callable[[str], object] | None
+    pid: int
+    is_stored: bool = False
+
+
+_own: dict[str, _Lease] = {}
 
 
 def grant(tx: Transaction, lease: str, subject: str) -> None:
+    if own := _own.get(lease):
+        own.is_stored = True
+    # Nobody would end a lease that no heartbeat has, so it gets no benefit of the doubt.
+    seconds = tx.database.lease_timeout if own else limits.LEASE_SECONDS
     tx.execute(
-        "INSERT INTO backstay_leases (id, subject, expires_at) VALUES (?, ?, {now} + ?)",
-        *(lease, subject, limits.LEASE_SECONDS),
+        "INSERT INTO backstay_leases (id, subject, holder, renewed_at, expires_at) "
+        "VALUES (?, ?, ?, {now}, {now} + ?)",
+        *(lease, subject, tx.database.holder(tx) if own else None, seconds),
     )
 
 
 def revoke(tx: Transaction, lease: str | None) -> None:
     tx.execute("DELETE FROM backstay_leases WHERE id = ?", lease)
+    if own := _own.get(lease or ""):
+        tx.after_commit.append(partial(setattr, own, "is_stored", False))
 
 
-def expiry(tx: Transaction, lease: str | None) -> float | None:
-    """When the lease will lapse unless renewed, or None if it has."""
-    until: float | None = tx.value(
-        "SELECT expires_at FROM backstay_leases WHERE id = ? AND expires_at > {now}", lease
-    )
-    return until
+def is_inherited(lease: str) -> bool:
+    """Whether this process is a fork of the one that holds the lease, and so must not use it."""
+    own = _own.get(lease)
+    return own is not None and own.pid != os.getpid()
+
+
+def live(tx: Transaction) -> str:
+    """An SQL condition for the leases that are live now. It takes one query to make."""
+    overdue = f"SELECT DISTINCT holder FROM backstay_leases WHERE {_UNEXPIRED} AND {_OVERDUE}"
+    dead = ", ".join(f"'{holder}'" for holder in _dead(tx, (row[0] for row in tx.rows(overdue))))
+    is_dead = f" AND NOT ({_OVERDUE} AND coalesce(holder, '') IN ({dead}))" if dead else ""
+    return _UNEXPIRED + is_dead
+
+
+def last_seen(tx: Transaction, lease: str | None) -> float | None:
+    """When the holder last counted as alive, or None if the lease has lapsed.
+
+    It stands still only while the holder may have just died. So a rival can poll it, and give up
+    as soon as it moves.
+    """
+    found = _live(tx, f"CASE WHEN {_OVERDUE} THEN {{now}} ELSE renewed_at END", "id = ?", lease)
+    return float(found[0]) if found else None
 
 
 def subjects(tx: Transaction) -> list[str]:
     """What the live leases are for."""
-    return [
-        row[0] for row in tx.rows("SELECT subject FROM backstay_leases WHERE expires_at > {now}")
-    ]
+    return _live(tx, "subject", "1 = 1")
 
 
 def ask_to_stop(tx: Transaction, lease: str | None, by: str) -> bool:
-    """Leave word for the lease's holder, if it is alive. Its next heartbeat finds it."""
-    return bool(
-        tx.execute(
-            "UPDATE backstay_leases SET stop_by = coalesce(stop_by, ?) "
-            "WHERE id = ? AND expires_at > {now}",
-            *(by, lease),
-        )
+    """Leave word for the lease's holder. Its next heartbeat finds it."""
+    asking = "UPDATE backstay_leases SET stop_by = coalesce(stop_by, ?) WHERE id = ?"
+    return bool(tx.execute(asking, by, lease))
+
+
+def _live(tx: Transaction, column: str, where: str, *values: object) -> list[str]:
+    rows = tx.rows(
+        f"SELECT {column}, CASE WHEN {_OVERDUE} THEN holder END FROM backstay_leases "
+        f"WHERE {_UNEXPIRED} AND {where}",
+        *values,
     )
+    dead = _dead(tx, (holder for _, holder in rows))
+    return [value for value, holder in rows if holder not in dead]
 
 
-def _renew(tx: Transaction, leases: Sequence[str]) -> dict[str, str]:
-    """Says who has asked the holders of leases to stop."""
-    # Each statement and each row may wait for a busy event loop to let go of the interpreter.
+def _dead(tx: Transaction, holders: Iterable[object]) -> set[str]:
+    names = {name for name in holders if isinstance(name, str) and _HOLDER.fullmatch(name)}
+    return tx.database.dead_among(tx, names) if names else set()
+
+
+def _renew(tx: Transaction, held: Sequence[str], ended: Sequence[str]) -> dict[str, str]:
+    """Returns who has asked the holders of leases to stop."""
+    for among, some in _batches(ended):
+        tx.execute(f"DELETE FROM backstay_leases WHERE id IN ({among})", *some)
+    for among, some in _batches(held):
+        tx.execute(
+            "UPDATE backstay_leases SET holder = ?, renewed_at = {now}, expires_at = {now} + ? "
+            f"WHERE id IN ({among})",
+            *(tx.database.holder(tx), tx.database.lease_timeout, *some),
+        )
+    return dict(tx.rows("SELECT id, stop_by FROM backstay_leases WHERE stop_by IS NOT NULL"))
+
+
+def _batches(leases: Sequence[str]) -> Iterator[tuple[str, Sequence[str]]]:
+    # Few statements, as each may wait for a busy event loop to let go of the interpreter.
     for start in range(0, len(leases), _LEASES_PER_STATEMENT):
         some = leases[start : start + _LEASES_PER_STATEMENT]
-        among = ", ".join("?" * len(some))
-        renewal = f"UPDATE backstay_leases SET expires_at = {{now}} + ? WHERE id IN ({among})"
-        tx.execute(renewal, limits.LEASE_SECONDS, *some)
-    return dict(tx.rows("SELECT id, stop_by FROM backstay_leases WHERE stop_by IS NOT NULL"))
+        yield ", ".join("?" * len(some)), some
 
 
 class Heartbeat:
@@ -68,7 +132,9 @@ class Heartbeat:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._held: dict[str, Callable[[str], object] | None] = {}
+        self._held: dict[str, _Lease] = {}
+        self._ended: dict[str, float] = {}
+        """The leases that ended without being revoked, and when each would lapse by itself."""
         self._lock = threading.Lock()
         self._beating = False
 
@@ -80,15 +146,24 @@ class Heartbeat:
         """
         lease = token_hex(8)
         with self._lock:
-            self._held[lease] = on_stop
+            self._held[lease] = _own[lease] = _Lease(on_stop, os.getpid())
             if not self._beating:
                 self._beating = True
                 threading.Thread(target=self._beat, name="backstay-heartbeat", daemon=True).start()
         try:
-            yield lease
+            with outages.patience():
+                yield lease
         finally:
-            with self._lock:
-                del self._held[lease]
+            if not is_inherited(lease):
+                self._end(lease)
+
+    def _end(self, lease: str) -> None:
+        with self._lock:
+            del _own[lease]
+            if self._held.pop(lease).is_stored:
+                self._ended[lease] = time.monotonic() + self._database.lease_timeout
+            if not self._held:
+                self._database.stop_holding()
 
     def _beat(self) -> None:
         began = time.monotonic()
@@ -97,18 +172,23 @@ class Heartbeat:
             time.sleep(max(pause / 10, began + pause - time.monotonic()))  # less after a slow beat
             began = time.monotonic()
             with self._lock:
-                held = sorted(self._held)
-                if not held:
+                self._ended = {lease: end for lease, end in self._ended.items() if end > began}
+                held, ended = sorted(self._held), sorted(self._ended)
+                if not held and not ended:
                     self._beating = False
+                    self._database.stop_holding()
                     return
+            # In a transaction, this thread would keep its locks while a tool holds the interpreter.
             with suppress(StoreError):  # the run's own next write reports it
-                renew = partial(_renew, leases=held)
-                self._pass_on(self._database.transact(renew, write=True, wait="urgently"))
+                renew = partial(_renew, held=held, ended=ended)
+                self._pass_on(self._database.attempt(renew, "autocommit", "urgently"), ended)
 
-    def _pass_on(self, stops: dict[str, str]) -> None:
+    def _pass_on(self, stops: dict[str, str], revoked: Sequence[str]) -> None:
         with self._lock:
+            for lease in revoked:
+                del self._ended[lease]
             for lease, by in stops.items():
-                if on_stop := self._held.get(lease):
-                    self._held[lease] = None
+                if (own := self._held.get(lease)) and (on_stop := own.on_stop):
+                    own.on_stop = None
                     with suppress(RuntimeError):  # its event loop has closed; the others go on
                         on_stop(by)

@@ -5,20 +5,21 @@ from dataclasses import dataclass
 
 from backstay.core import limits
 from backstay.core.money import to_usd
-from backstay.core.packing import unpack
+from backstay.core.packing import Damaged, unpack
 from backstay.core.text import printable, well_formed
-from backstay.store import ledger, runs
+from backstay.store import leases, ledger, runs
 from backstay.store.database import Transaction
 
+_STATUS = "<status>"  # stands for `runs.status_sql`, which differs from moment to moment
 _LISTED = f"""
-    SELECT r.id, r.title, {runs.STATUS}, r.attempts, r.steps, r.created_at, r.updated_at,
+    SELECT r.id, r.title, {_STATUS}, r.attempts, r.steps, r.created_at, r.updated_at,
         r.parent, r.parent_step, r.parent_call, b.amount, b.unpriced,
         CASE WHEN r.status <> 'done' THEN r.outcome END
     FROM backstay_runs r LEFT JOIN backstay_leases l ON l.id = r.lease
         LEFT JOIN backstay_balances b ON b.scope = '{ledger.run_scope("")}' || r.id
 """
 _STALLED = f"""
-    AND r.status IN ('failed', 'stopped', 'interrupted', 'running') AND {runs.STATUS} <> 'running'
+    AND r.status IN ('failed', 'stopped', 'interrupted', 'running') AND {_STATUS} <> 'running'
     AND r.parent IS NULL AND NOT EXISTS
         (SELECT 1 FROM backstay_dismissals d WHERE d.run = r.id AND d.attempts = r.attempts)
 """
@@ -79,7 +80,7 @@ def search(
         _mentions(word) for word in printable(words).split()[: limits.SEARCHED_WORDS]
     ] or [("r.parent IS NULL", [])]
     if status is not None:
-        conditions.append((f"{runs.STATUS} = ?", [status]))
+        conditions.append((f"{_STATUS} = ?", [status]))
     if since is not None:
         conditions.append(("r.created_at >= ?", [since]))
     if before is not None:
@@ -121,7 +122,7 @@ def paused(tx: Transaction, tenant: str, limit: int) -> list[Listed]:
 def staging(tx: Transaction, tenant: str, limit: int) -> list[Listed]:
     """Runs whose changes to a folder wait for review."""
     staged = "SELECT run FROM backstay_folder_changes WHERE state = 'staged'"
-    clauses = f"AND r.id IN ({staged}) AND {runs.STATUS} <> 'running' ORDER BY r.updated_at LIMIT ?"
+    clauses = f"AND r.id IN ({staged}) AND {_STATUS} <> 'running' ORDER BY r.updated_at LIMIT ?"
     return _listed(tx, clauses, tenant, limit, by_id=True)
 
 
@@ -176,9 +177,13 @@ def _listed(tx: Transaction, clauses: str, *values: object, by_id: bool = False)
     # Given a plain column, SQLite would go through all of a tenant's runs to find a few ids.
     tenant = "r.tenant || ''" if by_id else "r.tenant"
     sql, found = f"{_LISTED} WHERE {tenant} = ? {clauses}", []
+    sql = sql.replace(_STATUS, runs.status_sql(leases.live(tx)))
     for *fields, amount, unpriced, outcome in tx.rows(sql, *values):
         usd = None if amount is None or unpriced else float(to_usd(amount))
-        error = outcome and unpack(outcome).get("error")
+        try:
+            error = outcome and unpack(outcome).get("error")
+        except Damaged as damage:  # one such run must not hide all the others
+            error = str(damage)
         fields += [usd, error and well_formed(error)]
         found.append(Listed(*fields))
     return found

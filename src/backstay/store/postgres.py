@@ -1,16 +1,24 @@
-"""PostgreSQL, through psycopg."""
+"""PostgreSQL, through psycopg. Nothing is set on a session, so a pooler may stand in between."""
 
+import os
 import re
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
+from secrets import token_hex
+from typing import Any
 from urllib.parse import quote, urlencode
 
 import psycopg
-from psycopg.conninfo import conninfo_to_dict
+from psycopg.conninfo import conninfo_to_dict, timeout_from_conninfo
 
 from backstay.core import limits
-from backstay.core.errors import StoreError
-from backstay.store.database import Connection, Database, Transaction
+from backstay.store import forks, holders, locations
+from backstay.store.database import Database, Mode, T, Transaction, Unavailable, Wait
 
 _NAMING = ("dbname", "host", "options", "port", "user")
 # Without keepalives of our own, a server that vanished would be waited for for hours.
@@ -22,23 +30,106 @@ _DEFAULTS = {
     "tcp_user_timeout": 30_000,
 }
 _SCHEMA_LOCK = int.from_bytes(b"backstay")
+_NOW = "date_part('epoch', clock_timestamp())"
+# The timeouts keep a frozen process from holding its locks for ever. With synchronous_commit off,
+# a crash of the server would lose commits that a tool has already acted on.
+_SETTINGS = """
+    SET LOCAL idle_in_transaction_session_timeout = '{idle}s';
+    SET LOCAL lock_timeout = '{lock}s';
+    SELECT set_config('synchronous_commit', 'on', true)
+        WHERE current_setting('synchronous_commit') = 'off';
+"""
+# Changes with a restart, a failover, or the recovery from a crash, which resets the statistics.
+_UP_SINCE = """floor(date_part('epoch',
+    greatest(pg_postmaster_start_time(), pg_stat_get_bgwriter_stat_reset_time())) * 1000)::bigint"""
+_IDENTITY = f"""SELECT pg_backend_pid(), {_UP_SINCE}, oid::text
+    FROM pg_database WHERE datname = current_database()"""
+# A lost connection; a deadlock; a shutdown; our two timeouts; too many connections.
+_TRANSIENT = ("08", "40", "57P", "25P03", "55P03", "53300")
+_READ_ONLY = "25006"
+_connections: "weakref.WeakValueDictionary[int, Connection]" = weakref.WeakValueDictionary()
+
+
+class Connection:
+    """Sends BEGIN and the settings together with a transaction's first statement."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self.id, self.writes = token_hex(8), 0
+        self._opening = ""
+        self._raw = raw = psycopg.connect(autocommit=True, **options)
+        _connections[id(self)] = self
+        # A pooler lets its clients in, and then keeps them waiting while its server is down.
+        timeout = threading.Timer(timeout_from_conninfo(options), self.hang_up)
+        timeout.start()
+        try:
+            [(backend, up_since, self.database_id)] = raw.execute(_IDENTITY)
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            timeout.cancel()
+        # A pooler makes up the process id that it gives its client.
+        self.is_direct = backend == raw.info.backend_pid
+        self.session = f"{backend} {up_since}"
+        if not self.is_direct:
+            raw.prepare_threshold = None  # the next transaction may get another session
+
+    def begin(self, mode: Mode) -> None:
+        if mode == "autocommit":
+            return
+        level = "REPEATABLE READ READ ONLY" if mode == "read" else "READ COMMITTED"
+        self._opening = f"BEGIN ISOLATION LEVEL {level};" + _SETTINGS.format(
+            idle=limits.SILENT_TRANSACTION_SECONDS, lock=limits.LOCK_WAIT_SECONDS
+        )
+        if mode == "write":
+            self.writes += 1
+            self._opening += (
+                f"INSERT INTO backstay_commits VALUES ('{self.id}', {self.writes}, {_NOW}) "
+                "ON CONFLICT (connection) DO UPDATE SET number = excluded.number, at = excluded.at;"
+            )
+
+    def execute(self, sql: str, parameters: Any = None, /) -> Any:
+        opening, self._opening = self._opening, ""
+        if not opening:
+            return self._raw.execute(sql, parameters)
+        # Not a pipeline: the server would not time out a client that froze in the midst of one.
+        cursor = psycopg.ClientCursor(self._raw).execute(opening + sql, parameters, prepare=False)
+        while cursor.nextset():
+            pass
+        return cursor
+
+    def commit(self) -> None:
+        self._opening = ""
+        self._raw.commit()
+
+    def rollback(self) -> None:
+        self._opening = ""
+        self._raw.rollback()
+
+    def hang_up(self) -> None:
+        with (
+            suppress(OSError, psycopg.Error),
+            socket.socket(fileno=os.dup(self._raw.fileno())) as line,
+        ):
+            line.shutdown(socket.SHUT_RDWR)
+
+    def disown(self) -> None:
+        """Let go of a parent's socket without a word, so that its session ends with the parent."""
+        forks.keep(self)
+        with suppress(OSError, psycopg.Error), open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), self._raw.fileno(), inheritable=False)
+
+    def close(self) -> None:
+        _connections.pop(id(self), None)
+        self._raw.close()
 
 
 class PostgreSQL(Database):
     error = psycopg.Error
-    begin_read = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
-    begin_write = "BEGIN ISOLATION LEVEL READ COMMITTED"
 
     def __init__(self, url: str) -> None:
         super().__init__()
-        try:
-            self._options = {**_DEFAULTS, **conninfo_to_dict(url), "client_encoding": "UTF8"}
-        except psycopg.Error:
-            # The library's message would quote the URL, password included.
-            raise StoreError(
-                "The store's URL is malformed. Its form is postgresql://user:password@host/name, "
-                "with special characters percent-encoded."
-            ) from None
+        self._options = {**_DEFAULTS, **_parse(url), "client_encoding": "UTF8"}
         public = {key: str(value) for key, value in self._options.items() if key in _NAMING}
         database = public.pop("dbname", "")
         user, host, port = (public.get(key, "") for key in ("user", "host", "port"))
@@ -46,50 +137,159 @@ class PostgreSQL(Database):
             server = f"{user}{'@' * bool(user)}{host}{':' * bool(port)}{port}"
             self.name = f"postgresql://{server}/{quote(database)}"
         else:
-            public["host"] = host.rpartition("@")[2]  # what precedes is of a badly quoted password
             self.name = f"postgresql:///{quote(database)}?{urlencode(public, quote_via=quote)}"
+        self._lock = threading.Lock()
+        self._anchor: Connection | None = None
+        """The connection whose session stands for this process. Only the heartbeat uses it."""
+        self._is_anchor_idle = False
+        self._was_lost, self._back_at = False, -float("inf")
 
     def connect(self) -> Connection:
-        connection = psycopg.connect(autocommit=True, **self._options)  # type: ignore[arg-type]
-        # A frozen process must not hold its locks for ever.
-        connection.execute(
-            f"SET idle_in_transaction_session_timeout = '{limits.SILENT_TRANSACTION_SECONDS}s'"
-        )
-        connection.execute(f"SET lock_timeout = '{limits.LOCK_WAIT_SECONDS}s'")
-        # Where it is off, a crash of the server loses commits that a tool has already acted on.
-        connection.execute(
-            "SELECT set_config('synchronous_commit', 'on', false) "
-            "WHERE current_setting('synchronous_commit') = 'off'"
-        )
+        connection = Connection(self._options)
+        if self._was_lost:
+            self._was_lost, self._back_at = False, time.monotonic()
         return connection
+
+    def attempt(self, work: Callable[[Transaction], T], mode: Mode, wait: Wait = "patiently") -> T:
+        resume = None
+
+        def noting(tx: Transaction) -> T:
+            nonlocal resume
+            result, connection = work(tx), tx.connection
+            assert isinstance(connection, Connection)
+            if mode == "write":
+                resume = partial(self._resume, work, connection.id, connection.writes, result)
+            return result
+
+        try:
+            return super().attempt(noting, mode)
+        except Unavailable as error:
+            error.resume = resume
+            self._was_lost = True
+            self.close()  # the others are likely to be broken too
+            raise
+
+    def _resume(self, work: Callable[[Transaction], T], id: str, number: int, result: T) -> T:
+        """Finish a write whose commit got no answer. Its row is locked for as long as that is open.
+
+        A transaction's id would not tell: after a crash, the server may give it to another.
+        """
+        last = (
+            "INSERT INTO backstay_commits VALUES (?, 0, {now}) "
+            "ON CONFLICT (connection) DO UPDATE SET at = excluded.at RETURNING number"
+        )
+        if super().attempt(lambda tx: tx.value(last, id), "write") == number:
+            return result
+        return self.attempt(work, "write")
 
     def translate(self, sql: str) -> str:
         return _translate(sql)
 
-    def has_table(self, tx: Transaction, name: str) -> bool:
-        found = "SELECT 1 FROM pg_tables WHERE tablename = ? AND schemaname = current_schema()"
-        return tx.row(found, name) is not None
+    def tables(self, tx: Transaction) -> set[str]:
+        found = tx.rows("SELECT tablename FROM pg_tables WHERE schemaname = current_schema()")
+        return {name for (name,) in found}
 
     def lock_schema(self, tx: Transaction) -> None:
         tx.execute("SELECT pg_advisory_xact_lock(?)", _SCHEMA_LOCK)
 
-    def free_space(self, connection: Connection) -> None:
-        ours = "tablename ~ '^backstay_[a-z_]+$' AND schemaname = current_schema()"
-        for (table,) in connection.execute(f"SELECT tablename FROM pg_tables WHERE {ours}"):
-            connection.execute(f"VACUUM {table}")
-            # Only a rewrite gives all of the space back, but it keeps everyone out meanwhile.
+    def free_space(self) -> None:
+        self._maintain(_vacuum)
+
+    def is_transient(self, error: Exception) -> bool:
+        if (state := getattr(error, "sqlstate", None)) is None:
+            return isinstance(error, psycopg.OperationalError)
+        # A server that took writes and now refuses them is in the midst of a failover.
+        return bool(state.startswith(_TRANSIENT) or (state == _READ_ONLY and self.commits))
+
+    def holder(self, tx: Transaction) -> str:
+        assert isinstance(tx.connection, Connection)
+        with self._lock:
+            if self._anchor is None and tx.connection.is_direct:
+                self._anchor, self._is_anchor_idle = tx.connection, False
+            session = self._anchor.session if self._anchor else ""
+        return f"{tx.connection.database_id} {holders.this_process()} {session}"
+
+    def dead_among(self, tx: Transaction, names: Collection[str]) -> set[str]:
+        """On this machine the process table tells. On another, the end of the holder's session.
+
+        Sessions also end with the server, or with the way to it. Then they say nothing.
+        """
+        connection = tx.connection
+        assert isinstance(connection, Connection)
+        open_now = f"SELECT array_agg(pid || ' ' || {_UP_SINCE}) FROM pg_stat_get_activity(NULL)"
+        sessions: list[str] = tx.value(open_now)
+        up_since = sessions[0].split()[1]
+        is_settled = time.monotonic() > self._back_at + limits.LEASE_SECONDS
+
+        def is_dead(name: str) -> bool:
+            database_id, _, rest = name.partition(" ")
+            process, _, session = rest.partition(" ")
+            if database_id != connection.database_id:  # this is a copy, which it does not drive
+                return True
+            if session in sessions:
+                return False
+            has_died = holders.has_died(process)
+            return is_settled and session.endswith(f" {up_since}") if has_died is None else has_died
+
+        return set(filter(is_dead, names))
+
+    def stop_holding(self) -> None:
+        with self._lock:
+            if self._anchor and self._is_anchor_idle:
+                self._idle.append(self._anchor)
+            self._anchor = None
+
+    def _take(self, mode: Mode) -> Any:
+        with self._lock:
+            if mode == "autocommit" and self._anchor and self._is_anchor_idle:
+                self._is_anchor_idle = False
+                return self._anchor
+        return super()._take(mode)
+
+    def _give_back(self, connection: Any) -> None:
+        with self._lock:
+            if connection is self._anchor:
+                self._is_anchor_idle = True
+            else:
+                self._idle.append(connection)
+
+    def _discard(self, connection: Any) -> None:
+        with self._lock:
+            if connection is self._anchor:
+                self._anchor = None
+        connection.close()
+
+
+def _parse(url: str) -> dict[str, Any]:
+    with suppress(psycopg.Error, ValueError):  # the library's message would quote the password
+        options = conninfo_to_dict(url)
+        if locations.is_unambiguous(url, options):
+            return options
+    raise locations.malformed()
+
+
+def _vacuum(connection: Connection) -> None:
+    ours = "tablename ~ '^backstay_[a-z_]+$' AND schemaname = current_schema()"
+    for (table,) in connection.execute(f"SELECT tablename FROM pg_tables WHERE {ours}"):
+        connection.execute(f"VACUUM (SKIP_LOCKED) {table}")
+        # Only a rewrite gives all of the space back, but it keeps everyone out meanwhile. Its time
+        # limit has to be set on the session, which a pooler would pass on to other clients.
+        if connection.is_direct:
             connection.execute(f"SET statement_timeout = '{limits.REWRITE_SECONDS}s'")
             with suppress(psycopg.errors.QueryCanceled):
                 connection.execute(f"VACUUM (FULL, SKIP_LOCKED) {table}")
             connection.execute("RESET statement_timeout")
 
-    def is_transient(self, error: Exception) -> bool:
-        # Lost connections, deadlocks and a server that is restarting.
-        state = getattr(error, "sqlstate", None) or "08"
-        return isinstance(error, psycopg.OperationalError) and state[:2] in ("08", "40", "57")
-
 
 @lru_cache(maxsize=512)
 def _translate(sql: str) -> str:
-    now = "date_part('epoch', clock_timestamp())"
-    return sql.format(now=now, blob="BYTEA", for_update="FOR UPDATE").replace("?", "%s")
+    return sql.format(now=_NOW, blob="BYTEA", for_update="FOR UPDATE").replace("?", "%s")
+
+
+def _disown_all() -> None:
+    for connection in list(_connections.values()):
+        connection.disown()
+    _connections.clear()
+
+
+os.register_at_fork(after_in_child=_disown_all)

@@ -2,7 +2,20 @@
 
 import time
 
-from backstay.store import Store, archive, chats, events, ledger, runs, seen, threads, vault, views
+from backstay.core import limits
+from backstay.store import (
+    Store,
+    archive,
+    chats,
+    events,
+    leases,
+    ledger,
+    runs,
+    seen,
+    threads,
+    vault,
+    views,
+)
 from backstay.store.database import Transaction
 from backstay.store.store import P, T, Work
 
@@ -18,7 +31,6 @@ _BY_RUN = (
 )
 _OLD = """
     SELECT r.id FROM backstay_runs r WHERE parent IS NULL AND updated_at < {now} - ?
-    AND NOT EXISTS (SELECT 1 FROM backstay_leases l WHERE l.id = r.lease AND expires_at > {now})
     AND (? = 1 OR status = 'done' AND NOT EXISTS (
         SELECT 1 FROM backstay_folder_changes c WHERE c.run = r.id AND state = 'staged'))
 """
@@ -28,7 +40,12 @@ _PAUSE_SECONDS = 0.1
 
 def old_runs(tx: Transaction, seconds: float, *, unfinished: bool) -> list[str]:
     """Runs that nobody has touched for so long. One that waits for a review is not finished."""
-    return [row[0] for row in tx.rows(_OLD + "ORDER BY created_at", seconds, int(unfinished))]
+    return [row[0] for row in tx.rows(_old(tx) + "ORDER BY created_at", seconds, int(unfinished))]
+
+
+def _old(tx: Transaction) -> str:
+    held = f"SELECT 1 FROM backstay_leases l WHERE l.id = r.lease AND {leases.live(tx)}"
+    return f"{_OLD} AND NOT EXISTS ({held}) "
 
 
 def prune(store: Store, seconds: float, *, unfinished: bool) -> list[str]:
@@ -41,6 +58,9 @@ def prune(store: Store, seconds: float, *, unfinished: bool) -> list[str]:
         after: int | None = 0
         while after is not None:
             after = _in_turn(store, _drop_statuses, stream, after)
+    # By then, nobody still waits to learn whether such a commit was made.
+    forgetting = "DELETE FROM backstay_commits WHERE at < {now} - ?"
+    store.write_sync(Transaction.execute, forgetting, 2 * limits.MAX_TIMEOUT_SECONDS)
     store.free_space()
     return removed
 
@@ -56,7 +76,7 @@ def _in_turn(store: Store, work: Work[P, T], *args: P.args, **kwargs: P.kwargs) 
 def _remove(tx: Transaction, root: str, seconds: float, *, unfinished: bool) -> bool:
     """Remove a run with its sub-agents, unless it has come to life since it was found old."""
     tx.row("SELECT 1 FROM backstay_runs WHERE id = ? {for_update}", root)
-    if not tx.row(_OLD + "AND r.id = ?", seconds, int(unfinished), root):
+    if not tx.row(_old(tx) + "AND r.id = ?", seconds, int(unfinished), root):
         return False
     family = tx.rows("SELECT id, conversation, lease FROM backstay_runs WHERE root = ?", root)
     tx.execute("DELETE FROM backstay_runs WHERE root = ?", root)
@@ -92,8 +112,8 @@ def _forget(tx: Transaction, conversation: str) -> None:
 def _drop_statuses(tx: Transaction, stream: str, after: int) -> int | None:
     """Take pruned runs out of one stretch of a tenant's stream, and say where that ended."""
     stretch = events.read(tx, stream, after=after, limit=_EVENTS_PER_COMMIT)
-    pruned = {run for run in {e.data["run"] for e in stretch} if runs.was_pruned(tx, run)}
+    pruned = {run for run in {e.data.get("run", "") for e in stretch} if runs.was_pruned(tx, run)}
     for event in stretch:
-        if event.data["run"] in pruned:
+        if event.data.get("run") in pruned:
             events.drop_one(tx, stream, event.seq)
     return stretch[-1].seq if stretch else None

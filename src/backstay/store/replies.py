@@ -48,7 +48,7 @@ def next_run(tx: Transaction, thread: Address, mask: Callable[[str], str]) -> st
     )
     place = "SELECT seen, lease FROM backstay_threads WHERE space = ? AND name = ?"
     seen, lease = tx.row(place, *thread.key) or (0, None)
-    if row is None or leases.expiry(tx, lease):
+    if row is None or leases.last_seen(tx, lease):
         return None
     asked, asked_at, run_id, began = row
     run = None if run_id is None else runs.get(tx, run_id)

@@ -9,7 +9,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from backstay.core.masking import NOTHING, Masker, Rules, combined
-from backstay.core.packing import pack, unpack
+from backstay.core.packing import pack, unpack, well_typed
 from backstay.core.requests import AlreadyDecided, Decision, Request, UnknownRequest, checked
 from backstay.core.text import one_line
 from backstay.store import events, journal, recognition, runs, sealed
@@ -212,4 +212,4 @@ def _request(row: tuple[Any, ...]) -> Request:
     decision = verdict and Decision(verdict, by or "", text, edited, at or expires_at)
     args, defaults = call if isinstance(call := unpack(args), list) else (call, {})
     times = created_at, expires_at
-    return Request(id_, run, root, step, kind, tool, args, *times, decision, defaults)
+    return well_typed(Request(id_, run, root, step, kind, tool, args, *times, decision, defaults))

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 from backstay.core import limits
 from backstay.core.errors import RunFinished, RunMismatch, UnknownRun
 from backstay.core.names import check_message, check_name
-from backstay.core.packing import pack, unpack
+from backstay.core.packing import pack, unpack, well_typed
 from backstay.core.text import one_line, printable
 from backstay.store import events, fences, leases, recognition
 from backstay.store.database import Transaction
@@ -15,17 +15,6 @@ from backstay.store.database import Transaction
 Status = Literal["new", "running", "interrupted", "failed", "stopped", "waiting", "done"]
 
 _CHANGES_OF_STATUS = {"started", "resumed", "killed", *get_args(Status)}
-
-# A killed process cannot say so: its run is told apart from a running one by the lapsed lease.
-STATUS = """
-    CASE WHEN status = 'running' AND coalesce(expires_at, 0) < {now}
-        THEN 'interrupted' ELSE status END
-"""
-_SUMMARY = f"""
-    SELECT r.id, title, {STATUS},
-        attempts, steps, created_at, updated_at, tenant, root, parent, parent_step, parent_call
-    FROM backstay_runs r LEFT JOIN backstay_leases l ON l.id = r.lease
-"""
 
 
 @dataclass(frozen=True)
@@ -54,19 +43,48 @@ class ParentCall:
     call: str | None
 
 
+def status_sql(live: str) -> str:
+    """A run's status in SQL, given `leases.live`. One whose lease has lapsed is interrupted."""
+    return f"CASE WHEN status <> 'running' OR {live} THEN status ELSE 'interrupted' END"
+
+
+def _select(tx: Transaction, live: str, clauses: str, *values: object) -> list[Run]:
+    rows = tx.rows(
+        f"SELECT r.id, title, {status_sql(live)}, attempts, steps, created_at, updated_at, tenant, "
+        "root, parent, parent_step, parent_call "
+        f"FROM backstay_runs r LEFT JOIN backstay_leases l ON l.id = r.lease WHERE {clauses}",
+        *values,
+    )
+    return [well_typed(Run(*row)) for row in rows]
+
+
+def _find(tx: Transaction, clauses: str, *values: object) -> list[Run]:
+    """Takes one query, unless a run's lease may be overdue."""
+    found = _select(tx, leases.ON_TIME, clauses, *values)
+    if any(run.status == "interrupted" for run in found):
+        return _select(tx, leases.live(tx), clauses, *values)
+    return found
+
+
 def recent(tx: Transaction, limit: int, *, status: Status | None = None) -> list[Run]:
     """The newest runs that are part of no other."""
-    only, values = (f"AND {STATUS} = ?", [status]) if status else ("", [])
-    rows = tx.rows(
-        f"{_SUMMARY} WHERE parent IS NULL {only} ORDER BY created_at DESC LIMIT ?", *values, limit
-    )
-    return [Run(*row) for row in rows]
+    live = leases.live(tx)
+    only, values = (f"AND {status_sql(live)} = ?", [status]) if status else ("", [])
+    clauses = f"parent IS NULL {only} ORDER BY created_at DESC LIMIT ?"
+    return _select(tx, live, clauses, *values, limit)
+
+
+def orphaned(tx: Transaction) -> list[Run]:
+    """The top-level runs whose driver died or timed out, oldest first. Reads only running ones."""
+    found = _find(tx, "status = 'running' AND parent IS NULL ORDER BY created_at")
+    return [run for run in found if run.status == "interrupted"]
 
 
 def descendants(tx: Transaction, run_id: str) -> list[Run]:
     """The runs inside this one at any depth, oldest first."""
-    rows = tx.rows(_SUMMARY + "WHERE root = ? ORDER BY created_at", get(tx, run_id).root)
-    family = {row[0]: Run(*row) for row in rows}
+    family = {
+        run.id: run for run in _find(tx, "root = ? ORDER BY created_at", get(tx, run_id).root)
+    }
 
     def is_inside(run: Run) -> bool:
         return run.parent is not None and (run.parent == run_id or is_inside(family[run.parent]))
@@ -76,12 +94,12 @@ def descendants(tx: Transaction, run_id: str) -> list[Run]:
 
 def get(tx: Transaction, run_id: str) -> Run:
     check_name(run_id, "run id")
-    row = tx.row(_SUMMARY + "WHERE r.id = ?", run_id)
-    if row is None:
+    found = _find(tx, "r.id = ?", run_id)
+    if not found:
         if was_pruned(tx, run_id):
             raise UnknownRun(f"Run {run_id!r} was pruned.")
         raise UnknownRun(f"There is no run {run_id!r} in {tx.database.name}.")
-    return Run(*row)
+    return found[0]
 
 
 def detail(tx: Transaction, run_id: str, name: Literal["setup", "launch", "outcome"]) -> Any:
@@ -141,7 +159,7 @@ def claim(
     tenant: str = "default",
     conversation: str | None = None,
 ) -> float | None:
-    """Become the run's driver; or, if it has one, say when that one's lease lapses."""
+    """Become the run's driver; or, if it has one, say when that was `leases.last_seen`."""
     if conversation is not None:
         check_name(conversation, "conversation id")
     create(tx, run_id, tenant=tenant)
@@ -154,8 +172,8 @@ def claim(
         raise RunMismatch(f"The run id {run_id!r} is taken by another tenant. Use a new one.")
     if known_origin not in (None, origin):
         raise mismatch(run_id)
-    if until := leases.expiry(tx, held):
-        return until
+    if seen := leases.last_seen(tx, held):
+        return seen
     if known_origin is None and task:
         set_task(tx, run_id, task)
     if held:
@@ -194,7 +212,7 @@ def mismatch(run_id: str) -> RunMismatch:
 
 def hold(tx: Transaction, run_id: str, lease: str, *, steps: int = 0) -> None:
     """Fence a write: fail unless `lease` still drives the run, and keep it so until the commit."""
-    if not tx.execute(
+    if leases.is_inherited(lease) or not tx.execute(
         "UPDATE backstay_runs SET updated_at = {now}, "
         "steps = CASE WHEN steps < ? THEN ? ELSE steps END WHERE id = ? AND lease = ?",
         steps,
@@ -209,6 +227,8 @@ def release(
     tx: Transaction, run_id: str, lease: str, status: Status, outcome: Mapping[str, object]
 ) -> None:
     """Give the run up. Replaying a finished run changes nothing, however that ends."""
+    if leases.is_inherited(lease):
+        return
     was, steps = tx.rows("SELECT status, steps FROM backstay_runs WHERE id = ?", run_id)[0]
     if was != "done":
         hold(tx, run_id, lease)

@@ -1,10 +1,11 @@
 """Bringing a store to the current format, by numbered migrations."""
 
 from backstay.core.errors import StoreError
-from backstay.store import migration_1, migration_2
+from backstay.store import migration_1, migration_2, migration_3
 from backstay.store.database import Transaction
 
-MIGRATIONS = [migration_1.SQL, migration_2.SQL]
+MIGRATIONS = [migration_1.SQL, migration_2.SQL, migration_3.SQL]
+FORMAT_TABLE = "backstay_format"
 
 
 def is_current(tx: Transaction) -> bool:
@@ -22,7 +23,7 @@ def migrate(tx: Transaction) -> None:
 
 
 def _version(tx: Transaction) -> int:
-    if not tx.database.has_table(tx, "backstay_format"):
+    if FORMAT_TABLE not in tx.database.tables(tx):
         return 0
     version: int = tx.value("SELECT max(version) FROM backstay_format") or 0
     if version > len(MIGRATIONS):

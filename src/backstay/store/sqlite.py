@@ -5,15 +5,16 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
-from functools import lru_cache
+from collections.abc import Callable, Collection
+from contextlib import closing, nullcontext, suppress
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from backstay.core import limits
 from backstay.core.errors import StoreError
-from backstay.store.database import Connection, Database, T, Transaction, Wait, WouldWait
+from backstay.store import forks, holders, schema
+from backstay.store.database import Database, Mode, T, Transaction, Unavailable, Wait, WouldWait
 
 _LAYOUT = "PRAGMA page_size = 8192; PRAGMA auto_vacuum = INCREMENTAL"
 _WAL_BYTES = 400_000
@@ -25,66 +26,153 @@ _SETTINGS = f"""
     PRAGMA wal_autocheckpoint = 0;
     PRAGMA journal_size_limit = {_WAL_BYTES};
 """
+_TABLES = "SELECT name FROM sqlite_master WHERE type IN ('table', 'view')"
 _VACUUM_PAGES = 1_000
 _POLL_SECONDS: dict[Wait, float] = {"patiently": 0.01, "urgently": 0.001}
 # After a slower commit on an event loop, threads take over for that many times as long.
 _QUICK_SECONDS, _SLOW_COUNTS_TIMES = 0.003, 20
-_open: "weakref.WeakValueDictionary[int, SQLite]" = weakref.WeakValueDictionary()
+_databases: "weakref.WeakValueDictionary[int, SQLite]" = weakref.WeakValueDictionary()
+_connections: "weakref.WeakValueDictionary[int, Connection]" = weakref.WeakValueDictionary()
+_open_at_fork: "list[Connection]" = []
 
 
 def is_store_file(path: str) -> bool:
     """Whether this process has a store at `path`.
 
-    Closing any other handle on such a file would drop SQLite's locks on it.
+    Closing any other handle on such a file would drop the locks on it.
     """
-    stem = path.removesuffix("-wal").removesuffix("-shm")
-    return any((store := ref()) and store.name == stem for ref in _open.valuerefs())
+    stem = path.removesuffix("-wal").removesuffix("-shm").removesuffix(holders.SUFFIX)
+    return any(database.name == stem for database in _values(_databases))
+
+
+class Connection(sqlite3.Connection):
+    pid: int
+    path: Path
+
+    def begin(self, mode: Mode) -> None:
+        if mode == "read":
+            self.execute("BEGIN")
+        elif mode != "autocommit":
+            self.execute_if_free("BEGIN IMMEDIATE")
+
+    def execute_if_free(self, sql: str, parameters: Any = ()) -> sqlite3.Cursor:
+        """SQLite's own wait polls ever more rarely, so a process that has waited long starves."""
+        self.execute("PRAGMA busy_timeout = 0")
+        try:
+            return self.execute(sql, parameters)
+        except sqlite3.Error as error:
+            if _is_busy(error):
+                raise WouldWait from None
+            raise
+        finally:
+            self.execute(f"PRAGMA busy_timeout = {1000 * limits.LOCK_WAIT_SECONDS:.0f}")
+
+    def hang_up(self) -> None:
+        """A transaction that has begun waits for nobody, so it is left to finish."""
+
+    def close(self) -> None:
+        super().close()
+        _connections.pop(id(self), None)
+
+
+class _Autocommit(Transaction):
+    def _cursor(self, sql: str, parameters: tuple[object, ...]) -> Any:
+        assert isinstance(self.connection, Connection)
+        return self.connection.execute_if_free(self.database.translate(sql), parameters)
 
 
 class SQLite(Database):
     error = sqlite3.Error
-    begin_read = "BEGIN"
-    begin_write = "BEGIN IMMEDIATE"
     reads_at_once = True
 
     def __init__(self, path: Path) -> None:
         super().__init__()
         self.name = str(path)
         self._path = path
+        self._inode: int | None = None
+        self._lock_file = holders.LockFile.beside(path)
         self._queue, self._writer = threading.Lock(), threading.RLock()
         self._slow_until = 0.0
-        _open[id(self)] = self
+        _databases[id(self)] = self
 
     @property
     def writes_at_once(self) -> bool:
         return bool(self._idle) and not self._queue.locked() and time.monotonic() > self._slow_until
 
     def connect(self) -> Connection:
+        if any(it.pid != os.getpid() and it.path == self._path for it in _values(_connections)):
+            raise StoreError(
+                f"The store {self.name} was open when this process was forked, so using it here "
+                "would corrupt it. Fork with os.fork, outside any transaction, or close it first."
+            )
         try:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with suppress(FileExistsError):
                 self._path.touch(0o600, exist_ok=False)
+            self._inode = self._path.stat().st_ino
         except OSError as error:
             raise StoreError(f"The store {self.name} cannot be created: {error}") from error
-        connection = sqlite3.connect(
+        connection = Connection(
             self._path, limits.LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False
         )
-        try:  # switching to WAL does not wait for a rival, whatever the timeout
-            _when_free(lambda: _set_up(connection), "patiently")
-        except sqlite3.Error:
+        connection.pid, connection.path = os.getpid(), self._path
+        _connections[id(connection)] = connection
+        try:
+            self._when_free(lambda: self._set_up(connection), "patiently")
+        except BaseException:
             connection.close()
             raise
         return connection
 
-    def transact(
-        self, work: Callable[[Transaction], T], *, write: bool, wait: Wait = "patiently"
-    ) -> T:
-        if wait == "never":
+    def _set_up(self, connection: Connection) -> None:
+        tables = connection.execute(_TABLES).fetchall()
+        if tables and (schema.FORMAT_TABLE,) not in tables:
+            raise StoreError(
+                f"{self.name} is another program's database, not a Backstay store. It was left "
+                "as it is. Give the store a file of its own."
+            )
+        try:
+            if connection.execute("PRAGMA page_count").fetchall() == [(0,)]:
+                connection.executescript(_LAYOUT)
+            connection.executescript(_SETTINGS)
+        except sqlite3.Error as error:
+            if _is_busy(error):  # switching to WAL does not wait for a rival, whatever the timeout
+                raise WouldWait from None
+            raise
+
+    def drop_stale(self) -> None:
+        with suppress(OSError):
+            if self._path.stat().st_ino == self._inode:
+                return
+        self.close()
+
+    def close(self) -> None:
+        _gate.run(super().close)
+
+    def attempt(self, work: Callable[[Transaction], T], mode: Mode, wait: Wait = "patiently") -> T:
+        if mode == "read":
+            return self._once(work, mode)
+        if mode == "autocommit":
+            result = self._write(lambda tx: work(_Autocommit(self, tx.connection)), mode, wait)
+        elif wait == "never":
             return self._write_at_once(work)
-        result = super().transact(work, write=write, wait=wait)
-        if write:
-            self._checkpoint()
+        else:
+            result = self._write(work, mode, wait)
+        self._checkpoint()
         return result
+
+    def _once(self, work: Callable[[Transaction], T], mode: Mode) -> T:
+        return _gate.run(partial(super().attempt, work, mode))
+
+    def _write(self, work: Callable[[Transaction], T], mode: Mode, wait: Wait) -> T:
+        """Threads queue, and the first polls. The heartbeat, which is urgent, passes them."""
+
+        def locked() -> T:
+            with self._writer:
+                return self._once(work, mode)
+
+        with self._queue if wait == "patiently" else nullcontext():
+            return self._when_free(locked, wait)
 
     def _write_at_once(self, work: Callable[[Transaction], T]) -> T:
         """Ctrl-C can be raised at any call on this thread, so no helper is trusted to unlock."""
@@ -92,7 +180,7 @@ class SQLite(Database):
         try:
             if not self._writer.acquire(blocking=False):
                 raise WouldWait
-            result = super().transact(work, write=True, wait="never")
+            result = self._once(work, "write")
             self._checkpoint("never")
         finally:
             try:  # noqa: SIM105
@@ -103,6 +191,15 @@ class SQLite(Database):
             self._slow_until = began + _SLOW_COUNTS_TIMES * took
         return result
 
+    def _when_free(self, action: Callable[[], T], wait: Wait) -> T:
+        deadline = time.monotonic() + limits.LOCK_WAIT_SECONDS
+        while True:
+            with suppress(WouldWait):
+                return action()
+            if time.monotonic() > deadline:
+                raise Unavailable(f"The store {self.name} cannot be used: database is locked")
+            time.sleep(_POLL_SECONDS[wait])
+
     def _checkpoint(self, wait: Wait = "urgently") -> None:
         """Empty a full log into the database, while another connection keeps all writers out.
 
@@ -111,84 +208,88 @@ class SQLite(Database):
         """
 
         def copy_pages(_: Transaction) -> None:
-            other = self._take()
+            other = self._take("autocommit")
             try:
                 other.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
             finally:
-                self._idle.append(other)
+                self._give_back(other)
 
         with suppress(OSError, StoreError, WouldWait):  # the next commit tries again
             if os.stat(f"{self._path}-wal").st_size > _WAL_BYTES:
-                super().transact(copy_pages, write=True, wait=wait)
+                if wait == "never":
+                    self._once(copy_pages, "write")
+                else:
+                    self._write(copy_pages, "write", wait)
 
     def translate(self, sql: str) -> str:
         return _translate(sql)
 
-    def has_table(self, tx: Transaction, name: str) -> bool:
-        return tx.row("SELECT 1 FROM sqlite_master WHERE name = ?", name) is not None
+    def tables(self, tx: Transaction) -> set[str]:
+        return {name for (name,) in tx.rows(_TABLES)}
 
     def lock_schema(self, tx: Transaction) -> None:
         """A write transaction already has the database to itself."""
 
-    def free_space(self, connection: Any) -> None:
+    def is_transient(self, error: Exception) -> bool:
+        return _is_busy(error)
+
+    def holder(self, tx: Transaction) -> str | None:
+        return self._lock_file.hold()
+
+    def dead_among(self, tx: Transaction, holders: Collection[str]) -> set[str]:
+        return set(filter(self._lock_file.is_dead, holders))
+
+    def free_space(self) -> None:
+        def run(script: str) -> None:
+            _gate.run(lambda: self._maintain(lambda connection: connection.executescript(script)))
+
         # A little at a time, since other writers wait meanwhile.
-        [(pages,)] = connection.execute("PRAGMA freelist_count")
+        pages = self.attempt(lambda tx: tx.value("PRAGMA freelist_count"), "read")
         for _ in range(0, pages, _VACUUM_PAGES):
-            connection.executescript(f"PRAGMA incremental_vacuum({_VACUUM_PAGES})")
+            run(f"PRAGMA incremental_vacuum({_VACUUM_PAGES})")
             self._checkpoint()
-        connection.executescript("PRAGMA busy_timeout = 500; PRAGMA wal_checkpoint(TRUNCATE)")
+        run("PRAGMA busy_timeout = 500; PRAGMA wal_checkpoint(TRUNCATE)")
 
-    def backup(self, connection: Any, target: Path) -> None:
-        target.touch(0o600, exist_ok=False)
-        try:
-            with closing(sqlite3.connect(target)) as copy:
-                connection.backup(copy)
-        except BaseException:
-            target.unlink()
-            raise
-
-    @contextmanager
-    def writing(self, connection: Connection, wait: Wait) -> Iterator[None]:
-        """Threads queue, and the first polls. The heartbeat, which is urgent, passes them."""
-
-        def begin() -> None:
-            with ExitStack() as attempt:
-                if wait != "never":  # `_write_at_once` holds it already
-                    attempt.enter_context(self._writer)
-                connection.execute(self.begin_write)
-                held.push(attempt.pop_all())
-
-        with self._queue if wait == "patiently" else nullcontext(), ExitStack() as held:
-            # SQLite's own wait polls ever more rarely, so a process that has waited long starves.
-            connection.execute("PRAGMA busy_timeout = 0")
+    def backup(self, target: Path) -> None:
+        def copy(connection: Connection) -> None:
+            target.touch(0o600, exist_ok=False)
             try:
-                _when_free(begin, wait)
-            finally:
-                connection.execute(f"PRAGMA busy_timeout = {1000 * limits.LOCK_WAIT_SECONDS:.0f}")
-            yield
-
-
-def _set_up(connection: sqlite3.Connection) -> None:
-    if connection.execute("PRAGMA page_count").fetchall() == [(0,)]:
-        connection.executescript(_LAYOUT)
-    connection.executescript(_SETTINGS)
-
-
-def _when_free(attempt: Callable[[], object], wait: Wait) -> None:
-    deadline = time.monotonic() + limits.LOCK_WAIT_SECONDS
-    while True:
-        try:
-            attempt()
-            return
-        except sqlite3.Error as error:
-            is_busy = getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
-            if not is_busy or time.monotonic() > deadline:
+                with closing(sqlite3.connect(target)) as other:
+                    connection.backup(other)
+            except BaseException:
+                target.unlink()
                 raise
-            if wait == "never":
-                raise WouldWait from None
-            time.sleep(_POLL_SECONDS[wait])
+
+        _gate.run(lambda: self._maintain(copy))
+
+
+def _is_busy(error: Exception) -> bool:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
 
 
 @lru_cache(maxsize=512)
 def _translate(sql: str) -> str:
     return sql.format(now="((julianday('now') - 2440587.5) * 86400)", blob="BLOB", for_update="")
+
+
+def _values(mapping: "weakref.WeakValueDictionary[int, Any]") -> list[Any]:
+    """Safe while other threads add to it."""
+    return [value for ref in mapping.valuerefs() if (value := ref()) is not None]
+
+
+def _close_all() -> None:
+    for database in _values(_databases):
+        database.close()
+    _open_at_fork[:] = _values(_connections)
+
+
+def _never_close() -> None:
+    """Closing a connection rolls back its transaction, in memory that is shared with the parent."""
+    for connection in _open_at_fork:
+        import ctypes
+
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(connection))  # so not even at exit
+
+
+_gate = forks.Gate(_close_all)
+os.register_at_fork(after_in_parent=_open_at_fork.clear, after_in_child=_never_close)

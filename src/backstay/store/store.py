@@ -1,54 +1,71 @@
 """The handle on a store."""
 
-import asyncio
-import atexit
 import os
-import re
-import shutil
-import tempfile
-import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
-from platformdirs import user_data_path
-
-from backstay.core.errors import StoreError
-from backstay.store import fences, schema
+from backstay.core import limits
+from backstay.core.errors import InvalidConfig, StoreError
+from backstay.store import fences, forks, locations, schema, scratch
 from backstay.store.database import Database, Transaction, Wait, WouldWait
 from backstay.store.leases import Heartbeat
+from backstay.store.outages import Retrier
 from backstay.store.sqlite import SQLite
 
 P = ParamSpec("P")
 T = TypeVar("T")
 Work = Callable[Concatenate[Transaction, P], T]
 
-_POSTGRES_URL = re.compile(r"postgres(ql)?(\+\w+)?://")
 _THREADS = 8
+
+
+class Pool:
+    """The connections and threads of one process for one database."""
+
+    def __init__(self, database: Database, lease_timeout: float, outage_timeout: float) -> None:
+        self.database, database.lease_timeout = database, lease_timeout
+        self.heartbeat = Heartbeat(database)
+        threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="backstay-store")
+        self.retrier = Retrier(database, threads, outage_timeout)
+        weakref.finalize(self, database.close)
+
+
+_pools: "weakref.WeakValueDictionary[Hashable, Pool]" = weakref.WeakValueDictionary()
 
 
 class Store:
     """Where runs are recorded: a SQLite file, or a `postgresql://` URL.
 
     With no location it uses `BACKSTAY_STORE`, or else a file in the user's data folder. Nothing is
-    opened until first use. One instance serves any number of runs, threads and event loops.
+    opened until first use. One instance serves any number of runs, threads and event loops, and
+    instances with the same location and timeouts share their connections and threads.
+
+    Args:
+        lease_timeout: For how many seconds this process keeps its runs if it falls silent.
+            By default `BACKSTAY_LEASE_TIMEOUT`, or else 300.
+        outage_timeout: For how many seconds a run waits for a database that is unavailable.
+            By default `BACKSTAY_OUTAGE_TIMEOUT`, or else 300.
     """
 
-    def __init__(self, location: str | os.PathLike[str] | None = None) -> None:
-        given = os.fspath(location or os.environ.get("BACKSTAY_STORE") or _default_path())
-        if _POSTGRES_URL.match(given):
-            self._location: str | Path = _POSTGRES_URL.sub("postgresql://", given, count=1)
-        elif "://" in given or given == ":memory:":
-            kind = given.partition("://")[0]
-            raise StoreError(f"A store is a file path or a postgresql:// URL, not {kind!r}.")
-        else:
-            self._location = Path(given).expanduser().resolve()
-        self._inherited: list[Database] = []
-        self._start()
+    def __init__(
+        self,
+        location: str | os.PathLike[str] | None = None,
+        *,
+        lease_timeout: float | None = None,
+        outage_timeout: float | None = None,
+    ) -> None:
+        self._location = locations.parse(location)
+        self._timeouts = (
+            _seconds("lease_timeout", lease_timeout, limits.LEASE_TIMEOUT_SECONDS, least=1),
+            _seconds("outage_timeout", outage_timeout, limits.OUTAGE_TIMEOUT_SECONDS, least=0),
+        )
+        self._migrated = False
+        self._opened = self._open()
 
     def __repr__(self) -> str:
         return f"Store({self.name!r})"
@@ -56,15 +73,14 @@ class Store:
     @property
     def name(self) -> str:
         """The location, without a password."""
-        return self._database.name
+        return self._opened.database.name
 
     @property
     def heartbeat(self) -> Heartbeat:
-        self._notice_fork()
-        return self._heartbeat
+        return self._pool.heartbeat
 
     async def read(self, work: Work[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        return await self._in_thread(lambda: self.read_sync(work, *args, **kwargs))
+        return await self._in_thread(lambda: self._read(lambda tx: work(tx, *args, **kwargs)))
 
     async def glance(self, work: Work[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Read a few rows by their key. Where that never waits, it is not worth a thread."""
@@ -73,13 +89,12 @@ class Store:
         return await self.read(work, *args, **kwargs)
 
     async def write(self, work: Work[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Run `work` in one transaction, which completes even if the caller is cancelled."""
+        """Run `work` in one transaction, which a cancellation waits for."""
         fenced = fences.around(lambda tx: work(tx, *args, **kwargs))
         return await self._in_thread(lambda: self._commit(fenced))
 
     async def jot(self, work: Work[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Write a few rows. While that is quick and nobody else writes, no thread is needed."""
-        self._notice_fork()
         fenced = fences.around(lambda tx: work(tx, *args, **kwargs))
         if self._migrated and self._database.writes_at_once:
             with suppress(WouldWait):
@@ -87,10 +102,12 @@ class Store:
         return await self._in_thread(lambda: self._commit(fenced))
 
     def read_sync(self, work: Work[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        return self._ready().transact(lambda tx: work(tx, *args, **kwargs), write=False)
+        return self._pool.retrier.run_sync(lambda: self._read(lambda tx: work(tx, *args, **kwargs)))
 
     def write_sync(self, work: Work[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        return self._commit(lambda tx: work(tx, *args, **kwargs))
+        return self._pool.retrier.run_sync(
+            lambda: self._commit(lambda tx: work(tx, *args, **kwargs))
+        )
 
     async def flush(self) -> None:
         """Wait until what was committed would outlive this process. Call it before acting on that.
@@ -98,79 +115,108 @@ class Store:
         Here a commit is enough. A store that copies its commits elsewhere may gather several.
         """
 
+    def is_foreign(self) -> bool:
+        """Whether the database has tables, but not those of a store. This creates none."""
+        database = self._database
+        tables = self._pool.retrier.run_sync(lambda: database.attempt(database.tables, "read"))
+        return bool(tables) and schema.FORMAT_TABLE not in tables
+
     def free_space(self) -> None:
         """Give back the space of what was deleted."""
-        with self._ready().maintaining() as connection:
-            self._database.free_space(connection)
+        self._pool.retrier.run_sync(self._ready).free_space()
 
     def backup(self, file: str | os.PathLike[str]) -> None:
         """Copy a SQLite store, which may be in use, to a new file."""
-        with self._ready().maintaining() as connection:
-            self._database.backup(connection, Path(file).expanduser())
+        self._pool.retrier.run_sync(self._ready).backup(Path(file).expanduser())
 
     def close(self) -> None:
         """Close idle connections. The store opens new ones if it is used again."""
-        self._database.close()
+        self._opened.database.close()
+
+    @property
+    def _pool(self) -> Pool:
+        if self._opened.database.pid != os.getpid():
+            forks.keep(self._opened)
+            self._opened = self._open()
+        return self._opened
+
+    @property
+    def _database(self) -> Database:
+        return self._pool.database
+
+    def _open(self) -> Pool:
+        location = self._location
+        # libpq takes what a URL leaves out from these variables.
+        defaults = frozenset((name, os.environ[name]) for name in os.environ if name[:2] == "PG")
+        key = os.getpid(), location, self._timeouts, defaults
+        if pool := _pools.get(key):
+            return pool
+        database = SQLite(location) if isinstance(location, Path) else _postgres(location)
+        return _pools.setdefault(key, Pool(database, *self._timeouts))
+
+    def _ready(self) -> Database:
+        database = self._database
+        if not self._migrated:
+            database.drop_stale()
+            if not database.attempt(schema.is_current, "read"):
+                database.attempt(schema.migrate, "migrate")
+            self._migrated = True
+        return database
+
+    def _read(self, work: Callable[[Transaction], T]) -> T:
+        return self._ready().transact(work, write=False)
 
     def _commit(self, work: Callable[[Transaction], T], wait: Wait = "patiently") -> T:
         return self._ready().transact(work, write=True, wait=wait)
 
-    def _open(self) -> Database:
-        location = self._location
-        return SQLite(location) if isinstance(location, Path) else _postgres(location)
-
-    def _start(self) -> None:
-        self._database = self._open()
-        self._pid = os.getpid()
-        self._migrated = False
-        self._migrating = threading.Lock()
-        self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="backstay-store")
-        self._heartbeat = Heartbeat(self._database)
-        weakref.finalize(self, _in_process, self._pid, self._database.close)
-
-    def _notice_fork(self) -> None:
-        if self._pid != os.getpid():
-            # The parent's connections must be neither used nor closed here.
-            self._inherited.append(self._database)
-            self._start()
-
-    def _ready(self) -> Database:
-        self._notice_fork()
-        with self._migrating:
-            if not self._migrated:
-                if not self._database.transact(schema.is_current, write=False, wait="urgently"):
-                    self._database.transact(schema.migrate, write=True)
-                self._migrated = True
-        return self._database
-
     async def _in_thread(self, work: Callable[[], T]) -> T:
-        self._notice_fork()
-        future = asyncio.wrap_future(self._threads.submit(work))
-        try:
-            return await asyncio.shield(future)
-        except asyncio.CancelledError:
-            while not future.done():  # anyio cancels again at each await
-                with suppress(asyncio.CancelledError):
-                    await asyncio.wait([future])
-            future.exception()
-            raise
+        return await self._pool.retrier.run(work)
+
+
+class ScratchStore(Store):
+    """A temporary store for runs that have no other. When full, it evicts what is not in use."""
+
+    def __init__(self) -> None:
+        super().__init__(scratch.new_file())
+        self._own_pins = scratch.Pins()
+
+    def pin(self, name: str, owner: object) -> "ScratchStore":
+        """Keep the rows of a conversation, or of a top-level run, for as long as `owner` lives.
+
+        After that they can be evicted. Rows under a name that was never pinned always stay.
+        """
+        self._pins.add(name, owner)
+        return self
+
+    @property
+    def _pins(self) -> scratch.Pins:
+        if self._own_pins.pid != os.getpid():
+            self._own_pins = scratch.Pins()
+        return self._own_pins
+
+    def _commit(self, work: Callable[[Transaction], T], wait: Wait = "patiently") -> T:
+        def with_pins(tx: Transaction) -> T:
+            self._pins.save(tx)
+            return work(tx)
+
+        return super()._commit(with_pins, wait)
 
 
 @cache
-def scratch_store() -> Store:
-    """A private store that lasts as long as this process, for runs that have no other."""
-    folder = tempfile.mkdtemp(prefix="backstay-")
-    atexit.register(_in_process, os.getpid(), lambda: shutil.rmtree(folder, ignore_errors=True))
-    return Store(Path(folder, "scratch.db"))
+def scratch_store() -> ScratchStore:
+    return ScratchStore()
 
 
-def _in_process(pid: int, action: Callable[[], object]) -> None:
-    if pid == os.getpid():
-        action()
-
-
-def _default_path() -> Path:
-    return user_data_path("backstay") / "store.db"
+def _seconds(name: str, given: float | None, default: float, *, least: float) -> float:
+    variable = f"BACKSTAY_{name.upper()}"
+    value = (os.environ.get(variable) or default) if given is None else given
+    with suppress(TypeError, ValueError):
+        if least <= float(value) <= limits.MAX_TIMEOUT_SECONDS:
+            return float(value)
+    raise InvalidConfig(
+        f"{variable if given is None else name} is a number of seconds from {least} to "
+        f"{limits.MAX_TIMEOUT_SECONDS:,}, not {value!r}."
+    )
 
 
 def _postgres(url: str) -> Database:

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from backstay.core import deltas
 from backstay.core.errors import RunDeposed
-from backstay.core.packing import pack, unpack
+from backstay.core.packing import pack, parse, unpack
 from backstay.core.rejections import ThreadMovedOn
 from backstay.store import events, leases
 from backstay.store.database import Transaction
@@ -70,7 +70,7 @@ def beginnings(tx: Transaction, tenant: str, run: str) -> list[tuple[str, int]]:
 
 def focus(tx: Transaction, space: str, thread: str) -> frozenset[str]:
     paths = tx.value(f"SELECT focus FROM backstay_threads {_THREAD}", space, thread)
-    return frozenset(json.loads(paths or "[]"))
+    return frozenset(parse(paths or "[]"))
 
 
 def place(tx: Transaction, space: str, thread: str) -> tuple[frozenset[str], int]:
@@ -115,13 +115,13 @@ def set_focus(tx: Transaction, space: str, thread: str, paths: Collection[str]) 
 
 
 def claim(tx: Transaction, space: str, thread: str, run: str, lease: str) -> float | None:
-    """Hold the thread for `run`; or, if it is held, say when that lease lapses."""
+    """Hold the thread for `run`; or, if it is held, say when that was `leases.last_seen`."""
     _create(tx, space, thread)
     [(held, history)] = tx.rows(
         f"SELECT lease, history FROM backstay_threads {_THREAD} {{for_update}}", space, thread
     )
-    if until := leases.expiry(tx, held):
-        return until
+    if seen := leases.last_seen(tx, held):
+        return seen
     turn = tx.row(f"SELECT finished, history FROM backstay_turns {_TURN}", space, thread, run)
     finished, left_at = turn or (False, history)
     if not finished and left_at != history:
@@ -160,7 +160,7 @@ def save(
         f"SELECT history FROM backstay_threads {_THREAD} AND lease = ? {{for_update}}",
         *(space, thread, lease),
     )
-    if version is None:
+    if version is None or leases.is_inherited(lease):
         raise RunDeposed(f"Run {run!r} no longer holds thread {thread!r}, so it stops.")
     [(was_finished, left_at)] = tx.rows(
         f"SELECT finished, history FROM backstay_turns {_TURN}", space, thread, run
@@ -183,6 +183,8 @@ def save(
 
 
 def release(tx: Transaction, space: str, thread: str, lease: str) -> None:
+    if leases.is_inherited(lease):
+        return
     tx.execute(
         f"UPDATE backstay_threads SET lease = NULL {_THREAD} AND lease = ?", space, thread, lease
     )
@@ -220,7 +222,7 @@ def _packed(tx: Transaction, space: str, thread: str) -> bytes:
     row = tx.row(f"SELECT history, seen, focus, run FROM backstay_threads {_THREAD}", space, thread)
     version, seen, paths, run = row or (0, 0, "[]", None)
     finished = tx.value(f"SELECT finished FROM backstay_turns {_TURN}", space, thread, run) != 0
-    return pack([version, seen, json.loads(paths), run, finished, events.last(tx, space)])
+    return pack([version, seen, parse(paths), run, finished, events.last(tx, space)])
 
 
 def _loaded(tx: Transaction, space: str, thread: str, packed: bytes) -> ThreadState:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from backstay.core.names import check_name
+from backstay.core.packing import well_typed
 from backstay.core.rejections import NotFound
 from backstay.store.database import Transaction
 
@@ -68,4 +69,4 @@ def _hashed(secret: str) -> str:
 
 def _token(row: tuple[Any, ...]) -> Token:
     name, actor, tenant, read_only, *times = row
-    return Token(name, actor, tenant, bool(read_only), *times)
+    return well_typed(Token(name, actor, tenant, bool(read_only), *times))

@@ -16,6 +16,9 @@ class Store(store.Store):
     """Where runs and workspaces are kept: a SQLite file, or a `postgresql://` URL.
 
     With no location it uses `BACKSTAY_STORE`, or else a file in the user's data folder.
+    `lease_timeout` is for how many seconds this process keeps its runs if it falls silent, and
+    `outage_timeout` for how many a run waits for the database. Each is 300, unless
+    `BACKSTAY_LEASE_TIMEOUT` or `BACKSTAY_OUTAGE_TIMEOUT` says otherwise.
     """
 
     def workspace(

@@ -1,6 +1,7 @@
 """One attempt at a run: claiming it, opening its journal, and recording how it ended."""
 
 import asyncio
+import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import copy_context
@@ -28,6 +29,9 @@ from backstay.store import Store, fences, journal, runs
 from backstay.store.journal import Entry
 
 Work = Callable[[Mailbox, Recorder], Awaitable[AgentRunResult[Any]]]
+
+# A process that a tool forks is no part of that call. Its runs would get the ids of its siblings'.
+os.register_at_fork(after_in_child=lambda: running_slot.set(None))
 
 
 class Attempt:
@@ -86,7 +90,7 @@ class Attempt:
             self._stop_reason = stop(self.ctx, by)
 
     async def _claim(self, lease: str) -> None:
-        """Wait out a dead driver's lease. One that is renewed meanwhile belongs to a live one."""
+        """Take the run. If it has a driver, wait only until that proves to be dead or not."""
         ctx, run_id = self.ctx, self.run_id
         task = masker_of(ctx).mask(_text_of(ctx.prompt or _last_prompt(ctx.messages)))
         origin = identity.origin(ctx.prompt, ctx.messages)
@@ -94,7 +98,7 @@ class Attempt:
             caller = runs.ParentCall(slot.recorder.run_id, slot.step, slot.call_id)
             await self.store.write(runs.create, run_id, caller, tenant=slot.recorder.tenant)
         first, tenant = None, tenant_of(ctx)
-        while until := await self.store.write(
+        while seen := await self.store.write(
             runs.claim,
             run_id,
             lease,
@@ -103,8 +107,11 @@ class Attempt:
             tenant=tenant,
             conversation=ctx.conversation_id,
         ):
-            if until != (first := first or until):
-                raise RunBusy(f"Run {run_id!r} is being driven by another live process.")
+            if seen != (first := first or seen):
+                raise RunBusy(
+                    f"Run {run_id!r} is being driven by another live process. If that has fallen "
+                    "silent, it loses the run when its lease times out."
+                )
             await asyncio.sleep(0.05)
 
     async def _open(self, lease: str) -> Recorder:

@@ -1,13 +1,14 @@
 """Arguments and options that several commands take."""
 
-import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
 from backstay.cli.exits import UsageError
 from backstay.cli.inputs import user_name
+from backstay.store import Store, locations
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Decorator = Callable[[Any], Any]
@@ -37,9 +38,14 @@ def number(name: str, least: int, most: int, default: int | None, help: str) -> 
 
 
 def _existing(ctx: click.Context, option: click.Parameter, location: str | None) -> str | None:
-    """A mistyped path must not look like an empty store."""
-    if location and "://" not in location and not os.path.exists(os.path.expanduser(location)):
-        raise UsageError(f"There is no store at {location}.")
+    """A mistyped location must not look like an empty store, or be made into one."""
+    if ctx.resilient_parsing:
+        return location
+    if isinstance(found := locations.parse(location), Path):
+        if location and not found.exists():
+            raise UsageError(f"There is no store at {location}.")
+    elif (opened := Store(location)).is_foreign():
+        raise UsageError(f"There is no store in {opened.name}, only another program's tables.")
     return location
 
 
