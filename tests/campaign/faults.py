@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from backstay.store import leases
 from tests.support import provider
+from tests.support.helpers import wait_until
 
 _MOMENT = 0.06  # seconds: about as long as a step takes
 
@@ -67,7 +69,7 @@ def _fill_disk(round, attempt):
 
 
 def _freeze(round, frozen):
-    """A rival waits out the lease and takes over. The frozen process wakes beside it, or after."""
+    """The lease times out and a rival takes over. The frozen process wakes beside it, or after."""
     if not _run_to_some_moment(round, frozen):
         return False
     frozen.freeze()
@@ -79,6 +81,7 @@ def _freeze(round, frozen):
         frozen.thaw()
         return False
     in_flight = round.store.read_sync(_reservations)
+    wait_until(lambda: not round.store.read_sync(leases.subjects))
     rival = round.start()
     rival.may_end |= frozen.may_end - {"StoreError"}
     round.let_run(rival, until=lambda: rival.has_begun)

@@ -59,7 +59,7 @@ class AskingStore(Store):
 
     def __init__(self, location, line):
         # A short lease, so that a rival soon takes over from a frozen worker.
-        super().__init__(location, lease_timeout=1.5)
+        super().__init__(location, lease_timeout=1)
         self._line, self._previous, self._counts = line, {}, Counter()
 
     async def write(self, work, *args, **kwargs):
