@@ -1,6 +1,7 @@
 """A process that wakes to find that its run has been taken over."""
 
 import asyncio
+import threading
 
 import pytest
 from pydantic_ai import RunContext
@@ -8,7 +9,7 @@ from pydantic_ai.capabilities import AbstractCapability
 
 from backstay import ArtifactWorkspace, CostTracking, Durable, Session, create_deep_agent
 from backstay.core.errors import RunDeposed, RunFinished
-from backstay.store import runs
+from backstay.store import events, runs
 from backstay.testing import Call, ScriptedModel
 from tests.support.faults import lapse_leases
 from tests.support.helpers import Crash
@@ -66,6 +67,25 @@ async def test_it_writes_nothing_more_to_a_workspace(store):
     with pytest.raises(RunDeposed):
         await agent.run("go", run_id="r", deps=await Session.start(alice, thread="t1"))
     assert await alice.events(after=last[0]) == []
+
+
+async def test_no_write_of_its_own_is_committed_after_the_takeover(store):
+    rival, overtaken = threading.Thread(target=take_over, args=[store]), []
+
+    def slow(tx):
+        events.append(tx, "log", "slow", {})
+        rival.start()
+        rival.join(0.3)
+        overtaken.append(not rival.is_alive())
+
+    async def note() -> None:
+        await store.write(slow)
+        rival.join()
+
+    model = ScriptedModel([Call("note"), "done"])
+    with pytest.raises(RunDeposed):
+        await create_deep_agent(model, tools=[note], durable=Durable(store)).run("go", run_id="r")
+    assert overtaken == [False]
 
 
 async def test_a_task_that_outlives_its_run_can_write(store):

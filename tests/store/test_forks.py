@@ -106,6 +106,24 @@ def test_a_pool_whose_workers_come_and_go(store):
     assert list(statuses(store).values()) == ["done"] * 14
 
 
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+def test_a_child_does_not_run_on_its_parents_event_loop(store):
+    script = """
+        loops = []
+
+        async def note() -> None:
+            loops.append(asyncio.get_running_loop())
+
+        run("parent", note)
+        if not os.fork():
+            run("child", note)
+            print(loops[0] is loops[1], flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert play(store, script) == ["False"]
+
+
 @pytest.mark.slow
 def test_forks_while_other_threads_write(store):
     script = """

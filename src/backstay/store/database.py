@@ -68,7 +68,7 @@ class Transaction:
 
 
 class Database(ABC):
-    """SQL may use `{now}` (the database's clock, in Unix seconds), `{blob}` and `{for_update}`."""
+    """SQL may use `{now}` (its clock, in Unix seconds), `{blob}`, `{for_update}` and the like."""
 
     name: str
     error: type[Exception]

@@ -21,9 +21,12 @@ class Fence:
     """A process that is forked in a run is no part of it."""
 
     def check(self, tx: Transaction) -> None:
+        """Fail if the run was taken over. Otherwise a takeover has to wait for this commit."""
         if self.stands and self.pid == os.getpid() and self.store == tx.database.name:
-            if tx.value("SELECT lease FROM backstay_runs WHERE id = ?", self.run) != self.lease:
-                raise deposed(self.run)
+            # This lock keeps the lease from being revoked, but not from being renewed.
+            if not tx.row("SELECT 1 FROM backstay_leases WHERE id = ? {for_key_share}", self.lease):
+                if tx.value("SELECT lease FROM backstay_runs WHERE id = ?", self.run) != self.lease:
+                    raise deposed(self.run)
 
 
 current: ContextVar[Fence | None] = ContextVar("backstay_fence", default=None)

@@ -283,7 +283,8 @@ def _vacuum(connection: Connection) -> None:
 
 @lru_cache(maxsize=512)
 def _translate(sql: str) -> str:
-    return sql.format(now=_NOW, blob="BYTEA", for_update="FOR UPDATE").replace("?", "%s")
+    locks = {"for_update": "FOR UPDATE", "for_key_share": "FOR KEY SHARE"}
+    return sql.format(now=_NOW, blob="BYTEA", **locks).replace("?", "%s")
 
 
 def _disown_all() -> None:

@@ -71,6 +71,7 @@ def next_run(tx: Transaction, thread: Address, mask: Callable[[str], str]) -> st
 def give_up(tx: Transaction, run_id: str, error: str) -> None:
     """An agent that fails before it has claimed its run leaves no ending of its own."""
     if runs.lock(tx, run_id).status in _UNFINISHED:
+        leases.revoke(tx, tx.value("SELECT lease FROM backstay_runs WHERE id = ?", run_id))
         tx.execute("UPDATE backstay_runs SET lease = 'none' WHERE id = ?", run_id)
         runs.release(tx, run_id, "none", "failed", {"error": error})
 

@@ -269,7 +269,8 @@ def _is_busy(error: Exception) -> bool:
 
 @lru_cache(maxsize=512)
 def _translate(sql: str) -> str:
-    return sql.format(now="((julianday('now') - 2440587.5) * 86400)", blob="BLOB", for_update="")
+    now = "((julianday('now') - 2440587.5) * 86400)"
+    return sql.format(now=now, blob="BLOB", for_update="", for_key_share="")
 
 
 def _values(mapping: "weakref.WeakValueDictionary[int, Any]") -> list[Any]:
