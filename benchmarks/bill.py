@@ -3,7 +3,8 @@
     python -m benchmarks.bill DATA_FOLDER [--times N]
 
 The model's turns and the tools' results are recorded, so a harness decides only what is sent. It
-is sent through Anthropic's client to the tests' loopback server, which bills it.
+is sent through Anthropic's client to the tests' loopback server, which bills it. Where an edit
+quotes a line that the harness has taken out of view, the model rereads it first, and pays for that.
 """
 
 import argparse
@@ -16,7 +17,7 @@ from pathlib import Path
 from pydantic_ai import Agent, UsageLimits
 
 from backstay import ContextManagerCapability, create_deep_agent
-from tests.support.provider import Provider
+from tests.support.careful import CarefulProvider
 from tests.support.recorded import Recording
 
 WINDOW = 200_000
@@ -32,13 +33,14 @@ def peer(model, tools):
 
 
 async def play(recording, build):
-    with Provider(recording.script, window=WINDOW, keep_bodies=False) as provider:
-        agent = build(provider.model(), recording.tools())
+    with CarefulProvider(recording, window=WINDOW, keep_bodies=False) as provider:
+        agent = build(provider.model(), provider.tools())
         await recording.converse(agent, usage_limits=UsageLimits(request_limit=None))
     sizes = [exchange.usage.input for exchange in provider.exchanges if exchange.usage]
     print(
         f"{build.__name__}: ${provider.bill:.2f}, {len(sizes)} requests "
-        f"({len(sizes) - len(provider.served)} summaries, {len(provider.refusals)} refused), "
+        f"({len(provider.rereads)} rereads, {len(sizes) - len(provider.served)} summaries, "
+        f"{len(provider.refusals)} refused), "
         f"{sum(sizes) // len(sizes):,} tokens on average and {max(sizes):,} at most"
     )
     return provider.bill

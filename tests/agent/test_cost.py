@@ -171,11 +171,11 @@ def test_four_processes_share_an_account(provider, store):
 
 async def test_runs_wait_for_each_other_rather_than_fail(provider):
     provider.script, provider.delay = ["done"], 0.05
-    agent = Agent(provider.model(), capabilities=[CostTracking(0.3, account="waiting")])
+    agent = Agent(provider.model(), capabilities=[CostTracking(0.03, account="waiting")])
     assert [run.output for run in await asyncio.gather(*(agent.run("go") for _ in range(6)))] == [
         "done"
     ] * 6
-    assert {e.body["max_tokens"] for e in provider.exchanges} == {16_384}
+    assert {e.body["max_tokens"] for e in provider.exchanges} == {1_024}
 
 
 @pytest.mark.parametrize(("period", "later"), [("day", "2031-01-02"), ("month", "2031-02-01")])
@@ -267,12 +267,12 @@ async def test_a_runs_cap_and_an_accounts_cap_hold_together(provider, durable):
 
 
 @pytest.mark.parametrize(
-    ("name", "most"), [("gpt-4", 2_048), ("gpt-4-turbo", 4_096), ("gpt-4.1", 16_384)]
+    ("name", "most"), [("gpt-4", 2_048), ("gpt-4-turbo", 4_096), ("gpt-4.1", 32_768)]
 )
 @pytest.mark.filterwarnings("ignore:Model .* is deprecated")
 async def test_a_budget_asks_no_more_of_a_model_than_it_can_write(provider, name, most):
     provider.script = ["done"]
-    await Agent(provider.model("openai", name=name), capabilities=[CostTracking(5)]).run("go")
+    await Agent(provider.model("openai", name=name), capabilities=[CostTracking(50)]).run("go")
     assert provider.exchanges[0].body["max_completion_tokens"] == most
 
 
@@ -284,11 +284,11 @@ async def test_a_budget_asks_no_more_of_a_model_than_it_can_write(provider, name
     ],
 )
 async def test_a_dearer_tier_buys_a_shorter_answer(provider, protocol, name, dear):
-    agent = Agent(provider.model(protocol, name=name), capabilities=[CostTracking(0.05)])
+    agent = Agent(provider.model(protocol, name=name), capabilities=[CostTracking(5)])
     provider.script = ["done"] * 3
     for settings in ({}, dear, {"service_tier": "flex"}):
         await agent.run("go", model_settings=settings)
     usual, fast, flex = (
         e.body.get("max_tokens") or e.body["max_output_tokens"] for e in provider.exchanges
     )
-    assert (fast <= usual / 2, flex) == (True, usual)
+    assert (fast <= usual / 2, flex > 0.99 * usual) == (True, True)

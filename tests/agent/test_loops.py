@@ -18,7 +18,8 @@ from backstay import (
     create_deep_agent,
 )
 from backstay.core import limits
-from backstay.core.repeats import REMEMBERED_CALLS, Streak
+from backstay.core.limits import REMEMBERED_CALLS
+from backstay.core.repeats import Streak
 from backstay.testing import Call, ScriptedModel
 from tests.support.helpers import Crash, crash_once, public_data, results
 from tests.support.recorded import most_repeats, warned_and_stopped

@@ -262,7 +262,7 @@ async def test_an_overflow_far_past_the_window(provider):
 async def test_a_resumed_run_sends_what_it_would_have_sent(provider, known_window):
     provider.script = [
         *fetching(110)[:-1],
-        lambda _: provider.faults.append(Fault(400)) or Call("ls"),
+        lambda _: provider.faults.append(Fault(402)) or Call("ls"),
         "done",
     ]
     options = {} if known_window else {"context_manager": True}

@@ -88,9 +88,12 @@ async def test_each_overflow_of_a_request_folds_further(provider):
     for n in range(60):
         history.append(ModelRequest.user_text_prompt(f"{n} " + "word " * 800))
         history.append(ModelResponse([TextPart("Noted.")]))
-    provider.script, provider.window = ["done"], 6_000
+    provider.script = ["done"]
+    provider.fault_for = lambda body: len(str(body)) > 24_000 and Fault(413)
     assert (await agent_for(provider, None).run("go", message_history=history)).output == "done"
-    assert len(set(provider.refusals)) == len(provider.refusals) > 2
+    sizes = [len(str(exchange.body)) for exchange in provider.exchanges]
+    assert sizes == sorted(set(sizes), reverse=True)
+    assert len(sizes) > 3
 
 
 class Limited(ScriptedModel):

@@ -1,13 +1,19 @@
 """The scratch store, which runs without `Durable` use, stays within its size."""
 
+import gc
 import os
 import random
 
 import pytest
+from pydantic_ai.usage import RunUsage
 
-from backstay.store import archive, ledger, scratch
+from backstay import create_deep_agent
+from backstay.agent.durable import scope
+from backstay.core import limits
+from backstay.store import archive, ledger
 from backstay.store.store import ScratchStore
-from tests.support.helpers import python
+from backstay.testing import Call, ScriptedModel
+from tests.support.helpers import python, results
 
 
 class Owner:
@@ -16,8 +22,8 @@ class Owner:
 
 @pytest.fixture
 def small(monkeypatch):
-    monkeypatch.setattr(scratch, "SCRATCH_BYTES", 1_500_000)
-    monkeypatch.setattr(scratch, "SCRATCH_RECENT", 2)
+    monkeypatch.setattr(limits, "SCRATCH_BYTES", 1_500_000)
+    monkeypatch.setattr(limits, "SCRATCH_RECENT", 2)
     return ScratchStore()
 
 
@@ -26,7 +32,7 @@ def converse(store, name, size=100_000):
     files = {"result.txt": random.Random(name).randbytes(size)}
     store.write_sync(archive.add, name, files, None, range(0))
     charge = ledger.Charge(name, name, name, "team", "today", "m", [f"run:{name}", "account"])
-    store.write_sync(ledger.reserve, charge, {}, 1)
+    store.write_sync(ledger.reserve, charge, {}, ledger.Ask(1, 1, 1, 1))
     return owner
 
 
@@ -44,6 +50,26 @@ def test_the_oldest_go_unless_they_are_in_use(small):
     assert [is_kept(small, name) for name in ("in use", "1", "45")] == [True, False, True]
     [account] = small.read_sync(ledger.standings, {"account": 100})
     assert account.spent == 51
+
+
+@pytest.mark.slow
+async def test_a_run_keeps_its_folder_while_others_come_and_go(small, monkeypatch):
+    monkeypatch.setattr(scope, "scratch_store", lambda: small)
+    usage, chance = RunUsage(), random.Random(0)
+
+    def dump() -> str:
+        return f"{chance.randbytes(75_000).hex()}\nneedle\n{chance.randbytes(75_000).hex()}"
+
+    async def crowd() -> None:
+        other = create_deep_agent(ScriptedModel([Call("dump"), "done"]), tools=[dump])
+        for _ in range(20):
+            await other.run("go", usage=usage)
+            gc.collect()
+
+    script = [Call("dump"), Call("crowd"), Call("grep", pattern="needle", path=".backstay"), "done"]
+    result = await create_deep_agent(ScriptedModel(script), tools=[dump, crowd]).run("go")
+    assert "needle" in results(result)[-1].partition(".backstay/")[2]
+    assert os.path.getsize(small.name) < 2_200_000
 
 
 def test_the_latest_stay_whatever_their_size(small):

@@ -119,7 +119,7 @@ async def test_every_table_is_emptied_or_known_to_stay(store, monkeypatch):
         killed = ledger.Charge(
             "killed", "failed", "failed", None, "2026-01-01", "m", ["run:failed"]
         )
-        ledger.reserve(tx, killed, {"run:failed": 10**12}, 1)
+        ledger.reserve(tx, killed, {"run:failed": 10**12}, ledger.Ask(1, 1, 1, 1))
 
     store.write_sync(the_rest)
     before = tables(store)

@@ -87,7 +87,7 @@ def python(*arguments, env=None, fresh=False, **options):
     )
     return (forks.Forked if can_fork and not fresh else subprocess.Popen)(
         [sys.executable, *arguments],
-        env={**os.environ, "PYTHONPATH": str(ROOT), **(env or {})},
+        env={**os.environ, "PYTHONPATH": f"{ROOT}/src:{ROOT}", **(env or {})},
         **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options},
     )
 

@@ -16,15 +16,30 @@ from tests.support.wire import Reply, Thought, Usage
 
 KEY = "test-key"
 SUMMARY = "Summary of the earlier work. " + "note " * 1190  # 1,500 tokens
+_NO_ANSWER = ("(No answer.)", ())
 _OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 
 @dataclass
 class Fault:
-    """An HTTP status, or "drop" for no answer, or "cut" for half a stream."""
+    """An HTTP status with an optional `body`, or one of these:
+
+    - "drop": no answer. "overload": a stream with nothing but an error. "ping": only pings.
+    - "cut", "close", "error", "stall": half a stream, then a broken connection, one that is closed
+      in good order, an error event, or only pings.
+    - "said": an answer of `text`, which stops for `reason` ("length", "refusal" or "window").
+    - "uncounted": the answer, without usage.
+    """
 
     kind: int | str
     headers: dict = field(default_factory=dict)
+    body: object = None
+    text: str = ""
+    reason: str | None = None
+
+    @property
+    def serves_nothing(self):
+        return isinstance(self.kind, int) or self.kind in ("drop", "overload", "ping")
 
 
 @dataclass
@@ -45,6 +60,7 @@ class Provider:
         self.delay = delay
         self.summary = SUMMARY
         self.faults = deque()
+        self.fault_for = lambda body: None
         self.exchanges = []
         self._keep_bodies = keep_bodies
         self._cache = set()
@@ -52,6 +68,7 @@ class Provider:
         self._lock = threading.Lock()
         self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.provider = self
+        self.is_closed = threading.Event()
         self.url = f"http://127.0.0.1:{self._server.server_port}"
 
     def __enter__(self):
@@ -59,6 +76,7 @@ class Provider:
         return self
 
     def __exit__(self, *_):
+        self.is_closed.set()
         self._server.shutdown()
         self._server.server_close()
 
@@ -105,7 +123,8 @@ class Provider:
         with self._lock:
             self.exchanges.append(exchange)
             fault = self.faults.popleft() if self.faults else None
-            if fault and fault.kind != "cut":
+            fault = fault or self.fault_for(body) or None
+            if fault and fault.serves_nothing:
                 return None, fault
             try:
                 protocol.check(body)
@@ -116,10 +135,14 @@ class Provider:
                 exchange.refusal = str(refusal)
                 raise
             reply = self._reply(protocol, body, exchange)
+            if fault and fault.kind == "said":  # the turn is still to be played
+                reply, exchange.turn = Reply(fault.text, stop=fault.reason), exchange.turn - 1
             reply.cut_to(next(filter(None, map(body.get, _OUTPUT_LIMITS)), None))
             if reply.thought:
                 reply.thought = replace(reply.thought, bound_to=wire.binding(body, blocks))
             self._turn_after[reply.mark] = (exchange.turn or 0) + 1
+            if fault and fault.kind == "said":
+                self._turn_after[_NO_ANSWER], exchange.turn = self._turn_after[reply.mark], None
             reply.usage = exchange.usage = wire.bill(blocks, protocol.marks(body), self._cache)
             reply.usage.output = reply.output_tokens
         time.sleep(self.delay)
@@ -179,15 +202,41 @@ class _Handler(BaseHTTPRequestHandler):
             reply, fault = self.server.provider.answer(protocol, body)
         except wire.Refused as refusal:
             return self._send(400, protocol.error(400, str(refusal)))
-        if reply is None and fault.kind == "drop":
+        kind = fault and fault.kind
+        if isinstance(kind, int):
+            return self._send(kind, fault.body or protocol.error(kind, "try later"), fault.headers)
+        if body.get("stream") and kind != "drop":
+            events = list(protocol.stream(reply, body["model"])) if reply else []
+            return self._stream(protocol, events, kind)
+        if kind in ("overload", "error"):
+            return self._send(529, protocol.error(529, "Overloaded"))
+        if kind in ("drop", "ping", "stall", "close"):
             self.close_connection = True
             return None
-        if reply is None:
-            return self._send(fault.kind, protocol.error(fault.kind, "try later"), fault.headers)
-        if body.get("stream"):
-            events = "".join(protocol.stream(reply, body["model"]))
-            return self._send(200, events, {"content-type": "text/event-stream"}, cut=bool(fault))
-        return self._send(200, protocol.whole(reply, body["model"]), cut=bool(fault))
+        whole = protocol.whole(reply, body["model"])
+        return self._send(
+            200, whole | ({"usage": None} if kind == "uncounted" else {}), cut=kind == "cut"
+        )
+
+    def _stream(self, protocol, events, kind):
+        if kind in ("close", "error", "stall"):
+            events = events[: max(3, len(events) // 2 - 1)]
+        if kind in ("overload", "error"):
+            name = "event: error\n" * (protocol is wire.Anthropic)
+            events.append(f"{name}data: {json.dumps(protocol.error(529, 'Overloaded'))}\n\n")
+        if kind == "uncounted":
+            events = [event for event in events if '"prompt_tokens"' not in event]
+        if kind not in ("ping", "stall"):
+            headers = {"content-type": "text/event-stream"}
+            return self._send(200, "".join(events), headers, cut=kind == "cut")
+        self.send_response(200)
+        self.send_header("content-type", "text/event-stream")
+        self.end_headers()
+        self.wfile.write("".join(events).encode())
+        self.close_connection = True
+        while not self.server.provider.is_closed.wait(0.02):
+            self.wfile.write(b": ping\n\n")
+        return None
 
     def _send(self, status, content, headers=None, *, cut=False):
         data = (content if isinstance(content, str) else json.dumps(content)).encode()

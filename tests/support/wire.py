@@ -56,6 +56,7 @@ class Reply:
     thought: Thought | None = None
     usage: Usage | None = None
     cut_at: int | None = None
+    stop: str | None = None
 
     @property
     def mark(self):
@@ -209,6 +210,11 @@ class Anthropic:
     @classmethod
     def whole(cls, reply, model):
         usage, content = reply.usage, cls.content(reply)
+        reasons = {
+            "length": "max_tokens",
+            "refusal": "refusal",
+            "window": "model_context_window_exceeded",
+        }
         if reply.cut_at and reply.calls:  # the last argument never came
             content[-1]["input"] = dict(list(content[-1]["input"].items())[:-1])
         return {
@@ -217,11 +223,8 @@ class Anthropic:
             "role": "assistant",
             "model": model,
             "content": content,
-            "stop_reason": "max_tokens"
-            if reply.cut_at
-            else "tool_use"
-            if reply.calls
-            else "end_turn",
+            "stop_reason": reasons.get("length" if reply.cut_at else reply.stop)
+            or ("tool_use" if reply.calls else "end_turn"),
             "stop_sequence": None,
             "usage": {
                 "input_tokens": usage.uncached,
@@ -322,6 +325,7 @@ class OpenAI:
                 for p, (i, n, _) in enumerate(reply.calls)
             ]
         reason = "length" if reply.cut_at else "tool_calls" if reply.calls else "stop"
+        reason = {"refusal": "content_filter", None: reason}.get(reply.stop, "length")
         usage = reply.usage
         return {
             "id": "chatcmpl-1",

@@ -24,11 +24,12 @@ from backstay.agent.files import DeepAgentDeps, Files
 from backstay.agent.loops import StuckLoopDetection
 from backstay.agent.patching import PatchToolCallsCapability
 from backstay.agent.planning import Planning
-from backstay.agent.retries import Retries
+from backstay.agent.recovery import Recovery, Retries
 from backstay.agent.stack import find
 from backstay.agent.subagents import SubAgent, SubAgents
 from backstay.core import limits
 from backstay.core.errors import NotReplayable
+from backstay.runtime.provider import run_model
 
 OutputT = TypeVar("OutputT")
 
@@ -58,6 +59,10 @@ class DeepAgent(Agent[Any, Any]):
                     if driver := _driver_of(self, run):
                         driver.use_checkpoints(run.ctx)
                     yield run
+
+        async def _resolve_model_selection(self, *args, **options):
+            # The one place where pydantic-ai makes `ctx.model`, on which a hook may send requests.
+            return run_model(await super()._resolve_model_selection(*args, **options))
 
         def run_stream(self, *args, capabilities=None, **options):
             capabilities = [*(capabilities or ()), NoEarlyAnswer()]
@@ -105,11 +110,12 @@ def create_deep_agent(
     own = list(capabilities or ())
     given: list[type] = list(map(type, own))
     if spec is not None:
-        spec = specs.load(spec)
+        custom = options.get("custom_capability_types", ())
+        spec = specs.load(spec, custom, options.get("capability_namespace"))
         names = options["capability_namespace"] = specs.with_ours(
             options.get("capability_namespace")
         )
-        given += specs.kinds_in(spec, options.get("custom_capability_types", ()), names)
+        given += specs.kinds_in(spec, custom, names)
     eviction = eviction_token_limit
     if isinstance(eviction, int) and not isinstance(eviction, bool):
         eviction = eviction == limits.RESULT_TOKENS or EvictionCapability(eviction)
@@ -117,6 +123,7 @@ def create_deep_agent(
         subagents = SubAgents(subagents) if subagents else True
     stack: list[AgentCapability[Any]] = [
         *own,
+        Recovery(),
         *_default(PatchToolCallsCapability, patch_tool_calls, given),
         *_default(StuckLoopDetection, stuck_loop_detection, given),
         *_default(EvictionCapability, eviction, given),

@@ -1,18 +1,21 @@
 """Finding things in a list of messages, and changing it."""
 
+import posixpath
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from pydantic_ai.messages import (
+    BaseToolCallPart,
     ModelMessage,
     ModelRequest,
     ModelRequestPart,
     ModelResponse,
     ToolReturnPart,
+    UserPromptPart,
 )
 
-from backstay.agent.notes import note
+from backstay.agent.notes import kind_of, note
 
 
 def is_result(part: object) -> bool:
@@ -54,3 +57,27 @@ def swapped(message: Any, swaps: Mapping[int, Any]) -> Any:
         return message
     parts = [new for part in message.parts if (new := swaps.get(id(part), part)) is not None]
     return replace(message, parts=parts or [note("The user's message is left out.")])
+
+
+def without_last_input(
+    messages: Sequence[ModelMessage], *, keep_prompts: bool
+) -> list[ModelMessage]:
+    """The history without the newest results or prompt, for which a provider refuses to answer."""
+    said = "This is left out, since the provider refused to answer with it in the conversation."
+    for at in reversed(range(len(messages))):
+        parts: Sequence[Any] = messages[at].parts
+        swaps: dict[int, Any] = {id(p): replace(p, content=said) for p in parts if is_result(p)}
+        for part in (part for part in parts if isinstance(part, UserPromptPart)):
+            if kind_of(part) == "attachment" or (kind_of(part) is None and not keep_prompts):
+                swaps[id(part)] = None
+        if swaps:
+            return [*messages[:at], swapped(messages[at], swaps), *messages[at + 1 :]]
+    return list(messages)
+
+
+def path_in(call: BaseToolCallPart) -> str | None:
+    """The file that a call is about, whichever tool it is for."""
+    args = call.args_as_dict()
+    named = (args.get(name) for name in ("file_path", "path", "filename", "file"))
+    path = next((value for value in named if isinstance(value, str)), None)
+    return posixpath.normpath(path) if path else None

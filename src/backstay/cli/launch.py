@@ -33,6 +33,7 @@ class Launch:
     budget: str | None = None
     price: list[str] | None = None
     """USD per million tokens of input and of output."""
+    context_window: int | None = None
     endpoints: dict[str, str] = field(default_factory=dict)
     mcp: dict[str, str | None] = field(default_factory=dict)
     """The path of each `mcpServers` file and, once it has been read, its digest."""

@@ -7,9 +7,9 @@ from backstay.core.masking import Rules
 from backstay.store import sealed
 
 _MODEL_FOR_KEY = {
-    "ANTHROPIC_API_KEY": "anthropic:claude-sonnet-4-6",
+    "ANTHROPIC_API_KEY": "anthropic:claude-sonnet-5-6",
     "OPENAI_API_KEY": "openai:gpt-6.2-sol",
-    "OPENROUTER_API_KEY": "openrouter:anthropic/claude-sonnet-4.6",
+    "OPENROUTER_API_KEY": "openrouter:anthropic/claude-sonnet-5.6",
 }
 # Other servers mostly speak only Chat Completions, over which OpenAI's newest models have no tools.
 _COMPATIBLE_MODEL = "openai-chat:gpt-5.5"

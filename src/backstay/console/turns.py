@@ -10,6 +10,7 @@ from pydantic_ai import Agent, RunContext
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.messages import (
     AgentStreamEvent,
+    ModelResponseRejectedEvent,
     PartDeltaEvent,
     PartStartEvent,
     TextPart,
@@ -24,6 +25,7 @@ from backstay.core.errors import RunBusy, RunDeposed, StoreError
 from backstay.core.requests import RunPaused
 from backstay.core.text import well_formed
 from backstay.guards import Redact
+from backstay.runtime.failures import describe
 from backstay.store import replies
 from backstay.store.replies import Address
 from backstay.workspace import Store, Workspace
@@ -88,12 +90,15 @@ class Turns:
 
     async def _drive(self, address: Address, run_id: str) -> None:
         async def listen(_: RunContext[Any], stream: AsyncIterable[AgentStreamEvent]) -> None:
+            before = self._said.get(address, "")
             async for event in stream:
                 said = self._said.get(address, "")
                 if isinstance(event, PartStartEvent) and isinstance(event.part, TextPart):
                     said += "\n\n" * bool(said) + event.part.content
                 elif isinstance(event, PartDeltaEvent) and isinstance(event.delta, TextPartDelta):
                     said += event.delta.content_delta
+                elif isinstance(event, ModelResponseRejectedEvent):
+                    said = before
                 self._said[address] = said[-limits.TYPING_CHARS :]
 
         try:
@@ -109,7 +114,7 @@ class Turns:
         except (RunPaused, RunBusy, RunDeposed):
             pass  # a person, or another server, has the next move
         except Exception as error:
-            reason = self.mask(f"{type(error).__name__}: {error}")
+            reason = self.mask(describe(error))
             logger.warning("Run %r ended early. Its page says why.", run_id)
             with suppress(StoreError):
                 await self._store.write(replies.give_up, run_id, reason)

@@ -73,11 +73,13 @@ class BudgetExceeded(RunStopped):
         spent_usd: Decimal = Decimal(0),
         budget_usd: Decimal = Decimal(0),
         account: str | None = None,
+        unconfirmed_usd: Decimal = Decimal(0),
     ) -> None:
         super().__init__(message)
         self.spent_usd = spent_usd
         self.budget_usd = budget_usd
         self.account = account
+        self.unconfirmed_usd = unconfirmed_usd
 
 
 class StuckLoopError(RunStopped):

@@ -43,7 +43,7 @@ class Spend:
     unpriced_requests: int = 0
     priced_usd: Decimal = Decimal(0)
     unconfirmed_usd: Decimal = Decimal(0)
-    """The part that was reserved for requests whose usage never came back."""
+    """The part that is held for requests that are in flight, or that never came back."""
     input_tokens: int = 0
     output_tokens: int = 0
     cache_read_tokens: int = 0
@@ -53,6 +53,11 @@ class Spend:
     def usd(self) -> Decimal | None:
         """None if any request was to a model with no known price."""
         return None if self.unpriced_requests else self.priced_usd
+
+    @property
+    def spent_usd(self) -> Decimal:
+        """What is known to be spent: without what is unconfirmed or has no known price."""
+        return self.priced_usd - self.unconfirmed_usd
 
     @classmethod
     def total(cls, spends: Iterable["Spend"]) -> "Spend":

@@ -19,6 +19,7 @@ from itertools import count
 from operator import attrgetter
 from typing import Any
 
+from backstay.core import limits
 from backstay.core.diffs import Mask
 from backstay.core.edits import EditRefused
 from backstay.core.packing import digest
@@ -27,7 +28,6 @@ from backstay.core.text import well_formed, with_ending
 Editor = Callable[[str, str, str], tuple[str, int]]
 """Replaces, in a text, an old passage by a new one, and counts the places."""
 
-OUTPUT_CHARS = 4_000
 
 _KINDS = ("code", "markdown", "raw")
 _HEADER = re.compile(r"^# %%(?: \[(markdown|raw)\]| \[code\])?(?: cell (\d{1,9})$| .*|$)\n?", re.M)
@@ -258,8 +258,8 @@ def _shown_output(output: object, mask: Mask) -> str:
         case _:
             text = ""
     text = _EMBEDDED.sub("…", mask(_TERMINAL_CODES.sub("", text))).strip("\n")
-    if (more := len(text) - OUTPUT_CHARS) > 0:
-        half = OUTPUT_CHARS // 2
+    if (more := len(text) - limits.CELL_OUTPUT_CHARS) > 0:
+        half = limits.CELL_OUTPUT_CHARS // 2
         text = f"{text[:half]}\n[{more:,} characters are left out]\n{text[-half:]}"
     named = f"[not shown: {', '.join(others)}]" if others else ""
     return well_formed("\n".join(filter(None, (text, named))))

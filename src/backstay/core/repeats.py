@@ -10,8 +10,6 @@ from functools import cached_property
 from backstay.core import limits, volatile
 from backstay.core.packing import digest
 
-REMEMBERED_CALLS = 1_000
-
 _PROSE = {"explanation", "justification", "rationale", "reason", "reasoning", "thought", "thoughts"}
 _CLOCK = {"timestamp", "ts"}
 _BOUNDS = {"limit", "timeout"}  # if they matter, the result shows it
@@ -158,9 +156,9 @@ class Streak:
         self.step += 1
         oldest = min(self.last_seen.get(item, 0) for item in items)
         self.last_seen |= dict.fromkeys(items, self.step)
-        if len(self.last_seen) > 2 * REMEMBERED_CALLS:
+        if len(self.last_seen) > 2 * limits.REMEMBERED_CALLS:
             newest = sorted(self.last_seen.items(), key=lambda pair: pair[::-1])
-            self.last_seen = dict(newest[-REMEMBERED_CALLS:])
+            self.last_seen = dict(newest[-limits.REMEMBERED_CALLS :])
         if is_new or not oldest:
             self.start, self.repeats, self.waits = self.step, 0, False
         self.waits |= waits and self.length > 0

@@ -6,8 +6,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import ValidationError
-from pydantic_ai import RunContext, ToolDefinition
-from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+from pydantic_ai import AgentRunResult, RunContext, ToolDefinition
+from pydantic_ai.capabilities import (
+    AbstractCapability,
+    CapabilityOrdering,
+    WrapModelRequestHandler,
+    WrapRunHandler,
+)
 from pydantic_ai.durable_exec import BaseDurabilityCapability
 from pydantic_ai.exceptions import ModelRetry
 from pydantic_ai.messages import ModelMessage, ModelResponse
@@ -27,6 +32,8 @@ from backstay.guards.fields import masked_fields
 from backstay.guards.revealing import placeholders_in
 from backstay.guards.streams import MaskedStream
 from backstay.guards.vault import Vault
+from backstay.runtime.layers import Layer, opened, passed, wrapping_side_requests
+from backstay.runtime.provider import run_model
 
 
 @dataclass
@@ -47,6 +54,22 @@ class Edges(AbstractCapability[Any]):
 
     async def for_run(self, ctx: RunContext[Any]) -> "Edges":
         return replace(self)
+
+    async def wrap_run(
+        self, ctx: RunContext[Any], *, handler: WrapRunHandler
+    ) -> AgentRunResult[Any]:
+        with wrapping_side_requests(("mask", id(self.rules)), self.get_wrapper_model):
+            return await handler()
+
+    async def wrap_model_request(
+        self,
+        ctx: RunContext[Any],
+        *,
+        request_context: ModelRequestContext,
+        handler: WrapModelRequestHandler,
+    ) -> ModelResponse:
+        request_context.model = run_model(request_context.model)
+        return await handler(request_context)
 
     async def before_run(self, ctx: RunContext[Any]) -> None:
         self.ctx = ctx
@@ -109,6 +132,7 @@ class _MaskedModel(WrapperModel):
     def __init__(self, wrapped: Model, edges: Edges) -> None:
         super().__init__(wrapped)
         self._edges = edges
+        self._layer: Layer = "mask", id(edges.rules)
 
     def _masked(
         self,
@@ -136,7 +160,9 @@ class _MaskedModel(WrapperModel):
         model_request_parameters: ModelRequestParameters,
     ) -> ModelResponse:
         request = self._masked(messages, model_settings, model_request_parameters)
-        return await self._edges.mask_response(await self.wrapped.request(*request))
+        with passed(self._layer):
+            response = await self.wrapped.request(*request)
+        return await self._edges.mask_response(response)
 
     @asynccontextmanager
     async def request_stream(
@@ -147,7 +173,9 @@ class _MaskedModel(WrapperModel):
         run_context: RunContext[Any] | None = None,
     ) -> AsyncIterator[StreamedResponse]:
         request = self._masked(messages, model_settings, model_request_parameters)
-        async with self.wrapped.request_stream(*request, run_context) as stream:
+        async with opened(
+            self.wrapped.request_stream(*request, run_context), self._layer
+        ) as stream:
             yield MaskedStream(stream, self._edges.rules, self._edges.mask_response)
 
     async def count_tokens(

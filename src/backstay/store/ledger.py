@@ -1,6 +1,7 @@
 """The ledger: a charge for each model request, reserved before it is sent and settled after.
 
-A reservation counts as spent from the start. If its process dies, it simply stays.
+A reservation counts against the cap from the start. If its process dies it stays, unconfirmed,
+until a person releases it.
 """
 
 import json
@@ -10,8 +11,9 @@ from dataclasses import astuple, dataclass
 from decimal import Decimal
 from typing import Any, Literal
 
+from backstay.core import limits
 from backstay.core.money import Spend, to_usd
-from backstay.store import leases
+from backstay.store import leases, runs
 from backstay.store.database import Transaction
 
 Grouping = Literal["run", "model", "day", "account"]
@@ -47,12 +49,24 @@ class Tokens:
 
 
 @dataclass(frozen=True)
+class Ask:
+    """What a request would like to reserve, in units. Each amount includes its input."""
+
+    input: int
+    least: int
+    enough: int
+    """This much is granted whenever it is left. More is granted only from a small share."""
+    most: int
+
+
+@dataclass(frozen=True)
 class Standing:
     """A balance against its cap, in units."""
 
     scope: str
     cap: int
     spent: int
+    """With what is unconfirmed."""
     reserved: int
     """For requests that are in flight."""
 
@@ -83,39 +97,50 @@ def run_usd(tx: Transaction, run: str) -> Decimal | None:
 
 
 def reserve(
-    tx: Transaction, charge: Charge, caps: Mapping[str, int], most: int | None, least: int = 0
+    tx: Transaction, charge: Charge, caps: Mapping[str, int], ask: Ask | None
 ) -> int | Standing | None:
-    """Reserve `most`, or all that is left if that is `least` or more.
+    """Reserve for a request. `ask` is None if its price is unknown.
 
     Returns the amount; or the standing that cannot pay; or None, to try again once the
     reservations of others are settled.
     """
+    amount = ask and ask.most
     budget: tuple[int | None, ...] = (None, None)
     if caps:
         _add(tx, charge.scopes, 0, 0)  # locks the balances
         found = standings(tx, caps)
         tightest = min(found, key=lambda standing: standing.left)
-        assert most is not None
-        if tightest.left < least:
+        assert ask is not None
+        if tightest.left < ask.least:
             return tightest
-        most, budget = min(most, tightest.left), (tightest.cap, tightest.spent)
-        if any(standing.left - standing.reserved < most for standing in found):
+        share = min(map(_share_of, found))
+        amount = min(ask.most, max(ask.enough, ask.input + share), tightest.left)
+        if any(standing.left - standing.reserved < amount for standing in found):
             return None
-        leases.grant(tx, charge.id, _RESERVATION + json.dumps(dict.fromkeys(charge.scopes, most)))
-    _add(tx, charge.scopes, most or 0, most is None)
+        leases.grant(tx, charge.id, _RESERVATION + json.dumps(dict.fromkeys(charge.scopes, amount)))
+        budget = tightest.cap, tightest.spent
+    _add(tx, charge.scopes, amount or 0, amount is None)
     tx.execute(
-        "INSERT INTO backstay_charges VALUES (?, ?, ?, ?, {now}, ?, ?, 0, ?, 0, 0, 0, 0, ?, ?, ?)",
-        *(charge.id, charge.run, charge.root, charge.account, charge.day, charge.model, most),
-        *(charge.tenant, *budget),
+        "INSERT INTO backstay_charges "
+        "VALUES (?, ?, ?, ?, {now}, ?, ?, 0, ?, 0, 0, 0, 0, ?, ?, ?, ?)",
+        *(charge.id, charge.run, charge.root, charge.account, charge.day, charge.model, amount),
+        *(charge.tenant, *budget, json.dumps(charge.scopes)),
     )
-    return most or 0
+    return amount or 0
+
+
+def _share_of(standing: Standing) -> int:
+    """What one answer may hold of a budget. A kill leaves all that is in flight unconfirmed."""
+    percent = limits.CROWDED_ANSWER_PERCENT if standing.reserved else limits.ANSWER_PERCENT
+    return (standing.left - standing.reserved) * percent // 100
 
 
 def settle(tx: Transaction, charge: Charge, model: str, amount: int | None, used: Tokens) -> None:
     _close(tx, charge, amount or 0, amount is None)
     tx.execute(
-        "UPDATE backstay_charges SET confirmed = 1, model = ?, amount = ?, input_tokens = ?, "
-        "output_tokens = ?, cache_read_tokens = ?, cache_write_tokens = ? WHERE id = ?",
+        "UPDATE backstay_charges SET confirmed = 1, scopes = NULL, model = ?, amount = ?, "
+        "input_tokens = ?, output_tokens = ?, cache_read_tokens = ?, cache_write_tokens = ? "
+        "WHERE id = ?",
         *(model, amount, *astuple(used), charge.id),
     )
 
@@ -126,9 +151,66 @@ def cancel(tx: Transaction, charge: Charge) -> None:
     tx.execute("DELETE FROM backstay_charges WHERE id = ?", charge.id)
 
 
-def abandon(tx: Transaction, charge: Charge) -> None:
-    """The request may have been served. What was reserved stays counted."""
+def abandon(tx: Transaction, charge: Charge, most: int | None) -> None:
+    """The request may have been served, for `most` at most. That stays, unconfirmed."""
+    reserved = tx.value("SELECT amount FROM backstay_charges WHERE id = ?", charge.id)
+    if most is not None and reserved is not None and most < reserved:
+        _close(tx, charge, most, False)
+        tx.execute("UPDATE backstay_charges SET amount = ? WHERE id = ?", most, charge.id)
     leases.revoke(tx, charge.id)
+
+
+def unconfirmed(tx: Transaction, scope: str) -> int:
+    """How much of a balance is held for requests that never came back."""
+    return sum(amount for _, amount, scopes in _lost(tx, None) if scope in scopes)
+
+
+def release(tx: Transaction, run: str | None) -> Decimal:
+    """Count what is unconfirmed as not spent: that of a run's family, or all. Says how much."""
+    root = run and tx.value("SELECT root FROM backstay_charges WHERE ? IN (root, run) LIMIT 1", run)
+    if run is not None and root is None:
+        runs.get(tx, run)  # raises if there is no such run
+        return Decimal(0)
+    released: Counter[str] = Counter()
+    total = 0
+    for charge, amount, scopes in _lost(tx, root):
+        if tx.execute(
+            "UPDATE backstay_charges SET confirmed = 1, scopes = NULL, amount = 0 "
+            "WHERE id = ? AND confirmed = 0 AND amount = ?",
+            *(charge, amount),
+        ):
+            released.update(dict.fromkeys(scopes, amount))
+            total += amount
+    for scope in sorted(released):
+        _add(tx, [scope], -released[scope], 0)
+    return to_usd(total)
+
+
+def _lost(tx: Transaction, root: str | None) -> list[tuple[str, int, list[str]]]:
+    """The id, amount and scopes of each unconfirmed charge whose request is not in flight."""
+    rows = tx.rows(
+        "SELECT id, amount, scopes, run, root, tenant, account, day FROM backstay_charges "
+        "WHERE confirmed = 0 AND amount > 0 AND root = coalesce(?, root) ORDER BY id",
+        root,
+    )
+    return [
+        (charge, amount, json.loads(scopes) if scopes else _scopes_from(tx, *facts))
+        for charge, amount, scopes, *facts in rows
+        if not leases.last_seen(tx, charge)
+    ]
+
+
+def _scopes_from(
+    tx: Transaction, run: str, root: str, tenant: str, account: str | None, day: str
+) -> list[str]:
+    """The scopes of a charge of format 1 or 2, which did not keep them."""
+    scopes = {run_scope(run), run_scope(root)}
+    if account:
+        own = account_scopes(tenant, account, day)
+        scopes |= {
+            *(own if _balance(tx, own[None]) else account_scopes(None, account, day)).values()
+        }
+    return list(scopes)
 
 
 def totals(
@@ -159,6 +241,13 @@ def of_run(
 
 def run_scope(run: str) -> str:
     return f"run:{run}"
+
+
+def account_scopes(tenant: str | None, account: str, day: str) -> dict[str | None, str]:
+    """By period, the balances of an account. With no tenant it is that of all tenants."""
+    spans = {None: "", "month": day[:7], "day": day}
+    name = json.dumps([tenant, account])
+    return {period: f"account:{span}:{name}" for period, span in spans.items()}
 
 
 def _close(tx: Transaction, charge: Charge, amount: int, unpriced: bool) -> None:

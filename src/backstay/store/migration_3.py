@@ -1,6 +1,7 @@
 """Format 3 notes who holds each lease and when it was renewed, to tell death from silence.
 
 On PostgreSQL each connection also counts its writes, to tell whether an unanswered commit was made.
+An unconfirmed charge names the balances that it counts towards, so that it can be released.
 """
 
 SQL = """
@@ -11,5 +12,6 @@ SQL = """
         connection TEXT PRIMARY KEY,
         number BIGINT NOT NULL,
         at DOUBLE PRECISION NOT NULL
-    )
+    );
+    ALTER TABLE backstay_charges ADD COLUMN scopes TEXT
 """

@@ -14,12 +14,9 @@ from functools import partial
 from pathlib import Path
 from secrets import token_hex
 
+from backstay.core import limits
 from backstay.store import archive, ledger, seen
 from backstay.store.database import Transaction
-
-SCRATCH_BYTES = 50_000_000
-SCRATCH_RECENT = 20
-"""The names that were used last are kept whatever their size."""
 
 _PREFIX, _FILE = "backstay-scratch-", "scratch.db"
 _EVICTIONS_PER_WRITE = 20
@@ -99,7 +96,7 @@ class Pins:
             unpinning = "UPDATE scratch_pins SET holder = NULL, used_at = {now} WHERE id = ?"
             tx.execute(unpinning, pin)
             tx.after_commit.append(partial(self._released.pop, pin, None))
-        if _size(tx) > SCRATCH_BYTES:
+        if _size(tx) > limits.SCRATCH_BYTES:
             _evict(tx)
 
     def _note_saved(self, pin: str, key: tuple[str, int]) -> None:
@@ -113,12 +110,14 @@ def _evict(tx: Transaction) -> None:
     for holder in tx.database.dead_among(tx, [holder for (holder,) in holders]):
         tx.execute("UPDATE scratch_pins SET holder = NULL WHERE holder = ?", holder)
     unpinned = "FROM scratch_pins WHERE holder IS NULL ORDER BY used_at"
-    oldest = tx.rows(f"SELECT id, name {unpinned} LIMIT ?", _EVICTIONS_PER_WRITE + SCRATCH_RECENT)
-    for pin, name in oldest[:-SCRATCH_RECENT]:
+    oldest = tx.rows(
+        f"SELECT id, name {unpinned} LIMIT ?", _EVICTIONS_PER_WRITE + limits.SCRATCH_RECENT
+    )
+    for pin, name in oldest[: -limits.SCRATCH_RECENT]:
         tx.execute("DELETE FROM scratch_pins WHERE id = ?", pin)
         if not tx.row("SELECT 1 FROM scratch_pins WHERE name = ?", name):
             _drop(tx, name)
-        if _size(tx) <= SCRATCH_BYTES:
+        if _size(tx) <= limits.SCRATCH_BYTES:
             return
 
 

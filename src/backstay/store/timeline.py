@@ -34,6 +34,8 @@ _EVENTS = {
     "expired": "Request {request} about {tool} expired.",
     "dismissed": "{by} dismissed this from the inbox.",
     "folded": "Folded the context from {before:,} to about {after:,} tokens.",
+    "asked_again": "Asked the model again, as its response {reason}.",
+    "truncated": "The server read only {read:,} of {sent:,} tokens, so the model was asked again.",
     "blocked": "A guard blocked {what}. {reason}",
     "loop_warning": "Warned the model: it called {what}.",
     "changed": "Changed since the last attempt: {what}.",

@@ -9,6 +9,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from typing import Any, TypeVar, cast
 
+from backstay.core import limits
 from backstay.core.rejections import Rejected
 from backstay.store import Store
 from backstay.store.database import Transaction
@@ -17,7 +18,6 @@ T = TypeVar("T")
 Job = Callable[[Transaction], T]
 """It only reads, and its key decides its result."""
 
-LOCKED_WORK_BYTES = 1_000_000
 _ROUNDS = 3  # then the work is done under the lock, so that a busy file cannot starve a writer
 
 
@@ -41,7 +41,7 @@ class SlowWork:
 
     def require(self, jobs: Mapping[Hashable, Job[Any]], size: int) -> None:
         """End the transaction if these jobs, on `size` bytes in all, should be done outside it."""
-        if size > LOCKED_WORK_BYTES and self._rounds_left:
+        if size > limits.LOCKED_WORK_BYTES and self._rounds_left:
             if missing := {key: job for key, job in jobs.items() if key not in self._results}:
                 raise _Postponed(missing)
 

@@ -1,12 +1,13 @@
 """The store as applications see it: with workspaces."""
 
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
 from backstay import store
 from backstay.core.names import check_name
 from backstay.core.requests import Decision, Request
-from backstay.store import requests, runs, workspaces
+from backstay.store import ledger, requests, runs, workspaces
 from backstay.workspace.handle import Workspace
 from backstay.workspace.scope import Scope
 from backstay.workspace.typed import Artifact, Types, TypesGiven, Upgrade
@@ -68,3 +69,7 @@ class Store(store.Store):
     async def stop(self, run_id: str, *, by: str) -> bool:
         """Ask a run to stop, in whichever process it is. False if it is not running."""
         return await self.write(runs.stop, run_id, by=by)
+
+    async def release(self, run_id: str | None = None) -> Decimal:
+        """Count unconfirmed spend as not spent: one run's, or all. Returns the USD freed."""
+        return await self.write(ledger.release, run_id)

@@ -1,6 +1,6 @@
 """One rewrite of a history: as mild as will do."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence, Set
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -16,6 +16,7 @@ from pydantic_ai.messages import (
 from backstay.agent import notes, tokens
 from backstay.agent.backends.archive import Archive
 from backstay.agent.context import outlines, previews
+from backstay.agent.context.working_set import Need, Step, WorkingSet
 from backstay.agent.history import is_result, swapped
 from backstay.agent.patching.mending import as_attachment
 from backstay.core import limits
@@ -24,33 +25,67 @@ from backstay.core import limits
 _OUTLINES_MAY_TAKE, _SUMMARY_TAKES = 0.15, 0.08
 _MESSAGES_MAY_TAKE, _MESSAGES_CUT_TO = 0.95, 0.4
 _STEPS_MAY_TAKE, _STEPS_CUT_TO = 0.8, 0.5
+_REFETCHED_MAY_TAKE = 0.9
 
 Summariser = Callable[[str, int], Awaitable[str]]
 
 
 class Compaction:
-    """A `head` of the user's messages and outlines, then the newest messages `kept` whole."""
+    """A `head` of the user's messages and outlines, then the steps that stay whole.
 
-    def __init__(self, messages: Sequence[ModelMessage], archive: Archive) -> None:
+    Those are the older ones that are still needed, which are `pinned`, and the newest, `kept`.
+    """
+
+    def __init__(
+        self, messages: Sequence[ModelMessage], working_set: WorkingSet, archive: Archive
+    ) -> None:
         self.head: list[ModelRequestPart] = []
+        self.pinned: dict[Step, list[ModelMessage]] = {}
         self.kept = list(messages)
-        self._archive = archive
+        self.is_crowded = False
+        """Whether a step had to go that the model had fetched again."""
+        self._set, self._archive = working_set, archive
+        self._tail = list(working_set.steps)
+
+    @property
+    def steps(self) -> list[Step]:
+        return [*self.pinned, *self._tail]
+
+    @property
+    def whole(self) -> list[ModelMessage]:
+        return [*(message for step in self.pinned.values() for message in step), *self.kept]
 
     @property
     def size(self) -> int:
-        return _size(self.head) + sum(map(tokens.of_message, self.kept))
+        return _size(self.head) + sum(map(tokens.of_message, self.whole))
 
-    def keep_steps(self, count: int) -> None:
-        """Fold all but the newest steps. A step is a response and what answered it."""
-        starts = self._step_starts()
-        self._fold_before(starts[-count:][0] if starts else len(self.kept) - 1)
+    def keep(self, survivors: Set[Step]) -> None:
+        """Fold all other steps. Survivors before the last gap get an outline too, in its place."""
+        starts, steps = self._step_starts(), self._tail
+        gaps = (at + 1 for at, step in enumerate(steps) if step not in survivors)
+        cut = max(
+            [0, *gaps, *(at + 1 for at, step in enumerate(steps) if step in self._set.outlined)]
+        )
+        cut = min(cut, len(steps) - 1)
+        self.pinned = {
+            step: messages for step, messages in self.pinned.items() if step in survivors
+        }
+        folded = self.kept[: starts[0]] if starts else self.kept[:-1]
+        for step, (start, end) in zip(steps[:cut], pairwise(starts), strict=False):
+            messages = self.kept[start:end]
+            if step in survivors and step.fetches:
+                self.pinned[step] = _without_what_stays(messages)
+            if step not in self._set.outlined:
+                folded += messages
+        self.head += outlines.fold(folded, self._archive)
+        del self.kept[: starts[cut] if starts else -1], steps[:cut]
 
     async def squeeze(self, room: int, summarise: Summariser) -> None:
         """Make the history fit in `room` tokens, with space to grow."""
         self._cut_messages(room)
         free = room - _size(self._said())
         if self._step_size() > _STEPS_MAY_TAKE * (free - self._outline_share(free)):
-            self._cut_steps(int(_STEPS_CUT_TO * free))
+            self._cut_steps(int(_STEPS_CUT_TO * free), int(free - self._outline_share(free)))
         if _size(self._outlines()) > _OUTLINES_MAY_TAKE * free and self.size > room - free // 2:
             await self._condense(int(_SUMMARY_TAKES * free), summarise)
         if self.size > room:
@@ -98,18 +133,22 @@ class Compaction:
             )
         self._swap(swaps)
 
-    def _cut_steps(self, room: int) -> None:
-        starts = self._step_starts()
-        excess = self._step_size() - room
-        cut = 0
-        for start, cut in pairwise(starts):
-            excess -= self._step_size(start, cut)
-            if excess <= 0:
+    def _cut_steps(self, target: int, most: int) -> None:
+        """Fold the least needed steps. What was fetched again goes only if it cannot fit."""
+        survivors, size = set(self.steps), self._step_size()
+        for step in self._set.least_needed(self.steps):
+            is_refetched = self._set.needs[step] == Need.REFETCHED
+            can_stay = is_refetched and not self.is_crowded and size <= _REFETCHED_MAY_TAKE * most
+            if size <= target or can_stay:
                 break
-        self._fold_before(cut)
+            self.is_crowded |= is_refetched
+            survivors.remove(step)
+            size -= step.size
+        self.keep(survivors)
 
     def _cut_last_step(self, room: int) -> None:
         """The last resort: results that the model has not seen become previews."""
+        self.keep(set(self._tail[-1:]))
         unseen = [p for message in self.kept for p in message.parts if previews.is_output(p)]
         sizes = list(map(tokens.of_part, unseen))
         free = room - _size(self.head) - _size([p for p in self._said() if p not in self.head])
@@ -119,7 +158,7 @@ class Compaction:
         response, *requests = self.kept
         if self.size > room and isinstance(response, ModelResponse):
             # The response itself is too large. Its results are still shown, without their calls.
-            self._fold_before(1)
+            self.head += outlines.fold([response], self._archive)
             stub = replace(response, parts=[TextPart("(My response is folded above.)")])
             results = {id(p): as_attachment(p) for m in requests for p in m.parts if is_result(p)}
             self.kept = [stub, *(swapped(message, results) for message in requests)]
@@ -141,10 +180,6 @@ class Compaction:
         self.head = [part for part in self.head if notes.kind_of(part) != "outline"]
         self.head.append(outlines.outline(text, path))
 
-    def _fold_before(self, index: int) -> None:
-        self.head += outlines.fold(self.kept[:index], self._archive)
-        del self.kept[:index]
-
     def _swap(self, swaps: dict[int, Any]) -> None:
         self.head = [new for part in self.head if (new := swaps.get(id(part), part)) is not None]
         self.kept = [swapped(message, swaps) for message in self.kept]
@@ -152,9 +187,8 @@ class Compaction:
     def _step_starts(self) -> list[int]:
         return [at for at, message in enumerate(self.kept) if isinstance(message, ModelResponse)]
 
-    def _step_size(self, start: int = 0, end: int | None = None) -> int:
-        messages = self.kept[start:end]
-        return _size([p for m in messages for p in m.parts if not outlines.stays(p, m)])
+    def _step_size(self) -> int:
+        return sum(step.size for step in self.steps)
 
     def _said(self) -> list[Any]:
         """Everything that folding leaves as it is, but for outlines."""
@@ -167,6 +201,12 @@ class Compaction:
     def _outline_share(self, free: int) -> float:
         size = _size(self._outlines())
         return size if size <= _OUTLINES_MAY_TAKE * free else _SUMMARY_TAKES * free
+
+
+def _without_what_stays(step: list[ModelMessage]) -> list[ModelMessage]:
+    """The user's messages in a step go to the head."""
+    swaps = {id(part): None for m in step for part in m.parts if outlines.stays(part, m)}
+    return [swapped(m, swaps) for m in step if any(id(part) not in swaps for part in m.parts)]
 
 
 def _size(parts: Sequence[object]) -> int:

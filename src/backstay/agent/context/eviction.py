@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 from pydantic_ai import RunContext
-from pydantic_ai.messages import ModelMessage, ModelResponse
+from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart
 
 from backstay.agent import tokens
 from backstay.agent.backends.archive import FOLDER, Archive
@@ -13,8 +13,11 @@ from backstay.agent.context import previews
 from backstay.agent.context.archiving import READERS, Archiving
 from backstay.agent.files.places import archive_of
 from backstay.agent.files.shortened import take_back_pages
-from backstay.agent.history import swapped, unanswered_from
+from backstay.agent.history import path_in, swapped, unanswered_from
+from backstay.agent.window import result_tokens, room_of
 from backstay.core import limits
+
+_READS_MAY_TAKE = 0.8  # of the room
 
 
 @dataclass
@@ -22,7 +25,8 @@ class EvictionCapability(Archiving):
     """Swaps oversized tool output for a preview and a path, before the model is sent it.
 
     Args:
-        token_limit: The most that the results of one response may take, alone or together.
+        token_limit: The most that a result may take, and the results of one response together.
+            Reads may take more together, while the window has room.
     """
 
     token_limit: int = limits.RESULT_TOKENS
@@ -45,7 +49,7 @@ class EvictionCapability(Archiving):
         starts = [at for at in range(first, start) if isinstance(messages[at], ModelResponse)]
         swaps: dict[int, Any] = {}
         for begin, end in pairwise([*(starts or [0]), len(messages)]):
-            swaps |= self._previews(messages[begin:end], archive)
+            swaps |= self._previews(ctx, messages[begin:end], archive)
         if not swaps:
             return messages
         await archive.save(steps_back=1)
@@ -53,17 +57,29 @@ class EvictionCapability(Archiving):
         await take_back_pages(ctx, messages, shortened)
         return shortened
 
-    def _previews(self, step: list[ModelMessage], archive: Archive) -> dict[int, Any]:
+    def _previews(
+        self, ctx: RunContext[Any], step: list[ModelMessage], archive: Archive
+    ) -> dict[int, Any]:
         """By `id`, what takes the place of the results in one step."""
-        pages = _archive_reads(step[0]) if step else set()
-        given = [
-            part
-            for message in step
-            for part in message.parts
-            if previews.is_output(part) and getattr(part, "tool_call_id", None) not in pages
-        ]
-        parts = previews.fit(given, list(map(tokens.of_part, given)), self.token_limit, archive)
-        return {id(old): new for old, new in zip(given, parts, strict=True) if new is not old}
+        calls = step[0].tool_calls if step and isinstance(step[0], ModelResponse) else []
+        pages = set(map(_id_of, filter(_reads_archive, calls)))
+        outputs = (part for message in step for part in message.parts if previews.is_output(part))
+        given = [part for part in outputs if _id_of(part) not in pages]
+        room = room_of(ctx)
+        limit = min(self.token_limit, result_tokens(room))
+        if sum(map(tokens.of_part, given)) <= limit:
+            return {}
+
+        def fitted(parts: list[Any], most: int) -> list[Any]:
+            return previews.fit(parts, list(map(tokens.of_part, parts)), most, archive)
+
+        asked_for = {call.tool_call_id for call in calls if _is_read(ctx, call)}
+        reads = [part for part in given if _id_of(part) in asked_for]
+        others = [part for part in given if _id_of(part) not in asked_for]
+        each = [short for part in reads for short in fitted([part], limit)]
+        parts = [*fitted(each, max(limit, int(_READS_MAY_TAKE * room))), *fitted(others, limit)]
+        pairs = zip([*reads, *others], parts, strict=True)
+        return {id(old): new for old, new in pairs if new is not old}
 
 
 def _mended(message: ModelMessage) -> Any:
@@ -71,16 +87,20 @@ def _mended(message: ModelMessage) -> Any:
     return swapped(message, swaps)
 
 
-def _archive_reads(response: ModelMessage) -> set[str]:
+def _id_of(part: object) -> str | None:
+    return getattr(part, "tool_call_id", None)
+
+
+def _is_read(ctx: RunContext[Any], call: ToolCallPart) -> bool:
+    """Whether the model asked for just this content: a file, or what it has had a preview of."""
+    tool = ctx.tool_manager.get_tool_def(call.tool_name) if ctx.tool_manager else None
+    if path_in(call) or (tool and tool.annotations and tool.annotations.read_only):
+        return True
+    made = (c for m in ctx.messages if isinstance(m, ModelResponse) for c in m.tool_calls)
+    return sum((c.tool_name, c.args) == (call.tool_name, call.args) for c in made) > 1
+
+
+def _reads_archive(call: ToolCallPart) -> bool:
     """Pages of evicted output are bounded already, and evicting them would never end."""
-    calls = response.tool_calls if isinstance(response, ModelResponse) else []
-    return {
-        call.tool_call_id
-        for call in calls
-        if call.tool_name in READERS
-        and (call.tool_name.startswith("archive_") or FOLDER in _path_of(call.args_as_dict()))
-    }
-
-
-def _path_of(args: dict[str, Any]) -> str:
-    return str(args.get("file_path") or args.get("path"))
+    name = call.tool_name
+    return name in READERS and (name.startswith("archive_") or FOLDER in (path_in(call) or ""))

@@ -14,12 +14,15 @@ from pydantic_ai.settings import ModelSettings
 
 from backstay.agent.context.gauge import Reading
 from backstay.agent.durable.scope import recorder_of
+from backstay.agent.window import usable
 from backstay.core import limits
 from backstay.core.errors import ContextOverflow
+from backstay.runtime import failures
 
-_USABLE = 0.9  # of the window; the rest is for the answer, and for errors of the estimate
 _LEAST_ROOM = 0.05
-_AFTER_OVERFLOW = 0.7
+_AFTER_OVERFLOW, _AFTER_GUESS = 0.7, 0.4
+_LEAST_TO_SHORTEN = 1_000
+_SUSPECTED = "?"
 _INPUT = "fitting"
 
 
@@ -43,11 +46,14 @@ class Fitting:
     """The smallest of the models that were tried, or less after an overflow."""
     model: str = ""
     sent: Reading = field(default_factory=lambda: Reading(0, 0, 1.0))
-    is_folded: bool = False
+    is_changed: bool = False
+    """Whether this attempt differs from the one that was refused."""
     overflows: int = 0
     learned: dict[str, int] = field(default_factory=dict)
+    """By model, the windows that this and earlier overflows have shown."""
     summaries: list[Summary] = field(default_factory=list)
     folds: list[Fold] = field(default_factory=list)
+    _was_suspected: bool = False
     _recorded: dict[str, Any] | None = None
     """Where the attempts led, if the journal is about to answer and there were several."""
     _inputs: dict[str, Any] | None = None
@@ -56,7 +62,7 @@ class Fitting:
     def turn_to(self, ctx: RunContext[Any], model: str, window: int, attempt: int) -> None:
         """Begin an attempt, which may be at a fallback model that replay never comes to."""
         recorder = recorder_of(ctx)
-        self.model, self.is_folded = model, False
+        self.model = model
         self._recorded = recorded = recorder.next_inputs().get(_INPUT) if recorder else None
         if recorded:
             self.window, self.overflows = recorded["window"], recorded["overflows"]
@@ -75,27 +81,60 @@ class Fitting:
         """How many tokens the history may take."""
         window, setup = self.window, self.sent.setup
         answer = min((settings or {}).get("max_tokens", 0), window // 4)
-        room = min(int(_USABLE * window), window - answer) - setup
+        room = min(usable(window), window - answer) - setup
         if room < _LEAST_ROOM * window and not self.overflows:
             raise ContextOverflow(
                 f"Instructions and tool definitions take about {setup:,} tokens, which "
-                f"leaves no room in a window of {window:,}. Shorten them, or use a larger model."
+                f"leaves no room in a window of {window:,}. Shorten them, or use a larger window."
             )
         return room
 
-    @property
-    def can_narrow(self) -> bool:
-        may_help = self.is_folded or not self.overflows
-        return bool(self._recorded) or (may_help and self.overflows < limits.OVERFLOW_FOLDS)
+    def answer_room(self) -> int:
+        """The `max_tokens` that the window has left, with a margin for the estimate."""
+        left = self.window - self.sent.total - self.window // 20
+        return max(left, limits.LEAST_ANSWER_TOKENS)
 
-    def narrow(self) -> None:
-        """The model has refused what was last sent as too long."""
+    def narrow(self, error: Exception, accepted: int) -> bool:
+        """Take the window to be smaller, if that may cure this error.
+
+        `accepted` is the size of the last request that the provider took.
+        """
+        is_sure = failures.is_overflow(error)
         if self._recorded:
-            return
+            return is_sure
+        if self.overflows and not self.is_changed:
+            return False
+        if is_sure and self.overflows < limits.OVERFLOW_FOLDS:
+            self._learn(failures.stated_window(error))
+        elif (
+            failures.may_be_size(error)
+            and self.sent.history > _LEAST_TO_SHORTEN
+            and self.overflows < limits.GUESSED_OVERFLOWS
+        ):
+            self._guess(accepted)
+        else:
+            return False
         self.overflows += 1
-        self.window = min(self.window, self.sent.setup + int(_AFTER_OVERFLOW * self.sent.history))
-        self.learned[self.model] = self.window
         self._record()
+        return True
+
+    def _learn(self, stated: int | None) -> None:
+        # A window that the server names may be news, even with nothing to fold: for `max_tokens`.
+        self.is_changed = stated is not None and stated < self.window
+        smaller = self.sent.setup + int(_AFTER_OVERFLOW * self.sent.history)
+        self.window = min(self.window, stated if stated and self.is_changed else smaller)
+        is_near = stated is not None and (self.is_changed or stated <= 2 * self.sent.total)
+        self.learned[self.model] = stated if stated and is_near else self.window
+
+    def _guess(self, accepted: int) -> None:
+        """The refusal may have had another cause, so only a second one is remembered as a limit."""
+        has_grown = not self.overflows and accepted < self.sent.total
+        smaller = self.sent.setup + int(_AFTER_GUESS * self.sent.history)
+        self.window = min(self.window, max(smaller, accepted * has_grown))
+        self.is_changed = False
+        if not self.overflows:
+            self._was_suspected = _SUSPECTED + self.model in self.learned
+        self.learned[self.model if self._was_suspected else _SUSPECTED + self.model] = self.window
 
     def lacks_summary(self, record: str, size: int, model: str) -> bool:
         """Whether to ask for one. Only the last is used, also when the journal gives them."""

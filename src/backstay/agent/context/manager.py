@@ -1,47 +1,66 @@
 """The `ContextManagerCapability`: when to rewrite the history."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import takewhile
 from typing import Any
 
 from pydantic_ai import RunContext
 from pydantic_ai.capabilities import CompactionRequest, CompactionResult
 from pydantic_ai.exceptions import (
-    FallbackExceptionGroup,
-    ModelContextWindowExceededError,
+    ModelRetry,
     RetryModelRequest,
 )
 from pydantic_ai.messages import (
-    CachePoint,
     CompactionPart,
     ModelMessage,
     ModelRequest,
     ModelResponse,
     SystemPromptPart,
     ThinkingPart,
-    UserPromptPart,
 )
 from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters, infer_model
 from pydantic_ai.profiles.anthropic import anthropic_model_profile
-from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
 
 from backstay.agent import notes, planning, tokens
 from backstay.agent.context.archiving import Archiving
+from backstay.agent.context.caching import (
+    USUAL_REWRITE_PRICE,
+    rewrite_price,
+    with_cache_on,
+    with_cache_points,
+)
 from backstay.agent.context.compaction import Compaction
+from backstay.agent.context.fitted import FittedModel
 from backstay.agent.context.fitting import Fitting, Fold, Summary
-from backstay.agent.context.gauge import Gauge, Reading
-from backstay.agent.context.summaries import summarise
-from backstay.agent.durable.scope import log
+from backstay.agent.context.gauge import (
+    Gauge,
+    Reading,
+    has_opaque_summary,
+    is_worth_folding,
+    may_be_worth_folding,
+)
+from backstay.agent.context.media import MediaLimits
+from backstay.agent.context.summaries import summarise, summarising
+from backstay.agent.context.working_set import Memory, WorkingSet
+from backstay.agent.durable.scope import is_replayed, log, step_input, unless_gone_past
 from backstay.agent.files.places import archive_of
 from backstay.agent.files.shortened import take_back_pages
+from backstay.agent.history import appended, last_response
+from backstay.agent.window import CONTEXT_ID, usable
 from backstay.core import limits
+from backstay.core.errors import ContextOverflow
 
 _PREFACE = (
     "Earlier steps are folded to keep this conversation short. The user's messages follow word for "
     "word, and between them are outlines of your own steps. Each outline names a file that has the "
-    "steps in full: read it, or grep .backstay/, for any detail that you need."
+    "steps in full: read it, or grep .backstay/, for any detail that you need. Steps that you are "
+    "still using are shown again after the outlines."
+)
+_CROWDED = (
+    "What you keep fetching again does not all fit in your context, so some of it was folded away "
+    "again. Work through it in parts: note what you need from each part, and do not go back to it."
 )
 
 
@@ -60,15 +79,26 @@ class ContextManagerCapability(Archiving):
     keep_steps: int = 10
     summary_model: Model | str | None = None
     cache: bool = True
-    id: str | None = field(default="backstay_context", kw_only=True)
+    id: str | None = field(default=CONTEXT_ID, kw_only=True)
 
-    checkpointed = ()
+    checkpointed = ("_learned",)
 
     def __post_init__(self) -> None:
         if self.keep_steps < 1 or (self.context_window is not None and self.context_window < 1):
             raise ValueError("keep_steps and context_window must be positive.")
-        self._gauge = Gauge()
+        self._gauge, self._media = Gauge(), MediaLimits()
         self._fitting = Fitting(step=0, window=limits.UNKNOWN_WINDOW_TOKENS)
+        self._setup = 0
+        self._learned: dict[str, int] = {}
+
+    def get_wrapper_model(self, model: Model) -> Model | None:
+        if summarising.get():
+            return None
+        return FittedModel(model, self._fitting.answer_room(), self._media)
+
+    def room(self, ctx: RunContext[Any]) -> int:
+        """The tokens that the history may take. Pages and eviction scale to it."""
+        return usable(self._window(ctx.model, ctx.messages)) - self._setup
 
     async def before_run(self, ctx: RunContext[Any]) -> None:
         """In a log that was appended to, the latest fold stands for all that came before it."""
@@ -79,8 +109,9 @@ class ContextManagerCapability(Archiving):
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
         model, settings = request_context.model, request_context.model_settings or {}
-        if self.cache and not any("cach" in name for name in (*settings, *(model.settings or ()))):
-            request_context.model_settings = {**settings, "cache": True}
+        if self.cache:
+            is_folded = any(map(_is_ours, request_context.messages[0].parts))
+            request_context.model_settings = with_cache_on(model, settings, is_folded=is_folded)
         is_retry = self._fitting.step == ctx.run_step
         if is_retry and (fold := self._fitting.fold_in(ctx.messages)):
             # After a rejected stream, pydantic-ai has folded the history but not the request.
@@ -88,34 +119,67 @@ class ContextManagerCapability(Archiving):
         messages = _current(request_context.messages)
         window = self._window(model, messages)
         if not is_retry:
-            self._fitting = Fitting(ctx.run_step, window)
-        fitting = self._fitting
-        fitting.turn_to(ctx, model.model_name, window, request_context.attempt)
-        fitting.sent = self._read(messages, request_context.model_request_parameters)
+            self._fitting = Fitting(ctx.run_step, window, learned=self._windows(messages))
+        fitting, parameters = self._fitting, request_context.model_request_parameters
+        fitting.turn_to(ctx, self._key(model), window, request_context.attempt)
+        fitting.sent = self._read(messages, parameters)
+        self._setup = self._setup or tokens.of_setup(parameters)
         is_over = fitting.sent.history > fitting.room(settings)
-        if is_over or self._gauge.is_worth_folding(messages, self.keep_steps):
+        if is_over or await self._pays_to_fold(ctx, request_context, messages):
             ctx.request_compaction(reason="threshold", capability=self)
         return request_context
+
+    async def _pays_to_fold(
+        self, ctx: RunContext[Any], request: ModelRequestContext, messages: list[ModelMessage]
+    ) -> bool:
+        steps = self._gauge.steps(messages)
+        if not may_be_worth_folding(steps, self.keep_steps) or has_opaque_summary(messages[0]):
+            return False
+
+        async def price() -> float:  # it depends on the clock and the model, so it is recorded
+            return rewrite_price(ctx, request.model, request.model_settings, messages)
+
+        recorded = await step_input(ctx, "rewrite_price", price) or USUAL_REWRITE_PRICE
+        return is_worth_folding(WorkingSet(steps, _memory(messages)), self.keep_steps, recorded)
+
+    async def after_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
+    ) -> ModelResponse:
+        """A response to a request that the server has silently cut does not count."""
+        fitting, parameters = self._fitting, request_context.model_request_parameters
+        self._learned |= fitting.learned
+        sent = fitting.folds[-1].messages if fitting.folds else _current(ctx.messages)
+        if response.usage.input_tokens >= fitting.sent.total:
+            return response
+        if any("context_management" in name for name in request_context.model_settings or ()):
+            return response  # the provider was asked to leave things out
+        size = self._gauge.truncation(sent, parameters, response)
+        if size is None or not await unless_gone_past(ctx, "truncated"):
+            return response
+        window = response.usage.input_tokens
+        said = f"The server read only {window:,} of the {size:,} tokens that were sent."
+        if usable(window) > self._setup + window // 10:
+            self._learned[fitting.model] = window
+        elif not is_replayed(ctx):
+            raise ContextOverflow(f"{said} That is too few. Give the server a larger window.")
+        await log(ctx, "truncated", read=window, sent=size)
+        raise ModelRetry(f"{said} So that response does not count. Give it again.")
 
     async def on_model_request_error(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception
     ) -> ModelResponse:
-        # pydantic-ai compacts once after an overflow. A window far below what we took needs more,
-        # and so does an overflow at the end of a chain of fallbacks, which it does not see as one.
-        last = error.exceptions[-1] if isinstance(error, FallbackExceptionGroup) else error
-        if isinstance(last, ModelContextWindowExceededError) and self._fitting.can_narrow:
-            self._fitting.narrow()
+        if self._fitting.narrow(error, accepted=last_response(ctx.messages).usage.input_tokens):
             raise RetryModelRequest
         raise error
 
     async def compact_history(
         self, ctx: RunContext[Any], request: CompactionRequest
     ) -> CompactionResult | None:
+        if request.reason == "context_overflow":
+            return None  # `on_model_request_error` comes next, and knows what the provider said
         sent, fitting = request.conversation_request, self._fitting
         messages = _current(request.messages)
         reading = self._read(messages, sent.parameters)
-        if request.reason == "context_overflow":
-            fitting.narrow()
         room, usage = fitting.room(sent.settings), RequestUsage()
 
         async def summary_of(record: str, size: int) -> str:
@@ -127,18 +191,21 @@ class ContextManagerCapability(Archiving):
             return fitting.summaries[-1].text
 
         archive = archive_of(ctx)
-        compaction = Compaction(_without_our_marks(messages), archive)
+        working_set = WorkingSet(self._gauge.steps(messages), _memory(messages))
+        compaction = Compaction(_without_our_marks(messages), working_set, archive)
         before = compaction.size
-        compaction.keep_steps(self.keep_steps)
+        compaction.keep(working_set.survivors(self.keep_steps))
         plan = planning.restated(messages)
         if reading.history > room:
             spare = room / reading.scale - tokens.of_text(_PREFACE) - 100
             spare -= sum(map(tokens.of_part, plan))
             await compaction.squeeze(max(50, int(spare)), summary_of)
         compaction.bound_outlines()
-        fitting.is_folded = compaction.size < before or len(compaction.kept) < len(messages) - 2
-        if not fitting.is_folded:
+        if compaction.size >= before and len(compaction.whole) >= len(messages) - 2:
             return None
+        fitting.is_changed = True
+        if compaction.is_crowded:
+            compaction.kept = appended(compaction.kept, notes.note(_CROWDED))
         if not planning.restated(compaction.kept):
             compaction.head += plan
         await archive.save(steps_back=sum(isinstance(m, ModelResponse) for m in messages))
@@ -147,17 +214,17 @@ class ContextManagerCapability(Archiving):
         if all(fold.size.total != fitting.sent.total for fold in fitting.folds):
             await log(ctx, "folded", before=reading.total, after=fitting.sent.total)
 
-        learned = _learned(messages) | fitting.learned
-        preface = CompactionPart(_PREFACE, metadata={"backstay": {"windows": learned}})
+        memory = working_set.after_fold(compaction.steps, len(compaction.pinned), fitting.learned)
+        preface = CompactionPart(_PREFACE, metadata={"backstay": asdict(memory)})
         system: Iterable[Any] = takewhile(
             lambda part: isinstance(part, SystemPromptPart), request.messages[0].parts
         )
-        head = _with_cache_point(compaction.head, sent.model, sent.settings)
+        head = with_cache_points(compaction.head, messages[0], sent.model, sent.settings)
         # Without the run's id, `new_messages()` would leave this out, and the prompt with it.
         first = ModelRequest(
             [*system, preface, *head], run_id=ctx.run_id, conversation_id=ctx.conversation_id
         )
-        folded = [first, *map(_without_bound_thinking, compaction.kept)]
+        folded = [first, *map(_without_bound_thinking, compaction.whole)]
         fitting.folds.append(Fold(preface, folded, fitting.sent))
         self._gauge = Gauge()
         return CompactionResult(messages=folded, part=preface, handler="backstay", usage=usage)
@@ -166,9 +233,16 @@ class ContextManagerCapability(Archiving):
         fold = self._fitting.fold_in(messages)  # the provider has not counted it yet
         return fold.size if fold else self._gauge.read(messages, parameters)
 
-    def _window(self, model: Model, messages: Sequence[ModelMessage]) -> int:
+    def _window(self, model: Any, messages: Sequence[ModelMessage]) -> int:
         declared = self.context_window or model.context_window or limits.UNKNOWN_WINDOW_TOKENS
-        return min(declared, _learned(messages).get(model.model_name, declared))
+        return min(declared, self._windows(messages).get(self._key(model), declared))
+
+    def _windows(self, messages: Sequence[ModelMessage]) -> dict[str, int]:
+        return _memory(messages).windows | self._learned
+
+    def _key(self, model: Model) -> str:
+        """What was learned about a window holds until the user declares another."""
+        return model.model_name + (f" in {self.context_window}" if self.context_window else "")
 
 
 def _current(messages: Sequence[ModelMessage]) -> list[ModelMessage]:
@@ -184,12 +258,11 @@ def _is_ours(part: object) -> bool:
     return isinstance(part, CompactionPart) and "backstay" in (part.metadata or {})
 
 
-def _learned(messages: Sequence[ModelMessage]) -> dict[str, int]:
-    """The windows that overflows have shown models to have. They travel with the history."""
-    for part in messages[0].parts:
+def _memory(messages: Sequence[ModelMessage]) -> Memory:
+    for part in messages[0].parts if messages else ():
         if isinstance(part, CompactionPart) and part.metadata and _is_ours(part):
-            return dict(part.metadata["backstay"]["windows"])
-    return {}
+            return Memory(**part.metadata["backstay"])
+    return Memory()
 
 
 def _without_our_marks(messages: list[ModelMessage]) -> list[ModelMessage]:
@@ -214,14 +287,3 @@ def _without_bound_thinking(message: ModelMessage) -> ModelMessage:
     if not profile.get("anthropic_binds_thinking_blocks"):
         return message
     return replace(message, parts=[p for p in message.parts if not isinstance(p, ThinkingPart)])
-
-
-def _with_cache_point(head: list[Any], model: Model, settings: ModelSettings | None) -> list[Any]:
-    """Mark the end of the outlines, so that the next fold finds them still cached."""
-    retention = model.resolve_cache_retention(settings)
-    places = [at for at, part in enumerate(head) if notes.kind_of(part) == "outline"]
-    if not places or retention is None or model.system != "anthropic":
-        return head
-    last = head[places[-1]]
-    point = CachePoint(ttl="1h" if retention.total_seconds() >= 3600 else "5m")
-    return [UserPromptPart([*last.content, point]) if part is last else part for part in head]

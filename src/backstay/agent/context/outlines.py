@@ -19,10 +19,10 @@ from pydantic_ai.messages import (
 from backstay.agent import notes
 from backstay.agent.backends.archive import Archive
 from backstay.agent.context import previews
-from backstay.agent.history import is_result
+from backstay.agent.history import is_result, path_in
 from backstay.core.text import one_line, well_formed
 
-LINE_TOKENS = 45
+LINE_TOKENS = 35
 """About what a step takes once it is folded."""
 
 _TAG = framing.register_tag("folded_steps")
@@ -62,14 +62,20 @@ def outline(text: str, path: str) -> UserPromptPart:
 
 def _outline_lines(pairs: Sequence[tuple[Any, ModelMessage]]) -> Iterator[str]:
     results = {p.tool_call_id: p for p, _ in pairs if isinstance(p, BaseToolReturnPart)}
+    last_file = None
     for part, message in pairs:
         if isinstance(part, TextPart) and part.content.strip():
             is_remark = any(isinstance(other, BaseToolCallPart) for other in message.parts)
             yield f"You: {one_line(part.content, _REMARK_CHARS if is_remark else _ANSWER_CHARS)}"
         elif isinstance(part, BaseToolCallPart):
-            subject = next(iter(part.args_as_dict().values()), "")
-            line = f"{part.tool_name} {one_line(str(subject), _ARGUMENT_CHARS)}"
-            if result := results.get(part.tool_call_id):
+            subject = str(next(iter(part.args_as_dict().values()), ""))
+            is_file = subject == path_in(part)
+            shown = "(the same file)" if is_file and subject == last_file else subject
+            line = f"{part.tool_name} {one_line(shown, _ARGUMENT_CHARS)}"
+            last_file = subject if is_file else last_file
+            result = results.get(part.tool_call_id)
+            # The start of a file, or the news that it was written, would tell the model nothing.
+            if result and not (is_file and result.outcome == "success"):
                 failed = "" if result.outcome == "success" else f"{result.outcome}: "
                 line += f" -> {failed}{one_line(previews.content_of(result)[0], _RESULT_CHARS)}"
             yield line

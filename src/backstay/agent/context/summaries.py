@@ -16,10 +16,12 @@ from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
 
 from backstay.agent import tokens
-from backstay.agent.cost.prices import members_of
-from backstay.agent.durable.scope import once
+from backstay.agent.durable.scope import is_unrecorded, once
 from backstay.core import limits
 from backstay.core.errors import RunDeposed, StoreError
+from backstay.runtime.failures import headline
+from backstay.runtime.layers import members_of, thinks
+from backstay.runtime.provider import run_model
 
 logger = logging.getLogger("backstay")
 
@@ -38,14 +40,13 @@ async def summarise(
     ctx: RunContext[Any], model: Model, record: str, *, window: int, room: int
 ) -> tuple[str, RequestUsage]:
     """A summary within `room` tokens, or "" if the model gives none; and what it used."""
+    if is_unrecorded(ctx, "summary"):  # with another window than the step had; nothing is sent
+        return "", RequestUsage()
     readable = min(window, model.context_window or limits.UNKNOWN_WINDOW_TOKENS) // 2
     if tokens.of_text(record) > readable:
         start = tokens.clip(record, readable // 4)
         record = f"{start}\n[…]\n{tokens.clip(record[::-1], readable * 3 // 4)[::-1]}"
-    to_think = _THINKING_TOKENS * any(map(_thinks, members_of(model)))
-    if ctx.root_capability and not type(model).__module__.startswith("pydantic_ai.durable_exec"):
-        # Budgets apply through model wrappers. Another engine's stand-in adds them by itself.
-        model = ctx.root_capability.get_wrapper_model(model) or model
+    to_think = _THINKING_TOKENS * thinks(model)
     settings: ModelSettings = {"max_tokens": max(16, min(room, limits.SUMMARY_TOKENS)) + to_think}
     if any("max_retries" not in each.unsupported_settings for each in members_of(model)):
         settings["max_retries"] = 0  # the client's own retries would be billed and not counted
@@ -53,11 +54,11 @@ async def summarise(
     async def ask() -> dict[str, Any]:
         token = summarising.set(True)
         try:
-            response = await _request(model, record, settings)
+            response = await _request(_wrapped(ctx, model), record, settings)
         except (StoreError, RunDeposed):
             raise
         except Exception as error:
-            logger.warning("No summary, so the newest outline is kept instead: %s", error)
+            logger.warning("No summary, so the newest outline is kept instead. %s", headline(error))
             return {"text": "", "usage": {}}
         finally:
             summarising.reset(token)
@@ -67,10 +68,11 @@ async def summarise(
     return tokens.clip(answer["text"].strip(), room), JSON_CODEC.load(RequestUsage, answer["usage"])
 
 
-def _thinks(model: Model) -> bool:
-    """Thinking counts against `max_tokens`, and could use it all before a word is written."""
-    is_asked_to = any("thinking" in name or "reasoning" in name for name in model.settings or ())
-    return is_asked_to or bool(model.profile.get("thinking_enabled_by_default"))
+def _wrapped(ctx: RunContext[Any], model: Model) -> Model:
+    """Budgets apply through model wrappers. Another engine's stand-in adds them by itself."""
+    if not ctx.root_capability or type(model).__module__.startswith("pydantic_ai.durable_exec"):
+        return model
+    return ctx.root_capability.get_wrapper_model(run_model(model)) or model
 
 
 async def _request(model: Model, record: str, settings: ModelSettings) -> ModelResponse:

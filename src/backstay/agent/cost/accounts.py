@@ -5,7 +5,7 @@ import json
 import random
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Literal
@@ -13,7 +13,7 @@ from typing import Literal
 from backstay.core.errors import BudgetExceeded
 from backstay.core.money import format_usd, to_units, to_usd
 from backstay.store import Store, fences, ledger
-from backstay.store.ledger import Charge, Standing, Tokens
+from backstay.store.ledger import Ask, Charge, Standing, Tokens
 
 Period = Literal["day", "month"]
 
@@ -52,11 +52,11 @@ class Payer:
 
     @asynccontextmanager
     async def reserving(
-        self, model: str, most: Decimal | None, least: Decimal = Decimal(0), *, capped: bool = True
+        self, model: str, ask: Ask | None, *, capped: bool = True, what: str = ""
     ) -> AsyncIterator["Reservation"]:
         """Reserve in each ledger. Whatever is neither settled nor cancelled stays counted."""
         day = _today()
-        reservation = Reservation(None if most is None else to_units(most))
+        reservation = Reservation(ask, what)
         async with AsyncExitStack() as stack:
             try:
                 for payers in self._by_store():
@@ -71,14 +71,14 @@ class Payer:
                         scopes=list({s for p in payers for s in p.scopes_on(day).values()}),
                         tenant=self.tenant,
                     )
-                    await reservation.add(store, charge, caps, to_units(least))
+                    await reservation.add(store, charge, caps)
             except BudgetExceeded:
                 await reservation.cancel()
                 raise
             try:
                 yield reservation
             finally:
-                await reservation.abandon()
+                await reservation.abandon(None)
 
     def _by_store(self) -> list[list["Payer"]]:
         groups: dict[str, list[Payer]] = {}
@@ -89,26 +89,32 @@ class Payer:
     def scopes_on(self, day: str) -> dict[str | None, str]:
         scopes: dict[str | None, str] = {"run": ledger.run_scope(self.run)}
         if self.account:
-            spans = {None: "", "month": day[:7], "day": day}
-            name = json.dumps([None if self.across_tenants else self.tenant, self.account])
-            scopes |= {period: f"account:{span}:{name}" for period, span in spans.items()}
+            tenant = None if self.across_tenants else self.tenant
+            scopes |= ledger.account_scopes(tenant, self.account, day)
         return scopes
 
 
 @dataclass
 class Reservation:
-    units: int | None
+    ask: Ask | None
+    what: str
+    """What it is for, to tell a person when the budget cannot pay."""
+    units: int | None = None
     _open: list[tuple[Store, Charge]] = field(default_factory=list)
 
-    async def add(self, store: Store, charge: Charge, caps: dict[str, int], least: int) -> None:
-        while (got := await store.jot(ledger.reserve, charge, caps, self.units, least)) is None:
+    async def add(self, store: Store, charge: Charge, caps: dict[str, int]) -> None:
+        while (got := await store.jot(ledger.reserve, charge, caps, self.ask)) is None:
             await asyncio.sleep(random.uniform(0.02, 0.1))
         if isinstance(got, Standing):
-            raise exceeded(got, f"the next request could cost {format_usd(to_usd(least))}")
+            assert self.ask is not None
+            held = await store.read(ledger.unconfirmed, got.scope)
+            raise _exceeded(
+                got, held, f"{self.what} could cost {format_usd(to_usd(self.ask.least))}"
+            )
         self._open.append((store, charge))
         await store.flush()
-        if self.units is not None:
-            self.units = got
+        if self.ask is not None:
+            self.ask, self.units = replace(self.ask, most=got), got
 
     async def settle(self, model: str, usd: Decimal | None, used: Tokens) -> None:
         await self._close(ledger.settle, model, None if usd is None else to_units(usd), used)
@@ -116,8 +122,8 @@ class Reservation:
     async def cancel(self) -> None:
         await self._close(ledger.cancel)
 
-    async def abandon(self) -> None:
-        await self._close(ledger.abandon)
+    async def abandon(self, most: Decimal | None) -> None:
+        await self._close(ledger.abandon, None if most is None else to_units(most))
 
     async def _close(self, how: Callable[..., None], *details: object) -> None:
         closing, self._open = self._open, []
@@ -126,13 +132,18 @@ class Reservation:
                 await store.jot(how, charge, *details)
 
 
-def exceeded(standing: Standing, reason: str) -> BudgetExceeded:
-    spent, cap = to_usd(standing.spent), to_usd(standing.cap)
+def _exceeded(standing: Standing, unconfirmed: int, reason: str) -> BudgetExceeded:
+    spent, held, cap = map(to_usd, (standing.spent - unconfirmed, unconfirmed, standing.cap))
     is_shared = standing.scope.startswith("account:")
     account = json.loads(standing.scope.split(":", 2)[2])[1] if is_shared else None
     budget = format_usd(cap) + (f" for the account {account!r}" if is_shared else "")
     message = f"{format_usd(spent)} of the budget of {budget} is spent, and {reason}."
-    return BudgetExceeded(message, spent, cap, account)
+    if held:
+        message += (
+            f" Another {format_usd(held)} is unconfirmed: it is held for requests that never came "
+            "back. If the provider did not bill them, free it with `backstay cost --release`."
+        )
+    return BudgetExceeded(message, spent, cap, account, held)
 
 
 def _caps(payers: Sequence[Payer], day: str) -> dict[str, int]:

@@ -1,35 +1,28 @@
 """What a request cost, and the most that it could."""
 
-import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
+from datetime import timedelta
 from decimal import Decimal
 from functools import partial
 
 from genai_prices import calc_price
-from pydantic_ai.messages import ModelMessage, ModelResponse
-from pydantic_ai.models import Model, ModelRequestParameters
-from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.messages import ModelResponse
+from pydantic_ai.models import Model
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
 
-from backstay.agent import tokens
-from backstay.agent.history import last_response, unanswered_from
-from backstay.core import limits
 from backstay.core.money import parse_usd
+from backstay.runtime.layers import members_of
 
 Amount = Decimal | float | str
 _Tier = tuple[tuple[str, str], ...]
 
 _MILLION = 1_000_000
-_TOOL_PROMPT_TOKENS = 800  # what providers add to explain tools
-_LEAST_ANSWER, _LEAST_THINKING = 256, 1_024
-_SHORT_ANSWER = 4_096
 _ROUGH_TOKENS = 4_000
 _ROUGH_SECONDS = 1_800  # some prices change with the time of day
-_GIVES_SHORT_ANSWERS = re.compile(r"claude-3-(?!7)|gpt-3|gpt-4(?:$|-)|gpt-4o-2024-05")
 
 
 @dataclass(frozen=True)
@@ -76,6 +69,11 @@ class Quote:
 @dataclass(frozen=True)
 class PriceList:
     declared: Mapping[str, Price]
+    output_limits: dict[str, int] = field(default_factory=dict, init=False)
+    """By model, the `max_tokens` that a refusal has shown to be its limit."""
+    _cache_prices: dict[object, tuple[Decimal, Decimal] | None] = field(
+        default_factory=dict, init=False
+    )
     _rough: dict[object, Quote | None] = field(default_factory=dict, init=False)
 
     def of_response(self, model: Model, response: ModelResponse) -> Decimal | None:
@@ -91,6 +89,20 @@ class PriceList:
             return response.cost().total_price
         return self._of_usage(model, response.usage)
 
+    def of_usage(self, model: Model, usage: RequestUsage) -> Decimal | None:
+        """What the dearest of the models that may serve a request would charge for this."""
+        costs = [self._of_usage(member, usage) for member in members_of(model)]
+        return max((cost for cost in costs if cost is not None), default=None)
+
+    def cache_prices(self, model: Model, kept: timedelta | None) -> tuple[Decimal, Decimal] | None:
+        """What some tokens cost to read from the cache, and to write to one that lasts so long."""
+        model, some = members_of(model)[0], _ROUGH_TOKENS
+        if (key := (model.model_id, kept)) not in self._cache_prices:
+            read = self._of_usage(model, RequestUsage(input_tokens=some, cache_read_tokens=some))
+            write = self._of_usage(model, _written(some, kept))
+            self._cache_prices[key] = None if read is None or write is None else (read, write)
+        return self._cache_prices[key]
+
     def quote(self, model: Model, input_tokens: int, settings: ModelSettings) -> Quote | None:
         """Caches expire, so the worst case writes all of the input to one."""
         quotes = []
@@ -103,10 +115,7 @@ class PriceList:
                 if base is None or with_output is None:
                     return None
                 kept = member.resolve_cache_retention(settings)
-                usage.output_tokens, usage.cache_write_tokens = 0, input_tokens
-                is_long = kept and kept.total_seconds() > 300
-                usage.cache_write_1h_tokens = input_tokens if is_long else 0
-                written = self._of_usage(member, usage, tier) or base
+                written = self._of_usage(member, _written(input_tokens, kept), tier) or base
                 quotes.append(Quote(max(base, written), (with_output - base) / _MILLION))
         return Quote(max(q.base for q in quotes), max(q.per_token for q in quotes))
 
@@ -138,6 +147,14 @@ class PriceList:
         return None
 
 
+def _written(count: int, kept: timedelta | None) -> RequestUsage:
+    """Input that is all written to the cache."""
+    is_long = kept is not None and kept.total_seconds() > 300
+    return RequestUsage(
+        input_tokens=count, cache_write_tokens=count, cache_write_1h_tokens=count * is_long
+    )
+
+
 def _tiers(model: Model, settings: ModelSettings) -> set[_Tier]:
     """The standard tier, to which any request may fall back, and those that the settings name."""
     given = {**(model.settings or {}), **settings}
@@ -148,53 +165,3 @@ def _tiers(model: Model, settings: ModelSettings) -> set[_Tier]:
         if name.endswith(term)
     )
     return {(), *((pair,) for pair in asked)}
-
-
-def most_input(messages: Sequence[ModelMessage], parameters: ModelRequestParameters) -> int:
-    """The provider's last count, and a token for each byte that it has not counted yet."""
-    setup = sum(map(tokens.size, tokens.setup_texts(parameters)))
-    usage, new = last_response(messages).usage, unanswered_from(messages)
-    counted = usage.input_tokens
-    # A count far below the size is of some other history, such as one built by hand.
-    if counted and counted >= sum(map(tokens.of_message, messages[: new - 1])) // 2:
-        return counted + usage.output_tokens + setup + _bytes(messages[new:])
-    return setup + _bytes(messages) + _TOOL_PROMPT_TOKENS * bool(parameters.function_tools)
-
-
-def answer_sizes(
-    model: Model, settings: ModelSettings, parameters: ModelRequestParameters
-) -> tuple[int, int]:
-    """The `max_tokens` that a request should have, and the least that is worth sending it with."""
-    explicit = dict(settings).get("anthropic_thinking")
-    thinking = explicit.get("budget_tokens", 0) if isinstance(explicit, dict) else 0
-    thinking = thinking or _LEAST_THINKING * bool(parameters.thinking)
-    usual = min(map(_longest_answer, members_of(model))) + thinking * bool(explicit)
-    wanted = settings.get("max_tokens") or usual
-    return wanted, min(wanted, thinking + _LEAST_ANSWER)
-
-
-def _longest_answer(model: Model) -> int:
-    """Old and small models refuse a `max_tokens` that others take."""
-    is_old = _GIVES_SHORT_ANSWERS.search(model.model_name)
-    most = _SHORT_ANSWER if is_old else limits.BUDGETED_OUTPUT_TOKENS
-    return min(most, model.context_window // 4) if model.context_window else most
-
-
-def _bytes(messages: Sequence[ModelMessage]) -> int:
-    return sum(
-        tokens.PART_TOKENS
-        + sum(
-            tokens.size(p) if isinstance(p, str) else 3 * tokens.of_media(p)
-            for p in tokens.pieces(part)
-        )
-        for message in messages
-        for part in message.parts
-    )
-
-
-def members_of(model: Model) -> list[Model]:
-    """The models that may serve a request: one, or those of a `FallbackModel`."""
-    while isinstance(model, WrapperModel):
-        model = model.wrapped
-    members: list[Model] | None = getattr(model, "models", None)
-    return [inner for member in members for inner in members_of(member)] if members else [model]

@@ -14,33 +14,42 @@ from typing import Any, Literal
 from pydantic_ai import AgentRunResult, RunContext, ToolDefinition
 from pydantic_ai.capabilities import (
     AbstractCapability,
+    BatchModelRequests,
+    CapabilityOrdering,
     ValidatedToolArgs,
+    WrapModelRequestHandler,
     WrapRunHandler,
     WrapToolExecuteHandler,
 )
-from pydantic_ai.messages import ModelMessage, ToolCallPart
+from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart
 from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters
 from pydantic_ai.usage import RunUsage
 
 from backstay.agent import notes, tracing
 from backstay.agent.cost.accounts import Payer, Period
+from backstay.agent.cost.bounds import most_input
 from backstay.agent.cost.metering import MeteredModel, tokens_of
-from backstay.agent.cost.prices import Amount, Price, PriceList, most_input
+from backstay.agent.cost.prices import Amount, Price, PriceList
 from backstay.agent.durable.scope import is_replayed, lasting_store_of, step_input, tenant_of
 from backstay.agent.engines import Portable, other_engine_of
 from backstay.agent.history import appended
 from backstay.agent.lineage import parent_of
+from backstay.agent.recovery import Recovery
 from backstay.agent.stack import find
-from backstay.core.errors import BudgetExceeded, StoreError
+from backstay.core.errors import BudgetExceeded, InvalidConfig, StoreError
 from backstay.core.money import Spend, format_usd, parse_usd, to_usd
 from backstay.core.names import check_name
 from backstay.core.packing import digest
+from backstay.runtime.layers import BUDGET, wrapping_side_requests
+from backstay.runtime.provider import run_model
 from backstay.store import Store, ledger
-from backstay.store.store import scratch_store
+from backstay.store.outages import patience
+from backstay.store.store import ScratchStore, scratch_store
 
 COST_ID = "backstay_cost"
 
 _LITTLE_SHARE, _LITTLE_REQUESTS = Decimal("0.15"), Decimal("1.5")
+_LIST_PRICES = PriceList({})
 _enclosing: ContextVar["Meter | None"] = ContextVar("backstay_meter", default=None)
 
 
@@ -117,7 +126,8 @@ class CostTracking(Portable):
 
     def by_model(self, run_id: str | None = None) -> dict[str, Spend]:
         if run_id is not None:
-            return self._of_run(run_id, "model")
+            # The scratch store evicts old runs. Their totals are kept here.
+            return self._of_run(run_id, "model") or self._outermost.get(run_id) or {}
         found = defaultdict(list)
         for run, ended in list(self._outermost.items()):
             for model, spend in (self._of_run(run, "model") if ended is None else ended).items():
@@ -175,6 +185,9 @@ class Meter(AbstractCapability[Any]):
         self._tools_running = 0
         self._usage_before_tools: RunUsage | None = None
 
+    def get_ordering(self) -> CapabilityOrdering:
+        return CapabilityOrdering(wrapped_by=[Recovery])  # each try at a request is paid for
+
     async def wrap_run(
         self, ctx: RunContext[Any], *, handler: WrapRunHandler
     ) -> AgentRunResult[Any]:
@@ -192,9 +205,17 @@ class Meter(AbstractCapability[Any]):
         for meter in self._ancestors():
             if meter._usage is ctx.usage:
                 meter._usage_before_tools = None  # this run's requests are metered here
+        if payer.is_capped and find(ctx.root_capability, BatchModelRequests):
+            raise InvalidConfig(
+                "A budget cannot be kept with BatchModelRequests, whose requests are not counted. "
+                "Leave one of the two out."
+            )
+        if isinstance(payer.store, ScratchStore):
+            payer.store.pin(payer.root, self)
         token = _enclosing.set(self)
         try:
-            result = await handler()
+            with patience(), wrapping_side_requests(BUDGET, self._meter_side_request):
+                return await handler()
         except BudgetExceeded as error:
             error.messages = list(self._history)
             raise
@@ -202,10 +223,10 @@ class Meter(AbstractCapability[Any]):
             _enclosing.reset(token)
             if self._is_active and tracing.settings_of(ctx):
                 await _trace_spend(payer)
-        if is_outermost:
-            spent = await payer.store.read(ledger.of_run, payer.run, payer.root, "model")
-            tracking._outermost[run_id] = spent
-        return result
+            if is_outermost:
+                with suppress(StoreError):  # the totals are then read when they are asked for
+                    spent = await payer.store.read(ledger.of_run, payer.run, payer.root, "model")
+                    tracking._outermost[run_id] = spent
 
     def get_wrapper_model(self, model: Model) -> Model | None:
         return (
@@ -213,6 +234,20 @@ class Meter(AbstractCapability[Any]):
             if self.payer and self._is_active
             else None
         )
+
+    def _meter_side_request(self, model: Model) -> Model:
+        self._usage_before_tools = None  # or a sub-agent on `ctx.model` would be counted twice
+        return self.get_wrapper_model(model) or model
+
+    async def wrap_model_request(
+        self,
+        ctx: RunContext[Any],
+        *,
+        request_context: ModelRequestContext,
+        handler: WrapModelRequestHandler,
+    ) -> ModelResponse:
+        request_context.model = run_model(request_context.model)
+        return await handler(request_context)
 
     async def process_history(
         self, ctx: RunContext[Any], messages: list[ModelMessage]
@@ -255,7 +290,7 @@ class Meter(AbstractCapability[Any]):
             before = None if self._tools_running else self._usage_before_tools
             if self.payer and before is not None and ctx.usage.total_tokens > before.total_tokens:
                 used = ctx.usage - before
-                async with self.payer.reserving("sub-agents", used.cost, capped=False) as held:
+                async with self.payer.reserving("sub-agents", None, capped=False) as held:
                     await held.settle("sub-agents", used.cost or None, tokens_of(used))
 
     async def _news(self, ctx: RunContext[Any], messages: list[ModelMessage]) -> str | None:
@@ -281,6 +316,12 @@ class Meter(AbstractCapability[Any]):
 
     def _ancestors(self) -> list["Meter"]:
         return [self._parent, *self._parent._ancestors()] if self._parent else []
+
+
+def prices_of(ctx: RunContext[Any]) -> PriceList:
+    """The list prices, with those that the run's `CostTracking` declares."""
+    meter = _enclosing.get()
+    return meter._prices if meter else _LIST_PRICES
 
 
 async def _trace_spend(payer: Payer) -> None:

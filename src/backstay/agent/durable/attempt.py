@@ -25,6 +25,7 @@ from backstay.agent.masking import masked
 from backstay.core.errors import BackstayError, RunBusy, RunMismatch, RunStopped, StoppedByPerson
 from backstay.core.masking import Masker
 from backstay.core.requests import RunPaused
+from backstay.runtime import failures
 from backstay.store import Store, fences, journal, runs
 from backstay.store.journal import Entry
 
@@ -169,7 +170,7 @@ def _ending(error: BaseException) -> tuple[runs.Status, Mapping[str, object]]:
     status: runs.Status = (
         "stopped" if isinstance(error, RunStopped | UsageLimitExceeded) else "failed"
     )
-    return status, {"error": f"{type(error).__name__}: {error}"}
+    return status, {"error": failures.describe(error)}
 
 
 def _last_prompt(messages: Sequence[ModelMessage]) -> str | Sequence[UserContent] | None:

@@ -21,6 +21,7 @@ from backstay.core import limits
 from backstay.core.errors import NotReplayable
 from backstay.core.packing import digest
 from backstay.core.requests import RunPaused
+from backstay.runtime.drain import wait_if_draining
 
 T = TypeVar("T")
 logger = logging.getLogger("backstay")
@@ -66,6 +67,7 @@ async def record_call(
         recorder.calls.withheld.add(call_id)
         return encode(await run(_failing(call, UNKNOWN_OUTCOME if state else _NOT_RECORDED)))
 
+    await wait_if_draining()
     if state is None and not call.from_code and call_id in recorder.recorded_calls(ctx.run_step):
         logger.warning("Run %r calls %s again, with changed arguments.", ctx.run_id, tool.name)
         await report(ctx, "arguments_changed", tool=tool.name, step=ctx.run_step)

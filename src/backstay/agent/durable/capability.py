@@ -41,11 +41,13 @@ from backstay.agent.durable.recorder import running_slot
 from backstay.agent.durable.scope import is_replayed, recorder_of
 from backstay.agent.durable.tools import InnerTools, Relay
 from backstay.agent.engines import OUR_ENGINE
-from backstay.agent.retries import Retries
+from backstay.agent.recovery.capability import Recovery
+from backstay.agent.recovery.retries import Retries
 from backstay.agent.stack import find
 from backstay.core.errors import NotReplayable
 from backstay.core.names import check_name
 from backstay.core.packing import digest
+from backstay.runtime.provider import run_model
 from backstay.store import Store
 
 
@@ -112,7 +114,8 @@ class Durable(BaseDurabilityCapability[Any]):
         relay.recorded = BaseDurabilityCapability.get_wrapper_toolset(durable, relay) or relay
         driver = Driver(self.store, relay, self.tenant, agent.name)
         retries = [] if find(agent.root_capability, RetryOnModelErrors) else [Retries()]
-        return CombinedCapability([driver, *retries, bound])
+        recovery = [] if find(agent.root_capability, Recovery) else [Recovery()]
+        return CombinedCapability([driver, *recovery, *retries, bound])
 
     async def before_run(self, ctx: RunContext[Any]) -> None:
         # Operations are bound when the agent is built. Those that come later would just run again.
@@ -157,7 +160,7 @@ class Durable(BaseDurabilityCapability[Any]):
         recorder.begin_step(ctx.run_step)
         if request_context.streaming:  # it is opened in the listener's task, outside this span
             record_durable_unit(executed=not is_replayed(ctx))
-        request_context.model = RecordedModel(request_context.model, recorder, "aside")
+        request_context.model = run_model(request_context.model)
         response = await handler(request_context)
         if recorder.has_answered():
             return response

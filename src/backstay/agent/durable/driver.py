@@ -36,6 +36,7 @@ from backstay.agent.durable.steering import Mailbox
 from backstay.agent.durable.tools import OuterTools, Relay
 from backstay.core.errors import RunMismatch
 from backstay.core.names import check_name
+from backstay.runtime.layers import JOURNAL, wrapping_side_requests
 from backstay.store import Store, runs
 from backstay.store.database import Transaction
 
@@ -69,6 +70,7 @@ class Driver(AbstractCapability[Any]):
         """Hooks do not see all of a run's state, so whoever started the run has to hand it in."""
         if self.recorder is not None:
             self._checkpoints = Checkpoints(self.recorder, self.mailbox, Graph(graph))
+            self.recorder.renew_retries = Graph(graph).renew_retries
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
         return OuterTools(toolset, self.relay)
@@ -82,7 +84,8 @@ class Driver(AbstractCapability[Any]):
     ) -> AgentRunResult[Any]:
         async def work(mailbox: Mailbox, recorder: Recorder) -> AgentRunResult[Any]:
             self.mailbox, self.recorder = mailbox, recorder
-            return await handler()
+            with wrapping_side_requests(JOURNAL, lambda it: RecordedModel(it, recorder, "aside")):
+                return await handler()
 
         # Before the claim, so that a refused run keeps its status.
         _check_agent(ctx, await self.store.read(_setup_of, str(ctx.run_id), tenant_of(ctx)))

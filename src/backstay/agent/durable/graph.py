@@ -77,6 +77,12 @@ class Graph:
             or state.compaction_requests.requested
         )
 
+    def renew_retries(self) -> None:
+        """Give the model all its tries again, for the output and for each tool."""
+        tools, self.ctx.state.output_retries_used = self.ctx.deps.tool_manager, 0
+        tools.ctx.retries.clear()
+        tools.failed_tools.clear()
+
     def copy(self, request: ModelRequest, masker: Masker) -> tuple[dict[str, Any], Stretch, int]:
         """The state before `request`, what is new in the transcript, and how many steps that has.
 

@@ -20,6 +20,7 @@ from pydantic_ai.settings import ModelSettings
 
 from backstay.agent.durable.recorder import Recorder, Slot
 from backstay.agent.nesting import void_deep_calls
+from backstay.runtime.drain import in_flight
 
 HELD = "backstay_withheld"
 """The step input that has what `OutputGuard` took out of a response. The guard claims it before
@@ -84,14 +85,15 @@ class RecordedModel(WrapperModel):
                 self._replay(slot), model_request_parameters=prepared, replay_events=True
             )
             return
-        with self._noting_failure(slot):
-            async with AsyncExitStack() as stack:
-                with slot.running():  # only to open it: after that the caller's code runs here
-                    stream = await stack.enter_async_context(live)
-                if not (is_whole := _is_whole(stream)):
-                    yield stream
-        if (response := stream.get()).state in _ANSWERED:
-            await self._save(slot, response)
+        async with in_flight():
+            with self._noting_failure(slot):
+                async with AsyncExitStack() as stack:
+                    with slot.running():  # only to open it: after that the caller's code runs here
+                        stream = await stack.enter_async_context(live)
+                    if not (is_whole := _is_whole(stream)):
+                        yield stream
+            if (response := stream.get()).state in _ANSWERED:
+                await self._save(slot, response)
         if is_whole:  # as a guard gives it: a listener that goes away must not cost a second one
             yield stream
 
@@ -101,9 +103,10 @@ class RecordedModel(WrapperModel):
         slot = self._slot()
         if slot.found:
             return self._replay(slot)
-        with self._noting_failure(slot), slot.running():
-            response = await send()
-        await self._save(slot, response)
+        async with in_flight():
+            with self._noting_failure(slot), slot.running():
+                response = await send()
+            await self._save(slot, response)
         return response
 
     async def stand_in(self, response: ModelResponse) -> ModelResponse:

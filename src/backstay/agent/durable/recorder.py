@@ -106,6 +106,7 @@ class Recorder:
         self.step_inputs: dict[str, Any] = {}
         self.overflows: Counter[str] = Counter()
         self.inner_tools: Collection[str] = ()
+        self.renew_retries: Callable[[], None] = lambda: None
         self._memory = memory
         # Runs that share files in memory keep one record of them, or one would restore stale ones.
         self._keeper: Recorder = parent._keeper if parent and parent._memory is memory else self

@@ -32,7 +32,14 @@ def lasting_store_of(ctx: RunContext[Any]) -> Store | None:
 
 
 def store_of(ctx: RunContext[Any]) -> Store:
-    return lasting_store_of(ctx) or scratch_store()
+    """The run's store, or else the scratch store, which keeps its conversation while it runs."""
+    return lasting_store_of(ctx) or scratch_store().pin(str(ctx.conversation_id), _lifetime(ctx))
+
+
+def _lifetime(ctx: RunContext[Any]) -> object:
+    """An object that is collected once the run has ended. Usage may be shared with other runs."""
+    is_per_run = ctx.agent and ctx.root_capability is not ctx.agent.root_capability
+    return ctx.root_capability if is_per_run else ctx.usage
 
 
 def conversation_of(ctx: RunContext[Any]) -> tuple[Store, str]:
@@ -99,6 +106,24 @@ def is_replayed(ctx: RunContext[Any]) -> bool:
     """Whether this step's request was answered on an earlier attempt."""
     recorder = recorder_of(ctx)
     return recorder is not None and ctx.run_step <= recorder.answered_steps
+
+
+def is_unrecorded(ctx: RunContext[Any], name: str) -> bool:
+    """Whether this step is replayed, and did no more work of this name the first time."""
+    recorder = recorder_of(ctx)
+    return bool(recorder and is_replayed(ctx) and not recorder.unclaimed(ctx.run_step, name))
+
+
+async def unless_gone_past(ctx: RunContext[Any], name: str) -> bool:
+    """Record that the run changes course here. False if it once went past this step without."""
+    recorder = recorder_of(ctx)
+    if recorder is None:
+        return True
+    slot = recorder.slot(ctx.run_step, name)
+    if not slot.found and not recorder.is_settled(ctx.run_step):
+        await slot.save({})
+        return True
+    return slot.found is not None
 
 
 async def log(ctx: RunContext[Any], kind: str, **data: object) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic_ai import RunContext
 
+from backstay.agent.window import result_tokens, room_of
 from backstay.core import limits
 
 
@@ -13,4 +14,5 @@ def page_bytes(ctx: RunContext[Any]) -> int:
     `execute` returns all of its output, because a command cannot be asked for its next page.
     Eviction shortens that output, and keeps the whole of it for `read`.
     """
-    return limits.PAGE_BYTES
+    # At three bytes a token, a page and its note are below the limit for eviction in any script.
+    return min(limits.PAGE_BYTES, 3 * result_tokens(room_of(ctx)) - 200)

@@ -108,6 +108,6 @@ def _as_image(name: str, data: bytes) -> str | BinaryContent | None:
         return None
     if data[12:16] == b"IHDR" and b"IEND" not in data:
         return f"{name} is a PNG image that is cut off, and cannot be shown."
-    if len(data) > limits.IMAGE_BYTES:
+    if len(data) > limits.IMAGE_FILE_BYTES:
         return f"{name} is an image of {len(data):,} bytes, too large to show."
     return BinaryContent(data, media_type=f"image/{image.lastgroup}")

@@ -50,6 +50,7 @@ from backstay.agent.subagents.children import Heritage, SubAgent, build
 from backstay.core import errors, limits
 from backstay.core.requests import RunPaused
 from backstay.core.text import one_line, well_formed
+from backstay.runtime.failures import describe
 
 SUBAGENTS_ID = "backstay_subagents"
 GENERAL = SubAgent("general", "Has your tools.")
@@ -212,7 +213,7 @@ class SubAgents(Offering, Portable):
                     await asyncio.wait(self._children)  # raising would cancel them
                 raise
             self._used_in_vain.append(usage - before)
-            reason = well_formed(one_line(f"{type(error).__name__}: {error}", 1_000))
+            reason = well_formed(one_line(describe(error, advice=False), 1_000))
             raise ToolFailed(
                 f"The sub-agent failed, perhaps after changing things. {reason}"
             ) from None

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from backstay.cli import providers
-from backstay.cli.commands.options import together
+from backstay.cli.commands.options import number, together
 from backstay.cli.exits import UsageError
 from backstay.cli.inputs import read_text
 from backstay.cli.launch import Launch
@@ -32,12 +32,13 @@ at_any_time = together(
         "--model",
         "-m",
         metavar="PROVIDER:NAME",
-        help="Such as anthropic:claude-sonnet-4-6. A new run's default depends on your keys.",
+        help="Such as anthropic:claude-sonnet-5-6. A new run's default depends on your keys.",
     ),
     click.option("--budget", metavar="USD", help="A hard cap on the whole run, or the whole chat."),
     click.option(
         "--price", metavar="IN,OUT", help="USD per million tokens, for a model of unknown price."
     ),
+    number("--context-window", 1_000, 10**8, None, "The model's window in tokens, if not its own."),
     click.option(
         "--allow",
         metavar="PATTERN",
@@ -67,6 +68,7 @@ class Choices:
     model: str | None
     budget: str | None
     price: str | None
+    context_window: int | None
     allow: Sequence[str]
     allow_all: bool
     reveal: Sequence[str]
@@ -86,11 +88,13 @@ class Choices:
         model = self.model or launch.model
         if not (model or launch.spec is not None or launch.agent):
             model = providers.default_model()  # now, so that a missing key is reported at once
+        is_same = model == launch.model
         return replace(
             launch,
             model=model,
             budget=launch.budget if self.budget is None else _usd(self.budget, "--budget"),
-            price=_prices(self.price) or (launch.price if model == launch.model else None),
+            price=_prices(self.price) or (launch.price if is_same else None),
+            context_window=self.context_window or (launch.context_window if is_same else None),
             allow=[*launch.allow, *map(_pattern, self.allow)],
             allow_all=self.allow_all or launch.allow_all,
             reveal=[*launch.reveal, *self.reveal],

@@ -7,9 +7,10 @@ import click
 
 from backstay.cli.commands import options
 from backstay.cli.commands.listing import SHOWN_SUBAGENTS
+from backstay.cli.exits import UsageError
 from backstay.cli.terminal.output import print_json, print_table, say
-from backstay.cli.terminal.spending import amount, as_fields, describe
-from backstay.core.money import Spend
+from backstay.cli.terminal.spending import amount, as_fields
+from backstay.core.money import Spend, format_usd
 from backstay.store import Store, ledger
 from backstay.store.database import Transaction
 
@@ -21,12 +22,26 @@ _SHOWN = 10
 @click.option(
     "--since", metavar="YYYY-MM-DD", type=click.DateTime(["%Y-%m-%d"]), help="From this UTC day on."
 )
+@click.option(
+    "--release", is_flag=True, help="Count what is unconfirmed as not spent, and free it."
+)
+@click.option("--run", "run_id", metavar="ID", help="Release only what this run holds.")
 @options.store
 @options.as_json
 def cost(
-    by: ledger.Grouping | None, since: datetime | None, store: str | None, as_json: bool
+    by: ledger.Grouping | None,
+    since: datetime | None,
+    release: bool,
+    run_id: str | None,
+    store: str | None,
+    as_json: bool,
 ) -> None:
     """Show what was spent, by run, model and day."""
+    if (run_id is not None and not release) or (release and (by or since)):
+        raise UsageError("--release goes with --run, and with neither --by nor --since.")
+    if release:
+        _release(Store(store), run_id, as_json)
+        return
     day = since.date().isoformat() if since else ""
     groupings: list[ledger.Grouping] = [by] if by else ["run", "model", "day"]
     opened = Store(store)
@@ -58,7 +73,20 @@ def cost(
             rows += [_row(f"  {child}", spend) for child, spend in children]
         print_table([name.upper(), "REQUESTS", "INPUT", "CACHED", "OUTPUT", "COST"], rows)
         say(f"({len(table) - len(shown):,} more: --by {name})\n" if len(shown) < len(table) else "")
-    say(f"Total: {describe(total)}")
+    say(f"Total: {amount(total)}")
+    if total.unconfirmed_usd:
+        say(
+            "What is unconfirmed is held for requests that are in flight or never came back. "
+            "If the provider did not bill those, --release frees it."
+        )
+
+
+def _release(store: Store, run_id: str | None, as_json: bool) -> None:
+    usd = store.write_sync(ledger.release, run_id)
+    if as_json:
+        print_json({"released_usd": float(usd)})
+    else:
+        say(f"Released {format_usd(usd)}." if usd else "Nothing is unconfirmed.")
 
 
 def _subagents(tx: Transaction, root: str, since: str) -> dict[str, Spend]:

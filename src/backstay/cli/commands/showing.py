@@ -41,7 +41,7 @@ def show(run_id: str | None, last: int, store: str | None, as_json: bool) -> Non
         if facts[name] is not None:
             say(f"{name.capitalize():9} {one_line(str(facts[name]), 300)}")
     if report.spend.requests:
-        say(f"Cost      {spending.describe(report.spend)}")
+        say(f"Cost      {spending.amount(report.spend)}")
     say("\n".join(["", *report.lines()]))
     if facts["parent"] is None and facts["status"] not in ("done", "running"):
         say(f"\n{advice.on_going_on(facts['id'], opened)}")
@@ -89,7 +89,7 @@ class _Report:
                 if (c.facts["parent_step"], c.facts["parent_call"]) == place
             ]
             for child in inside:
-                facts, usd = child.facts, spending.describe(child.spend)
+                facts, usd = child.facts, spending.amount(child.spend)
                 steps = counted(facts["steps"], "step")
                 yield f"  Sub-agent {facts['id']}: {facts['status']}, {steps}, {usd}"
                 yield from child.lines()

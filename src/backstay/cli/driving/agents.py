@@ -15,6 +15,7 @@ from pydantic_ai.toolsets import AbstractToolset
 from pydantic_ai.workspaces import WorkspaceBackend
 
 from backstay.agent import (
+    ContextManagerCapability,
     CostTracking,
     DeepAgentDeps,
     Durable,
@@ -93,6 +94,9 @@ def prepare(launch: Launch, store: Store, prompt: Prompt) -> Prepared:
     model = _resolve(model) if isinstance(model, str) else model
 
     added += _capped(agent, launch, model)
+    if launch.context_window:
+        own = find(agent.root_capability, ContextManagerCapability) or [ContextManagerCapability()]
+        added.append(replace(own[0], context_window=launch.context_window))  # takes its place
     toolsets, digests = servers.load(launch)
     added += map(Toolset, toolsets)
     masker = masker_in(agent.root_capability, redact)

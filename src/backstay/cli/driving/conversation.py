@@ -12,11 +12,15 @@ from typing import Any
 
 from pydantic_ai import RunContext
 from pydantic_ai.capabilities import TRANSIENT_MODEL_ERRORS, AbstractCapability, AgentNode
-from pydantic_ai.exceptions import ModelAuthenticationError
-from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter
+from pydantic_ai.exceptions import (
+    ContentFilterError,
+    ModelAuthenticationError,
+    OutputTokenLimitExceeded,
+)
+from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter, ModelResponse
 
 from backstay.agent.durable.steering import naming_stops
-from backstay.agent.history import unanswered_from
+from backstay.agent.history import unanswered_from, without_last_input
 from backstay.cli import exits
 from backstay.cli import launch as launches
 from backstay.cli.driving import agents, endings, execution
@@ -32,6 +36,7 @@ from backstay.core import errors
 from backstay.core.money import Spend, format_usd
 from backstay.core.requests import AlreadyDecided, Decision, RunPaused
 from backstay.core.text import counted, one_line, well_formed
+from backstay.runtime import failures
 from backstay.store import Store, chats, requests, runs
 from backstay.store.chats import Chat
 from backstay.store.database import Transaction
@@ -74,6 +79,7 @@ def converse(chat: Chat, launch: Launch, store: Store, first: str | None) -> int
     conversation, code, needs = _Conversation(chat, launch, store), exits.DONE, ""
     try:
         asyncio.run(conversation.hold(first))
+        code = conversation.code
     except _Leave as leave:
         complain(leave.ending.reason)
         code, needs = leave.ending.code, leave.ending.needs
@@ -89,6 +95,8 @@ class _Conversation:
         self._chat, self._store = chat, store
         self._prompt = Prompt()
         self._prepared = agents.prepare(launch, store, self._prompt)
+        self.code = exits.DONE
+        """The exit code of the latest turn."""
         self._is_shown = sys.stdout.isatty()
         self._editor = Editor(self._note, self._help, on_terminal=self._is_shown)
 
@@ -131,6 +139,7 @@ class _Conversation:
         history = ModelMessagesTypeAdapter.validate_json(self._chat.history)
         reached = _Reached()
         received: list[int] = []
+        self.code = exits.DONE
 
         attempt = execution.attempt(
             prepared,
@@ -157,8 +166,10 @@ class _Conversation:
                 complain(asked.listing(pending, self._store) + "\n")
             raise _Leave(endings.of(error)) from None
         except Exception as error:
-            self._note(endings.of(error).reason, "red")
-            history = _without_blocked(list(reached.messages), error) or history
+            ending = endings.of(error)
+            self._note(ending.reason, "red")
+            self.code = ending.code
+            history = _without_refused(list(reached.messages), error) or history
         else:
             self._show_answer(run_id, already_shown=bool(progress and progress.showed_answer))
         dumped = ModelMessagesTypeAdapter.dump_json(history)
@@ -192,7 +203,7 @@ class _Conversation:
 
     def _standing(self, progress: ChatProgress | None) -> str:
         turns, budget = self._chat.turns, self._prepared.launch.budget
-        cost = spending.describe(self._spent())
+        cost = spending.amount(self._spent())
         cap = [f"budget {format_usd(Decimal(budget))}"] if budget else []
         context = [progress.context] if progress and progress.context else []
         return " · ".join([counted(turns, "turn"), f"cost {cost}", *cap, *context])
@@ -215,8 +226,13 @@ class _Conversation:
             complain(text)
 
 
-def _without_blocked(messages: list[ModelMessage], error: Exception) -> list[ModelMessage]:
-    """What a guard kept out stays out."""
+def _without_refused(messages: list[ModelMessage], error: Exception) -> list[ModelMessage]:
+    """What a guard or the provider refused stays out, or each later turn would fail alike."""
+    is_unfinished = isinstance(error, ContentFilterError | OutputTokenLimitExceeded)
+    if is_unfinished and messages and isinstance(messages[-1], ModelResponse):
+        messages = messages[:-1]
+    if isinstance(error, ContentFilterError) or failures.is_overflow(error):
+        return without_last_input(messages, keep_prompts=False)
     if not isinstance(error, errors.GuardBlocked):
         return messages
     return [] if error.stage == "input" else messages[: unanswered_from(messages) - 1]

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from pydantic_ai import AgentRunResult
-from pydantic_ai.capabilities import TRANSIENT_MODEL_ERRORS
 from pydantic_ai.usage import UsageLimits
 
 from backstay.agent.durable import SkipOldEvents
@@ -26,7 +25,7 @@ from backstay.cli.terminal.progress import Progress
 from backstay.cli.terminal.prompt import Prompt
 from backstay.core import limits
 from backstay.core.errors import BackstayError, RunBusy, RunDeposed, UnpricedModel
-from backstay.core.text import one_line
+from backstay.runtime.drain import Drain, current_drain
 from backstay.store import runs
 
 
@@ -83,48 +82,51 @@ async def attempt(
     options = prepared.options | options
     if progress:  # which shows nothing of recorded steps
         options["capabilities"] = [*options["capabilities"], SkipOldEvents()]
-    attempts_left = limits.MODEL_ATTEMPTS
-    with _cancelled_by_signals(received):
-        while True:
-            attempts_left -= 1
-            try:
-                if progress:
-                    progress.start()
-                return await prepared.agent.run(
-                    prepared.launch.task,
-                    run_id=run_id,
-                    usage_limits=UsageLimits(request_limit=None),
-                    event_stream_handler=follow,
-                    **options,
-                )
-            except TRANSIENT_MODEL_ERRORS as error:
-                # pydantic-ai retries no stream that has begun to arrive. Resuming does just that.
-                if not (progress and progress.mid_response and attempts_left):
-                    raise
+    with _cancelled_by_signals(received, patient=not prepared.launch.chat):
+        try:
+            if progress:
+                progress.start()
+            return await prepared.agent.run(
+                prepared.launch.task,
+                run_id=run_id,
+                usage_limits=UsageLimits(request_limit=None),
+                event_stream_handler=follow,
+                **options,
+            )
+        finally:
+            if progress:
                 progress.close()
-                progress.note(f"The response broke off ({one_line(str(error), 80)}). Asking again.")
-                await asyncio.sleep(1)
-            finally:
-                if progress:
-                    progress.close()
 
 
 @contextmanager
-def _cancelled_by_signals(received: list[int]) -> Iterator[None]:
-    task, loop = asyncio.current_task(), asyncio.get_running_loop()
+def _cancelled_by_signals(received: list[int], *, patient: bool) -> Iterator[None]:
+    """Requests in flight are paid for, so they may land first. In a chat, Ctrl-C does not wait."""
+    task, loop, drain = asyncio.current_task(), asyncio.get_running_loop(), Drain()
     assert task is not None
+    endings: list[asyncio.Task[None]] = []
+
+    async def end(number: int) -> None:
+        if not drain.is_idle and (patient or number != signal.SIGINT):
+            if sys.stderr.isatty():
+                complain("Letting the requests in flight land. Ctrl-C again ends at once.")
+            await drain.close(limits.DRAIN_SECONDS)
+        task.cancel()
 
     def stop(number: int) -> None:
         received.append(number)
         signal.signal(number, signal.SIG_DFL)  # a second one ends the process at once
-        task.cancel()
+        endings.append(loop.create_task(end(number)))
 
     numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     heard = [n for n in numbers if signal.getsignal(n) != signal.SIG_IGN]  # not so under nohup
     for number in heard:
         loop.add_signal_handler(number, stop, number)
+    token = current_drain.set(drain)
     try:
         yield
     finally:
+        current_drain.reset(token)
+        for ending in endings:
+            ending.cancel()
         for number in heard:
             loop.remove_signal_handler(number)

@@ -62,7 +62,7 @@ class Reporter:
         steps = counted(self.store.read_sync(runs.get, self.run_id).steps, "step")
         if inside := sum(run.steps for run in self.store.read_sync(runs.descendants, self.run_id)):
             steps += f", and {inside:,} of sub-agents"
-        cost = spending.describe(self.store.read_sync(spent_by, self.run_id))
+        cost = spending.amount(self.store.read_sync(spent_by, self.run_id))
         text = f"Done in {steps}. Cost: {cost}."
         if written := self._files("written"):
             command = advice.command("diff", self.run_id, self.store)

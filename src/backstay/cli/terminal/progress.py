@@ -12,6 +12,7 @@ from pydantic_ai.messages import (
     CompactionEndEvent,
     FunctionToolCallEvent,
     FunctionToolResultEvent,
+    ModelResponseRejectedEvent,
     PartDeltaEvent,
     PartEndEvent,
     PartStartEvent,
@@ -57,7 +58,6 @@ class Progress:
         self._status, self._cost, self._doing = "starting", "", ""
         self._spent_before = Decimal(0)
         self._replayed = 0
-        self._responding: set[str | None] = set()
         self._calls: dict[tuple[str | None, str | None], ToolCallPart] = {}
         self._announced: dict[tuple[str | None, str | None], str] = {}
         self._last_line: tuple[str | None, str | None] | None = None
@@ -67,10 +67,6 @@ class Progress:
         self._spinner = Spinner("dots", style="cyan")
         self._is_animated = live
         self._live: Live | None = None
-
-    @property
-    def mid_response(self) -> bool:
-        return bool(self._responding)
 
     async def follow(self, ctx: RunContext[Any], events: AsyncIterable[AgentStreamEvent]) -> None:
         recorder, is_child = recorder_of(ctx), parent_of(ctx) is not None
@@ -92,13 +88,10 @@ class Progress:
             if self._replayed:
                 self.note(f"Replayed {counted(self._replayed, 'recorded step')}.")
             self._replayed, self.is_live = 0, True
-            if isinstance(event, PartStartEvent):
-                self._responding.add(ctx.run_id)
             if not is_child:
                 self._status = f"step {ctx.run_step}"
                 self._show_response(event)
             await self._show_call(ctx, event)
-        self._responding.discard(ctx.run_id)
 
     def note(self, text: str, style: str = "dim") -> None:
         self._print([Text(printable(text), style)])
@@ -143,6 +136,9 @@ class Progress:
                 self._print(self._prose.add(text))
             case PartEndEvent():
                 self._print(self._prose.finish())
+            case ModelResponseRejectedEvent():
+                self._print(self._prose.finish())
+                self.note("That response did not count. Asking again.")
             case CompactionEndEvent():
                 self.note("Folded older steps out of the context.")
             case FunctionToolCallEvent():
@@ -216,7 +212,7 @@ class Progress:
             by_model = await payer.store.read(ledger.of_run, payer.run, payer.root, "model")
             spend = Spend.total(by_model.values())
             # What is reserved for a request in flight is its worst case, far above its cost.
-            usd = self._spent_before + spend.priced_usd - spend.unconfirmed_usd
+            usd = self._spent_before + spend.spent_usd
             cost = "cost unknown" if spend.usd is None else format_usd(usd)
             self._cost = cost if payer.budget is None else f"{cost} of {format_usd(payer.budget)}"
 

@@ -7,18 +7,14 @@ from backstay.core.money import Spend, format_usd
 
 
 def amount(spend: Spend) -> str:
-    if spend.usd is None and spend.priced_usd:
-        return f"{format_usd(spend.priced_usd)} + unknown"
-    return format_usd(spend.usd)
-
-
-def describe(spend: Spend) -> str:
-    if not spend.unconfirmed_usd:
-        return amount(spend)
-    unsure = format_usd(spend.unconfirmed_usd)
-    return f"{amount(spend)}, of which {unsure} is the worst case of unanswered requests"
+    """What is known to be spent, and what is unconfirmed beside it."""
+    if spend.usd is None and not spend.priced_usd:
+        return "unknown"
+    unconfirmed = f" + {format_usd(spend.unconfirmed_usd)} unconfirmed"
+    more = unconfirmed * bool(spend.unconfirmed_usd) + " + unknown" * (spend.usd is None)
+    return format_usd(spend.spent_usd) + more
 
 
 def as_fields(spend: Spend) -> dict[str, Any]:
-    fields = {"usd": spend.usd, **asdict(spend)}
+    fields = {"usd": spend.usd, "spent_usd": spend.spent_usd, **asdict(spend)}
     return {k: float(v) if k.endswith("usd") and v is not None else v for k, v in fields.items()}

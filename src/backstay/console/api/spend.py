@@ -20,6 +20,7 @@ class Cost(BaseModel):
 
     usd: float | None
     priced_usd: float
+    spent_usd: float
     unconfirmed_usd: float
     requests: int
     unpriced_requests: int

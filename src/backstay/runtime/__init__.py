@@ -1,0 +1,1 @@
+"""What the capabilities of one run share."""

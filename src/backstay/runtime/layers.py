@@ -1,0 +1,86 @@
+"""The wrappers that a model request passes through, and a hook's way into them."""
+
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    contextmanager,
+)
+from contextvars import ContextVar
+from types import MappingProxyType
+from typing import Literal, get_args
+
+from pydantic_ai.models import Model, StreamedResponse
+from pydantic_ai.models.wrapper import WrapperModel
+
+Kind = Literal["mask", "budget", "journal"]
+"""From the innermost to the outermost."""
+Layer = tuple[Kind, object]
+"""A kind of wrapper, and which of that kind: a run can have several sets of secrets."""
+Wrap = Callable[[Model], Model]
+OpenStream = AbstractAsyncContextManager[StreamedResponse]
+
+BUDGET: Layer = "budget", None
+JOURNAL: Layer = "journal", None
+
+_in_force: ContextVar[Mapping[Layer, Wrap]] = ContextVar(
+    "backstay_layers", default=MappingProxyType({})
+)
+
+
+@contextmanager
+def _set(layers: Mapping[Layer, Wrap]) -> Iterator[None]:
+    token = _in_force.set(layers)
+    try:
+        yield
+    finally:
+        _in_force.reset(token)
+
+
+def wrapping_side_requests(layer: Layer, wrap: Wrap) -> AbstractContextManager[None]:
+    """Send the requests that hooks and tools make on the run's model through this layer too."""
+    return _set({**_in_force.get(), layer: wrap})
+
+
+def passed(layer: Layer) -> AbstractContextManager[None]:
+    """Mark a request as having passed this layer, so that it does not pass it twice."""
+    return _set({other: wrap for other, wrap in _in_force.get().items() if other != layer})
+
+
+def with_side_layers(model: Model) -> Model:
+    """The model with the layers that the current request has not passed through yet."""
+    layers = _in_force.get()
+    for layer in sorted(layers, key=lambda layer: get_args(Kind).index(layer[0])):
+        model = layers[layer](model)
+    return model
+
+
+@asynccontextmanager
+async def opened(stream: OpenStream, layer: Layer) -> AsyncIterator[StreamedResponse]:
+    """Open a stream that has `passed` this layer. The caller's code, inside, is not marked."""
+    async with AsyncExitStack() as stack:
+        with passed(layer):
+            response = await stack.enter_async_context(stream)
+        yield response
+
+
+def members_of(model: Model) -> list[Model]:
+    """The models that may serve a request: one, or those of a `FallbackModel`."""
+    while isinstance(model, WrapperModel):
+        model = model.wrapped
+    members: list[Model] | None = getattr(model, "models", None)
+    return [inner for member in members for inner in members_of(member)] if members else [model]
+
+
+def thinks(model: Model, settings: Mapping[str, object] | None = None) -> bool:
+    """Whether the model may think before it answers. That takes time, and output tokens."""
+    return any(
+        member.profile.get("thinking_enabled_by_default")
+        or any(
+            value and ("thinking" in name or "reasoning" in name)
+            for name, value in {**(member.settings or {}), **(settings or {})}.items()
+        )
+        for member in members_of(model)
+    )
