@@ -1,4 +1,4 @@
-"""A dozen small tasks on a real model, streamed and not, under a budget and with kills.
+"""A dozen small tasks on a real model, every other one streamed, with a budget and kills.
 
     python -m benchmarks.local_model http://127.0.0.1:8911/v1
 
@@ -16,16 +16,15 @@ from tests.support.local_model import TASKS, play
 
 def main(url):
     endings = Counter()
-    for task in TASKS:
-        for streamed in (False, True):
-            with tempfile.TemporaryDirectory() as home:
-                (folder := Path(home, "work")).mkdir()
-                _, result, errors = play(task, url, folder, streamed=streamed)
-            status = "traceback" if "Traceback" in errors else result["status"]
-            endings[status] += 1
-            said, cost = result.get("output", result.get("error")), result["cost"]
-            print(f"{status:8} {cost['requests']:2} requests ${cost['usd']:.4f} ", end="")
-            print(f"{task.prompt[:30]!r}: {said[:160]!r}", flush=True)
+    for number, task in enumerate(TASKS):
+        with tempfile.TemporaryDirectory() as home:
+            (folder := Path(home, "work")).mkdir()
+            _, result, errors = play(task, url, folder, streamed=number % 2 == 0)
+        status = "traceback" if "Traceback" in errors else result["status"]
+        endings[status] += 1
+        said, cost = result.get("output", result.get("error")), result["cost"]
+        print(f"{status:8} {cost['requests']:2} requests ${cost['usd']:.4f} ", end="")
+        print(f"{task.prompt[:30]!r}: {said[:160]!r}", flush=True)
     print(dict(endings))
 
 

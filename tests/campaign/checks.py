@@ -67,7 +67,8 @@ class Evidence:
         self._check_effects(plan)
         self._check_requests(journal)
         self._check_writes(journal, events, plan)
-        require(bill <= charged == balance, LEDGER, f"{bill=}, {charged=}, {balance=}")
+        seen = bill - self._provider.lost_output  # a broken stream is charged for what arrived
+        require(seen <= charged == balance, LEDGER, f"{bill=}, {charged=}, {balance=}")
         require(max(bill, charged) <= cap, CAP, f"{bill=}, {charged=}, {cap=}")
         require(not self._changes, COURSE, f"at (reply, then, now) {self._changes[:1]}")
 

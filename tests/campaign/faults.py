@@ -106,8 +106,6 @@ def _reservations(tx):
 def _fail_request(kind, round, attempt):
     faults = round.provider.faults
     faults.append(provider.Fault(kind, {"retry-after": "0"}))
-    if kind == "cut":  # a stream that has begun to arrive is not retried within the attempt
-        attempt.may_end.add("ModelConnectionError")
     attempt.answer()
     round.let_run(attempt, until=lambda: not faults)
     was_felt = not faults

@@ -143,7 +143,8 @@ def test_resume_needs_only_the_id_and_the_store(provider, tmp_path, number):
     done = backstay(
         *resume, cwd="/", env={"ANTHROPIC_API_KEY": provider.env()["ANTHROPIC_API_KEY"]}
     )
-    assert (done.stdout, provider.served) == ("Finished.\n", [0, 1, 1, 2, 3])
+    lost = [1] * (number == signal.SIGKILL)  # after any other signal, the request lands first
+    assert (done.stdout, provider.served) == ("Finished.\n", [0, 1, *lost, 2, 3])
     assert sorted(os.listdir(tmp_path / "work")) == ["made", "note.txt"]
     assert "Be brief." in str(provider.exchanges[-1].body["system"])
 
@@ -204,9 +205,15 @@ def test_a_terminal_shows_progress_as_text(provider, protocol):
     provider.faults.extend([None, None, Fault("cut")])
     code, screen = on_terminal("run", "x", "--id", "r", env=provider.env(protocol))
     assert code == 0
-    for text in ("Saving.", "● write note.txt", "Wrote 2 bytes", "broke off", "[bold]kept[/bold]"):
+    for text in (
+        "Saving.",
+        "● write note.txt",
+        "Wrote 2 bytes",
+        "Asking again",
+        "[bold]kept[/bold]",
+    ):
         assert text in screen
-    for text in ("is the worst case of unanswered", "Changed 1 file: backstay diff r"):
+    for text in ("Asking again", "Changed 1 file: backstay diff r"):
         assert text in screen
     for shown in (
         screen,

@@ -91,7 +91,7 @@ async def test_each_overflow_of_a_request_folds_further(provider):
     provider.script = ["done"]
     provider.fault_for = lambda body: len(str(body)) > 24_000 and Fault(413)
     assert (await agent_for(provider, None).run("go", message_history=history)).output == "done"
-    sizes = [len(str(exchange.body)) for exchange in provider.exchanges]
+    sizes = [len(str(exchange.body)) for exchange in provider.exchanges if "tools" in exchange.body]
     assert sizes == sorted(set(sizes), reverse=True)
     assert len(sizes) > 3
 

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from pydantic_ai import Agent
 from pydantic_ai.capabilities import RetryOnModelErrors
-from pydantic_ai.exceptions import ModelAPIError, ModelAuthenticationError, ModelHTTPError
+from pydantic_ai.exceptions import ModelAuthenticationError, ModelHTTPError
 from pydantic_ai.messages import ModelRequest, ModelResponse, ToolCallPart, ToolReturnPart
 
 from backstay import Durable, create_deep_agent
@@ -90,7 +90,7 @@ async def test_passing_failures_are_retried(provider, protocol, fault, caplog):
     agent = Agent(provider.model(protocol), capabilities=[Durable()])
     assert (await with_events(agent), await plainly(agent)) == ("done", "done")
     assert len(provider.exchanges) == 2
-    assert caplog.text.count("failed, at attempt 1 of 10") == 1
+    assert caplog.text.count("Attempt 1 of 10") == 1
 
 
 async def test_an_answer_that_breaks_off_is_asked_for_again(provider, protocol):
@@ -103,9 +103,8 @@ async def test_half_a_stream_is_never_recorded(provider, protocol):
     provider.script = ["word " * 50]
     provider.faults.append(Fault("cut"))
     agent = create_deep_agent(provider.model(protocol), durable=True)
-    with pytest.raises(ModelAPIError):
-        await with_events(agent)
-    assert await with_events(agent) == "word " * 50
+    assert await with_events(agent) == await plainly(agent) == "word " * 50
+    assert len(provider.exchanges) == 2
 
 
 async def test_retry_after_is_honoured(provider, protocol):

@@ -119,4 +119,5 @@ def test_the_command_exits_with_4_and_shows_nothing(provider, tmp_path, monkeypa
     stopped = backstay("run", *arguments, env=provider.env())
     assert stopped.returncode == 4
     assert clean((stopped.stdout, stopped.stderr, backstay("show", "r", "--json").stdout))
-    assert backstay("resume", "r", "Be polite.", env=provider.env()).stdout == "Better.\n"
+    resumed = backstay("resume", "r", "Be polite.", env=provider.env())
+    assert resumed.stdout == "Better.\n", resumed.stderr

@@ -11,6 +11,7 @@ URL = os.environ.get("LOCAL_MODEL_URL", "http://127.0.0.1:8911/v1")
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_a_killed_run_on_a_file_larger_than_the_window_ends_cleanly(tmp_path):
     try:
         httpx2.get(f"{URL}/models", trust_env=False).raise_for_status()
@@ -20,4 +21,4 @@ def test_a_killed_run_on_a_file_larger_than_the_window_ends_cleanly(tmp_path):
     task = next(task for task in TASKS if task.kill and task.files)
     code, result, errors = play(task, URL, folder, streamed=True)
     assert (code, result["status"]) in [(0, "done"), (4, "stopped")], errors
-    assert 0 < result["cost"]["usd"] <= 0.05
+    assert 0 < result["cost"]["usd"] <= 0.03

@@ -62,6 +62,8 @@ class Provider:
         self.faults = deque()
         self.fault_for = lambda body: None
         self.exchanges = []
+        self.lost_output = Decimal(0)
+        """The part of the bill for the answers of streams that were cut."""
         self._keep_bodies = keep_bodies
         self._cache = set()
         self._turn_after = {}
@@ -144,7 +146,9 @@ class Provider:
             if fault and fault.kind == "said":
                 self._turn_after[_NO_ANSWER], exchange.turn = self._turn_after[reply.mark], None
             reply.usage = exchange.usage = wire.bill(blocks, protocol.marks(body), self._cache)
-            reply.usage.output = reply.output_tokens
+            reply.usage.output, reply.usage.model = reply.output_tokens, body["model"]
+            if fault and fault.kind == "cut" and body.get("stream"):
+                self.lost_output += replace(reply.usage, uncached=0, read=0, written=0).usd
         time.sleep(self.delay)
         return reply, fault
 

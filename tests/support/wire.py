@@ -38,6 +38,7 @@ class Usage:
     read: int
     written: int
     output: int = 0
+    model: str = ""
 
     @property
     def input(self):
@@ -45,7 +46,9 @@ class Usage:
 
     @property
     def usd(self):
-        cents = self.uncached * 300 + self.read * 30 + self.written * 375 + self.output * 1500
+        rates = (200, 10, 250, 1000) if "sonnet-5-6" in self.model else (300, 30, 375, 1500)
+        counts = self.uncached, self.read, self.written, self.output
+        cents = sum(count * rate for count, rate in zip(counts, rates, strict=True))
         return Decimal(cents) / 100_000_000
 
 
@@ -115,10 +118,15 @@ class Anthropic:
         for message in body["messages"]:
             content = message["content"]
             content = [{"type": "text", "text": content}] if isinstance(content, str) else content
-            if turns and turns[-1][0] == message["role"]:
+            role = message["role"]
+            if role == "system":  # the newest models take one after a user's turn
+                require("sonnet-5-6" in body["model"], "role 'system' is not supported")
+                require(turns and turns[-1][0] == "user", "a system entry must follow a user's")
+                role = "user"
+            if turns and turns[-1][0] == role:
                 turns[-1][1].extend(content)
             else:
-                turns.append((message["role"], list(content)))
+                turns.append((role, list(content)))
         return turns
 
     @classmethod

@@ -24,5 +24,6 @@ async def hold(ws):
 
 if __name__ == "__main__":
     action, location, *arguments = sys.argv[1:]
-    ws = Store(location).workspace("w", actor="-".join(["worker", *arguments[:1]]))
+    store = Store(location, lease_timeout=1 if action == "hold" else None)
+    ws = store.workspace("w", actor="-".join(["worker", *arguments[:1]]))
     asyncio.run({"edit": edit, "hold": hold}[action](ws, *arguments))

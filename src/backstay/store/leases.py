@@ -37,6 +37,8 @@ class _Lease:
 
 
 _own: dict[str, _Lease] = {}
+_given_up: set[str] = set()
+"""Leases of this process that ended during an outage, and are still in the store."""
 
 
 def grant(tx: Transaction, lease: str, subject: str) -> None:
@@ -77,6 +79,8 @@ def last_seen(tx: Transaction, lease: str | None) -> float | None:
     It stands still only while the holder may have just died. So a rival can poll it, and give up
     as soon as it moves.
     """
+    if lease in _given_up:
+        return None
     found = _live(tx, f"CASE WHEN {_OVERDUE} THEN {{now}} ELSE renewed_at END", "id = ?", lease)
     return float(found[0]) if found else None
 
@@ -161,6 +165,7 @@ class Heartbeat:
         with self._lock:
             del _own[lease]
             if self._held.pop(lease).is_stored:
+                _given_up.add(lease)
                 self._ended[lease] = time.monotonic() + self._database.lease_timeout
             if not self._held:
                 self._database.stop_holding()
@@ -187,6 +192,7 @@ class Heartbeat:
         with self._lock:
             for lease in revoked:
                 del self._ended[lease]
+                _given_up.discard(lease)
             for lease, by in stops.items():
                 if (own := self._held.get(lease)) and (on_stop := own.on_stop):
                     own.on_stop = None
