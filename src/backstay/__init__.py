@@ -25,29 +25,19 @@ from backstay.core.rejections import Rejected, VersionConflict
 from backstay.core.requests import AlreadyDecided, Decision, NobodyToAsk, Request, RunPaused
 
 if TYPE_CHECKING:
-    from backstay.agent import (
-        Approvals,
-        ArtifactBackend,
-        ArtifactWorkspace,
-        ContextManagerCapability,
-        CostTracking,
-        DeepAgentDeps,
-        Durable,
-        EvictionCapability,
-        LocalBackend,
-        PatchToolCallsCapability,
-        Planning,
-        Price,
-        Session,
-        SkipOldEvents,
-        StateBackend,
-        StuckLoopDetection,
-        SubAgent,
-        SubAgents,
-        capability_types,
-        create_deep_agent,
-        idempotency_key,
-    )
+    from backstay.agent import create_deep_agent
+    from backstay.capabilities.approvals.capability import Approvals
+    from backstay.capabilities.backends.artifacts import ArtifactBackend
+    from backstay.capabilities.context import ContextManagerCapability, EvictionCapability
+    from backstay.capabilities.cost import CostTracking, Price
+    from backstay.capabilities.durable import Durable, SkipOldEvents, idempotency_key
+    from backstay.capabilities.files import DeepAgentDeps, LocalBackend, StateBackend
+    from backstay.capabilities.loops import StuckLoopDetection
+    from backstay.capabilities.patching import PatchToolCallsCapability
+    from backstay.capabilities.planning import Planning
+    from backstay.capabilities.specs import capability_types
+    from backstay.capabilities.subagents import SubAgent, SubAgents
+    from backstay.capabilities.threads import ArtifactWorkspace, Session
     from backstay.workspace import Artifact, Store
 
 __all__ = [
@@ -99,11 +89,28 @@ __all__ = [
     "idempotency_key",
 ]
 
+_MODULES = {
+    "agent": "create_deep_agent",
+    "capabilities.approvals.capability": "Approvals",
+    "capabilities.backends.artifacts": "ArtifactBackend",
+    "capabilities.context": "ContextManagerCapability EvictionCapability",
+    "capabilities.cost": "CostTracking Price",
+    "capabilities.durable": "Durable SkipOldEvents idempotency_key",
+    "capabilities.files": "DeepAgentDeps LocalBackend StateBackend",
+    "capabilities.loops": "StuckLoopDetection",
+    "capabilities.patching": "PatchToolCallsCapability",
+    "capabilities.planning": "Planning",
+    "capabilities.specs": "capability_types",
+    "capabilities.subagents": "SubAgent SubAgents",
+    "capabilities.threads": "ArtifactWorkspace Session",
+    "workspace": "Artifact Store",
+}
+
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         # Importing pydantic-ai takes a second, which only programs that build an agent should pay.
-        if name not in __all__:
-            raise AttributeError(f"module 'backstay' has no attribute {name!r}")
-        layer = "workspace" if name in ("Artifact", "Store") else "agent"
-        return getattr(import_module(f"backstay.{layer}"), name)
+        for module, names in _MODULES.items():
+            if name in names.split():
+                return getattr(import_module(f"backstay.{module}"), name)
+        raise AttributeError(f"module 'backstay' has no attribute {name!r}")

@@ -185,7 +185,7 @@ async def test_a_budget_for_a_period_starts_afresh(provider, store, monkeypatch,
     cost = CostTracking(0.1, account="team", period=period, store=store)
     bills = []
     for day in ("2031-01-01", "2031-01-01", later):
-        monkeypatch.setattr("backstay.agent.cost.accounts._today", lambda day=day: day)
+        monkeypatch.setattr("backstay.capabilities.cost.accounts._today", lambda day=day: day)
         with pytest.raises(BudgetExceeded):
             await create_deep_agent(provider.model(), cost_tracking=cost).run("go")
         bills.append(provider.bill)

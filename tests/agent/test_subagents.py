@@ -28,7 +28,7 @@ from backstay import (
     SubAgents,
     create_deep_agent,
 )
-from backstay.agent import tokens
+from backstay.runtime import tokens
 from backstay.store import runs
 from backstay.testing import Call, ScriptedModel
 from tests.support.helpers import Crash, crash_once, results, returns

@@ -13,7 +13,7 @@ from airflow.sdk.execution_time import comms, task_runner
 from airflow.sdk.log import amask_secret
 
 from backstay.airflow import masking
-from backstay.core.packing import decompress
+from backstay.core.codec import decompress
 from backstay.testing import Call
 
 ZSTD = bytes.fromhex("28b52ffd")

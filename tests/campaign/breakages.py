@@ -5,12 +5,12 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from unittest.mock import patch
 
-from backstay.agent.cost import metering
-from backstay.agent.durable import calls
-from backstay.agent.durable.graph import Graph
-from backstay.agent.files import versioned
-from backstay.agent.shared import session
+from backstay.capabilities.cost import metered_model
+from backstay.capabilities.durable import tool_calls
+from backstay.capabilities.files import versioned
+from backstay.capabilities.threads import session
 from backstay.core.masking import Rules
+from backstay.runtime.upstream import Graph
 from backstay.store import events, fences, journal, ledger
 from backstay.workspace import writing
 from tests.campaign.checks import CAP, COURSE, GAPS, LEDGER, LOST, REPAID, SECRET, TWICE
@@ -81,7 +81,7 @@ BREAKAGES = {
     "drop-results": Breakage(LOST, [(journal, "save", _drop_results)], AFTER, "'main', 4"),
     "never-merge": Breakage(LOST, [(writing, "reconcile", _overwrite)], AFTER),
     "repeat-tools": Breakage(
-        TWICE, [(calls, "_may_repeat", lambda *_: True)], BEFORE, "'pay'.*run_and_save"
+        TWICE, [(tool_calls, "_may_repeat", lambda *_: True)], BEFORE, "'pay'.*run_and_save"
     ),
     "no-keys": Breakage(
         TWICE,
@@ -97,7 +97,7 @@ BREAKAGES = {
         "prepare_model|_log_changes",
     ),
     "refund-failures": Breakage(
-        LEDGER, [(metering, "_was_not_served", lambda *_: True)], "broken response", "reserve"
+        LEDGER, [(metered_model, "_was_not_served", lambda *_: True)], "broken response", "reserve"
     ),
     "ignore-caps": Breakage(CAP, [(ledger, "reserve", _ignore_caps)], BEFORE, "settle"),
     "skip-a-number": Breakage(GAPS, [(events, "append", _skip_a_number)], AFTER, "claim"),

@@ -4,7 +4,7 @@ import json
 from collections import Counter, defaultdict
 from itertools import zip_longest
 
-from backstay.core.packing import decompress
+from backstay.core.codec import decompress
 from backstay.store import ledger
 from tests.campaign.story import PLAN, RUN, SERIAL, THREAD
 from tests.support import leaks

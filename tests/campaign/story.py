@@ -19,7 +19,7 @@ from backstay import (
     create_deep_agent,
 )
 from backstay.core import limits
-from backstay.core.packing import digest
+from backstay.core.codec import digest
 from backstay.guards import Redact
 from backstay.testing import Call
 from tests.support.leaks import SECRET

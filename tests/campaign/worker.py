@@ -66,9 +66,9 @@ class AskingStore(Store):
         self._announce(work)
         return await super().write(work, *args, **kwargs)
 
-    async def jot(self, work, *args, **kwargs):
+    async def write_inline(self, work, *args, **kwargs):
         self._announce(work)
-        return await super().jot(work, *args, **kwargs)
+        return await super().write_inline(work, *args, **kwargs)
 
     def _announce(self, work):
         place, name = _place.get(), _name(work)

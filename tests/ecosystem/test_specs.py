@@ -18,7 +18,7 @@ from backstay import (
     capability_types,
     create_deep_agent,
 )
-from backstay.agent import specs
+from backstay.capabilities import specs
 from backstay.testing import Call, ScriptedModel
 from tests.support.helpers import Crash, backstay, crash_once, results
 

@@ -6,7 +6,7 @@ import pytest
 
 from backstay import Durable, StoreError, create_deep_agent
 from backstay.core import limits
-from backstay.core.packing import pack
+from backstay.core.codec import pack
 from backstay.store import journal, overview
 from backstay.testing import Call, ScriptedModel
 from tests.support.helpers import backstay, command

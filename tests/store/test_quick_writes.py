@@ -39,8 +39,8 @@ async def test_after_a_slow_commit_threads_take_over(tmp_path):
 
     store = Store(tmp_path / "runs.db")
     await store.write(thread)
-    assert await store.jot(thread, 0.3) is threading.current_thread()
-    assert await store.jot(thread) is not threading.current_thread()
+    assert await store.write_inline(thread, 0.3) is threading.current_thread()
+    assert await store.write_inline(thread) is not threading.current_thread()
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, SystemExit])
@@ -62,7 +62,7 @@ async def test_a_signal_anywhere_in_a_write_leaves_the_store_free(tmp_path, monk
 
         sys.setprofile(handler)
         try:
-            await store.jot(thread)
+            await store.write_inline(thread)
         except error as raised:
             return raised  # with its frames, which live on while a run records its ending
         finally:

@@ -8,8 +8,8 @@ import pytest
 from pydantic_ai.usage import RunUsage
 
 from backstay import create_deep_agent
-from backstay.agent.durable import scope
 from backstay.core import limits
+from backstay.runtime import run
 from backstay.store import archive, ledger
 from backstay.store.store import ScratchStore
 from backstay.testing import Call, ScriptedModel
@@ -54,7 +54,7 @@ def test_the_oldest_go_unless_they_are_in_use(small):
 
 @pytest.mark.slow
 async def test_a_run_keeps_its_folder_while_others_come_and_go(small, monkeypatch):
-    monkeypatch.setattr(scope, "scratch_store", lambda: small)
+    monkeypatch.setattr(run, "scratch_store", lambda: small)
     usage, chance = RunUsage(), random.Random(0)
 
     def dump() -> str:

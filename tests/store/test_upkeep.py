@@ -21,7 +21,7 @@ from backstay import (
 )
 from backstay.core import limits
 from backstay.guards import Redact
-from backstay.store import chats, ledger, migration_2, overview, replies, runs, workspaces
+from backstay.store import chats, ledger, migration_2, overview, runs, turn_queue, workspaces
 from backstay.store.database import Transaction
 from backstay.testing import Call, ScriptedModel
 from tests.support import postgres, specimen
@@ -112,7 +112,7 @@ async def test_every_table_is_emptied_or_known_to_stay(store, monkeypatch):
 
     def the_rest(tx):
         overview.dismiss(tx, "failed", by="alice")
-        replies.ask(tx, replies.Address("acme", "launch", "t1"), 1)
+        turn_queue.ask(tx, turn_queue.Address("acme", "launch", "t1"), 1)
         chats.begin_turn(tx, chats.Chat("talk"), "/project")
         runs.create(tx, "talk.1")
         tx.execute("INSERT INTO backstay_commits VALUES ('long closed', 1, 0)")
@@ -190,11 +190,11 @@ async def test_a_thread_sheds_its_old_histories_and_goes_on(store):
 
 async def test_the_console_still_answers_in_a_thread_whose_turn_was_pruned(store):
     alice = store.workspace("launch", actor="alice")
-    address, asked = replies.Address("default", "launch", "t1"), []
+    address, asked = turn_queue.Address("default", "launch", "t1"), []
     for _ in range(2):
-        await store.write(replies.ask, address, await alice.post("t1", "Hello"))
-        assert await store.read(replies.needing_care) == [address]
-        asked.append(await store.write(replies.next_run, address, str))
+        await store.write(turn_queue.ask, address, await alice.post("t1", "Hello"))
+        assert await store.read(turn_queue.ready) == [address]
+        asked.append(await store.write(turn_queue.next_run, address, str))
         assert prune(store, "--days", "0", "--unfinished") == asked[-1:]
 
 

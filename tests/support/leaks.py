@@ -6,7 +6,7 @@ from contextlib import suppress
 from pydantic_ai.messages import ModelResponse
 from pydantic_ai.models.function import FunctionModel
 
-from backstay.core.packing import decompress
+from backstay.core.codec import decompress
 from backstay.store import archive, checkpoints
 from backstay.testing import ScriptedModel
 

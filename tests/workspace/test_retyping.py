@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from backstay import Rejected
-from backstay.core.retyping import editable, retyped, side_by_side
+from backstay.core.editor_text import editable, retyped, side_by_side
 from backstay.core.text import as_text
 
 texts = st.lists(st.sampled_from(["a", "b", "é", "\n", "\n", "\r\n", "\r"])).map("".join)

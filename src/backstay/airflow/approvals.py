@@ -6,15 +6,15 @@ from collections.abc import Sequence
 
 from airflow.sdk.exceptions import AirflowFailException
 
-from backstay.agent.durable.identity import jsonable
 from backstay.airflow import masking
 from backstay.airflow.base_operator import BaseAgentOperator
 from backstay.airflow.hitl import APPROVE, REJECT, REVISE, InputRequest, InputResponse, fenced
-from backstay.airflow.state import Progress
+from backstay.airflow.state import TaskProgress
 from backstay.core import limits
 from backstay.core.requests import AlreadyDecided, Decision, Request
 from backstay.core.text import one_line
-from backstay.store import Store, requests
+from backstay.runtime.fingerprints import jsonable
+from backstay.store import SqlStore, requests
 
 logger = logging.getLogger("airflow.task.backstay")
 
@@ -45,7 +45,7 @@ def request_for_output(task: BaseAgentOperator, output: object, number: int) -> 
 
 
 def record(
-    task: BaseAgentOperator, answer: InputResponse, store: Store, progress: Progress
+    task: BaseAgentOperator, answer: InputResponse, store: SqlStore, progress: TaskProgress
 ) -> None:
     """Record a person's answer. One that lacks a needed comment is dropped, and asked again."""
     logger.info("%s by %s.", answer.choice or "No answer in time", answer.person)

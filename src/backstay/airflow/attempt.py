@@ -9,8 +9,6 @@ from pydantic_ai import Agent, AgentRunResult
 from pydantic_ai.exceptions import UsageLimitExceeded, UserError
 from pydantic_ai.usage import RunUsage
 
-from backstay.agent import DeepAgentDeps
-from backstay.agent.shared import Session
 from backstay.airflow import approvals, failures, hitl, masking, run_input, templating, xcom
 from backstay.airflow.base_operator import BaseAgentOperator
 from backstay.airflow.builder import AgentBuilder
@@ -19,8 +17,10 @@ from backstay.airflow.loop_thread import LoopThread
 from backstay.airflow.mirror import MirroredStore
 from backstay.airflow.run_input import RunInput
 from backstay.airflow.serialization import unwrap
-from backstay.airflow.state import Progress, TaskState
+from backstay.airflow.state import TaskProgress, TaskState
 from backstay.airflow.toolsets import TaskToolsets
+from backstay.capabilities.files import DeepAgentDeps
+from backstay.capabilities.threads import Session
 from backstay.core import errors
 from backstay.core.requests import RunPaused
 from backstay.workspace import Store
@@ -99,14 +99,14 @@ class TaskAttempt:
         xcom.push_usage(task, self.ti, self.progress.run_id, self.usage)
         return xcom.push_result(task, self.ti, outcome)
 
-    def _known_run(self) -> Progress | None:
-        known = Progress.load(self.state)
+    def _known_run(self) -> TaskProgress | None:
+        known = TaskProgress.load(self.state)
         if known and known.finished and known.max_tries == self.ti.max_tries:
             known.finished = False  # a retry, and `on_retry_callback` may not write to the state
             known.save(self.state)
         return known
 
-    def _choose_run(self, known: Progress | None, start: RunInput) -> None:
+    def _choose_run(self, known: TaskProgress | None, start: RunInput) -> None:
         """Go on with the run that this task instance is on, or begin one."""
         state = self.state
         if known and known.max_tries != self.ti.max_tries and not self.is_resumed:  # was cleared
@@ -116,7 +116,7 @@ class TaskAttempt:
             else:
                 known.delete(state, {})
                 known = None
-        self.progress = progress = known or Progress.begin(self.ti, start.digest)
+        self.progress = progress = known or TaskProgress.begin(self.ti, start.digest)
         self.start = start
         if known and (self.task.durable or self.is_resumed):
             logger.info("Resuming run %s.", progress.run_id)

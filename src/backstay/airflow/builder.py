@@ -7,9 +7,7 @@ from typing import Any
 from pydantic_ai import Agent
 from pydantic_ai.capabilities import AbstractCapability
 
-from backstay.agent import ContextManagerCapability, CostTracking, Durable, create_deep_agent
-from backstay.agent.shared import ArtifactWorkspace
-from backstay.agent.stack import find
+from backstay.agent import create_deep_agent
 from backstay.airflow import masking, validation
 from backstay.airflow.base_operator import BaseAgentOperator
 from backstay.airflow.hooks import ModelHook
@@ -17,7 +15,12 @@ from backstay.airflow.serialization import unwrap
 from backstay.airflow.templating import toolsets_in
 from backstay.airflow.tool_log import ToolLog
 from backstay.airflow.toolsets import ConnectionToolset
-from backstay.store import Store
+from backstay.capabilities.context import ContextManagerCapability
+from backstay.capabilities.cost import CostTracking
+from backstay.capabilities.durable import Durable
+from backstay.capabilities.threads import ArtifactWorkspace
+from backstay.runtime.stack import find
+from backstay.store import SqlStore
 
 
 class AgentBuilder:
@@ -45,7 +48,7 @@ class AgentBuilder:
     def has_budget(self) -> bool:
         return any(meter.budget_usd is not None for meter in self._meters)
 
-    def build(self, journal: Store, ledger: Store, run_id: str) -> Agent[Any, Any]:
+    def build(self, journal: SqlStore, ledger: SqlStore, run_id: str) -> Agent[Any, Any]:
         task, options = self._task, dict(self._options)
         meters = list(map(copy, self._meters))
         for meter in meters:

@@ -12,7 +12,7 @@ from airflow.sdk.execution_time import task_runner
 from airflow.sdk.execution_time.comms import CreateHITLDetailPayload
 
 from backstay.airflow.state import REQUEST_KEY, TaskState
-from backstay.core.packing import digest
+from backstay.core.codec import digest
 from backstay.core.text import printable
 
 APPROVE, REJECT, REVISE = "Approve", "Reject", "Request changes"

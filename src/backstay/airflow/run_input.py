@@ -15,12 +15,12 @@ from pydantic_ai.messages import (
 )
 from pydantic_ai.usage import UsageLimits
 
-from backstay.agent.durable import identity
-from backstay.agent.masking import changed
 from backstay.airflow import masking
+from backstay.core.codec import compress, decompress
 from backstay.core.masking import PLACEHOLDER
-from backstay.core.packing import compress, decompress
 from backstay.core.text import one_line
+from backstay.runtime import fingerprints
+from backstay.runtime.masking import changed
 
 Prompt = str | Sequence[UserContent]
 
@@ -42,7 +42,7 @@ class RunInput:
     def digest(self) -> str:
         """A digest that is the same on every worker, even if their placeholders differ."""
         plain = changed([self.prompt, self.history], lambda text: PLACEHOLDER.sub("", text))
-        return identity.origin(*plain)
+        return fingerprints.origin(*plain)
 
     def dump(self) -> str:
         parts = [UserPromptPart(self.prompt)]

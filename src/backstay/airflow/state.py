@@ -41,7 +41,7 @@ class TaskState:
 
 
 @dataclass
-class Progress:
+class TaskProgress:
     """The run that a task instance is on. It lasts across retries, and some clears."""
 
     run_id: str
@@ -56,12 +56,12 @@ class Progress:
     """Of earlier tries that are not replayed."""
 
     @classmethod
-    def load(cls, state: TaskState) -> "Progress | None":
+    def load(cls, state: TaskState) -> "TaskProgress | None":
         stored = state.get(_PROGRESS)
         return cls(**stored) if stored else None
 
     @classmethod
-    def begin(cls, ti: Any, origin: str) -> "Progress":
+    def begin(cls, ti: Any, origin: str) -> "TaskProgress":
         index = f".{ti.map_index}" if ti.map_index is not None and ti.map_index >= 0 else ""
         name = f"{ti.dag_id}.{ti.task_id}"[:120]
         return cls(f"{name}{index}-{token_hex(6)}", origin, ti.max_tries)

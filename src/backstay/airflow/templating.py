@@ -8,7 +8,7 @@ from airflow.sdk import Context
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.toolsets import AbstractToolset
 
-from backstay.agent import SubAgent
+from backstay.capabilities.subagents import SubAgent
 
 # The first is that of apache-airflow-providers-common-ai, and the second Airflow's own.
 _DECLARATIONS = ("agent_template_fields", "template_fields")

@@ -10,9 +10,9 @@ from pydantic_ai.exceptions import ApprovalRequired, CallDeferred
 from pydantic_ai.messages import ModelResponse, NativeToolCallPart, ToolCallPart
 from pydantic_ai.models import ModelRequestContext
 
-from backstay.agent.durable.scope import recorder_of
 from backstay.airflow import masking
 from backstay.core.text import one_line
+from backstay.runtime.run import recorder_of
 
 logger = logging.getLogger("airflow.task.backstay")
 
@@ -52,8 +52,8 @@ class ToolLog(AbstractCapability[Any]):
     async def after_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
     ) -> ModelResponse:
-        recorder = recorder_of(ctx)
-        is_replayed = recorder is not None and ctx.run_step <= recorder.answered_steps
+        journal = recorder_of(ctx)
+        is_replayed = journal is not None and ctx.run_step <= journal.answered_steps
         for part in response.parts:
             if isinstance(part, NativeToolCallPart):
                 label = one_line(f"Tool {part.tool_name} [{part.tool_call_id}]", 300)
@@ -62,9 +62,9 @@ class ToolLog(AbstractCapability[Any]):
 
 
 def _is_replayed(ctx: RunContext[Any], call: ToolCallPart) -> bool:
-    recorder = recorder_of(ctx)
-    return recorder is not None and any(
-        (entry.state == "done" or recorder.is_settled(ctx.run_step))
+    journal = recorder_of(ctx)
+    return journal is not None and any(
+        (entry.state == "done" or journal.is_past(ctx.run_step))
         and entry.content()["id"] == call.tool_call_id
-        for entry in recorder.unclaimed(ctx.run_step, "tool")
+        for entry in journal.unclaimed(ctx.run_step, "tool")
     )

@@ -8,10 +8,10 @@ from pydantic_ai import AgentRunResult
 from pydantic_ai.messages import ModelMessagesTypeAdapter
 from pydantic_ai.usage import RunUsage
 
-from backstay.agent.durable.identity import jsonable
-from backstay.agent.masking import changed
 from backstay.airflow import masking, output_types
 from backstay.airflow.base_operator import BaseAgentOperator
+from backstay.runtime.fingerprints import jsonable
+from backstay.runtime.masking import changed
 
 _COUNTS = (
     *("requests", "tool_calls", "input_tokens", "output_tokens"),

@@ -7,17 +7,17 @@ from typing import Any
 import click
 
 from backstay.cli.commands import (
-    answering,
+    approve,
     changes,
-    chatting,
-    costs,
-    listing,
-    running,
-    serving,
-    showing,
-    steering,
+    chat,
+    cost,
+    prune,
+    run,
+    runs,
+    say,
+    serve,
+    show,
     tokens,
-    upkeep,
     workspaces,
 )
 from backstay.cli.demo.command import demo
@@ -26,12 +26,12 @@ from backstay.cli.terminal.output import complain, print_json
 from backstay.core.errors import BackstayError
 
 _SECTIONS: dict[str, list[click.Command]] = {
-    "Work": [demo, running.run, running.resume, chatting.chat, steering.send, steering.stop],
-    "Answer": [answering.pending, answering.approve, answering.deny, answering.answer],
-    "Look": [listing.runs, showing.show, changes.diff, costs.cost],
+    "Work": [demo, run.run, run.resume, chat.chat, say.send, say.stop],
+    "Answer": [approve.pending, approve.approve, approve.deny, approve.answer],
+    "Look": [runs.runs, show.show, changes.diff, cost.cost],
     "Settle changes": [changes.undo, changes.accept, changes.discard],
-    "Share": [serving.serve, tokens.token, workspaces.workspace, serving.mcp],
-    "Look after the store": [upkeep.prune, upkeep.backup],
+    "Share": [serve.serve, tokens.token, workspaces.workspace, serve.mcp],
+    "Look after the store": [prune.prune, prune.backup],
 }
 
 

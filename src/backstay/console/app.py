@@ -13,9 +13,9 @@ from starlette.exceptions import HTTPException
 from backstay.console import pages
 from backstay.console.access import Caller, Visit
 from backstay.console.api import events, inbox, runs, spend, threads, workspaces
-from backstay.console.gate import Gate, token_holder
+from backstay.console.auth import Gate, token_holder
+from backstay.console.middleware import SafeRoute, check_origin, refusal
 from backstay.console.rendering import STATIC
-from backstay.console.safety import SafeRoute, check_origin, refusal
 from backstay.core.rejections import NotAllowed, NotFound
 from backstay.workspace import Store
 from backstay.workspace.typed import Types, TypesGiven

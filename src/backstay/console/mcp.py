@@ -12,9 +12,9 @@ from mcp.types import ToolAnnotations
 from pydantic import Field
 
 from backstay.core import limits
+from backstay.core.editor_text import retyped
 from backstay.core.errors import BackstayError
 from backstay.core.paging import UNREAD, WHOLE, PastTheEnd, Stretch, joined, page
-from backstay.core.retyping import retyped
 from backstay.core.text import counted
 from backstay.workspace import Edit, Revision, Workspace, Write
 

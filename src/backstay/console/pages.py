@@ -13,11 +13,11 @@ from fastapi.responses import RedirectResponse
 from backstay.console.access import Visit, Visiting
 from backstay.console.api import inbox, runs, spend, threads, workspaces
 from backstay.console.api.common import Number
+from backstay.console.middleware import SafeRoute
 from backstay.console.rendering import page, query
-from backstay.console.safety import SafeRoute
 from backstay.core import limits
+from backstay.core.editor_text import editable
 from backstay.core.rejections import NotFound
-from backstay.core.retyping import editable
 from backstay.core.text import text_in
 from backstay.store.runs import Status
 from backstay.workspace import Workspace

@@ -23,9 +23,9 @@ from pygments.lexers import get_all_lexers, get_lexer_by_name
 
 from backstay.console import charts
 from backstay.core import limits
+from backstay.core.codec import digest
 from backstay.core.diffs import is_removal
 from backstay.core.money import format_usd
-from backstay.core.packing import digest
 from backstay.core.text import printable
 from backstay.store.timeline import parsed
 

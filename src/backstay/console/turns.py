@@ -17,17 +17,18 @@ from pydantic_ai.messages import (
     TextPartDelta,
 )
 
-from backstay.agent import ArtifactWorkspace, Durable, Session, SkipOldEvents
-from backstay.agent.durable.driver import Driver
-from backstay.agent.stack import find
+from backstay.capabilities.durable import Durable, SkipOldEvents
+from backstay.capabilities.durable.lifecycle import RunLifecycle
+from backstay.capabilities.threads import ArtifactWorkspace, Session
 from backstay.core import limits
 from backstay.core.errors import RunBusy, RunDeposed, StoreError
 from backstay.core.requests import RunPaused
 from backstay.core.text import well_formed
 from backstay.guards import Redact
-from backstay.runtime.failures import describe
-from backstay.store import replies
-from backstay.store.replies import Address
+from backstay.runtime.model_errors import describe
+from backstay.runtime.stack import find
+from backstay.store import turn_queue
+from backstay.store.turn_queue import Address
 from backstay.workspace import Store, Workspace
 from backstay.workspace.typed import TypesGiven
 
@@ -42,7 +43,7 @@ class Turns:
         self._added: list[AbstractCapability[Any]] = [SkipOldEvents()]
         if not find(agent.root_capability, ArtifactWorkspace):
             self._added.append(ArtifactWorkspace())
-        if not (drivers := find(agent.root_capability, Driver)):
+        if not (drivers := find(agent.root_capability, RunLifecycle)):
             self._added.append(Durable(store))
         elif drivers[0].store.name != store.name:
             raise ValueError(f"The agent's Durable must use the console's store, {store.name}.")
@@ -83,9 +84,9 @@ class Turns:
             await asyncio.sleep(limits.STREAM_POLL_SECONDS * 2)
 
     async def _start_what_is_owed(self) -> None:
-        for address in await self._store.read(replies.needing_care):
+        for address in await self._store.read(turn_queue.ready):
             if address not in self._driving and len(self._driving) < limits.CHAT_TURNS:
-                if run_id := await self._store.write(replies.next_run, address, self.mask):
+                if run_id := await self._store.write(turn_queue.next_run, address, self.mask):
                     self._driving[address] = asyncio.create_task(self._drive(address, run_id))
 
     async def _drive(self, address: Address, run_id: str) -> None:
@@ -117,7 +118,7 @@ class Turns:
             reason = self.mask(describe(error))
             logger.warning("Run %r ended early. Its page says why.", run_id)
             with suppress(StoreError):
-                await self._store.write(replies.give_up, run_id, reason)
+                await self._store.write(turn_queue.give_up, run_id, reason)
         finally:
             self._said.pop(address, None)
             del self._driving[address]

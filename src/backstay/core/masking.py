@@ -110,7 +110,7 @@ class Rules(Masker):
         self._personal: list[Finder] = []
         self._clean: set[int] = set()  # a history is masked again at every step
         if pii:
-            from backstay.core.personal import find_personal  # loads tables of number formats
+            from backstay.core.pii import find_personal
 
             self._personal.append(find_personal)
 

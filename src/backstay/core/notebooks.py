@@ -20,9 +20,9 @@ from operator import attrgetter
 from typing import Any
 
 from backstay.core import limits
+from backstay.core.codec import digest
 from backstay.core.diffs import Mask
 from backstay.core.edits import EditRefused
-from backstay.core.packing import digest
 from backstay.core.text import well_formed, with_ending
 
 Editor = Callable[[str, str, str], tuple[str, int]]

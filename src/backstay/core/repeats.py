@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from backstay.core import limits, volatile
-from backstay.core.packing import digest
+from backstay.core.codec import digest
 
 _PROSE = {"explanation", "justification", "rationale", "reason", "reasoning", "thought", "thoughts"}
 _CLOCK = {"timestamp", "ts"}

@@ -2,7 +2,7 @@
 
 from backstay.guards.inputs import InputGuard
 from backstay.guards.outputs import OutputGuard
-from backstay.guards.redact import Redact
+from backstay.guards.redaction.capability import Redact
 from backstay.guards.tools import ToolGuard
 from backstay.guards.verdicts import Verdict
 

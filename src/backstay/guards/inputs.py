@@ -17,18 +17,18 @@ from pydantic_ai.messages import (
 )
 from pydantic_ai.models import ModelRequestContext
 
-from backstay.agent import notes
-from backstay.agent.context.archiving import Archiving
-from backstay.agent.durable.scope import once
-from backstay.agent.engines import Portable
-from backstay.agent.guarding import masker_of
-from backstay.agent.history import unanswered_from
-from backstay.agent.masking import is_text, masked
-from backstay.agent.stack import find
+from backstay.capabilities.context.archive_tools import ArchiveTools
+from backstay.capabilities.external_engine import ExternalEngineSupport
+from backstay.core.codec import digest
 from backstay.core.errors import GuardBlocked
-from backstay.core.packing import digest
 from backstay.core.text import text_in
 from backstay.guards.verdicts import GuardFunction, Verdict, ask, check, note_block
+from backstay.runtime import notes
+from backstay.runtime.guarding import masker_of
+from backstay.runtime.history import unanswered_from
+from backstay.runtime.masking import is_text, masked
+from backstay.runtime.run import once
+from backstay.runtime.stack import find
 
 Content = str | Sequence[UserContent]
 
@@ -36,7 +36,7 @@ _LEFT_OUT = "A message to you was blocked by a guard, and is left out."
 
 
 @dataclass
-class InputGuard(Portable):
+class InputGuard(ExternalEngineSupport):
     """Judges the prompt, and each message that reaches the run later, before the model sees it.
 
     Args:
@@ -61,7 +61,7 @@ class InputGuard(Portable):
         return replace(self)
 
     def get_ordering(self) -> CapabilityOrdering:
-        return CapabilityOrdering(wraps=[Archiving])
+        return CapabilityOrdering(wraps=[ArchiveTools])
 
     async def before_node_run(
         self, ctx: RunContext[Any], *, node: "AgentNode[Any]"

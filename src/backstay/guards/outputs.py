@@ -27,19 +27,19 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.output import OutputContext
 from pydantic_ai.settings import ModelSettings
 
-from backstay.agent.context.summaries import summarising
-from backstay.agent.durable.models import HELD
-from backstay.agent.durable.scope import recorder_of
-from backstay.agent.engines import needs_our_journal
-from backstay.agent.guarding import masker_of
-from backstay.agent.masking import masked
-from backstay.agent.nesting import void_deep_calls
-from backstay.agent.stack import find
+from backstay.capabilities.context.summaries import summarising
+from backstay.capabilities.durable.model_requests import HELD
+from backstay.capabilities.external_engine import needs_our_journal
+from backstay.core.codec import digest
 from backstay.core.errors import GuardBlocked
-from backstay.core.packing import digest
 from backstay.guards import withholding
 from backstay.guards.verdicts import GuardFunction, Verdict, ask, check, note_block
 from backstay.guards.withholding import WITHHELD, Originals
+from backstay.runtime.guarding import masker_of
+from backstay.runtime.masking import masked
+from backstay.runtime.nesting import void_deep_calls
+from backstay.runtime.run import recorder_of
+from backstay.runtime.stack import find
 from backstay.store import events, runs
 
 T = TypeVar("T")
@@ -97,8 +97,8 @@ class OutputGuard(AbstractCapability[Any]):
         if _guards(ctx)[0] is self:  # the first acts for all, or it would judge what others left
             self._ctx, self._step = ctx, _Step()
             self.originals.keep_only(ctx.messages)
-            recorder = recorder_of(ctx)
-            if recorder is not None and (record := recorder.step_inputs.pop(HELD, None)):
+            journal = recorder_of(ctx)
+            if journal is not None and (record := journal.step_inputs.pop(HELD, None)):
                 self._hold(record)
         return request_context
 
@@ -144,8 +144,8 @@ class OutputGuard(AbstractCapability[Any]):
         original = None if is_whole else JSON_CODEC.dump(ModelResponse, response)
         record = {"name": name, "passed": passed, "original": original}
         self._hold(record)
-        if recorder := recorder_of(ctx):
-            recorder.step_inputs[HELD] = record  # saved with the response, but never shown
+        if journal := recorder_of(ctx):
+            journal.step_inputs[HELD] = record  # saved with the response, but never shown
         if is_whole:
             return response
         return replace(response, parts=parts, metadata={**(response.metadata or {}), HELD: name})
@@ -290,9 +290,9 @@ async def _ask_all(ctx: RunContext[Any], output: Any) -> Verdict:
 
 async def _has_new_message(ctx: RunContext[Any]) -> bool:
     """Whether the run was stopped at this output before, and someone has answered that."""
-    recorder = recorder_of(ctx)
-    if recorder is None:
+    journal = recorder_of(ctx)
+    if journal is None:
         return False
-    log = await recorder.store.read(events.read, runs.stream(recorder.run_id))
+    log = await journal.store.read(events.read, runs.stream(journal.run_id))
     since = [event.kind for event in log if event.data.get("step") == ctx.run_step]
     return "stopped" in since and "message" in since[since.index("stopped") :]

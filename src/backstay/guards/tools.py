@@ -16,11 +16,11 @@ from pydantic_ai.capabilities import (
 from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.messages import ToolCallPart
 
-from backstay.agent.durable import identity
-from backstay.agent.durable.scope import recorder_of
-from backstay.agent.stack import find
-from backstay.core.packing import digest
+from backstay.core.codec import digest
 from backstay.guards.verdicts import GuardFunction, Verdict, ask, check, note_block
+from backstay.runtime import fingerprints
+from backstay.runtime.run import recorder_of
+from backstay.runtime.stack import find
 
 
 @dataclass
@@ -58,7 +58,7 @@ class ToolGuard(AbstractCapability[Any]):
         validated = await handler(args)
         if _guards(ctx)[-1] is self:
             validated = await _judge(ctx, call, validated)
-            self._passed[call.tool_call_id] = digest(identity.stable(validated))
+            self._passed[call.tool_call_id] = digest(fingerprints.stable(validated))
         return validated
 
     async def before_tool_execute(
@@ -72,7 +72,7 @@ class ToolGuard(AbstractCapability[Any]):
         """Judge again if a hook has changed the arguments since."""
         if _guards(ctx)[-1] is not self:
             return args
-        is_same = self._passed.pop(call.tool_call_id, None) == digest(identity.stable(args))
+        is_same = self._passed.pop(call.tool_call_id, None) == digest(fingerprints.stable(args))
         return args if is_same else await _judge(ctx, call, args)
 
 
@@ -84,13 +84,13 @@ def _guards(ctx: RunContext[Any]) -> list[ToolGuard]:
 async def _judge(
     ctx: RunContext[Any], call: ToolCallPart, args: ValidatedToolArgs
 ) -> ValidatedToolArgs:
-    recorder = recorder_of(ctx)
+    journal = recorder_of(ctx)
     slot = None
-    if recorder is not None and not recorder.inside_work:
-        slot = recorder.slot(ctx.run_step, f"guard:{digest([call.tool_name, call.tool_call_id])}")
+    if journal is not None and not journal.inside_work:
+        slot = journal.slot(ctx.run_step, f"guard:{digest([call.tool_name, call.tool_call_id])}")
         # A call that has not been made yet is judged by today's rules.
-        is_past = recorder.is_settled(ctx.run_step) or (
-            call.tool_call_id in recorder.recorded_calls(ctx.run_step)
+        is_past = journal.is_past(ctx.run_step) or (
+            call.tool_call_id in journal.recorded_calls(ctx.run_step)
         )
         if slot.found and is_past:
             if refusal := slot.replay()["refusal"]:

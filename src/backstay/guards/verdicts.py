@@ -11,9 +11,9 @@ from typing import Any, Literal
 from pydantic_ai import RunContext
 from pydantic_ai.capabilities import AbstractCapability
 
-from backstay.agent.durable.scope import recorder_of, report
-from backstay.agent.guarding import masker_of
 from backstay.core.errors import BudgetExceeded, RunDeposed, StoreError
+from backstay.runtime.guarding import masker_of
+from backstay.runtime.run import recorder_of, report
 
 logger = logging.getLogger("backstay")
 
@@ -106,6 +106,6 @@ async def ask(guard: GuardFunction, ctx: RunContext[Any], **values: Any) -> Verd
 
 
 async def note_block(ctx: RunContext[Any], what: str, reason: str) -> None:
-    recorder = recorder_of(ctx)
-    if recorder is None or not recorder.is_settled(ctx.run_step):
+    journal = recorder_of(ctx)
+    if journal is None or not journal.is_past(ctx.run_step):
         await report(ctx, "blocked", what=what, reason=reason)

@@ -15,8 +15,8 @@ from pydantic_ai.messages import (
 )
 from pydantic_core import to_json, to_jsonable_python
 
-from backstay.agent.durable.models import HELD
-from backstay.agent.masking import is_paired_item
+from backstay.capabilities.durable.model_requests import HELD
+from backstay.runtime.masking import is_paired_item
 
 WITHHELD = "[withheld]"
 

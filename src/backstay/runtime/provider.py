@@ -21,7 +21,7 @@ from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
 
 from backstay.core import limits
-from backstay.runtime.layers import thinks, with_side_layers
+from backstay.runtime.side_requests import thinks, with_side_layers
 from backstay.runtime.streams import StreamProxy
 
 _ARRIVED = "_backstay_arrived"

@@ -16,7 +16,7 @@ from pydantic_ai.messages import (
 from pydantic_ai.models import StreamedResponse
 from pydantic_ai.usage import RequestUsage
 
-from backstay.runtime.layers import JOURNAL, OpenStream, opened
+from backstay.runtime.side_requests import JOURNAL, OpenStream, opened
 
 ShouldRetry = Callable[[Exception], Awaitable[bool]]
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 
-from backstay.core.packing import Damaged, compress, decompress, parse
+from backstay.core.codec import Damaged, compress, decompress, parse
 from backstay.store import journal
 from backstay.store.database import Transaction
 

@@ -11,7 +11,7 @@ T = TypeVar("T")
 _thread = threading.local()
 
 
-class Call:
+class ThreadCall:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._is_abandoned = False
@@ -44,5 +44,5 @@ class Call:
             return self._hang_up is not None
 
 
-def current() -> Call | None:
+def current() -> ThreadCall | None:
     return getattr(_thread, "call", None)

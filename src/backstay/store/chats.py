@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from backstay.core.codec import compress, decompress, digest
 from backstay.core.errors import RunDeposed
-from backstay.core.packing import compress, decompress, digest
 from backstay.store.database import Transaction
 
 

@@ -1,16 +1,16 @@
-"""A run's latest checkpoint: its state, and its transcript in stretches that later ones extend."""
+"""A run's latest checkpoint: its state, and its transcript in segments that later ones extend."""
 
 import json
 from dataclasses import dataclass
 from typing import Any
 
-from backstay.core.packing import Damaged, compress, decompress, pack, parse, unpack
+from backstay.core.codec import Damaged, compress, decompress, pack, parse, unpack
 from backstay.store import journal
 from backstay.store.database import Transaction
 
 
 @dataclass(frozen=True)
-class Stretch:
+class Segment:
     """Messages as JSON. They take the place of all that the transcript had from `start` on."""
 
     start: int
@@ -18,15 +18,15 @@ class Stretch:
 
 
 def save(
-    tx: Transaction, run: str, key: str, state: object, stretch: Stretch, steps: range
+    tx: Transaction, run: str, key: str, state: object, segment: Segment, steps: range
 ) -> None:
-    """The journal holds the stretch's text at `steps`, so only the difference is stored."""
+    """The journal holds the segment's text at `steps`, so only the difference is stored."""
     entries = journal.finished(tx, run, steps)
-    messages = compress(stretch.messages, like=journal.text(tx, run, entries))
-    tx.execute("DELETE FROM backstay_transcripts WHERE run = ? AND start >= ?", run, stretch.start)
+    messages = compress(segment.messages, like=journal.text(tx, run, entries))
+    tx.execute("DELETE FROM backstay_transcripts WHERE run = ? AND start >= ?", run, segment.start)
     tx.execute(
         "INSERT INTO backstay_transcripts VALUES (?, ?, ?, ?)",
-        *(run, stretch.start, json.dumps(entries), messages),
+        *(run, segment.start, json.dumps(entries), messages),
     )
     tx.execute(
         "INSERT INTO backstay_checkpoints VALUES (?, ?, ?) "
@@ -35,8 +35,8 @@ def save(
     )
 
 
-def load(tx: Transaction, run: str, key: str) -> tuple[Any, list[Stretch]] | None:
-    """The state and the stretches, in order, if they were saved under this key."""
+def load(tx: Transaction, run: str, key: str) -> tuple[Any, list[Segment]] | None:
+    """The state and the segments, in order, if they were saved under this key."""
     state = tx.value("SELECT state FROM backstay_checkpoints WHERE run = ? AND key = ?", run, key)
     if state is None:
         return None
@@ -47,7 +47,7 @@ def load(tx: Transaction, run: str, key: str) -> tuple[Any, list[Stretch]] | Non
     )
     try:
         return unpack(state), [
-            Stretch(start, decompress(messages, like=journal.text(tx, run, parse(entries))))
+            Segment(start, decompress(messages, like=journal.text(tx, run, parse(entries))))
             for start, entries, messages in rows
         ]
     except Damaged:  # replay does without it

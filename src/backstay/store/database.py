@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeVar
 
-from backstay.core import limits, packing
+from backstay.core import codec, limits
 from backstay.core.errors import StoreError
 from backstay.store import calls
 
@@ -157,8 +157,8 @@ class Database(ABC):
             if connection is not None and self.pid == os.getpid():
                 with suppress(self.error):
                     connection.rollback()
-            if isinstance(error, packing.ZstdError):
-                raise packing.Damaged(reason=error) from error
+            if isinstance(error, codec.ZstdError):
+                raise codec.Damaged(reason=error) from error
             raise
         finally:
             if connection is not None:

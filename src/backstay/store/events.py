@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from backstay.core.packing import parse, well_typed
+from backstay.core.codec import parse, well_typed
 from backstay.store.database import Transaction
 
 

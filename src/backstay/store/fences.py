@@ -33,7 +33,7 @@ current: ContextVar[Fence | None] = ContextVar("backstay_fence", default=None)
 
 
 @contextmanager
-def behind(fence: Fence | None) -> Iterator[None]:
+def fenced(fence: Fence | None) -> Iterator[None]:
     """Have `Store.write` check this fence. None is for what even a deposed run has to put right."""
     token = current.set(fence)
     try:
@@ -48,12 +48,12 @@ def around(work: Callable[[Transaction], T]) -> Callable[[Transaction], T]:
     """`work` behind the fence that is current now, whichever thread runs it."""
     fence = current.get()
 
-    def fenced(tx: Transaction) -> T:
+    def checked(tx: Transaction) -> T:
         if fence:
             fence.check(tx)
         return work(tx)
 
-    return fenced
+    return checked
 
 
 def deposed(run_id: str) -> RunDeposed:

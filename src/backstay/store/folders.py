@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from backstay.core import deltas
-from backstay.core.packing import unpack
+from backstay.core.codec import unpack
 from backstay.store import journal, runs
 from backstay.store.database import Transaction
 

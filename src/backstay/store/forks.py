@@ -22,7 +22,7 @@ _POLL_SECONDS = 0.001
 _inherited: list[object] = []
 
 
-class Gate:
+class ForkGate:
     """Lets any number of threads use SQLite, or one thread fork. `close` runs before each fork."""
 
     _inside: set[int]

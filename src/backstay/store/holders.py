@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from backstay.core.packing import digest
+from backstay.core.codec import digest
 
 SUFFIX = "-leases"
 UNKNOWN = "-"

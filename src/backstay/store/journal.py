@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from backstay.core.codec import Damaged, compress, decompress, unpack, well_typed
 from backstay.core.masking import NOTHING, Masker
-from backstay.core.packing import Damaged, compress, decompress, unpack, well_typed
 from backstay.core.text import TextFile
 from backstay.store import sealed
 from backstay.store.database import Transaction

@@ -13,7 +13,7 @@ from typing import Any
 
 from backstay.core import limits
 from backstay.core.errors import StoreError
-from backstay.store.calls import Call
+from backstay.store.calls import ThreadCall
 from backstay.store.database import Database, T, Unavailable
 
 _PAUSE_SECONDS = 0.1, 0.4
@@ -87,7 +87,7 @@ class Retrier:
 
     async def _in_thread(self, work: Callable[[], T], *, is_cleanup: bool) -> T:
         """A cancelled caller waits for its transaction to end, unless the database has stalled."""
-        call = Call()
+        call = ThreadCall()
         future = asyncio.wrap_future(self._threads.submit(call.run, work))
         cancellation = None
         if not is_cleanup:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from backstay.core import limits
+from backstay.core.codec import Damaged, unpack
 from backstay.core.money import to_usd
-from backstay.core.packing import Damaged, unpack
 from backstay.core.text import printable, well_formed
 from backstay.store import leases, ledger, runs
 from backstay.store.database import Transaction

@@ -47,10 +47,10 @@ _IDENTITY = f"""SELECT pg_backend_pid(), {_UP_SINCE}, oid::text
 # A lost connection; a deadlock; a shutdown; our two timeouts; too many connections.
 _TRANSIENT = ("08", "40", "57P", "25P03", "55P03", "53300")
 _READ_ONLY = "25006"
-_connections: "weakref.WeakValueDictionary[int, Connection]" = weakref.WeakValueDictionary()
+_connections: "weakref.WeakValueDictionary[int, PostgresConnection]" = weakref.WeakValueDictionary()
 
 
-class Connection:
+class PostgresConnection:
     """Sends BEGIN and the settings together with a transaction's first statement."""
 
     def __init__(self, options: dict[str, Any]) -> None:
@@ -139,13 +139,13 @@ class PostgreSQL(Database):
         else:
             self.name = f"postgresql:///{quote(database)}?{urlencode(public, quote_via=quote)}"
         self._lock = threading.Lock()
-        self._anchor: Connection | None = None
+        self._anchor: PostgresConnection | None = None
         """The connection whose session stands for this process. Only the heartbeat uses it."""
         self._is_anchor_idle = False
         self._was_lost, self._back_at = False, -float("inf")
 
-    def connect(self) -> Connection:
-        connection = Connection(self._options)
+    def connect(self) -> PostgresConnection:
+        connection = PostgresConnection(self._options)
         if self._was_lost:
             self._was_lost, self._back_at = False, time.monotonic()
         return connection
@@ -156,7 +156,7 @@ class PostgreSQL(Database):
         def noting(tx: Transaction) -> T:
             nonlocal resume
             result, connection = work(tx), tx.connection
-            assert isinstance(connection, Connection)
+            assert isinstance(connection, PostgresConnection)
             if mode == "write":
                 resume = partial(self._resume, work, connection.id, connection.writes, result)
             return result
@@ -202,7 +202,7 @@ class PostgreSQL(Database):
         return bool(state.startswith(_TRANSIENT) or (state == _READ_ONLY and self.commits))
 
     def holder(self, tx: Transaction) -> str:
-        assert isinstance(tx.connection, Connection)
+        assert isinstance(tx.connection, PostgresConnection)
         with self._lock:
             if self._anchor is None and tx.connection.is_direct:
                 self._anchor, self._is_anchor_idle = tx.connection, False
@@ -215,7 +215,7 @@ class PostgreSQL(Database):
         Sessions also end with the server, or with the way to it. Then they say nothing.
         """
         connection = tx.connection
-        assert isinstance(connection, Connection)
+        assert isinstance(connection, PostgresConnection)
         open_now = f"SELECT array_agg(pid || ' ' || {_UP_SINCE}) FROM pg_stat_get_activity(NULL)"
         sessions: list[str] = tx.value(open_now)
         up_since = sessions[0].split()[1]
@@ -268,7 +268,7 @@ def _parse(url: str) -> dict[str, Any]:
     raise locations.malformed()
 
 
-def _vacuum(connection: Connection) -> None:
+def _vacuum(connection: PostgresConnection) -> None:
     ours = "tablename ~ '^backstay_[a-z_]+$' AND schemaname = current_schema()"
     for (table,) in connection.execute(f"SELECT tablename FROM pg_tables WHERE {ours}"):
         connection.execute(f"VACUUM (SKIP_LOCKED) {table}")

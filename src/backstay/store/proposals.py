@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from backstay.core.packing import compress, decompress, pack, unpack
+from backstay.core.codec import compress, decompress, pack, unpack
 from backstay.core.rejections import NotFound
 from backstay.store.database import Transaction
 

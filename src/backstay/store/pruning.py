@@ -4,7 +4,7 @@ import time
 
 from backstay.core import limits
 from backstay.store import (
-    Store,
+    SqlStore,
     archive,
     chats,
     events,
@@ -48,7 +48,7 @@ def _old(tx: Transaction) -> str:
     return f"{_OLD} AND NOT EXISTS ({held}) "
 
 
-def prune(store: Store, seconds: float, *, unfinished: bool) -> list[str]:
+def prune(store: SqlStore, seconds: float, *, unfinished: bool) -> list[str]:
     """Remove the old runs, and name them."""
     old = store.read_sync(old_runs, seconds, unfinished=unfinished)
     removed = [run for run in old if _in_turn(store, _remove, run, seconds, unfinished=unfinished)]
@@ -65,7 +65,7 @@ def prune(store: Store, seconds: float, *, unfinished: bool) -> list[str]:
     return removed
 
 
-def _in_turn(store: Store, work: Work[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+def _in_turn(store: SqlStore, work: Work[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """One small commit, and then a pause. Back to back, they would starve live runs."""
     began = time.monotonic()
     result = store.write_sync(work, *args, **kwargs)

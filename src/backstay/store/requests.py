@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import Any
 from weakref import WeakValueDictionary
 
+from backstay.core.codec import pack, unpack, well_typed
 from backstay.core.masking import NOTHING, Masker, Rules, combined
-from backstay.core.packing import pack, unpack, well_typed
 from backstay.core.requests import AlreadyDecided, Decision, Request, UnknownRequest, checked
 from backstay.core.text import one_line
-from backstay.store import events, journal, recognition, runs, sealed
+from backstay.store import events, journal, runs, sealed, secret_digests
 from backstay.store.database import Transaction
 
 _SELECT = """
@@ -29,7 +29,7 @@ _FORMATS = Rules(tuple, tokens=True, pii=False, private_key=sealed.private_key)
 _maskers: WeakValueDictionary[str, Masker] = WeakValueDictionary()
 
 
-def file(
+def create(
     tx: Transaction, new: Request, place: int, expires_after: float | None, masker: Masker = NOTHING
 ) -> None:
     """Make a request known, unless it is. `masker` is the run's."""
@@ -137,7 +137,7 @@ def decide(
     request = get(tx, request_id)
     decision = checked(request, decision)
     runs.lock(tx, request.run_id)  # in the order that the run's driver takes its locks
-    of_run = _maskers.get(request_id) or recognition.masker_for(tx, request.root_id)
+    of_run = _maskers.get(request_id) or secret_digests.masker_for(tx, request.root_id)
     masker = combined(of_run, masker)
     decision, exact = _masked(tx, request_id, decision, masker)
     is_first = tx.execute(

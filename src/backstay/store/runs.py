@@ -5,11 +5,11 @@ from dataclasses import astuple, dataclass
 from typing import Any, Literal, get_args
 
 from backstay.core import limits
+from backstay.core.codec import pack, unpack, well_typed
 from backstay.core.errors import RunFinished, RunMismatch, UnknownRun
 from backstay.core.names import check_message, check_name
-from backstay.core.packing import pack, unpack, well_typed
 from backstay.core.text import one_line, printable
-from backstay.store import events, fences, leases, recognition
+from backstay.store import events, fences, leases, secret_digests
 from backstay.store.database import Transaction
 
 Status = Literal["new", "running", "interrupted", "failed", "stopped", "waiting", "done"]
@@ -177,7 +177,7 @@ def claim(
     if known_origin is None and task:
         set_task(tx, run_id, task)
     if held:
-        _depose(tx, run_id)
+        _revoke_leases(tx, run_id)
     tx.execute(
         "UPDATE backstay_runs SET lease = ?, origin = ?, tenant = ?, conversation = ? WHERE id = ?",
         *(lease, origin, tenant, conversation, run_id),
@@ -195,7 +195,7 @@ def claim(
     return None
 
 
-def _depose(tx: Transaction, run_id: str) -> None:
+def _revoke_leases(tx: Transaction, run_id: str) -> None:
     """A driver that wakes again must have lost the runs inside this one too."""
     for each in (run_id, *(run.id for run in descendants(tx, run_id))):
         lease = tx.value("SELECT lease FROM backstay_runs WHERE id = ? {for_update}", each)
@@ -210,7 +210,7 @@ def mismatch(run_id: str) -> RunMismatch:
     )
 
 
-def hold(tx: Transaction, run_id: str, lease: str, *, steps: int = 0) -> None:
+def check_lease(tx: Transaction, run_id: str, lease: str, *, steps: int = 0) -> None:
     """Fence a write: fail unless `lease` still drives the run, and keep it so until the commit."""
     if leases.is_inherited(lease) or not tx.execute(
         "UPDATE backstay_runs SET updated_at = {now}, "
@@ -231,7 +231,7 @@ def release(
         return
     was, steps = tx.rows("SELECT status, steps FROM backstay_runs WHERE id = ?", run_id)[0]
     if was != "done":
-        hold(tx, run_id, lease)
+        check_lease(tx, run_id, lease)
         tx.execute(
             "UPDATE backstay_runs SET status = ?, outcome = ? WHERE id = ?",
             status,
@@ -258,7 +258,7 @@ def send(tx: Transaction, run_id: str, text: str, *, by: str) -> Run:
     finishing = "SELECT finishing FROM backstay_runs WHERE id = ? AND status = 'running'"
     if run.status == "done" or tx.value(finishing, run_id):
         raise RunFinished(f"Run {run_id!r} is done, so it cannot take a message.")
-    message["text"] = recognition.masker_for(tx, run.root).mask(message["text"])
+    message["text"] = secret_digests.masker_for(tx, run.root).mask(message["text"])
     log(tx, run_id, "message", {"step": run.steps, **message})
     return run
 

@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING
 
 from platformdirs import user_data_path
 
+from backstay.core.codec import pack, unpack
 from backstay.core.errors import RunMismatch
 from backstay.core.masking import Masker
-from backstay.core.packing import pack, unpack
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey

@@ -32,8 +32,8 @@ _POLL_SECONDS: dict[Wait, float] = {"patiently": 0.01, "urgently": 0.001}
 # After a slower commit on an event loop, threads take over for that many times as long.
 _QUICK_SECONDS, _SLOW_COUNTS_TIMES = 0.003, 20
 _databases: "weakref.WeakValueDictionary[int, SQLite]" = weakref.WeakValueDictionary()
-_connections: "weakref.WeakValueDictionary[int, Connection]" = weakref.WeakValueDictionary()
-_open_at_fork: "list[Connection]" = []
+_connections: "weakref.WeakValueDictionary[int, SQLiteConnection]" = weakref.WeakValueDictionary()
+_open_at_fork: "list[SQLiteConnection]" = []
 
 
 def is_store_file(path: str) -> bool:
@@ -45,7 +45,7 @@ def is_store_file(path: str) -> bool:
     return any(database.name == stem for database in _values(_databases))
 
 
-class Connection(sqlite3.Connection):
+class SQLiteConnection(sqlite3.Connection):
     pid: int
     path: Path
 
@@ -77,7 +77,7 @@ class Connection(sqlite3.Connection):
 
 class _Autocommit(Transaction):
     def _cursor(self, sql: str, parameters: tuple[object, ...]) -> Any:
-        assert isinstance(self.connection, Connection)
+        assert isinstance(self.connection, SQLiteConnection)
         return self.connection.execute_if_free(self.database.translate(sql), parameters)
 
 
@@ -99,7 +99,7 @@ class SQLite(Database):
     def writes_at_once(self) -> bool:
         return bool(self._idle) and not self._queue.locked() and time.monotonic() > self._slow_until
 
-    def connect(self) -> Connection:
+    def connect(self) -> SQLiteConnection:
         if any(it.pid != os.getpid() and it.path == self._path for it in _values(_connections)):
             raise StoreError(
                 f"The store {self.name} was open when this process was forked, so using it here "
@@ -112,7 +112,7 @@ class SQLite(Database):
             self._inode = self._path.stat().st_ino
         except OSError as error:
             raise StoreError(f"The store {self.name} cannot be created: {error}") from error
-        connection = Connection(
+        connection = SQLiteConnection(
             self._path, limits.LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False
         )
         connection.pid, connection.path = os.getpid(), self._path
@@ -124,7 +124,7 @@ class SQLite(Database):
             raise
         return connection
 
-    def _set_up(self, connection: Connection) -> None:
+    def _set_up(self, connection: SQLiteConnection) -> None:
         tables = connection.execute(_TABLES).fetchall()
         if tables and (schema.FORMAT_TABLE,) not in tables:
             raise StoreError(
@@ -251,7 +251,7 @@ class SQLite(Database):
         run("PRAGMA busy_timeout = 500; PRAGMA wal_checkpoint(TRUNCATE)")
 
     def backup(self, target: Path) -> None:
-        def copy(connection: Connection) -> None:
+        def copy(connection: SQLiteConnection) -> None:
             target.touch(0o600, exist_ok=False)
             try:
                 with closing(sqlite3.connect(target)) as other:
@@ -292,5 +292,5 @@ def _never_close() -> None:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(connection))  # so not even at exit
 
 
-_gate = forks.Gate(_close_all)
+_gate = forks.ForkGate(_close_all)
 os.register_at_fork(after_in_parent=_open_at_fork.clear, after_in_child=_never_close)

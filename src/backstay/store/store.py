@@ -38,7 +38,7 @@ class Pool:
 _pools: "weakref.WeakValueDictionary[Hashable, Pool]" = weakref.WeakValueDictionary()
 
 
-class Store:
+class SqlStore:
     """Where runs are recorded: a SQLite file, or a `postgresql://` URL.
 
     With no location it uses `BACKSTAY_STORE`, or else a file in the user's data folder. Nothing is
@@ -82,7 +82,7 @@ class Store:
     async def read(self, work: Work[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         return await self._in_thread(lambda: self._read(lambda tx: work(tx, *args, **kwargs)))
 
-    async def glance(self, work: Work[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    async def read_inline(self, work: Work[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Read a few rows by their key. Where that never waits, it is not worth a thread."""
         if self._migrated and self._database.reads_at_once:
             return self.read_sync(work, *args, **kwargs)
@@ -93,7 +93,7 @@ class Store:
         fenced = fences.around(lambda tx: work(tx, *args, **kwargs))
         return await self._in_thread(lambda: self._commit(fenced))
 
-    async def jot(self, work: Work[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    async def write_inline(self, work: Work[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Write a few rows. While that is quick and nobody else writes, no thread is needed."""
         fenced = fences.around(lambda tx: work(tx, *args, **kwargs))
         if self._migrated and self._database.writes_at_once:
@@ -173,7 +173,7 @@ class Store:
         return await self._pool.retrier.run(work)
 
 
-class ScratchStore(Store):
+class ScratchStore(SqlStore):
     """A temporary store for runs that have no other. When full, it evicts what is not in use."""
 
     def __init__(self) -> None:

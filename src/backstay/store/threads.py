@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from backstay.core import deltas
+from backstay.core.codec import pack, parse, unpack
 from backstay.core.errors import RunDeposed
-from backstay.core.packing import pack, parse, unpack
 from backstay.core.rejections import ThreadMovedOn
 from backstay.store import events, leases
 from backstay.store.database import Transaction

@@ -5,8 +5,8 @@ import secrets
 from dataclasses import dataclass
 from typing import Any
 
+from backstay.core.codec import well_typed
 from backstay.core.names import check_name
-from backstay.core.packing import well_typed
 from backstay.core.rejections import NotFound
 from backstay.store.database import Transaction
 

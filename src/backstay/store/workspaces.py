@@ -4,7 +4,7 @@ import hashlib
 import json
 from typing import Any, Literal, NamedTuple
 
-from backstay.core.packing import pack, unpack
+from backstay.core.codec import pack, unpack
 from backstay.store.database import Transaction
 
 

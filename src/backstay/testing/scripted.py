@@ -23,7 +23,7 @@ from pydantic_ai.profiles import ModelProfile
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
 
-from backstay.agent import tokens
+from backstay.runtime import tokens
 
 _ID_PREFIX = "scripted-"
 

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 
-from backstay.core.packing import digest
+from backstay.core.codec import digest
 
 _NAME_CHARS = 64
 _UNFIT = re.compile(r"[^A-Za-z0-9_-]")

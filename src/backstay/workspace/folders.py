@@ -6,11 +6,11 @@ from contextlib import ExitStack, suppress
 from itertools import groupby, takewhile
 from pathlib import Path
 
+from backstay.core.codec import pack
 from backstay.core.diffs import Mask, unified
 from backstay.core.merging import Clash, merge
-from backstay.core.packing import pack
 from backstay.core.rejections import NotAllowed, NotFound, VersionConflict
-from backstay.store import Store, folders, runs
+from backstay.store import SqlStore, folders, runs
 from backstay.store.database import Transaction
 from backstay.store.folders import FileChange, Packed, State
 from backstay.workspace import disk, git_files
@@ -66,22 +66,22 @@ def _begun(path: str, last: Packed | None, state: State, old: Content) -> Packed
     return Packed(os.fsencode(path), number, state, len(missing), *contents)
 
 
-def undo(store: Store, run_id: str) -> list[str]:
+def undo(store: SqlStore, run_id: str) -> list[str]:
     """Take back what a run wrote, keeping later edits, and return the paths that changed."""
     return _settle(store, run_id, "written", "undone", _undone)
 
 
-def accept(store: Store, run_id: str) -> list[str]:
+def accept(store: SqlStore, run_id: str) -> list[str]:
     """Merge what a run staged into the folder, and return the paths that changed."""
     return _settle(store, run_id, "staged", "written", _accepted)
 
 
-def discard(store: Store, run_id: str) -> None:
+def discard(store: SqlStore, run_id: str) -> None:
     _settle(store, run_id, "staged", "discarded", lambda changes, current: None)
 
 
 def _settle(
-    store: Store,
+    store: SqlStore,
     run_id: str,
     old: State,
     new: State,

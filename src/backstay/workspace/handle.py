@@ -7,11 +7,11 @@ from typing import Any, Unpack
 
 from backstay.core.diffs import Mask
 from backstay.core.rejections import InvalidInput
-from backstay.store import Store
+from backstay.store import SqlStore
 from backstay.store.artifacts import Revision, writer
 from backstay.store.proposals import Proposal
 from backstay.store.workspaces import Policy
-from backstay.workspace import posting, reviewing, turns, writing
+from backstay.workspace import posts, reviews, turns, writing
 from backstay.workspace.changes import Archive, Change, Content, Edit, Restore, Revert, Write
 from backstay.workspace.reading import Reader, paths_in
 from backstay.workspace.scope import Keys, Tags
@@ -28,7 +28,7 @@ class Workspace(Reader):
         return f"Workspace({self.name!r}, actor={self.actor!r}, tenant={self.tenant!r})"
 
     @property
-    def store(self) -> Store:
+    def store(self) -> SqlStore:
         return self._scope.store
 
     @property
@@ -118,7 +118,7 @@ class Workspace(Reader):
         return await self._one(Restore(path), tags)
 
     async def propose(self, change: Change, *, rationale: str, **tags: Unpack[Tags]) -> Proposal:
-        return await self._review(reviewing.propose, tags, change, rationale)
+        return await self._review(reviews.propose, tags, change, rationale)
 
     async def accept(
         self,
@@ -129,13 +129,13 @@ class Workspace(Reader):
         **tags: Unpack[Tags],
     ) -> Proposal:
         """Merge a proposal from its own base; or `content` in its place, from that or `base`."""
-        return await self._review(reviewing.accept, tags, id, content, base)
+        return await self._review(reviews.accept, tags, id, content, base)
 
     async def reject(self, id: int, *, reason: str, **tags: Unpack[Tags]) -> Proposal:
-        return await self._review(reviewing.reject, tags, id, reason)
+        return await self._review(reviews.reject, tags, id, reason)
 
     async def withdraw(self, id: int, **tags: Unpack[Tags]) -> Proposal:
-        return await self._review(reviewing.withdraw, tags, id)
+        return await self._review(reviews.withdraw, tags, id)
 
     async def propose_only(
         self,
@@ -152,19 +152,19 @@ class Workspace(Reader):
         named = [Policy(scope, target) for scope, target in given.items() if target is not None]
         if len(named) != 1:
             raise InvalidInput("Give exactly one of path, type and in_thread.")
-        await self._call(posting.set_policy, tags, named[0], on)
+        await self._call(posts.set_policy, tags, named[0], on)
 
     async def log(
         self, kind: str, data: Mapping[str, object] | None = None, **tags: Unpack[Tags]
     ) -> int:
         """Append an event of your own, and return its `seq`."""
-        return int(await self._call(posting.log, tags, kind, data or {}))
+        return int(await self._call(posts.log, tags, kind, data or {}))
 
     async def post(
         self, thread: str, text: str, *, key: str | None = None, run: str | None = None
     ) -> int:
         """Post a message to a thread, and return its `seq`."""
-        return int(await self._call(posting.post, Tags(key=key, run=run), thread, text))
+        return int(await self._call(posts.post, Tags(key=key, run=run), thread, text))
 
     async def focus(
         self,
@@ -177,7 +177,7 @@ class Workspace(Reader):
     ) -> frozenset[str]:
         """Change the set of paths that a thread follows, and return it."""
         paths = paths_in(add), paths_in(remove)
-        return frozenset(await self._call(posting.focus, Tags(key=key, run=run), thread, *paths))
+        return frozenset(await self._call(posts.focus, Tags(key=key, run=run), thread, *paths))
 
     def turn(self, thread: str, *, run: str) -> AbstractAsyncContextManager[turns.Turn]:
         """Hold a thread for `run`. Waits out a dead holder; a live one raises `ThreadBusy`."""

@@ -20,14 +20,14 @@ _MARKERS = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}
 
 
 @dataclass(frozen=True)
-class Rules:
+class IgnoreRules:
     """The ignore files that apply in one folder."""
 
     files: tuple[tuple[str, "GitIgnoreSpec"], ...] = ()
     """Each with the folder that its patterns start from. The first to match a path decides."""
 
     @classmethod
-    def above(cls, root: str) -> "Rules":
+    def above(cls, root: str) -> "IgnoreRules":
         """What the repository around this folder on disk ignores, from outside the folder.
 
         If that is the folder itself, the pattern is left out: someone chose to work there.
@@ -41,7 +41,7 @@ class Rules:
         files = [(top, file) for file in _excludes(repository)]
         files += [(parent, parent / ".gitignore") for parent in chain[:-1]]
 
-        def load(sparing: list[Path]) -> Rules:
+        def load(sparing: list[Path]) -> IgnoreRules:
             rules = cls()
             for start, file in files:
                 below = [str(each.relative_to(start)) for each in sparing if start in each.parents]
@@ -52,19 +52,19 @@ class Rules:
         is_ignored = any(rules.verdict(str(each), is_dir=True) for each in chain)
         return load(chain) if is_ignored else rules
 
-    def with_excludes(self, folder: str) -> "Rules":
+    def with_excludes(self, folder: str) -> "IgnoreRules":
         """With the rules that git keeps outside the work tree, if one begins at this folder."""
         rules = self
         for file in _excludes(repository) if (repository := repositories.at(Path(folder))) else ():
             rules = rules._with(folder, _text(file))
         return rules
 
-    def entering(self, folder: str) -> "Rules":
+    def entering(self, folder: str) -> "IgnoreRules":
         """With all the rules that begin at this folder on disk."""
         file = Path(folder, ".gitignore")
         return self.with_excludes(folder)._with(folder, "" if os.path.islink(file) else _text(file))
 
-    def with_gitignore(self, folder: str, data: bytes) -> "Rules":
+    def with_gitignore(self, folder: str, data: bytes) -> "IgnoreRules":
         return self._with(folder, (TextFile.decode(data) or TextFile("")).text)
 
     def verdict(self, path: str, *, is_dir: bool) -> bool | None:
@@ -83,7 +83,7 @@ class Rules:
         is_installed = is_marked or os.path.basename(folder) in _DEPENDENCIES
         return is_installed and self.verdict(folder, is_dir=True) is None
 
-    def _with(self, folder: str, text: str, sparing: Collection[str] = ()) -> "Rules":
+    def _with(self, folder: str, text: str, sparing: Collection[str] = ()) -> "IgnoreRules":
         from pathspec import GitIgnoreSpec
 
         def is_kept(line: str) -> bool:
@@ -96,7 +96,9 @@ class Rules:
         patterns = filter(None, map(_exact, well_formed(text).splitlines()))
         if not (lines := list(filter(is_kept, patterns))):
             return self
-        return Rules(((os.path.join(folder, ""), GitIgnoreSpec.from_lines(lines)), *self.files))
+        return IgnoreRules(
+            ((os.path.join(folder, ""), GitIgnoreSpec.from_lines(lines)), *self.files)
+        )
 
 
 def _exact(line: str) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 from backstay.core.diffs import Mask
 from backstay.core.names import check_name
 from backstay.core.rejections import InvalidInput, NotAllowed
-from backstay.store import Store, events, workspaces
+from backstay.store import SqlStore, events, workspaces
 from backstay.store.database import Transaction
 from backstay.workspace.slow_work import SlowWork
 from backstay.workspace.typed import Types
@@ -29,7 +29,7 @@ class Tags(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Scope:
-    store: Store
+    store: SqlStore
     tenant: str
     name: str
     types: Types

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 from backstay.core import limits
 from backstay.core.rejections import Rejected
-from backstay.store import Store
+from backstay.store import SqlStore
 from backstay.store.database import Transaction
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ class SlowWork:
         self._rounds_left = 0
         self._results: dict[Hashable, object] = {}
 
-    async def write(self, store: Store, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def write(self, store: SqlStore, attempt: Callable[[], Awaitable[T]]) -> T:
         """Repeat `attempt`, which is one write transaction, until it has all that it needs."""
         self._rounds_left = _ROUNDS
         while True:
@@ -69,7 +69,7 @@ class _Postponed(Exception):
 class _Reads(Transaction):
     """Runs each query in a transaction of its own. PostgreSQL would end one that sat idle."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: SqlStore) -> None:
         self._store = store
 
     def rows(self, sql: str, *parameters: object) -> list[tuple[Any, ...]]:

@@ -4,16 +4,15 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-from backstay import store
 from backstay.core.names import check_name
 from backstay.core.requests import Decision, Request
-from backstay.store import ledger, requests, runs, workspaces
+from backstay.store import SqlStore, ledger, requests, runs, workspaces
 from backstay.workspace.handle import Workspace
 from backstay.workspace.scope import Scope
 from backstay.workspace.typed import Artifact, Types, TypesGiven, Upgrade
 
 
-class Store(store.Store):
+class Store(SqlStore):
     """Where runs and workspaces are kept: a SQLite file, or a `postgresql://` URL.
 
     With no location it uses `BACKSTAY_STORE`, or else a file in the user's data folder.

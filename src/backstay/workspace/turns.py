@@ -52,7 +52,7 @@ async def hold(scope: Scope, thread: str, run: str) -> AsyncIterator[Turn]:
         try:
             yield Turn(thread, run, await _claim(scope, thread, run, lease), scope, lease)
         finally:
-            with fences.behind(None), suppress(StoreError):  # the lease then lapses by itself
+            with fences.fenced(None), suppress(StoreError):  # the lease then lapses by itself
                 await scope.store.write(threads.release, scope.space, thread, lease)
 
 

@@ -14,9 +14,9 @@ from backstay.core.rejections import InvalidDocument, PathTaken, ProposeOnly, Ve
 from backstay.store import artifacts, workspaces
 from backstay.store.artifacts import Action, Revision
 from backstay.store.database import Transaction
-from backstay.workspace import drafting, lookup
+from backstay.workspace import drafts, lookup
 from backstay.workspace.changes import Change
-from backstay.workspace.drafting import Draft
+from backstay.workspace.drafts import Draft
 from backstay.workspace.scope import Scope
 from backstay.workspace.slow_work import Job
 from backstay.workspace.typed import dump, parse, path_matcher
@@ -39,13 +39,13 @@ def commit(tx: Transaction, scope: Scope, changes: list[Change]) -> list[Revisio
         change = changes[number]
 
         def work(tx: Transaction) -> Plan:
-            draft = drafting.draft(tx, scope, change, drafting.type_of(scope, change, head))
+            draft = drafts.draft(tx, scope, change, drafts.type_of(scope, change, head))
             return plan(tx, scope, draft, head)
 
         return (number, head), work
 
-    heads = [drafting.latest(tx, scope, change) for change in changes]
-    size = sum(drafting.size_of(tx, scope, *each) for each in zip(changes, heads, strict=True))
+    heads = [drafts.latest(tx, scope, change) for change in changes]
+    size = sum(drafts.size_of(tx, scope, *each) for each in zip(changes, heads, strict=True))
     scope.slow.require(dict(starmap(job, enumerate(heads))), size)
     made: list[Revision] = []
     written: dict[str, Revision] = {}
@@ -60,7 +60,7 @@ def commit(tx: Transaction, scope: Scope, changes: list[Change]) -> list[Revisio
 
 
 def _check_policy(tx: Transaction, scope: Scope, change: Change, head: Revision | None) -> None:
-    kinds = {drafting.type_of(scope, change, head), head.type if head else None}
+    kinds = {drafts.type_of(scope, change, head), head.type if head else None}
     if why := restriction(tx, scope, change.path, kinds):
         raise ProposeOnly(
             f"{change.path} was not changed: {why} is propose-only. "
@@ -163,7 +163,7 @@ def reconcile(
         raise _conflict(tx, scope, draft, head, f"You both changed {clash}.") from None
     except InvalidDocument as invalid:
         raise _conflict(tx, scope, draft, head, f"With both changes, {invalid}\n") from None
-    drafting.check_size(draft.path, data, draft.kind)
+    drafts.check_size(draft.path, data, draft.kind)
     return data
 
 

@@ -10,7 +10,7 @@ from backstay.cli.commands import options
 from backstay.cli.terminal.output import DIFF_COLOURS, complain, print_json, say
 from backstay.core.rejections import Rejected
 from backstay.core.text import counted, printable
-from backstay.store import Store, folders
+from backstay.store import SqlStore, folders
 
 _REMARKS = {
     "staged": "These changes are not in the folder yet. Accept or discard them.",
@@ -28,7 +28,7 @@ def diff(run_id: str | None, store: str | None, as_json: bool) -> None:
 
     With no ID it is this folder's latest run. Piped, the output is a patch.
     """
-    opened = Store(store)
+    opened = SqlStore(store)
     root = opened.read_sync(launches.meant, run_id).root
     found, commands = (
         opened.read_sync(folders.diffs, root),
@@ -59,7 +59,7 @@ def undo(run_id: str, store: str | None, as_json: bool) -> None:
     """Take back what a run's file tools changed. Later edits are kept."""
     from backstay.workspace.folders import undo
 
-    opened = Store(store)
+    opened = SqlStore(store)
     commands = opened.read_sync(folders.commands_run, run_id)
     try:
         _report("Took back", undo(opened, run_id), as_json, commands=commands)
@@ -79,7 +79,7 @@ def accept(run_id: str, store: str | None, as_json: bool) -> None:
     """Merge the changes of a `run --review` into its folder."""
     from backstay.workspace.folders import accept
 
-    _report("Merged", accept(Store(store), run_id), as_json)
+    _report("Merged", accept(SqlStore(store), run_id), as_json)
 
 
 @click.command()
@@ -90,7 +90,7 @@ def discard(run_id: str, store: str | None, as_json: bool) -> None:
     """Drop the changes of a `run --review`."""
     from backstay.workspace.folders import discard
 
-    discard(Store(store), run_id)
+    discard(SqlStore(store), run_id)
     print_json({"changed": []}) if as_json else say("Discarded. The folder is as it was.")
 
 

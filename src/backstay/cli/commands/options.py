@@ -8,7 +8,7 @@ import click
 
 from backstay.cli.exits import UsageError
 from backstay.cli.inputs import user_name
-from backstay.store import Store, locations
+from backstay.store import SqlStore, locations
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Decorator = Callable[[Any], Any]
@@ -44,7 +44,7 @@ def _existing(ctx: click.Context, option: click.Parameter, location: str | None)
     if isinstance(found := locations.parse(location), Path):
         if location and not found.exists():
             raise UsageError(f"There is no store at {location}.")
-    elif (opened := Store(location)).is_foreign():
+    elif (opened := SqlStore(location)).is_foreign():
         raise UsageError(f"There is no store in {opened.name}, only another program's tables.")
     return location
 

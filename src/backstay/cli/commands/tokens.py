@@ -6,7 +6,7 @@ import click
 
 from backstay.cli.commands import options
 from backstay.cli.terminal.output import complain, local_time, print_json, print_table, say
-from backstay.store import Store, tokens
+from backstay.store import SqlStore, tokens
 
 
 @click.group()
@@ -23,7 +23,7 @@ def token() -> None:
 @options.as_json
 def issue(actor: str, store: str | None, as_json: bool, **chosen: Any) -> None:
     """Make a token, and print it. Only its hash is stored."""
-    secret, made = Store(store).write_sync(tokens.issue, actor, **chosen)
+    secret, made = SqlStore(store).write_sync(tokens.issue, actor, **chosen)
     if as_json:
         print_json({"token": secret, **vars(made)})
         return
@@ -36,7 +36,7 @@ def issue(actor: str, store: str | None, as_json: bool, **chosen: Any) -> None:
 @options.as_json
 def list_(store: str | None, as_json: bool) -> None:
     """List the tokens that are in force."""
-    found = Store(store).read_sync(tokens.live)
+    found = SqlStore(store).read_sync(tokens.live)
     if as_json:
         print_json(list(map(vars, found)))
         return
@@ -59,5 +59,5 @@ def list_(store: str | None, as_json: bool) -> None:
 @options.store
 def revoke(name: str, store: str | None) -> None:
     """End a token, given its id or itself. Its open event streams end too."""
-    Store(store).write_sync(tokens.revoke, name)
+    SqlStore(store).write_sync(tokens.revoke, name)
     say("Revoked.")

@@ -10,7 +10,7 @@ from backstay.core.names import folders_of
 from backstay.core.rejections import Rejected
 from backstay.store.sqlite import is_store_file
 from backstay.workspace import Workspace, Write, disk, git_files
-from backstay.workspace.ignores import Rules
+from backstay.workspace.ignores import IgnoreRules
 
 Report = dict[str, list[str]]
 
@@ -22,7 +22,7 @@ async def import_folder(ws: Workspace, folder: Path, *, overwrite: bool) -> Repo
     held = {revision.path: revision.version for revision in await ws.list()}
     root, changes, size = folder.resolve(), [], 0
     try:
-        for file in _walk(root, Rules.above(str(root))):
+        for file in _walk(root, IgnoreRules.above(str(root))):
             path = file.relative_to(root).as_posix()
             if not _is_plain_file(file):
                 report["skipped"].append(path)
@@ -73,7 +73,7 @@ async def export_folder(ws: Workspace, folder: Path, *, overwrite: bool) -> Repo
     return report
 
 
-def _walk(folder: Path, rules: Rules) -> Iterator[Path]:
+def _walk(folder: Path, rules: IgnoreRules) -> Iterator[Path]:
     """What git does not ignore. A folder of dependencies is given in place of its files."""
     rules = rules.entering(str(folder))
     for entry in sorted(folder.iterdir()):

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import click
 
-from backstay.cli.commands import serving
+from backstay.cli.commands.serve import port_option, require_extra, run_server
 from backstay.cli.exits import DONE, FAILED
 from backstay.cli.inputs import user_name
 from backstay.cli.terminal import advice
 from backstay.cli.terminal.output import say
-from backstay.store import Store, runs
+from backstay.store import SqlStore, runs
 
 TEST_COMMAND = "python3 -B -m unittest"
 MODULE = '''\
@@ -52,13 +52,13 @@ _STEPS_BEFORE_KILL = 2
     "--model", "-m", metavar="PROVIDER:NAME", help="A real model, in place of the script."
 )
 @click.option("--serve", is_flag=True, help="Then open the console on this run and a few more.")
-@serving.port_option
+@port_option
 def demo(model: str | None, serve: bool, port: int) -> None:
     """See an agent fix a test, get killed midway, and resume. Needs no key."""
     if serve:
-        serving.require_extra()
+        require_extra()
     home = Path(tempfile.mkdtemp(prefix="backstay-demo-"))
-    project, store = home / "project", Store(home / "runs.db")
+    project, store = home / "project", SqlStore(home / "runs.db")
     project.mkdir()
     (project / "stats.py").write_text(MODULE)
     (project / "test_stats.py").write_text(TESTS)
@@ -105,10 +105,10 @@ def _serve(store: str, port: int) -> None:
 
     say("\nAdding a few scripted runs and a workspace.")
     scene.fill(store, user_name())
-    serving.run_server(store, port=port, agent=f"{scene.__name__}:agent")
+    run_server(store, port=port, agent=f"{scene.__name__}:agent")
 
 
-def _backstay(store: Store, *arguments: str) -> subprocess.Popen[bytes]:
+def _backstay(store: SqlStore, *arguments: str) -> subprocess.Popen[bytes]:
     """Start the command, with its progress as plain lines that a kill cannot leave half drawn."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
     return subprocess.Popen(
@@ -120,5 +120,5 @@ def _backstay(store: Store, *arguments: str) -> subprocess.Popen[bytes]:
     )
 
 
-def _steps(store: Store) -> int:
+def _steps(store: SqlStore) -> int:
     return sum(run.steps for run in store.read_sync(runs.recent, 1))

@@ -6,18 +6,15 @@ from typing import Any
 
 from pydantic_ai.messages import ModelMessage, ModelResponse
 
-from backstay.agent import (
-    Approvals,
-    ArtifactWorkspace,
-    CostTracking,
-    DeepAgentDeps,
-    Durable,
-    StateBackend,
-    create_deep_agent,
-)
+from backstay.agent import create_deep_agent
+from backstay.capabilities.approvals.capability import Approvals
+from backstay.capabilities.cost import CostTracking
+from backstay.capabilities.durable import Durable
+from backstay.capabilities.files import DeepAgentDeps, StateBackend
+from backstay.capabilities.threads import ArtifactWorkspace
 from backstay.core.errors import RunStopped
 from backstay.core.requests import RunPaused
-from backstay.store import replies
+from backstay.store import turn_queue
 from backstay.testing import Call, ScriptedModel, Turn
 from backstay.workspace import Store
 
@@ -161,7 +158,7 @@ async def _fill(store: Store, actor: str) -> None:
     await ws.propose_only(path="legal/**")
     await ws.focus("main", ["plan.md", "legal/terms.md"])
     seq = await ws.post("main", "Announce the launch, and check that the terms match.")
-    await store.write(replies.ask, replies.Address(ws.tenant, ws.name, "main"), seq)
+    await store.write(turn_queue.ask, turn_queue.Address(ws.tenant, ws.name, "main"), seq)
 
 
 async def _run(

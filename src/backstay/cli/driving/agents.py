@@ -14,22 +14,15 @@ from pydantic_ai.models import Model, infer_model
 from pydantic_ai.toolsets import AbstractToolset
 from pydantic_ai.workspaces import WorkspaceBackend
 
-from backstay.agent import (
-    ContextManagerCapability,
-    CostTracking,
-    DeepAgentDeps,
-    Durable,
-    LocalBackend,
-    Price,
-    create_deep_agent,
-    specs,
-)
-from backstay.agent.backends.staged import StagedBackend
-from backstay.agent.cost.tracking import COST_ID
-from backstay.agent.durable.driver import Driver
-from backstay.agent.guarding import masker_in
-from backstay.agent.lineage import parent_of
-from backstay.agent.stack import find
+from backstay.agent import create_deep_agent
+from backstay.capabilities import specs
+from backstay.capabilities.backends.staged import StagedBackend
+from backstay.capabilities.context import ContextManagerCapability
+from backstay.capabilities.cost import CostTracking, Price
+from backstay.capabilities.cost.capability import COST_ID
+from backstay.capabilities.durable import Durable
+from backstay.capabilities.durable.lifecycle import RunLifecycle
+from backstay.capabilities.files import DeepAgentDeps, LocalBackend
 from backstay.cli import inputs, providers
 from backstay.cli.driving import endings, project, servers
 from backstay.cli.driving.permissions import Permissions, adopt
@@ -40,7 +33,10 @@ from backstay.cli.terminal.prompt import Prompt
 from backstay.core.errors import InvalidConfig
 from backstay.core.masking import Masker
 from backstay.guards import Redact
-from backstay.store import Store, sealed
+from backstay.runtime.guarding import masker_in
+from backstay.runtime.lineage import parent_of
+from backstay.runtime.stack import find
+from backstay.store import SqlStore, sealed
 
 _SPEC = "its spec file"
 
@@ -59,7 +55,7 @@ class _AtStart(Hooks[Any]):
     checkpointed = ()
 
 
-def prepare(launch: Launch, store: Store, prompt: Prompt) -> Prepared:
+def prepare(launch: Launch, store: SqlStore, prompt: Prompt) -> Prepared:
     os.environ.update(launch.endpoints)
     backend: WorkspaceBackend
     try:
@@ -81,7 +77,7 @@ def prepare(launch: Launch, store: Store, prompt: Prompt) -> Prepared:
         if find(agent.root_capability, LocalWorkspace):
             raise UsageError("This agent has its own workspace, so --review cannot be used.")
         added.append(Review(backend := StagedBackend(launch.folder, store)))
-    if drivers := find(agent.root_capability, Driver):
+    if drivers := find(agent.root_capability, RunLifecycle):
         drivers[0].store = store  # `resume` will look in the command's store
     elif find(agent.root_capability, BaseDurabilityCapability):
         raise UsageError("This agent has another durable engine; the command needs its own.")

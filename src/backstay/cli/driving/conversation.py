@@ -19,8 +19,7 @@ from pydantic_ai.exceptions import (
 )
 from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter, ModelResponse
 
-from backstay.agent.durable.steering import naming_stops
-from backstay.agent.history import unanswered_from, without_last_input
+from backstay.capabilities.durable.inbox import translate_cancellation
 from backstay.cli import exits
 from backstay.cli import launch as launches
 from backstay.cli.driving import agents, endings, execution
@@ -36,8 +35,9 @@ from backstay.core import errors
 from backstay.core.money import Spend, format_usd
 from backstay.core.requests import AlreadyDecided, Decision, RunPaused
 from backstay.core.text import counted, one_line, well_formed
-from backstay.runtime import failures
-from backstay.store import Store, chats, requests, runs
+from backstay.runtime import model_errors
+from backstay.runtime.history import unanswered_from, without_last_input
+from backstay.store import SqlStore, chats, requests, runs
 from backstay.store.chats import Chat
 from backstay.store.database import Transaction
 
@@ -75,7 +75,7 @@ class _Reached(AbstractCapability[Any]):
         return node
 
 
-def converse(chat: Chat, launch: Launch, store: Store, first: str | None) -> int:
+def converse(chat: Chat, launch: Launch, store: SqlStore, first: str | None) -> int:
     conversation, code, needs = _Conversation(chat, launch, store), exits.DONE, ""
     try:
         asyncio.run(conversation.hold(first))
@@ -91,7 +91,7 @@ def converse(chat: Chat, launch: Launch, store: Store, first: str | None) -> int
 
 
 class _Conversation:
-    def __init__(self, chat: Chat, launch: Launch, store: Store) -> None:
+    def __init__(self, chat: Chat, launch: Launch, store: SqlStore) -> None:
         self._chat, self._store = chat, store
         self._prompt = Prompt()
         self._prepared = agents.prepare(launch, store, self._prompt)
@@ -151,7 +151,7 @@ class _Conversation:
             capabilities=[*prepared.options["capabilities"], reached],
         )
         try:
-            with naming_stops():
+            with translate_cancellation():
                 history = (await asyncio.create_task(attempt)).all_messages()
         except asyncio.CancelledError:
             # Until its replay has caught up, a turn knows less than its journal does.
@@ -231,7 +231,7 @@ def _without_refused(messages: list[ModelMessage], error: Exception) -> list[Mod
     is_unfinished = isinstance(error, ContentFilterError | OutputTokenLimitExceeded)
     if is_unfinished and messages and isinstance(messages[-1], ModelResponse):
         messages = messages[:-1]
-    if isinstance(error, ContentFilterError) or failures.is_overflow(error):
+    if isinstance(error, ContentFilterError) or model_errors.is_overflow(error):
         return without_last_input(messages, keep_prompts=False)
     if not isinstance(error, errors.GuardBlocked):
         return messages

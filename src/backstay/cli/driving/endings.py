@@ -6,7 +6,7 @@ from backstay.cli.exits import FAILED, STOPPED, USAGE, WAITING, by_signal
 from backstay.cli.terminal.outcome import Ending
 from backstay.core import errors
 from backstay.core.requests import RunPaused
-from backstay.runtime.failures import explain
+from backstay.runtime.model_errors import explain
 
 CHAT_ACCOUNT = "chat "
 """How the name of a chat's account begins. `--budget` sets the cap of no other account."""

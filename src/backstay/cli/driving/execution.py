@@ -10,10 +10,9 @@ from typing import Any
 from pydantic_ai import AgentRunResult
 from pydantic_ai.usage import UsageLimits
 
-from backstay.agent.durable import SkipOldEvents
-from backstay.agent.durable.steering import naming_stops
-from backstay.agent.stack import find
-from backstay.agent.subagents import SubAgents
+from backstay.capabilities.durable import SkipOldEvents
+from backstay.capabilities.durable.inbox import translate_cancellation
+from backstay.capabilities.subagents import SubAgents
 from backstay.cli import launch as launches
 from backstay.cli.driving import agents, endings
 from backstay.cli.exits import WAITING
@@ -26,6 +25,7 @@ from backstay.cli.terminal.prompt import Prompt
 from backstay.core import limits
 from backstay.core.errors import BackstayError, RunBusy, RunDeposed, UnpricedModel
 from backstay.runtime.drain import Drain, current_drain
+from backstay.runtime.stack import find
 from backstay.store import runs
 
 
@@ -41,7 +41,7 @@ def execute(launch: Launch, reporter: Reporter, *, verbose: bool) -> int:
         progress.note(f"Run {run_id}")
     received: list[int] = []
     try:
-        with naming_stops():
+        with translate_cancellation():
             asyncio.run(attempt(prepared, run_id, progress, received))
     except (asyncio.CancelledError, KeyboardInterrupt):
         return reporter.ended(endings.interrupted(received))

@@ -6,22 +6,22 @@ from typing import Any
 
 from pydantic_ai import ToolDefinition
 
-from backstay.agent import Approvals
-from backstay.agent.files.capability import TOOLSET_ID
+from backstay.capabilities.approvals.capability import Approvals
+from backstay.capabilities.files.capability import TOOLSET_ID
 from backstay.cli import launch as launches
 from backstay.cli.inputs import user_name
 from backstay.cli.launch import Launch
 from backstay.cli.terminal.asked import command_of
 from backstay.cli.terminal.prompt import Prompt
 from backstay.core.requests import AlreadyDecided, Decision, Request
-from backstay.store import Store, requests, runs
+from backstay.store import SqlStore, requests, runs
 from backstay.store.database import Transaction
 
 
 class Permissions(Approvals):
     checkpointed = ()
 
-    def __init__(self, launch: Launch, store: Store, prompt: Prompt) -> None:
+    def __init__(self, launch: Launch, store: SqlStore, prompt: Prompt) -> None:
         super().__init__(questions=launch.ask)
         self._launch, self._store, self._prompt = launch, store, prompt
         prompt.always.update(launch.always)
@@ -42,7 +42,7 @@ class Permissions(Approvals):
         is_ours = tool.name == "execute" and tool.toolset_id == TOOLSET_ID
         return is_ours and not self._launch.allows(args["command"])
 
-    async def consult(self, request: Request) -> Decision | None:
+    async def decide(self, request: Request) -> Decision | None:
         if not self._launch.ask:
             return Decision("denied", "--no-ask", "Nobody can be asked in this run.")
         known = len(self._prompt.always)

@@ -12,16 +12,16 @@ from pydantic_ai import RunContext
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.messages import ModelMessage, ModelResponse
 
-from backstay.agent import notes, tokens
-from backstay.agent.durable.scope import step_input
-from backstay.agent.history import appended, last_response
 from backstay.cli.exits import UsageError
 from backstay.cli.inputs import read_text
 from backstay.cli.terminal.output import complain
 from backstay.core import limits
 from backstay.core.text import well_formed, with_newlines
+from backstay.runtime import notes, tokens
+from backstay.runtime.history import appended, last_response
+from backstay.runtime.run import step_input
 from backstay.workspace import repositories
-from backstay.workspace.ignores import Rules
+from backstay.workspace.ignores import IgnoreRules
 
 _NAMES = ("AGENTS.md", "CLAUDE.md")  # the first that a folder has
 _WORD = re.compile(r"""[^\s"'`;&|<>=]+""")
@@ -84,7 +84,7 @@ class ProjectNotes(AbstractCapability[Any]):
 
     def _is_own(self, folder: Path) -> bool:
         """Whether it is the project's. A dependency's file must not instruct the model."""
-        rules, at = Rules.above(str(self.folder)), self.folder
+        rules, at = IgnoreRules.above(str(self.folder)), self.folder
         for name in folder.relative_to(self.folder).parts:
             rules, at = rules.entering(str(at)), at / name
             names = [entry.name for entry in at.glob("*")]

@@ -7,8 +7,8 @@ from pydantic_ai import RunContext
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.workspaces import WorkspaceRef
 
-from backstay.agent.backends.staged import StagedBackend
-from backstay.agent.guarding import masker_of
+from backstay.capabilities.backends.staged import StagedBackend
+from backstay.runtime.guarding import masker_of
 
 
 @dataclass

@@ -7,7 +7,7 @@ from pydantic_ai.toolsets import AbstractToolset
 
 from backstay.cli.exits import UsageError
 from backstay.cli.launch import Launch
-from backstay.core.packing import digest
+from backstay.core.codec import digest
 
 
 def load(launch: Launch) -> tuple[list[AbstractToolset[Any]], dict[str, str | None]]:

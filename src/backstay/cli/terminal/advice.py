@@ -5,25 +5,25 @@ from contextlib import suppress
 
 from backstay.cli import launch as launches
 from backstay.core.errors import StoreError
-from backstay.store import Store, requests, runs
+from backstay.store import SqlStore, requests, runs
 
 
-def command(verb: str, id: str, store: Store) -> str:
+def command(verb: str, id: str, store: SqlStore) -> str:
     options = _naming(store)
     words = [*options, "--", id] if id.startswith("-") else [id, *options]
     return shlex.join(["backstay", verb, *words])
 
 
-def chat_command(chat_id: str, store: Store) -> str:
+def chat_command(chat_id: str, store: SqlStore) -> str:
     return shlex.join(["backstay", "chat", "--continue", "--id", chat_id, *_naming(store)])
 
 
-def on_reviewing(run_id: str, store: Store) -> str:
+def on_reviewing(run_id: str, store: SqlStore) -> str:
     steps = (command(verb, run_id, store) for verb in ("diff", "accept", "discard"))
     return "\n  ".join([f"The changes of run {run_id} wait for your review:", *steps])
 
 
-def on_going_on(run_id: str, store: Store) -> str:
+def on_going_on(run_id: str, store: SqlStore) -> str:
     if store.read_sync(runs.get, run_id).status in ("running", "done"):
         return f"Run {run_id} needs no resuming."
     if left := store.read_sync(requests.pending, run_id):
@@ -35,9 +35,9 @@ def on_going_on(run_id: str, store: Store) -> str:
     return f"To go on: {again}"
 
 
-def _naming(store: Store) -> list[str]:
+def _naming(store: SqlStore) -> list[str]:
     """The option that leads to this store, unless a command would use it anyway."""
     with suppress(StoreError):
-        if Store().name == store.name:
+        if SqlStore().name == store.name:
             return []
     return ["--store", store.name]

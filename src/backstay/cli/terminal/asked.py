@@ -11,7 +11,7 @@ from backstay.cli.terminal import advice
 from backstay.cli.terminal.output import iso_time, local_time
 from backstay.core.requests import Request
 from backstay.core.text import printable
-from backstay.store import Store
+from backstay.store import SqlStore
 
 
 def command_of(request: Request) -> str | None:
@@ -52,7 +52,7 @@ def edited(request: Request, changes: Iterable[str]) -> dict[str, Any]:
     return args
 
 
-def listing(found: Sequence[Request], store: Store) -> str:
+def listing(found: Sequence[Request], store: SqlStore) -> str:
     """Each request in full, with the commands that answer it."""
     blocks = []
     for request in found:

@@ -9,7 +9,7 @@ from backstay.cli.terminal.output import DIFF_COLOURS
 from backstay.core import limits, plans
 from backstay.core.diffs import unified
 from backstay.core.text import printable, well_formed
-from backstay.store import Store, folders
+from backstay.store import SqlStore, folders
 
 _STEP_STYLES = {plans.MARKS["done"]: "dim", plans.MARKS["doing"]: "bold"}
 
@@ -29,7 +29,7 @@ def edit(args: dict[str, Any]) -> list[Text]:
     return _coloured(["…" if line.startswith("@@") else line for line in body])
 
 
-async def write(args: dict[str, Any], store: Store, run_id: str, folder: str) -> list[Text]:
+async def write(args: dict[str, Any], store: SqlStore, run_id: str, folder: str) -> list[Text]:
     """From the run's record of the file, which is masked."""
     given = os.path.realpath(os.path.join(folder, str(args.get("file_path"))))
     found = await store.read(folders.diffs, run_id)

@@ -9,7 +9,7 @@ from backstay.cli.terminal import advice, asked, spending
 from backstay.cli.terminal.output import complain, print_json, say
 from backstay.core.money import Spend
 from backstay.core.text import counted
-from backstay.store import Store, folders, ledger, requests, runs
+from backstay.store import SqlStore, folders, ledger, requests, runs
 from backstay.store.database import Transaction
 
 
@@ -28,7 +28,7 @@ class Ending:
 class Reporter:
     """Each method that reports an ending returns the exit code."""
 
-    store: Store
+    store: SqlStore
     run_id: str
     as_json: bool
 

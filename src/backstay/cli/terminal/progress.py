@@ -26,15 +26,15 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from backstay.agent.cost.tracking import COST_ID, Meter
-from backstay.agent.durable.scope import recorder_of
-from backstay.agent.lineage import depth_of, parent_of, root_of
-from backstay.agent.stack import find
+from backstay.capabilities.cost.capability import COST_ID, Meter
 from backstay.cli.terminal import calls, prose
 from backstay.core import plans
 from backstay.core.money import Spend, format_usd
 from backstay.core.text import counted, one_line, printable
-from backstay.store import Store, ledger
+from backstay.runtime.lineage import depth_of, parent_of, root_of
+from backstay.runtime.run import recorder_of
+from backstay.runtime.stack import find
+from backstay.store import SqlStore, ledger
 from backstay.store.timeline import describe_call, describe_result
 
 
@@ -229,7 +229,7 @@ class ChatProgress(Progress):
 
     _WITH_DETAILS = ("todo", "edit", "write")
 
-    def __init__(self, run_id: str, store: Store, folder: str, spent_before: Decimal) -> None:
+    def __init__(self, run_id: str, store: SqlStore, folder: str, spent_before: Decimal) -> None:
         super().__init__(run_id, live=True)
         self._store, self._folder = store, folder
         self._spent_before, self._status = spent_before, "asking"

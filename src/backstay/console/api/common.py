@@ -7,9 +7,9 @@ from fastapi import APIRouter, Depends, Header, Query, Request
 from pydantic import BaseModel, ConfigDict, Field
 
 from backstay.console.access import Visiting
-from backstay.console.safety import SafeRoute
+from backstay.console.middleware import SafeRoute
 from backstay.core import limits
-from backstay.core.packing import digest
+from backstay.core.codec import digest
 from backstay.core.text import well_formed
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from backstay.console.access import Visit, Visiting
 from backstay.console.api.common import api_router
-from backstay.console.safety import refusal
+from backstay.console.middleware import refusal
 from backstay.core import limits
 from backstay.core.rejections import InvalidInput
 from backstay.store import events, runs

@@ -40,7 +40,7 @@ class RunReport(BaseModel):
     requests: list[Request]
 
 
-class Call(BaseModel):
+class ToolCall(BaseModel):
     """`title` and `summary` are one line each. `result` is cut at 2,000 characters."""
 
     id: str
@@ -52,10 +52,10 @@ class Call(BaseModel):
     result: str = ""
 
 
-class Step(BaseModel):
+class RunStep(BaseModel):
     step: int
     text: str
-    calls: list[Call]
+    calls: list[ToolCall]
 
 
 class Happening(BaseModel):
@@ -72,7 +72,7 @@ class Happening(BaseModel):
 class Timeline(BaseModel):
     first: int
     last: int
-    steps: list[Step]
+    steps: list[RunStep]
     events: list[Happening]
     children: list[Listed]
 

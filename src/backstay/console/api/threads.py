@@ -9,7 +9,7 @@ from backstay.console.access import InWorkspace, Visiting
 from backstay.console.api.common import Key, Limit, Saying, api_router, json_safe
 from backstay.core.names import check_name
 from backstay.core.requests import Request
-from backstay.store import overview, replies, requests, runs, threads
+from backstay.store import overview, requests, runs, threads, turn_queue
 from backstay.store.database import Transaction
 from backstay.store.overview import Listed
 
@@ -23,7 +23,7 @@ class Message(BaseModel):
     text: str
 
 
-class Turn(BaseModel):
+class ThreadTurn(BaseModel):
     run: Listed
     output: Any
     requests: list[Request]
@@ -34,12 +34,12 @@ class Thread(BaseModel):
 
     name: str
     messages: list[Message]
-    turns: list[Turn]
+    turns: list[ThreadTurn]
 
-    def in_order(self) -> list[Message | Turn]:
+    def in_order(self) -> list[Message | ThreadTurn]:
         """A turn stands where it ended, or last while it has not."""
 
-        def place(item: Message | Turn) -> float:
+        def place(item: Message | ThreadTurn) -> float:
             if isinstance(item, Message):
                 return item.at
             is_open = item.run.status in ("new", "running", "waiting")
@@ -75,7 +75,7 @@ async def get_thread(ws: InWorkspace, name: str, limit: Limit = 50) -> Thread:
             for event in threads.messages(tx, *place, limit=limit)
         ]
         turns = [
-            Turn(
+            ThreadTurn(
                 run=run,
                 output=json_safe((runs.detail(tx, run.id, "outcome") or {}).get("output")),
                 requests=json_safe(requests.pending(tx, run.id)),
@@ -97,5 +97,5 @@ async def post_message(
         await ws.focus(name, body.focus)
     seq = await ws.post(name, body.text, key=key)
     if visit.turns:
-        await ws.store.write(replies.ask, replies.Address(ws.tenant, ws.name, name), seq)
+        await ws.store.write(turn_queue.ask, turn_queue.Address(ws.tenant, ws.name, name), seq)
     return Posted(seq=seq)

@@ -11,10 +11,10 @@ from pydantic import BaseModel, model_validator
 
 from backstay.console.access import InWorkspace, Visiting
 from backstay.console.api.common import Body, Diff, Key, Number, Problem, api_router
+from backstay.console.middleware import HEADERS
 from backstay.console.rendering import image_type
-from backstay.console.safety import HEADERS
+from backstay.core.editor_text import Passage, retyped, side_by_side
 from backstay.core.rejections import InvalidInput, NotFound, VersionConflict
-from backstay.core.retyping import Passage, retyped, side_by_side
 from backstay.core.text import text_in
 from backstay.store.proposals import Status
 from backstay.workspace import Proposal, Revision, Workspace
@@ -60,7 +60,7 @@ class Rejecting(Body):
     reason: str
 
 
-class Clash(Problem):
+class ClashProblem(Problem):
     """Join one side of each of `passages`, and write that with `current` as its base."""
 
     current: int
@@ -97,7 +97,9 @@ async def download_artifact(ws: InWorkspace, path: str, version: Number | None =
     return _download(path, (await ws.read(path, version=version)).data)
 
 
-@routes.put("/artifacts/{path:path}", response_model=Revision, responses={409: {"model": Clash}})
+@routes.put(
+    "/artifacts/{path:path}", response_model=Revision, responses={409: {"model": ClashProblem}}
+)
 async def write_artifact(
     ws: InWorkspace, path: str, body: Writing, key: Key
 ) -> Revision | Response:
@@ -160,7 +162,9 @@ async def download_proposal(ws: InWorkspace, id: Number) -> Response:
     return _download((await ws.proposal(id)).path, data)
 
 
-@routes.post("/proposals/{id}/accept", response_model=Proposal, responses={409: {"model": Clash}})
+@routes.post(
+    "/proposals/{id}/accept", response_model=Proposal, responses={409: {"model": ClashProblem}}
+)
 async def accept_proposal(
     ws: InWorkspace, id: Number, key: Key, body: Accepting | None = None
 ) -> Proposal | Response:
@@ -211,7 +215,7 @@ async def _clash(ws: Workspace, conflict: VersionConflict, yours: str | None) ->
     passages: list[Passage] = []
     if base is not None and yours is not None and theirs is not None:
         passages = await run_in_threadpool(side_by_side, base, yours, theirs)
-    clash = Clash(
+    clash = ClashProblem(
         error=str(conflict),
         code=conflict.code,
         current=conflict.current,

@@ -16,8 +16,8 @@ from mcp.client import MCPMessage, SendNext
 from pydantic_ai.messages import ToolReturn, is_multi_modal_content
 from pydantic_core import from_json, to_json
 
-from backstay.agent.masking import masked
 from backstay.core.masking import PLACEHOLDER, Masker
+from backstay.runtime.masking import masked
 
 _received: ContextVar[dict[str, Any] | None] = ContextVar("backstay_mcp_result", default=None)
 

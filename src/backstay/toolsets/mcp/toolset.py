@@ -17,10 +17,10 @@ from pydantic_ai.tools import ToolAnnotations, ToolDefinition
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 from pydantic_core import SchemaValidator, core_schema
 
-from backstay.agent.guarding import masker_of
-from backstay.agent.history import last_response
 from backstay.core import limits
 from backstay.core.errors import ToolsetUnavailable
+from backstay.runtime.guarding import masker_of
+from backstay.runtime.history import last_response
 from backstay.toolsets.mcp import results, schemas
 from backstay.toolsets.mcp.connection import Client, SharedConnection, Unreachable
 from backstay.toolsets.mcp.servers import HTTPServer, Provider, Server, StdioServer

@@ -1,5 +1,0 @@
-"""Keeping tool calls and their results valid."""
-
-from backstay.agent.patching.capability import PatchToolCallsCapability
-
-__all__ = ["PatchToolCallsCapability"]

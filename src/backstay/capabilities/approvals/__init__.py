@@ -1,0 +1,1 @@
+"""Asking people to approve calls and to answer questions."""

@@ -1,0 +1,326 @@
+"""Getting people's answers to deferred calls: from a handler, from the store, or by pausing."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic_ai import RunContext
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.messages import ToolCallPart
+from pydantic_ai.tools import DeferredToolRequests, DeferredToolResults, ToolApproved, ToolDenied
+
+from backstay.capabilities.approvals import defaults
+from backstay.capabilities.approvals.defaults import Defaults
+from backstay.capabilities.durable.tool_calls import PAUSED
+from backstay.core import limits
+from backstay.core.codec import digest
+from backstay.core.requests import (
+    AlreadyDecided,
+    Decision,
+    NobodyToAsk,
+    Request,
+    checked,
+    edit_notice,
+    refusal,
+)
+from backstay.runtime import fingerprints, notes, tracing
+from backstay.runtime.guarding import masker_of
+from backstay.runtime.history import last_response
+from backstay.runtime.journal import Journal
+from backstay.runtime.masking import masked
+from backstay.runtime.stack import find
+from backstay.store import requests as stored
+from backstay.store import runs
+from backstay.store.database import Transaction
+
+logger = logging.getLogger("backstay")
+
+_NOTICE = "backstay_notice"
+
+
+class ApprovalHandler(AbstractCapability[Any]):
+    """What `Approvals` adds to the asking that every durable run can do."""
+
+    def timeout(self) -> float | None:
+        """Seconds until a request expires."""
+        raise NotImplementedError
+
+    async def decide(self, request: Request) -> Decision | None:
+        raise NotImplementedError
+
+
+@dataclass
+class _Asked:
+    """A call, and the latest request about it. There are several if its defaults have changed."""
+
+    call: ToolCallPart
+    first: Request
+    request: Request
+    args: dict[str, Any]
+    """The model's arguments, or those of a reviewer who has edited them."""
+    shown: Defaults
+    editor: str | None = None
+
+
+async def is_held(
+    journal: Journal | None,
+    ctx: RunContext[Any],
+    rule: Callable[[], Awaitable[bool]] | None = None,
+) -> bool:
+    """Whether this call needs approval. Once it did it does, whatever the rule says on replay."""
+    if ctx.tool_call_approved:
+        return False
+    if journal is None or journal.inside_work:
+        return rule is not None and await rule()
+    slot = journal.slot(ctx.run_step, f"held:{digest(ctx.tool_call_id)}")
+    if slot.found:
+        return True
+    if rule is None or journal.is_past(ctx.run_step) or not await rule():
+        journal.give_back(slot)
+        return False
+    await slot.save({})
+    return True
+
+
+async def ask(
+    journal: Journal | None, ctx: RunContext[Any], deferred: DeferredToolRequests
+) -> DeferredToolResults | None:
+    """The answers to all approvals and questions, or to none: calls must run in their order."""
+    calls = [c for c in (*deferred.approvals, *deferred.calls) if _is_for_people(deferred, c)]
+    if not calls:
+        return None
+    handlers = find(ctx.root_capability, ApprovalHandler)
+    timeout = min(filter(None, (handler.timeout() for handler in handlers)), default=None)
+    asked = unsettled = [await _first(journal, ctx, deferred, call) for call in calls]
+    while unsettled:
+        if journal is None:
+            for each in unsettled:
+                each.request = await _ask_in_memory(handlers, each.request, timeout)
+        else:
+            await _ask_on_record(journal, handlers, unsettled, timeout)
+        unsettled = [each for each in unsettled if await _move_on(journal, ctx, each)]
+    requests = [each.request for each in asked]
+    unanswered = [request for request in requests if request.decision is None]
+    for request in () if journal and journal.is_past(ctx.run_step) else requests:
+        outcome = request.decision.verdict if request.decision else "waiting"
+        tracing.add_event(ctx, "asked", tool=request.tool, outcome=outcome, step=ctx.run_step)
+    if not unanswered:
+        return _results(ctx, asked)
+    if journal is not None and (journal.waiting or not _returns_deferred(ctx)):
+        journal.waiting += unanswered
+    elif not _returns_deferred(ctx):
+        raise NobodyToAsk(
+            f"The call of {unanswered[0].tool} needs an answer, and nobody gave one. Give "
+            "Approvals a handler that answers, or make the run durable so that it can pause."
+        )
+    return None
+
+
+def outdated(journal: Journal, ctx: RunContext[Any], deferred: DeferredToolRequests) -> set[str]:
+    """The ids of approved calls that are still to be made, and whose tool has changed since."""
+    if journal.is_past(ctx.run_step):
+        return set()
+    entries = journal.unclaimed(ctx.run_step, "tool")
+    begun = {e.content()["id"] for e in entries if e.state != "raised" or "handled" in e.content()}
+    changed = set()
+    for call in deferred.approvals:
+        shown = defaults.recorded(journal, ctx, _request_id(str(ctx.run_id), ctx.run_step, call))
+        if shown and shown.schema != Defaults.of(ctx, call.tool_name, _args_of(call)).schema:
+            changed.add(call.tool_call_id)
+    return changed - begun
+
+
+async def take_over(journal: Journal, ctx: RunContext[Any]) -> None:
+    """If this run goes on from the open calls of another, as with AG-UI, that one is over."""
+    calls = last_response(ctx.messages).tool_calls
+
+    def end_others(tx: Transaction) -> None:
+        for it in stored.open_beside(tx, journal.run_id):
+            if any(it.id == _request_id(it.run_id, it.step, call) for call in calls):
+                stored.hand_over(tx, it.run_id, to=journal.run_id)
+
+    if calls and ctx.prompt is None:
+        await journal.write(end_others)
+
+
+def announce_edits(ctx: RunContext[Any], results: DeferredToolResults | None) -> None:
+    """The history keeps the model's own arguments, so it has to be told of the reviewer's."""
+    for metadata in results.metadata.values() if results else ():
+        if _NOTICE in metadata:
+            ctx.enqueue(notes.note(metadata[_NOTICE]))
+
+
+def without_paused(deferred: DeferredToolRequests) -> DeferredToolRequests | None:
+    """Leave out the calls that only wait for a run inside them. No handler can answer those."""
+    paused = (call_id for call_id, metadata in deferred.metadata.items() if PAUSED in metadata)
+    return deferred.remaining(DeferredToolResults(calls=dict.fromkeys(paused)))
+
+
+def _is_for_people(deferred: DeferredToolRequests, call: ToolCallPart) -> bool:
+    return deferred.kind(call.tool_call_id) != "external"
+
+
+def _returns_deferred(ctx: RunContext[Any]) -> bool:
+    """Whether the application has chosen to deal with open requests in pydantic-ai's way."""
+
+    def includes(spec: object) -> bool:
+        if isinstance(spec, Sequence) and not isinstance(spec, str):
+            return any(map(includes, spec))
+        return spec is DeferredToolRequests or any(map(includes, getattr(spec, "__args__", ())))
+
+    return ctx.agent is not None and includes(ctx.agent.output_type)
+
+
+def _args_of(call: ToolCallPart) -> dict[str, Any]:
+    return dict(fingerprints.jsonable(call.args_as_dict()))
+
+
+def _request_id(run_id: str, step: int, call: ToolCallPart) -> str:
+    """It is all that ties a decision to a call, so it covers the tool and the arguments."""
+    return digest([run_id, step, call.tool_call_id, call.tool_name, _args_of(call)])
+
+
+async def _first(
+    journal: Journal | None,
+    ctx: RunContext[Any],
+    deferred: DeferredToolRequests,
+    call: ToolCallPart,
+) -> _Asked:
+    run_id, args, shown = str(ctx.run_id), _args_of(call), Defaults("", {})
+    request_id = _request_id(run_id, ctx.run_step, call)
+    if is_approval := deferred.kind(call.tool_call_id) == "approval":
+        shown = await defaults.when_asked(journal, ctx, request_id, call.tool_name, args)
+    request = Request(
+        id=request_id,
+        run_id=run_id,
+        root_id=run_id,
+        step=ctx.run_step,
+        kind="approval" if is_approval else "question",
+        tool=call.tool_name,
+        args=args,
+        created_at=time.time(),
+        defaults=shown.by_name(),
+    )
+    return _Asked(call, request, request, args, shown)
+
+
+async def _move_on(journal: Journal | None, ctx: RunContext[Any], asked: _Asked) -> bool:
+    """Follow an approval with a new request, if the call would no longer run as it was shown."""
+    request, decision = asked.request, asked.request.decision
+    if decision is None or decision.verdict != "approved":
+        return False
+    shown, now = asked.shown, Defaults.of(ctx, request.tool, asked.args)
+    if decision.args is not None:
+        asked.args, asked.editor = decision.args, decision.by
+    if journal is None:
+        return False
+    # A changed value is asked about once and then kept, since it may differ in every process.
+    is_first = request.id == asked.first.id
+    differ = shown.values.keys() != now.values.keys() or (is_first and shown.differing(now))
+    next_id = digest([request.id, "again"])
+    if not ((differ and shown.schema != now.schema) or defaults.recorded(journal, ctx, next_id)):
+        return False
+    asked.shown = await defaults.when_asked(journal, ctx, next_id, request.tool, asked.args)
+    args = masked(asked.shown.added_to(asked.args, asked.shown.values), journal.masker)
+    asked.request = replace(asked.first, id=next_id, args=args, defaults={})
+    return True
+
+
+async def _decide(handlers: Sequence[ApprovalHandler], request: Request) -> Decision | None:
+    for handler in handlers:
+        if decision := await handler.decide(request):
+            return decision
+    return None
+
+
+async def _ask_in_memory(
+    handlers: Sequence[ApprovalHandler], request: Request, timeout: float | None
+) -> Request:
+    request = replace(request, expires_at=timeout and time.time() + timeout)
+    try:
+        async with asyncio.timeout(timeout) as limit:
+            decision = await _decide(handlers, request)
+        decision = decision and checked(request, decision)
+    except TimeoutError:
+        if not limit.expired():
+            raise
+        decision = Decision("expired", "")
+    if decision:
+        logger.info("Run %r: the call of %s was %s.", request.run_id, request.tool, decision)
+    return replace(request, decision=decision)
+
+
+async def _ask_on_record(
+    journal: Journal,
+    handlers: Sequence[ApprovalHandler],
+    asked: list[_Asked],
+    timeout: float | None,
+) -> None:
+    masker, requests = journal.masker, [each.request for each in asked]
+
+    def file(tx: Transaction) -> None:
+        root = runs.get(tx, journal.run_id).root
+        for place, request in enumerate(requests):
+            stored.create(tx, replace(request, root_id=root), place, timeout, masker)
+
+    await journal.write(file)
+    for request in requests if handlers else ():
+        request = await journal.store.read(stored.get, request.id)
+        if request.decision is None:
+            await _race(journal, handlers, request)
+    if handlers:
+        await journal.write(file)  # makes final what has expired meanwhile
+    for each in asked:
+        each.request = await journal.store.read(stored.as_typed, each.request.id, masker)
+
+
+async def _race(journal: Journal, handlers: Sequence[ApprovalHandler], request: Request) -> None:
+    """Ask the handlers, until someone else answers or the request expires."""
+    store = journal.store
+    asking = asyncio.create_task(_decide(handlers, request))
+    try:
+        while not (await asyncio.wait([asking], timeout=limits.ANSWER_POLL_SECONDS))[0]:
+            if (await store.read(stored.get, request.id)).decision:
+                return
+    finally:
+        if asking.cancel():
+            await asyncio.gather(asking, return_exceptions=True)
+    if decision := asking.result():
+        try:
+            await store.write(stored.decide, request.id, decision)
+        except AlreadyDecided as lost:
+            logger.warning("%s", lost)
+
+
+def _approved_args(ctx: RunContext[Any], asked: _Asked) -> dict[str, Any] | None:
+    """What replaces the model's arguments: edits, and shown defaults that would now be others."""
+    call, edits = asked.call, asked.args if asked.editor else None
+    made = {each.tool_call_id: each.tool_name for each in last_response(ctx.messages).tool_calls}
+    if made.get(call.tool_call_id, call.tool_name) != call.tool_name:
+        return edits  # pydantic-ai takes no other arguments for a call through a gate tool
+    moving = asked.shown.differing(Defaults.of(ctx, call.tool_name, asked.args))
+    return asked.shown.added_to(asked.args, moving) if moving else edits
+
+
+def _results(ctx: RunContext[Any], asked: Sequence[_Asked]) -> DeferredToolResults:
+    results, masker = DeferredToolResults(), masker_of(ctx)
+    for each in asked:
+        request, decision, call_id = each.request, each.request.decision, each.call.tool_call_id
+        assert decision is not None
+        decision = replace(decision, text=masker.mask(decision.text))
+        if decision.verdict == "approved":
+            results.approvals[call_id] = ToolApproved(override_args=_approved_args(ctx, each))
+            if each.editor:
+                edit = replace(decision, by=each.editor, args=each.args)
+                notice = edit_notice(masked(each.first, masker), masked(edit, masker))
+                results.metadata[call_id] = {_NOTICE: notice}
+        elif request.kind == "approval":
+            results.approvals[call_id] = ToolDenied(refusal(request, decision))
+        elif decision.verdict == "answered":
+            results.calls[call_id] = decision.text
+        else:
+            results.calls[call_id] = refusal(request, decision)
+    return results

@@ -1,0 +1,147 @@
+"""What capabilities that take things out of the context have in common."""
+
+import re
+from collections.abc import Iterator
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import Any, Self
+
+from pydantic_ai import (
+    BinaryContent,
+    CallToolsNode,
+    ModelRequestNode,
+    RunContext,
+    Tool,
+    ToolDefinition,
+)
+from pydantic_ai.capabilities import AgentNode, NodeResult, ValidatedToolArgs
+from pydantic_ai.exceptions import ToolFailed
+from pydantic_ai.messages import ModelRequestPart, ToolCallPart, UserPromptPart
+from pydantic_ai.toolsets import FunctionToolset
+
+from backstay.capabilities.backends.archive import FOLDER
+from backstay.capabilities.builtin_tools import READ_ONLY, user_tool_names
+from backstay.capabilities.external_engine import ExternalEngineSupport
+from backstay.capabilities.files.capability import Files
+from backstay.capabilities.files.paths import Place, archive_place, explaining_errors
+from backstay.capabilities.files.reading import Positive, read_place
+from backstay.capabilities.files.searching import grep_place
+from backstay.core import limits
+from backstay.runtime import notes, tokens
+from backstay.runtime.stack import find
+
+READERS = ("read", "grep", "archive_read", "archive_grep")
+
+_SAVED = rf"{re.escape(FOLDER)}/\w+-[0-9a-f]{{10}}\."
+_STAND_IN = re.compile(
+    rf"left out[^\n]{{0,80}}{_SAVED}|<folded_steps file=\"{_SAVED}"
+    r"|\n\[Lines? \d[^\n]{0,60}Continue with offset=[^\n]{0,40}\]\s{0,9}\Z"
+)
+_SMALL_TOKENS = 200
+
+
+@dataclass
+class ArchiveTools(ExternalEngineSupport):
+    """Offers `read` and `grep` for `.backstay/` where the agent has none that reach it."""
+
+    _may_offer = True
+
+    async def for_run(self, ctx: RunContext[Any]) -> Self:
+        own = replace(self)
+        vars(own)["_readers"] = self._readers  # durable engines want the very same toolset
+        # A toolset costs time at every step, even one that offers nothing.
+        has_files = bool(find(ctx.root_capability, Files))
+        own._may_offer = not has_files or bool({"read", "grep"} & user_tool_names(ctx))
+        return own
+
+    def get_toolset(self) -> FunctionToolset[Any] | None:
+        return self._readers if self._may_offer else None
+
+    async def before_tool_execute(
+        self,
+        ctx: RunContext[Any],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: ValidatedToolArgs,
+    ) -> ValidatedToolArgs:
+        is_harmless = tool_def.annotations is not None and tool_def.annotations.read_only
+        if not is_harmless and any(map(_STAND_IN.search, _strings(call.args_as_dict()))):
+            raise ToolFailed(
+                "This call was not run: its arguments hold a marker for text that was left out, "
+                "not that text. Read what the marker points to, and use the real content."
+            )
+        return args
+
+    async def after_node_run(
+        self, ctx: RunContext[Any], *, node: "AgentNode[Any]", result: "NodeResult[Any]"
+    ) -> "NodeResult[Any]":
+        # Only here can what tools attached be told from the user's words, which must stay.
+        if isinstance(node, CallToolsNode) and isinstance(result, ModelRequestNode):
+            if node.tool_call_results is None:
+                result.request.parts = list(map(_mark_attachment, result.request.parts))
+        return result
+
+    @cached_property
+    def _readers(self) -> FunctionToolset[Any]:
+        tools = list(map(copy, _tools()))
+        for tool in tools:
+            tool.prepare = self._offer
+        return FunctionToolset(tools, id=f"{self.id}_readers")
+
+    def _offer(self, ctx: RunContext[Any], tool: ToolDefinition) -> ToolDefinition | None:
+        capabilities = ctx.capabilities.values()
+        first = next((c for c in capabilities if isinstance(c, ArchiveTools)), self)
+        if first.id != self.id:
+            return None
+        if tool.name in user_tool_names(ctx):
+            return replace(tool, name=f"archive_{tool.name}")
+        return None if any(isinstance(c, Files) for c in capabilities) else tool
+
+
+async def read(
+    ctx: RunContext[Any],
+    file_path: str,
+    offset: Positive = 1,
+    limit: Positive = limits.PAGE_LINES,
+    column: Positive = 1,
+) -> str | BinaryContent:
+    """Read a file under .backstay/, which keeps what was taken out of this conversation."""
+    return await read_place(ctx, _place(ctx, file_path), file_path, offset, limit, column)
+
+
+async def grep(ctx: RunContext[Any], pattern: str, path: str = FOLDER) -> str:
+    """Search .backstay/, or one file in it, with an RE2 regex."""
+    with explaining_errors(path):
+        return await grep_place(_place(ctx, path), pattern)
+
+
+@cache
+def _tools() -> list[Tool[Any]]:
+    return [Tool(function, annotations=READ_ONLY) for function in (read, grep)]
+
+
+def _place(ctx: RunContext[Any], path: str) -> Place:
+    place = archive_place(ctx, path)
+    if place is None:
+        raise ToolFailed(f"This tool reaches only {FOLDER}/.")
+    return place
+
+
+def _strings(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)
+
+
+def _mark_attachment(part: ModelRequestPart) -> ModelRequestPart:
+    if not isinstance(part, UserPromptPart) or notes.kind_of(part):
+        return part
+    if tokens.of_part(part) < _SMALL_TOKENS:
+        return part
+    return notes.marked(
+        "attachment", [part.content] if isinstance(part.content, str) else part.content
+    )

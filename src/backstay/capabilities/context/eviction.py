@@ -1,0 +1,106 @@
+"""The `EvictionCapability`."""
+
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+from pydantic_ai import RunContext
+from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart
+
+from backstay.capabilities.backends.archive import FOLDER, ContextArchive
+from backstay.capabilities.context import previews
+from backstay.capabilities.context.archive_tools import READERS, ArchiveTools
+from backstay.capabilities.files.evicted_pages import take_back_pages
+from backstay.capabilities.files.paths import archive_of
+from backstay.core import limits
+from backstay.runtime import tokens
+from backstay.runtime.history import path_in, swapped, unanswered_from
+from backstay.runtime.window import result_tokens, room_of
+
+_READS_MAY_TAKE = 0.8  # of the room
+
+
+@dataclass
+class EvictionCapability(ArchiveTools):
+    """Swaps oversized tool output for a preview and a path, before the model is sent it.
+
+    Args:
+        token_limit: The most that a result may take, and the results of one response together.
+            Reads may take more together, while the window has room.
+    """
+
+    token_limit: int = limits.RESULT_TOKENS
+    id: str | None = field(default="backstay_eviction", kw_only=True)
+
+    checkpointed = ()
+
+    def __post_init__(self) -> None:
+        if self.token_limit < 1:
+            raise ValueError("The eviction limit must be positive. None turns eviction off.")
+
+    async def process_history(
+        self, ctx: RunContext[Any], messages: list[ModelMessage]
+    ) -> list[ModelMessage]:
+        start = unanswered_from(messages)
+        messages = [*messages[:start], *map(_mended, messages[start:])]
+        archive = archive_of(ctx)
+        # A front end keeps the results that it was shown, and sends them back whole.
+        first = 0 if ctx.run_step == 1 else max(0, start - 1)
+        starts = [at for at in range(first, start) if isinstance(messages[at], ModelResponse)]
+        swaps: dict[int, Any] = {}
+        for begin, end in pairwise([*(starts or [0]), len(messages)]):
+            swaps |= self._previews(ctx, messages[begin:end], archive)
+        if not swaps:
+            return messages
+        await archive.save(steps_back=1)
+        shortened = [swapped(message, swaps) for message in messages]
+        await take_back_pages(ctx, messages, shortened)
+        return shortened
+
+    def _previews(
+        self, ctx: RunContext[Any], step: list[ModelMessage], archive: ContextArchive
+    ) -> dict[int, Any]:
+        """By `id`, what takes the place of the results in one step."""
+        calls = step[0].tool_calls if step and isinstance(step[0], ModelResponse) else []
+        pages = set(map(_id_of, filter(_reads_archive, calls)))
+        outputs = (part for message in step for part in message.parts if previews.is_output(part))
+        given = [part for part in outputs if _id_of(part) not in pages]
+        room = room_of(ctx)
+        limit = min(self.token_limit, result_tokens(room))
+        if sum(map(tokens.of_part, given)) <= limit:
+            return {}
+
+        def fitted(parts: list[Any], most: int) -> list[Any]:
+            return previews.fit(parts, list(map(tokens.of_part, parts)), most, archive)
+
+        asked_for = {call.tool_call_id for call in calls if _is_read(ctx, call)}
+        reads = [part for part in given if _id_of(part) in asked_for]
+        others = [part for part in given if _id_of(part) not in asked_for]
+        each = [short for part in reads for short in fitted([part], limit)]
+        parts = [*fitted(each, max(limit, int(_READS_MAY_TAKE * room))), *fitted(others, limit)]
+        pairs = zip([*reads, *others], parts, strict=True)
+        return {id(old): new for old, new in pairs if new is not old}
+
+
+def _mended(message: ModelMessage) -> Any:
+    swaps = {id(part): new for part in message.parts if (new := previews.mended(part)) is not part}
+    return swapped(message, swaps)
+
+
+def _id_of(part: object) -> str | None:
+    return getattr(part, "tool_call_id", None)
+
+
+def _is_read(ctx: RunContext[Any], call: ToolCallPart) -> bool:
+    """Whether the model asked for just this content: a file, or what it has had a preview of."""
+    tool = ctx.tool_manager.get_tool_def(call.tool_name) if ctx.tool_manager else None
+    if path_in(call) or (tool and tool.annotations and tool.annotations.read_only):
+        return True
+    made = (c for m in ctx.messages if isinstance(m, ModelResponse) for c in m.tool_calls)
+    return sum((c.tool_name, c.args) == (call.tool_name, call.args) for c in made) > 1
+
+
+def _reads_archive(call: ToolCallPart) -> bool:
+    """Pages of evicted output are bounded already, and evicting them would never end."""
+    name = call.tool_name
+    return name in READERS and (name.startswith("archive_") or FOLDER in (path_in(call) or ""))

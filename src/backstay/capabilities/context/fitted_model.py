@@ -1,0 +1,96 @@
+"""The last changes to a request, for the limits of the provider that it goes to."""
+
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from pydantic_ai import RunContext
+from pydantic_ai.exceptions import ModelAPIError, UserError
+from pydantic_ai.messages import ModelMessage, ModelResponse
+from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
+from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.settings import ModelSettings
+
+from backstay.capabilities.context.media import MediaLimits, MediaRequest
+from backstay.runtime import model_errors
+from backstay.runtime.streams import ShouldRetry, restarted, retried
+
+_NAMES_MEDIA = re.compile(
+    r"image|vision|multi-?modal|\bmedia|\bpdf|document|audio|video|bytes|entity|payload",
+    re.IGNORECASE,
+)
+
+
+class FittedModel(WrapperModel):
+    """Lowers `max_tokens` to what the window has left, and sends only files that can be sent."""
+
+    def __init__(self, wrapped: Model, answer_room: int, media: MediaLimits) -> None:
+        super().__init__(wrapped)
+        self._answer_room = answer_room
+        self._media = media
+
+    async def request(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+    ) -> ModelResponse:
+        rest = self._within_window(model_settings), model_request_parameters
+        if (files := await self._media.request(messages)) is None:
+            return await self.wrapped.request(messages, *rest)
+        response = await retried(
+            lambda: self.wrapped.request(files.messages(), *rest), _with_fewer(files)
+        )
+        files.accepted()
+        return response
+
+    @asynccontextmanager
+    async def request_stream(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+        run_context: RunContext[Any] | None = None,
+    ) -> AsyncIterator[StreamedResponse]:
+        rest = self._within_window(model_settings), model_request_parameters, run_context
+        if (files := await self._media.request(messages)) is None:
+            async with self.wrapped.request_stream(messages, *rest) as stream:
+                yield stream
+            return
+        async with restarted(
+            lambda: self.wrapped.request_stream(files.messages(), *rest),
+            _with_fewer(files),
+            run_context.run_step if run_context else 0,
+        ) as stream:
+            yield stream
+        files.accepted()
+
+    def _within_window(self, given: ModelSettings | None) -> ModelSettings | None:
+        settings: dict[str, Any] = {**(self.settings or {}), **(given or {})}
+        # Anthropic refuses a `max_tokens` that is not above the budget for thinking.
+        thinking = dict(settings.get("anthropic_thinking") or {}).get("budget_tokens", 0)
+        most = max(self._answer_room, thinking + 1)
+        return (
+            {**(given or {}), "max_tokens": most}
+            if (settings.get("max_tokens") or 0) > most
+            else given
+        )
+
+
+def _with_fewer(files: MediaRequest) -> ShouldRetry:
+    async def should_retry(error: Exception) -> bool:
+        return _may_be_about_files(model_errors.last_failure(error)) and files.try_fewer()
+
+    return should_retry
+
+
+def _may_be_about_files(error: Exception) -> bool:
+    if not isinstance(error, ModelAPIError):  # pydantic-ai could not put a file into the request
+        return isinstance(error, UserError | RuntimeError | ValueError) and bool(
+            _NAMES_MEDIA.search(str(error)) or "content" in str(error).lower()
+        )
+    status = getattr(error, "status_code", None)
+    if status in (400, 415, 422):
+        return not model_errors.is_overflow(error) or bool(_NAMES_MEDIA.search(str(error.body)))
+    return status == 413 or bool(_NAMES_MEDIA.search(model_errors.provider_message(error)))

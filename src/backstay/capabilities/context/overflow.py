@@ -1,0 +1,159 @@
+"""What the attempts at one request have in common.
+
+pydantic-ai keeps a fold only once its request is answered, so each attempt folds the history anew.
+A replay knows nothing of the attempts that failed, so where they led is recorded with the answer.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from pydantic_ai import RunContext
+from pydantic_ai.messages import CompactionPart, ModelMessage
+from pydantic_ai.settings import ModelSettings
+
+from backstay.capabilities.context.token_counter import TokenCount
+from backstay.core import limits
+from backstay.core.errors import ContextOverflow
+from backstay.runtime import model_errors
+from backstay.runtime.run import recorder_of
+from backstay.runtime.window import usable
+
+_LEAST_ROOM = 0.05
+_AFTER_OVERFLOW, _AFTER_GUESS = 0.7, 0.4
+_LEAST_TO_SHORTEN = 1_000
+_SUSPECTED = "?"
+_INPUT = "fitting"
+
+
+class Summary(NamedTuple):
+    record: str
+    size: int
+    model: str
+    text: str
+
+
+class Fold(NamedTuple):
+    preface: CompactionPart
+    messages: list[ModelMessage]
+    size: TokenCount
+
+
+@dataclass
+class WindowFit:
+    step: int
+    window: int
+    """The smallest of the models that were tried, or less after an overflow."""
+    model: str = ""
+    sent: TokenCount = field(default_factory=lambda: TokenCount(0, 0, 1.0))
+    is_changed: bool = False
+    """Whether this attempt differs from the one that was refused."""
+    overflows: int = 0
+    learned: dict[str, int] = field(default_factory=dict)
+    """By model, the windows that this and earlier overflows have shown."""
+    summaries: list[Summary] = field(default_factory=list)
+    folds: list[Fold] = field(default_factory=list)
+    _was_suspected: bool = False
+    _recorded: dict[str, Any] | None = None
+    """Where the attempts led, if the journal is about to answer and there were several."""
+    _inputs: dict[str, Any] | None = None
+    """What will be recorded with the answer, if this is a retry."""
+
+    def turn_to(self, ctx: RunContext[Any], model: str, window: int, attempt: int) -> None:
+        """Begin an attempt, which may be at a fallback model that replay never comes to."""
+        journal = recorder_of(ctx)
+        self.model = model
+        self._recorded = recorded = journal.next_inputs().get(_INPUT) if journal else None
+        if recorded:
+            self.window, self.overflows = recorded["window"], recorded["overflows"]
+            self.learned = recorded["learned"]
+        else:
+            self.window = min(self.window, window)
+        self._inputs = journal.step_inputs if journal and attempt > 1 else None
+        self._record()
+
+    def fold_in(self, history: Sequence[ModelMessage]) -> Fold | None:
+        """The fold of an earlier attempt that `history` starts with. A stream keeps its fold."""
+        found = (f for f in self.folds if any(part is f.preface for part in history[0].parts))
+        return next(found, None)
+
+    def room(self, settings: ModelSettings | None) -> int:
+        """How many tokens the history may take."""
+        window, setup = self.window, self.sent.setup
+        answer = min((settings or {}).get("max_tokens", 0), window // 4)
+        room = min(usable(window), window - answer) - setup
+        if room < _LEAST_ROOM * window and not self.overflows:
+            raise ContextOverflow(
+                f"Instructions and tool definitions take about {setup:,} tokens, which "
+                f"leaves no room in a window of {window:,}. Shorten them, or use a larger window."
+            )
+        return room
+
+    def answer_room(self) -> int:
+        """The `max_tokens` that the window has left, with a margin for the estimate."""
+        left = self.window - self.sent.total - self.window // 20
+        return max(left, limits.LEAST_ANSWER_TOKENS)
+
+    def narrow(self, error: Exception, accepted: int) -> bool:
+        """Take the window to be smaller, if that may cure this error.
+
+        `accepted` is the size of the last request that the provider took.
+        """
+        is_sure = model_errors.is_overflow(error)
+        if self._recorded:
+            return is_sure
+        if self.overflows and not self.is_changed:
+            return False
+        if is_sure and self.overflows < limits.OVERFLOW_FOLDS:
+            self._learn(model_errors.stated_window(error))
+        elif (
+            model_errors.may_be_size(error)
+            and self.sent.history > _LEAST_TO_SHORTEN
+            and self.overflows < limits.GUESSED_OVERFLOWS
+        ):
+            self._guess(accepted)
+        else:
+            return False
+        self.overflows += 1
+        self._record()
+        return True
+
+    def _learn(self, stated: int | None) -> None:
+        # A window that the server names may be news, even with nothing to fold: for `max_tokens`.
+        self.is_changed = stated is not None and stated < self.window
+        smaller = self.sent.setup + int(_AFTER_OVERFLOW * self.sent.history)
+        self.window = min(self.window, stated if stated and self.is_changed else smaller)
+        is_near = stated is not None and (self.is_changed or stated <= 2 * self.sent.total)
+        self.learned[self.model] = stated if stated and is_near else self.window
+
+    def _guess(self, accepted: int) -> None:
+        """The refusal may have had another cause, so only a second one is remembered as a limit."""
+        has_grown = not self.overflows and accepted < self.sent.total
+        smaller = self.sent.setup + int(_AFTER_GUESS * self.sent.history)
+        self.window = min(self.window, max(smaller, accepted * has_grown))
+        self.is_changed = False
+        if not self.overflows:
+            self._was_suspected = _SUSPECTED + self.model in self.learned
+        self.learned[self.model if self._was_suspected else _SUSPECTED + self.model] = self.window
+
+    def lacks_summary(self, record: str, size: int, model: str) -> bool:
+        """Whether to ask for one. Only the last is used, also when the journal gives them."""
+        if not self.summaries:
+            return True
+        if self._recorded:
+            return bool(len(self.summaries) < self._recorded["summaries"])
+        last = self.summaries[-1]
+        return (last.record, last.size) != (record, size) or (not last.text and last.model != model)
+
+    def add_summary(self, summary: Summary) -> None:
+        self.summaries.append(summary)
+        self._record()
+
+    def _record(self) -> None:
+        if self._inputs is not None:
+            self._inputs[_INPUT] = {
+                "window": self.window,
+                "overflows": self.overflows,
+                "learned": self.learned,
+                "summaries": len(self.summaries),
+            }

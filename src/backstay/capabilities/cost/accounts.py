@@ -1,0 +1,159 @@
+"""Whom a request is charged to: its run, the runs around that one, and their accounts."""
+
+import asyncio
+import json
+import random
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import Literal
+
+from backstay.core.errors import BudgetExceeded
+from backstay.core.money import format_usd, to_units, to_usd
+from backstay.store import SqlStore, fences, ledger
+from backstay.store.ledger import Ask, Charge, Standing, Tokens
+
+Period = Literal["day", "month"]
+
+
+@dataclass(frozen=True)
+class Payer:
+    store: SqlStore
+    run: str
+    account: str | None
+    period: Period | None
+    budget: Decimal | None
+    parent: "Payer | None"
+    tenant: str
+    across_tenants: bool
+
+    def chain(self) -> Iterator["Payer"]:
+        yield self
+        if self.parent:
+            yield from self.parent.chain()
+
+    @property
+    def is_capped(self) -> bool:
+        return any(payer.budget is not None for payer in self.chain())
+
+    @property
+    def root(self) -> str:
+        return self._by_store()[0][-1].run
+
+    async def tightest(self) -> Standing | None:
+        """The cap that has the least left."""
+        day, found = _today(), []
+        for payers in self._by_store():
+            if caps := _caps(payers, day):
+                found += await payers[0].store.read(ledger.standings, caps)
+        return min(found, key=lambda standing: standing.left, default=None)
+
+    @asynccontextmanager
+    async def reserving(
+        self, model: str, ask: Ask | None, *, capped: bool = True, what: str = ""
+    ) -> AsyncIterator["Reservation"]:
+        """Reserve in each ledger. Whatever is neither settled nor cancelled stays counted."""
+        day = _today()
+        reservation = Reservation(ask, what)
+        async with AsyncExitStack() as stack:
+            try:
+                for payers in self._by_store():
+                    store, caps = payers[0].store, _caps(payers, day) if capped else {}
+                    charge = Charge(
+                        id=stack.enter_context(store.heartbeat.lease()),
+                        run=payers[0].run,
+                        root=payers[-1].run,
+                        account=next((p.account for p in payers if p.account), None),
+                        day=day,
+                        model=model,
+                        scopes=list({s for p in payers for s in p.scopes_on(day).values()}),
+                        tenant=self.tenant,
+                    )
+                    await reservation.add(store, charge, caps)
+            except BudgetExceeded:
+                await reservation.cancel()
+                raise
+            try:
+                yield reservation
+            finally:
+                await reservation.abandon(None)
+
+    def _by_store(self) -> list[list["Payer"]]:
+        groups: dict[str, list[Payer]] = {}
+        for payer in self.chain():
+            groups.setdefault(payer.store.name, []).append(payer)
+        return list(groups.values())
+
+    def scopes_on(self, day: str) -> dict[str | None, str]:
+        scopes: dict[str | None, str] = {"run": ledger.run_scope(self.run)}
+        if self.account:
+            tenant = None if self.across_tenants else self.tenant
+            scopes |= ledger.account_scopes(tenant, self.account, day)
+        return scopes
+
+
+@dataclass
+class Reservation:
+    ask: Ask | None
+    what: str
+    """What it is for, to tell a person when the budget cannot pay."""
+    units: int | None = None
+    _open: list[tuple[SqlStore, Charge]] = field(default_factory=list)
+
+    async def add(self, store: SqlStore, charge: Charge, caps: dict[str, int]) -> None:
+        while (got := await store.write_inline(ledger.reserve, charge, caps, self.ask)) is None:
+            await asyncio.sleep(random.uniform(0.02, 0.1))
+        if isinstance(got, Standing):
+            assert self.ask is not None
+            held = await store.read(ledger.unconfirmed, got.scope)
+            raise _exceeded(
+                got, held, f"{self.what} could cost {format_usd(to_usd(self.ask.least))}"
+            )
+        self._open.append((store, charge))
+        await store.flush()
+        if self.ask is not None:
+            self.ask, self.units = replace(self.ask, most=got), got
+
+    async def settle(self, model: str, usd: Decimal | None, used: Tokens) -> None:
+        await self._close(ledger.settle, model, None if usd is None else to_units(usd), used)
+
+    async def cancel(self) -> None:
+        await self._close(ledger.cancel)
+
+    async def abandon(self, most: Decimal | None) -> None:
+        await self._close(ledger.abandon, None if most is None else to_units(most))
+
+    async def _close(self, how: Callable[..., None], *details: object) -> None:
+        closing, self._open = self._open, []
+        with fences.fenced(None):  # what was spent is true, whoever drives the run by now
+            for store, charge in closing:
+                await store.write_inline(how, charge, *details)
+
+
+def _exceeded(standing: Standing, unconfirmed: int, reason: str) -> BudgetExceeded:
+    spent, held, cap = map(to_usd, (standing.spent - unconfirmed, unconfirmed, standing.cap))
+    is_shared = standing.scope.startswith("account:")
+    account = json.loads(standing.scope.split(":", 2)[2])[1] if is_shared else None
+    budget = format_usd(cap) + (f" for the account {account!r}" if is_shared else "")
+    message = f"{format_usd(spent)} of the budget of {budget} is spent, and {reason}."
+    if held:
+        message += (
+            f" Another {format_usd(held)} is unconfirmed: it is held for requests that never came "
+            "back. If the provider did not bill them, free it with `backstay cost --release`."
+        )
+    return BudgetExceeded(message, spent, cap, account, held)
+
+
+def _caps(payers: Sequence[Payer], day: str) -> dict[str, int]:
+    caps: dict[str, int] = {}
+    for payer in payers:
+        if payer.budget is not None:
+            scope = payer.scopes_on(day)[payer.period if payer.account else "run"]
+            caps[scope] = min(to_units(payer.budget), caps.get(scope, to_units(payer.budget)))
+    return caps
+
+
+def _today() -> str:
+    return datetime.now(UTC).date().isoformat()

@@ -1,0 +1,241 @@
+"""A model that pays for each request: reserve the worst case, send, settle."""
+
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import anyio
+from pydantic_ai import RunContext
+from pydantic_ai.exceptions import (
+    ModelAPIError,
+    ModelConnectionError,
+    ModelHTTPError,
+    ModelRequestRejectedError,
+    UserError,
+)
+from pydantic_ai.messages import ModelMessage, ModelResponse
+from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
+from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.settings import ModelSettings
+from pydantic_ai.usage import RequestUsage, RunUsage
+
+from backstay.capabilities.cost.accounts import Payer, Reservation
+from backstay.capabilities.cost.bounds import AnswerRoom, likely_input, most_input
+from backstay.capabilities.cost.prices import PriceList, Quote
+from backstay.core import limits
+from backstay.core.errors import UnpricedModel
+from backstay.core.money import to_units, to_usd
+from backstay.runtime import model_errors, tokens
+from backstay.runtime.provider import arrived_before
+from backstay.runtime.side_requests import BUDGET, opened, passed
+from backstay.runtime.streams import restarted, retried
+from backstay.store.ledger import Ask, Tokens
+
+_MORE_ROOM = 4  # so the answers that were cut short cost a third of the last one, at most
+
+
+class MeteredModel(WrapperModel):
+    def __init__(self, wrapped: Model, payer: Payer, prices: PriceList) -> None:
+        super().__init__(wrapped)
+        self._payer = payer
+        self._prices = prices
+
+    async def request(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+    ) -> ModelResponse:
+        parameters = model_request_parameters
+        bill = _Bill(self.wrapped, self._payer, self._prices, messages, model_settings, parameters)
+
+        async def send() -> ModelResponse:
+            async with bill.paying() as sent:
+                with passed(BUDGET):
+                    sent.response = await self.wrapped.request(messages, sent.settings, parameters)
+            return sent.response
+
+        return await retried(send, bill.should_retry)
+
+    @asynccontextmanager
+    async def request_stream(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+        run_context: RunContext[Any] | None = None,
+    ) -> AsyncIterator[StreamedResponse]:
+        parameters = model_request_parameters
+        bill = _Bill(self.wrapped, self._payer, self._prices, messages, model_settings, parameters)
+
+        @asynccontextmanager
+        async def send() -> AsyncIterator[StreamedResponse]:
+            async with bill.paying() as sent:
+                live = self.wrapped.request_stream(messages, sent.settings, parameters, run_context)
+                async with opened(live, BUDGET) as stream:
+                    try:
+                        yield stream
+                    finally:
+                        sent.response = stream.get()
+            stream.usage.cost = sent.response.usage.cost
+
+        step = run_context.run_step if run_context else 0
+        async with restarted(send, bill.should_retry, step) as stream:
+            yield stream
+
+
+@dataclass
+class _Sent:
+    """One try at a request."""
+
+    settings: ModelSettings | None
+    max_tokens: int
+    response: ModelResponse | None = None
+
+
+class _NeedsMoreRoom(Exception):
+    """The answer was cut short by a `max_tokens` that only the budget had set."""
+
+
+class _Bill:
+    """Pays for the tries at one request."""
+
+    def __init__(
+        self,
+        model: Model,
+        payer: Payer,
+        prices: PriceList,
+        messages: list[ModelMessage],
+        given: ModelSettings | None,
+        parameters: ModelRequestParameters,
+    ) -> None:
+        self._model, self._payer, self._prices = model, payer, prices
+        self._messages, self._given, self._parameters = messages, given, parameters
+        self._settings: ModelSettings = {**(model.settings or {}), **(given or {})}
+        self._room = AnswerRoom.of(model, self._settings, parameters, messages)
+        self._limit_to(prices.output_limits.get(model.model_id, self._room.most))
+        self._granted: int | None = None
+        self._was_cut = False
+
+    @asynccontextmanager
+    async def paying(self) -> AsyncIterator[_Sent]:
+        quote = self._quote()
+        what = "a whole answer" if self._was_cut else "the next request"
+        async with self._payer.reserving(
+            self._model.model_name, self._ask(quote), what=what
+        ) as held:
+            sent, began = self._within(held, quote), time.monotonic()
+            try:
+                yield sent
+            except BaseException as error:
+                with anyio.CancelScope(shield=True):
+                    sent.response = arrived_before(error) or sent.response
+                    await self._close(held, sent, error, time.monotonic() - began)
+                raise
+            await self._close(held, sent, None, time.monotonic() - began)
+        if self._was_cut_short(sent):
+            # Passing the stump on would make it the run's answer, on every later attempt too.
+            room, more = self._room, min(_MORE_ROOM * sent.max_tokens, self._room.most)
+            self._room = replace(room, least=min(more, sent.max_tokens * 5 // 4 + 1), enough=more)
+            self._was_cut = True
+            raise _NeedsMoreRoom
+
+    async def should_retry(self, error: Exception) -> bool:
+        """Whether another `max_tokens` may help: a higher one, or one that the model accepts."""
+        if isinstance(error, _NeedsMoreRoom):
+            return True
+        if self._granted is None or self._settings.get("max_tokens"):
+            return False
+        if limit := model_errors.lower_output_limit(error, self._granted):
+            self._prices.output_limits[self._model.model_id] = limit
+            self._limit_to(limit)
+        return limit is not None
+
+    def _limit_to(self, limit: int) -> None:
+        room = self._room
+        self._room = AnswerRoom(*(min(n, limit) for n in (room.least, room.enough, room.most)))
+
+    def _quote(self) -> Quote | None:
+        model, is_capped = self._model, self._payer.is_capped
+        bound = most_input(self._messages, self._parameters)
+        # With no cap, the reservation matters only if the request is never settled.
+        quoting = self._prices.quote if is_capped else self._prices.rough_quote
+        quote = quoting(model, min(bound, model.context_window or bound), self._settings)
+        if quote is None and is_capped:
+            raise UnpricedModel(
+                f"The price of {model.model_id} is not known, so a budget cannot be kept. Declare "
+                f"it: CostTracking(prices={{{model.model_name!r}: Price(input=..., output=...)}})."
+            )
+        return quote
+
+    def _ask(self, quote: Quote | None) -> Ask | None:
+        if quote is None:
+            return None
+        room = self._room
+        most = room.most if self._payer.is_capped else min(room.most, limits.USUAL_OUTPUT_TOKENS)
+        return Ask(*(to_units(quote.at(n)) for n in (0, room.least, room.enough, most)))
+
+    def _within(self, held: Reservation, quote: Quote | None) -> _Sent:
+        """The request, with an answer no longer than the reservation pays for."""
+        if not (quote and quote.per_token and held.units is not None and self._payer.is_capped):
+            return _Sent(self._given, self._room.most)
+        paid_for = int((to_usd(held.units) - quote.base) / quote.per_token)
+        self._granted = granted = min(self._room.most, paid_for)
+        return _Sent({**(self._given or {}), "max_tokens": granted}, granted)
+
+    async def _close(
+        self, held: Reservation, sent: _Sent, error: BaseException | None, seconds: float
+    ) -> None:
+        model, response = self._model, sent.response
+        if response and (response.parts or response.usage.total_tokens or error is None):
+            usage = self._usage_of(response)
+            cost = self._prices.of_response(model, replace(response, usage=usage))
+            response.usage.cost = cost
+            await held.settle(response.model_name or model.model_name, cost, tokens_of(usage))
+        elif error is not None and _was_not_served(error):
+            await held.cancel()
+        else:
+            # Nothing came, yet the provider may have been at work until the request was lost.
+            usage = likely_input(self._messages, self._parameters)
+            usage.cache_write_tokens = (usage.input_tokens - usage.cache_read_tokens) * 3 // 2
+            usage.input_tokens = usage.cache_read_tokens + usage.cache_write_tokens
+            usage.output_tokens = min(
+                sent.max_tokens, int((seconds + 0.5) * limits.TOKENS_A_SECOND)
+            )
+            await held.abandon(self._prices.of_usage(model, usage))
+
+    def _usage_of(self, response: ModelResponse) -> RequestUsage:
+        """What the provider counted, with an estimate of what it did not."""
+        usage, is_whole = response.usage, response.state in ("complete", "suspended")
+        if is_whole and (usage.total_tokens or usage.cost is not None):
+            return usage
+        if not usage.input_tokens:
+            usage = likely_input(self._messages, self._parameters)
+        written = max(response.usage.output_tokens, tokens.of_message(response))
+        return replace(usage, output_tokens=written, cost=None)
+
+    def _was_cut_short(self, sent: _Sent) -> bool:
+        response = sent.response
+        if not response or response.finish_reason != "length" or sent.max_tokens >= self._room.most:
+            return False
+        return not 0 < response.usage.output_tokens < 0.9 * sent.max_tokens  # or else by the window
+
+
+def tokens_of(usage: RequestUsage | RunUsage) -> Tokens:
+    return Tokens(
+        usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usage.cache_write_tokens
+    )
+
+
+def _was_not_served(error: BaseException) -> bool:
+    """Whether a request that brought nothing surely cost nothing."""
+    if isinstance(error, ExceptionGroup):  # of a FallbackModel
+        return all(map(_was_not_served, error.exceptions))
+    if isinstance(error, ModelConnectionError):
+        return error.phase in ("pool", "connect", "write")
+    is_refused_in_stream = isinstance(error, ModelAPIError) and error.in_stream
+    return is_refused_in_stream or isinstance(
+        error, ModelHTTPError | ModelRequestRejectedError | UserError
+    )

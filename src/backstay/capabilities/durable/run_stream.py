@@ -1,0 +1,98 @@
+"""`run_stream` takes a response for the answer at its first word, and cannot go on after it.
+
+It does so on a `FinalResultEvent`. Without that event it goes on as any other run does.
+"""
+
+from collections.abc import AsyncIterable
+from typing import Any
+
+from pydantic_ai import RunContext
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.messages import (
+    AgentStreamEvent,
+    FinalResultEvent,
+    ModelResponse,
+    ModelResponseRejectedEvent,
+    PartDeltaEvent,
+    PartStartEvent,
+    TextPartDelta,
+    ToolCallPart,
+)
+from pydantic_ai.models import ModelRequestContext
+from pydantic_ai.output import OutputContext
+
+from backstay.capabilities.approvals.asking import ApprovalHandler
+from backstay.capabilities.durable.lifecycle import RunLifecycle
+from backstay.capabilities.recovery.capability import is_unfinished, unfinished_error
+from backstay.runtime.run import is_replayed, recorder_of
+from backstay.runtime.stack import find
+
+_STARTS_AGAIN = "\n\n[The response broke off, and starts again.]\n\n"
+
+
+class NoEarlyAnswer(AbstractCapability[Any]):
+    """Keeps `run_stream` from ending before a message is heard, or a person is asked."""
+
+    checkpointed = ()
+
+    _is_answering = _was_cut = False
+    _unfinished: ModelResponse | None = None
+
+    def for_subagent(self, ctx: RunContext[Any]) -> None:
+        return None
+
+    async def wrap_run_event_stream(
+        self, ctx: RunContext[Any], *, stream: AsyncIterable[AgentStreamEvent]
+    ) -> AsyncIterable[AgentStreamEvent]:
+        held, has_call = None, False
+        async for event in super().wrap_run_event_stream(ctx, stream=stream):
+            if isinstance(event, PartStartEvent):
+                has_call |= isinstance(event.part, ToolCallPart)
+            if isinstance(event, ModelResponseRejectedEvent) and self._is_answering:
+                # `stream_text` cannot take back what it has given.
+                yield PartDeltaEvent(index=0, delta=TextPartDelta(_STARTS_AGAIN))
+            if not isinstance(event, FinalResultEvent):
+                yield event
+            elif self._must_wait(ctx):
+                continue
+            elif event.tool_name is None and _may_ask(ctx):
+                held = event  # "I will send it now" may come before a call that needs approval
+            elif await _may_end(ctx):
+                self._is_answering = True
+                yield event
+        if held and not (has_call or self._unfinished) and await _may_end(ctx):
+            self._is_answering = True
+            yield held
+
+    async def after_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
+    ) -> ModelResponse:
+        self._unfinished = response if is_unfinished(response) else None
+        self._was_cut |= self._unfinished is not None
+        return response
+
+    async def before_output_process(
+        self, ctx: RunContext[Any], *, output_context: OutputContext, output: Any
+    ) -> Any:
+        if self._is_answering and self._unfinished and not ctx.partial_output:
+            raise unfinished_error(self._unfinished)
+        return output
+
+    def _must_wait(self, ctx: RunContext[Any]) -> bool:
+        """Whether this response may be part of an answer, or one that has ended the run before."""
+        journal = recorder_of(ctx)
+        if journal is None or not is_replayed(ctx):
+            return self._was_cut
+        return self._was_cut or not journal.is_finished or ctx.run_step < journal.answered_steps
+
+
+def _may_ask(ctx: RunContext[Any]) -> bool:
+    tools = (ctx.tool_manager.tools if ctx.tool_manager else None) or {}
+    is_gated = any(tool.tool_def.kind == "unapproved" for tool in tools.values())
+    return is_gated or bool(find(ctx.root_capability, ApprovalHandler))
+
+
+async def _may_end(ctx: RunContext[Any]) -> bool:
+    """If so, messages are refused from now on."""
+    drivers = find(ctx.root_capability, RunLifecycle)
+    return not drivers or await drivers[0].inbox.close_early(ctx.run_step)

@@ -1,0 +1,116 @@
+"""The `PatchToolCallsCapability`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pydantic_ai import RunContext, ToolDefinition, UserPromptNode
+from pydantic_ai.capabilities import (
+    AbstractCapability,
+    AgentNode,
+    RawOutput,
+    RawToolArgs,
+    ValidatedToolArgs,
+)
+from pydantic_ai.exceptions import ModelRetry, ToolFailed
+from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart
+from pydantic_ai.models import ModelRequestContext
+from pydantic_ai.output import OutputContext
+from pydantic_ai.toolsets import AbstractToolset
+
+from backstay.capabilities.patching import json_arguments
+from backstay.capabilities.patching.history_repair import mend, with_unique_ids
+from backstay.runtime.nesting import flattened, void_deep_calls
+
+CUT_OFF = (
+    "This call was not run: your response reached the output limit before its arguments were "
+    "complete. Send less at once, for instance a large file in several parts."
+)
+_NO_ARGS = {"cut_off": True}
+
+
+@dataclass
+class PatchToolCallsCapability(AbstractCapability[Any]):
+    """Pairs each tool call with one result, under an id of its own, and keeps every real result.
+
+    It also accepts a list or an object that the model sent as a string of JSON.
+    """
+
+    id: str | None = field(default="backstay_patching", kw_only=True)
+
+    checkpointed = ()
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+        return json_arguments.DecodingToolset(toolset)
+
+    async def before_node_run(
+        self, ctx: RunContext[Any], *, node: "AgentNode[Any]"
+    ) -> "AgentNode[Any]":
+        # pydantic-ai checks the history, and drops stray results, before any request.
+        if isinstance(node, UserPromptNode):
+            moves_on = node.user_prompt is not None and node.deferred_tool_results is None
+            ctx.messages[:] = mend(ctx.messages, ctx.model.system, close_last=moves_on)
+        return node
+
+    async def process_history(
+        self, ctx: RunContext[Any], messages: list[ModelMessage]
+    ) -> list[ModelMessage]:
+        await json_arguments.mark_step(ctx)
+        return mend(messages, ctx.model.system, close_last=True)
+
+    async def after_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
+    ) -> ModelResponse:
+        void_deep_calls(response)
+        last = response.parts[-1] if response.parts else None
+        if isinstance(last, ToolCallPart) and _was_cut_off(last, [response]):
+            # Half of a JSON text would end the run here, and be refused by providers later.
+            call: Any = last
+            response = replace(response, parts=[*response.parts[:-1], replace(call, args=_NO_ARGS)])
+        return with_unique_ids(response, set(), foreign=False)
+
+    async def before_tool_validate(
+        self,
+        ctx: RunContext[Any],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: RawToolArgs,
+    ) -> RawToolArgs:
+        if _was_cut_off(call, ctx.messages):
+            raise ToolFailed(CUT_OFF)
+        return args
+
+    async def after_tool_execute(
+        self,
+        ctx: RunContext[Any],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: ValidatedToolArgs,
+        result: Any,
+    ) -> Any:
+        return flattened(result)
+
+    async def before_output_validate(
+        self, ctx: RunContext[Any], *, output_context: OutputContext, output: RawOutput
+    ) -> RawOutput:
+        call, tool = output_context.tool_call, output_context.tool_def
+        if call is None or tool is None or ctx.partial_output:
+            return output
+        if _was_cut_off(call, ctx.messages):
+            raise ModelRetry(CUT_OFF)
+        return json_arguments.decoded(ctx, output, tool.parameters_json_schema)
+
+
+def _was_cut_off(call: ToolCallPart, messages: Sequence[ModelMessage]) -> bool:
+    last = messages[-1] if messages else None
+    if not isinstance(last, ModelResponse) or last.finish_reason != "length":
+        return False
+    if getattr(last.parts[-1], "tool_call_id", None) != call.tool_call_id:
+        return False
+    try:  # text that parses is whole; a dict may have been made from a part
+        call.args_as_dict(raise_if_invalid=True)
+    except (ValueError, AssertionError):
+        return True
+    return not (isinstance(call.args, str) and call.args)

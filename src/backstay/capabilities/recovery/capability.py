@@ -1,0 +1,206 @@
+"""The `Recovery` capability: no unfinished answer counts, and no response ends a run twice."""
+
+from collections.abc import AsyncIterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pydantic_ai import CallToolsNode, ModelRequestNode, RunContext
+from pydantic_ai.capabilities import AbstractCapability, AgentNode, NodeResult
+from pydantic_ai.exceptions import (
+    ContentFilterError,
+    ModelAPIError,
+    OutputTokenLimitExceeded,
+    UnexpectedModelBehavior,
+)
+from pydantic_ai.messages import (
+    AgentStreamEvent,
+    ModelRequest,
+    ModelResponse,
+    TextPart,
+    ToolReturnPart,
+)
+from pydantic_ai.models import Model
+
+from backstay.capabilities.recovery.retries import StreamRetries
+from backstay.core import limits
+from backstay.core.text import one_line
+from backstay.runtime import model_errors, notes
+from backstay.runtime.history import is_result, last_response, unanswered, without_last_input
+from backstay.runtime.journal import HELD
+from backstay.runtime.run import is_replayed, recorder_of, report, unless_gone_past
+
+_THE_REST = (
+    "Your answer was cut off at the output limit. Write only the rest of it, from the very "
+    "character where it stopped. The parts will be joined."
+)
+_AGAIN = {
+    "length": "Your response reached the output limit, and was lost. Think and write less at once.",
+    "content_filter": "The provider stopped your last response. Go on with what you can do.",
+    "error": "Your last response failed at the provider, and was lost. Give it again.",
+}
+_NO_RESULT = "This call gave no result. The run was stopped: {}"
+_OVERLAP_CHARS = 20
+
+
+@dataclass
+class Recovery(AbstractCapability[Any]):
+    """Asks again after a response that was cut off, refused, broken or unusable.
+
+    A live run asks a few times, and then fails. A resumed run always asks again.
+    """
+
+    id: str | None = field(default="backstay_recovery", kw_only=True)
+    _ctx: RunContext[Any] | None = field(default=None, init=False, repr=False)
+    _beginning: str = field(default="", init=False, repr=False)
+    """What has come so far of an answer that was cut off."""
+    _unfinished: int = field(default=0, init=False, repr=False)
+    _refusals: int = field(default=0, init=False, repr=False)
+
+    checkpointed = ()  # all three are empty after a step that reaches a checkpoint
+
+    async def for_run(self, ctx: RunContext[Any]) -> "Recovery":
+        return replace(self)
+
+    async def before_run(self, ctx: RunContext[Any]) -> None:
+        self._ctx = ctx
+
+    def get_wrapper_model(self, model: Model) -> Model | None:
+        return StreamRetries(model, self._ctx) if self._ctx else None
+
+    async def after_node_run(
+        self, ctx: RunContext[Any], *, node: "AgentNode[Any]", result: "NodeResult[Any]"
+    ) -> "NodeResult[Any]":
+        if not (isinstance(node, ModelRequestNode) and isinstance(result, CallToolsNode)):
+            return result
+        ctx, response = _at_current_step(ctx), result.model_response
+        if is_unfinished(response) and await unless_gone_past(ctx, "unfinished"):
+            return await self._ask_again(ctx, response)
+        beginning, self._beginning, self._unfinished, self._refusals = self._beginning, "", 0, 0
+        if beginning and _is_plain_answer(response):
+            whole = TextPart(_joined(beginning, response))
+            result.model_response = replace(response, parts=[whole])
+        return result
+
+    async def _ask_again(
+        self, ctx: RunContext[Any], response: ModelResponse
+    ) -> ModelRequestNode[Any, Any]:
+        reason = str(response.finish_reason)
+        can_continue = reason == "length" and _is_plain_answer(response)
+        is_refusal = reason == "content_filter"
+        self._unfinished += 1
+        self._refusals += is_refusal
+        tries = (
+            limits.ANSWER_PARTS if can_continue else 1 if is_refusal and not response.parts else 2
+        )
+        if self._unfinished >= tries:
+            if not is_replayed(ctx):
+                raise unfinished_error(response)
+            self._unfinished = 0
+        if not is_replayed(ctx):
+            await report(ctx, "asked_again", reason=_REASONS[reason], step=ctx.run_step)
+        if can_continue:
+            self._beginning = _joined(self._beginning, response)
+            return _request(_THE_REST)
+        self._beginning = ""
+        # Providers refuse half a thought or half a call when it is sent back.
+        earlier = ctx.messages[:-1]
+        if is_refusal and self._refusals >= limits.REFUSALS:
+            earlier = without_last_input(earlier, keep_prompts=True)
+        ctx.messages[:] = [*earlier, replace(response, parts=[TextPart("(No answer.)")])]
+        return _request(_AGAIN[reason])
+
+    async def on_node_run_error(
+        self, ctx: RunContext[Any], *, node: "AgentNode[Any]", error: Exception
+    ) -> "NodeResult[Any]":
+        """A recorded response that has ended the run once is answered this time."""
+        if not _is_replayed_failure(_at_current_step(ctx), error):
+            raise error
+        said = one_line(model_errors.headline(error), 400)
+        if journal := recorder_of(ctx):
+            journal.renew_retries()
+        answered = {
+            getattr(p, "tool_call_id", None) for p in unanswered(ctx.messages) if is_result(p)
+        }
+        results = [
+            ToolReturnPart(
+                call.tool_name, _NO_RESULT.format(said), call.tool_call_id, outcome="failed"
+            )
+            for call in last_response(ctx.messages).tool_calls
+            if call.tool_call_id not in answered
+        ]
+        note = notes.note(f"The run was stopped, and has been resumed. The reason was: {said}")
+        return ModelRequestNode(ModelRequest([*results, note]))
+
+    @property
+    def has_wrap_run_event_stream(self) -> bool:
+        return False  # no reason to stream a run that nobody listens to
+
+    async def wrap_run_event_stream(
+        self, ctx: RunContext[Any], *, stream: AsyncIterable[AgentStreamEvent]
+    ) -> AsyncIterable[AgentStreamEvent]:
+        try:
+            async for event in super().wrap_run_event_stream(ctx, stream=stream):
+                yield event
+        except Exception as error:
+            # The node raises it again when it is run, and only then is there a hook for it.
+            if not _is_replayed_failure(ctx, error):
+                raise
+
+
+_REASONS = {
+    "length": "was cut off at the output limit",
+    "content_filter": "was refused by the provider",
+    "error": "failed at the provider",
+}
+
+
+def is_unfinished(response: ModelResponse) -> bool:
+    """A call that the output limit cut off is not counted: `PatchToolCalls` answers it."""
+    is_cut_call = response.finish_reason == "length" and response.tool_calls
+    return response.finish_reason in _REASONS and not is_cut_call
+
+
+def unfinished_error(response: ModelResponse) -> UnexpectedModelBehavior:
+    details = response.provider_details or {}
+    if response.finish_reason == "content_filter":
+        why = one_line(str(details.get("refusal") or details.get("block_reason") or ""), 300)
+        return ContentFilterError(f"The provider refused to answer. {why}".rstrip())
+    if response.finish_reason == "error":
+        return UnexpectedModelBehavior(f"The provider failed: {details.get('finish_reason')}.")
+    what = "The answer was cut off" if response.text else "The model gave no answer, as it stopped"
+    return OutputTokenLimitExceeded(
+        f"{what} at the limit of its output or its window. A higher max_tokens may help."
+    )
+
+
+def _at_current_step(ctx: RunContext[Any]) -> RunContext[Any]:
+    """A node's hooks get the context from before it ran, and a request begins a new step."""
+    journal = recorder_of(ctx)
+    return replace(ctx, run_step=journal.step) if journal and journal.step != ctx.run_step else ctx
+
+
+def _is_replayed_failure(ctx: RunContext[Any], error: Exception) -> bool:
+    is_the_models = isinstance(error, UnexpectedModelBehavior) and not isinstance(
+        error, ModelAPIError
+    )
+    return is_the_models and is_replayed(ctx)
+
+
+def _is_plain_answer(response: ModelResponse) -> bool:
+    is_withheld = HELD in (response.metadata or {})
+    return bool((response.text or "").strip()) and not response.tool_calls and not is_withheld
+
+
+def _joined(beginning: str, response: ModelResponse) -> str:
+    """The answer so far. A model that is asked for the rest may repeat some of it, or all."""
+    rest = "".join(part.content for part in response.parts if isinstance(part, TextPart))
+    opening = rest[:_OVERLAP_CHARS]
+    for start in (0, beginning.rfind(opening)):
+        if start >= 0 and len(beginning) - start >= min(_OVERLAP_CHARS, len(beginning)):
+            if rest.startswith(beginning[start:]):
+                return beginning[:start] + rest
+    return beginning + rest
+
+
+def _request(note: str) -> ModelRequestNode[Any, Any]:
+    return ModelRequestNode(ModelRequest([notes.note(note)]))

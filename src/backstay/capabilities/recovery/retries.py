@@ -1,0 +1,117 @@
+"""Retrying a model request that failed for a passing reason."""
+
+import asyncio
+import logging
+import random
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from pydantic_ai import RunContext
+from pydantic_ai.agent import AbstractAgent
+from pydantic_ai.capabilities import TRANSIENT_MODEL_ERRORS, AbstractCapability, RetryOnModelErrors
+from pydantic_ai.exceptions import ModelAPIError
+from pydantic_ai.messages import ModelMessage, ModelResponse
+from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters, StreamedResponse
+from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.settings import ModelSettings
+
+from backstay.core import limits
+from backstay.core.text import printable
+from backstay.runtime import model_errors
+from backstay.runtime.drain import wait_if_draining
+from backstay.runtime.guarding import masker_of
+from backstay.runtime.stack import find
+from backstay.runtime.streams import RestartingStream, restarted
+
+logger = logging.getLogger("backstay")
+
+
+class Retries(RetryOnModelErrors[Any]):
+    """pydantic-ai's retries with more patience. They yield to any that the user configured."""
+
+    checkpointed = ()
+
+    def __init__(self) -> None:
+        super().__init__(
+            retry_on=is_passing,
+            max_attempts=limits.MODEL_ATTEMPTS,
+            initial_delay=limits.FIRST_RETRY_SECONDS,
+            max_delay=limits.RETRY_AFTER_SECONDS,
+        )
+
+    def for_agent(self, agent: AbstractAgent[Any, Any]) -> AbstractCapability[Any]:
+        others: list[object] = find(agent.root_capability, RetryOnModelErrors)
+        return _Yielded() if any(other is not self for other in others) else self
+
+    async def on_model_request_error(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception
+    ) -> ModelResponse:
+        if is_passing(error):
+            _warn(ctx, error, request_context.attempt, self.max_attempts)
+        return await super().on_model_request_error(
+            ctx, request_context=request_context, error=error
+        )
+
+
+class _Yielded(AbstractCapability[Any]):
+    checkpointed = ()
+
+
+class StreamRetries(WrapperModel):
+    """Asks again when a stream fails after it has begun, by the run's policy for retries."""
+
+    def __init__(self, wrapped: Model, ctx: RunContext[Any]) -> None:
+        super().__init__(wrapped)
+        self._ctx = ctx
+
+    @asynccontextmanager
+    async def request_stream(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+        run_context: RunContext[Any] | None = None,
+    ) -> AsyncIterator[StreamedResponse]:
+        ctx, attempt = run_context or self._ctx, 1
+        opened: list[RestartingStream] = []
+
+        async def should_retry(error: Exception) -> bool:
+            nonlocal attempt
+            # Until the first event, pydantic-ai retries, and can turn to a fallback model too.
+            if not (opened and opened[0].has_begun and is_passing(error)):
+                return False
+            policies: list[Any] = find(ctx.root_capability, RetryOnModelErrors)
+            policy = policies[0] if policies else Retries()
+            backoff = policy.initial_delay * 2 ** (attempt - 1) * random.uniform(0.5, 1)
+            delay = getattr(error, "retry_after", None) or min(backoff, policy.max_delay)
+            if attempt >= policy.max_attempts or delay > policy.max_delay:
+                return False
+            _warn(ctx, error, attempt, policy.max_attempts)
+            await asyncio.sleep(delay)
+            await wait_if_draining()
+            attempt += 1
+            return True
+
+        request = messages, model_settings, model_request_parameters, run_context
+        async with restarted(
+            lambda: self.wrapped.request_stream(*request), should_retry, ctx.run_step
+        ) as stream:
+            opened.append(stream)
+            yield stream
+
+
+def is_passing(error: Exception) -> bool:
+    """Whether the same request may succeed later."""
+    if isinstance(error, ExceptionGroup):  # of a FallbackModel
+        return any(map(is_passing, error.exceptions)) and not model_errors.is_overflow(error)
+    is_unsorted = type(error) is ModelAPIError and error.in_stream
+    return (
+        is_unsorted or isinstance(error, TRANSIENT_MODEL_ERRORS)
+    ) and not model_errors.is_overflow(error)
+
+
+def _warn(ctx: RunContext[Any], error: Exception, attempt: int, attempts: int) -> None:
+    """Say why nothing is happening, since the waits can add up to minutes."""
+    said = printable(masker_of(ctx).mask(model_errors.headline(model_errors.last_failure(error))))
+    logger.warning("Attempt %d of %d: %s", attempt, attempts, said)

@@ -1,0 +1,68 @@
+"""What every run in a shared workspace has, whether it is a thread's turn or a sub-agent of one."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, ClassVar
+
+from pydantic_ai import RunContext, Tool, ToolDefinition
+from pydantic_ai.capabilities import AbstractCapability, ValidatedToolArgs, WrapToolExecuteHandler
+from pydantic_ai.durable_exec import DurabilityEngineSpec
+from pydantic_ai.messages import ToolCallPart
+from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
+
+from backstay.capabilities.builtin_tools import IDEMPOTENT
+from backstay.capabilities.external_engine import needs_our_journal
+from backstay.capabilities.files.capability import TOOLSET_ID
+from backstay.capabilities.files.versioned import Artifacts, refusal
+from backstay.capabilities.threads.proposal_tools import propose, withdraw
+from backstay.capabilities.threads.session import Session
+from backstay.core.rejections import Rejected
+
+Context = RunContext[Session[Any]]
+
+
+@dataclass
+class WorkspaceTools(AbstractCapability[Session[Any]]):
+    checkpointed: ClassVar[tuple[str, ...]] = ()
+
+    def __post_init__(self) -> None:
+        self._toolset = FunctionToolset(_tools(), id="backstay_proposals")
+
+    def get_toolset(self) -> AbstractToolset[Session[Any]]:
+        return self._toolset
+
+    def durable_unsupported_reason(self, spec: DurabilityEngineSpec) -> str | None:
+        return needs_our_journal(spec, "a replay would not find the thread as the run did")
+
+    def for_subagent(self, ctx: Context) -> "WorkspaceTools":
+        return WorkspaceTools()
+
+    async def wrap_tool_execute(
+        self,
+        ctx: Context,
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: ValidatedToolArgs,
+        handler: WrapToolExecuteHandler,
+    ) -> Any:
+        if tool_def.toolset_id == TOOLSET_ID:
+            return await handler(args)
+        async with Artifacts(ctx, ctx.deps.backend).watching(args):
+            return await handler(args)
+
+    async def on_tool_execute_error(
+        self,
+        ctx: Context,
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: ValidatedToolArgs,
+        error: Exception,
+    ) -> Any:
+        raise refusal(ctx, error) if isinstance(error, Rejected) else error
+
+
+@cache
+def _tools() -> list[Tool[Any]]:
+    return [Tool(each, sequential=True, annotations=IDEMPOTENT) for each in (propose, withdraw)]

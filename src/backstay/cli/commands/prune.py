@@ -1,0 +1,50 @@
+"""`backstay prune` and `backstay backup`."""
+
+from pathlib import Path
+
+import click
+
+from backstay.cli.commands import options
+from backstay.cli.exits import UsageError
+from backstay.cli.terminal.output import print_json, say
+from backstay.core.text import counted
+from backstay.store import SqlStore, pruning
+
+_DAY_SECONDS = 86_400
+
+
+@click.command()
+@options.number("--days", 0, 100_000, 30, "Remove runs that have not changed for this long.")
+@click.option("--unfinished", is_flag=True, help="Also those that could still be resumed.")
+@click.option("--dry-run", is_flag=True, help="List them, and remove nothing.")
+@options.store
+@options.as_json
+def prune(days: int, unfinished: bool, dry_run: bool, store: str | None, as_json: bool) -> None:
+    """Remove old finished runs, and free their space. Spending and workspaces are kept."""
+    opened, age = SqlStore(store), days * _DAY_SECONDS
+    if dry_run:
+        found = opened.read_sync(pruning.old_runs, age, unfinished=unfinished)
+    else:
+        found = pruning.prune(opened, age, unfinished=unfinished)
+    if as_json:
+        print_json({"runs": found, "removed": not dry_run})
+    elif not found:
+        kind = "run that has ended" if unfinished else "finished run"
+        say(f"Nothing to remove: no {kind} is over {counted(days, 'day')} old.")
+    elif dry_run:
+        say("\n".join([*found, f"Would remove {counted(len(found), 'run')}."]))
+    else:
+        say(f"Removed {counted(len(found), 'run')}.")
+
+
+@click.command()
+@click.argument("file", type=Path)
+@options.store
+def backup(file: Path, store: str | None) -> None:
+    """Copy a SQLite store to a new FILE. Runs may go on meanwhile."""
+    if file.exists():
+        raise UsageError(f"{file} exists already, and a backup replaces nothing.")
+    if not file.expanduser().parent.is_dir():
+        raise UsageError(f"There is no folder {file.parent} to put the backup in.")
+    SqlStore(store).backup(file)
+    say(f"Saved. To use the copy: --store {file}")

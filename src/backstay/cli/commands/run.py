@@ -1,0 +1,113 @@
+"""`backstay run` and `backstay resume`."""
+
+import sys
+from dataclasses import replace
+from secrets import token_hex
+from typing import Any
+
+import click
+
+from backstay.cli import exits, inputs, providers
+from backstay.cli import launch as launches
+from backstay.cli.commands import choices, options
+from backstay.cli.exits import UsageError
+from backstay.cli.launch import Launch
+from backstay.cli.terminal import advice
+from backstay.cli.terminal.outcome import Reporter
+from backstay.cli.terminal.output import complain
+from backstay.core.names import check_name
+from backstay.core.text import well_formed
+from backstay.store import SqlStore, runs
+
+
+@click.command()
+@click.argument("task", required=False)
+@click.option(
+    "--file", "-f", metavar="FILE", help="Read the task, or more of it, from here. - is the pipe."
+)
+@click.option("--id", "run_id", metavar="ID", help="Names the run. The same id again resumes it.")
+@click.option("--review", is_flag=True, help="Leave the folder alone until you accept the changes.")
+@choices.at_the_start
+@choices.at_any_time
+@choices.unattended
+@options.store_or_new
+@options.as_json
+def run(
+    task: str | None,
+    file: str | None,
+    run_id: str | None,
+    review: bool,
+    folder: str,
+    verbose: bool,
+    store: str | None,
+    as_json: bool,
+    **chosen: Any,
+) -> None:
+    """Give an agent a task, as TASK or on standard input.
+
+    \b
+      backstay run "Make the tests pass" --allow 'pytest *' --budget 2
+      git diff | backstay run "Review this change" --file -
+    """
+    launch = Launch(task=inputs.read_task(task, file), folder=folder, review=review)
+    launch = choices.Choices(**chosen).applied_to(launch)
+    if inputs.has_unread_input():
+        complain("Standard input is not part of the task. To add it, give --file -")
+    run_id = token_hex(4) if run_id is None else check_name(run_id, "run id")
+    opened = SqlStore(store)
+    if launch.budget is None and (known := opened.read_sync(launches.load, run_id)):
+        launch = replace(launch, budget=known.budget)  # leaving the option out lifts no cap
+    _drive(launch, Reporter(opened, run_id, as_json), verbose)
+
+
+@click.command()
+@options.optional_run_id
+@click.argument("hint", required=False)
+@choices.at_any_time
+@choices.unattended
+@options.store
+@options.as_json
+def resume(
+    run_id: str | None,
+    hint: str | None,
+    verbose: bool,
+    store: str | None,
+    as_json: bool,
+    **chosen: Any,
+) -> None:
+    """Go on with a run from where it stopped.
+
+    With no ID it is this folder's latest run. The model gets HINT as your message.
+    """
+    opened = SqlStore(store)
+    found = opened.read_sync(launches.meant, run_id)
+    reporter = Reporter(opened, found.id, as_json)
+    if found.status == "done":
+        if hint:
+            raise UsageError(f"Run {found.id!r} is done, so it cannot take a hint.")
+        sys.exit(reporter.done())
+    launch = opened.read_sync(launches.load, found.id)
+    if found.parent is not None:
+        raise UsageError(f"This is a sub-agent of run {found.root!r}. Resume that one.")
+    if launch is None:
+        raise UsageError(
+            f"Run {found.id!r} was started from Python. To resume it, make the same call again."
+        )
+    if launch.chat:
+        command = advice.chat_command(launch.chat, opened)
+        raise UsageError(f"Run {found.id!r} is a turn of a chat. To go on: {command}")
+    launch = choices.Choices(**chosen).applied_to(launch)
+    if hint and hint.strip():
+        text = providers.masker().mask(well_formed(hint))
+        opened.write_sync(runs.send, found.id, text, by=inputs.user_name())
+    _drive(launch, reporter, verbose)
+
+
+def _drive(launch: Launch, reporter: Reporter, verbose: bool) -> None:
+    try:
+        from backstay.cli.driving.execution import execute
+
+        sys.exit(execute(launch, reporter, verbose=verbose))
+    except KeyboardInterrupt:
+        complain("Interrupted before the run began.")
+        sys.exit(exits.by_signal())

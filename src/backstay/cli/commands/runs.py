@@ -1,0 +1,83 @@
+"""`backstay runs`."""
+
+from dataclasses import asdict
+from decimal import Decimal
+from typing import Any, get_args
+
+import click
+
+from backstay.cli.commands import options
+from backstay.cli.terminal.output import iso_time, local_time, print_json, print_table, say
+from backstay.core.money import format_usd
+from backstay.core.text import one_line
+from backstay.store import SqlStore, ledger
+from backstay.store.database import Transaction
+from backstay.store.runs import Run, Status, descendants, recent
+
+SHOWN_SUBAGENTS = 5
+
+Family = list[tuple[Run, Decimal | None]]
+"""A run, and then its sub-agents. The cost of each includes that of those inside it."""
+
+
+@click.command()
+@options.number("--limit", 1, 10**9, 20, "How many.")
+@click.option(
+    "--status",
+    metavar="STATUS",
+    type=click.Choice(get_args(Status)),
+    help=f"Only those that are one of: {', '.join(get_args(Status))}.",
+)
+@options.store
+@options.as_json
+def runs(limit: int, status: Status | None, store: str | None, as_json: bool) -> None:
+    """List runs, newest first."""
+    found = SqlStore(store).read_sync(_families, limit, status)
+    if as_json:
+        print_json(
+            [
+                _with_cost(*head) | {"subagents": [_with_cost(*child) for child in children]}
+                for head, *children in found
+            ]
+        )
+    elif found:
+        rows = [row for family in found for row in _rows(family)]
+        print_table(["ID", "STATUS", "STEPS", "COST", "STARTED", "TASK"], rows)
+    elif status:
+        say(f"No run is {status}.")
+    else:
+        say('No runs yet. Start one with: backstay run "your task"')
+
+
+def summary(run: Run) -> dict[str, Any]:
+    fields = asdict(run)
+    times = {"created_at": iso_time(run.created_at), "updated_at": iso_time(run.updated_at)}
+    return {"id": run.id, "task": fields.pop("title"), **fields, **times}
+
+
+def _families(tx: Transaction, limit: int, status: Status | None) -> list[Family]:
+    return [
+        [(each, ledger.run_usd(tx, each.id)) for each in (run, *descendants(tx, run.id))]
+        for run in recent(tx, limit, status=status)
+    ]
+
+
+def _with_cost(run: Run, usd: Decimal | None) -> dict[str, Any]:
+    return {**summary(run), "usd": usd if usd is None else float(usd)}
+
+
+def _rows(family: Family) -> list[list[str]]:
+    rows = [
+        [
+            "  " * bool(run.parent) + run.id,
+            run.status,
+            str(run.steps),
+            "-" if usd is None and not run.steps else format_usd(usd),
+            local_time(run.created_at),
+            one_line(run.title, 50),
+        ]
+        for run, usd in family[: 1 + SHOWN_SUBAGENTS]
+    ]
+    if more := len(family) - len(rows):
+        rows.append([f"  ({more:,} more)", *[""] * 5])
+    return rows

@@ -1,0 +1,138 @@
+"""`backstay serve` and `backstay mcp`. Web libraries are loaded only when one runs."""
+
+import os
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from typing import Any
+
+import click
+
+from backstay.cli.commands import options
+from backstay.cli.exits import UsageError
+from backstay.cli.inputs import load, user_name
+from backstay.cli.terminal.output import complain, say
+from backstay.core import limits
+from backstay.store import SqlStore, links, tokens
+
+port_option = options.number(
+    "--port", 0, 65_535, links.PORT, "The console's port; 0 takes a free one."
+)
+
+
+@click.command()
+@port_option
+@click.option(
+    "--host",
+    metavar="ADDRESS",
+    default="127.0.0.1",
+    show_default=True,
+    help="The address to listen on.",
+)
+@click.option(
+    "--allow-host",
+    "hosts",
+    metavar="NAME",
+    multiple=True,
+    help="A further name that it is reached by.",
+)
+@click.option("--agent", metavar="MODULE:NAME", help="The agent that answers in threads.")
+@options.types
+@options.actor
+@options.tenant
+@options.store_or_new
+def serve(store: str | None, **chosen: Any) -> None:
+    """Open the console: inbox, runs, workspaces and spend."""
+    run_server(store, **chosen)
+
+
+def run_server(
+    store: str | None,
+    *,
+    port: int,
+    host: str = "127.0.0.1",
+    hosts: Sequence[str] = (),
+    agent: str | None = None,
+    types: Sequence[str] = (),
+    actor: str | None = None,
+    tenant: str = "default",
+) -> None:
+    require_extra()
+    import uvicorn
+
+    from backstay.console import create_app
+    from backstay.console.auth import LOOPBACK
+    from backstay.workspace import Store
+
+    opened = Store(store)
+    app = create_app(
+        opened,
+        hosts=[host, *hosts],
+        agent=_chat_agent(agent, opened) if agent else None,
+        types=list(map(load, types)),
+    )
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        reason = str(error.strerror).partition(" (while")[0]
+        raise UsageError(
+            f"Cannot listen on port {port} of {host}: {reason}. Try another --port."
+        ) from error
+    secret, _ = opened.write_sync(
+        tokens.issue, actor or user_name(), tenant=tenant, days=limits.LINK_DAYS
+    )
+    if host not in LOOPBACK:
+        complain("Other machines can reach this address, and it has no TLS. Put a proxy in front.")
+    name = f"[{host}]" if ":" in host else host
+    say(f"The console for {opened.name} is open until Ctrl-C:")
+    say(f"  http://{name}:{listener.getsockname()[1]}/?token={secret}")
+    # An access log would hold the tokens of links.
+    config = uvicorn.Config(
+        app, log_level="warning", access_log=False, timeout_graceful_shutdown=3, ws="none"
+    )
+    with listener, suppress(KeyboardInterrupt):
+        uvicorn.Server(config).run([listener])
+
+
+@click.command()
+@options.workspace
+@click.option(
+    "--actor",
+    metavar="NAME",
+    default="mcp",
+    show_default=True,
+    help="Whom its edits are attributed to.",
+)
+@options.tenant
+@options.read_only
+@options.types
+@options.store_or_new
+def mcp(
+    name: str, actor: str, tenant: str, read_only: bool, types: list[str], store: str | None
+) -> None:
+    """Serve a workspace to an outside agent, over MCP on stdio."""
+    require_extra()
+    from backstay.console.mcp import server
+    from backstay.workspace import Store
+
+    kinds = list(map(load, types))
+    workspace = Store(store).workspace(name, actor=actor, tenant=tenant, types=kinds)
+    server(workspace, read_only=read_only).run()
+
+
+def _chat_agent(target: str, store: SqlStore) -> Any:
+    from backstay.capabilities.durable.lifecycle import RunLifecycle
+    from backstay.cli.driving.agents import import_agent
+    from backstay.runtime.stack import find
+
+    agent = import_agent(target, os.getcwd())
+    for driver in find(agent.root_capability, RunLifecycle):
+        driver.store = store  # the pages look in the command's store
+    return agent
+
+
+def require_extra() -> None:
+    if not all(map(find_spec, ("fastapi", "jinja2", "mcp", "sse_starlette", "uvicorn"))):
+        raise UsageError("This needs the console's extra: pip install 'backstay[console]'")

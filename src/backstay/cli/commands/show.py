@@ -1,0 +1,124 @@
+"""`backstay show`."""
+
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from backstay.cli import launch as launches
+from backstay.cli.commands import options
+from backstay.cli.commands.runs import summary
+from backstay.cli.terminal import advice, spending
+from backstay.cli.terminal.output import iso_time, local_time, print_json, say
+from backstay.core.money import Spend
+from backstay.core.text import counted, one_line
+from backstay.store import SqlStore, events, ledger, runs, timeline
+from backstay.store.database import Transaction
+
+_MARGIN = " " * 6
+
+
+@click.command()
+@options.optional_run_id
+@options.number("--last", 0, 10**9, 100, "How many steps; 0 shows all.")
+@options.store
+@options.as_json
+def show(run_id: str | None, last: int, store: str | None, as_json: bool) -> None:
+    """Explain a run: what it did, and how it stands.
+
+    With no ID it is this folder's latest run.
+    """
+    opened = SqlStore(store)
+    report = opened.read_sync(_gather, run_id, last)
+    if as_json:
+        print_json(report.as_fields())
+        return
+    facts = report.facts
+    for name in ("id", "parent", "status", "task", "folder", "model", "steps", "attempts"):
+        if facts[name] is not None:
+            say(f"{name.capitalize():9} {one_line(str(facts[name]), 300)}")
+    if report.spend.requests:
+        say(f"Cost      {spending.amount(report.spend)}")
+    say("\n".join(["", *report.lines()]))
+    if facts["parent"] is None and facts["status"] not in ("done", "running"):
+        say(f"\n{advice.on_going_on(facts['id'], opened)}")
+
+
+@dataclass
+class _Report:
+    facts: dict[str, Any]
+    log: list[events.Event]
+    spend: Spend
+    """With that of its sub-agents."""
+    children: list["_Report"]
+
+    def as_fields(self) -> dict[str, Any]:
+        return self.facts | {
+            "cost": spending.as_fields(self.spend),
+            "events": [{"at": iso_time(e.at), "kind": e.kind, **e.data} for e in self.log],
+            "subagents": [child.as_fields() for child in self.children],
+        }
+
+    def lines(self) -> list[str]:
+        steps = self.facts["timeline"]
+        placed = [
+            (e.data["step"], 1, f"{_MARGIN}{local_time(e.at)}  {timeline.describe_event(e)}")
+            for e in self.log
+        ]
+        if steps and (earlier := steps[0]["step"] - 1):
+            placed.append(
+                (-1, 0, f"{_MARGIN}({counted(earlier, 'earlier step')}; --last 0 shows them)")
+            )
+        for step in steps:
+            text = textwrap.indent("\n".join(self._block(step)), _MARGIN).lstrip()
+            placed.append((step["step"], 0, f"{step['step']:>4}  {text}"))
+        return [line for *_, line in sorted(placed, key=lambda line: line[:2])]
+
+    def _block(self, step: dict[str, Any]) -> Iterator[str]:
+        if said := step["text"].strip():
+            yield one_line(said, 200) if step["calls"] else said
+        for call in step["calls"]:
+            yield f"● {timeline.describe_call(call['tool'], call.get('args'))}"
+            place = step["step"], call["id"]
+            inside = [
+                c
+                for c in self.children
+                if (c.facts["parent_step"], c.facts["parent_call"]) == place
+            ]
+            for child in inside:
+                facts, usd = child.facts, spending.amount(child.spend)
+                steps = counted(facts["steps"], "step")
+                yield f"  Sub-agent {facts['id']}: {facts['status']}, {steps}, {usd}"
+                yield from child.lines()
+            if not inside:
+                outcome = "" if call["outcome"] == "ok" else f"({call['outcome']}) "
+                yield f"  {outcome}{call.get('summary') or call.get('result', '')}".rstrip()
+
+
+def _gather(tx: Transaction, run_id: str | None, last: int) -> _Report:
+    run, inside = launches.meant(tx, run_id), defaultdict(list)
+    for each in runs.descendants(tx, run.id):
+        inside[each.parent].append(each)
+    spent = ledger.of_run(tx, run.root, run.root, "run")
+
+    def report_on(run: runs.Run) -> _Report:
+        launch = launches.load(tx, run.id)
+        first = max(0, run.steps - last + 1) if last else 0
+        facts = {
+            **summary(run),
+            "task": launch.task if launch else runs.task_of(tx, run),
+            "folder": launch and launch.folder,
+            "model": (runs.detail(tx, run.id, "setup") or {}).get("model"),
+            **{"output": None, "error": None, **(runs.detail(tx, run.id, "outcome") or {})},
+            "timeline": timeline.load(tx, run.id, from_step=first),
+        }
+        log = [e for e in events.read(tx, runs.stream(run.id)) if e.data["step"] >= first - 1]
+        children = list(map(report_on, inside[run.id]))
+        own = [spent[run.id]] if run.id in spent else []
+        spends = [*own, *(child.spend for child in children)] if run.parent else spent.values()
+        return _Report(facts, log, Spend.total(spends), children)
+
+    return report_on(run)

@@ -1,0 +1,1 @@
+"""`Redact`: masking secrets wherever they could leave a run."""

@@ -1,0 +1,218 @@
+"""The `Redact` capability."""
+
+import os
+from collections.abc import AsyncIterable, Callable, Iterable, Sequence
+from copy import copy
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from pydantic import SecretStr
+from pydantic_ai import AgentRunResult, ModelRequestNode, RunContext, ToolDefinition, UserPromptNode
+from pydantic_ai.agent import AbstractAgent
+from pydantic_ai.capabilities import (
+    AbstractCapability,
+    AgentNode,
+    CapabilityOrdering,
+    CombinedCapability,
+    NodeResult,
+    ValidatedToolArgs,
+    WrapRunHandler,
+    WrapToolExecuteHandler,
+)
+from pydantic_ai.messages import AgentStreamEvent, ModelMessage, ToolCallPart
+from pydantic_ai.output import OutputContext
+
+from backstay.capabilities import tool_names
+from backstay.capabilities.context.archive_tools import ArchiveTools
+from backstay.capabilities.threads import ArtifactWorkspace
+from backstay.core.masking import Rules
+from backstay.guards.redaction.boundary import RedactBoundary
+from backstay.guards.redaction.fields import masked_fields
+from backstay.guards.redaction.logs import masking_logs
+from backstay.guards.redaction.spans import MaskedSpans
+from backstay.guards.redaction.vault import Vault
+from backstay.runtime.guarding import Masking
+from backstay.runtime.lineage import parent_of
+from backstay.runtime.masking import holds_secret, masked, masked_error
+from backstay.store import sealed
+
+T = TypeVar("T")
+Secrets = Iterable[str | SecretStr]
+
+
+@dataclass(init=False, repr=False, eq=False)  # a spec can name only dataclasses
+class Redact(Masking):
+    """Keeps secrets from the model, the store, logs and events. Placeholders take their place.
+
+    Args:
+        secrets: Values to mask, also when percent-encoded, JSON-escaped or in base64; or a quick
+            function that returns those known so far.
+        pii: Also mask e-mail addresses, cards, IBANs, US social security numbers, IP addresses
+            and phone numbers.
+        tokens: Also mask keys and tokens of well-known formats.
+        reveal: The tools that are given real values for the placeholders in their arguments.
+        key: What keeps short values from being guessed from their placeholders. By default,
+            `BACKSTAY_REDACT_KEY`, or a key in the user's data folder.
+    """
+
+    checkpointed = ()
+
+    def __init__(
+        self,
+        secrets: Secrets | Callable[[], Iterable[str]] = (),
+        *,
+        pii: bool = False,
+        tokens: bool = True,
+        reveal: Iterable[str] = (),
+        key: str | None = None,
+    ) -> None:
+        added: list[str] = []
+        source = secrets if callable(secrets) else tuple
+        private_key = key.encode if key else sealed.private_key
+        self._added = added
+        self._reveal = frozenset([reveal] if isinstance(reveal, str) else reveal)
+        self._vault = Vault(private_key)
+        self.masker = self._rules = Rules(
+            lambda: (*added, *source()),
+            tokens=tokens,
+            pii=pii,
+            private_key=private_key,
+            on_found=self._vault.remember if self._reveal else None,
+        )
+        if not callable(secrets):
+            self.add(*([secrets] if isinstance(secrets, str | SecretStr) else secrets))
+
+    @classmethod
+    def from_spec(
+        cls,
+        env: list[str] | str = "",
+        *,
+        pii: bool = False,
+        tokens: bool = True,
+        reveal: Sequence[str] = (),
+    ) -> "Redact":
+        """A spec file is no place for secrets, so it names environment variables that hold them."""
+        names = env.split() if isinstance(env, str) else env
+        if unset := sum(name not in os.environ for name in names):  # a name may be a pasted secret
+            raise ValueError(f"`env` names environment variables, and {unset} of them are not set.")
+        return cls([os.environ[name] for name in names], pii=pii, tokens=tokens, reveal=reveal)
+
+    def add(self, *secrets: str | SecretStr) -> None:
+        """Mask these too from now on, also in runs that are under way."""
+        for secret in secrets:
+            value = secret.get_secret_value() if isinstance(secret, SecretStr) else secret
+            if not isinstance(value, str):
+                raise TypeError(f"A secret is a string, not {type(value).__name__}.")
+            if value not in self._added:
+                self._added.append(value)
+
+    def mask(self, value: T) -> T:
+        """A text, or anything with texts inside it, as the model would be shown it."""
+        safe: T = masked(masked_fields(value, self._rules), self._rules)
+        return safe
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Redact) and other._rules is self._rules
+
+    def get_ordering(self) -> CapabilityOrdering:
+        return CapabilityOrdering(wraps=[ArchiveTools, ArtifactWorkspace])  # these store histories
+
+    def for_agent(self, agent: AbstractAgent[Any, Any]) -> AbstractCapability[Any]:
+        return CombinedCapability([MaskedSpans(self._rules), copy(self), self._edges()])
+
+    def _edges(self) -> RedactBoundary:
+        return RedactBoundary(self._rules, self._vault, self._reveal)
+
+    async def wrap_run(
+        self, ctx: RunContext[Any], *, handler: WrapRunHandler
+    ) -> AgentRunResult[Any]:
+        with masking_logs(self._rules):
+            try:
+                return await handler()
+            except Exception as error:
+                if (safe := masked_error(error, self._rules)) is error:
+                    raise
+        raise safe  # out here, so that the first error is not its context
+
+    async def prepare_tools(
+        self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]
+    ) -> list[ToolDefinition]:
+        if ctx.run_step == 1 and self._reveal and parent_of(ctx) is None:
+            tool_names.warn_of_unknown(self._reveal, ctx, tool_defs)
+        return tool_defs
+
+    async def after_run(
+        self, ctx: RunContext[Any], *, result: AgentRunResult[Any]
+    ) -> AgentRunResult[Any]:
+        history = result.all_messages()  # hooks can add to a request after `process_history`
+        history[:] = await self._cleaned(ctx, history)
+        return result
+
+    async def before_node_run(
+        self, ctx: RunContext[Any], *, node: "AgentNode[Any]"
+    ) -> "AgentNode[Any]":
+        if isinstance(node, UserPromptNode):
+            node.user_prompt = await self._keep(ctx, node.user_prompt)
+            node.deferred_tool_results = self.mask(node.deferred_tool_results)
+        elif isinstance(node, ModelRequestNode) and holds_secret(node.request.parts, self._rules):
+            node.request.parts = await self._keep(ctx, node.request.parts)
+        return node
+
+    async def after_node_run(
+        self, ctx: RunContext[Any], *, node: "AgentNode[Any]", result: "NodeResult[Any]"
+    ) -> "NodeResult[Any]":
+        if isinstance(node, ModelRequestNode):  # a hook may have left only a copy in the history
+            await self._cleaned(ctx, [node.request])
+        return result
+
+    async def process_history(
+        self, ctx: RunContext[Any], messages: list[ModelMessage]
+    ) -> list[ModelMessage]:
+        return await self._cleaned(ctx, messages)
+
+    async def _cleaned(
+        self, ctx: RunContext[Any], messages: list[ModelMessage]
+    ) -> list[ModelMessage]:
+        """The run's own are changed in place, since `result.conversation` has those objects."""
+        if (safe := self.mask(messages)) is messages:
+            return messages
+        changes = [(old, new) for old, new in zip(messages, safe, strict=True) if new is not old]
+        await self._keep(ctx, [new for _, new in changes])
+        for old, new in changes:
+            if old.run_id == ctx.run_id:
+                vars(old).update(vars(new))
+        return self.mask(messages)
+
+    async def _keep(self, ctx: RunContext[Any], value: object) -> Any:
+        return await self._edges().keep(ctx, value)
+
+    async def wrap_tool_execute(
+        self,
+        ctx: RunContext[Any],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: ValidatedToolArgs,
+        handler: WrapToolExecuteHandler,
+    ) -> Any:
+        try:  # for what hooks, and the tools of wrapper toolsets, have to say
+            return self.mask(await handler(args))
+        except Exception as error:
+            masked_error(error, self._rules)
+            raise
+
+    async def after_output_process(
+        self, ctx: RunContext[Any], *, output_context: OutputContext, output: Any
+    ) -> Any:
+        return masked(output, self._rules)  # the model wrote its fields, so they are no secrets
+
+    @property
+    def has_wrap_run_event_stream(self) -> bool:
+        return False  # no reason to stream a run that nobody listens to
+
+    async def wrap_run_event_stream(
+        self, ctx: RunContext[Any], *, stream: AsyncIterable[AgentStreamEvent]
+    ) -> AsyncIterable[AgentStreamEvent]:
+        async for event in super().wrap_run_event_stream(ctx, stream=stream):
+            is_masked = event.event_kind in ("part_start", "part_delta", "part_end")
+            yield event if is_masked else self.mask(event)

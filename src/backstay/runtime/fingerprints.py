@@ -1,0 +1,75 @@
+"""Digests that tell whether two attempts are about the same thing."""
+
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic_ai.messages import BinaryContent, ModelMessage, SystemPromptPart
+from pydantic_ai.models import ModelRequestContext
+from pydantic_core import to_jsonable_python
+
+from backstay.core.codec import digest
+
+_SAID = ("part_kind", "tool_name", "args", "content")
+
+
+def origin(prompt: object, history: Sequence[ModelMessage]) -> str:
+    """What a run starts from, without timestamps, generated ids or instructions."""
+    said = [
+        [getattr(part, name, None) for name in _SAID]
+        for message in history
+        for part in message.parts
+        if not isinstance(part, SystemPromptPart) and "instruction" not in part.part_kind
+    ]
+    return digest(stable([prompt, said]))
+
+
+def setup(request: ModelRequestContext) -> dict[str, str]:
+    parameters = request.model_request_parameters
+    tools = [(t.name, t.description, t.parameters_json_schema) for t in parameters.function_tools]
+    system = [p.content for p in request.messages[0].parts if isinstance(p, SystemPromptPart)]
+    return {
+        "model": request.model.model_id,
+        "instructions": digest([*system, *(p.content for p in parameters.instruction_parts or ())]),
+        "settings": digest(stable(request.model_settings)),
+        "tools": digest(stable(tools)),
+    }
+
+
+def stable(value: object) -> Any:
+    """`value` as JSON that is the same in every process."""
+    match value:
+        case str() | int() | float() | None:
+            return value
+        case bytes():
+            return digest(value)
+        case BinaryContent():
+            return digest(value.data)
+        case BaseModel():
+            return stable(dict(value))
+        case Mapping():
+            return {str(key): stable(item) for key, item in value.items()}
+        case Set():
+            return sorted(map(stable, value), key=repr)
+        case list() | tuple():
+            return [stable(item) for item in value]
+    if is_dataclass(value):
+        return stable({field.name: getattr(value, field.name) for field in fields(value)})
+    return to_jsonable_python(value, bytes_mode="base64", fallback=lambda v: type(v).__qualname__)
+
+
+def difference(before: Any, after: Any) -> Any:
+    """What changed between two results of `stable`, or None."""
+    if before == after:
+        return None
+    if isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
+        return list(map(difference, before, after))
+    if isinstance(before, dict) and isinstance(after, dict):
+        changes = {key: difference(before.get(key), after.get(key)) for key in {*before, *after}}
+        return {key: change for key, change in changes.items() if change is not None}
+    return [after]
+
+
+def jsonable(value: object) -> Any:
+    return to_jsonable_python(value, bytes_mode="base64", fallback=repr, inf_nan_mode="strings")

@@ -1,0 +1,33 @@
+"""Recording an exception as data, so that replay can raise its like without unpickling."""
+
+import sys
+from contextlib import suppress
+from functools import reduce
+from typing import Any
+
+from backstay.runtime.fingerprints import jsonable
+
+
+def describe(error: BaseException) -> dict[str, Any]:
+    public = {name: value for name, value in vars(error).items() if not name.startswith("_")}
+    return {
+        "types": [[kind.__module__, kind.__qualname__] for kind in type(error).__mro__],
+        "args": jsonable(error.args),
+        "attributes": jsonable(public),
+        "message": str(error),
+    }
+
+
+def rebuild(record: dict[str, Any]) -> Exception:
+    """An error of the nearest type that this process has loaded, with the same message."""
+    for module, name in record["types"]:
+        for args in (record["args"], [record["message"]]):
+            with suppress(Exception):
+                kind: Any = reduce(getattr, name.split("."), sys.modules[module])
+                if issubclass(kind, Exception):
+                    error: Exception = kind.__new__(kind)
+                    error.args = tuple(args)
+                    vars(error).update(record["attributes"])
+                    if str(error) == record["message"]:
+                        return error
+    return Exception(record["message"])

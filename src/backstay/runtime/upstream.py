@@ -1,0 +1,169 @@
+"""Copying pydantic-ai's state of a run, which `AgentRun.ctx` gives, between two steps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from pydantic_ai import ModelRequestNode
+from pydantic_ai.durable_exec import JSON_CODEC
+from pydantic_ai.messages import (
+    CompactionPart,
+    CompactionRecord,
+    ModelMessage,
+    ModelMessagesTypeAdapter,
+    ModelRequest,
+)
+from pydantic_ai.usage import RunUsage
+from pydantic_graph import GraphRunContext
+
+from backstay.core.masking import Masker
+from backstay.runtime.masking import masked
+from backstay.store.checkpoints import Segment
+
+_COPIED = "message_history appended_messages usage run_step output_retries_used compactions"
+_EMPTY_AT_REST = "pending_messages compaction_requests event_stream_buffer"
+_SET_BY_EACH_STEP = "last_max_tokens last_model_request_parameters mcp_tool_defs_cache"
+_SET_BY_THE_FIRST_STEP = """
+    run_id user_id metadata default_output_modes unforced_tool_choice_models conversation_id
+    conversation_revision conversation_unsaved conversation_deferred_tool_requests
+    conversation_unchecked conversation_saved conversation_merged_tail
+"""
+_KNOWN = set(f"{_COPIED} {_EMPTY_AT_REST} {_SET_BY_EACH_STEP} {_SET_BY_THE_FIRST_STEP}".split())
+_TOOL_OUTCOMES = ("failed_tools", "succeeded_tools", "availability_refused")
+
+
+@dataclass(frozen=True)
+class GraphSnapshot:
+    """What `Graph.copy` gave, read back."""
+
+    state: dict[str, Any]
+    start: int
+    transcript: list[ModelMessage]
+    """From `start` on. What comes before is the history that the run was given."""
+    rewritten: list[ModelMessage]
+
+    @classmethod
+    def read(cls, state: dict[str, Any], segments: Sequence[Segment]) -> "GraphSnapshot":
+        start, parse = segments[0].start, ModelMessagesTypeAdapter.validate_json
+        transcript: list[ModelMessage] = []
+        for segment in segments:
+            transcript[segment.start - start :] = parse(segment.messages)
+        return cls(state, start, transcript, parse(state["rewritten"]))
+
+    @property
+    def messages(self) -> list[ModelMessage]:
+        return [*self.transcript, *self.rewritten]
+
+
+@dataclass
+class Graph:
+    """Beside the history, a run has a transcript: every message, for `result.conversation`."""
+
+    ctx: GraphRunContext[Any, Any]
+    _final: int = 0
+    """How many messages of the transcript are stored, and out of reach of any later change."""
+
+    @property
+    def can_be_copied(self) -> bool:
+        """A later pydantic-ai may keep state that we know nothing of."""
+        return all(field.name in _KNOWN for field in fields(self.ctx.state))
+
+    @property
+    def is_at_rest(self) -> bool:
+        state = self.ctx.state
+        return not (
+            state.pending_messages
+            or state.event_stream_buffer
+            or state.compaction_requests.requested
+        )
+
+    def renew_retries(self) -> None:
+        """Give the model all its tries again, for the output and for each tool."""
+        tools, self.ctx.state.output_retries_used = self.ctx.deps.tool_manager, 0
+        tools.ctx.retries.clear()
+        tools.failed_tools.clear()
+
+    def copy(self, request: ModelRequest, masker: Masker) -> tuple[dict[str, Any], Segment, int]:
+        """The state before `request`, what is new in the transcript, and how many steps that has.
+
+        Raises `ValueError` if a message would not come back as it is.
+        """
+        state, tools = self.ctx.state, self.ctx.deps.tool_manager
+        start = max(self._final, state.appended_messages.new_message_index)
+        new = state.appended_messages.messages[start:]
+        places = self._places()
+        history = [*state.message_history, request]
+        copied = {
+            "history": [places.get(id(message)) for message in history],
+            "rewritten": _dump([m for m in history if id(m) not in places], masker).decode(),
+            "usage": JSON_CODEC.dump(RunUsage, state.usage),
+            "step": state.run_step,
+            "resumed": [self.ctx.deps.resumed_request_index, self.ctx.deps.new_message_index],
+            "output_retries": state.output_retries_used,
+            "compactions": list(map(_dump_record, state.compactions)),
+            "tool_retries": dict(tools.ctx.retries),
+            **{name: sorted(getattr(tools, name)) for name in _TOOL_OUTCOMES},
+        }
+        segment = Segment(start, _dump(new, masker))
+        self._note_final()
+        return copied, segment, sum(message.kind == "response" for message in new)
+
+    def restore(self, snapshot: GraphSnapshot) -> ModelRequestNode[Any, Any]:
+        state, tools, copied = self.ctx.state, self.ctx.deps.tool_manager, snapshot.state
+        transcript, rewritten = state.appended_messages.messages, iter(snapshot.rewritten)
+        transcript[snapshot.start :] = snapshot.transcript
+        *history, request = [
+            next(rewritten) if place is None else transcript[place] for place in copied["history"]
+        ]
+        assert isinstance(request, ModelRequest)
+        state.message_history[:] = history
+        vars(state.usage).update(vars(JSON_CODEC.load(RunUsage, copied["usage"])))
+        state.run_step, state.output_retries_used = copied["step"], copied["output_retries"]
+        state.compactions[:] = map(_load_record, copied["compactions"])
+        self._find_resumed(*copied["resumed"])
+        tools.ctx.retries = copied["tool_retries"]
+        for name in _TOOL_OUTCOMES:
+            setattr(tools, name, set(copied[name]))
+        self._note_final()
+        return ModelRequestNode(request)
+
+    def _find_resumed(self, index: int | None, first_new: int) -> None:
+        """Without a prompt, a run knows where its new messages begin by an object before them."""
+        deps, history = self.ctx.deps, self.ctx.state.message_history
+        deps.resumed_request_index, deps.new_message_index = index, first_new
+        last_old = history[first_new - 1] if first_new else None
+        if deps.resumed_request is not None and isinstance(last_old, ModelRequest):
+            deps.resumed_request = last_old
+
+    def _places(self) -> dict[int, int]:
+        return {id(m): place for place, m in enumerate(self.ctx.state.appended_messages.messages)}
+
+    def _note_final(self) -> None:
+        """A message may be changed for as long as it is in the history."""
+        places, history = self._places(), self.ctx.state.message_history
+        self._final = min((places[id(m)] for m in history if id(m) in places), default=len(places))
+
+
+def _dump(messages: list[ModelMessage], masker: Masker) -> bytes:
+    messages = masked(messages, masker)  # the run may have learned a secret since they were made
+    data = ModelMessagesTypeAdapter.dump_json(messages, warnings=False)
+    for read, message in zip(ModelMessagesTypeAdapter.validate_json(data), messages, strict=True):
+        if _exact_on_replay(read) != _exact_on_replay(message):
+            raise ValueError("A message holds something that JSON does not.")
+    return data
+
+
+def _exact_on_replay(message: ModelMessage) -> object:
+    """What a provider adds to a response, such as OpenAI's time, is replayed from JSON too."""
+    if isinstance(message, ModelRequest):
+        return message
+    return message.metadata, [call.args for call in message.tool_calls]
+
+
+def _dump_record(record: CompactionRecord) -> dict[str, Any]:
+    """Like pydantic-ai, we do not store the messages that a compaction replaced."""
+    return {**vars(record), "part": JSON_CODEC.dump(CompactionPart, record.part), "replaced": None}
+
+
+def _load_record(data: dict[str, Any]) -> CompactionRecord:
+    return CompactionRecord(**{**data, "part": JSON_CODEC.load(CompactionPart, data["part"])})

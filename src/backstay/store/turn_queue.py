@@ -1,0 +1,81 @@
+"""Replies that the console's agent owes in threads. They outlive the server that was asked."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from backstay.store import leases, requests, runs, threads, workspaces
+from backstay.store.database import Transaction
+
+_THREAD = "WHERE space = ? AND thread = ?"
+_RUN = "(SELECT id FROM backstay_runs WHERE id = run)"  # none, once it has been pruned
+_UNFINISHED = ("new", "interrupted", "waiting")
+
+
+@dataclass(frozen=True)
+class Address:
+    """A thread, among those of all workspaces."""
+
+    tenant: str
+    workspace: str
+    thread: str
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return workspaces.identify(self.tenant, self.workspace), self.thread
+
+
+def ask(tx: Transaction, thread: Address, seq: int) -> None:
+    """Note that the message `seq` wants an answer."""
+    tx.execute(
+        "INSERT INTO backstay_chats VALUES (?, ?, ?, ?, ?, {now}, NULL, 0, 1) "
+        "ON CONFLICT (space, thread) DO UPDATE SET owed = 1, asked = excluded.asked, "
+        "asked_at = excluded.asked_at WHERE backstay_chats.asked < excluded.asked",
+        *(*thread.key, thread.tenant, thread.workspace, seq),
+    )
+
+
+def ready(tx: Transaction) -> list[Address]:
+    """All but those whose turn is running, or waits for a person."""
+    rows = tx.rows(f"SELECT tenant, workspace, thread, {_RUN} FROM backstay_chats WHERE owed = 1")
+    return [Address(*names) for *names, run in rows if run is None or not _is_occupied(tx, run)]
+
+
+def next_run(tx: Transaction, thread: Address, mask: Callable[[str], str]) -> str | None:
+    """The run to drive now: the one that was left unfinished, or a new one for unseen messages."""
+    row = tx.row(
+        f"SELECT asked, asked_at, {_RUN}, began FROM backstay_chats {_THREAD} {{for_update}}",
+        *thread.key,
+    )
+    place = "SELECT seen, lease FROM backstay_threads WHERE space = ? AND name = ?"
+    seen, lease = tx.row(place, *thread.key) or (0, None)
+    if row is None or leases.last_seen(tx, lease):
+        return None
+    asked, asked_at, run_id, began = row
+    run = None if run_id is None else runs.get(tx, run_id)
+    if run and _is_occupied(tx, run.id):
+        return None
+    if run and run.status in _UNFINISHED:
+        return run.id
+    # What was said before a turn was stopped must not start the next one.
+    is_moot = run and run.status != "done" and asked_at < run.updated_at
+    if is_moot or asked <= max(seen, began):
+        tx.execute(f"UPDATE backstay_chats SET owed = 0 {_THREAD}", *thread.key)
+        return None
+    run_id = f"turn-{workspaces.hashed([*thread.key, asked])[:12]}"
+    runs.create(tx, run_id, tenant=thread.tenant)
+    runs.set_task(tx, run_id, mask(threads.messages(tx, *thread.key, limit=1)[0].data["text"]))
+    tx.execute(f"UPDATE backstay_chats SET run = ?, began = asked {_THREAD}", run_id, *thread.key)
+    return str(run_id)
+
+
+def give_up(tx: Transaction, run_id: str, error: str) -> None:
+    """An agent that fails before it has claimed its run leaves no ending of its own."""
+    if runs.lock(tx, run_id).status in _UNFINISHED:
+        leases.revoke(tx, tx.value("SELECT lease FROM backstay_runs WHERE id = ?", run_id))
+        tx.execute("UPDATE backstay_runs SET lease = 'none' WHERE id = ?", run_id)
+        runs.release(tx, run_id, "none", "failed", {"error": error})
+
+
+def _is_occupied(tx: Transaction, run_id: str) -> bool:
+    status = runs.get(tx, run_id).status
+    return status == "running" or (status == "waiting" and bool(requests.pending(tx, run_id)))
