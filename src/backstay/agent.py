@@ -16,10 +16,8 @@ from backstay.capabilities import specs
 from backstay.capabilities.context import ContextManagerCapability, EvictionCapability
 from backstay.capabilities.cost import CostTracking
 from backstay.capabilities.durable import Durable
-from backstay.capabilities.durable.capability import translate_user_errors
-from backstay.capabilities.durable.inbox import translate_cancellation
-from backstay.capabilities.durable.lifecycle import RunLifecycle
 from backstay.capabilities.durable.run_stream import NoEarlyAnswer
+from backstay.capabilities.external_engine import OUR_ENGINE
 from backstay.capabilities.files import DeepAgentDeps, Files
 from backstay.capabilities.loops import StuckLoopDetection
 from backstay.capabilities.patching import PatchToolCallsCapability
@@ -28,8 +26,10 @@ from backstay.capabilities.recovery import Recovery, Retries
 from backstay.capabilities.subagents import SubAgent, SubAgents
 from backstay.core import limits
 from backstay.core.errors import NotReplayable
+from backstay.runtime import upstream
 from backstay.runtime.provider import run_model
-from backstay.runtime.stack import find
+from backstay.runtime.run import Run, capabilities_of_type
+from backstay.runtime.upstream import translate_cancellation, translate_user_errors
 
 OutputT = TypeVar("OutputT")
 
@@ -43,8 +43,11 @@ to its end, and make reasonable assumptions where it is silent.
 - End with a short, true account: what you did, what you checked, and what is left undone."""
 
 
-class DeepAgent(Agent[Any, Any]):
+class DeepAgent(upstream.ModelWrappingAgent):
     """An `Agent` whose runs have no request limit unless the caller sets one."""
+
+    def wrap_model(self, model: Model) -> Model:
+        return run_model(model)
 
     if not TYPE_CHECKING:  # the signature stays the one that `Agent` declares
 
@@ -54,15 +57,10 @@ class DeepAgent(Agent[Any, Any]):
                 # A durable run takes its workspace only from a capability; ours reads the deps.
                 deps, workspace = replace(deps or DeepAgentDeps(), backend=workspace), None
             options["usage_limits"] = usage_limits or UsageLimits(request_limit=None)
-            with translate_user_errors(), translate_cancellation():
+            with translate_user_errors(OUR_ENGINE), translate_cancellation():
                 async with super().iter(*args, deps=deps, workspace=workspace, **options) as run:
-                    if driver := _driver_of(self, run):
-                        driver.use_checkpoints(run.ctx)
+                    _hand_in_graph(self, run)
                     yield run
-
-        async def _resolve_model_selection(self, *args, **options):
-            # The one place where pydantic-ai makes `ctx.model`, on which a hook may send requests.
-            return run_model(await super()._resolve_model_selection(*args, **options))
 
         def run_stream(self, *args, capabilities=None, **options):
             capabilities = [*(capabilities or ()), NoEarlyAnswer()]
@@ -137,18 +135,19 @@ def create_deep_agent(
     ]
     options["retries"] = _with_room_to_retry(options.get("retries", spec and spec.retries))
     options.setdefault("deps_type", DeepAgentDeps)
-    with translate_user_errors():
+    with translate_user_errors(OUR_ENGINE):
         if spec is None:
             return DeepAgent(model, capabilities=stack, **options)
         return DeepAgent.from_spec(spec, model=model, capabilities=stack, **options)
 
 
-def _driver_of(agent: Agent[Any, Any], run: AgentRun[Any, Any]) -> RunLifecycle | None:
-    for driver in find(run.ctx.deps.root_capability, RunLifecycle):
-        return driver
-    if find(agent.root_capability, Durable):
+def _hand_in_graph(agent: Agent[Any, Any], started: AgentRun[Any, Any]) -> None:
+    """Hooks do not see all of a run's state, and checkpoints need it."""
+    graph = upstream.Graph(started.ctx)
+    if run := Run.kept_on(graph.capabilities):
+        run.graph = graph
+    if not (run and run.all(Durable)) and capabilities_of_type(agent.root_capability, Durable):
         raise NotReplayable("This override removes Durable. Add capabilities to the run instead.")
-    return None
 
 
 def _default(

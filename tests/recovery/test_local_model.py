@@ -21,4 +21,4 @@ def test_a_killed_run_on_a_file_larger_than_the_window_ends_cleanly(tmp_path):
     task = next(task for task in TASKS if task.kill and task.files)
     code, result, errors = play(task, URL, folder, streamed=True)
     assert (code, result["status"]) in [(0, "done"), (4, "stopped")], errors
-    assert 0 < result["cost"]["usd"] <= 0.03
+    assert 0 < result["cost"]["usd"] <= 0.02

@@ -44,7 +44,7 @@ def play(task, url, folder, *, streamed):
     options = {"env": {"OPENAI_BASE_URL": url, "OPENAI_API_KEY": "none"}, "cwd": folder}
     flags = ("--json", *store, *["-v"] * streamed)
     start = ("run", task.prompt, "--id", "r", "-m", "openai-chat:local", "--no-ask", *flags)
-    start += ("--budget", "0.03", "--price", "1,5")
+    start += ("--budget", "0.02", "--price", "1,20")
     if task.kill:
         with python("-m", "backstay", *start, **options) as process:
             while process.poll() is None and not _has_asked(store):

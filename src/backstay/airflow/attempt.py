@@ -1,12 +1,13 @@
 """One execution of an agent task: a first try, a retry, or going on after an answer."""
 
+import asyncio
 import logging
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 from airflow.sdk import Context
 from pydantic_ai import Agent, AgentRunResult
-from pydantic_ai.exceptions import UsageLimitExceeded, UserError
+from pydantic_ai.exceptions import UserError
 from pydantic_ai.usage import RunUsage
 
 from backstay.airflow import approvals, failures, hitl, masking, run_input, templating, xcom
@@ -21,21 +22,12 @@ from backstay.airflow.state import TaskProgress, TaskState
 from backstay.airflow.toolsets import TaskToolsets
 from backstay.capabilities.files import DeepAgentDeps
 from backstay.capabilities.threads import Session
-from backstay.core import errors
 from backstay.core.requests import RunPaused
+from backstay.runner import RunSpec, drive
+from backstay.runtime import endings
 from backstay.workspace import Store
 
 logger = logging.getLogger("airflow.task.backstay")
-
-_NON_RETRYABLE = (
-    errors.RunStopped,
-    errors.UnpricedModel,
-    errors.ContextOverflow,
-    errors.NotReplayable,
-    errors.RunMismatch,
-    UsageLimitExceeded,
-    UserError,
-)
 
 
 class TaskAttempt:
@@ -86,7 +78,7 @@ class TaskAttempt:
             except BaseException as error:
                 with suppress(Exception):  # the first failure is the one to report
                     self._save_after_failure()
-                if _is_final(error):
+                if endings.of(error).way_on != "retry":
                     raise failures.without_retries(error) from error
                 raise
         self._send(held=isinstance(outcome, hitl.InputRequest))
@@ -157,17 +149,22 @@ class TaskAttempt:
         deps = DeepAgentDeps() if deps is None else deps  # its files last from round to round
         number = 1
         while True:
-            try:
-                result = await agent.run(
-                    prompt,
-                    message_history=history or None,
+            outcome = await drive(
+                RunSpec(
+                    agent=agent,
+                    run_id=progress.run_id if number == 1 else f"{progress.run_id}.{number}",
+                    store=self.journal,
+                    prompt=prompt,
+                    history=history or None,
                     deps=deps,
                     usage=self.usage,
                     usage_limits=self.limits,
-                    run_id=progress.run_id if number == 1 else f"{progress.run_id}.{number}",
                 )
-            except RunPaused as paused:
-                return approvals.request_for_calls(task, paused.requests)
+            )
+            if isinstance(outcome.error, RunPaused):
+                return approvals.request_for_calls(task, outcome.error.requests)
+            if (result := outcome.result) is None:
+                raise outcome.error or asyncio.CancelledError
             if not task.enable_hitl_review:
                 return result
             if number > len(progress.reviews):
@@ -194,9 +191,3 @@ class TaskAttempt:
 
     def _forget(self, context: Context) -> None:
         self.progress.delete(self.state, {m.prefix: m.part_count for m in self._mirrors})
-
-
-def _is_final(error: BaseException) -> bool:
-    """Whether a retry would end the same way. Other libraries' guards are known by class name."""
-    is_guard = any(kind.__name__ == "GuardrailError" for kind in type(error).__mro__)
-    return is_guard or isinstance(error, _NON_RETRYABLE)

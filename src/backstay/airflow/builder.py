@@ -19,7 +19,7 @@ from backstay.capabilities.context import ContextManagerCapability
 from backstay.capabilities.cost import CostTracking
 from backstay.capabilities.durable import Durable
 from backstay.capabilities.threads import ArtifactWorkspace
-from backstay.runtime.stack import find
+from backstay.runtime.run import capabilities_of_type
 from backstay.store import SqlStore
 
 
@@ -91,7 +91,7 @@ class AgentBuilder:
 
     def _given(self, kind: type[AbstractCapability[Any]]) -> list[Any]:
         each = (c for c in self._capabilities if isinstance(c, AbstractCapability))
-        return [found for capability in each for found in find(capability, kind)]
+        return [found for capability in each for found in capabilities_of_type(capability, kind)]
 
     def _take_meters(self) -> list[CostTracking]:
         """Gather the `CostTracking`s from all arguments. The first gets the operator's budget."""

@@ -7,11 +7,13 @@ from airflow.sdk import conf
 from airflow.sdk.exceptions import AirflowFailException, AirflowNotFoundException
 from jinja2 import TemplateError
 
+from backstay.runtime import model_errors
+
 _MISTAKES = (ValueError, TypeError, ImportError, FileNotFoundError, TemplateError)
 
 
 def without_retries(error: BaseException) -> AirflowFailException:
-    return AirflowFailException(f"{type(error).__name__}: {error}")
+    return AirflowFailException(model_errors.describe(error))
 
 
 @contextmanager

@@ -24,11 +24,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from sqlalchemy import Connection
+
 from backstay.airflow.state import TaskState
 from backstay.core import limits
 from backstay.core.errors import StoreError
 from backstay.store.database import Database, Mode, Transaction, Wait
-from backstay.store.sqlite import Connection, SQLite
+from backstay.store.sqlite import SQLite
 from backstay.store.store import Pool
 from backstay.workspace import Store
 

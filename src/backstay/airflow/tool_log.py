@@ -12,7 +12,7 @@ from pydantic_ai.models import ModelRequestContext
 
 from backstay.airflow import masking
 from backstay.core.text import one_line
-from backstay.runtime.run import recorder_of
+from backstay.runtime.run import Run
 
 logger = logging.getLogger("airflow.task.backstay")
 
@@ -52,8 +52,7 @@ class ToolLog(AbstractCapability[Any]):
     async def after_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
     ) -> ModelResponse:
-        journal = recorder_of(ctx)
-        is_replayed = journal is not None and ctx.run_step <= journal.answered_steps
+        is_replayed = Run.of(ctx).journal.is_replayed(ctx)
         for part in response.parts:
             if isinstance(part, NativeToolCallPart):
                 label = one_line(f"Tool {part.tool_name} [{part.tool_call_id}]", 300)
@@ -62,9 +61,5 @@ class ToolLog(AbstractCapability[Any]):
 
 
 def _is_replayed(ctx: RunContext[Any], call: ToolCallPart) -> bool:
-    journal = recorder_of(ctx)
-    return journal is not None and any(
-        (entry.state == "done" or journal.is_past(ctx.run_step))
-        and entry.content()["id"] == call.tool_call_id
-        for entry in journal.unclaimed(ctx.run_step, "tool")
-    )
+    journal, step = Run.of(ctx).journal, ctx.run_step
+    return call.tool_call_id in journal.recorded_calls(step, only_done=not journal.is_past(step))

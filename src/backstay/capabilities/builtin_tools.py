@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
-from pydantic_ai import RunContext, Tool
+from pydantic_ai import RunContext, Tool, ToolDefinition
 from pydantic_ai.capabilities import AbstractCapability, CombinedCapability
 from pydantic_ai.tools import ToolAnnotations
 from pydantic_ai.toolsets import (
@@ -19,11 +19,13 @@ from pydantic_ai.toolsets import (
     WrapperToolset,
 )
 
+from backstay.runtime.run import Feature
+
 READ_ONLY = ToolAnnotations(read_only=True)
 IDEMPOTENT = ToolAnnotations(idempotent=True)
 
 
-class ToolProvider(AbstractCapability[Any]):
+class ToolProvider(Feature):
     """A capability with tools. Each is prepared once in a run, and makes way for a user's own.
 
     For each toolset pydantic-ai starts three tasks a step, so the first of these on an agent offers
@@ -42,8 +44,8 @@ class ToolProvider(AbstractCapability[Any]):
 
     async def for_run(self, ctx: RunContext[Any]) -> Self:
         # One that is wrapped, or that the run brings or replaces, stays by itself.
-        built_with = _offering_in(ctx.agent.root_capability if ctx.agent else None)
-        peers = [it for key, it in _offering_in(ctx.root_capability).items() if key in built_with]
+        built_with = _providers_in(ctx.agent.root_capability if ctx.agent else None)
+        peers = [it for key, it in _providers_in(ctx.root_capability).items() if key in built_with]
         own = copy(self)
         if id(self) in map(id, peers):
             own._offers_for = peers if peers[0] is self else ()
@@ -53,6 +55,10 @@ class ToolProvider(AbstractCapability[Any]):
     def _toolset(self) -> AbstractToolset[Any]:
         """Durable engines want the very same one in every run."""
         return _Owned(FunctionToolset(self.own_tools(), id=self.toolset_id), self.id)
+
+
+def is_builtin(tool: ToolDefinition) -> bool:
+    return str(tool.toolset_id).startswith("backstay_")
 
 
 def user_tool_names(ctx: RunContext[Any]) -> set[str]:
@@ -88,7 +94,7 @@ class _Owned(WrapperToolset[Any]):
         }
 
 
-def _offering_in(root: AbstractCapability[Any] | None) -> dict[int, ToolProvider]:
+def _providers_in(root: AbstractCapability[Any] | None) -> dict[int, ToolProvider]:
     members = root.capabilities if isinstance(root, CombinedCapability) else ()
     return {id(m): m for m in members if isinstance(m, ToolProvider) and not m.defer_loading}
 

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from secrets import token_hex
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from pydantic_ai import RunContext
 from pydantic_ai.agent import AbstractAgent
@@ -18,30 +18,31 @@ from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 
 from backstay.capabilities.backends.state import StateBackend
+from backstay.capabilities.builtin_tools import is_builtin
 from backstay.core.codec import digest
 from backstay.core.errors import NotReplayable, RunMismatch
-from backstay.runtime.lineage import root_of
+from backstay.runtime.journal import Journal
+from backstay.runtime.masking import masked_record
 from backstay.runtime.notes import UNKNOWN_OUTCOME
-from backstay.runtime.stack import find
+from backstay.runtime.run import Feature, Run, capabilities_of_type
 from backstay.store import SqlStore, seen
 from backstay.workspace import Store
 
 T = TypeVar("T")
 
 OUR_ENGINE = "Backstay"
-_ID = "backstay_engine"
 
 _work: ContextVar[Callable[[], Awaitable[Any]] | None] = ContextVar("backstay_work", default=None)
 
 
-class ExternalEngineSupport(AbstractCapability[Any]):
+class ExternalEngineSupport(Feature):
     """A capability that brings `ExternalEngineAdapter` along to an agent that needs it."""
 
     def for_agent(self, agent: AbstractAgent[Any, Any]) -> AbstractCapability[Any]:
         root = agent.root_capability
-        engines = [it.engine_spec for it in find(root, BaseDurabilityCapability)]
+        engines = [it.engine_spec for it in capabilities_of_type(root, BaseDurabilityCapability)]
         others = [spec for spec in engines if spec.engine_name != OUR_ENGINE]
-        if others and next(iter(find(root, ExternalEngineSupport)), None) is self:
+        if others and next(iter(capabilities_of_type(root, ExternalEngineSupport)), None) is self:
             return CombinedCapability([self, ExternalEngineAdapter(others[0])])
         return self
 
@@ -58,23 +59,42 @@ def needs_our_journal(spec: DurabilityEngineSpec, why: str) -> str | None:
     return f"{why}. Leave it out, or use {OUR_ENGINE}'s Durable as the engine"
 
 
-def other_engine_of(ctx: RunContext[Any]) -> "ExternalEngineAdapter | None":
-    """Set if another engine records this run, or the run that it is a sub-agent of."""
-    engine = root_of(ctx).capabilities.get(_ID)
-    return engine if isinstance(engine, ExternalEngineAdapter) and engine.is_recording else None
+class EngineJournal(Journal):
+    """The journal of a run that another engine records, and of its sub-agents."""
+
+    def __init__(self, engine: "ExternalEngineAdapter") -> None:
+        super().__init__()
+        self.engine, self.store = engine, engine.store
+
+    async def once(self, ctx: RunContext[Any], name: str, work: Callable[[], Awaitable[T]]) -> T:
+        async def safe() -> T:
+            return cast(T, masked_record(await work(), Run.of(ctx).masker))
+
+        return await self.engine.once(ctx, name, safe)
+
+    async def input(self, ctx: RunContext[Any], name: str, fetch: Callable[[], Awaitable[T]]) -> T:
+        return await self.once(ctx, name, fetch)
+
+    def for_subagent(self) -> Journal:
+        return self
 
 
 @dataclass
-class ExternalEngineAdapter(AbstractCapability[Any]):
+class ExternalEngineAdapter(Feature):
+    """Makes steps of the engine out of our hooks' inputs and our tools' calls."""
+
     spec: DurabilityEngineSpec
     store: SqlStore = field(default_factory=Store)
     """For what must outlast a kill in the middle of a step, such as a reservation."""
     is_recording: bool = False
-    id: str | None = field(default=_ID, kw_only=True)
+    id: str | None = field(default="backstay_engine", kw_only=True)
     _run_key: str | None = field(default=None, init=False)
 
-    def for_subagent(self, ctx: RunContext[Any]) -> None:
-        """A child runs inside one step."""
+    is_inherited = False  # a child runs inside one step
+
+    def join(self, run: Run) -> None:
+        if self.is_recording:
+            run.journal = EngineJournal(self)
 
     async def for_run(self, ctx: RunContext[Any]) -> "ExternalEngineAdapter":
         return replace(self, is_recording=ctx.in_durable_context)
@@ -166,6 +186,6 @@ def _is_ours(tool: ToolsetTool[Any]) -> bool:
     tool.toolset.apply(leaves.append)
     source = tool.tool_def.toolset_id
     kinds = (kind for leaf in leaves if leaf.id == source for kind in type(leaf).__mro__)
-    return str(source).startswith("backstay_") or any(
+    return is_builtin(tool.tool_def) or any(
         kind.__module__.startswith("backstay.") for kind in kinds
     )

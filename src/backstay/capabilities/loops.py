@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from pydantic_ai import RunContext
-from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.messages import ModelMessage, ModelResponse, UserPromptPart
 
 from backstay.core import limits
@@ -15,7 +14,7 @@ from backstay.core.repeats import Cycles, Outcome, Streak
 from backstay.core.text import one_line, well_formed
 from backstay.runtime import fingerprints, notes, tokens
 from backstay.runtime.history import appended, is_result, last_response, unanswered
-from backstay.runtime.run import is_replayed, log, step_input
+from backstay.runtime.run import Feature, Run
 
 _LOOKING = {"ls", "read", "glob", "grep", "todo"}
 _WARNING = (
@@ -34,7 +33,7 @@ class _Repetition(NamedTuple):
 
 
 @dataclass
-class StuckLoopDetection(AbstractCapability[Any]):
+class StuckLoopDetection(Feature):
     """Tells a model what it is repeating, and raises `StuckLoopError` if it goes on.
 
     Args:
@@ -51,6 +50,7 @@ class StuckLoopDetection(AbstractCapability[Any]):
     ignore: Sequence[str] = ()
     id: str | None = field(default="backstay_loops", kw_only=True)
 
+    backstay_stage = "loops"
     checkpointed = ("_exact", "_alike", "_calls", "_lessons", "_recent", "_said", "_warned")
 
     def __post_init__(self) -> None:
@@ -80,7 +80,9 @@ class StuckLoopDetection(AbstractCapability[Any]):
             return messages
         what = self._describe(worst)
         is_over = worst.level >= self.stop_after
-        if is_over and self._warned and not is_replayed(ctx):  # a recorded step has happened
+        if (
+            is_over and self._warned and not Run.of(ctx).journal.is_replayed(ctx)
+        ):  # a recorded step has happened
             raise StuckLoopError(f"The model is stuck in a loop: it called {what}.", messages)
 
         async def warning() -> str:
@@ -89,10 +91,10 @@ class StuckLoopDetection(AbstractCapability[Any]):
         # Replay must give the history that was sent. Warnings of exact cycles are in no journal.
         if self._is_due(exact):
             what = self._describe(exact)
-        elif not (what := await step_input(ctx, "loop_warning", warning) or ""):
+        elif not (what := await Run.of(ctx).journal.input(ctx, "loop_warning", warning) or ""):
             return messages
         self._warned = True
-        await log(ctx, "loop_warning", what=what)
+        await Run.of(ctx).report_change(ctx, "loop_warning", what=what)
         return appended(messages, notes.note(_WARNING.format(what)))
 
     def _count(self, outcomes: list[Outcome], parts: Sequence[Any]) -> list[_Repetition]:

@@ -30,7 +30,6 @@ class Planning(ToolProvider):
 
     id: str | None = field(default=_ID, kw_only=True)
 
-    checkpointed = ()
     toolset_id = _ID
 
     def own_tools(self) -> list[Tool[Any]]:

@@ -11,7 +11,7 @@ from pydantic_ai.exceptions import UserError
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 
 from backstay.capabilities.subagents import SubAgent, SubAgents
-from backstay.runtime.stack import find
+from backstay.runtime.run import Run
 
 logger = logging.getLogger("backstay")
 
@@ -54,7 +54,7 @@ def _known(ctx: RunContext[Any], offered: set[str]) -> tuple[set[str], bool]:
         toolset.apply(own.append)
     # A function that is not offered yet counts, unless it is offered under a prefix.
     hidden = {n for n in _functions(own) if not any(o.endswith(f"_{n}") for o in offered)}
-    kinds = [kind for each in find(ctx.root_capability, SubAgents) for kind in each.kinds]
+    kinds = [kind for each in Run.of(ctx).all(SubAgents) for kind in each.kinds]
     given = [toolset for kind in kinds for toolset in _toolsets_of(kind)]
     is_complete = all(isinstance(toolset, FunctionToolset) for toolset in given)
     return offered | hidden | _functions(given) | _OURS, is_complete

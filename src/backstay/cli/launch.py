@@ -9,6 +9,8 @@ from backstay.core.commands import is_allowed
 from backstay.store import runs
 from backstay.store.database import Transaction
 
+CHAT_ACCOUNT = "chat "
+"""How the name of a chat's account begins. `--budget` sets the cap of no other account."""
 _SEARCHED_RUNS = 1_000
 
 

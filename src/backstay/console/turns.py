@@ -7,7 +7,6 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from pydantic_ai import Agent, RunContext
-from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.messages import (
     AgentStreamEvent,
     ModelResponseRejectedEvent,
@@ -17,16 +16,14 @@ from pydantic_ai.messages import (
     TextPartDelta,
 )
 
-from backstay.capabilities.durable import Durable, SkipOldEvents
-from backstay.capabilities.durable.lifecycle import RunLifecycle
 from backstay.capabilities.threads import ArtifactWorkspace, Session
 from backstay.core import limits
-from backstay.core.errors import RunBusy, RunDeposed, StoreError
-from backstay.core.requests import RunPaused
+from backstay.core.errors import StoreError
 from backstay.core.text import well_formed
 from backstay.guards import Redact
+from backstay.runner import RunSpec, drive
 from backstay.runtime.model_errors import describe
-from backstay.runtime.stack import find
+from backstay.runtime.run import capabilities_of_type
 from backstay.store import turn_queue
 from backstay.store.turn_queue import Address
 from backstay.workspace import Store, Workspace
@@ -40,13 +37,8 @@ class Turns:
         self, store: Store, agent: Agent[Any, Any], app: object, types: TypesGiven
     ) -> None:
         self._store, self._agent, self._app, self._types = store, agent, app, types
-        self._added: list[AbstractCapability[Any]] = [SkipOldEvents()]
-        if not find(agent.root_capability, ArtifactWorkspace):
-            self._added.append(ArtifactWorkspace())
-        if not (drivers := find(agent.root_capability, RunLifecycle)):
-            self._added.append(Durable(store))
-        elif drivers[0].store.name != store.name:
-            raise ValueError(f"The agent's Durable must use the console's store, {store.name}.")
+        has_thread = capabilities_of_type(agent.root_capability, ArtifactWorkspace)
+        self._added = [] if has_thread else [ArtifactWorkspace()]
         self._driving: dict[Address, asyncio.Task[None]] = {}
         self._said: dict[Address, str] = {}
 
@@ -59,7 +51,7 @@ class Turns:
         }
 
     def mask(self, text: str) -> str:
-        for redact in find(self._agent.root_capability, Redact):
+        for redact in capabilities_of_type(self._agent.root_capability, Redact):
             text = redact.mask(text)
         return text
 
@@ -106,19 +98,24 @@ class Turns:
             ws = self._store.workspace(
                 address.workspace, actor="agent", tenant=address.tenant, types=self._types
             )
-            await self._agent.run(
-                deps=await Session.start(ws, thread=address.thread, app=self._app),
-                run_id=run_id,
-                capabilities=self._added,
-                event_stream_handler=listen,
+            deps = await Session.start(ws, thread=address.thread, app=self._app)
+            outcome = await drive(
+                RunSpec(
+                    agent=self._agent,
+                    run_id=run_id,
+                    store=self._store,
+                    deps=deps,
+                    capabilities=self._added,
+                    on_event=listen,
+                )
             )
-        except (RunPaused, RunBusy, RunDeposed):
-            pass  # a person, or another server, has the next move
+            # After these two, a person or another server has the next move.
+            if outcome.error and outcome.ending.cause not in ("paused", "taken"):
+                raise outcome.error
         except Exception as error:
-            reason = self.mask(describe(error))
             logger.warning("Run %r ended early. Its page says why.", run_id)
             with suppress(StoreError):
-                await self._store.write(turn_queue.give_up, run_id, reason)
+                await self._store.write(turn_queue.give_up, run_id, self.mask(describe(error)))
         finally:
             self._said.pop(address, None)
             del self._driving[address]

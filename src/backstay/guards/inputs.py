@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import Any
 
 from pydantic_ai import CallToolsNode, ModelRequestNode, RunContext, UserPromptNode
-from pydantic_ai.capabilities import AgentNode, CapabilityOrdering, NodeResult
+from pydantic_ai.capabilities import AgentNode, NodeResult
 from pydantic_ai.messages import (
     BinaryContent,
     ModelMessage,
@@ -17,18 +17,15 @@ from pydantic_ai.messages import (
 )
 from pydantic_ai.models import ModelRequestContext
 
-from backstay.capabilities.context.archive_tools import ArchiveTools
 from backstay.capabilities.external_engine import ExternalEngineSupport
 from backstay.core.codec import digest
 from backstay.core.errors import GuardBlocked
 from backstay.core.text import text_in
 from backstay.guards.verdicts import GuardFunction, Verdict, ask, check, note_block
 from backstay.runtime import notes
-from backstay.runtime.guarding import masker_of
 from backstay.runtime.history import unanswered_from
 from backstay.runtime.masking import is_text, masked
-from backstay.runtime.run import once
-from backstay.runtime.stack import find
+from backstay.runtime.run import Run
 
 Content = str | Sequence[UserContent]
 
@@ -49,6 +46,7 @@ class InputGuard(ExternalEngineSupport):
     _passed: set[str] = field(default_factory=set, init=False, repr=False)
     """The digests of texts that need no verdict."""
 
+    backstay_stage = "input_guard"
     checkpointed = ("_passed",)
 
     def __post_init__(self) -> None:
@@ -59,9 +57,6 @@ class InputGuard(ExternalEngineSupport):
 
     async def for_run(self, ctx: RunContext[Any]) -> "InputGuard":
         return replace(self)
-
-    def get_ordering(self) -> CapabilityOrdering:
-        return CapabilityOrdering(wraps=[ArchiveTools])
 
     async def before_node_run(
         self, ctx: RunContext[Any], *, node: "AgentNode[Any]"
@@ -111,7 +106,7 @@ class InputGuard(ExternalEngineSupport):
         self, ctx: RunContext[Any], content: Content, on_refusal: Callable[[Verdict], None]
     ) -> Content:
         """What is to stand in the place of `content`. A refusal on record is not told again."""
-        text = masker_of(ctx).mask(_text_of(content))
+        text = Run.of(ctx).masker.mask(_text_of(content))
         if digest(text) in self._passed:
             return content
 
@@ -123,27 +118,27 @@ class InputGuard(ExternalEngineSupport):
                 on_refusal(verdict)
             return asdict(verdict)
 
-        verdict = Verdict(**await once(ctx, f"input_guard:{digest(text)}", decide))
+        verdict = Verdict(
+            **await Run.of(ctx).journal.once(ctx, f"input_guard:{digest(text)}", decide)
+        )
         if not verdict.passes:
             return notes.note(_LEFT_OUT).content
         if verdict.action == "rewrite":
-            content = _with_text(content, masker_of(ctx).mask(verdict.value))
-            for earlier in takewhile(
-                lambda it: it is not self, find(ctx.root_capability, InputGuard)
-            ):
+            content = _with_text(content, Run.of(ctx).masker.mask(verdict.value))
+            for earlier in takewhile(lambda it: it is not self, Run.of(ctx).all(InputGuard)):
                 earlier._pass(ctx, content)  # it has had its turn
         self._pass(ctx, content)
         return content
 
     def _pass(self, ctx: RunContext[Any], *contents: Content) -> None:
-        self._passed.update(digest(masker_of(ctx).mask(_text_of(it))) for it in contents)
+        self._passed.update(digest(Run.of(ctx).masker.mask(_text_of(it))) for it in contents)
 
 
 def _blocked(
     ctx: RunContext[Any], what: str, verdict: Verdict, history: Sequence[ModelMessage]
 ) -> GuardBlocked:
     message = f"An input guard blocked {what}. {verdict.reason}"
-    history = masked(history, masker_of(ctx))
+    history = masked(history, Run.of(ctx).masker)
     return GuardBlocked(message, history, stage="input", reason=verdict.reason)
 
 

@@ -7,15 +7,16 @@ run's output, and in later requests, so that the model knows what it said.
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from pydantic_ai import AgentRunResult, RunContext
-from pydantic_ai.capabilities import AbstractCapability, RawOutput, WrapOutputProcessHandler
+from pydantic_ai.capabilities import RawOutput, WrapOutputProcessHandler
 from pydantic_ai.durable_exec import JSON_CODEC, DurabilityEngineSpec
 from pydantic_ai.exceptions import ModelRetry
-from pydantic_ai.messages import ModelMessage, ModelResponse, TextPart, ThinkingPart
+from pydantic_ai.messages import ModelResponse, TextPart, ThinkingPart
 from pydantic_ai.models import (
     CompletedStreamedResponse,
     Model,
@@ -23,23 +24,20 @@ from pydantic_ai.models import (
     ModelRequestParameters,
     StreamedResponse,
 )
-from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.output import OutputContext
-from pydantic_ai.settings import ModelSettings
 
 from backstay.capabilities.context.summaries import summarising
-from backstay.capabilities.durable.model_requests import HELD
 from backstay.capabilities.external_engine import needs_our_journal
 from backstay.core.codec import digest
 from backstay.core.errors import GuardBlocked
 from backstay.guards import withholding
 from backstay.guards.verdicts import GuardFunction, Verdict, ask, check, note_block
 from backstay.guards.withholding import WITHHELD, Originals
-from backstay.runtime.guarding import masker_of
 from backstay.runtime.masking import masked
+from backstay.runtime.model_layer import ModelCall, ModelLayer
 from backstay.runtime.nesting import void_deep_calls
-from backstay.runtime.run import recorder_of
-from backstay.runtime.stack import find
+from backstay.runtime.notes import WITHHELD_KEY
+from backstay.runtime.run import Feature, Run
 from backstay.store import events, runs
 
 T = TypeVar("T")
@@ -58,7 +56,7 @@ class _Step:
 
 
 @dataclass
-class OutputGuard(AbstractCapability[Any]):
+class OutputGuard(Feature):
     """Judges the run's output, text or structured. Nothing is shown before it has passed.
 
     Args:
@@ -73,6 +71,7 @@ class OutputGuard(AbstractCapability[Any]):
     originals: Originals = field(default_factory=Originals, init=False, repr=False)
     _takes_text: bool = field(default=True, init=False, repr=False)
 
+    backstay_stage = "output_guard"
     checkpointed = ("originals",)
 
     def __post_init__(self) -> None:
@@ -82,7 +81,7 @@ class OutputGuard(AbstractCapability[Any]):
         return needs_our_journal(spec, "what it withholds could not be replayed")
 
     def for_subagent(self, ctx: RunContext[Any]) -> "OutputGuard | None":
-        return self if self.inherit and _guards(ctx)[0]._takes_text else None
+        return self if self.inherit and Run.of(ctx).all(OutputGuard)[0]._takes_text else None
 
     async def for_run(self, ctx: RunContext[Any]) -> "OutputGuard":
         return replace(self)
@@ -94,19 +93,18 @@ class OutputGuard(AbstractCapability[Any]):
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
         self._takes_text = _takes_text(request_context.model_request_parameters)
-        if _guards(ctx)[0] is self:  # the first acts for all, or it would judge what others left
+        if Run.of(ctx).is_first(self):  # or it would judge what others left
             self._ctx, self._step = ctx, _Step()
             self.originals.keep_only(ctx.messages)
-            journal = recorder_of(ctx)
-            if journal is not None and (record := journal.step_inputs.pop(HELD, None)):
-                self._hold(record)
+            if record := Run.of(ctx).journal.replayed_input(WITHHELD_KEY):
+                held = record["original"] and JSON_CODEC.load(ModelResponse, record["original"])
+                self._hold(record["name"], record["passed"], held)
         return request_context
 
-    def _hold(self, record: dict[str, Any]) -> None:
-        self._step.passed, self._step.original = record["passed"], None
-        if record["original"]:
-            self._step.original = JSON_CODEC.load(ModelResponse, record["original"])
-            self.originals.by_name[record["name"]] = self._step.original
+    def _hold(self, name: str, passed: str | None, original: ModelResponse | None) -> None:
+        self._step.passed, self._step.original = passed, original
+        if original:
+            self.originals.by_name[name] = original
 
     @property
     def is_screening(self) -> bool:
@@ -141,14 +139,15 @@ class OutputGuard(AbstractCapability[Any]):
 
         is_whole, name = parts == list(response.parts), f"{ctx.run_id}:{ctx.run_step}"
         void_deep_calls(response)
-        original = None if is_whole else JSON_CODEC.dump(ModelResponse, response)
+        original = None if is_whole else deepcopy(response)
+        self._hold(name, passed, original)
         record = {"name": name, "passed": passed, "original": original}
-        self._hold(record)
-        if journal := recorder_of(ctx):
-            journal.step_inputs[HELD] = record  # saved with the response, but never shown
+        Run.of(ctx).journal.set_input(WITHHELD_KEY, record)  # no reader of the journal shows it
         if is_whole:
             return response
-        return replace(response, parts=parts, metadata={**(response.metadata or {}), HELD: name})
+        return replace(
+            response, parts=parts, metadata={**(response.metadata or {}), WITHHELD_KEY: name}
+        )
 
     async def _ask_of_text(self, ctx: RunContext[Any], text: str) -> Verdict:
         """A guard that expects structured output is not given text."""
@@ -202,12 +201,12 @@ class OutputGuard(AbstractCapability[Any]):
         self, ctx: RunContext[Any], *, output_context: OutputContext, output: Any
     ) -> Any:
         step, is_text = self._step, isinstance(output, str)
-        if _guards(ctx)[0] is not self or (is_text and digest(output) == step.passed):
+        if not Run.of(ctx).is_first(self) or (is_text and digest(output) == step.passed):
             return output
         if is_text and step.refusal and output == self._text(WITHHELD):
             verdict = step.refusal
         else:
-            verdict = await _ask_all(ctx, masked(output, masker_of(ctx)))
+            verdict = await _ask_all(ctx, masked(output, Run.of(ctx).masker))
         if verdict.passes:
             return verdict.value if verdict.action == "rewrite" else output
         await note_block(ctx, "the output", verdict.reason)
@@ -225,51 +224,33 @@ class OutputGuard(AbstractCapability[Any]):
         return result
 
 
-class _HeldModel(WrapperModel):
+class _HeldModel(ModelLayer):
+    """Holds each response until the guard has screened it."""
+
     def __init__(self, wrapped: Model, guard: OutputGuard) -> None:
         super().__init__(wrapped)
         self._guard = guard
 
-    async def request(
-        self,
-        messages: list[ModelMessage],
-        model_settings: ModelSettings | None,
-        model_request_parameters: ModelRequestParameters,
-    ) -> ModelResponse:
-        guard, parameters = self._guard, model_request_parameters
-        response = await self.wrapped.request(
-            guard.originals.restored(messages), model_settings, parameters
-        )
-        return await guard.screened(response, parameters) if guard.is_screening else response
+    async def send(self, call: ModelCall) -> ModelResponse:
+        guard = self._guard
+        response = await super().send(self._restored(call))
+        return await guard.screened(response, call.parameters) if guard.is_screening else response
 
     @asynccontextmanager
-    async def request_stream(
-        self,
-        messages: list[ModelMessage],
-        model_settings: ModelSettings | None,
-        model_request_parameters: ModelRequestParameters,
-        run_context: RunContext[Any] | None = None,
-    ) -> AsyncIterator[StreamedResponse]:
-        guard = self._guard
-        async with self.wrapped.request_stream(
-            guard.originals.restored(messages),
-            model_settings,
-            model_request_parameters,
-            run_context,
-        ) as stream:
-            if not guard.is_screening:
+    async def stream(self, call: ModelCall) -> AsyncIterator[StreamedResponse]:
+        async with super().stream(self._restored(call)) as stream:
+            if not self._guard.is_screening:
                 yield stream
                 return
             async for _ in stream:
                 pass
-        response = await guard.screened(stream.get(), model_request_parameters)
+        response = await self._guard.screened(stream.get(), call.parameters)
         yield CompletedStreamedResponse(
             response, model_request_parameters=stream.model_request_parameters, replay_events=True
         )
 
-
-def _guards(ctx: RunContext[Any]) -> list[OutputGuard]:
-    return find(ctx.root_capability, OutputGuard)
+    def _restored(self, call: ModelCall) -> ModelCall:
+        return call._replace(messages=self._guard.originals.restored(call.messages))
 
 
 def _takes_text(parameters: ModelRequestParameters) -> bool:
@@ -278,21 +259,20 @@ def _takes_text(parameters: ModelRequestParameters) -> bool:
 
 async def _ask_all(ctx: RunContext[Any], output: Any) -> Verdict:
     outcome = Verdict.allow()
-    for guard in _guards(ctx):
+    for guard in Run.of(ctx).all(OutputGuard):
         verdict = await ask(guard.guard, ctx, output=output)
         if not verdict.passes:
             return verdict
         if verdict.action == "rewrite":
-            output = masked(verdict.value, masker_of(ctx))
+            output = masked(verdict.value, Run.of(ctx).masker)
             outcome = Verdict.rewrite(output)
     return outcome
 
 
 async def _has_new_message(ctx: RunContext[Any]) -> bool:
     """Whether the run was stopped at this output before, and someone has answered that."""
-    journal = recorder_of(ctx)
-    if journal is None:
+    if not (run := Run.of(ctx)).is_durable:
         return False
-    log = await journal.store.read(events.read, runs.stream(journal.run_id))
+    log = await run.store.read(events.read, runs.stream(run.id))
     since = [event.kind for event in log if event.data.get("step") == ctx.run_step]
     return "stopped" in since and "message" in since[since.index("stopped") :]

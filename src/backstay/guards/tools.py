@@ -7,8 +7,6 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_ai import RunContext, ToolDefinition
 from pydantic_ai.capabilities import (
-    AbstractCapability,
-    CapabilityOrdering,
     RawToolArgs,
     ValidatedToolArgs,
     WrapToolValidateHandler,
@@ -19,12 +17,12 @@ from pydantic_ai.messages import ToolCallPart
 from backstay.core.codec import digest
 from backstay.guards.verdicts import GuardFunction, Verdict, ask, check, note_block
 from backstay.runtime import fingerprints
-from backstay.runtime.run import recorder_of
-from backstay.runtime.stack import find
+from backstay.runtime.journal import Record
+from backstay.runtime.run import Feature, Run
 
 
 @dataclass
-class ToolGuard(AbstractCapability[Any]):
+class ToolGuard(Feature):
     """Judges each tool call before it runs. The model is told of a block, and the run goes on.
 
     Args:
@@ -34,16 +32,13 @@ class ToolGuard(AbstractCapability[Any]):
     guard: GuardFunction
     _passed: dict[str, str] = field(default_factory=dict, init=False, repr=False)
 
-    checkpointed = ()
+    backstay_stage = "tool_guard"
 
     def __post_init__(self) -> None:
         check(self, self.guard, "tool", "args")
 
     async def for_run(self, ctx: RunContext[Any]) -> "ToolGuard":
         return replace(self)
-
-    def get_ordering(self) -> CapabilityOrdering:
-        return CapabilityOrdering(position="innermost")  # the last to see a call that is to run
 
     async def wrap_tool_validate(
         self,
@@ -56,7 +51,7 @@ class ToolGuard(AbstractCapability[Any]):
     ) -> ValidatedToolArgs:
         """Judge this early, so that nobody is asked to approve a call that would be blocked."""
         validated = await handler(args)
-        if _guards(ctx)[-1] is self:
+        if Run.of(ctx).is_first(self):
             validated = await _judge(ctx, call, validated)
             self._passed[call.tool_call_id] = digest(fingerprints.stable(validated))
         return validated
@@ -70,45 +65,39 @@ class ToolGuard(AbstractCapability[Any]):
         args: ValidatedToolArgs,
     ) -> ValidatedToolArgs:
         """Judge again if a hook has changed the arguments since."""
-        if _guards(ctx)[-1] is not self:
+        if not Run.of(ctx).is_first(self):
             return args
         is_same = self._passed.pop(call.tool_call_id, None) == digest(fingerprints.stable(args))
         return args if is_same else await _judge(ctx, call, args)
 
 
-def _guards(ctx: RunContext[Any]) -> list[ToolGuard]:
-    """The last asks them all in turn, since it alone sees the arguments that are final."""
-    return find(ctx.root_capability, ToolGuard)
-
-
 async def _judge(
     ctx: RunContext[Any], call: ToolCallPart, args: ValidatedToolArgs
 ) -> ValidatedToolArgs:
-    journal = recorder_of(ctx)
-    slot = None
-    if journal is not None and not journal.inside_work:
-        slot = journal.slot(ctx.run_step, f"guard:{digest([call.tool_name, call.tool_call_id])}")
-        # A call that has not been made yet is judged by today's rules.
-        is_past = journal.is_past(ctx.run_step) or (
-            call.tool_call_id in journal.recorded_calls(ctx.run_step)
-        )
-        if slot.found and is_past:
-            if refusal := slot.replay()["refusal"]:
-                raise ToolFailed(refusal)
-            return args
-    verdict = await _ask_all(ctx, call.tool_name, args)
-    refusal = "" if verdict.passes else f"A guard blocked this call. {verdict.reason}"
-    if slot is not None and verdict.action != "rewrite":  # new arguments may hold a credential
-        await slot.save({"refusal": refusal})
-    if refusal:
-        await note_block(ctx, f"a call to {call.tool_name}", verdict.reason)
-        raise ToolFailed(refusal)
-    return verdict.value if verdict.action == "rewrite" else args
+    journal = Run.of(ctx).journal
+
+    async def judge() -> Record | None:
+        nonlocal args
+        verdict = await _ask_all(ctx, call.tool_name, args)
+        if verdict.action == "rewrite":  # not recorded: new arguments may hold a credential
+            args = verdict.value
+            return None
+        if not verdict.passes:
+            await note_block(ctx, f"a call to {call.tool_name}", verdict.reason)
+        return {"refusal": "" if verdict.passes else f"A guard blocked this call. {verdict.reason}"}
+
+    step = journal.step(ctx.run_step, f"guard:{digest([call.tool_name, call.tool_call_id])}")
+    was_made = call.tool_call_id in journal.recorded_calls(ctx.run_step)
+    if not (was_made or journal.is_past(ctx.run_step)):
+        step.found = None  # a call that is still to be made is judged by today's rules
+    if (record := await step.run(judge, is_atomic=False)) and record["refusal"]:
+        raise ToolFailed(record["refusal"])
+    return args
 
 
 async def _ask_all(ctx: RunContext[Any], tool: str, args: ValidatedToolArgs) -> Verdict:
     outcome = Verdict.allow()
-    for guard in _guards(ctx):
+    for guard in Run.of(ctx).all(ToolGuard):
         verdict = await ask(guard.guard, ctx, tool=tool, args=deepcopy(args))
         if not verdict.passes:
             return verdict

@@ -12,8 +12,7 @@ from pydantic_ai import RunContext
 from pydantic_ai.capabilities import AbstractCapability
 
 from backstay.core.errors import BudgetExceeded, RunDeposed, StoreError
-from backstay.runtime.guarding import masker_of
-from backstay.runtime.run import recorder_of, report
+from backstay.runtime.run import Run
 
 logger = logging.getLogger("backstay")
 
@@ -102,10 +101,9 @@ async def ask(guard: GuardFunction, ctx: RunContext[Any], **values: Any) -> Verd
     if not isinstance(answer, Verdict):
         kind = type(answer).__name__
         return Verdict.block(f"The guard returned {kind}, not True, False or a Verdict.")
-    return Verdict(answer.action, masker_of(ctx).mask(answer.reason), answer.value)
+    return Verdict(answer.action, Run.of(ctx).masker.mask(answer.reason), answer.value)
 
 
 async def note_block(ctx: RunContext[Any], what: str, reason: str) -> None:
-    journal = recorder_of(ctx)
-    if journal is None or not journal.is_past(ctx.run_step):
-        await report(ctx, "blocked", what=what, reason=reason)
+    if not (run := Run.of(ctx)).journal.is_past(ctx.run_step):
+        await run.report("blocked", what=what, reason=reason)

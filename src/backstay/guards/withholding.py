@@ -15,8 +15,8 @@ from pydantic_ai.messages import (
 )
 from pydantic_core import to_json, to_jsonable_python
 
-from backstay.capabilities.durable.model_requests import HELD
 from backstay.runtime.masking import is_paired_item
+from backstay.runtime.notes import WITHHELD_KEY
 
 WITHHELD = "[withheld]"
 
@@ -117,7 +117,7 @@ def with_output(response: ModelResponse, call_id: str | None, output: Any) -> No
 
 
 def _name(message: ModelMessage) -> str:
-    return str((message.metadata or {}).get(HELD, ""))
+    return str((message.metadata or {}).get(WITHHELD_KEY, ""))
 
 
 def _with_arguments(call: ToolCallPart, args: str | dict[str, Any]) -> ToolCallPart:

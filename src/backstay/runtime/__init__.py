@@ -1,1 +1,1 @@
-"""What the capabilities of one run share."""
+"""What the capabilities of one attempt at a run share. Begin with `order`, `run` and `journal`."""

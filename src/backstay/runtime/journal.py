@@ -1,35 +1,53 @@
-"""One attempt's view of a run's journal."""
+"""The journal: all that a run records goes through a `StepHandle`, which masks as it writes.
 
-import asyncio
+To record a new kind of step, give it a name and call `journal.step(ctx.run_step, name).run(work)`.
+`once`, `decision` and `input` are the common cases.
+"""
+
+import json
+import os
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any, Literal, Protocol, TypeVar, cast
 
-from pydantic_ai.durable_exec import record_durable_unit
+from pydantic_ai import RunContext
+from pydantic_ai.durable_exec import JSON_CODEC, record_durable_unit
+from pydantic_ai.messages import ModelResponse
 
-from backstay.capabilities.backends.state import StateBackend
 from backstay.core.codec import pack
-from backstay.core.errors import RunDeposed, RunMismatch, StoreError
-from backstay.core.masking import Masker
-from backstay.core.requests import Request, RunPaused
-from backstay.runtime.masking import masked, masked_record
-from backstay.store import SqlStore, journal, runs
+from backstay.core.errors import NotReplayable, RunDeposed, RunMismatch, StoreError
+from backstay.core.masking import NOTHING, Masker
+from backstay.core.requests import RunPaused
+from backstay.runtime import recorded_errors
+from backstay.runtime.masking import OPAQUE, holds_secret, masked, masked_error, masked_record
+from backstay.store import SqlStore, journal, runs, sealed
 from backstay.store.database import Transaction
-from backstay.store.journal import Entry, State
+from backstay.store.journal import Entry, FileState, State
 
 T = TypeVar("T")
+Record = dict[str, Any]
+"""JSON data. A value at its top level may also be a `ModelResponse`."""
+Work = Callable[[], Awaitable[Record | None]]
+"""It returns None if there is nothing to record."""
+Secrets = Literal["mask", "encrypt"]
+"""What is done to a record that holds a secret. Only an encrypted one comes back exact."""
 
+_ENVELOPE = "a step"
 _SMALL_BYTES = 50_000
-_FIRST_RESPONSE = "model:0"
 _DONE_WITH_THEIR_STEP = ("model", "held", "guard", "tool")
+
+running_step: ContextVar["StepHandle | None"] = ContextVar("backstay_step", default=None)
+"""The recorded work that the calling code is part of."""
+# A process that a tool forks is no part of that call. Its runs would get the ids of its siblings'.
+os.register_at_fork(after_in_child=lambda: running_step.set(None))
 
 
 @dataclass
-class Step:
+class StepHandle:
     """The place of one piece of work in the journal, and what an earlier attempt left there."""
 
     journal: "Journal"
@@ -37,202 +55,328 @@ class Step:
     key: str
     number: int
     found: Entry | None
+    secrets: Secrets = "mask"
+    label: dict[str, str] = field(default_factory=dict)
+    """The name and id of a tool call, which each of its records has."""
+    source: bytes | None = None
+    """Bytes that the record holds in encoded form, to be searched for secrets too."""
+    error: Record | None = None
     children: Iterator[int] = field(default_factory=count)
-    call_id: str | None = None
     effects: Counter[str] = field(default_factory=Counter)
 
-    def replay(self) -> dict[str, Any]:
+    @property
+    def state(self) -> State | None:
+        return self.found.state if self.found else None
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the work is still to be done: it has no outcome that the run has acted on."""
+        is_handled = self.found and self.state == "raised" and "handled" in self.found.content()
+        return not (self.state == "done" or is_handled or self.journal.is_past(self.step))
+
+    async def run(
+        self,
+        work: Work,
+        *,
+        if_cut_off: Work | None = None,
+        if_past: Work | None = None,
+        keep_errors: bool = False,
+        is_atomic: bool = True,
+    ) -> Record | None:
+        """The record of `work`, from an earlier attempt or from doing it now.
+
+        Args:
+            if_cut_off: Makes the work run at most once. Its start is recorded first, and after a
+                kill this is done in its place. By default, work that was cut off is repeated.
+            if_past: Done in its place, and not recorded, if the run once went on without it.
+            keep_errors: Record an error, to raise it again if the run has gone on from it.
+            is_atomic: Whether this record stands for all that happens inside the work. If not,
+                the work can record steps of its own.
+        """
+        if self.state == "done":
+            return self.replay()
+        if not self.is_open:
+            if self.state == "raised":
+                raise recorded_errors.rebuild(self.replay()["error"])
+            if if_past:
+                return await if_past()
+        if if_cut_off and self.state == "started":
+            work = if_cut_off
+        elif if_cut_off:
+            await self.save({}, "started")
+        try:
+            with self.running() if is_atomic else nullcontext():
+                record = await work()
+        except Exception as error:
+            if keep_errors:
+                await self._save_error(error)
+            raise
+        if record is None:
+            self.release()
+            return None
+        return await self.save(record)
+
+    # A stream ends after its caller has returned, so it uses these parts of `run` by itself.
+
+    def replay(self) -> Record:
         assert self.found is not None
         record_durable_unit(executed=False)
+        if self.secrets == "encrypt":
+            return opened_record(self.found, self.journal.masker)
         return self.found.content()
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """What happens inside is part of this work, and is not recorded separately."""
-        token = running_slot.set(self)
+        if not self.number:
+            yield
+            return
+        token = running_step.set(self)
         try:
             yield
         finally:
-            running_slot.reset(token)
+            running_step.reset(token)
             record_durable_unit(executed=True)
 
-    async def save(self, content: Mapping[str, object], state: State = "done") -> None:
-        await self.journal.save(Entry(self.number, self.step, self.key, state, pack(content)))
+    async def save(self, record: Record, state: State = "done", *, inputs: bool = False) -> Record:
+        """Store a record, and return it as replay will. `inputs` adds those of the step."""
+        if not self.number:
+            return record
+        journal, masker = self.journal, self.journal.masker
+        if self.secrets == "mask" or state != "done":
+            stored = record = _masked(record, masker)
+        elif holds_secret([record, self.source], masker):
+            stored = {OPAQUE: sealed.enveloped(json.dumps(record), _ENVELOPE, masker)}
+        else:
+            stored = record
+        extra = {"inputs": {k: v for k, v in journal._inputs.items() if v}} if inputs else {}
+        data = pack({**self.label, **extra, **stored})
+        await journal._save(Entry(self.number, self.step, self.key, state, data))
+        return record
 
+    async def mark_handled(self) -> None:
+        """Record that a hook made a result of the error, and that the run went on."""
+        await self.save({"error": self.error, "handled": True}, "raised")
 
-@dataclass
-class Calls:
-    """What has become of the current step's tool calls on this attempt, by call id."""
+    def release(self) -> None:
+        """Let the next work of this name have this place, unless later ones were taken."""
+        name, _, occurrence = self.key.rpartition(":")
+        taken = self.journal._taken[self.step] if self.number else None
+        if taken and taken[name] == int(occurrence) + 1:
+            taken[name] -= 1
+            if self.found:
+                self.journal._unclaimed[self.step][self.key] = self.found
 
-    given: dict[str, Any] = field(default_factory=dict)
-    validated: dict[str, Any] = field(default_factory=dict)
-    reached: set[str] = field(default_factory=set)
-    """No hook stopped these on the way to their tool."""
-    withheld: set[str] = field(default_factory=set)
-    """These were not run, as an earlier attempt had not run them and had gone on."""
-    raised: list[tuple[Step, dict[str, Any]]] = field(default_factory=list)
-
-
-running_slot: ContextVar[Step | None] = ContextVar("backstay_slot", default=None)
+    async def _save_error(self, error: Exception) -> None:
+        if isinstance(error, RunPaused):  # a run inside this work waits, and will go on
+            await self.save({}, "paused")
+        elif not isinstance(error, NotReplayable):  # then it was done, and must not be repeated
+            self.error = recorded_errors.describe(masked_error(error, self.journal.masker))
+            await self.save({"error": self.error}, "raised")
 
 
 class Journal:
+    """The journal of a run that is not durable. It has no records, and keeps none."""
+
+    store: SqlStore | None = None
+    """The store that another attempt at this run will have too."""
+    run_id = ""
+    tenant = "default"
+    masker: Masker = NOTHING
+    is_finished = False
+    answered_steps = 0
+    """The last step whose request was answered on an earlier attempt."""
+
+    def __init__(self) -> None:
+        self.current_step = 0
+        self._inputs: Record = {}
+        self._unclaimed: dict[int, dict[str, Entry]] = defaultdict(dict)
+        self._taken: dict[int, Counter[str]] = defaultdict(Counter)
+
+    def step(self, at: int, name: str, secrets: Secrets = "mask") -> StepHandle:
+        """The next place for work of this name. Parallel work may ask in any order."""
+        return StepHandle(Journal(), at, name, 0, None)
+
+    async def once(self, ctx: RunContext[Any], name: str, work: Callable[[], Awaitable[T]]) -> T:
+        """Do work that returns a JSON value, unless an earlier attempt did it at this step."""
+
+        async def record() -> Record:
+            return {"value": await work()}
+
+        return cast(T, (await self.step(ctx.run_step, name).run(record) or {})["value"])
+
+    async def decision(
+        self, ctx: RunContext[Any], name: str, decide: Callable[[], Awaitable[bool]] | None = None
+    ) -> bool:
+        """Whether the run changes course here. A yes stands, as does a no that it has gone past."""
+
+        async def record() -> Record | None:
+            return {} if decide is None or await decide() else None
+
+        step = self.step(ctx.run_step, name)
+        return await step.run(record, if_past=_nothing, is_atomic=False) is not None
+
+    async def input(
+        self, ctx: RunContext[Any], name: str, fetch: Callable[[], Awaitable[T]]
+    ) -> T | None:
+        """A JSON value from outside that shapes this step's request, the same again on replay.
+
+        It is recorded with the response, at no extra commit. An empty one comes back as None.
+        """
+        self.begin_step(ctx.run_step)
+        if name not in self._inputs and not self.is_replayed(ctx):
+            self._inputs[name] = masked_record(await fetch(), self.masker)
+        return self._inputs.get(name)
+
+    def set_input(self, name: str, record: Record | bool) -> None:
+        """Record this with the step's next response, in place of any earlier value."""
+        self._inputs[name] = _masked(record, self.masker) if isinstance(record, dict) else record
+
+    def has_input(self, name: str) -> bool:
+        return name in self._inputs
+
+    def replayed_input(self, name: str) -> Any:
+        """The input that was recorded with the response that this step replays next, if any."""
+        responses = sorted(self.unclaimed(self.current_step, "model"), key=lambda e: e.number)
+        return responses[0].content()["inputs"].get(name) if responses else None
+
+    def begin_step(self, step: int) -> None:
+        if step != self.current_step:
+            self.current_step = step
+            response = self._unclaimed.get(step, {}).get("model:0")
+            self._inputs = response.content()["inputs"] if response else {}
+            # A hook may still hold the context of an old step, and use it for work of its own.
+            old = self._taken.get(step - 2, ())
+            if all(name.partition(":")[0] in _DONE_WITH_THEIR_STEP for name in old):
+                self._taken.pop(step - 2, None)
+
+    def is_replayed(self, ctx: RunContext[Any]) -> bool:
+        """Whether this step's request was answered on an earlier attempt."""
+        return 0 < self.answered_steps >= ctx.run_step
+
+    def is_past(self, step: int) -> bool:
+        """Whether an earlier attempt went on past this step."""
+        return self.is_finished or step < self.answered_steps
+
+    def unclaimed(self, step: int, kind: str) -> list[Entry]:
+        """The entries of this step that have not been replayed yet."""
+        return [entry for entry in self._unclaimed.get(step, {}).values() if entry.kind == kind]
+
+    def recorded_calls(self, step: int, *, only_done: bool = False) -> set[str]:
+        """The ids of the tool calls that were made at this step and have not been replayed."""
+        entries = self.unclaimed(step, "tool")
+        return {e.content()["id"] for e in entries if e.state == "done" or not only_done}
+
+    def for_subagent(self) -> "Journal":
+        """The journal that a sub-agent begins with. A durable one then opens its own."""
+        return Journal()
+
+    async def log(self, kind: str, data: Mapping[str, object]) -> None:
+        """Add an event to the run's log, which people read."""
+
+    async def _save(self, entry: Entry) -> None:
+        raise NotImplementedError
+
+
+class MemoryFiles(Protocol):
+    """Files in memory, whose changes are committed together with each record."""
+
+    version: int
+
+    def changes_since(self, version: int) -> tuple[int, dict[str, FileState]]: ...
+
+
+class StoredJournal(Journal):
+    """The journal of a durable run, as one attempt sees it while it holds the run's lease."""
+
+    store: SqlStore
+
     def __init__(
         self,
         store: SqlStore,
-        run_id: str,
+        row: runs.Run,
         lease: str,
         entries: Iterable[Entry],
-        memory: StateBackend | None,
-        *,
-        is_finished: bool,
-        tenant: str,
         masker: Masker,
-        parent: "Journal | None",
+        files: MemoryFiles | None,
+        parent: "StoredJournal | None",
     ) -> None:
-        self.store = store
-        self.run_id = run_id
-        self.root: Journal = parent.root if parent else self
-        """That of the outermost run that this one is part of."""
-        self.tenant = tenant
-        self.masker = masker
-        self.lease = lease
-        self.is_finished = is_finished
-        self.calls = Calls()
-        self.waiting: list[Request] = []
-        """What people have yet to answer, here or in sub-agents. The run pauses after this step."""
-        self.step = 0
-        self.answered_steps = 0
-        self.step_inputs: dict[str, Any] = {}
-        self.overflows: Counter[str] = Counter()
-        self.inner_tools: Collection[str] = ()
-        self.renew_retries: Callable[[], None] = lambda: None
-        self._memory = memory
+        super().__init__()
+        self.store, self.lease, self.masker, self.parent = store, lease, masker, parent
+        self.run_id, self.root_id, self.tenant = row.id, row.root, row.tenant
+        self.is_finished = row.status == "done"
+        self._files, self._files_version = files, files.version if files else 0
         # Runs that share files in memory keep one record of them, or one would restore stale ones.
-        self._keeper: Journal = parent._keeper if parent and parent._memory is memory else self
-        self._memory_version = memory.version if memory else 0
-        self._pending: dict[int, dict[str, Entry]] = defaultdict(dict)
-        self._occurrences: dict[int, Counter[str]] = defaultdict(Counter)
-        self.running_calls: set[asyncio.Task[Any]] = set()
+        self._keeper: StoredJournal = parent._keeper if parent and parent._files is files else self
         self._failure: Exception | None = None
         last = 0
         for entry in entries:
-            self._pending[entry.step][entry.key] = entry
-            last = entry.number
+            self._unclaimed[entry.step][entry.key], last = entry, entry.number
             if entry.kind == "model":
                 self.answered_steps = entry.step
         self._numbers = count(last + 1)
 
     @property
     def inside_work(self) -> bool:
-        slot = running_slot.get()
-        return slot is not None and slot.journal is self
+        step = running_step.get()
+        return step is not None and step.journal is self
 
-    def is_past(self, step: int) -> bool:
-        """Whether an earlier attempt went on past this step."""
-        return self.is_finished or step < self.answered_steps
-
-    def recorded_calls(self, step: int) -> set[str]:
-        """The ids of the calls that were made at this step and have not been replayed."""
-        return {entry.content()["id"] for entry in self.unclaimed(step, "tool")}
+    def step(self, at: int, name: str, secrets: Secrets = "mask") -> StepHandle:
+        if self.inside_work:
+            return super().step(at, name)
+        self.check()
+        key = f"{name}:{self._taken[at][name]}"
+        self._taken[at][name] += 1
+        found = self._unclaimed.get(at, {}).pop(key, None)
+        number = found.number if found else next(self._numbers)
+        return StepHandle(self, at, key, number, found, secrets)
 
     def has_answered(self) -> bool:
         """Whether this step's request got a response through the journal."""
-        return self._occurrences[self.step]["model"] > 0
+        return self._taken[self.current_step]["model"] > 0
 
-    def begin_step(self, step: int) -> None:
-        if step != self.step:
-            self.step = step
-            response = self._pending.get(step, {}).get(_FIRST_RESPONSE)
-            self.step_inputs = response.content()["inputs"] if response else {}
-            # A hook may still hold the context of an old step, and use it for work of its own.
-            old = self._occurrences.get(step - 2, ())
-            if all(name.partition(":")[0] in _DONE_WITH_THEIR_STEP for name in old):
-                self._occurrences.pop(step - 2, None)
-
-    def skip_to(self, step: int, *, reached: set[str]) -> None:
+    def skip_to(self, step: int) -> None:
         """Go on as if all had been replayed, up to the calls of this step."""
         for skipped in range(1, step + 1):
-            self._pending.pop(skipped, None)
-        self.step, self.calls = step, Calls(reached=reached)
+            self._unclaimed.pop(skipped, None)
+        self.current_step = step
 
-    def slot(self, step: int, name: str) -> Step:
-        """The next place for work of this name. Parallel work may ask in any order."""
-        self.check()
-        key = f"{name}:{self._occurrences[step][name]}"
-        self._occurrences[step][name] += 1
-        found = self._pending.get(step, {}).pop(key, None)
-        return Step(self, step, key, found.number if found else next(self._numbers), found)
+    async def log(self, kind: str, data: Mapping[str, object]) -> None:
+        event = {"step": self.current_step, **masked(data, self.masker)}
+        await self.write(lambda tx: runs.log(tx, self.run_id, kind, event))
 
-    def give_back(self, slot: Step) -> None:
-        """Let the next work of that name have this slot, unless later ones were taken."""
-        name, _, occurrence = slot.key.rpartition(":")
-        if self._occurrences[slot.step][name] == int(occurrence) + 1:
-            self._occurrences[slot.step][name] -= 1
-            if slot.found:
-                self._pending[slot.step][slot.key] = slot.found
-
-    def unclaimed(self, step: int, kind: str) -> list[Entry]:
-        """What was recorded at this step and has not been replayed yet."""
-        return [entry for entry in self._pending.get(step, {}).values() if entry.kind == kind]
-
-    def next_inputs(self) -> dict[str, Any]:
-        """What was recorded with the response that this step replays next, if there is one."""
-        responses = sorted(self.unclaimed(self.step, "model"), key=lambda entry: entry.number)
-        return dict(responses[0].content()["inputs"]) if responses else {}
-
-    async def once(self, step: int, name: str, work: Callable[[], Awaitable[Any]]) -> Any:
-        """The JSON value that `work` returned, now or on an earlier attempt."""
-        if self.inside_work:
-            return await work()
-        slot = self.slot(step, name)
-        if slot.found:
-            return slot.replay()["value"]
-        with slot.running():
-            value = masked_record(await work(), self.masker)
-        await slot.save({"value": value})
-        return value
-
-    async def input(self, name: str, fetch: Callable[[], Awaitable[T]]) -> T | None:
-        """Outside input to this step's request. It is recorded with the response to it."""
-        if name not in self.step_inputs and self.step > self.answered_steps:
-            self.step_inputs[name] = masked_record(await fetch(), self.masker)
-        return self.step_inputs.get(name)
-
-    async def save(self, entry: Entry) -> None:
-        steps = entry.step if entry.kind == "model" else 0
-        is_small = len(entry.data) < _SMALL_BYTES
+    async def _save(self, entry: Entry) -> None:
         await self.write(
-            lambda tx: journal.save(tx, self.run_id, entry), steps=steps, is_small=is_small
+            lambda tx: journal.save(tx, self.run_id, entry),
+            steps=entry.step if entry.kind == "model" else 0,
+            is_small=len(entry.data) < _SMALL_BYTES,
         )
-
-    async def log(self, kind: str, **data: object) -> None:
-        data = masked(data, self.masker)
-        await self.write(lambda tx: runs.log(tx, self.run_id, kind, {"step": self.step, **data}))
+        if entry.state == "started":
+            await self.store.flush()
 
     async def write(
         self, work: Callable[[Transaction], object], *, steps: int = 0, is_small: bool = False
     ) -> None:
         """Commit `work` together with the in-memory files, if this attempt still drives the run."""
         self.check()
-        keeper = self._keeper
+        keeper, files = self._keeper, self._files
 
         def commit(tx: Transaction) -> int:
             runs.check_lease(tx, self.run_id, self.lease, steps=steps)
             work(tx)
-            if self._memory is None:
+            if files is None:
                 return 0
             if keeper is not self:
                 runs.check_lease(tx, keeper.run_id, keeper.lease)
             # Read under the run's lock, so that an older state never overwrites a newer one.
-            version, changes = self._memory.changes_since(keeper._memory_version)
+            version, changes = files.changes_since(keeper._files_version)
             journal.save_files(tx, keeper.run_id, changes, keeper.masker)
             return version
 
-        has_files = self._memory is not None and self._memory.version != keeper._memory_version
+        has_files = files is not None and files.version != keeper._files_version
         write = self.store.write_inline if is_small and not has_files else self.store.write
         try:
-            keeper._memory_version = await write(commit)
+            keeper._files_version = await write(commit)
         except StoreError as error:
             self._failure = StoreError(
                 f"A step of run {self.run_id!r} could not be recorded, so the run stops. "
@@ -243,20 +387,55 @@ class Journal:
             self._failure = error
             raise
 
-    def diverged(self) -> RunMismatch:
-        return RunMismatch(
-            f"The replay of run {self.run_id!r} took another course at step {self.step} than the "
-            "run did. Resume it with the hooks, output type and run method that it had."
-        )
-
     def check(self) -> None:
-        """A hook may swallow a failure to record. The run must stop all the same."""
+        """Raise an earlier failure to record, which a hook may have swallowed."""
         if self._failure is not None:
             raise self._failure
 
-    def pause_if_waiting(self) -> None:
-        if self.waiting:
-            raise RunPaused(self.run_id, self.waiting)
+    def diverged(self) -> RunMismatch:
+        return RunMismatch(
+            f"The replay of run {self.run_id!r} took another course at step {self.current_step} "
+            "than the run did. Resume it with the hooks, output type and run method that it had."
+        )
 
 
-HELD = "backstay_withheld"
+@contextmanager
+def effect_key(about: str) -> Iterator[str | None]:
+    """A key for one effect of the recorded work in progress, the same if that work runs again."""
+    step = running_step.get()
+    if step is None:
+        yield None
+        return
+    step.effects[about] = number = step.effects[about] + 1
+    try:
+        yield repr((step.journal.run_id, step.step, step.key, about, number))
+    except Exception:
+        if step.effects[about] == number:  # a try that failed must not shift the later keys
+            step.effects[about] -= 1
+        raise
+
+
+def opened_record(entry: Entry, masker: Masker) -> Record:
+    """The record in an entry that may be encrypted."""
+
+    def opened(data: Any) -> Any:
+        if not (isinstance(data, dict) and OPAQUE in data):
+            return data
+        return json.loads(sealed.from_envelope(data[OPAQUE], _ENVELOPE, masker))
+
+    # Formats 1 and 2 encrypted only the value of a workspace's operation.
+    return {name: opened(value) for name, value in opened(entry.content()).items()}
+
+
+def _masked(record: Record, masker: Masker) -> Record:
+    """A response is masked before it is encoded, since its calls hold JSON as text."""
+    return {
+        name: JSON_CODEC.dump(ModelResponse, masked(value, masker))
+        if isinstance(value, ModelResponse)
+        else masked_record(value, masker)
+        for name, value in record.items()
+    }
+
+
+async def _nothing() -> None:
+    return None

@@ -19,6 +19,7 @@ from pydantic_core import to_jsonable_python
 
 from backstay.core.masking import NOTHING, Masker
 from backstay.core.text import as_text
+from backstay.runtime import upstream
 
 OPAQUE = "backstay:bytes"
 """The key of encoded or encrypted bytes in a record, which masking passes over."""
@@ -115,6 +116,8 @@ def masked_record(data: Any, masker: Masker) -> Any:
 
 def masked_error(error: BaseException, masker: Masker) -> BaseException:
     """The error, masked in place with its causes; or a stand-in, if it cannot be changed."""
+    if masker is NOTHING:
+        return error
     seen: set[int] = set()
 
     def clean(error: BaseException) -> BaseException:
@@ -162,7 +165,7 @@ def _is_structure(name: object) -> bool:
 @cache
 def _fields_of(kind: type) -> list[str]:
     names = [field.name for field in fields(kind)]
-    if kind.__module__.startswith("pydantic_ai."):
+    if upstream.is_upstream(kind):
         return [name for name in names if not (name[0] == "_" or _is_structure(name))]
     return names
 

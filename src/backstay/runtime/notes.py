@@ -14,6 +14,9 @@ UNKNOWN_OUTCOME = (
     "effect, some, or none. It was not repeated. Check what happened before you try it again."
 )
 
+WITHHELD_KEY = "backstay_withheld"
+"""Marks a response that `OutputGuard` took something out of, and names the input that has it."""
+
 _TAG = framing.register_tag("harness_note")
 
 

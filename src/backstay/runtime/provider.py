@@ -3,9 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
-from typing import Any
 
-from pydantic_ai import RunContext
 from pydantic_ai.exceptions import ModelConnectionError, ModelTimeoutError
 from pydantic_ai.messages import ModelMessage, ModelResponse, ModelResponseStreamEvent
 from pydantic_ai.models import (
@@ -21,11 +19,12 @@ from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
 
 from backstay.core import limits
+from backstay.runtime import upstream
+from backstay.runtime.model_layer import ModelCall, ModelLayer, OpenStream
 from backstay.runtime.side_requests import thinks, with_side_layers
 from backstay.runtime.streams import StreamProxy
 
 _ARRIVED = "_backstay_arrived"
-_LONGEST_UNSTREAMED = 21_333  # tokens; Anthropic's client streams a request for more
 _DOUBTED_ENDS = 2
 
 
@@ -47,34 +46,18 @@ def arrived_before(error: BaseException) -> ModelResponse | None:
     return getattr(error, _ARRIVED, None)
 
 
-class RunModel(WrapperModel):
+class RunModel(ModelLayer):
     """Routes a hook's or tool's own request through the run's masking, budget and journal."""
 
     def __init__(self, wrapped: Model) -> None:
         super().__init__(wrapped)
         self._watchdog = _Watchdog(wrapped)
 
-    async def request(
-        self,
-        messages: list[ModelMessage],
-        model_settings: ModelSettings | None,
-        model_request_parameters: ModelRequestParameters,
-    ) -> ModelResponse:
-        model = with_side_layers(self._watchdog)
-        return await model.request(messages, model_settings, model_request_parameters)
+    async def send(self, call: ModelCall) -> ModelResponse:
+        return await call.send(with_side_layers(self._watchdog))
 
-    @asynccontextmanager
-    async def request_stream(
-        self,
-        messages: list[ModelMessage],
-        model_settings: ModelSettings | None,
-        model_request_parameters: ModelRequestParameters,
-        run_context: RunContext[Any] | None = None,
-    ) -> AsyncIterator[StreamedResponse]:
-        send = with_side_layers(self._watchdog).request_stream
-        live = send(messages, model_settings, model_request_parameters, run_context)
-        async with live as stream:
-            yield stream
+    def stream(self, call: ModelCall) -> OpenStream:
+        return call.stream(with_side_layers(self._watchdog))
 
     async def count_tokens(
         self,
@@ -92,58 +75,40 @@ class RunModel(WrapperModel):
         return await model.compact_messages(request_context, instructions=instructions)
 
 
-class _Watchdog(WrapperModel):
+class _Watchdog(ModelLayer):
     """Fails a response that stalls or ends early. A server's pings defeat the client's timeout."""
 
     _stalls = 0
     _doubts = 0
     _gives_finish_reasons = False
 
-    async def request(
-        self,
-        messages: list[ModelMessage],
-        model_settings: ModelSettings | None,
-        model_request_parameters: ModelRequestParameters,
-    ) -> ModelResponse:
-        request = messages, model_settings, model_request_parameters
-        settings = {**(self.settings or {}), **(model_settings or {})}
-        is_long = (settings.get("max_tokens") or _LONGEST_UNSTREAMED + 1) > _LONGEST_UNSTREAMED  # type: ignore[operator]
-        if is_long and type(self.wrapped).__name__ == "AnthropicModel":
+    async def send(self, call: ModelCall) -> ModelResponse:
+        if upstream.streams_by_itself(self.wrapped, call.settings_on(self)):
             # It would be streamed anyway, but where we could not see it stall or break.
-            async with self.request_stream(*request) as stream:
+            async with self.stream(call) as stream:
                 async for _ in stream:
                     pass
             return stream.get()
         async with self.within(limits.REQUEST_SECONDS):
-            return await self.wrapped.request(*request)
+            return await call.send(self.wrapped)
 
     @asynccontextmanager
-    async def request_stream(
-        self,
-        messages: list[ModelMessage],
-        model_settings: ModelSettings | None,
-        model_request_parameters: ModelRequestParameters,
-        run_context: RunContext[Any] | None = None,
-    ) -> AsyncIterator[StreamedResponse]:
-        seconds = self._patience(model_settings)
-        live = self.wrapped.request_stream(
-            messages, model_settings, model_request_parameters, run_context
-        )
+    async def stream(self, call: ModelCall) -> AsyncIterator[StreamedResponse]:
+        seconds = self._stall_seconds(call.settings_on(self))
         async with AsyncExitStack() as stack:
             async with self.within(seconds):
-                stream = await stack.enter_async_context(live)
+                stream = await stack.enter_async_context(call.stream(self.wrapped))
             if isinstance(stream, CompletedStreamedResponse):
                 yield stream
                 return
             with _noting_what_arrived(stream):
                 yield _WatchedStream(stream, self, seconds)
 
-    def _patience(self, given: ModelSettings | None) -> float:
+    def _stall_seconds(self, settings: ModelSettings) -> float:
         """How many seconds a stream may send nothing. A model is silent while it thinks."""
-        settings: ModelSettings = {**(self.settings or {}), **(given or {})}
         if isinstance(timeout := settings.get("timeout"), int | float):
             return max(timeout, settings.get("first_event_timeout") or 0)
-        usual = limits.THINKING_STALL_SECONDS if thinks(self, given) else limits.STALL_SECONDS
+        usual = limits.THINKING_STALL_SECONDS if thinks(self, settings) else limits.STALL_SECONDS
         longer: float = min(usual * 2**self._stalls, limits.REQUEST_SECONDS)
         return max(longer, settings.get("first_event_timeout") or 0)
 

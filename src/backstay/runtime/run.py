@@ -1,139 +1,201 @@
-"""What other capabilities may ask of a run's journal. All of it also works without `Durable`."""
+"""`Run`, which the capabilities of one attempt share, and `Feature`, their base class."""
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar, cast
+from contextvars import ContextVar
+from copy import copy
+from typing import Any, ClassVar, TypeVar, cast
 
 from pydantic_ai import RunContext
+from pydantic_ai.agent import EventStreamHandler
+from pydantic_ai.capabilities import (
+    AbstractCapability,
+    CapabilityOrdering,
+    Instrumentation,
+    WrapperCapability,
+)
 
-from backstay.capabilities.external_engine import other_engine_of
+from backstay.core.masking import NOTHING, Masker
+from backstay.core.requests import Request, RunPaused
 from backstay.runtime import tracing
-from backstay.runtime.guarding import masker_of
-from backstay.runtime.journal import Journal, running_slot
-from backstay.runtime.masking import masked_record
-from backstay.store.store import SqlStore, scratch_store
+from backstay.runtime.budget import Payer
+from backstay.runtime.drain import Drain
+from backstay.runtime.journal import Journal, StoredJournal, running_step
+from backstay.runtime.order import ordering_of
+from backstay.runtime.upstream import Graph
+from backstay.store import SqlStore
+from backstay.store.store import scratch_store
 from backstay.workspace import Workspace
 
 T = TypeVar("T")
 
-DRIVER_ID = "backstay_driver"
-THREAD_ID = "backstay_thread"
+_KEY = "_backstay_run"
+_active: ContextVar["Run | None"] = ContextVar("backstay_run", default=None)
 
 
-def recorder_of(ctx: RunContext[Any]) -> Journal | None:
-    journal: Journal | None = getattr(ctx.capabilities.get(DRIVER_ID), "journal", None)
-    return journal
+class Feature(AbstractCapability[Any]):
+    """The base of Backstay's own capabilities."""
+
+    backstay_stage: ClassVar[str | None] = None
+    """Its place in `order.ORDER`. One that only offers tools or instructions needs none."""
+    checkpointed: ClassVar[tuple[str, ...]] = ()
+    """The attributes that it keeps from step to step, which a checkpoint has to hold."""
+    is_inherited: ClassVar[bool] = True
+    """Whether sub-agents get it too."""
+
+    def get_ordering(self) -> CapabilityOrdering | None:
+        return ordering_of(self.backstay_stage) if self.backstay_stage else None
+
+    async def for_run(self, ctx: RunContext[Any]) -> AbstractCapability[Any]:
+        return copy(self)  # so each run has a tree of its own, on which its `Run` is kept
+
+    def join(self, run: "Run") -> None:
+        """Give a new run what this capability brings to it."""
 
 
-def lasting_store_of(ctx: RunContext[Any]) -> SqlStore | None:
-    """The store that another attempt at this run will have too."""
-    keeper = recorder_of(ctx) or other_engine_of(ctx)
-    return keeper.store if keeper else None
+class Run:
+    """One attempt at a run. Any hook or tool gets it with `Run.of(ctx)`, except for `for_run`."""
+
+    def __init__(self, ctx: RunContext[Any]) -> None:
+        self.id, self.conversation_id = str(ctx.run_id), str(ctx.conversation_id)
+        self.enclosing = _active.get()
+        """The run whose tool or hook has started this one."""
+        self.caller: RunContext[Any] | None = None
+        """For a sub-agent, the context of its parent's `task` call."""
+        self.journal = Journal()
+        self.masker: Masker = NOTHING
+        self.budget: Payer | None = None
+        self.tenant = "default"
+        self.thread: tuple[SqlStore, str] | None = None
+        """For a turn in a shared workspace, the store and the name of its thread."""
+        self.waiting: list[Request] = []
+        """What people have yet to answer, here or in sub-agents. The run pauses after this step."""
+        self.drain: Drain = self.enclosing.drain if self.enclosing else Drain()
+        self.graph: Graph | None = None
+        """pydantic-ai's state of the run. Only a deep agent hands it in."""
+        self.durable_store: SqlStore | None = None
+        self.skips_old_events = False
+        self.on_subagent_event: EventStreamHandler[Any] | None = None
+        self._tree = ctx.root_capability
+        self._capabilities: list[Any] = capabilities_of_type(self._tree, AbstractCapability)
+        self._by_kind: dict[object, Any] = {}
+        self._states: dict[object, Any] = {}
+        for feature in self.all(Feature):
+            feature.join(self)
+        workspace = getattr(ctx.deps, "workspace", None)
+        if step := running_step.get():
+            self.tenant = step.journal.tenant
+        elif isinstance(workspace, Workspace) and workspace.tenant != "default":
+            self.tenant = workspace.tenant
+
+    @classmethod
+    def of(cls, ctx: RunContext[Any]) -> "Run":
+        if (run := cls.kept_on(tree := ctx.root_capability)) is None:
+            run = cls(ctx)
+            if run.all(Feature):  # otherwise the tree is the agent's, and serves all its runs
+                setattr(tree, _KEY, run)
+        return run
+
+    @staticmethod
+    def kept_on(tree: AbstractCapability[Any] | None) -> "Run | None":
+        run: Run | None = getattr(tree, _KEY, None)
+        return run if run and run._tree is tree else None  # a copy of a tree is another run's
+
+    @property
+    def parent(self) -> "Run | None":
+        return Run.of(self.caller) if self.caller else None
+
+    @property
+    def root(self) -> "Run":
+        """The top-level run. For a sub-agent, its ancestor."""
+        return parent.root if (parent := self.parent) else self
+
+    @property
+    def depth(self) -> int:
+        return parent.depth + 1 if (parent := self.parent) else 0
+
+    @property
+    def is_durable(self) -> bool:
+        return isinstance(self.journal, StoredJournal)
+
+    @property
+    def stored_journal(self) -> StoredJournal:
+        """The journal, for code that runs only in a durable run."""
+        assert isinstance(self.journal, StoredJournal)
+        return self.journal
+
+    @property
+    def store(self) -> SqlStore:
+        """The journal's store. Without one, the scratch store keeps the rows while this runs."""
+        return self.journal.store or scratch_store().pin(self.conversation_id, self)
+
+    @property
+    def conversation(self) -> tuple[SqlStore, str]:
+        """The store and the name under which to keep what must last as long as the history."""
+        return self.thread or (self.store, self.conversation_id)
+
+    def all(self, kind: Callable[..., T]) -> list[T]:
+        """The run's capabilities of this class, outermost first."""
+        if kind not in self._by_kind:
+            self._by_kind[kind] = [c for c in self._capabilities if isinstance(c, cast(type, kind))]
+        return cast(list[T], self._by_kind[kind])
+
+    def is_first(self, feature: Feature) -> bool:
+        """Where a run has several capabilities of one stage, the first acts for them all."""
+        peers = [f for f in self.all(Feature) if f.backstay_stage == feature.backstay_stage]
+        return not any(peer is feature for peer in peers[1:])
+
+    def state(self, kind: Callable[["Run"], T]) -> T:
+        """The run's one instance of this class, for state that a feature's parts share."""
+        if kind not in self._states:
+            self._states[kind] = kind(self)
+        return cast(T, self._states[kind])
+
+    def with_enclosing(self) -> Iterator["Run"]:
+        """This run, and then each run around it."""
+        yield self
+        if self.enclosing:
+            yield from self.enclosing.with_enclosing()
+
+    def pause_if_waiting(self) -> None:
+        if self.waiting:
+            raise RunPaused(self.id, self.waiting)
+
+    async def report(self, kind: str, **data: object) -> None:
+        """Add an event to the run's log, and to the current span."""
+        tracing.add_event(self.all(Instrumentation), kind, data)
+        await self.journal.log(kind, data)
+
+    async def report_change(self, ctx: RunContext[Any], kind: str, **data: object) -> None:
+        """Report a change to this step's request, unless the step is being replayed."""
+        if not self.journal.is_replayed(ctx):
+            await self.report(kind, step=ctx.run_step - 1, **data)
 
 
-def store_of(ctx: RunContext[Any]) -> SqlStore:
-    """The run's store, or else the scratch store, which keeps its conversation while it runs."""
-    return lasting_store_of(ctx) or scratch_store().pin(str(ctx.conversation_id), _lifetime(ctx))
-
-
-def _lifetime(ctx: RunContext[Any]) -> object:
-    """An object that is collected once the run has ended. Usage may be shared with other runs."""
-    is_per_run = ctx.agent and ctx.root_capability is not ctx.agent.root_capability
-    return ctx.root_capability if is_per_run else ctx.usage
-
-
-def conversation_of(ctx: RunContext[Any]) -> tuple[SqlStore, str]:
-    """Where, and under what name, to keep what must last as long as the run's history."""
-    thread = getattr(ctx.capabilities.get(THREAD_ID), "conversation", None)
-    return thread or (store_of(ctx), str(ctx.conversation_id))
+def active_run() -> Run | None:
+    """The run that the calling code is part of, for code that has no context."""
+    return _active.get()
 
 
 @contextmanager
-def effect_key(about: str) -> Iterator[str | None]:
-    """A key for one effect of the recorded work in progress, the same if that work runs again."""
-    slot = running_slot.get()
-    if slot is None:
-        yield None
-        return
-    slot.effects[about] = number = slot.effects[about] + 1
+def activated(run: Run | None) -> Iterator[None]:
+    token = _active.set(run)
     try:
-        yield repr((slot.journal.run_id, slot.step, slot.key, about, number))
-    except Exception:
-        if slot.effects[about] == number:  # a try that failed must not shift the later keys
-            slot.effects[about] -= 1
-        raise
+        yield
+    finally:
+        _active.reset(token)
 
 
-def tenant_of(ctx: RunContext[Any]) -> str:
-    """Whose run this is: its parent's, that of its session's workspace, or as `Durable` says."""
-    if slot := running_slot.get():
-        return slot.journal.tenant
-    workspace = getattr(ctx.deps, "workspace", None)
-    if isinstance(workspace, Workspace) and workspace.tenant != "default":
-        return workspace.tenant
-    return str(getattr(ctx.capabilities.get(DRIVER_ID), "tenant", "default"))
+def capabilities_of_type(root: AbstractCapability[Any] | None, kind: Callable[..., T]) -> list[T]:
+    """Search an agent's tree of capabilities, outermost first. In a run, use `Run.all`."""
+    found: list[T] = []
 
+    def visit(capability: AbstractCapability[Any]) -> None:
+        while isinstance(capability, WrapperCapability):
+            capability = capability.wrapped
+        if isinstance(capability, cast(type[T], kind)):
+            found.append(capability)
 
-async def step_input(
-    ctx: RunContext[Any], name: str, fetch: Callable[[], Awaitable[T]]
-) -> T | None:
-    """A JSON value from outside that shapes this step's request, the same again on replay.
-
-    An empty value is not recorded, and comes back as None.
-    """
-    journal = recorder_of(ctx)
-    if journal is None:
-        return await once(ctx, name, fetch)
-    journal.begin_step(ctx.run_step)
-    return await journal.input(name, fetch)
-
-
-async def once(ctx: RunContext[Any], name: str, work: Callable[[], Awaitable[T]]) -> T:
-    """Do work that returns a JSON value, unless an earlier attempt did it at this step."""
-    if journal := recorder_of(ctx):
-        value: T = await journal.once(ctx.run_step, name, work)
-        return value
-    if not (engine := other_engine_of(ctx)):
-        return await work()
-
-    async def safe() -> T:
-        return cast(T, masked_record(await work(), masker_of(ctx)))
-
-    return await engine.once(ctx, name, safe)
-
-
-def is_replayed(ctx: RunContext[Any]) -> bool:
-    """Whether this step's request was answered on an earlier attempt."""
-    journal = recorder_of(ctx)
-    return journal is not None and ctx.run_step <= journal.answered_steps
-
-
-def is_unrecorded(ctx: RunContext[Any], name: str) -> bool:
-    """Whether this step is replayed, and did no more work of this name the first time."""
-    journal = recorder_of(ctx)
-    return bool(journal and is_replayed(ctx) and not journal.unclaimed(ctx.run_step, name))
-
-
-async def unless_gone_past(ctx: RunContext[Any], name: str) -> bool:
-    """Record that the run changes course here. False if it once went past this step without."""
-    journal = recorder_of(ctx)
-    if journal is None:
-        return True
-    slot = journal.slot(ctx.run_step, name)
-    if not slot.found and not journal.is_past(ctx.run_step):
-        await slot.save({})
-        return True
-    return slot.found is not None
-
-
-async def log(ctx: RunContext[Any], kind: str, **data: object) -> None:
-    """Report what is done to this step's request, unless the step is being replayed."""
-    if not is_replayed(ctx):
-        await report(ctx, kind, step=ctx.run_step - 1, **data)
-
-
-async def report(ctx: RunContext[Any], kind: str, **data: object) -> None:
-    """Add an event to the run's log, and to the current span."""
-    tracing.add_event(ctx, kind, **data)
-    if journal := recorder_of(ctx):
-        await journal.log(kind, **data)
+    if root is not None:
+        root.apply(visit)
+    return found

@@ -1,8 +1,10 @@
-"""The wrappers that a model request passes through, and a hook's way into them."""
+"""Side requests: those that a hook or a tool makes on the run's model.
+
+pydantic-ai gives them none of the run's model wrappers, so `RunModel` adds these three itself.
+"""
 
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import (
-    AbstractAsyncContextManager,
     AbstractContextManager,
     AsyncExitStack,
     asynccontextmanager,
@@ -15,12 +17,13 @@ from typing import Literal, get_args
 from pydantic_ai.models import Model, StreamedResponse
 from pydantic_ai.models.wrapper import WrapperModel
 
+from backstay.runtime.model_layer import OpenStream
+
 Kind = Literal["mask", "budget", "journal"]
 """From the innermost to the outermost."""
 Layer = tuple[Kind, object]
 """A kind of wrapper, and which of that kind: a run can have several sets of secrets."""
 Wrap = Callable[[Model], Model]
-OpenStream = AbstractAsyncContextManager[StreamedResponse]
 
 BUDGET: Layer = "budget", None
 JOURNAL: Layer = "journal", None

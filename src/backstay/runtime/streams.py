@@ -16,7 +16,8 @@ from pydantic_ai.messages import (
 from pydantic_ai.models import StreamedResponse
 from pydantic_ai.usage import RequestUsage
 
-from backstay.runtime.side_requests import JOURNAL, OpenStream, opened
+from backstay.runtime.model_layer import OpenStream
+from backstay.runtime.side_requests import JOURNAL, opened
 
 ShouldRetry = Callable[[Exception], Awaitable[bool]]
 

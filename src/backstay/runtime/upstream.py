@@ -1,23 +1,32 @@
-"""Copying pydantic-ai's state of a run, which `AgentRun.ctx` gives, between two steps."""
+"""All that leans on what pydantic-ai does not document. Check this file on each of its releases."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
-from typing import Any
+from inspect import isfunction
+from typing import Any, cast
 
-from pydantic_ai import ModelRequestNode
+from pydantic_ai import Agent, ModelRequestNode, RunContext
+from pydantic_ai.agent import AbstractAgent, WrapperAgent
+from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.durable_exec import JSON_CODEC
+from pydantic_ai.exceptions import RunCancelled, UserError
 from pydantic_ai.messages import (
     CompactionPart,
     CompactionRecord,
     ModelMessage,
     ModelMessagesTypeAdapter,
     ModelRequest,
+    ModelResponseStreamEvent,
 )
+from pydantic_ai.models import Model, StreamedResponse
+from pydantic_ai.settings import ModelSettings
+from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 from pydantic_ai.usage import RunUsage
 from pydantic_graph import GraphRunContext
 
-from backstay.core.masking import Masker
-from backstay.runtime.masking import masked
+from backstay.core.errors import NotReplayable, StoppedByPerson
 from backstay.store.checkpoints import Segment
 
 _COPIED = "message_history appended_messages usage run_step output_retries_used compactions"
@@ -30,6 +39,113 @@ _SET_BY_THE_FIRST_STEP = """
 """
 _KNOWN = set(f"{_COPIED} {_EMPTY_AT_REST} {_SET_BY_EACH_STEP} {_SET_BY_THE_FIRST_STEP}".split())
 _TOOL_OUTCOMES = ("failed_tools", "succeeded_tools", "availability_refused")
+_STATELESS = {
+    *("ToolSearch", "PendingMessageDrainCapability", "WorkspaceEnsurer", "Caching"),
+    *("Instrumentation", "LocalWorkspace", "RetryOnModelErrors", "Thinking", "Toolset"),
+}
+_LONGEST_UNSTREAMED = 21_333  # tokens
+Mask = Callable[[list[ModelMessage]], list[ModelMessage]]
+
+
+def is_upstream(kind: type, package: str = "") -> bool:
+    return kind.__module__.startswith(f"pydantic_ai.{package}")
+
+
+def is_stateless(kind: type) -> bool:
+    """Whether this is a built-in capability that knows only the history and the graph's state."""
+    return is_upstream(kind) and kind.__name__ in _STATELESS
+
+
+def is_of_engine(value: object) -> bool:
+    """Whether pydantic-ai made this for a durable engine: a companion, or a model's stand-in."""
+    return is_upstream(type(value), "durable_exec")
+
+
+def has_durable_operations(capability: object) -> bool:
+    members = (member for kind in type(capability).__mro__ for member in vars(kind).values())
+    return any(
+        isfunction(member) and member.__code__.co_qualname.startswith("durable_operation.")
+        for member in members
+    )
+
+
+def streams_by_itself(model: Model, settings: ModelSettings) -> bool:
+    """Anthropic's client streams any request whose answer may be long."""
+    most = settings.get("max_tokens")
+    return type(model).__name__ == "AnthropicModel" and (not most or most > _LONGEST_UNSTREAMED)
+
+
+def own_tools(agent: Agent[Any, Any]) -> tuple[FunctionToolset[Any], list[AbstractToolset[Any]]]:
+    """An agent's functions and toolsets. It lists those that its capabilities bring last."""
+    functions, *toolsets = agent.toolsets
+    assert isinstance(functions, FunctionToolset)
+    return functions, toolsets if agent.root_capability.get_toolset() is None else toolsets[:-1]
+
+
+def user_of(ctx: RunContext[Any]) -> dict[str, Any]:
+    return {"user_id": ctx.user_id} if hasattr(ctx, "user_id") else {}  # not in 2.81
+
+
+def add_event(stream: StreamedResponse, event: ModelResponseStreamEvent) -> None:
+    """Make the event part of what `stream.get()` returns."""
+    stream._parts_manager.apply_event(event)
+
+
+def missing_variable(error: Exception) -> str | None:
+    """The environment variable that a provider's error asks for."""
+    found = re.search(r"Set the `(\w+)` environment variable", str(error))
+    return found[1] if found else None
+
+
+@contextmanager
+def translate_user_errors(engine_name: str) -> Iterator[None]:
+    """pydantic-ai makes some refusals on an engine's behalf. Ours are all `NotReplayable`."""
+    try:
+        yield
+    except UserError as error:
+        if engine_name not in str(error):
+            raise
+        raise NotReplayable(str(error)) from error
+
+
+@contextmanager
+def translate_cancellation() -> Iterator[None]:
+    """pydantic-ai ends a cancelled run with `RunCancelled`, whatever `wrap_run` has raised."""
+    try:
+        yield
+    except RunCancelled as cancelled:
+        cause: BaseException | None = cancelled
+        while cause and not isinstance(cause, StoppedByPerson):
+            cause = cause.__cause__ or cause.__context__
+        if cause is None:
+            raise
+        raise StoppedByPerson(str(cause), cancelled.all_messages()) from None
+
+
+class ModelWrappingAgent(Agent[Any, Any]):
+    """An agent that wraps `ctx.model`, for which pydantic-ai has no hook."""
+
+    def wrap_model(self, model: Model) -> Model:
+        return model
+
+    async def _resolve_model_selection(self, *args: Any, **options: Any) -> Any:
+        return self.wrap_model(await super()._resolve_model_selection(*args, **options))
+
+
+class OneToolsetAgent(WrapperAgent[Any, Any]):
+    """An agent as the durability base class must see it, to ask for no toolset ids and no model."""
+
+    def __init__(self, agent: AbstractAgent[Any, Any], toolset: AbstractToolset[Any]) -> None:
+        super().__init__(agent)
+        self._toolset = toolset
+
+    @property
+    def toolsets(self) -> Sequence[AbstractToolset[Any]]:
+        return [self._toolset]
+
+    @property
+    def model(self) -> Model | str:
+        return self.wrapped.model or "chosen for each run"
 
 
 @dataclass(frozen=True)
@@ -57,11 +173,18 @@ class GraphSnapshot:
 
 @dataclass
 class Graph:
-    """Beside the history, a run has a transcript: every message, for `result.conversation`."""
+    """pydantic-ai's state of a run, which a checkpoint copies between two steps.
+
+    Beside the history, a run has a transcript: every message, for `result.conversation`.
+    """
 
     ctx: GraphRunContext[Any, Any]
     _final: int = 0
     """How many messages of the transcript are stored, and out of reach of any later change."""
+
+    @property
+    def capabilities(self) -> AbstractCapability[Any]:
+        return cast(AbstractCapability[Any], self.ctx.deps.root_capability)
 
     @property
     def can_be_copied(self) -> bool:
@@ -83,7 +206,7 @@ class Graph:
         tools.ctx.retries.clear()
         tools.failed_tools.clear()
 
-    def copy(self, request: ModelRequest, masker: Masker) -> tuple[dict[str, Any], Segment, int]:
+    def copy(self, request: ModelRequest, mask: Mask) -> tuple[dict[str, Any], Segment, int]:
         """The state before `request`, what is new in the transcript, and how many steps that has.
 
         Raises `ValueError` if a message would not come back as it is.
@@ -95,7 +218,7 @@ class Graph:
         history = [*state.message_history, request]
         copied = {
             "history": [places.get(id(message)) for message in history],
-            "rewritten": _dump([m for m in history if id(m) not in places], masker).decode(),
+            "rewritten": _dump([m for m in history if id(m) not in places], mask).decode(),
             "usage": JSON_CODEC.dump(RunUsage, state.usage),
             "step": state.run_step,
             "resumed": [self.ctx.deps.resumed_request_index, self.ctx.deps.new_message_index],
@@ -104,7 +227,7 @@ class Graph:
             "tool_retries": dict(tools.ctx.retries),
             **{name: sorted(getattr(tools, name)) for name in _TOOL_OUTCOMES},
         }
-        segment = Segment(start, _dump(new, masker))
+        segment = Segment(start, _dump(new, mask))
         self._note_final()
         return copied, segment, sum(message.kind == "response" for message in new)
 
@@ -144,8 +267,8 @@ class Graph:
         self._final = min((places[id(m)] for m in history if id(m) in places), default=len(places))
 
 
-def _dump(messages: list[ModelMessage], masker: Masker) -> bytes:
-    messages = masked(messages, masker)  # the run may have learned a secret since they were made
+def _dump(messages: list[ModelMessage], mask: Mask) -> bytes:
+    messages = mask(messages)  # the run may have learned a secret since they were made
     data = ModelMessagesTypeAdapter.dump_json(messages, warnings=False)
     for read, message in zip(ModelMessagesTypeAdapter.validate_json(data), messages, strict=True):
         if _exact_on_replay(read) != _exact_on_replay(message):

@@ -8,13 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic_ai import RunContext
-from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.capabilities import Instrumentation
 from pydantic_ai.messages import ToolCallPart
 from pydantic_ai.tools import DeferredToolRequests, DeferredToolResults, ToolApproved, ToolDenied
 
 from backstay.capabilities.approvals import defaults
 from backstay.capabilities.approvals.defaults import Defaults
-from backstay.capabilities.durable.tool_calls import PAUSED
 from backstay.core import limits
 from backstay.core.codec import digest
 from backstay.core.requests import (
@@ -27,21 +26,21 @@ from backstay.core.requests import (
     refusal,
 )
 from backstay.runtime import fingerprints, notes, tracing
-from backstay.runtime.guarding import masker_of
 from backstay.runtime.history import last_response
-from backstay.runtime.journal import Journal
+from backstay.runtime.journal import StoredJournal
 from backstay.runtime.masking import masked
-from backstay.runtime.stack import find
+from backstay.runtime.run import Feature, Run
 from backstay.store import requests as stored
-from backstay.store import runs
 from backstay.store.database import Transaction
 
 logger = logging.getLogger("backstay")
 
+PAUSED = "backstay_paused"
+"""Marks a deferred call that only waits for a run inside it."""
 _NOTICE = "backstay_notice"
 
 
-class ApprovalHandler(AbstractCapability[Any]):
+class ApprovalHandler(Feature):
     """What `Approvals` adds to the asking that every durable run can do."""
 
     def timeout(self) -> float | None:
@@ -65,52 +64,42 @@ class _Asked:
     editor: str | None = None
 
 
-async def is_held(
-    journal: Journal | None,
-    ctx: RunContext[Any],
-    rule: Callable[[], Awaitable[bool]] | None = None,
-) -> bool:
+async def is_held(ctx: RunContext[Any], rule: Callable[[], Awaitable[bool]] | None = None) -> bool:
     """Whether this call needs approval. Once it did it does, whatever the rule says on replay."""
-    if ctx.tool_call_approved:
-        return False
-    if journal is None or journal.inside_work:
+
+    async def decide() -> bool:
         return rule is not None and await rule()
-    slot = journal.slot(ctx.run_step, f"held:{digest(ctx.tool_call_id)}")
-    if slot.found:
-        return True
-    if rule is None or journal.is_past(ctx.run_step) or not await rule():
-        journal.give_back(slot)
-        return False
-    await slot.save({})
-    return True
+
+    name = f"held:{digest(ctx.tool_call_id)}"
+    return not ctx.tool_call_approved and await Run.of(ctx).journal.decision(ctx, name, decide)
 
 
-async def ask(
-    journal: Journal | None, ctx: RunContext[Any], deferred: DeferredToolRequests
-) -> DeferredToolResults | None:
+async def ask(ctx: RunContext[Any], deferred: DeferredToolRequests) -> DeferredToolResults | None:
     """The answers to all approvals and questions, or to none: calls must run in their order."""
     calls = [c for c in (*deferred.approvals, *deferred.calls) if _is_for_people(deferred, c)]
     if not calls:
         return None
-    handlers = find(ctx.root_capability, ApprovalHandler)
+    run = Run.of(ctx)
+    handlers = run.all(ApprovalHandler)
     timeout = min(filter(None, (handler.timeout() for handler in handlers)), default=None)
-    asked = unsettled = [await _first(journal, ctx, deferred, call) for call in calls]
+    asked = unsettled = [await _first(ctx, deferred, call) for call in calls]
     while unsettled:
-        if journal is None:
+        if run.is_durable:
+            await _ask_on_record(run.stored_journal, handlers, unsettled, timeout)
+        else:
             for each in unsettled:
                 each.request = await _ask_in_memory(handlers, each.request, timeout)
-        else:
-            await _ask_on_record(journal, handlers, unsettled, timeout)
-        unsettled = [each for each in unsettled if await _move_on(journal, ctx, each)]
+        unsettled = [each for each in unsettled if await _move_on(ctx, each)]
     requests = [each.request for each in asked]
     unanswered = [request for request in requests if request.decision is None]
-    for request in () if journal and journal.is_past(ctx.run_step) else requests:
+    for request in () if run.journal.is_past(ctx.run_step) else requests:
         outcome = request.decision.verdict if request.decision else "waiting"
-        tracing.add_event(ctx, "asked", tool=request.tool, outcome=outcome, step=ctx.run_step)
+        facts = {"tool": request.tool, "outcome": outcome, "step": ctx.run_step}
+        tracing.add_event(run.all(Instrumentation), "asked", facts)
     if not unanswered:
         return _results(ctx, asked)
-    if journal is not None and (journal.waiting or not _returns_deferred(ctx)):
-        journal.waiting += unanswered
+    if run.is_durable and (run.waiting or not _returns_deferred(ctx)):
+        run.waiting += unanswered
     elif not _returns_deferred(ctx):
         raise NobodyToAsk(
             f"The call of {unanswered[0].tool} needs an answer, and nobody gave one. Give "
@@ -119,23 +108,23 @@ async def ask(
     return None
 
 
-def outdated(journal: Journal, ctx: RunContext[Any], deferred: DeferredToolRequests) -> set[str]:
+def outdated(ctx: RunContext[Any], deferred: DeferredToolRequests) -> set[str]:
     """The ids of approved calls that are still to be made, and whose tool has changed since."""
-    if journal.is_past(ctx.run_step):
+    if (journal := Run.of(ctx).journal).is_past(ctx.run_step):
         return set()
     entries = journal.unclaimed(ctx.run_step, "tool")
     begun = {e.content()["id"] for e in entries if e.state != "raised" or "handled" in e.content()}
     changed = set()
     for call in deferred.approvals:
-        shown = defaults.recorded(journal, ctx, _request_id(str(ctx.run_id), ctx.run_step, call))
+        shown = defaults.recorded(ctx, _request_id(str(ctx.run_id), ctx.run_step, call))
         if shown and shown.schema != Defaults.of(ctx, call.tool_name, _args_of(call)).schema:
             changed.add(call.tool_call_id)
     return changed - begun
 
 
-async def take_over(journal: Journal, ctx: RunContext[Any]) -> None:
+async def take_over(ctx: RunContext[Any]) -> None:
     """If this run goes on from the open calls of another, as with AG-UI, that one is over."""
-    calls = last_response(ctx.messages).tool_calls
+    calls, journal = last_response(ctx.messages).tool_calls, Run.of(ctx).stored_journal
 
     def end_others(tx: Transaction) -> None:
         for it in stored.open_beside(tx, journal.run_id):
@@ -184,15 +173,12 @@ def _request_id(run_id: str, step: int, call: ToolCallPart) -> str:
 
 
 async def _first(
-    journal: Journal | None,
-    ctx: RunContext[Any],
-    deferred: DeferredToolRequests,
-    call: ToolCallPart,
+    ctx: RunContext[Any], deferred: DeferredToolRequests, call: ToolCallPart
 ) -> _Asked:
     run_id, args, shown = str(ctx.run_id), _args_of(call), Defaults("", {})
     request_id = _request_id(run_id, ctx.run_step, call)
     if is_approval := deferred.kind(call.tool_call_id) == "approval":
-        shown = await defaults.when_asked(journal, ctx, request_id, call.tool_name, args)
+        shown = await defaults.when_asked(ctx, request_id, call.tool_name, args)
     request = Request(
         id=request_id,
         run_id=run_id,
@@ -207,7 +193,7 @@ async def _first(
     return _Asked(call, request, request, args, shown)
 
 
-async def _move_on(journal: Journal | None, ctx: RunContext[Any], asked: _Asked) -> bool:
+async def _move_on(ctx: RunContext[Any], asked: _Asked) -> bool:
     """Follow an approval with a new request, if the call would no longer run as it was shown."""
     request, decision = asked.request, asked.request.decision
     if decision is None or decision.verdict != "approved":
@@ -215,16 +201,14 @@ async def _move_on(journal: Journal | None, ctx: RunContext[Any], asked: _Asked)
     shown, now = asked.shown, Defaults.of(ctx, request.tool, asked.args)
     if decision.args is not None:
         asked.args, asked.editor = decision.args, decision.by
-    if journal is None:
-        return False
     # A changed value is asked about once and then kept, since it may differ in every process.
     is_first = request.id == asked.first.id
     differ = shown.values.keys() != now.values.keys() or (is_first and shown.differing(now))
     next_id = digest([request.id, "again"])
-    if not ((differ and shown.schema != now.schema) or defaults.recorded(journal, ctx, next_id)):
+    if not ((differ and shown.schema != now.schema) or defaults.recorded(ctx, next_id)):
         return False
-    asked.shown = await defaults.when_asked(journal, ctx, next_id, request.tool, asked.args)
-    args = masked(asked.shown.added_to(asked.args, asked.shown.values), journal.masker)
+    asked.shown = await defaults.when_asked(ctx, next_id, request.tool, asked.args)
+    args = masked(asked.shown.added_to(asked.args, asked.shown.values), Run.of(ctx).masker)
     asked.request = replace(asked.first, id=next_id, args=args, defaults={})
     return True
 
@@ -254,7 +238,7 @@ async def _ask_in_memory(
 
 
 async def _ask_on_record(
-    journal: Journal,
+    journal: StoredJournal,
     handlers: Sequence[ApprovalHandler],
     asked: list[_Asked],
     timeout: float | None,
@@ -262,9 +246,8 @@ async def _ask_on_record(
     masker, requests = journal.masker, [each.request for each in asked]
 
     def file(tx: Transaction) -> None:
-        root = runs.get(tx, journal.run_id).root
         for place, request in enumerate(requests):
-            stored.create(tx, replace(request, root_id=root), place, timeout, masker)
+            stored.create(tx, replace(request, root_id=journal.root_id), place, timeout, masker)
 
     await journal.write(file)
     for request in requests if handlers else ():
@@ -277,7 +260,9 @@ async def _ask_on_record(
         each.request = await journal.store.read(stored.as_typed, each.request.id, masker)
 
 
-async def _race(journal: Journal, handlers: Sequence[ApprovalHandler], request: Request) -> None:
+async def _race(
+    journal: StoredJournal, handlers: Sequence[ApprovalHandler], request: Request
+) -> None:
     """Ask the handlers, until someone else answers or the request expires."""
     store = journal.store
     asking = asyncio.create_task(_decide(handlers, request))
@@ -306,7 +291,7 @@ def _approved_args(ctx: RunContext[Any], asked: _Asked) -> dict[str, Any] | None
 
 
 def _results(ctx: RunContext[Any], asked: Sequence[_Asked]) -> DeferredToolResults:
-    results, masker = DeferredToolResults(), masker_of(ctx)
+    results, masker = DeferredToolResults(), Run.of(ctx).masker
     for each in asked:
         request, decision, call_id = each.request, each.request.decision, each.call.tool_call_id
         assert decision is not None

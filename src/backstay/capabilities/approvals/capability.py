@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from anyio import to_thread
 from pydantic_ai import RunContext, Tool, ToolDefinition
-from pydantic_ai.capabilities import CapabilityOrdering, ValidatedToolArgs
+from pydantic_ai.capabilities import ValidatedToolArgs
 from pydantic_ai.durable_exec import DurabilityEngineSpec
 from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ToolFailed
 from pydantic_ai.messages import ToolCallPart
@@ -22,11 +22,9 @@ from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 from backstay.capabilities import tool_names
 from backstay.capabilities.approvals import asking
 from backstay.capabilities.builtin_tools import READ_ONLY, user_tool_names
-from backstay.capabilities.durable import Durable
 from backstay.capabilities.external_engine import needs_our_journal
 from backstay.core.requests import Decision, Request
-from backstay.runtime.run import recorder_of
-from backstay.runtime.stack import find
+from backstay.runtime.run import Run
 
 Rule = Callable[[str, dict[str, Any]], bool | Awaitable[bool]]
 Answer = Decision | bool | str | None
@@ -64,10 +62,10 @@ class Approvals(asking.ApprovalHandler):
     expires_after: float | timedelta | None = None
     questions: bool = True
     _held_at: int | None = field(default=None, init=False, repr=False, compare=False)
-    _is_inherited: bool = field(default=False, init=False, repr=False, compare=False)
+    _is_a_childs: bool = field(default=False, init=False, repr=False, compare=False)
     _skipped: bool = field(default=False, init=False, repr=False, compare=False)
 
-    checkpointed = ()
+    backstay_stage = "approvals"
 
     def __post_init__(self) -> None:
         if not callable(self.ask):
@@ -90,10 +88,6 @@ class Approvals(asking.ApprovalHandler):
     def durable_unsupported_reason(self, spec: DurabilityEngineSpec) -> str | None:
         return needs_our_journal(spec, "a replay would ask people again")
 
-    def get_ordering(self) -> CapabilityOrdering:
-        # After guards, so that nobody is asked about a call that would be blocked.
-        return CapabilityOrdering(position="innermost", wraps=[Durable])
-
     async def for_run(self, ctx: RunContext[Any]) -> Self:
         own = copy(self)
         own._held_at = None
@@ -101,7 +95,7 @@ class Approvals(asking.ApprovalHandler):
 
     def for_subagent(self, ctx: RunContext[Any]) -> Self:
         own = copy(self)
-        own._is_inherited = True
+        own._is_a_childs = True
         return own
 
     def get_toolset(self) -> AbstractToolset[Any] | None:
@@ -117,7 +111,7 @@ class Approvals(asking.ApprovalHandler):
         self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]
     ) -> list[ToolDefinition]:
         """A misspelt name would let its tool run unasked. A child may well lack some tools."""
-        if ctx.run_step == 1 and self.ask and not (callable(self.ask) or self._is_inherited):
+        if ctx.run_step == 1 and self.ask and not (callable(self.ask) or self._is_a_childs):
             tool_names.check(self.ask, ctx, tool_defs)
         return tool_defs
 
@@ -130,17 +124,16 @@ class Approvals(asking.ApprovalHandler):
         args: ValidatedToolArgs,
     ) -> ValidatedToolArgs:
         """The run's first `Approvals` applies the rules of all."""
-        everyone = find(ctx.root_capability, Approvals)
-        is_spare = any(each is self for each in everyone[1:])
-        if is_spare or ctx.tool_call_approved or tool_def.toolset_id == _TOOLSET_ID:
+        run = Run.of(ctx)
+        if not run.is_first(self) or ctx.tool_call_approved or tool_def.toolset_id == _TOOLSET_ID:
             return args
 
         async def rule() -> bool:
-            return any([await each.needs_approval(tool_def, args) for each in everyone])
+            return any([await each.needs_approval(tool_def, args) for each in run.all(Approvals)])
 
         # A held call runs last in its response, and sequential ones must not overtake it.
         is_behind = tool_def.sequential and self._held_at == ctx.run_step
-        if not (is_behind and self._skipped) and await asking.is_held(recorder_of(ctx), ctx, rule):
+        if not (is_behind and self._skipped) and await asking.is_held(ctx, rule):
             if tool_def.sequential:
                 self._held_at, self._skipped = ctx.run_step, False
             raise ApprovalRequired
@@ -152,10 +145,10 @@ class Approvals(asking.ApprovalHandler):
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
     ) -> DeferredToolResults | None:
-        """A durable run asks by itself. In any other, the last `Approvals` does it for all."""
-        if recorder_of(ctx) or find(ctx.root_capability, Approvals)[-1] is not self:
+        """A durable run asks by itself. In any other, the first `Approvals` does it for all."""
+        if (run := Run.of(ctx)).is_durable or not run.is_first(self):
             return None
-        results = await asking.ask(None, ctx, requests)
+        results = await asking.ask(ctx, requests)
         asking.announce_edits(ctx, results)
         return results
 
@@ -172,10 +165,11 @@ class Approvals(asking.ApprovalHandler):
         return _decision(request, await answer if isawaitable(answer) else answer)
 
     def _offers_questions(self, ctx: RunContext[Any], tool: ToolDefinition) -> bool:
-        everyone = find(ctx.root_capability, Approvals)
-        can_answer = recorder_of(ctx) or any(each.handler for each in everyone)
+        run = Run.of(ctx)
+        everyone = run.all(Approvals)
+        can_answer = run.is_durable or any(each.handler for each in everyone)
         return bool(
-            everyone[0] is self
+            run.is_first(self)
             and can_answer
             and all(each.questions for each in everyone)
             and tool.name not in user_tool_names(ctx)

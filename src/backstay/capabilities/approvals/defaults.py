@@ -12,9 +12,8 @@ from pydantic_ai.toolsets import ToolsetTool
 
 from backstay.core.codec import digest
 from backstay.runtime import fingerprints
-from backstay.runtime.guarding import masker_of
-from backstay.runtime.journal import Journal
 from backstay.runtime.masking import holds_secret
+from backstay.runtime.run import Run
 
 Path = tuple[str | int, ...]
 """The keys and indexes that lead to a value in nested arguments."""
@@ -34,7 +33,7 @@ class Defaults(NamedTuple):
         tool = ((ctx.tool_manager and ctx.tool_manager.tools) or {}).get(name)
         if tool is None:
             return cls("", {})
-        masker = masker_of(ctx)
+        masker = Run.of(ctx).masker
         values = {
             path: _SECRET if holds_secret({str(path[-1]): value}, masker) else value
             for path, value in _added(args, _complete(ctx, tool, args))
@@ -61,30 +60,25 @@ class Defaults(NamedTuple):
         return args
 
 
-def recorded(journal: Journal, ctx: RunContext[Any], request_id: str) -> Defaults | None:
+def recorded(ctx: RunContext[Any], request_id: str) -> Defaults | None:
     """The defaults that an earlier attempt noted for this request."""
-    slot = journal.slot(ctx.run_step, _KEY.format(request_id))
-    journal.give_back(slot)  # it may be read again
-    if slot.found is None:
+    step = Run.of(ctx).journal.step(ctx.run_step, _KEY.format(request_id))
+    step.release()  # it may be read again
+    if step.found is None:
         return None
-    record = slot.found.content()
+    record = step.found.content()
     return Defaults(record["schema"], {tuple(path): value for path, value in record["values"]})
 
 
 async def when_asked(
-    journal: Journal | None,
-    ctx: RunContext[Any],
-    request_id: str,
-    tool: str,
-    args: dict[str, Any],
+    ctx: RunContext[Any], request_id: str, tool: str, args: dict[str, Any]
 ) -> Defaults:
     """The defaults as they were when this request was first made, which may be now."""
-    if journal and (known := recorded(journal, ctx, request_id)):
+    if known := recorded(ctx, request_id):
         return known
     now = Defaults.of(ctx, tool, args)
-    if journal:
-        slot = journal.slot(ctx.run_step, _KEY.format(request_id))
-        await slot.save({"schema": now.schema, "values": list(now.values.items())})
+    step = Run.of(ctx).journal.step(ctx.run_step, _KEY.format(request_id))
+    await step.save({"schema": now.schema, "values": list(now.values.items())})
     return now
 
 

@@ -29,7 +29,7 @@ from backstay.capabilities.files.reading import Positive, read_place
 from backstay.capabilities.files.searching import grep_place
 from backstay.core import limits
 from backstay.runtime import notes, tokens
-from backstay.runtime.stack import find
+from backstay.runtime.run import Run, capabilities_of_type
 
 READERS = ("read", "grep", "archive_read", "archive_grep")
 
@@ -51,7 +51,7 @@ class ArchiveTools(ExternalEngineSupport):
         own = replace(self)
         vars(own)["_readers"] = self._readers  # durable engines want the very same toolset
         # A toolset costs time at every step, even one that offers nothing.
-        has_files = bool(find(ctx.root_capability, Files))
+        has_files = bool(capabilities_of_type(ctx.root_capability, Files))
         own._may_offer = not has_files or bool({"read", "grep"} & user_tool_names(ctx))
         return own
 
@@ -91,13 +91,11 @@ class ArchiveTools(ExternalEngineSupport):
         return FunctionToolset(tools, id=f"{self.id}_readers")
 
     def _offer(self, ctx: RunContext[Any], tool: ToolDefinition) -> ToolDefinition | None:
-        capabilities = ctx.capabilities.values()
-        first = next((c for c in capabilities if isinstance(c, ArchiveTools)), self)
-        if first.id != self.id:
+        if (run := Run.of(ctx)).all(ArchiveTools)[0].id != self.id:
             return None
         if tool.name in user_tool_names(ctx):
             return replace(tool, name=f"archive_{tool.name}")
-        return None if any(isinstance(c, Files) for c in capabilities) else tool
+        return None if run.all(Files) else tool
 
 
 async def read(

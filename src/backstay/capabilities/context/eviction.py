@@ -32,7 +32,7 @@ class EvictionCapability(ArchiveTools):
     token_limit: int = limits.RESULT_TOKENS
     id: str | None = field(default="backstay_eviction", kw_only=True)
 
-    checkpointed = ()
+    backstay_stage = "eviction"
 
     def __post_init__(self) -> None:
         if self.token_limit < 1:

@@ -5,15 +5,14 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from pydantic_ai import RunContext
 from pydantic_ai.exceptions import ModelAPIError, UserError
-from pydantic_ai.messages import ModelMessage, ModelResponse
-from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
-from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.messages import ModelResponse
+from pydantic_ai.models import Model, StreamedResponse
 from pydantic_ai.settings import ModelSettings
 
 from backstay.capabilities.context.media import MediaLimits, MediaRequest
 from backstay.runtime import model_errors
+from backstay.runtime.model_layer import ModelCall, ModelLayer
 from backstay.runtime.streams import ShouldRetry, restarted, retried
 
 _NAMES_MEDIA = re.compile(
@@ -22,7 +21,7 @@ _NAMES_MEDIA = re.compile(
 )
 
 
-class FittedModel(WrapperModel):
+class FittedModel(ModelLayer):
     """Lowers `max_tokens` to what the window has left, and sends only files that can be sent."""
 
     def __init__(self, wrapped: Model, answer_room: int, media: MediaLimits) -> None:
@@ -30,38 +29,27 @@ class FittedModel(WrapperModel):
         self._answer_room = answer_room
         self._media = media
 
-    async def request(
-        self,
-        messages: list[ModelMessage],
-        model_settings: ModelSettings | None,
-        model_request_parameters: ModelRequestParameters,
-    ) -> ModelResponse:
-        rest = self._within_window(model_settings), model_request_parameters
-        if (files := await self._media.request(messages)) is None:
-            return await self.wrapped.request(messages, *rest)
+    async def send(self, call: ModelCall) -> ModelResponse:
+        call = call._replace(settings=self._within_window(call.settings))
+        if (files := await self._media.request(call.messages)) is None:
+            return await call.send(self.wrapped)
         response = await retried(
-            lambda: self.wrapped.request(files.messages(), *rest), _with_fewer(files)
+            lambda: call._replace(messages=files.messages()).send(self.wrapped), _with_fewer(files)
         )
         files.accepted()
         return response
 
     @asynccontextmanager
-    async def request_stream(
-        self,
-        messages: list[ModelMessage],
-        model_settings: ModelSettings | None,
-        model_request_parameters: ModelRequestParameters,
-        run_context: RunContext[Any] | None = None,
-    ) -> AsyncIterator[StreamedResponse]:
-        rest = self._within_window(model_settings), model_request_parameters, run_context
-        if (files := await self._media.request(messages)) is None:
-            async with self.wrapped.request_stream(messages, *rest) as stream:
+    async def stream(self, call: ModelCall) -> AsyncIterator[StreamedResponse]:
+        call = call._replace(settings=self._within_window(call.settings))
+        if (files := await self._media.request(call.messages)) is None:
+            async with call.stream(self.wrapped) as stream:
                 yield stream
             return
         async with restarted(
-            lambda: self.wrapped.request_stream(files.messages(), *rest),
+            lambda: call._replace(messages=files.messages()).stream(self.wrapped),
             _with_fewer(files),
-            run_context.run_step if run_context else 0,
+            call.ctx.run_step if call.ctx else 0,
         ) as stream:
             yield stream
         files.accepted()

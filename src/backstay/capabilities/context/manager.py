@@ -50,7 +50,7 @@ from backstay.core import limits
 from backstay.core.errors import ContextOverflow
 from backstay.runtime import notes, tokens
 from backstay.runtime.history import appended, last_response
-from backstay.runtime.run import is_replayed, log, step_input, unless_gone_past
+from backstay.runtime.run import Run
 from backstay.runtime.window import CONTEXT_ID, usable
 
 _PREFACE = (
@@ -82,6 +82,7 @@ class ContextManagerCapability(ArchiveTools):
     cache: bool = True
     id: str | None = field(default=CONTEXT_ID, kw_only=True)
 
+    backstay_stage = "context"
     checkpointed = ("_learned",)
 
     def __post_init__(self) -> None:
@@ -140,7 +141,9 @@ class ContextManagerCapability(ArchiveTools):
         async def price() -> float:  # it depends on the clock and the model, so it is recorded
             return rewrite_price(ctx, request.model, request.model_settings, messages)
 
-        recorded = await step_input(ctx, "rewrite_price", price) or USUAL_REWRITE_PRICE
+        recorded = (
+            await Run.of(ctx).journal.input(ctx, "rewrite_price", price) or USUAL_REWRITE_PRICE
+        )
         return is_worth_folding(WorkingSet(steps, _memory(messages)), self.keep_steps, recorded)
 
     async def after_model_request(
@@ -155,15 +158,15 @@ class ContextManagerCapability(ArchiveTools):
         if any("context_management" in name for name in request_context.model_settings or ()):
             return response  # the provider was asked to leave things out
         size = self._counter.truncation(sent, parameters, response)
-        if size is None or not await unless_gone_past(ctx, "truncated"):
+        if size is None or not await Run.of(ctx).journal.decision(ctx, "truncated"):
             return response
         window = response.usage.input_tokens
         said = f"The server read only {window:,} of the {size:,} tokens that were sent."
         if usable(window) > self._setup + window // 10:
             self._learned[fit.model] = window
-        elif not is_replayed(ctx):
+        elif not Run.of(ctx).journal.is_replayed(ctx):
             raise ContextOverflow(f"{said} That is too few. Give the server a larger window.")
-        await log(ctx, "truncated", read=window, sent=size)
+        await Run.of(ctx).report_change(ctx, "truncated", read=window, sent=size)
         raise ModelRetry(f"{said} So that response does not count. Give it again.")
 
     async def on_model_request_error(
@@ -213,7 +216,9 @@ class ContextManagerCapability(ArchiveTools):
         await take_back_pages(ctx, messages, compaction.kept)
         fit.sent = replace(reading, history=int(compaction.size * reading.scale))
         if all(fold.size.total != fit.sent.total for fold in fit.folds):
-            await log(ctx, "folded", before=reading.total, after=fit.sent.total)
+            await Run.of(ctx).report_change(
+                ctx, "folded", before=reading.total, after=fit.sent.total
+            )
 
         memory = working_set.after_fold(compaction.steps, len(compaction.pinned), fit.learned)
         preface = CompactionPart(_PREFACE, metadata={"backstay": asdict(memory)})

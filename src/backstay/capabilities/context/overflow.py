@@ -16,7 +16,8 @@ from backstay.capabilities.context.token_counter import TokenCount
 from backstay.core import limits
 from backstay.core.errors import ContextOverflow
 from backstay.runtime import model_errors
-from backstay.runtime.run import recorder_of
+from backstay.runtime.journal import Journal
+from backstay.runtime.run import Run
 from backstay.runtime.window import usable
 
 _LEAST_ROOM = 0.05
@@ -55,21 +56,21 @@ class WindowFit:
     folds: list[Fold] = field(default_factory=list)
     _was_suspected: bool = False
     _recorded: dict[str, Any] | None = None
-    """Where the attempts led, if the journal is about to answer and there were several."""
-    _inputs: dict[str, Any] | None = None
-    """What will be recorded with the answer, if this is a retry."""
+    """On replay, the window that the attempts at this request ended with, if there were several."""
+    _journal: Journal | None = None
+    """Set on a retry, whose window is recorded with the answer."""
 
     def turn_to(self, ctx: RunContext[Any], model: str, window: int, attempt: int) -> None:
         """Begin an attempt, which may be at a fallback model that replay never comes to."""
-        journal = recorder_of(ctx)
+        journal = Run.of(ctx).journal
         self.model = model
-        self._recorded = recorded = journal.next_inputs().get(_INPUT) if journal else None
+        self._recorded = recorded = journal.replayed_input(_INPUT)
         if recorded:
             self.window, self.overflows = recorded["window"], recorded["overflows"]
             self.learned = recorded["learned"]
         else:
             self.window = min(self.window, window)
-        self._inputs = journal.step_inputs if journal and attempt > 1 else None
+        self._journal = journal if attempt > 1 else None
         self._record()
 
     def fold_in(self, history: Sequence[ModelMessage]) -> Fold | None:
@@ -150,10 +151,6 @@ class WindowFit:
         self._record()
 
     def _record(self) -> None:
-        if self._inputs is not None:
-            self._inputs[_INPUT] = {
-                "window": self.window,
-                "overflows": self.overflows,
-                "learned": self.learned,
-                "summaries": len(self.summaries),
-            }
+        if self._journal:
+            reached = {"window": self.window, "overflows": self.overflows, "learned": self.learned}
+            self._journal.set_input(_INPUT, {**reached, "summaries": len(self.summaries)})

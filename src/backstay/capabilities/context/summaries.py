@@ -17,10 +17,10 @@ from pydantic_ai.usage import RequestUsage
 
 from backstay.core import limits
 from backstay.core.errors import RunDeposed, StoreError
-from backstay.runtime import tokens
+from backstay.runtime import tokens, upstream
 from backstay.runtime.model_errors import headline
 from backstay.runtime.provider import run_model
-from backstay.runtime.run import is_unrecorded, once
+from backstay.runtime.run import Run
 from backstay.runtime.side_requests import members_of, thinks
 
 logger = logging.getLogger("backstay")
@@ -40,7 +40,9 @@ async def summarise(
     ctx: RunContext[Any], model: Model, record: str, *, window: int, room: int
 ) -> tuple[str, RequestUsage]:
     """A summary within `room` tokens, or "" if the model gives none; and what it used."""
-    if is_unrecorded(ctx, "summary"):  # with another window than the step had; nothing is sent
+    journal = Run.of(ctx).journal
+    if journal.is_replayed(ctx) and not journal.unclaimed(ctx.run_step, "summary"):
+        # The step had another window then. Nothing is sent for it now.
         return "", RequestUsage()
     readable = min(window, model.context_window or limits.UNKNOWN_WINDOW_TOKENS) // 2
     if tokens.of_text(record) > readable:
@@ -64,13 +66,13 @@ async def summarise(
             summarising.reset(token)
         return {"text": response.text or "", "usage": JSON_CODEC.dump(RequestUsage, response.usage)}
 
-    answer = await once(ctx, "summary", ask)
+    answer = await journal.once(ctx, "summary", ask)
     return tokens.clip(answer["text"].strip(), room), JSON_CODEC.load(RequestUsage, answer["usage"])
 
 
 def _wrapped(ctx: RunContext[Any], model: Model) -> Model:
     """Budgets apply through model wrappers. Another engine's stand-in adds them by itself."""
-    if not ctx.root_capability or type(model).__module__.startswith("pydantic_ai.durable_exec"):
+    if not ctx.root_capability or upstream.is_of_engine(model):
         return model
     return ctx.root_capability.get_wrapper_model(run_model(model)) or model
 

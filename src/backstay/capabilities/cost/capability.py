@@ -4,7 +4,6 @@ import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from contextvars import ContextVar
 from copy import copy
 from dataclasses import KW_ONLY, dataclass, field
 from decimal import Decimal
@@ -15,7 +14,7 @@ from pydantic_ai import AgentRunResult, RunContext, ToolDefinition
 from pydantic_ai.capabilities import (
     AbstractCapability,
     BatchModelRequests,
-    CapabilityOrdering,
+    Instrumentation,
     ValidatedToolArgs,
     WrapModelRequestHandler,
     WrapRunHandler,
@@ -25,23 +24,20 @@ from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart
 from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters
 from pydantic_ai.usage import RunUsage
 
-from backstay.capabilities.cost.accounts import Payer, Period
 from backstay.capabilities.cost.bounds import most_input
 from backstay.capabilities.cost.metered_model import MeteredModel, tokens_of
 from backstay.capabilities.cost.prices import Amount, Price, PriceList
-from backstay.capabilities.external_engine import ExternalEngineSupport, other_engine_of
-from backstay.capabilities.recovery import Recovery
+from backstay.capabilities.external_engine import EngineJournal, ExternalEngineSupport
 from backstay.core.codec import digest
 from backstay.core.errors import BudgetExceeded, InvalidConfig, StoreError
 from backstay.core.money import Spend, format_usd, parse_usd, to_usd
 from backstay.core.names import check_name
 from backstay.runtime import notes, tracing
+from backstay.runtime.budget import Payer, Period
 from backstay.runtime.history import appended
-from backstay.runtime.lineage import parent_of
 from backstay.runtime.provider import run_model
-from backstay.runtime.run import is_replayed, lasting_store_of, step_input, tenant_of
+from backstay.runtime.run import Feature, Run, activated
 from backstay.runtime.side_requests import BUDGET, wrapping_side_requests
-from backstay.runtime.stack import find
 from backstay.store import SqlStore, ledger
 from backstay.store.outages import patience
 from backstay.store.store import ScratchStore, scratch_store
@@ -51,7 +47,6 @@ COST_ID = "backstay_cost"
 
 _LITTLE_SHARE, _LITTLE_REQUESTS = Decimal("0.15"), Decimal("1.5")
 _LIST_PRICES = PriceList({})
-_enclosing: ContextVar["Meter | None"] = ContextVar("backstay_meter", default=None)
 
 
 @dataclass
@@ -75,6 +70,8 @@ class CostTracking(ExternalEngineSupport):
     store: SqlStore | str | os.PathLike[str] | None = None
     prices: Mapping[str, Price] = field(default_factory=dict)
     id: str | None = COST_ID
+
+    backstay_stage = "budget"
 
     def __post_init__(self) -> None:
         if self.budget_usd is not None:
@@ -151,15 +148,16 @@ class CostTracking(ExternalEngineSupport):
         return payer.store.read_sync(ledger.of_run, payer.run, payer.root, by)
 
     async def _open(self, ctx: RunContext[Any], parent: Payer | None, salt: str) -> Payer:
-        engine, run = other_engine_of(ctx), str(ctx.run_id)
-        if engine and parent_of(ctx) is None:
-            run = await engine.run_key(ctx)
-        store = self.store if isinstance(self.store, SqlStore) else lasting_store_of(ctx)
+        own = Run.of(ctx)
+        run = own.id
+        if isinstance(own.journal, EngineJournal) and own.parent is None:
+            run = await own.journal.engine.run_key(ctx)
+        store = self.store if isinstance(self.store, SqlStore) else own.journal.store
         if store is None:
             # This ledger serves the whole process, in which other agents may use the same run ids.
             store, run = scratch_store(), f"{salt}:{run}"
         budget = None if self.budget_usd is None else Decimal(self.budget_usd)
-        tenant = parent.tenant if parent else tenant_of(ctx)
+        tenant = parent.tenant if parent else own.tenant
         self._payers[str(ctx.run_id)] = payer = Payer(
             store, run, self.account, self.period, budget, parent, tenant, self.across_tenants
         )
@@ -167,74 +165,71 @@ class CostTracking(ExternalEngineSupport):
 
 
 @dataclass
-class Meter(AbstractCapability[Any]):
-    """`CostTracking` within one run."""
+class Meter(Feature):
+    """`CostTracking` within one run. The first of a run's meters charges the payers of all."""
 
     tracking: CostTracking
 
+    backstay_stage = "budget"
     checkpointed = ("_is_low",)
 
     def __post_init__(self) -> None:
         self.payer: Payer | None = None
-        self._parent: Meter | None = None
         self._prices = PriceList(self.tracking.prices)
         self._history: list[ModelMessage] = []
         self._usage = RunUsage()
         self._parameters = ModelRequestParameters()  # of the latest request
-        self._is_active = True
         self._is_low = False
         self._tools_running = 0
         self._usage_before_tools: RunUsage | None = None
 
-    def get_ordering(self) -> CapabilityOrdering:
-        return CapabilityOrdering(wrapped_by=[Recovery])  # each try at a request is paid for
-
     async def wrap_run(
         self, ctx: RunContext[Any], *, handler: WrapRunHandler
     ) -> AgentRunResult[Any]:
-        tracking, run_id, self._usage = self.tracking, str(ctx.run_id), ctx.usage
-        parent = self._parent = _enclosing.get()
-        # Of several meters on one run the innermost does the work, and charges all their payers.
-        meters = find(ctx.root_capability, Meter) or [self]
-        self._is_active = meters[-1] is self
-        salt = meters[0].tracking._salt
-        self.payer = payer = await tracking._open(ctx, parent.payer if parent else None, salt)
-        self._prices = PriceList({**(parent._prices.declared if parent else {}), **tracking.prices})
-        is_outermost = all(meter.tracking is not tracking for meter in self._ancestors())
-        if is_outermost:
-            tracking._outermost[run_id] = None
-        for meter in self._ancestors():
+        if not (run := Run.of(ctx)).is_first(self):
+            return await handler()
+        outer = [meter for around in list(run.with_enclosing())[1:] for meter in around.all(Meter)]
+        payer, prices = (outer[0].payer, outer[0]._prices.declared) if outer else (None, {})
+        outermost: list[tuple[CostTracking, Payer]] = []
+        for tracking in (meter.tracking for meter in run.all(Meter)):
+            payer = await tracking._open(ctx, payer, self.tracking._salt)
+            prices = {**prices, **tracking.prices}
+            if isinstance(payer.store, ScratchStore):
+                payer.store.pin(payer.root, self)
+            if all(meter.tracking is not tracking for meter in outer):
+                tracking._outermost[run.id] = None
+                outermost.append((tracking, payer))
+        assert payer is not None
+        run.budget = self.payer = payer
+        self._prices, self._usage = PriceList(prices), ctx.usage
+        for meter in outer:
             if meter._usage is ctx.usage:
                 meter._usage_before_tools = None  # this run's requests are metered here
-        if payer.is_capped and find(ctx.root_capability, BatchModelRequests):
+        if payer.is_capped and run.all(BatchModelRequests):
             raise InvalidConfig(
                 "A budget cannot be kept with BatchModelRequests, whose requests are not counted. "
                 "Leave one of the two out."
             )
-        if isinstance(payer.store, ScratchStore):
-            payer.store.pin(payer.root, self)
-        token = _enclosing.set(self)
         try:
-            with patience(), wrapping_side_requests(BUDGET, self._meter_side_request):
+            with (
+                activated(run),
+                patience(),
+                wrapping_side_requests(BUDGET, self._meter_side_request),
+            ):
                 return await handler()
         except BudgetExceeded as error:
             error.messages = list(self._history)
             raise
         finally:
-            _enclosing.reset(token)
-            if self._is_active and tracing.settings_of(ctx):
-                await _trace_spend(payer)
-            if is_outermost:
-                with suppress(StoreError):  # the totals are then read when they are asked for
-                    spent = await payer.store.read(ledger.of_run, payer.run, payer.root, "model")
-                    tracking._outermost[run_id] = spent
+            with suppress(StoreError):  # the run's own outcome is the one to report
+                if tracing.is_on(run.all(Instrumentation)):
+                    await _trace_spend(payer)
+                for tracking, own in outermost:
+                    spent = await own.store.read_inline(ledger.of_run, own.run, own.root, "model")
+                    tracking._outermost[run.id] = spent
 
     def get_wrapper_model(self, model: Model) -> Model | None:
-        return (
-            MeteredModel(model, self.payer, self._prices)
-            if self.payer and self._is_active
-            else None
-        )
+        return MeteredModel(model, self.payer, self._prices) if self.payer else None
 
     def _meter_side_request(self, model: Model) -> Model:
         self._usage_before_tools = None  # or a sub-agent on `ctx.model` would be counted twice
@@ -254,14 +249,15 @@ class Meter(AbstractCapability[Any]):
         self, ctx: RunContext[Any], messages: list[ModelMessage]
     ) -> list[ModelMessage]:
         """Tell the model when little is left, and when that is no longer so."""
-        if not self._is_active:
+        if not self.payer:
             return messages
-        told = await step_input(ctx, "budget", lambda: self._news(ctx, messages))
+        told = await Run.of(ctx).journal.input(ctx, "budget", lambda: self._news(ctx, messages))
         if not told:
             return messages
         self._is_low = not self._is_low
-        if not is_replayed(ctx):
-            tracing.add_event(ctx, "budget_low" if self._is_low else "budget_grown")
+        if not (run := Run.of(ctx)).journal.is_replayed(ctx):
+            kind = "budget_low" if self._is_low else "budget_grown"
+            tracing.add_event(run.all(Instrumentation), kind, {})
         return appended(messages, notes.note(told))
 
     async def before_model_request(
@@ -281,7 +277,7 @@ class Meter(AbstractCapability[Any]):
         handler: WrapToolExecuteHandler,
     ) -> Any:
         """Count a sub-agent that has no meter, but was given this run's `usage`."""
-        if self._is_active and not self._tools_running:
+        if self.payer and not self._tools_running:
             self._usage_before_tools = copy(ctx.usage)
         self._tools_running += 1
         try:
@@ -303,7 +299,7 @@ class Meter(AbstractCapability[Any]):
         needed = Decimal(0)
         if isinstance(ctx.model, Model):
             size = most_input(messages, self._parameters)
-            if quote := self._prices.quote(ctx.model, size, {}):
+            if quote := self._prices.rough_quote(ctx.model, size, {}):
                 needed = quote.base
         little = _LITTLE_SHARE * to_usd(standing.cap) + _LITTLE_REQUESTS * needed
         if left < little and not self._is_low:
@@ -315,22 +311,16 @@ class Meter(AbstractCapability[Any]):
             return f"The budget has grown: {format_usd(left)} is left. Go on with the task."
         return None
 
-    def _ancestors(self) -> list["Meter"]:
-        return [self._parent, *self._parent._ancestors()] if self._parent else []
-
 
 def prices_of(ctx: RunContext[Any]) -> PriceList:
     """The list prices, with those that the run's `CostTracking` declares."""
-    meter = _enclosing.get()
-    return meter._prices if meter else _LIST_PRICES
+    meters = (meter for run in Run.of(ctx).with_enclosing() for meter in run.all(Meter))
+    return next((meter._prices for meter in meters), _LIST_PRICES)
 
 
 async def _trace_spend(payer: Payer) -> None:
     """From the ledger, which has each request once: also those of sub-agents and dead attempts."""
-    with suppress(StoreError):  # the run's own outcome is the one to report
-        spends = await payer.store.read(ledger.of_run, payer.run, payer.root, "model")
-        tracing.set_amounts(spent_usd=Spend.total(spends.values()).usd)
-        if tightest := await payer.tightest():
-            tracing.set_amounts(
-                budget_usd=to_usd(tightest.cap), budget_left_usd=to_usd(tightest.left)
-            )
+    spends = await payer.store.read(ledger.of_run, payer.run, payer.root, "model")
+    tracing.set_amounts(spent_usd=Spend.total(spends.values()).usd)
+    if tightest := await payer.tightest():
+        tracing.set_amounts(budget_usd=to_usd(tightest.cap), budget_left_usd=to_usd(tightest.left))

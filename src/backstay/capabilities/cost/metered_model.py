@@ -4,10 +4,8 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
-from typing import Any
 
 import anyio
-from pydantic_ai import RunContext
 from pydantic_ai.exceptions import (
     ModelAPIError,
     ModelConnectionError,
@@ -15,19 +13,19 @@ from pydantic_ai.exceptions import (
     ModelRequestRejectedError,
     UserError,
 )
-from pydantic_ai.messages import ModelMessage, ModelResponse
-from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
-from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.messages import ModelResponse
+from pydantic_ai.models import Model, StreamedResponse
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage, RunUsage
 
-from backstay.capabilities.cost.accounts import Payer, Reservation
 from backstay.capabilities.cost.bounds import AnswerRoom, likely_input, most_input
 from backstay.capabilities.cost.prices import PriceList, Quote
 from backstay.core import limits
 from backstay.core.errors import UnpricedModel
 from backstay.core.money import to_units, to_usd
 from backstay.runtime import model_errors, tokens
+from backstay.runtime.budget import Payer, Reservation
+from backstay.runtime.model_layer import ModelCall, ModelLayer, OpenStream
 from backstay.runtime.provider import arrived_before
 from backstay.runtime.side_requests import BUDGET, opened, passed
 from backstay.runtime.streams import restarted, retried
@@ -36,44 +34,29 @@ from backstay.store.ledger import Ask, Tokens
 _MORE_ROOM = 4  # so the answers that were cut short cost a third of the last one, at most
 
 
-class MeteredModel(WrapperModel):
+class MeteredModel(ModelLayer):
     def __init__(self, wrapped: Model, payer: Payer, prices: PriceList) -> None:
         super().__init__(wrapped)
-        self._payer = payer
-        self._prices = prices
+        self._payer, self._prices = payer, prices
 
-    async def request(
-        self,
-        messages: list[ModelMessage],
-        model_settings: ModelSettings | None,
-        model_request_parameters: ModelRequestParameters,
-    ) -> ModelResponse:
-        parameters = model_request_parameters
-        bill = _Bill(self.wrapped, self._payer, self._prices, messages, model_settings, parameters)
+    async def send(self, call: ModelCall) -> ModelResponse:
+        bill = _Bill(self.wrapped, self._payer, self._prices, call)
 
         async def send() -> ModelResponse:
             async with bill.paying() as sent:
                 with passed(BUDGET):
-                    sent.response = await self.wrapped.request(messages, sent.settings, parameters)
+                    sent.response = await call._replace(settings=sent.settings).send(self.wrapped)
             return sent.response
 
         return await retried(send, bill.should_retry)
 
-    @asynccontextmanager
-    async def request_stream(
-        self,
-        messages: list[ModelMessage],
-        model_settings: ModelSettings | None,
-        model_request_parameters: ModelRequestParameters,
-        run_context: RunContext[Any] | None = None,
-    ) -> AsyncIterator[StreamedResponse]:
-        parameters = model_request_parameters
-        bill = _Bill(self.wrapped, self._payer, self._prices, messages, model_settings, parameters)
+    def stream(self, call: ModelCall) -> OpenStream:
+        bill = _Bill(self.wrapped, self._payer, self._prices, call)
 
         @asynccontextmanager
         async def send() -> AsyncIterator[StreamedResponse]:
             async with bill.paying() as sent:
-                live = self.wrapped.request_stream(messages, sent.settings, parameters, run_context)
+                live = call._replace(settings=sent.settings).stream(self.wrapped)
                 async with opened(live, BUDGET) as stream:
                     try:
                         yield stream
@@ -81,9 +64,7 @@ class MeteredModel(WrapperModel):
                         sent.response = stream.get()
             stream.usage.cost = sent.response.usage.cost
 
-        step = run_context.run_step if run_context else 0
-        async with restarted(send, bill.should_retry, step) as stream:
-            yield stream
+        return restarted(send, bill.should_retry, call.ctx.run_step if call.ctx else 0)
 
 
 @dataclass
@@ -102,19 +83,11 @@ class _NeedsMoreRoom(Exception):
 class _Bill:
     """Pays for the tries at one request."""
 
-    def __init__(
-        self,
-        model: Model,
-        payer: Payer,
-        prices: PriceList,
-        messages: list[ModelMessage],
-        given: ModelSettings | None,
-        parameters: ModelRequestParameters,
-    ) -> None:
+    def __init__(self, model: Model, payer: Payer, prices: PriceList, call: ModelCall) -> None:
         self._model, self._payer, self._prices = model, payer, prices
-        self._messages, self._given, self._parameters = messages, given, parameters
-        self._settings: ModelSettings = {**(model.settings or {}), **(given or {})}
-        self._room = AnswerRoom.of(model, self._settings, parameters, messages)
+        self._messages, self._given, self._parameters, _ = call
+        self._settings = call.settings_on(model)
+        self._room = AnswerRoom.of(model, self._settings, call.parameters, call.messages)
         self._limit_to(prices.output_limits.get(model.model_id, self._room.most))
         self._granted: int | None = None
         self._was_cut = False

@@ -1,8 +1,7 @@
 """Recording a run's steps, and replaying them when the run is started again.
 
-`Durable` plugs into pydantic-ai's durability base class. Its `RunLifecycle` makes an `Attempt`, which
-holds the run's lease and opens its `Journal`. `models`, `tools`, `outputs` and `decisions` pass
-each kind of step through that.
+`Durable` plugs into pydantic-ai's durability base class. Its `RunLifecycle` holds the run's lease
+and opens its journal. The other modules each pass one kind of step through that.
 """
 
 from backstay.capabilities.durable.capability import Durable

@@ -1,9 +1,10 @@
-"""Checkpoints: a resumed run replays its first step, and then leaps to the latest of them.
+"""Checkpoints: a resumed run replays its first step, and then restores the latest of them.
 
-The leap must give the state that replay would. So each capability has to name, in `checkpointed`,
+That must give the state that replay would. So each capability has to name, in `checkpointed`,
 the attributes that it keeps from step to step, and no skipped call may need to run again.
 """
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,11 +17,12 @@ from pydantic_ai.toolsets import ToolsetTool
 from pydantic_ai.usage import RunUsage
 
 from backstay.capabilities.durable.inbox import Inbox
+from backstay.capabilities.durable.tool_calls import StepCalls, ToolCalls
 from backstay.core import limits
 from backstay.core.codec import digest
-from backstay.runtime import fingerprints
-from backstay.runtime.journal import Journal
-from backstay.runtime.masking import holds_secret
+from backstay.runtime import fingerprints, upstream
+from backstay.runtime.masking import holds_secret, masked
+from backstay.runtime.run import Feature, Run
 from backstay.runtime.upstream import Graph, GraphSnapshot
 from backstay.store import checkpoints
 
@@ -28,58 +30,65 @@ Node = ModelRequestNode[Any, Any]
 
 _LAYOUT = 2  # of the state that is stored; a checkpoint with another one is passed over
 
-# pydantic-ai's own capabilities that know only what is in the history or in the graph's state.
-_BUILT_IN = {
-    *("ToolSearch", "PendingMessageDrainCapability", "WorkspaceEnsurer"),
-    *("Instrumentation", "LocalWorkspace", "RetryOnModelErrors", "Thinking", "Toolset"),
-}
+logger = logging.getLogger("backstay")
 
 
-class SkipOldEvents(AbstractCapability[Any]):
-    """Lets a run that streams use checkpoints: its listener does without the steps leapt over."""
+class SkipOldEvents(Feature):
+    """Lets a run that streams use checkpoints: its listener does without the steps skipped."""
 
-    checkpointed = ()
+    is_inherited = False
 
-    def for_subagent(self, ctx: RunContext[Any]) -> None:
-        return None
+    def join(self, run: Run) -> None:
+        run.skips_old_events = True
 
 
 class Checkpoints:
-    def __init__(self, journal: Journal, inbox: Inbox, graph: Graph) -> None:
-        self._recorder = journal
-        self._mailbox = inbox
-        self._graph = graph
-        self._allowed = journal.root is journal and graph.can_be_copied
+    """Writes a run's checkpoints, and restores the latest when the run is resumed."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._journal, self._inbox = run, run.stored_journal, run.state(Inbox)
+        self._obstacle = ""
+        """Why this run cannot use checkpoints."""
         self._setup: dict[str, str] = {}
         self._tools: set[str] = set()
         self._key = ""
         self._step = 0
 
     def before_request(self, ctx: RunContext[Any], request: ModelRequestContext) -> None:
-        if not self._allowed:
-            return
         tools = (ctx.tool_manager and ctx.tool_manager.tools) or {}
-        capabilities = ctx.capabilities.values()
         if ctx.run_step == 1:
             self._setup, self._tools = fingerprints.setup(request), set(tools)
-        self._allowed = (
-            (not request.streaming or any(isinstance(c, SkipOldEvents) for c in capabilities))
-            and tools.keys() == self._tools
-            and all(map(_can_skip, tools.values()))
-            and all(_names_in(c) is not None for c in capabilities)
-        )
+            self._obstacle = self._lasting_obstacle(ctx)
+        if self._obstacle:
+            if ctx.run_step == limits.CHECKPOINT_STEPS:
+                said = "Run %r has no checkpoints, so a resume replays all of it: %s."
+                logger.warning(said, self._run.id, self._obstacle)
+        elif request.streaming and not self._run.skips_old_events:
+            self._obstacle = "it streams, and lacks SkipOldEvents"
+        elif tools.keys() != self._tools:
+            self._obstacle = "its list of tools has changed"
+        elif name := next((name for name, tool in tools.items() if not _can_skip(tool)), None):
+            self._obstacle = f"a replay has to run code of the tool {name!r}"
+
+    def _lasting_obstacle(self, ctx: RunContext[Any]) -> str:
+        if self._journal.parent or self._run.graph is None:
+            return "it is part of another run, or its agent is a plain Agent"
+        if not self._run.graph.can_be_copied:
+            return "this release of pydantic-ai keeps state that Backstay does not know"
+        unknown = (type(c).__name__ for c in ctx.capabilities.values() if _names_in(c) is None)
+        return next((f"the capability {name} has no `checkpointed`" for name in unknown), "")
 
     async def between_steps(self, ctx: RunContext[Any], node: Node) -> Node:
         """The node to go on with."""
-        journal, step = self._recorder, ctx.run_step
-        if not (self._allowed and self._graph.is_at_rest):
+        journal, step, graph = self._journal, ctx.run_step, self._run.graph
+        if self._obstacle or not (graph and graph.is_at_rest):
             return node
         if not self._key:
             self._key = self._key_of(ctx)
             if journal.answered_steps >= limits.CHECKPOINT_STEPS:
-                return await self._restore(ctx) or node
+                return await self._restore(ctx, graph) or node
         elif step > journal.answered_steps and step >= self._step + limits.CHECKPOINT_STEPS:
-            await self._save(ctx, node)
+            await self._save(ctx, graph, node)
         return node
 
     def _key_of(self, ctx: RunContext[Any]) -> str:
@@ -91,27 +100,29 @@ class Checkpoints:
         versions = _LAYOUT, pydantic_ai.__version__
         return digest([versions, self._setup, kinds, attributes, so_far, ctx.conversation_id])
 
-    async def _save(self, ctx: RunContext[Any], node: Node) -> None:
-        journal, step = self._recorder, ctx.run_step
+    async def _save(self, ctx: RunContext[Any], graph: Graph, node: Node) -> None:
+        journal, step = self._journal, ctx.run_step
         values = [getattr(capability, name) for capability, name in _attributes(ctx)]
-        has_unrecorded = journal.calls.raised or journal.waiting
+        calls = self._run.state(ToolCalls).step
+        has_unrecorded = calls.raised or self._run.waiting
         if has_unrecorded or holds_secret([node.request, values], journal.masker):
             return  # the next step may do
         try:
             kept = [JSON_CODEC.dump(type(value), value) for value in values]
-            graph, segment, length = self._graph.copy(node.request, journal.masker)
-        except ValueError:  # the run can do without, and will be replayed from further back
-            self._allowed = False
+            copied, segment, length = graph.copy(node.request, lambda m: masked(m, journal.masker))
+        except ValueError as error:  # the run can do without, and is replayed from further back
+            self._obstacle = str(error)
+            logger.warning("Run %r writes no more checkpoints. %s", self._run.id, error)
             return
-        reached, mail = sorted(journal.calls.reached), self._mailbox.scanned
-        state = {"graph": graph, "kept": kept, "reached": reached, "mail": mail}
+        reached, mail = sorted(calls.reached), self._inbox.scanned
+        state = {"graph": copied, "kept": kept, "reached": reached, "mail": mail}
         steps, self._step = range(step - length, step + 1), step
         await journal.write(
             lambda tx: checkpoints.save(tx, journal.run_id, self._key, state, segment, steps)
         )
 
-    async def _restore(self, ctx: RunContext[Any]) -> Node | None:
-        journal = self._recorder
+    async def _restore(self, ctx: RunContext[Any], graph: Graph) -> Node | None:
+        journal = self._journal
         found = await journal.store.read(checkpoints.load, journal.run_id, self._key)
         if found is None:
             return None
@@ -126,9 +137,10 @@ class Checkpoints:
             return None
         for attribute in kept:
             setattr(*attribute)
-        self._step, self._mailbox.scanned = snapshot.state["step"], state["mail"]
-        journal.skip_to(self._step, reached=set(state["reached"]))
-        return self._graph.restore(snapshot)
+        self._step, self._inbox.scanned = snapshot.state["step"], state["mail"]
+        journal.skip_to(self._step)
+        self._run.state(ToolCalls).step = StepCalls(reached=set(state["reached"]))
+        return graph.restore(snapshot)
 
 
 def _can_skip(tool: ToolsetTool[Any]) -> bool:
@@ -139,8 +151,10 @@ def _can_skip(tool: ToolsetTool[Any]) -> bool:
 
 def _names_in(capability: AbstractCapability[Any]) -> tuple[str, ...] | None:
     kind = type(capability)
-    if kind.__module__.startswith("pydantic_ai.") and kind.__name__ in _BUILT_IN:
+    if upstream.is_stateless(kind):
         return ()
+    if isinstance(capability, Feature) and kind.__module__.startswith("backstay."):
+        return capability.checkpointed
     names: tuple[str, ...] | None = vars(kind).get("checkpointed")  # a subclass may keep more
     return names
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pydantic_ai import RunContext
@@ -16,55 +17,57 @@ from pydantic_ai.tools import (
 )
 
 from backstay.capabilities.approvals import asking
-from backstay.capabilities.durable import exact
+from backstay.capabilities.durable.tool_calls import StepCalls, ToolCalls
 from backstay.core.codec import digest
 from backstay.core.text import well_formed
 from backstay.runtime.history import last_response, swapped, unanswered
-from backstay.runtime.journal import Calls, Journal, Step
+from backstay.runtime.journal import Record
 from backstay.runtime.masking import masked
+from backstay.runtime.run import Run
 
 _ANSWERS = dict[str, DeferredToolResult]
 _RAN_EARLIER = "This call was made, but its result is now withheld: {}"
 
 
 async def record_answers(
-    journal: Journal,
     ctx: RunContext[Any],
     requests: DeferredToolRequests,
     ask: Callable[[DeferredToolRequests], Awaitable[DeferredToolResults | None]],
 ) -> DeferredToolResults:
     """The answers to deferred calls: those on record first, and then whatever handlers give."""
-    answers = DeferredToolResults()
+    run, answers = Run.of(ctx), DeferredToolResults()
+
+    async def work(remaining: DeferredToolRequests) -> Record | None:
+        if not ((new := await ask(remaining)) and (new.approvals or new.calls)):
+            return None
+        new.calls = masked(new.calls, run.masker)
+        return _encode(new)
+
     remaining: DeferredToolRequests | None = requests
     while remaining is not None:
-        slot = journal.slot(ctx.run_step, _name(ctx, requests))
-        if slot.found:
-            new = _decode(exact.recalled(slot.replay(), journal.masker))
-            if outdated := asking.outdated(journal, ctx, remaining) & new.approvals.keys():
-                for call_id in outdated:  # these are taken from their requests again
-                    del new.approvals[call_id]
-                    new.metadata.pop(call_id, None)
-                await _save(slot, new)
-        elif (asked := await ask(remaining)) and (asked.approvals or asked.calls):
-            new = asked
-            new.calls = masked(new.calls, journal.masker)
-            await _save(slot, new)
-        else:
-            journal.give_back(slot)
+        # A reviewer may have typed a secret into the arguments, and the tool needs it.
+        step = run.journal.step(ctx.run_step, _name(ctx, requests), "encrypt")
+        record = await step.run(partial(work, remaining), is_atomic=False)
+        if record is None:
             break
+        new = _decode(record)
+        if outdated := step.found and asking.outdated(ctx, remaining) & new.approvals.keys():
+            for call_id in outdated:  # these are taken from their requests again
+                del new.approvals[call_id]
+                new.metadata.pop(call_id, None)
+            await step.save(_encode(new))
         answers.update(new)
         remaining = requests.remaining(answers)
     return answers
 
 
-async def keep_verdicts(
-    journal: Journal, step: int, messages: list[ModelMessage]
-) -> list[ModelMessage]:
+async def keep_verdicts(ctx: RunContext[Any], messages: list[ModelMessage]) -> list[ModelMessage]:
     """Make the results of the last step's calls say what really happened to them."""
-    calls, ran_earlier = journal.calls, journal.recorded_calls(step - 1)
-    journal.calls = Calls()
-    for slot, record in calls.raised:  # a hook made a result of the error, or we would not be here
-        await slot.save({**record, "handled": True}, "raised")
+    run, step = Run.of(ctx), ctx.run_step
+    ran_earlier, state = run.journal.recorded_calls(step - 1), run.state(ToolCalls)
+    calls, state.step = state.step, StepCalls()
+    for raised in calls.raised:  # a hook made a result of the error, or we would not be here
+        await raised.mark_handled()
     results: list[Any] = [part for part in unanswered(messages) if isinstance(part, ToolReturnPart)]
 
     async def verdicts() -> dict[str, list[str]]:
@@ -77,7 +80,7 @@ async def keep_verdicts(
             if part.tool_call_id not in calls.reached and step > 1
         }
 
-    recorded = await journal.input("verdicts", verdicts) or {}
+    recorded = await run.journal.input(ctx, "verdicts", verdicts) or {}
     swaps = {}
     for part in results:
         if part.tool_call_id in calls.withheld and part.tool_call_id in recorded:
@@ -96,12 +99,9 @@ def _name(ctx: RunContext[Any], requests: DeferredToolRequests) -> str:
     return f"answers:{digest([call.tool_call_id, call.tool_name, call.args_as_json_str()])}"
 
 
-async def _save(slot: Step, answers: DeferredToolResults) -> None:
-    masker = slot.journal.masker
+def _encode(answers: DeferredToolResults) -> Record:
     value = JSON_CODEC.dump(_ANSWERS, answers.to_tool_call_results())
-    record = {"value": value, "metadata": JSON_CODEC.dump(Any, answers.metadata)}
-    holds_secret = masked(record, masker) is not record  # a reviewer may have typed one
-    await slot.save(exact.recordable(record, masker, holds_secret=holds_secret))
+    return {"value": value, "metadata": JSON_CODEC.dump(Any, answers.metadata)}
 
 
 def _decode(content: dict[str, Any]) -> DeferredToolResults:

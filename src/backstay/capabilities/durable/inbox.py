@@ -1,95 +1,91 @@
-"""What people do to a run while it works: send it messages, and stop it."""
+"""Delivering the messages that people send to a run while it works."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from typing import Any
 
 from pydantic_ai import RunContext, framing
-from pydantic_ai.exceptions import RunCancelled
 from pydantic_ai.messages import ModelMessage, UserPromptPart
 
-from backstay.core.errors import StoppedByPerson
 from backstay.runtime import notes
 from backstay.runtime.history import appended
-from backstay.runtime.journal import Journal
 from backstay.runtime.masking import holds_secret, masked
+from backstay.runtime.run import Run
 from backstay.store import events, runs, secret_digests
 from backstay.store.database import Transaction
 
 logger = logging.getLogger("backstay")
 
-_stops: ContextVar[dict[str | None, str] | None] = ContextVar("backstay_stops", default=None)
 
 _MESSAGE = framing.register_tag("person_message")
 _LATE = "A message came while you were finishing. Act on it, then give your whole answer again."
 
 
 class Inbox:
-    def __init__(self, journal: Journal) -> None:
-        self._recorder = journal
+    """The messages that people have left for a run, which are events in its log."""
+
+    def __init__(self, run: Run) -> None:
+        self._journal = run.stored_journal
         self.scanned = 0
         self._closed = False
         self._described = 0
 
-    async def deliver(self, messages: list[ModelMessage]) -> list[ModelMessage]:
+    async def deliver(
+        self, ctx: RunContext[Any], messages: list[ModelMessage]
+    ) -> list[ModelMessage]:
         """Add what is new to the request that is about to be sent."""
-        journal = self._recorder
+        journal = self._journal
         if self._closed:  # something else has made the run go on
             self._closed = False
             await journal.write(lambda tx: runs.set_finishing(tx, journal.run_id, False))
-        for seq, text in await journal.input("messages", self._fetch) or ():
+        for seq, text in await journal.input(ctx, "messages", self._fetch) or ():
             self.scanned = max(self.scanned, seq)
             messages = appended(messages, UserPromptPart(text))
         return messages
 
     async def _fetch(self) -> list[tuple[int, str]]:
         await self._describe_secrets()
-        log = await self._recorder.store.read_inline(self._unscanned)
+        log = await self._journal.store.read_inline(self._unscanned)
         messages = [event for event in log if event.kind == "message"]
-        if any(holds_secret(message.data, self._recorder.masker) for message in messages):
-            await self._recorder.write(lambda tx: self._mask(tx, messages))
+        if any(holds_secret(message.data, self._journal.masker) for message in messages):
+            await self._journal.write(lambda tx: self._mask(tx, messages))
         self.scanned = log[-1].seq if log else self.scanned
         return [(message.seq, _attributed(message)) for message in messages]
 
     async def _describe_secrets(self) -> None:
-        journal = self._recorder
+        journal = self._journal
         secrets = list(journal.masker.secrets())
-        if journal.root is journal and len(secrets) > self._described:
+        if not journal.parent and len(secrets) > self._described:
             key, self._described = journal.masker.private_key(), len(secrets)
             await journal.write(
                 lambda tx: secret_digests.describe(tx, journal.run_id, secrets, key)
             )
 
     def _mask(self, tx: Transaction, messages: list[events.Event]) -> None:
-        """For what their senders could not know to be secret."""
-        stream, masker = runs.stream(self._recorder.run_id), self._recorder.masker
+        """Mask the messages again: the sender may not have known this run's secrets."""
+        stream, masker = runs.stream(self._journal.run_id), self._journal.masker
         for message in messages:
             events.amend(tx, stream, message.seq, masked(message.data, masker))
 
     async def close(self, ctx: RunContext[Any], *, can_go_on: bool) -> None:
         """The run is about to end. Take no more messages, or go on for those that have come."""
-        journal = self._recorder
-        slot = journal.slot(ctx.run_step, "late")
-        if not slot.found:
-            if journal.is_past(ctx.run_step):
-                return
+        journal = self._journal
+
+        async def has_message() -> bool:
             await (journal.write(self._close_if_empty) if can_go_on else self.give_up())
-            if self._closed:
-                return
-            await slot.save({})
-        ctx.enqueue(notes.note(_LATE))
+            return not self._closed
+
+        if await journal.decision(ctx, "late", has_message):
+            ctx.enqueue(notes.note(_LATE))
 
     async def give_up(self) -> None:
         """The run ends whatever has come: its answer is streamed, or a hook has supplied one."""
-        journal = self._recorder
+        journal = self._journal
 
         def close(tx: Transaction) -> None:
             runs.set_finishing(tx, journal.run_id, True)
             if unread := [event for event in self._unscanned(tx) if event.kind == "message"]:
                 logger.warning("Run %r was ending when a message came.", journal.run_id)
-                runs.log(tx, journal.run_id, "unread", {"step": journal.step})
+                runs.log(tx, journal.run_id, "unread", {"step": journal.current_step})
                 self._mask(tx, unread)
 
         if not (self._closed or journal.is_finished):
@@ -98,7 +94,7 @@ class Inbox:
 
     async def close_early(self, step: int) -> bool:
         """Take no more messages, unless the run has to go on after this step's response."""
-        journal = self._recorder
+        journal = self._journal
         if journal.is_past(step):
             return step >= journal.answered_steps
         await journal.write(self._close_if_empty)
@@ -106,35 +102,10 @@ class Inbox:
 
     def _close_if_empty(self, tx: Transaction) -> None:
         self._closed = all(event.kind != "message" for event in self._unscanned(tx))
-        runs.set_finishing(tx, self._recorder.run_id, self._closed)
+        runs.set_finishing(tx, self._journal.run_id, self._closed)
 
     def _unscanned(self, tx: Transaction) -> list[events.Event]:
-        return events.read(tx, runs.stream(self._recorder.run_id), after=self.scanned)
-
-
-def stop(ctx: RunContext[Any], by: str) -> str:
-    """Cancel the run, and return the reason."""
-    reason = f"{by} stopped the run."
-    if (reasons := _stops.get()) is not None:
-        reasons[ctx.run_id] = reason
-    ctx.cancel()
-    return reason
-
-
-@contextmanager
-def translate_cancellation() -> Iterator[None]:
-    """pydantic-ai ends a cancelled run with `RunCancelled`, whatever the driver raises."""
-    reasons: dict[str | None, str] = {}
-    token = _stops.set(reasons)
-    try:
-        yield
-    except RunCancelled as cancelled:
-        if cancelled.run_id not in reasons:
-            raise
-        raise StoppedByPerson(reasons[cancelled.run_id], cancelled.all_messages()) from None
-    finally:
-        with suppress(ValueError):  # an abandoned stream is closed from another context
-            _stops.reset(token)
+        return events.read(tx, runs.stream(self._journal.run_id), after=self.scanned)
 
 
 def _attributed(message: events.Event) -> str:

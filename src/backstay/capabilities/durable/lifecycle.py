@@ -1,164 +1,240 @@
-"""The hooks that have to come before and after those of all other capabilities."""
+"""One attempt at a durable run, from claiming its lease to recording how it ended."""
 
-from contextvars import ContextVar
+import asyncio
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import Any, Self, cast
 
-from pydantic_ai import (
-    AgentRunResult,
-    CallToolsNode,
-    DeferredToolRequests,
-    DeferredToolResults,
-    ModelRequestNode,
-    RunContext,
-)
-from pydantic_ai.capabilities import (
-    AbstractCapability,
-    AgentNode,
-    CapabilityOrdering,
-    NodeResult,
-    WrapRunHandler,
-)
-from pydantic_ai.exceptions import UserError
-from pydantic_ai.messages import ModelMessage
+from pydantic_ai import AgentRunResult, CallToolsNode, ModelRequestNode, RunContext
+from pydantic_ai.capabilities import AgentNode, NodeResult, WrapRunHandler
+from pydantic_ai.durable_exec import replay_scope
+from pydantic_ai.exceptions import RunCancelled, UserError
+from pydantic_ai.messages import ModelMessage, UserContent, UserPromptPart
 from pydantic_ai.models import Model, ModelRequestContext
+from pydantic_ai.tools import DeferredToolRequests, DeferredToolResults
 from pydantic_ai.toolsets import AbstractToolset
-from pydantic_graph import End, GraphRunContext
+from pydantic_ai.workspaces import WrapperWorkspace
+from pydantic_graph import End
 
 from backstay.capabilities.approvals import asking
+from backstay.capabilities.backends.state import StateBackend
 from backstay.capabilities.durable import decisions
-from backstay.capabilities.durable.attempt import Attempt
 from backstay.capabilities.durable.checkpoints import Checkpoints
 from backstay.capabilities.durable.inbox import Inbox
 from backstay.capabilities.durable.model_requests import RecordedModel
-from backstay.capabilities.durable.toolsets import OuterTools, ProxyToolset
-from backstay.core.errors import RunMismatch
+from backstay.capabilities.durable.tool_calls import (
+    OuterTools,
+    ProxyToolset,
+    ToolCalls,
+    drain_calls,
+)
+from backstay.core.errors import BackstayError, RunBusy, RunMismatch, StoppedByPerson
+from backstay.core.masking import Masker
 from backstay.core.names import check_name
-from backstay.runtime import fingerprints
-from backstay.runtime.journal import Journal
-from backstay.runtime.run import DRIVER_ID, report, tenant_of
+from backstay.runtime import endings, fingerprints, model_errors, notes
+from backstay.runtime.journal import Journal, StepHandle, StoredJournal, opened_record, running_step
+from backstay.runtime.masking import masked
+from backstay.runtime.run import Feature, Run, activated
 from backstay.runtime.side_requests import JOURNAL, wrapping_side_requests
-from backstay.runtime.upstream import Graph
-from backstay.store import SqlStore, runs
+from backstay.store import SqlStore, fences, runs
+from backstay.store import journal as entries
 from backstay.store.database import Transaction
-
-_asking: ContextVar[object] = ContextVar("backstay_asking", default=None)
 
 
 @dataclass
-class RunLifecycle(AbstractCapability[Any]):
-    """The outermost half of `Durable`. Each run has its own copy."""
+class RunLifecycle(Feature):
+    """The outermost half of `Durable`: its hooks come before and after those of all others."""
 
     store: SqlStore
-    relay: ProxyToolset
+    proxy: ProxyToolset
     tenant: str
     agent_name: str | None = None
     """The name that the agent was given. One that pydantic-ai infers changes with a variable's."""
-    id: str | None = field(default=DRIVER_ID, kw_only=True)
-    journal: Journal | None = field(default=None, init=False)
-    inbox: Inbox = field(init=False, repr=False, compare=False)
-    _compared_setup: bool = field(default=False, init=False)
-    _checkpoints: Checkpoints | None = field(default=None, init=False)
+    id: str | None = field(default="backstay_lifecycle", kw_only=True)
 
-    checkpointed = ()
+    backstay_stage = "lifecycle"
+    is_inherited = False
 
-    def get_ordering(self) -> CapabilityOrdering:
-        return CapabilityOrdering(position="outermost", wraps=[AbstractCapability])
-
-    async def for_run(self, ctx: RunContext[Any]) -> "RunLifecycle":
+    async def for_run(self, ctx: RunContext[Any]) -> Self:
         return replace(self)
 
-    def use_checkpoints(self, graph: GraphRunContext[Any, Any]) -> None:
-        """Hooks do not see all of a run's state, so whoever started the run has to hand it in."""
-        if self.journal is not None:
-            self._checkpoints = Checkpoints(self.journal, self.inbox, Graph(graph))
-            self.journal.renew_retries = Graph(graph).renew_retries
-
-    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
-        return OuterTools(toolset, self.relay)
-
-    def get_wrapper_model(self, model: Model) -> Model | None:
-        # Outside all other wrappers, which therefore see only the requests that are really sent.
-        return RecordedModel(model, self.journal, "model") if self.journal else None
+    def join(self, run: Run) -> None:
+        run.durable_store, run.tenant = run.durable_store or self.store, self.tenant
+        self._run, self._asking = run, set[int]()
+        self._has_begun, self._is_working, self._stopped_by = False, True, ""
 
     async def wrap_run(
         self, ctx: RunContext[Any], *, handler: WrapRunHandler
     ) -> AgentRunResult[Any]:
-        async def work(inbox: Inbox, journal: Journal) -> AgentRunResult[Any]:
-            self.inbox, self.journal = inbox, journal
-            with wrapping_side_requests(JOURNAL, lambda it: RecordedModel(it, journal, "aside")):
-                return await handler()
+        run, loop, context = Run.of(ctx), asyncio.get_running_loop(), copy_context()
+        store = run.durable_store or self.store
+
+        def on_stop(by: str) -> None:
+            loop.call_soon_threadsafe(self._stop, ctx, by, context=context)
 
         # Before the claim, so that a refused run keeps its status.
-        _check_agent(ctx, await self.store.read(_setup_of, str(ctx.run_id), tenant_of(ctx)))
+        _check_agent(ctx, await store.read(_setup_of, run.id, run.tenant))
+        with store.heartbeat.lease(on_stop) as lease, replay_scope(), activated(run):
+            await _claim(ctx, store, lease)
+            try:
+                run.journal = journal = await _open(ctx, store, lease)
+                return await self._complete(journal, handler)
+            except BaseException as error:
+                # Cancellation comes here before it reaches the tools, which still need the lease.
+                await drain_calls(list(run.state(ToolCalls).running))
+                with suppress(BackstayError):  # the first failure is the one to report
+                    status, outcome = _failure(error, run.masker)
+                    await store.write(runs.release, run.id, lease, status, outcome)
+                raise
+            finally:
+                run.journal = Journal()  # hooks that come after the lease record nothing
+
+    async def _complete(
+        self, journal: StoredJournal, handler: WrapRunHandler
+    ) -> AgentRunResult[Any]:
+        run = self._run
         try:
-            return await Attempt(self.store, ctx).make(work)
+            with (
+                fences.fenced(fences.Fence(journal.store.name, run.id, journal.lease)),
+                wrapping_side_requests(JOURNAL, lambda model: RecordedModel(model, run, "aside")),
+            ):
+                result = await handler()
+        except (asyncio.CancelledError, RunCancelled):
+            if not self._stopped_by:
+                raise
+            raise StoppedByPerson(f"{self._stopped_by} stopped the run.") from None
         finally:
-            self.journal = self._checkpoints = None
+            self._is_working = False
+        run.pause_if_waiting()
+        if journal.current_step < journal.answered_steps:
+            raise journal.diverged()
+        status, outcome = _success(result.output, run.masker)
+        if status == "done":
+            await run.state(Inbox).give_up()
+        await journal.write(lambda tx: runs.release(tx, run.id, journal.lease, status, outcome))
+        return result
+
+    def _stop(self, ctx: RunContext[Any], by: str) -> None:
+        if self._is_working:
+            self._stopped_by = by
+            ctx.cancel()
 
     async def on_run_error(
         self, ctx: RunContext[Any], *, error: BaseException
     ) -> AgentRunResult[Any]:
         # pydantic-ai asks handlers once a step, and objects if an approved call defers again.
-        if isinstance(error, UserError) and self.journal is not None:
-            self.journal.pause_if_waiting()
+        if isinstance(error, UserError):
+            self._run.pause_if_waiting()
         raise error
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+        return OuterTools(toolset, self.proxy)
+
+    def get_wrapper_model(self, model: Model) -> Model | None:
+        # Outside all other wrappers, which therefore see only the requests that are really sent.
+        run: Run | None = getattr(self, "_run", None)
+        return RecordedModel(model, run, "model") if run and run.is_durable else None
 
     async def process_history(
         self, ctx: RunContext[Any], messages: list[ModelMessage]
     ) -> list[ModelMessage]:
         """Restore how calls went, and deliver the messages that people have left for this run."""
-        assert self.journal is not None
-        self.journal.check()
-        self.journal.pause_if_waiting()  # in case a hook has swallowed the pause
-        self.journal.begin_step(ctx.run_step)
-        messages = await decisions.keep_verdicts(self.journal, ctx.run_step, messages)
-        return await self.inbox.deliver(messages)
+        run = self._run
+        run.stored_journal.check()
+        run.pause_if_waiting()  # in case a hook has swallowed the pause
+        run.journal.begin_step(ctx.run_step)
+        return await run.state(Inbox).deliver(ctx, await decisions.keep_verdicts(ctx, messages))
+
+    async def before_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        self._run.state(Checkpoints).before_request(ctx, request_context)
+        if not self._has_begun:
+            self._has_begun = True
+            await _log_changes(ctx, fingerprints.setup(request_context), self.agent_name)
+        return request_context
 
     async def after_node_run(
         self, ctx: RunContext[Any], *, node: "AgentNode[Any]", result: "NodeResult[Any]"
     ) -> "NodeResult[Any]":
         if isinstance(result, End) and not isinstance(result.data.output, DeferredToolRequests):
             # `run_stream` ends from another node, after its caller has got the answer.
-            await self.inbox.close(ctx, can_go_on=isinstance(node, CallToolsNode))
+            await self._run.state(Inbox).close(ctx, can_go_on=isinstance(node, CallToolsNode))
         elif isinstance(node, CallToolsNode) and isinstance(result, ModelRequestNode):
-            if self._checkpoints:
-                return await self._checkpoints.between_steps(ctx, result)
+            return await self._run.state(Checkpoints).between_steps(ctx, result)
         return result
-
-    async def before_model_request(
-        self, ctx: RunContext[Any], request_context: ModelRequestContext
-    ) -> ModelRequestContext:
-        if self._checkpoints:
-            self._checkpoints.before_request(ctx, request_context)
-        if self.journal is not None and not self._compared_setup:
-            self._compared_setup = True
-            await _log_changes(
-                ctx, self.journal, fingerprints.setup(request_context), self.agent_name
-            )
-        return request_context
 
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
     ) -> DeferredToolResults | None:
         """As the outermost this is asked first, so it asks the others and records their answers."""
-        root, journal = ctx.root_capability, self.journal
-        if _asking.get() is self or journal is None or root is None:
+        root, own = ctx.root_capability, asking.without_paused(requests)
+        if id(requests) in self._asking or root is None:
             return None
 
         async def ask(remaining: DeferredToolRequests) -> DeferredToolResults | None:
-            given = await root.handle_deferred_tool_calls(ctx, requests=remaining)
-            return given or await asking.ask(journal, ctx, remaining)
+            self._asking.add(id(remaining))  # the root asks this capability first again
+            try:
+                given = await root.handle_deferred_tool_calls(ctx, requests=remaining)
+            finally:
+                self._asking.discard(id(remaining))
+            return given or await asking.ask(ctx, remaining)
 
-        token, answers = _asking.set(self), None
-        try:
-            if own := asking.without_paused(requests):
-                answers = await decisions.record_answers(journal, ctx, own, ask)
-        finally:
-            _asking.reset(token)
-        journal.pause_if_waiting()
+        answers = await decisions.record_answers(ctx, own, ask) if own else None
+        self._run.pause_if_waiting()
         asking.announce_edits(ctx, answers)
         return answers
+
+
+async def _claim(ctx: RunContext[Any], store: SqlStore, lease: str) -> None:
+    """Take the run. If it has a driver, wait only until that proves to be dead or not."""
+    run, first = Run.of(ctx), None
+    if step := _enclosing_step(store):
+        caller = runs.ParentCall(step.journal.run_id, step.step, step.label.get("id"))
+        await store.write(runs.create, run.id, caller, tenant=step.journal.tenant)
+    claim = partial(
+        runs.claim,
+        task=run.masker.mask(_text_of(ctx.prompt or _last_prompt(ctx.messages))),
+        origin=fingerprints.origin(ctx.prompt, ctx.messages),
+        tenant=run.tenant,
+        conversation=ctx.conversation_id,
+    )
+    while seen := await store.write(claim, run.id, lease):
+        if seen != (first := first or seen):
+            raise RunBusy(
+                f"Run {run.id!r} is being driven by another live process. If that has fallen "
+                "silent, it loses the run when its lease times out."
+            )
+        await asyncio.sleep(0.05)
+
+
+async def _open(ctx: RunContext[Any], store: SqlStore, lease: str) -> StoredJournal:
+    run, workspace, step = Run.of(ctx), ctx.workspace, _enclosing_step(store)
+    row, found = await store.read(lambda tx: (runs.get(tx, run.id), entries.load(tx, run.id)))
+    backend = workspace.wrapped.backend if isinstance(workspace, WrapperWorkspace) else None
+    files = backend if isinstance(backend, StateBackend) else None
+    parent = cast(StoredJournal, step.journal) if step else None
+    first = next((entry for entry in found if entry.kind == "workspace"), None)
+    if first is not None and (ref := workspace.ref) is not None:
+        # Replay does not write files again, so the run must go on where they are.
+        known = opened_record(first, run.masker)["value"]["ref"]
+        if (known["provider"], known["id"]) != (ref.provider, ref.id):
+            raise RunMismatch(
+                f"Run {run.id!r} has its files in {known['id']!r}, not in {ref.id!r}. "
+                "Resume it with the same backend, or use a new run id."
+            )
+    if files is not None and files.join((store.name, run.id)) and found:
+        files.restore(await store.read(entries.load_files, run.id, run.masker.private_key))
+    return StoredJournal(store, row, lease, found, run.masker, files, parent)
+
+
+def _enclosing_step(store: SqlStore) -> StepHandle | None:
+    """The work of another run in this store that this run happens inside."""
+    step = running_step.get()
+    return step if step and step.journal.store and step.journal.store.name == store.name else None
 
 
 def _setup_of(tx: Transaction, run_id: str, tenant: str) -> dict[str, str] | None:
@@ -168,7 +244,7 @@ def _setup_of(tx: Transaction, run_id: str, tenant: str) -> dict[str, str] | Non
 
 
 def _check_agent(ctx: RunContext[Any], setup: dict[str, str] | None) -> None:
-    """Another agent must not act on this run's history and approvals."""
+    """Refuse another agent, which must not act on this run's history and approvals."""
     owner, name = setup and setup.get("agent"), ctx.agent and ctx.agent.name
     if owner and owner != name:
         raise RunMismatch(
@@ -178,15 +254,41 @@ def _check_agent(ctx: RunContext[Any], setup: dict[str, str] | None) -> None:
         )
 
 
-async def _log_changes(
-    ctx: RunContext[Any], journal: Journal, setup: dict[str, str], agent_name: str | None
-) -> None:
-    known = await journal.store.read(runs.detail, journal.run_id, "setup")
+async def _log_changes(ctx: RunContext[Any], setup: dict[str, str], agent_name: str | None) -> None:
+    run, journal = Run.of(ctx), Run.of(ctx).stored_journal
+    known = await journal.store.read_inline(runs.detail, run.id, "setup")
     _check_agent(ctx, known)  # another agent may have begun the run since the first check
     if owner := known.get("agent") if known else agent_name:
         setup = {**setup, "agent": owner}
     if known != setup:
-        await journal.write(lambda tx: runs.set_detail(tx, journal.run_id, "setup", setup))
+        await journal.write(lambda tx: runs.set_detail(tx, run.id, "setup", setup), is_small=True)
     if known is not None and known != setup:
         changed = [name for name in setup if setup[name] != known.get(name)]
-        await report(ctx, "changed", what=changed, step=journal.answered_steps)
+        await run.report("changed", what=changed, step=journal.answered_steps)
+
+
+def _success(output: object, masker: Masker) -> tuple[runs.Status, Mapping[str, object]]:
+    if awaited := endings.awaited_by(output):
+        return "waiting", {"error": awaited}
+    return "done", {"output": masked(fingerprints.jsonable(output), masker)}
+
+
+def _failure(error: BaseException, masker: Masker) -> tuple[runs.Status, Mapping[str, object]]:
+    status = endings.of(error).status
+    if status == "interrupted":
+        return status, {}
+    reason = str(error) if status == "waiting" else model_errors.describe(error)
+    return status, {"error": masker.mask(reason)}
+
+
+def _last_prompt(messages: Sequence[ModelMessage]) -> str | Sequence[UserContent] | None:
+    """A front end gives the prompt as the end of the history."""
+    parts = (part for message in reversed(messages) for part in reversed(message.parts))
+    return next(
+        (p.content for p in parts if isinstance(p, UserPromptPart) and not notes.kind_of(p)), None
+    )
+
+
+def _text_of(prompt: str | Sequence[UserContent] | None) -> str:
+    items = [prompt] if isinstance(prompt, str) else prompt or []
+    return " ".join(item for item in items if isinstance(item, str))

@@ -1,10 +1,10 @@
 """Recording model responses. A streamed one and a plain one share the same record."""
 
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
-from typing import Any
+from typing import Literal, cast
 
-from pydantic_ai import RunContext
 from pydantic_ai.durable_exec import JSON_CODEC
 from pydantic_ai.exceptions import ModelContextWindowExceededError
 from pydantic_ai.messages import ModelMessage, ModelResponse
@@ -15,143 +15,120 @@ from pydantic_ai.models import (
     ModelRequestParameters,
     StreamedResponse,
 )
-from pydantic_ai.models.wrapper import WrapperModel
-from pydantic_ai.settings import ModelSettings
 
-from backstay.runtime.drain import in_flight
-from backstay.runtime.journal import Journal, Step
+from backstay.runtime.journal import StepHandle
+from backstay.runtime.model_layer import ModelCall, ModelLayer
 from backstay.runtime.nesting import void_deep_calls
-
-HELD = "backstay_withheld"
-"""The step input that has what `OutputGuard` took out of a response. The guard claims it before
-the response is replayed; if the run no longer has one, the response is replayed whole."""
+from backstay.runtime.notes import WITHHELD_KEY
+from backstay.runtime.run import Feature, Run
 
 _ANSWERED = ("complete", "suspended")
 
 
-class RecordedModel(WrapperModel):
+class _Overflows(Counter[str]):
+    """By kind of request, the overflows since its last response. Replay has to meet as many."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+
+
+class RecordedModel(ModelLayer):
     """Answers from the journal where it can. `kind` keeps a run's own requests from side ones."""
 
-    def __init__(self, wrapped: Model, journal: Journal, kind: str) -> None:
+    def __init__(self, wrapped: Model, run: Run, kind: Literal["model", "aside"]) -> None:
         super().__init__(wrapped)
-        self._recorder = journal
-        self._kind = kind
+        self._run, self._journal, self._kind = run, run.stored_journal, kind
+        self._overflows = run.state(_Overflows)
 
     def prepare_messages(
         self,
         messages: list[ModelMessage],
         model_request_parameters: ModelRequestParameters | None = None,
     ) -> list[ModelMessage]:
-        journal = self._recorder
+        journal = self._journal
         is_own = self._kind == "model" and not journal.inside_work
-        if is_own and journal.is_past(journal.step):
+        if is_own and journal.is_past(journal.current_step):
             return messages  # the journal answers, so they are not sent
         return super().prepare_messages(messages, model_request_parameters)
 
-    async def request(
-        self,
-        messages: list[ModelMessage],
-        model_settings: ModelSettings | None,
-        model_request_parameters: ModelRequestParameters,
-    ) -> ModelResponse:
-        send = self.wrapped.request
-        return await self._answer(lambda: send(messages, model_settings, model_request_parameters))
+    async def send(self, call: ModelCall) -> ModelResponse:
+        return await self.answer(lambda: call.send(self.wrapped))
 
     async def compact_messages(
         self, request_context: ModelRequestContext, *, instructions: str | None = None
     ) -> ModelResponse:
         send = self.wrapped.compact_messages
-        return await self._answer(lambda: send(request_context, instructions=instructions))
+        return await self.answer(lambda: send(request_context, instructions=instructions))
+
+    async def answer(self, send: Callable[[], Awaitable[ModelResponse]]) -> ModelResponse:
+        if self._journal.inside_work:
+            return await send()
+        if (step := self._step()).found:
+            return self._replay(step)
+        async with self._run.drain.in_flight():
+            with self._noting_failure(step), step.running():
+                response = await send()
+            await self._save(step, response)
+        return response
 
     @asynccontextmanager
-    async def request_stream(
-        self,
-        messages: list[ModelMessage],
-        model_settings: ModelSettings | None,
-        model_request_parameters: ModelRequestParameters,
-        run_context: RunContext[Any] | None = None,
-    ) -> AsyncIterator[StreamedResponse]:
-        live = self.wrapped.request_stream(
-            messages, model_settings, model_request_parameters, run_context
-        )
-        if self._recorder.inside_work:
-            async with live as stream:
+    async def stream(self, call: ModelCall) -> AsyncIterator[StreamedResponse]:
+        if self._journal.inside_work:
+            async with call.stream(self.wrapped) as stream:
                 yield stream
             return
-        slot = self._slot()
-        if slot.found:
-            _, prepared = self.wrapped.prepare_request(model_settings, model_request_parameters)
+        if (step := self._step()).found:
+            _, prepared = self.wrapped.prepare_request(call.settings, call.parameters)
             yield CompletedStreamedResponse(
-                self._replay(slot), model_request_parameters=prepared, replay_events=True
+                self._replay(step), model_request_parameters=prepared, replay_events=True
             )
             return
-        async with in_flight():
-            with self._noting_failure(slot):
+        async with self._run.drain.in_flight():
+            with self._noting_failure(step):
                 async with AsyncExitStack() as stack:
-                    with slot.running():  # only to open it: after that the caller's code runs here
-                        stream = await stack.enter_async_context(live)
+                    with step.running():  # only to open it: after that the caller's code runs here
+                        stream = await stack.enter_async_context(call.stream(self.wrapped))
                     if not (is_whole := _is_whole(stream)):
                         yield stream
             if (response := stream.get()).state in _ANSWERED:
-                await self._save(slot, response)
-        if is_whole:  # as a guard gives it: a listener that goes away must not cost a second one
+                await self._save(step, response)
+        if is_whole:  # a guard has held it, so it is recorded before a listener can drop it
             yield stream
 
-    async def _answer(self, send: Callable[[], Awaitable[ModelResponse]]) -> ModelResponse:
-        if self._recorder.inside_work:
-            return await send()
-        slot = self._slot()
-        if slot.found:
-            return self._replay(slot)
-        async with in_flight():
-            with self._noting_failure(slot), slot.running():
-                response = await send()
-            await self._save(slot, response)
-        return response
-
-    async def stand_in(self, response: ModelResponse) -> ModelResponse:
-        """Record a response that a hook supplied in place of the model's."""
-        slot = self._slot()
-        if slot.found:
-            return self._replay(slot)
-        await self._save(slot, response)
-        return response
-
-    def _slot(self) -> Step:
-        slot = self._recorder.slot(self._recorder.step, self._kind)
-        if self._recorder.is_finished and not slot.found:
-            raise self._recorder.diverged()
-        return slot
+    def _step(self) -> StepHandle:
+        step = self._journal.step(self._journal.current_step, self._kind)
+        if self._journal.is_finished and not step.found:
+            raise self._journal.diverged()
+        return step
 
     @contextmanager
-    def _noting_failure(self, slot: Step) -> Iterator[None]:
+    def _noting_failure(self, step: StepHandle) -> Iterator[None]:
         """A failed request is not a step: the retry takes its place in the journal."""
         try:
             yield
         except Exception as error:
-            self._recorder.give_back(slot)
-            if isinstance(error, ModelContextWindowExceededError):
-                self._recorder.overflows[self._kind] += 1
+            step.release()
+            self._overflows[self._kind] += isinstance(error, ModelContextWindowExceededError)
             raise
 
-    async def _save(self, slot: Step, response: ModelResponse) -> None:
-        journal = self._recorder
-        overflows = journal.overflows.pop(self._kind, 0)
+    async def _save(self, step: StepHandle, response: ModelResponse) -> None:
         void_deep_calls(response)
-        value = JSON_CODEC.dump(ModelResponse, response)
-        inputs = {name: given for name, given in journal.step_inputs.items() if given}
-        await slot.save({"overflows": overflows, "inputs": inputs, "value": value})
+        overflows = self._overflows.pop(self._kind, 0)
+        await step.save({"overflows": overflows, "value": response}, inputs=True)
 
-    def _replay(self, slot: Step) -> ModelResponse:
-        journal, content = self._recorder, slot.replay()
-        if journal.overflows[self._kind] < content["overflows"]:
+    def _replay(self, step: StepHandle) -> ModelResponse:
+        record = step.replay()
+        if self._overflows[self._kind] < record["overflows"]:
             # The history was compacted in answer to this error, and has to be again.
-            with self._noting_failure(slot):
+            with self._noting_failure(step):
                 raise ModelContextWindowExceededError(self.model_name, "The prompt was too long.")
-        del journal.overflows[self._kind]
-        held = journal.step_inputs.get(HELD, {}).get("original") if self._kind == "model" else None
-        response: ModelResponse = JSON_CODEC.load(ModelResponse, held or content["value"])
-        return response
+        del self._overflows[self._kind]
+        value = record["value"]
+        stages = (feature.backstay_stage for feature in self._run.all(Feature))
+        if self._kind == "model" and WITHHELD_KEY in record["inputs"]:
+            if "output_guard" not in stages:  # the agent has lost the guard that held it back
+                value = record["inputs"][WITHHELD_KEY]["original"] or value
+        return cast(ModelResponse, JSON_CODEC.load(ModelResponse, value))
 
 
 def _is_whole(stream: StreamedResponse) -> bool:

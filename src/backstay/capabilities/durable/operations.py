@@ -14,13 +14,11 @@ from pydantic_ai.durable_exec import (
     durable_unit_scope,
 )
 
-from backstay.capabilities.durable import exact
 from backstay.capabilities.durable.tool_calls import ProxiedCall, record_call
 from backstay.core.codec import digest
 from backstay.runtime import fingerprints
-from backstay.runtime.guarding import masker_of
-from backstay.runtime.masking import masked
-from backstay.runtime.run import once
+from backstay.runtime.journal import Record, Secrets
+from backstay.runtime.run import Run
 
 Operation = DurableOperation[Any, Any, Any]
 
@@ -50,32 +48,21 @@ class _Recorded:
                 params.tool,
                 params.tool_args,
                 params.ctx,
-                run=lambda call: self._run(replace(params, tool=call)),
+                make=lambda call: self._run(replace(params, tool=call)),
                 encode=codec.dump,
             )
-        elif isinstance(params, WorkspaceCallParams):
-            encoded = await self._in_workspace(params)
-        else:
+            return codec.load(encoded)
+        # A hook may write back the file that it has read, so that must come back exact.
+        ctx, is_file = params.run_context, isinstance(params, WorkspaceCallParams)
+        secrets: Secrets = "encrypt" if is_file else "mask"
+        step = Run.of(ctx).journal.step(ctx.run_step, self._name(params), secrets)
 
-            async def work() -> object:
-                return codec.dump(await self._run(params))
-
-            encoded = await once(params.run_context, self._name(params), work)
-        return codec.load(encoded)
-
-    async def _in_workspace(self, params: WorkspaceCallParams) -> Any:
-        """A hook may write back the file that it has read, so that is never masked."""
-        masker = masker_of(params.run_context)
-
-        async def work() -> object:
+        async def work() -> Record:
             result = await self._run(params)
-            encoded = self.operation.result_codec.dump(result)
-            holds_secret = params.call.method != "ensure" and any(
-                masked(part, masker) is not part for part in (encoded, result.data)
-            )
-            return exact.recordable(encoded, masker, holds_secret=holds_secret)
+            step.source = result.data if is_file else None
+            return {"value": codec.dump(result)}
 
-        return exact.recalled(await once(params.run_context, self._name(params), work), masker)
+        return codec.load((await step.run(work) or {})["value"])
 
     async def _run(self, params: Any) -> Any:
         with durable_unit_scope():

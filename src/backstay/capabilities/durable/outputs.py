@@ -5,16 +5,16 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any, get_type_hints
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic_ai import RunContext
 from pydantic_ai.exceptions import ModelRetry
 from pydantic_ai.output import OutputContext
 
-from backstay.capabilities.durable import exact
 from backstay.core.codec import digest
 from backstay.core.errors import NotReplayable
-from backstay.runtime import recorded_errors
-from backstay.runtime.journal import Journal
-from backstay.runtime.masking import holds_secret, masked_error, masked_record
+from backstay.runtime.journal import Record
+from backstay.runtime.masking import masked_error
 from backstay.runtime.notes import UNKNOWN_OUTCOME
+from backstay.runtime.run import Run
 
 Adapters = Mapping[str | None, TypeAdapter[Any]]
 
@@ -33,53 +33,35 @@ def adapters_for(output_type: object) -> Adapters:
 
 
 async def record_output(
-    journal: Journal,
-    step: int,
+    ctx: RunContext[Any],
     context: OutputContext,
     adapters: Adapters,
     process: Callable[[], Awaitable[Any]],
 ) -> Any:
-    name, masker = context.function_name, journal.masker
+    run, name, results = Run.of(ctx), context.function_name, list[Any]()
     adapter = adapters.get(name, _ANY) if context.has_function else _adapter(context.output_type)
-    slot = journal.slot(
-        step, f"output:{digest([name, context.tool_call and context.tool_call.tool_call_id])}"
-    )
-    state = slot.found.state if slot.found else None
-    if state == "started":
-        raise ModelRetry(UNKNOWN_OUTCOME)
-    if state == "raised" and journal.is_past(step):
-        raise recorded_errors.rebuild(slot.replay()["error"])
-    if state == "done":
-        content = exact.recalled(slot.replay(), masker)
-        if "retry" in content:
-            raise ModelRetry(content["retry"])
-        return adapter.validate_json(content["value"])
+    call_id = context.tool_call and context.tool_call.tool_call_id
 
-    async def save_retry(message: str) -> None:
-        is_secret = holds_secret(message, masker)
-        await slot.save(exact.recordable({"retry": message}, masker, holds_secret=is_secret))
+    async def work() -> Record | None:
+        try:
+            results.append(await process())
+        except ModelRetry as retry:
+            return {"retry": retry.message}
+        except ValidationError as error:  # its own text may have half of a secret
+            return {"retry": str(masked_error(error, run.masker))}
+        if (value := _as_json(adapter, results[0])) is None and context.has_function:
+            raise _refusal(name)
+        return None if value is None else {"value": value}
 
-    if context.has_function:  # like a tool, it may have side effects
-        await slot.save({}, "started")
-    try:
-        with slot.running():
-            result = await process()
-    except ModelRetry as retry:
-        await save_retry(retry.message)
-        raise
-    except ValidationError as error:  # also goes back to the model, and must in the same words
-        message = str(masked_error(error, masker))  # its own text may have half of a secret
-        await save_retry(message)
-        raise ModelRetry(message) from None
-    except Exception as error:
-        described = masked_record(recorded_errors.describe(masked_error(error, masker)), masker)
-        await slot.save({"error": described}, "raised")
-        raise
-    if (value := _as_json(adapter, result)) is not None:
-        await slot.save({"value": value})
-    elif context.has_function:
-        raise _refusal(name)
-    return result
+    async def unknown() -> Record:
+        return {"retry": UNKNOWN_OUTCOME}
+
+    step = run.journal.step(ctx.run_step, f"output:{digest([name, call_id])}", "encrypt")
+    if_cut_off = unknown if context.has_function else None  # like a tool, it may have effects
+    record = await step.run(work, if_cut_off=if_cut_off, keep_errors=True) or {}
+    if "retry" in record:
+        raise ModelRetry(record["retry"])
+    return results[0] if results else adapter.validate_json(record["value"])
 
 
 def _as_json(adapter: TypeAdapter[Any], value: object) -> str | None:

@@ -7,7 +7,6 @@ from collections.abc import AsyncIterable
 from typing import Any
 
 from pydantic_ai import RunContext
-from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.messages import (
     AgentStreamEvent,
     FinalResultEvent,
@@ -22,24 +21,20 @@ from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.output import OutputContext
 
 from backstay.capabilities.approvals.asking import ApprovalHandler
-from backstay.capabilities.durable.lifecycle import RunLifecycle
+from backstay.capabilities.durable.inbox import Inbox
 from backstay.capabilities.recovery.capability import is_unfinished, unfinished_error
-from backstay.runtime.run import is_replayed, recorder_of
-from backstay.runtime.stack import find
+from backstay.runtime.run import Feature, Run
 
 _STARTS_AGAIN = "\n\n[The response broke off, and starts again.]\n\n"
 
 
-class NoEarlyAnswer(AbstractCapability[Any]):
+class NoEarlyAnswer(Feature):
     """Keeps `run_stream` from ending before a message is heard, or a person is asked."""
 
-    checkpointed = ()
+    is_inherited = False
 
     _is_answering = _was_cut = False
     _unfinished: ModelResponse | None = None
-
-    def for_subagent(self, ctx: RunContext[Any]) -> None:
-        return None
 
     async def wrap_run_event_stream(
         self, ctx: RunContext[Any], *, stream: AsyncIterable[AgentStreamEvent]
@@ -80,8 +75,8 @@ class NoEarlyAnswer(AbstractCapability[Any]):
 
     def _must_wait(self, ctx: RunContext[Any]) -> bool:
         """Whether this response may be part of an answer, or one that has ended the run before."""
-        journal = recorder_of(ctx)
-        if journal is None or not is_replayed(ctx):
+        journal = Run.of(ctx).journal
+        if not journal.is_replayed(ctx):
             return self._was_cut
         return self._was_cut or not journal.is_finished or ctx.run_step < journal.answered_steps
 
@@ -89,10 +84,10 @@ class NoEarlyAnswer(AbstractCapability[Any]):
 def _may_ask(ctx: RunContext[Any]) -> bool:
     tools = (ctx.tool_manager.tools if ctx.tool_manager else None) or {}
     is_gated = any(tool.tool_def.kind == "unapproved" for tool in tools.values())
-    return is_gated or bool(find(ctx.root_capability, ApprovalHandler))
+    return is_gated or bool(Run.of(ctx).all(ApprovalHandler))
 
 
 async def _may_end(ctx: RunContext[Any]) -> bool:
-    """If so, messages are refused from now on."""
-    drivers = find(ctx.root_capability, RunLifecycle)
-    return not drivers or await drivers[0].inbox.close_early(ctx.run_step)
+    """Whether no message is waiting. If none is, later ones are refused."""
+    run = Run.of(ctx)
+    return not run.is_durable or await run.state(Inbox).close_early(ctx.run_step)

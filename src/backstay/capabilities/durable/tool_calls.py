@@ -1,144 +1,238 @@
-"""The rules for one tool call: when it is replayed, when it runs, and when it must not."""
+"""Recording tool calls: when one is replayed, when it runs, and when it must not.
+
+pydantic-ai knows how to encode a call's outcome, with its retries, deferrals and the messages and
+events that it sent, but does so only for toolsets that had an id when the agent was built. So we
+register one such toolset, the `ProxyToolset`, and pass every call through it:
+
+    OuterTools or InnerTools > pydantic-ai > record_call > ProxyToolset > the tool's own toolset
+"""
 
 import asyncio
 import logging
 import uuid
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from dataclasses import dataclass, replace
+from base64 import b64decode, b64encode
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import anyio
 from pydantic_ai import RunContext, ToolDefinition
 from pydantic_ai.exceptions import CallDeferred, ToolFailed
-from pydantic_ai.toolsets import ToolsetTool
+from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, ToolsetTool, WrapperToolset
+from pydantic_core import SchemaValidator, core_schema
 
+from backstay.capabilities.approvals.asking import PAUSED
 from backstay.core import limits
 from backstay.core.codec import digest
 from backstay.core.errors import NotReplayable
 from backstay.core.requests import RunPaused
-from backstay.runtime import fingerprints, recorded_errors
-from backstay.runtime.drain import wait_if_draining
-from backstay.runtime.journal import Journal, Step, running_slot
-from backstay.runtime.masking import masked_record
+from backstay.runtime import fingerprints
+from backstay.runtime.journal import Record, StepHandle, running_step
+from backstay.runtime.masking import OPAQUE
+from backstay.runtime.nesting import flattened
 from backstay.runtime.notes import UNKNOWN_OUTCOME
-from backstay.runtime.run import report
+from backstay.runtime.run import Run
 
 T = TypeVar("T")
 logger = logging.getLogger("backstay")
 
-PAUSED = "backstay_paused"
 _NOT_RECORDED = "No result of this call is on record, and it was not run again."
+_ANY_ARGUMENTS = SchemaValidator(core_schema.any_schema())
+_in_code: ContextVar[Run | None] = ContextVar("backstay_in_code", default=None)
+
+
+@dataclass
+class StepCalls:
+    """What has become of the current step's tool calls on this attempt, by call id."""
+
+    given: dict[str, Any] = field(default_factory=dict)
+    validated: dict[str, Any] = field(default_factory=dict)
+    reached: set[str] = field(default_factory=set)
+    """No hook stopped these on the way to their tool."""
+    withheld: set[str] = field(default_factory=set)
+    """These were not run, as an earlier attempt had not run them and had gone on."""
+    raised: list[StepHandle] = field(default_factory=list)
+
+
+class ToolCalls:
+    """The state of a durable run's tool calls."""
+
+    def __init__(self, run: Run) -> None:
+        self.step = StepCalls()
+        self.inner_tools: Collection[str] = ()
+        self.running: set[asyncio.Task[Any]] = set()
 
 
 @dataclass(kw_only=True)
 class ProxiedCall(ToolsetTool[Any]):
     body: Callable[[RunContext[Any]], Awaitable[Any]]
-    journal: Journal
-    from_code: bool
+    run: Run
 
 
-def idempotency_key(ctx: RunContext[Any]) -> str:
-    """A key for the tool call in progress: the same on every attempt, and for no other call."""
-    slot = running_slot.get()
-    call = slot.key if slot and slot.journal.run_id == ctx.run_id else ctx.tool_call_id
-    return str(uuid.uuid5(uuid.NAMESPACE_OID, repr((ctx.run_id, ctx.run_step, call))))
+class ProxyToolset(FunctionToolset[Any]):
+    recorded: AbstractToolset[Any]
+    """This toolset as pydantic-ai wraps it. Calls on it arrive in `record_call`, then here."""
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        assert isinstance(tool, ProxiedCall)
+        return await tool.body(ctx)
+
+
+@dataclass
+class RecordedTools(WrapperToolset[Any]):
+    """Sends the calls of the toolset that it wraps through the proxy."""
+
+    proxy: ProxyToolset
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        async def body(ctx: RunContext[Any]) -> Any:
+            if tool.toolset is self:
+                raise ToolFailed(f"The tool {name!r} is no longer available.")
+            return await self.wrapped.call_tool(name, tool_args, ctx, tool)
+
+        async def boxed(ctx: RunContext[Any]) -> Any:
+            result = flattened(await body(ctx))
+            # JSON would turn bytes into text.
+            return {OPAQUE: b64encode(result).decode()} if isinstance(result, bytes) else result
+
+        run = Run.of(ctx)
+        if not run.is_durable or run.stored_journal.inside_work:
+            return await body(ctx)
+        calls = run.state(ToolCalls)
+        calls.step.reached.add(str(ctx.tool_call_id))
+        if not self._records(tool.tool_def, calls):
+            return await body(ctx)
+        call = ProxiedCall(
+            toolset=tool.toolset,
+            tool_def=tool.tool_def,
+            max_retries=tool.max_retries,
+            args_validator=tool.args_validator,
+            body=boxed,
+            run=run,
+        )
+        result = await self.proxy.recorded.call_tool(name, tool_args, ctx, call)
+        is_boxed = isinstance(result, dict) and OPAQUE in result
+        return b64decode(result[OPAQUE]) if is_boxed else result
+
+    def _records(self, tool: ToolDefinition, calls: ToolCalls) -> bool:
+        return tool.durable is not False
+
+
+class InnerTools(RecordedTools):
+    """Wraps the agent's toolsets, inside other wrappers, and so sees the calls of code mode."""
+
+    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+        tools = await super().get_tools(ctx)
+        Run.of(ctx).state(ToolCalls).inner_tools = set(tools)
+        return tools
+
+
+class OuterTools(RecordedTools):
+    """Wraps all other wrappers, and so sees the tools that they add."""
+
+    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+        """Tools that were called at this step stay callable, though the agent has lost them."""
+        tools, run = await super().get_tools(ctx), Run.of(ctx)
+        called = {entry.content()["name"] for entry in run.journal.unclaimed(ctx.run_step, "tool")}
+        return tools | {
+            name: ToolsetTool(
+                toolset=self,
+                tool_def=ToolDefinition(name=name),
+                max_retries=0,
+                args_validator=_ANY_ARGUMENTS,
+            )
+            for name in called - {*tools, *run.state(ToolCalls).inner_tools}
+        }
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        run = Run.of(ctx)
+        if name in run.state(ToolCalls).inner_tools or not _runs_code(tool.tool_def):
+            return await super().call_tool(name, tool_args, ctx, tool)
+        token = _in_code.set(run)
+        try:
+            return await super().call_tool(name, tool_args, ctx, tool)
+        finally:
+            _in_code.reset(token)
+
+    def _records(self, tool: ToolDefinition, calls: ToolCalls) -> bool:
+        # These only call other tools or change the run's own state, which replay must rebuild.
+        drives_the_run = tool.tool_kind in ("tool-search", "capability-load") or _runs_code(tool)
+        is_inner = tool.name in calls.inner_tools
+        return super()._records(tool, calls) and not drives_the_run and not is_inner
 
 
 async def record_call(
     call: ProxiedCall,
     args: dict[str, Any],
     ctx: RunContext[Any],
-    run: Callable[[ProxiedCall], Awaitable[Any]],
+    make: Callable[[ProxiedCall], Awaitable[Any]],
     encode: Callable[[Any], object],
 ) -> object:
-    """The encoded outcome of a tool call, from the journal or from running it now."""
-    journal, tool, call_id = call.journal, call.tool_def, str(ctx.tool_call_id)
-    label = {"name": tool.name, "id": call_id}
-    slot = _slot_for(call, args, ctx)
-    slot.call_id = call_id
-    state = slot.found.state if slot.found else None
-    if state == "done":
-        return slot.replay()["value"]
-    is_handled = state == "raised" and slot.found and slot.found.content().get("handled")
-    if is_handled or journal.is_past(ctx.run_step):
-        # The model has acted on how this call went. Whatever hooks would decide today, it stands.
-        if state == "raised":
-            raise recorded_errors.rebuild(slot.replay()["error"])
-        journal.calls.withheld.add(call_id)
-        return encode(await run(_failing(call, UNKNOWN_OUTCOME if state else _NOT_RECORDED)))
+    """The encoded outcome of a tool call, from the journal or from making it now."""
+    run, tool, call_id = call.run, call.tool_def, str(ctx.tool_call_id)
+    journal, calls, from_code = run.stored_journal, run.state(ToolCalls), _in_code.get() is run
+    step = journal.step(ctx.run_step, _name(tool, args, calls.step, call_id, from_code))
+    step.label = {"name": tool.name, "id": call_id}
 
-    await wait_if_draining()
-    if state is None and not call.from_code and call_id in journal.recorded_calls(ctx.run_step):
-        logger.warning("Run %r calls %s again, with changed arguments.", ctx.run_id, tool.name)
-        await report(ctx, "arguments_changed", tool=tool.name, step=ctx.run_step)
-    if state == "started" and not _may_repeat(tool):
-        call = _failing(call, UNKNOWN_OUTCOME)
-        await report(ctx, "unknown_outcome", tool=tool.name, step=ctx.run_step)
-    elif not _may_repeat(tool):
-        await slot.save(label, "started")
-    await journal.store.flush()
-
-    async def run_and_save() -> object:
+    async def work() -> Record:
+        await journal.store.flush()
+        outcome = await make(call)
         try:
-            with slot.running():
-                outcome = await run(call)
-        except RunPaused as paused:
-            # A run inside this call waits. Deferring the call lets its siblings finish first.
-            await slot.save(label, "paused")
-            journal.waiting += paused.requests
-            raise CallDeferred({PAUSED: True}) from None
-        except Exception as error:
-            described = masked_record(recorded_errors.describe(error), journal.masker)
-            await slot.save(record := {**label, "error": described}, "raised")
-            journal.calls.raised.append((slot, record))
-            raise
-        try:
-            value = masked_record(encode(outcome), journal.masker)  # with what the tool sent
+            return {"value": encode(outcome)}
         except (TypeError, ValueError) as error:
             raise NotReplayable(
                 f"The result of tool {tool.name!r} cannot be recorded: {error}. "
                 "Return text, JSON data, a Pydantic model or BinaryContent."
             ) from error
-        await slot.save({**label, "value": value})
-        return value
 
-    return await (run_and_save() if _may_repeat(tool) else _with_grace(journal, run_and_save()))
+    async def failure(message: str) -> Record:
+        async def body(ctx: RunContext[Any]) -> None:
+            raise ToolFailed(message)
+
+        return {"value": encode(await make(replace(call, body=body)))}
+
+    async def unknown() -> Record:
+        await run.report("unknown_outcome", tool=tool.name, step=ctx.run_step)
+        return await failure(UNKNOWN_OUTCOME)
+
+    async def withheld() -> Record:
+        # The model has acted on how this call went. Whatever hooks would decide today, it stands.
+        calls.step.withheld.add(call_id)
+        return await failure(UNKNOWN_OUTCOME if step.state else _NOT_RECORDED)
+
+    async def outcome() -> object:
+        if_cut_off = None if _may_repeat(tool) else unknown
+        try:
+            record = await step.run(work, if_cut_off=if_cut_off, if_past=withheld, keep_errors=True)
+        except RunPaused as paused:
+            # A run inside this call waits. Deferring the call lets its siblings finish first.
+            run.waiting += paused.requests
+            raise CallDeferred({PAUSED: True}) from None
+        finally:
+            calls.step.raised += [step] * bool(step.error)
+        return record and record["value"]
+
+    if not step.is_open:
+        return await outcome()
+    await run.drain.admit()
+    if not (step.found or from_code) and call_id in journal.recorded_calls(ctx.run_step):
+        logger.warning("Run %r calls %s again, with changed arguments.", run.id, tool.name)
+        await run.report("arguments_changed", tool=tool.name, step=ctx.run_step)
+    return await (outcome() if _may_repeat(tool) else _with_grace(calls, outcome()))
 
 
-def _slot_for(call: ProxiedCall, args: dict[str, Any], ctx: RunContext[Any]) -> Step:
-    """A call is known by the arguments that it was given, and by what hooks made of them.
-
-    What validation added is left out, since defaults may come from the clock or from chance.
-    """
-    calls, call_id = call.journal.calls, str(ctx.tool_call_id)
-    final = fingerprints.stable(args)
-    given = calls.given.get(call_id, final)
-    rewritten = fingerprints.difference(calls.validated.get(call_id, final), final)
-    # The ids of calls that code makes follow the order in which earlier ones happened to finish.
-    name = digest([call.tool_def.name, None if call.from_code else call_id, given, rewritten])
-    return call.journal.slot(ctx.run_step, f"tool:{name}")
-
-
-def _may_repeat(tool: ToolDefinition) -> bool:
-    return bool(tool.annotations and (tool.annotations.read_only or tool.annotations.idempotent))
-
-
-def _failing(call: ProxiedCall, message: str) -> ProxiedCall:
-    async def body(ctx: RunContext[Any]) -> None:
-        raise ToolFailed(message)
-
-    return replace(call, body=body)
-
-
-async def _with_grace(journal: Journal, work: Coroutine[Any, Any, T]) -> T:
-    task = asyncio.create_task(work)
-    journal.running_calls.add(task)
-    task.add_done_callback(journal.running_calls.discard)
-    try:
-        return await asyncio.shield(task)
-    except asyncio.CancelledError:
-        await drain_calls([task])
-        raise
+def idempotency_key(ctx: RunContext[Any]) -> str:
+    """A key for the tool call in progress: the same on every attempt, and for no other call."""
+    step = running_step.get()
+    call = step.key if step and step.journal.run_id == ctx.run_id else ctx.tool_call_id
+    return str(uuid.uuid5(uuid.NAMESPACE_OID, repr((ctx.run_id, ctx.run_step, call))))
 
 
 async def drain_calls(calls: Sequence[asyncio.Task[Any]]) -> None:
@@ -152,3 +246,36 @@ async def drain_calls(calls: Sequence[asyncio.Task[Any]]) -> None:
             for call in calls:
                 call.cancel()
         await asyncio.gather(*calls, return_exceptions=True)
+
+
+async def _with_grace(calls: ToolCalls, work: Coroutine[Any, Any, T]) -> T:
+    task = asyncio.create_task(work)
+    calls.running.add(task)
+    task.add_done_callback(calls.running.discard)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await drain_calls([task])
+        raise
+
+
+def _name(
+    tool: ToolDefinition, args: dict[str, Any], calls: StepCalls, call_id: str, from_code: bool
+) -> str:
+    """A call is known by the arguments that it was given, and by what hooks made of them.
+
+    What validation added is left out, since defaults may come from the clock or from chance.
+    """
+    final = fingerprints.stable(args)
+    rewritten = fingerprints.difference(calls.validated.get(call_id, final), final)
+    # The ids of calls that code makes follow the order in which earlier ones happened to finish.
+    known_id = None if from_code else call_id
+    return f"tool:{digest([tool.name, known_id, calls.given.get(call_id, final), rewritten])}"
+
+
+def _may_repeat(tool: ToolDefinition) -> bool:
+    return bool(tool.annotations and (tool.annotations.read_only or tool.annotations.idempotent))
+
+
+def _runs_code(tool: ToolDefinition) -> bool:
+    return tool.tool_kind is not None and "code_arg_name" in (tool.metadata or {})

@@ -40,7 +40,6 @@ class Files(ToolProvider, ExternalEngineSupport):
     instructions: str | None = None
     id: str | None = field(default=TOOLSET_ID, kw_only=True)
 
-    checkpointed = ()
     toolset_id = TOOLSET_ID
 
     def get_instructions(self) -> str | None:

@@ -23,14 +23,12 @@ from backstay.capabilities.backends.local import LocalBackend
 from backstay.capabilities.backends.staged import StagedBackend
 from backstay.capabilities.backends.state import absolute
 from backstay.capabilities.files import near_matches
-from backstay.capabilities.files.page_size import page_bytes
 from backstay.core import limits, notebooks
 from backstay.core.edits import EditRefused
 from backstay.core.masking import Masker
 from backstay.core.text import TextFile, Unencodable, one_line, well_formed
-from backstay.runtime.guarding import masker_of
-from backstay.runtime.lineage import root_of
-from backstay.runtime.run import conversation_of
+from backstay.runtime.run import Run
+from backstay.runtime.window import result_tokens, room_of
 
 
 class Tree(Protocol):
@@ -89,14 +87,14 @@ def backend_of(workspace: Workspace) -> WorkspaceBackend:
 
 def archive_of(ctx: RunContext[Any]) -> ContextArchive:
     """Sub-agents share it, so that a path in a task or an answer leads somewhere."""
-    return ContextArchive(*conversation_of(root_of(ctx)), ctx.run_id, ctx.run_step)
+    return ContextArchive(*Run.of(ctx).root.conversation, ctx.run_id, ctx.run_step)
 
 
 def archive_place(ctx: RunContext[Any], path: str) -> Place | None:
     virtual = absolute(path)
     if virtual.split("/")[1] != FOLDER:
         return None
-    return Place(archive_of(ctx), "/", virtual, masker_of(ctx), page_bytes(ctx))
+    return Place(archive_of(ctx), "/", virtual, Run.of(ctx).masker, page_bytes(ctx))
 
 
 async def locate(ctx: RunContext[Any], path: str, *, may_be_new: bool = True) -> Place:
@@ -118,7 +116,11 @@ async def _as_typed(ctx: RunContext[Any], path: str, meant: str = "") -> Place:
     if place := archive_place(ctx, path.removeprefix(f"{root}/")):
         return place
     place = Place(
-        workspace, root, await workspace.realpath(meant or path), masker_of(ctx), page_bytes(ctx)
+        workspace,
+        root,
+        await workspace.realpath(meant or path),
+        Run.of(ctx).masker,
+        page_bytes(ctx),
     )
     # In a tree whose root is "/", climbing out would quietly lead back in.
     climbs = root == "/" and posixpath.normpath(path.lstrip("/")).split("/")[0] == ".."
@@ -146,3 +148,13 @@ def explaining_errors(path: str) -> Iterator[None]:
     except (OSError, WorkspaceError) as error:
         reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
         raise ToolFailed(well_formed(f"{one_line(path, 300)}: {reason}")) from error
+
+
+def page_bytes(ctx: RunContext[Any]) -> int:
+    """The most bytes that `read`, `grep`, `ls` or `glob` returns, without its closing note.
+
+    `execute` returns all of its output, because a command cannot be asked for its next page.
+    Eviction shortens that output, and keeps the whole of it for `read`.
+    """
+    # At three bytes a token, a page and its note are below the limit for eviction in any script.
+    return min(limits.PAGE_BYTES, 3 * result_tokens(room_of(ctx)) - 200)

@@ -1,19 +1,69 @@
 """Remembering which content of each file the model has seen, across turns and restarts."""
 
+import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic_ai import RunContext
 from pydantic_ai.messages import ModelMessage
 
-from backstay.capabilities.files.bookmarks import Bookmark
 from backstay.capabilities.files.paths import Place
 from backstay.core.codec import digest
-from backstay.core.paging import WHOLE, Position, Stretch
+from backstay.core.paging import WHOLE, Position, Stretch, joined
 from backstay.runtime.history import last_response
-from backstay.runtime.run import store_of
+from backstay.runtime.run import Run
 from backstay.store import seen
 from backstay.store.database import Transaction
+
+_NOT_YET = "not yet"
+
+
+@dataclass(frozen=True)
+class Bookmark:
+    """How much of a long file the model has read. A file that was always read whole has none."""
+
+    conversation: str
+    file: str
+
+    def add(
+        self, tx: Transaction, content: str, page: Stretch, step: str, *, is_first: bool
+    ) -> list[Stretch]:
+        """Note a page of the content of this name, and give all that were shown of it."""
+        if page == WHOLE and not seen.last(tx, *self._key):
+            return [WHOLE]
+        seen.lock(tx, *self._key)  # the reads of one response run at once
+        known, earlier, whole_at = self._load(tx)
+        pages = sorted({page, *earlier * (known == content)})
+        shown = joined(pages)
+        if is_first or whole_at == _NOT_YET:
+            whole_at = step if shown == [WHOLE] else _NOT_YET
+        seen.mark(tx, *self._key, json.dumps([content, pages, whole_at]), "")
+        return shown
+
+    def take_back(self, tx: Transaction, start: Position) -> None:
+        """The page that begins here did not reach the model after all."""
+        content, pages, _ = self._load(tx)
+        pages = [page for page in pages if page[0] != start and page != WHOLE]
+        if joined(pages) != [WHOLE]:
+            seen.mark(tx, *self._key, json.dumps([content, pages, _NOT_YET]), "")
+
+    def has_unread(self, tx: Transaction, step: str) -> bool:
+        """Whether the model had yet to see the file whole when it made the calls of `step`."""
+        return self._load(tx)[2] in (_NOT_YET, step)
+
+    def clear(self, tx: Transaction) -> None:
+        if seen.last(tx, *self._key):
+            seen.mark(tx, *self._key, "", "")
+
+    @property
+    def _key(self) -> tuple[str, str]:
+        return self.conversation, f"pages:{digest(self.file)}"
+
+    def _load(self, tx: Transaction) -> tuple[str, list[Stretch], str]:
+        record, _ = seen.last(tx, *self._key) or ("", "")
+        content, pages, whole_at = json.loads(record) if record else ("", [], "")
+        return content, [(tuple(start), tuple(end)) for start, end in pages], whole_at
 
 
 async def mark_read(ctx: RunContext[Any], place: Place, data: bytes, page: Stretch) -> None:
@@ -25,15 +75,15 @@ async def mark_read(ctx: RunContext[Any], place: Place, data: bytes, page: Stret
         if Bookmark(*key).add(tx, content, page, step, is_first=is_first) == [WHOLE] or is_first:
             seen.mark(tx, *key, content, step)
 
-    await store_of(ctx).write(mark)
+    await Run.of(ctx).store.write(mark)
 
 
 async def mark_unread(ctx: RunContext[Any], place: Place, start: Position) -> None:
-    await store_of(ctx).write(Bookmark(*_key(ctx, place)).take_back, start)
+    await Run.of(ctx).store.write(Bookmark(*_key(ctx, place)).take_back, start)
 
 
 async def has_unread(ctx: RunContext[Any], place: Place) -> bool:
-    return await store_of(ctx).read(Bookmark(*_key(ctx, place)).has_unread, step_of(ctx))
+    return await Run.of(ctx).store.read(Bookmark(*_key(ctx, place)).has_unread, step_of(ctx))
 
 
 async def mark_written(
@@ -49,12 +99,12 @@ async def mark_written(
         elif (last := seen.last(tx, *key)) and last[0] == digest(after):
             seen.mark(tx, *key, digest(data), last[1])
 
-    await store_of(ctx).write(mark)
+    await Run.of(ctx).store.write(mark)
 
 
 async def is_current(ctx: RunContext[Any], place: Place, data: bytes) -> bool | None:
     """Whether `data` is what the model knew of the file when it made this call, if it knew any."""
-    last = await store_of(ctx).read(seen.last, *_key(ctx, place))
+    last = await Run.of(ctx).store.read(seen.last, *_key(ctx, place))
     if last is None or last[1] == step_of(ctx):  # a read in the same response told it nothing
         return None
     return last[0] == digest(data)

@@ -7,24 +7,23 @@ from pydantic_ai.workspaces import LocalWorkspaceBackend, WorkspaceError
 
 from backstay.capabilities.backends.local import LocalBackend, expecting
 from backstay.capabilities.files.paths import Place, backend_of
-from backstay.runtime.run import recorder_of
-from backstay.store import runs
+from backstay.runtime.run import Run
 from backstay.store.database import Transaction
 from backstay.workspace import disk, folders
 from backstay.workspace.slow_work import SlowWork
 
 
 async def replace_file(ctx: RunContext[Any], place: Place, old: bytes | None, new: bytes) -> None:
-    journal = recorder_of(ctx)
+    run = Run.of(ctx)
     on_disk = isinstance(backend_of(ctx.workspace), LocalBackend | LocalWorkspaceBackend)
-    if journal is None or not on_disk or old == new:
+    if not run.is_durable or not on_disk or old == new:
         return await _write(ctx, place, old, new)
+    journal = run.stored_journal
     file, mask = (place.root, place.path), place.masker.mask
 
     async def record(content: bytes | None) -> None:
         def save(tx: Transaction) -> None:
-            root = runs.get(tx, journal.run_id).root
-            folders.record(tx, root, "written", file, old, content, mask, slow)
+            folders.record(tx, journal.root_id, "written", file, old, content, mask, slow)
 
         slow = SlowWork()
         await slow.write(journal.store, lambda: journal.write(save))

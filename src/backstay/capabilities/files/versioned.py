@@ -12,16 +12,16 @@ from pydantic_ai.exceptions import ModelRetry, ToolFailed
 
 from backstay.capabilities.backends.artifacts import ArtifactBackend, ToolUse, tool_use
 from backstay.capabilities.files import redacted_edits
-from backstay.capabilities.files.bookmarks import Bookmark
 from backstay.capabilities.files.paths import Place, backend_of, explaining_errors
-from backstay.capabilities.files.read_tracking import step_of
+from backstay.capabilities.files.read_tracking import Bookmark, step_of
 from backstay.core import notebooks
 from backstay.core.edits import EditRefused
 from backstay.core.masking import NOTHING
 from backstay.core.paging import UNREAD, WHOLE, Position, Stretch, show_changes
 from backstay.core.rejections import EditFailed, Rejected, VersionConflict
 from backstay.core.text import TextFile, counted
-from backstay.runtime.run import conversation_of, effect_key
+from backstay.runtime.journal import effect_key
+from backstay.runtime.run import Run
 from backstay.store import views
 from backstay.workspace import Edit, Revision, Write, authored
 from backstay.workspace.changes import ShownEdit
@@ -50,7 +50,7 @@ class Artifacts:
         self._backend = backend
         self._workspace = backend.workspace.with_keys(effect_key)
         self._store = backend.workspace.store
-        self._reader = backend.workspace.id, conversation_of(ctx)[1]
+        self._reader = backend.workspace.id, Run.of(ctx).conversation[1]
         self._step = step_of(ctx)
 
     async def shown(self, place: Place, data: bytes, page: T, stretch: Stretch) -> T | str:

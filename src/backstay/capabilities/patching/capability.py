@@ -6,7 +6,6 @@ from typing import Any
 
 from pydantic_ai import RunContext, ToolDefinition, UserPromptNode
 from pydantic_ai.capabilities import (
-    AbstractCapability,
     AgentNode,
     RawOutput,
     RawToolArgs,
@@ -21,6 +20,7 @@ from pydantic_ai.toolsets import AbstractToolset
 from backstay.capabilities.patching import json_arguments
 from backstay.capabilities.patching.history_repair import mend, with_unique_ids
 from backstay.runtime.nesting import flattened, void_deep_calls
+from backstay.runtime.run import Feature
 
 CUT_OFF = (
     "This call was not run: your response reached the output limit before its arguments were "
@@ -30,7 +30,7 @@ _NO_ARGS = {"cut_off": True}
 
 
 @dataclass
-class PatchToolCallsCapability(AbstractCapability[Any]):
+class PatchToolCallsCapability(Feature):
     """Pairs each tool call with one result, under an id of its own, and keeps every real result.
 
     It also accepts a list or an object that the model sent as a string of JSON.
@@ -38,7 +38,7 @@ class PatchToolCallsCapability(AbstractCapability[Any]):
 
     id: str | None = field(default="backstay_patching", kw_only=True)
 
-    checkpointed = ()
+    backstay_stage = "repair"
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
         return json_arguments.DecodingToolset(toolset)
@@ -55,7 +55,7 @@ class PatchToolCallsCapability(AbstractCapability[Any]):
     async def process_history(
         self, ctx: RunContext[Any], messages: list[ModelMessage]
     ) -> list[ModelMessage]:
-        await json_arguments.mark_step(ctx)
+        json_arguments.mark_step(ctx)
         return mend(messages, ctx.model.system, close_last=True)
 
     async def after_model_request(

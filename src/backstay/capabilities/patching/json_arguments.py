@@ -10,32 +10,26 @@ from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 from pydantic_core import from_json, to_json
 
 from backstay.core.nesting import is_too_deep
-from backstay.runtime.run import recorder_of
+from backstay.runtime.run import Run
 
 Schema = dict[str, Any]
 
 _STEP_DECODES = "json_arguments"
 
 
-async def mark_step(ctx: RunContext[Any]) -> None:
+def mark_step(ctx: RunContext[Any]) -> None:
     """Record with this step's response that its calls are decoded.
 
     A step from a store's earlier format has no mark. Its calls must fail on replay as they did.
     """
-
-    async def yes() -> bool:
-        return True
-
-    if (journal := recorder_of(ctx)) and not journal.inside_work:
-        await journal.input(_STEP_DECODES, yes)
+    if not (journal := Run.of(ctx).journal).is_replayed(ctx):
+        journal.set_input(_STEP_DECODES, True)
 
 
 def decoded(ctx: RunContext[Any], args: RawToolArgs, schema: Schema) -> RawToolArgs:
     """Return the arguments with such strings parsed, as text if they came as text."""
-    if (journal := recorder_of(ctx)) and not journal.inside_work:
-        if 0 < journal.step <= journal.answered_steps:
-            if _STEP_DECODES not in journal.step_inputs:
-                return args
+    if (journal := Run.of(ctx).journal).is_replayed(ctx) and not journal.has_input(_STEP_DECODES):
+        return args
     given = _parsed(args) if isinstance(args, str) else args
     if not isinstance(given, dict):
         return args

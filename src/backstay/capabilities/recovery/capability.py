@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic_ai import CallToolsNode, ModelRequestNode, RunContext
-from pydantic_ai.capabilities import AbstractCapability, AgentNode, NodeResult
+from pydantic_ai.capabilities import AgentNode, NodeResult
 from pydantic_ai.exceptions import (
     ContentFilterError,
     ModelAPIError,
@@ -26,8 +26,7 @@ from backstay.core import limits
 from backstay.core.text import one_line
 from backstay.runtime import model_errors, notes
 from backstay.runtime.history import is_result, last_response, unanswered, without_last_input
-from backstay.runtime.journal import HELD
-from backstay.runtime.run import is_replayed, recorder_of, report, unless_gone_past
+from backstay.runtime.run import Feature, Run
 
 _THE_REST = (
     "Your answer was cut off at the output limit. Write only the rest of it, from the very "
@@ -43,7 +42,7 @@ _OVERLAP_CHARS = 20
 
 
 @dataclass
-class Recovery(AbstractCapability[Any]):
+class Recovery(Feature):
     """Asks again after a response that was cut off, refused, broken or unusable.
 
     A live run asks a few times, and then fails. A resumed run always asks again.
@@ -56,6 +55,7 @@ class Recovery(AbstractCapability[Any]):
     _unfinished: int = field(default=0, init=False, repr=False)
     _refusals: int = field(default=0, init=False, repr=False)
 
+    backstay_stage = "recovery"
     checkpointed = ()  # all three are empty after a step that reaches a checkpoint
 
     async def for_run(self, ctx: RunContext[Any]) -> "Recovery":
@@ -73,7 +73,7 @@ class Recovery(AbstractCapability[Any]):
         if not (isinstance(node, ModelRequestNode) and isinstance(result, CallToolsNode)):
             return result
         ctx, response = _at_current_step(ctx), result.model_response
-        if is_unfinished(response) and await unless_gone_past(ctx, "unfinished"):
+        if is_unfinished(response) and await Run.of(ctx).journal.decision(ctx, "unfinished"):
             return await self._ask_again(ctx, response)
         beginning, self._beginning, self._unfinished, self._refusals = self._beginning, "", 0, 0
         if beginning and _is_plain_answer(response):
@@ -93,11 +93,11 @@ class Recovery(AbstractCapability[Any]):
             limits.ANSWER_PARTS if can_continue else 1 if is_refusal and not response.parts else 2
         )
         if self._unfinished >= tries:
-            if not is_replayed(ctx):
+            if not Run.of(ctx).journal.is_replayed(ctx):
                 raise unfinished_error(response)
             self._unfinished = 0
-        if not is_replayed(ctx):
-            await report(ctx, "asked_again", reason=_REASONS[reason], step=ctx.run_step)
+        if not Run.of(ctx).journal.is_replayed(ctx):
+            await Run.of(ctx).report("asked_again", reason=_REASONS[reason], step=ctx.run_step)
         if can_continue:
             self._beginning = _joined(self._beginning, response)
             return _request(_THE_REST)
@@ -116,8 +116,8 @@ class Recovery(AbstractCapability[Any]):
         if not _is_replayed_failure(_at_current_step(ctx), error):
             raise error
         said = one_line(model_errors.headline(error), 400)
-        if journal := recorder_of(ctx):
-            journal.renew_retries()
+        if graph := Run.of(ctx).graph:
+            graph.renew_retries()
         answered = {
             getattr(p, "tool_call_id", None) for p in unanswered(ctx.messages) if is_result(p)
         }
@@ -175,19 +175,19 @@ def unfinished_error(response: ModelResponse) -> UnexpectedModelBehavior:
 
 def _at_current_step(ctx: RunContext[Any]) -> RunContext[Any]:
     """A node's hooks get the context from before it ran, and a request begins a new step."""
-    journal = recorder_of(ctx)
-    return replace(ctx, run_step=journal.step) if journal and journal.step != ctx.run_step else ctx
+    step = Run.of(ctx).journal.current_step
+    return replace(ctx, run_step=step) if step > ctx.run_step else ctx
 
 
 def _is_replayed_failure(ctx: RunContext[Any], error: Exception) -> bool:
     is_the_models = isinstance(error, UnexpectedModelBehavior) and not isinstance(
         error, ModelAPIError
     )
-    return is_the_models and is_replayed(ctx)
+    return is_the_models and Run.of(ctx).journal.is_replayed(ctx)
 
 
 def _is_plain_answer(response: ModelResponse) -> bool:
-    is_withheld = HELD in (response.metadata or {})
+    is_withheld = notes.WITHHELD_KEY in (response.metadata or {})
     return bool((response.text or "").strip()) and not response.tool_calls and not is_withheld
 
 

@@ -9,19 +9,21 @@ from typing import Any
 
 from pydantic_ai import RunContext
 from pydantic_ai.agent import AbstractAgent
-from pydantic_ai.capabilities import TRANSIENT_MODEL_ERRORS, AbstractCapability, RetryOnModelErrors
+from pydantic_ai.capabilities import (
+    TRANSIENT_MODEL_ERRORS,
+    AbstractCapability,
+    CombinedCapability,
+    RetryOnModelErrors,
+)
 from pydantic_ai.exceptions import ModelAPIError
-from pydantic_ai.messages import ModelMessage, ModelResponse
-from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters, StreamedResponse
-from pydantic_ai.models.wrapper import WrapperModel
-from pydantic_ai.settings import ModelSettings
+from pydantic_ai.messages import ModelResponse
+from pydantic_ai.models import Model, ModelRequestContext, StreamedResponse
 
 from backstay.core import limits
 from backstay.core.text import printable
 from backstay.runtime import model_errors
-from backstay.runtime.drain import wait_if_draining
-from backstay.runtime.guarding import masker_of
-from backstay.runtime.stack import find
+from backstay.runtime.model_layer import ModelCall, ModelLayer
+from backstay.runtime.run import Run, capabilities_of_type
 from backstay.runtime.streams import RestartingStream, restarted
 
 logger = logging.getLogger("backstay")
@@ -41,8 +43,8 @@ class Retries(RetryOnModelErrors[Any]):
         )
 
     def for_agent(self, agent: AbstractAgent[Any, Any]) -> AbstractCapability[Any]:
-        others: list[object] = find(agent.root_capability, RetryOnModelErrors)
-        return _Yielded() if any(other is not self for other in others) else self
+        others: list[object] = capabilities_of_type(agent.root_capability, RetryOnModelErrors)
+        return CombinedCapability([]) if any(other is not self for other in others) else self
 
     async def on_model_request_error(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception
@@ -54,11 +56,7 @@ class Retries(RetryOnModelErrors[Any]):
         )
 
 
-class _Yielded(AbstractCapability[Any]):
-    checkpointed = ()
-
-
-class StreamRetries(WrapperModel):
+class StreamRetries(ModelLayer):
     """Asks again when a stream fails after it has begun, by the run's policy for retries."""
 
     def __init__(self, wrapped: Model, ctx: RunContext[Any]) -> None:
@@ -66,14 +64,8 @@ class StreamRetries(WrapperModel):
         self._ctx = ctx
 
     @asynccontextmanager
-    async def request_stream(
-        self,
-        messages: list[ModelMessage],
-        model_settings: ModelSettings | None,
-        model_request_parameters: ModelRequestParameters,
-        run_context: RunContext[Any] | None = None,
-    ) -> AsyncIterator[StreamedResponse]:
-        ctx, attempt = run_context or self._ctx, 1
+    async def stream(self, call: ModelCall) -> AsyncIterator[StreamedResponse]:
+        ctx, attempt = call.ctx or self._ctx, 1
         opened: list[RestartingStream] = []
 
         async def should_retry(error: Exception) -> bool:
@@ -81,7 +73,7 @@ class StreamRetries(WrapperModel):
             # Until the first event, pydantic-ai retries, and can turn to a fallback model too.
             if not (opened and opened[0].has_begun and is_passing(error)):
                 return False
-            policies: list[Any] = find(ctx.root_capability, RetryOnModelErrors)
+            policies: list[Any] = Run.of(ctx).all(RetryOnModelErrors)
             policy = policies[0] if policies else Retries()
             backoff = policy.initial_delay * 2 ** (attempt - 1) * random.uniform(0.5, 1)
             delay = getattr(error, "retry_after", None) or min(backoff, policy.max_delay)
@@ -89,13 +81,12 @@ class StreamRetries(WrapperModel):
                 return False
             _warn(ctx, error, attempt, policy.max_attempts)
             await asyncio.sleep(delay)
-            await wait_if_draining()
+            await Run.of(ctx).drain.admit()
             attempt += 1
             return True
 
-        request = messages, model_settings, model_request_parameters, run_context
         async with restarted(
-            lambda: self.wrapped.request_stream(*request), should_retry, ctx.run_step
+            lambda: call.stream(self.wrapped), should_retry, ctx.run_step
         ) as stream:
             opened.append(stream)
             yield stream
@@ -113,5 +104,7 @@ def is_passing(error: Exception) -> bool:
 
 def _warn(ctx: RunContext[Any], error: Exception, attempt: int, attempts: int) -> None:
     """Say why nothing is happening, since the waits can add up to minutes."""
-    said = printable(masker_of(ctx).mask(model_errors.headline(model_errors.last_failure(error))))
+    said = printable(
+        Run.of(ctx).masker.mask(model_errors.headline(model_errors.last_failure(error)))
+    )
     logger.warning("Attempt %d of %d: %s", attempt, attempts, said)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
-from contextvars import Context, ContextVar, copy_context
+from contextvars import Context, copy_context
 from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cache
@@ -21,7 +21,6 @@ from pydantic_ai import (
 )
 from pydantic_ai.agent import EventStreamHandler
 from pydantic_ai.capabilities import (
-    TRANSIENT_MODEL_ERRORS,
     AgentNode,
     NodeResult,
     ValidatedToolArgs,
@@ -29,10 +28,7 @@ from pydantic_ai.capabilities import (
     WrapToolExecuteHandler,
 )
 from pydantic_ai.exceptions import (
-    ModelAuthenticationError,
     ToolFailed,
-    UsageLimitExceeded,
-    UserError,
 )
 from pydantic_ai.messages import ToolCallPart, ToolReturnPart
 from pydantic_ai.usage import RunUsage
@@ -41,37 +37,20 @@ from pydantic_ai.workspaces import WorkspaceRef
 from backstay.capabilities.builtin_tools import IDEMPOTENT, ToolProvider
 from backstay.capabilities.cost import CostTracking
 from backstay.capabilities.durable import Durable
-from backstay.capabilities.external_engine import ExternalEngineSupport, other_engine_of
+from backstay.capabilities.external_engine import EngineJournal, ExternalEngineSupport
 from backstay.capabilities.subagents.children import ParentConfig, SubAgent, build
 from backstay.core import errors, limits
 from backstay.core.requests import RunPaused
 from backstay.core.text import one_line, well_formed
-from backstay.runtime import lineage
-from backstay.runtime.journal import running_slot
+from backstay.runtime import endings, upstream
+from backstay.runtime.journal import running_step
 from backstay.runtime.model_errors import describe
-from backstay.runtime.run import recorder_of
-from backstay.runtime.stack import find
+from backstay.runtime.run import Run
 
 SUBAGENTS_ID = "backstay_subagents"
 GENERAL = SubAgent("general", "Has your tools.")
 
 _USAGE_KEY = "backstay_usage"
-# The parent's model can do nothing about these. Once they are dealt with, the child goes on.
-_ENDS_THE_RUN = (
-    RunPaused,
-    errors.StoppedByPerson,
-    errors.UnpricedModel,
-    errors.StoreError,
-    errors.RunBusy,
-    errors.RunDeposed,
-    errors.RunMismatch,
-    errors.NotReplayable,
-    ModelAuthenticationError,
-    UsageLimitExceeded,
-    UserError,
-)
-
-_outside_call: ContextVar[Context] = ContextVar("backstay_outside_call")
 
 
 @dataclass
@@ -92,7 +71,6 @@ class SubAgents(ToolProvider, ExternalEngineSupport):
     event_stream_handler: EventStreamHandler[Any] | None = None
     id: str | None = SUBAGENTS_ID
 
-    checkpointed = ()
     toolset_id = SUBAGENTS_ID
 
     def __post_init__(self) -> None:
@@ -121,7 +99,7 @@ class SubAgents(ToolProvider, ExternalEngineSupport):
         return [_tool()]
 
     def get_workspace(self, ctx: RunContext[Any], *, ref: WorkspaceRef | None) -> None:
-        """None to offer. To ask, pydantic-ai gathers the capabilities that `for_run` needs."""
+        """Offer no workspace. Having this hook makes `ctx.root_capability` whole in `for_run`."""
 
     async def for_run(self, ctx: RunContext[Any]) -> Self:
         assert ctx.root_capability is not None
@@ -153,11 +131,11 @@ class SubAgents(ToolProvider, ExternalEngineSupport):
         handler: WrapToolExecuteHandler,
     ) -> Any:
         # Inside a recorded call pydantic-ai records nothing more, so a child starts from out here.
-        token = _outside_call.set(copy_context())
+        self._outside_calls[call.tool_call_id] = copy_context()
         try:
             return await handler(args)
         finally:
-            _outside_call.reset(token)
+            self._outside_calls.pop(call.tool_call_id, None)
 
     async def after_node_run(
         self, ctx: RunContext[Any], *, node: "AgentNode[Any]", result: "NodeResult[Any]"
@@ -176,9 +154,10 @@ class SubAgents(ToolProvider, ExternalEngineSupport):
         self._turns = asyncio.Semaphore(self.max_parallel)
         self._children: set[asyncio.Task[Any]] = set()
         self._failed_usage: list[RunUsage] = []
+        self._outside_calls: dict[str | None, Context] = {}
 
     def _offer(self, ctx: RunContext[Any], tool: ToolDefinition) -> ToolDefinition | None:
-        if lineage.depth_of(ctx) >= self.max_depth:
+        if Run.of(ctx).depth >= self.max_depth:
             return None
         schema = tool.parameters_json_schema
         properties = {"prompt": schema["properties"]["prompt"]}
@@ -196,8 +175,9 @@ class SubAgents(ToolProvider, ExternalEngineSupport):
             raise ToolFailed("The prompt is empty. It is all that the sub-agent gets to see.")
         kind = self._kinds[name]
         # Under another engine the child has no journal of its own, and stays inside this step.
-        context = copy_context() if other_engine_of(ctx) else _outside_call.get().copy()
-        context.run(running_slot.set, running_slot.get())
+        is_inside = isinstance(Run.of(ctx).journal, EngineJournal)
+        context = copy_context() if is_inside else self._outside_calls[ctx.tool_call_id].copy()
+        context.run(running_step.set, running_step.get())
         # The child counts on from the parent's usage, so the parent's limits bind it too.
         before, usage = deepcopy(ctx.usage), deepcopy(ctx.usage)
         child = asyncio.create_task(
@@ -221,23 +201,22 @@ class SubAgents(ToolProvider, ExternalEngineSupport):
         return ToolReturn(answer, metadata={_USAGE_KEY: used})
 
     async def _run(self, ctx: RunContext[Any], kind: SubAgent, prompt: str, usage: RunUsage) -> str:
-        engines = find(ctx.root_capability, Durable)
+        engines = Run.of(ctx).all(Durable)
         run_id = (engines and engines[0].get_default_run_id()) or str(uuid4())
-        user: Any = {"user_id": ctx.user_id} if hasattr(ctx, "user_id") else {}  # not in 2.81
         async with self._turns:
             agent = build(kind, ctx, self._parent_config)
-            with lineage.delegating(ctx, run_id):
-                result: AgentRunResult[str] = await agent.run(
-                    prompt,
-                    model=agent.model if kind.model else None,  # over one that a capability picks
-                    run_id=run_id,
-                    deps=ctx.deps,
-                    metadata=ctx.metadata,
-                    usage=usage,
-                    usage_limits=ctx.usage_limits,
-                    event_stream_handler=self.event_stream_handler,
-                    **user,
-                )
+            result: AgentRunResult[str] = await agent.run(
+                prompt,
+                model=agent.model if kind.model else None,  # over one that a capability picks
+                run_id=run_id,
+                deps=ctx.deps,
+                metadata=ctx.metadata,
+                usage=usage,
+                usage_limits=ctx.usage_limits,
+                event_stream_handler=Run.of(ctx).root.on_subagent_event
+                or self.event_stream_handler,
+                **upstream.user_of(ctx),
+            )
         return result.output
 
 
@@ -248,16 +227,17 @@ It sees only the prompt. Calls in one response run in parallel."""
 
 
 def _ends_the_run(error: Exception, kind: SubAgent, ctx: RunContext[Any]) -> bool:
+    """Whether the parent's model can do nothing about this. The child goes on once it is mended."""
     if isinstance(error, errors.BudgetExceeded):
         own = [c.budget_usd for c in kind.capabilities if isinstance(c, CostTracking)]
         return error.budget_usd not in own
-    if isinstance(error, TRANSIENT_MODEL_ERRORS):
-        return recorder_of(ctx) is not None  # resuming keeps the child's work; a new one would not
-    return isinstance(error, _ENDS_THE_RUN)
+    if (ending := endings.of(error)).cause == "provider":
+        return Run.of(ctx).is_durable  # resuming keeps the child's work; a new one would not
+    return ending.is_external
 
 
 def _of_run(ctx: RunContext[Any]) -> SubAgents:
-    return find(ctx.root_capability, SubAgents)[0]
+    return Run.of(ctx).all(SubAgents)[0]
 
 
 @cache

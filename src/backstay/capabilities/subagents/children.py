@@ -10,17 +10,17 @@ from pydantic_ai.capabilities import AbstractCapability, CombinedCapability, Wra
 from pydantic_ai.durable_exec import BaseDurabilityCapability
 from pydantic_ai.models import Model
 from pydantic_ai.settings import ModelSettings
-from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
+from pydantic_ai.toolsets import AbstractToolset
 from pydantic_ai.workspaces import Workspace, WorkspaceRef, WrapperWorkspace
 
 from backstay.capabilities.context import ContextManagerCapability, EvictionCapability
 from backstay.capabilities.cost import CostTracking
 from backstay.capabilities.durable import Durable
-from backstay.capabilities.durable.lifecycle import RunLifecycle
 from backstay.capabilities.files import Files
 from backstay.capabilities.loops import StuckLoopDetection
 from backstay.core import limits
-from backstay.runtime.run import recorder_of
+from backstay.runtime import upstream
+from backstay.runtime.run import Feature, Run
 
 _INSTRUCTIONS = (
     "Another agent has handed you this task. It sees only your final message, so put everything "
@@ -74,10 +74,10 @@ def build(kind: SubAgent, ctx: RunContext[Any], parent_config: ParentConfig) -> 
     """The agent for one `task` call of the run that `ctx` belongs to."""
     assert ctx.agent is not None
     inherited = parent_config.capabilities.visit_and_replace(lambda c: _inherited(c, kind, ctx))
-    capabilities = [_Child(_workspace_of(ctx), kind.only), inherited, *kind.capabilities]
-    if journal := recorder_of(ctx):
-        capabilities.append(Durable(journal.store))
-    functions, toolsets = _own_tools(ctx.agent)
+    capabilities = [_Child(ctx, _workspace_of(ctx), kind.only), inherited, *kind.capabilities]
+    if (run := Run.of(ctx)).is_durable:
+        capabilities.append(Durable(run.store))
+    functions, toolsets = upstream.own_tools(ctx.agent)
     has_own_tools = kind.tools is not None or kind.toolsets is not None
     settings: Any = None if kind.model else ctx.model_settings
     child = Agent(
@@ -98,9 +98,16 @@ def build(kind: SubAgent, ctx: RunContext[Any], parent_config: ParentConfig) -> 
 
 
 @dataclass
-class _Child(AbstractCapability[Any]):
+class _Child(Feature):
+    """Ties a sub-agent's run to its parent's."""
+
+    caller: RunContext[Any]
     workspace: Workspace | None
     only: Sequence[str] | None
+
+    def join(self, run: Run) -> None:
+        if run.caller is None:  # the others were inherited, and come later
+            run.caller, run.journal = self.caller, Run.of(self.caller).journal.for_subagent()
 
     def get_instructions(self) -> str:
         return _INSTRUCTIONS
@@ -126,15 +133,14 @@ def _inherited(
         for own in kind.capabilities
         for default in _REPLACEABLE
     )
-    if is_replaced or _is_of_engine(capability) or _owns_workspace(capability, ctx):
+    # An engine, and the companions that pydantic-ai gives it, are bound to one agent.
+    is_engine = isinstance(capability, BaseDurabilityCapability) or upstream.is_of_engine(
+        capability
+    )
+    stays = isinstance(capability, Feature) and not capability.is_inherited
+    if is_replaced or is_engine or stays or _owns_workspace(capability, ctx):
         return None
     return capability
-
-
-def _is_of_engine(capability: AbstractCapability[Any]) -> bool:
-    """An engine, and the companions that pydantic-ai gives it, are bound to one agent."""
-    is_companion = type(capability).__module__.startswith("pydantic_ai.durable_exec")
-    return is_companion or isinstance(capability, RunLifecycle | BaseDurabilityCapability)
 
 
 def _owns_workspace(capability: AbstractCapability[Any], ctx: RunContext[Any]) -> bool:
@@ -149,13 +155,6 @@ def _owns_workspace(capability: AbstractCapability[Any], ctx: RunContext[Any]) -
 
 def _workspace_of(ctx: RunContext[Any]) -> Workspace | None:
     workspace = ctx.workspace
-    if recorder_of(ctx) and isinstance(workspace, WrapperWorkspace):
+    if Run.of(ctx).is_durable and isinstance(workspace, WrapperWorkspace):
         return workspace.wrapped  # the outer layer writes to the parent's journal
     return workspace if workspace.attached else None
-
-
-def _own_tools(agent: Agent[Any, Any]) -> tuple[FunctionToolset[Any], list[AbstractToolset[Any]]]:
-    """An agent lists its functions first, and last the tools that its capabilities bring."""
-    functions, *toolsets = agent.toolsets
-    assert isinstance(functions, FunctionToolset)
-    return functions, toolsets if agent.root_capability.get_toolset() is None else toolsets[:-1]

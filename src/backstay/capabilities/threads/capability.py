@@ -27,7 +27,7 @@ from pydantic_ai.capabilities import (
     WrapToolExecuteHandler,
 )
 from pydantic_ai.durable_exec import BaseDurabilityCapability
-from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, RunCancelled, UserError
+from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, UserError
 from pydantic_ai.messages import ModelMessage, ModelRequestPart, ToolCallPart, ToolReturnPart
 from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.toolsets import AbstractToolset
@@ -40,12 +40,10 @@ from backstay.capabilities.threads.turn import AgentTurn
 from backstay.capabilities.threads.workspace_tools import Context, WorkspaceTools
 from backstay.core import limits
 from backstay.core.errors import BackstayError, GuardBlocked, RunMismatch
-from backstay.runtime.guarding import masker_of
+from backstay.runtime import endings
 from backstay.runtime.history import last_response
 from backstay.runtime.masking import masked
-from backstay.runtime.run import THREAD_ID, recorder_of
-from backstay.runtime.stack import find
-from backstay.store import SqlStore
+from backstay.runtime.run import Run, capabilities_of_type
 
 
 @dataclass
@@ -61,8 +59,9 @@ class ArtifactWorkspace(WorkspaceTools):
     toolsets: Sequence[AbstractToolset[Session[Any]]] = ()
     file_tools: bool = True
     briefing_chars: int = limits.BRIEFING_CHARS
-    id: str | None = field(default=THREAD_ID, kw_only=True)
+    id: str | None = field(default="backstay_thread", kw_only=True)
 
+    backstay_stage = "thread"
     checkpointed = ("_step", "_has_called", "_deferred", "_seen")
 
     def __post_init__(self) -> None:
@@ -79,10 +78,6 @@ class ArtifactWorkspace(WorkspaceTools):
         return None
 
     @property
-    def conversation(self) -> tuple[SqlStore, str] | None:
-        return self._turn.conversation if self._turn else None
-
-    @property
     def _seen(self) -> int:
         assert self._turn is not None
         return self._turn.session.seen
@@ -93,7 +88,11 @@ class ArtifactWorkspace(WorkspaceTools):
         self._turn.skip_to(seq)
 
     def for_agent(self, agent: AbstractAgent[Any, Any]) -> AbstractCapability[Session[Any]]:
-        files = [Files()] if self.file_tools and not find(agent.root_capability, Files) else []
+        files = (
+            [Files()]
+            if self.file_tools and not capabilities_of_type(agent.root_capability, Files)
+            else []
+        )
         return CombinedCapability([self, *files, *map(_AppTools, self.toolsets)])
 
     async def for_run(self, ctx: Context) -> "ArtifactWorkspace":
@@ -119,9 +118,10 @@ class ArtifactWorkspace(WorkspaceTools):
         session, run_id = ctx.deps, str(ctx.run_id)
         await _check_run_id(ctx, run_id)
         async with session.workspace.turn(session.thread, run=run_id) as held:
-            idle, mask = session.workspace, masker_of(ctx).mask
+            idle, mask = session.workspace, Run.of(ctx).masker.mask
             session.backend.workspace = idle.as_actor(idle.actor, run=run_id).with_mask(mask)
             turn = self._turn = AgentTurn(session, held, mask)
+            Run.of(ctx).thread = turn.conversation
             try:
                 await turn.brief(self.briefing_chars)
                 await _log(ctx, "run.started")
@@ -173,7 +173,7 @@ class ArtifactWorkspace(WorkspaceTools):
         self._turn.delivered()
         if not _has_gone_past(ctx, ctx.run_step - 1):
             # A run that died after its turn's last save goes on if it has since got a message.
-            await self._turn.save(ctx.messages, reopen=recorder_of(ctx) is not None)
+            await self._turn.save(ctx.messages, reopen=Run.of(ctx).is_durable)
         return request_context
 
     async def wrap_tool_execute(
@@ -218,9 +218,8 @@ class ArtifactWorkspace(WorkspaceTools):
         messages = self._left_by(error)
         if messages and not _has_gone_past(ctx, self._step - (not self._has_called)):
             turn.delivered(within=messages)
-            await turn.save(masked(list(messages), masker_of(ctx)))
-        code = getattr(error, "code", None)
-        kind = "run.paused" if code == "run_paused" else "run.failed"
+            await turn.save(masked(list(messages), Run.of(ctx).masker))
+        kind = "run.paused" if endings.of(error).cause == "paused" else "run.failed"
         await turn.log_ending(kind, step=self._step, error=type(error).__name__)
 
     def _left_by(self, error: BaseException) -> Sequence[ModelMessage]:
@@ -229,7 +228,7 @@ class ArtifactWorkspace(WorkspaceTools):
             return error.messages  # without the message, which would block every later turn
         has_begun = self._step or self._has_called
         messages = self._latest.messages if self._latest and has_begun else []
-        was_stopped = isinstance(error, RunCancelled) or not isinstance(error, Exception)
+        was_stopped = endings.of(error).cause == "interrupted"
         if messages and messages[-1].kind == "response" and not (self._has_called or was_stopped):
             return messages[:-1]  # the failure may be a guard's or a validator's refusal of it
         return messages
@@ -251,7 +250,7 @@ class _AppTools(Hooks[Session[Any]]):
 async def _check_run_id(ctx: Context, run_id: str) -> None:
     thread = ctx.deps.thread
     is_known = await ctx.deps.workspace.turn_start(thread, run_id) is not None
-    if is_known and not find(ctx.root_capability, BaseDurabilityCapability):
+    if is_known and not Run.of(ctx).all(BaseDurabilityCapability):
         raise RunMismatch(f"Thread {thread!r} has had a run {run_id!r}. Use a new id.")
     if not is_known and _has_gone_past(ctx, 0):
         raise RunMismatch(f"Run {run_id!r} belongs to another thread. Use a new id.")
@@ -259,8 +258,7 @@ async def _check_run_id(ctx: Context, run_id: str) -> None:
 
 def _has_gone_past(ctx: Context, step: int) -> bool:
     """Whether an earlier attempt went on past this step, and so has saved and logged it."""
-    journal = recorder_of(ctx)
-    return journal is not None and journal.is_past(max(step, 0))
+    return Run.of(ctx).journal.is_past(max(step, 0))
 
 
 def _facts(ctx: Context, call: ToolCallPart) -> dict[str, object]:

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar, overload
 from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter
 
 from backstay.capabilities.backends.artifacts import ArtifactBackend
-from backstay.runtime.run import effect_key
+from backstay.runtime.journal import effect_key
 from backstay.store import threads
 from backstay.workspace import Workspace
 

@@ -17,7 +17,7 @@ from backstay.capabilities.threads.session import Session, messages_in
 from backstay.core.diffs import Mask
 from backstay.runtime import notes
 from backstay.runtime.history import is_result, last_response, unanswered
-from backstay.runtime.run import once, step_input
+from backstay.runtime.run import Run
 from backstay.store import threads, views, workspaces
 from backstay.store.database import Transaction
 from backstay.workspace import Turn
@@ -66,9 +66,8 @@ class AgentTurn:
 
     async def catch_up(self, ctx: RunContext[Any]) -> None:
         """Queue what is new for the request that is about to be made."""
-        self._queue(
-            ctx, await step_input(replace(ctx, run_step=ctx.run_step + 1), "news", self._news)
-        )
+        coming = replace(ctx, run_step=ctx.run_step + 1)
+        self._queue(ctx, await Run.of(ctx).journal.input(coming, "news", self._news))
 
     async def listen(self, ctx: RunContext[Any]) -> None:
         """The model has given its answer. A message that came meanwhile gets one more request."""
@@ -77,7 +76,7 @@ class AgentTurn:
             found = await self._news()
             return found if found and found["messages"] else None
 
-        self._queue(ctx, await once(ctx, "late_news", if_spoken_to))
+        self._queue(ctx, await Run.of(ctx).journal.once(ctx, "late_news", if_spoken_to))
 
     def delivered(self, within: Sequence[ModelMessage] | None = None) -> None:
         """What was queued is in the history: all of it, or what these messages hold."""

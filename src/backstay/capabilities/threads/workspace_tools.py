@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, ClassVar
+from typing import Any
 
 from pydantic_ai import RunContext, Tool, ToolDefinition
-from pydantic_ai.capabilities import AbstractCapability, ValidatedToolArgs, WrapToolExecuteHandler
+from pydantic_ai.capabilities import ValidatedToolArgs, WrapToolExecuteHandler
 from pydantic_ai.durable_exec import DurabilityEngineSpec
 from pydantic_ai.messages import ToolCallPart
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
@@ -17,13 +17,14 @@ from backstay.capabilities.files.versioned import Artifacts, refusal
 from backstay.capabilities.threads.proposal_tools import propose, withdraw
 from backstay.capabilities.threads.session import Session
 from backstay.core.rejections import Rejected
+from backstay.runtime.run import Feature
 
 Context = RunContext[Session[Any]]
 
 
 @dataclass
-class WorkspaceTools(AbstractCapability[Session[Any]]):
-    checkpointed: ClassVar[tuple[str, ...]] = ()
+class WorkspaceTools(Feature):
+    """The tools for proposals, and the handling of what a workspace rejects."""
 
     def __post_init__(self) -> None:
         self._toolset = FunctionToolset(_tools(), id="backstay_proposals")

@@ -14,7 +14,7 @@ from backstay.cli.exits import UsageError
 from backstay.cli.inputs import load, user_name
 from backstay.cli.terminal.output import complain, say
 from backstay.core import limits
-from backstay.store import SqlStore, links, tokens
+from backstay.store import links, tokens
 
 port_option = options.number(
     "--port", 0, 65_535, links.PORT, "The console's port; 0 takes a free one."
@@ -69,7 +69,7 @@ def run_server(
     app = create_app(
         opened,
         hosts=[host, *hosts],
-        agent=_chat_agent(agent, opened) if agent else None,
+        agent=_chat_agent(agent) if agent else None,
         types=list(map(load, types)),
     )
     try:
@@ -122,15 +122,10 @@ def mcp(
     server(workspace, read_only=read_only).run()
 
 
-def _chat_agent(target: str, store: SqlStore) -> Any:
-    from backstay.capabilities.durable.lifecycle import RunLifecycle
+def _chat_agent(target: str) -> Any:
     from backstay.cli.driving.agents import import_agent
-    from backstay.runtime.stack import find
 
-    agent = import_agent(target, os.getcwd())
-    for driver in find(agent.root_capability, RunLifecycle):
-        driver.store = store  # the pages look in the command's store
-    return agent
+    return import_agent(target, os.getcwd())
 
 
 def require_extra() -> None:

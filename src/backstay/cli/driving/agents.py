@@ -1,17 +1,18 @@
 """Building the agent that a launch describes."""
 
 import os
-import re
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pydantic_ai import Agent, RunContext
-from pydantic_ai.capabilities import AbstractCapability, Hooks, LocalWorkspace, Toolset
+from pydantic_ai import Agent
+from pydantic_ai.capabilities import AbstractCapability, LocalWorkspace, Toolset
 from pydantic_ai.durable_exec import BaseDurabilityCapability
 from pydantic_ai.exceptions import UserError
 from pydantic_ai.models import Model, infer_model
 from pydantic_ai.toolsets import AbstractToolset
+from pydantic_ai.usage import UsageLimits
 from pydantic_ai.workspaces import WorkspaceBackend
 
 from backstay.agent import create_deep_agent
@@ -21,21 +22,20 @@ from backstay.capabilities.context import ContextManagerCapability
 from backstay.capabilities.cost import CostTracking, Price
 from backstay.capabilities.cost.capability import COST_ID
 from backstay.capabilities.durable import Durable
-from backstay.capabilities.durable.lifecycle import RunLifecycle
 from backstay.capabilities.files import DeepAgentDeps, LocalBackend
 from backstay.cli import inputs, providers
-from backstay.cli.driving import endings, project, servers
-from backstay.cli.driving.permissions import Permissions, adopt
+from backstay.cli.driving import project, servers
+from backstay.cli.driving.permissions import Permissions
 from backstay.cli.driving.review import Review
 from backstay.cli.exits import UsageError
-from backstay.cli.launch import Launch
+from backstay.cli.launch import CHAT_ACCOUNT, Launch
 from backstay.cli.terminal.prompt import Prompt
 from backstay.core.errors import InvalidConfig
-from backstay.core.masking import Masker
+from backstay.core.masking import Masker, combined
 from backstay.guards import Redact
-from backstay.runtime.guarding import masker_in
-from backstay.runtime.lineage import parent_of
-from backstay.runtime.stack import find
+from backstay.runner import RunSpec
+from backstay.runtime import upstream
+from backstay.runtime.run import capabilities_of_type
 from backstay.store import SqlStore, sealed
 
 _SPEC = "its spec file"
@@ -43,20 +43,17 @@ _SPEC = "its spec file"
 
 @dataclass
 class Prepared:
-    agent: Agent[Any, Any]
+    """A launch with its agent built."""
+
     launch: Launch
-    options: dict[str, Any]
-    """For `agent.run`."""
+    spec: RunSpec
+    """It lacks the id and the prompt."""
     toolsets: Sequence[AbstractToolset[Any]]
     masker: Masker
 
 
-class _AtStart(Hooks[Any]):
-    checkpointed = ()
-
-
 def prepare(launch: Launch, store: SqlStore, prompt: Prompt) -> Prepared:
-    os.environ.update(launch.endpoints)
+    os.environ.update(launch.endpoints)  # an --agent may build its model as it is imported
     backend: WorkspaceBackend
     try:
         backend = LocalBackend(launch.folder, commands=launch.may_run_commands)
@@ -74,16 +71,12 @@ def prepare(launch: Launch, store: SqlStore, prompt: Prompt) -> Prepared:
     added: list[AbstractCapability[Any]] = [redact, Permissions(launch, store, prompt)]
     added += project.notes_in(launch.folder)
     if launch.review:
-        if find(agent.root_capability, LocalWorkspace):
+        if capabilities_of_type(agent.root_capability, LocalWorkspace):
             raise UsageError("This agent has its own workspace, so --review cannot be used.")
         added.append(Review(backend := StagedBackend(launch.folder, store)))
-    if drivers := find(agent.root_capability, RunLifecycle):
-        drivers[0].store = store  # `resume` will look in the command's store
-    elif find(agent.root_capability, BaseDurabilityCapability):
+    engines: list[Any] = capabilities_of_type(agent.root_capability, BaseDurabilityCapability)
+    if not all(isinstance(engine, Durable) for engine in engines):
         raise UsageError("This agent has another durable engine; the command needs its own.")
-    else:
-        added.append(Durable(store))
-
     name = launch.model or (None if agent.model else providers.default_model())
     model = name or agent.model
     assert model is not None
@@ -91,40 +84,43 @@ def prepare(launch: Launch, store: SqlStore, prompt: Prompt) -> Prepared:
 
     added += _capped(agent, launch, model)
     if launch.context_window:
-        own = find(agent.root_capability, ContextManagerCapability) or [ContextManagerCapability()]
-        added.append(replace(own[0], context_window=launch.context_window))  # takes its place
+        managers = capabilities_of_type(agent.root_capability, ContextManagerCapability)
+        manager = managers[0] if managers else ContextManagerCapability()
+        added.append(replace(manager, context_window=launch.context_window))  # takes its place
     toolsets, digests = servers.load(launch)
     added += map(Toolset, toolsets)
-    masker = masker_in(agent.root_capability, redact)
-    launch = _masked(replace(launch, model=name, mcp=digests), masker)
-
-    async def remember(ctx: RunContext[Any]) -> None:
-        # Only now, with the lease: a refused attempt must not change what the run may do.
-        if parent_of(ctx) is None:
-            await store.write(adopt, str(ctx.run_id), prepared.launch)
-
-    added.append(_AtStart(before_run=remember))
-    options = {"model": name, "deps": _deps_for(agent, backend), "capabilities": added}
-    prepared = Prepared(agent, launch, options, toolsets, masker)
-    return prepared
+    own = capabilities_of_type(agent.root_capability, Redact)
+    masker = combined(*(each.masker for each in (*own, redact)))
+    spec = RunSpec(
+        agent=agent,
+        run_id="",
+        store=store,
+        deps=_deps_for(agent, backend),
+        model=name,
+        capabilities=added,
+        usage_limits=UsageLimits(request_limit=None),
+    )
+    return Prepared(
+        _masked(replace(launch, model=name, mcp=digests), masker), spec, toolsets, masker
+    )
 
 
 def _capped(agent: Agent[Any, Any], launch: Launch, model: Model) -> list[CostTracking]:
-    """Give the agent's `CostTracking` the launch's budget. If it has none, return one to add.
+    """Copies of the agent's `CostTracking`s, to take their place, with the launch's budget.
 
     An account's cap is that of other runs too, so it is never the one that is changed.
     """
-    meters = find(agent.root_capability, CostTracking)
+    meters = list(map(copy, capabilities_of_type(agent.root_capability, CostTracking)))
     own = [meter for meter in meters if meter.id == COST_ID or meter.account is None]
     tracking = own[0] if own else CostTracking()
+    meters += [tracking] * (not own)
     if launch.chat:
-        tracking.account = endings.CHAT_ACCOUNT + launch.chat  # one budget for all of its turns
+        tracking.account = CHAT_ACCOUNT + launch.chat  # one budget for all of its turns
     if launch.budget is not None:
         tracking.budget_usd = launch.budget
-    if launch.price is not None:
-        for meter in (tracking, *meters):
-            meter.prices = {**meter.prices, model.model_name: Price(*launch.price)}
-    return [] if own else [tracking]
+    for meter in meters if launch.price else ():
+        meter.prices = {**meter.prices, model.model_name: Price(*launch.price or ())}
+    return meters
 
 
 def _masked(launch: Launch, masker: Masker) -> Launch:
@@ -164,8 +160,8 @@ def _resolve(name: str) -> Model:
         return infer_model(name)
     except (UserError, ValueError, ImportError) as error:
         reason = str(error)
-        if variable := re.search(r"Set the `(\w+)` environment variable", reason):
-            reason = f"Set {variable[1]}."  # the rest is advice for Python
+        if variable := upstream.missing_variable(error):
+            reason = f"Set {variable}."  # the rest is advice for Python
         elif reason.startswith("Unknown model") and "Did you mean" not in reason:
             reason = "Write PROVIDER:NAME, with a provider such as anthropic, openai or openrouter."
         raise UsageError(f"The model {name!r} cannot be used. {reason}") from error

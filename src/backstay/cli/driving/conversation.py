@@ -4,36 +4,30 @@ import asyncio
 import json
 import signal
 import sys
-from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from decimal import Decimal
-from typing import Any
 
-from pydantic_ai import RunContext
-from pydantic_ai.capabilities import TRANSIENT_MODEL_ERRORS, AbstractCapability, AgentNode
 from pydantic_ai.exceptions import (
     ContentFilterError,
-    ModelAuthenticationError,
     OutputTokenLimitExceeded,
 )
 from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter, ModelResponse
 
-from backstay.capabilities.durable.inbox import translate_cancellation
 from backstay.cli import exits
 from backstay.cli import launch as launches
-from backstay.cli.driving import agents, endings, execution
+from backstay.cli.driving import agents, execution
 from backstay.cli.inputs import user_name
 from backstay.cli.launch import Launch
 from backstay.cli.terminal import advice, asked, spending
 from backstay.cli.terminal.editor import KEYS, Editor
-from backstay.cli.terminal.outcome import Ending, spent_by
+from backstay.cli.terminal.outcome import Exit, spent_by
 from backstay.cli.terminal.output import complain
 from backstay.cli.terminal.progress import ChatProgress
 from backstay.cli.terminal.prompt import Prompt
 from backstay.core import errors
 from backstay.core.money import Spend, format_usd
-from backstay.core.requests import AlreadyDecided, Decision, RunPaused
+from backstay.core.requests import AlreadyDecided, Decision
 from backstay.core.text import counted, one_line, well_formed
 from backstay.runtime import model_errors
 from backstay.runtime.history import unanswered_from, without_last_input
@@ -41,38 +35,15 @@ from backstay.store import SqlStore, chats, requests, runs
 from backstay.store.chats import Chat
 from backstay.store.database import Transaction
 
-_REFUSALS = (errors.RunBusy, errors.RunDeposed, errors.RunMismatch, errors.StoreError)
-# These lie outside the conversation, so the turn's work is kept for later.
-_RESUMABLE: tuple[type[Exception], ...] = (
-    RunPaused,
-    errors.BudgetExceeded,
-    errors.UnpricedModel,
-    ModelAuthenticationError,
-    *TRANSIENT_MODEL_ERRORS,
-)
+_KEPT_OPEN = ("paused", "budget", "price", "key", "provider")
+"""After these the turn's work is kept for later. Any other error ends only the turn."""
 
 
 class _Leave(Exception):
     """The turn stays open, and going on with the chat resumes it."""
 
-    def __init__(self, ending: Ending) -> None:
+    def __init__(self, ending: Exit) -> None:
         self.ending = ending
-
-
-class _Reached(AbstractCapability[Any]):
-    """The history of a run, however that ends."""
-
-    messages: Sequence[ModelMessage] = ()
-    checkpointed = ()
-
-    def for_subagent(self, ctx: RunContext[Any]) -> None:
-        return None
-
-    async def before_node_run(
-        self, ctx: RunContext[Any], *, node: "AgentNode[Any]"
-    ) -> "AgentNode[Any]":
-        self.messages = ctx.messages  # the run goes on adding to this list
-        return node
 
 
 def converse(chat: Chat, launch: Launch, store: SqlStore, first: str | None) -> int:
@@ -137,41 +108,27 @@ class _Conversation:
         if progress:
             self._prompt.hush = progress.hushed
         history = ModelMessagesTypeAdapter.validate_json(self._chat.history)
-        reached = _Reached()
-        received: list[int] = []
-        self.code = exits.DONE
-
-        attempt = execution.attempt(
-            prepared,
-            run_id,
-            progress,
-            received,
-            message_history=history,
-            conversation_id=self._chat.id,
-            capabilities=[*prepared.options["capabilities"], reached],
-        )
-        try:
-            with translate_cancellation():
-                history = (await asyncio.create_task(attempt)).all_messages()
-        except asyncio.CancelledError:
+        signals: list[int] = []
+        outcome = await execution.attempt(prepared, run_id, progress, signals, history)
+        cause, ending = outcome.ending.cause, execution.exit_for(outcome, signals)
+        self.code, reached = exits.DONE, list(outcome.messages)
+        if outcome.result:
+            self._show_answer(run_id, already_shown=bool(progress and progress.showed_answer))
+        elif outcome.error is None:
             # Until its replay has caught up, a turn knows less than its journal does.
-            if received != [signal.SIGINT] or not progress or (is_resumed and not progress.is_live):
-                raise _Leave(endings.interrupted(received)) from None
+            if signals != [signal.SIGINT] or not progress or (is_resumed and not progress.is_live):
+                raise _Leave(ending)
             self._note("Interrupted.", "yellow")
-            history = list(reached.messages) or history
-        except _REFUSALS:
-            raise
-        except _RESUMABLE as error:
+        elif cause in ("taken", "refused", "store"):
+            raise outcome.error
+        elif cause in _KEPT_OPEN:
             if pending := await self._store.read(requests.pending, run_id):
                 complain(asked.listing(pending, self._store) + "\n")
-            raise _Leave(endings.of(error)) from None
-        except Exception as error:
-            ending = endings.of(error)
-            self._note(ending.reason, "red")
-            self.code = ending.code
-            history = _without_refused(list(reached.messages), error) or history
+            raise _Leave(ending)
         else:
-            self._show_answer(run_id, already_shown=bool(progress and progress.showed_answer))
+            self._note(ending.reason, "red")
+            self.code, reached = ending.code, _without_refused(reached, outcome.error)
+        history = reached or history
         dumped = ModelMessagesTypeAdapter.dump_json(history)
         self._chat = await self._store.write(_end, self._chat, run_id, dumped)
         if self._is_shown:

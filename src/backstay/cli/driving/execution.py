@@ -3,29 +3,27 @@
 import asyncio
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import replace
 
-from pydantic_ai import AgentRunResult
-from pydantic_ai.usage import UsageLimits
+from pydantic_ai.messages import ModelMessage
 
-from backstay.capabilities.durable import SkipOldEvents
-from backstay.capabilities.durable.inbox import translate_cancellation
-from backstay.capabilities.subagents import SubAgents
+from backstay.cli import exits
 from backstay.cli import launch as launches
-from backstay.cli.driving import agents, endings
-from backstay.cli.exits import WAITING
-from backstay.cli.launch import Launch
+from backstay.cli.driving import agents
+from backstay.cli.driving.permissions import adopt
+from backstay.cli.launch import CHAT_ACCOUNT, Launch
 from backstay.cli.terminal import advice
-from backstay.cli.terminal.outcome import Ending, Reporter
+from backstay.cli.terminal.outcome import Exit, Reporter
 from backstay.cli.terminal.output import complain
 from backstay.cli.terminal.progress import Progress
 from backstay.cli.terminal.prompt import Prompt
 from backstay.core import limits
-from backstay.core.errors import BackstayError, RunBusy, RunDeposed, UnpricedModel
-from backstay.runtime.drain import Drain, current_drain
-from backstay.runtime.stack import find
+from backstay.core.errors import RunBusy
+from backstay.runner import Outcome, drive
+from backstay.runtime import endings
+from backstay.runtime.drain import Drain
 from backstay.store import runs
 
 
@@ -39,22 +37,17 @@ def execute(launch: Launch, reporter: Reporter, *, verbose: bool) -> int:
     if progress:
         prompt.hush = progress.hushed
         progress.note(f"Run {run_id}")
-    received: list[int] = []
+    signals: list[int] = []
     try:
-        with translate_cancellation():
-            asyncio.run(attempt(prepared, run_id, progress, received))
-    except (asyncio.CancelledError, KeyboardInterrupt):
-        return reporter.ended(endings.interrupted(received))
-    except RunBusy as error:
-        error.add_note(f"To end that: {advice.command('stop', run_id, store)}")
-        raise
-    except Exception as error:
-        if _is_refusal(error):
-            raise
-        return reporter.ended(endings.of(error))
-    if store.read_sync(runs.get, run_id).status == "waiting":  # and its output says for what
-        reason = store.read_sync(runs.detail, run_id, "outcome")["error"]
-        return reporter.ended(Ending("waiting", reason, WAITING))
+        outcome = asyncio.run(attempt(prepared, run_id, progress, signals))
+    except KeyboardInterrupt:
+        outcome = Outcome(endings.INTERRUPTED, [])
+    if outcome.error and outcome.ending.cause in ("taken", "refused"):
+        if isinstance(outcome.error, RunBusy):
+            outcome.error.add_note(f"To end that: {advice.command('stop', run_id, store)}")
+        raise outcome.error  # which says nothing about how the run stands
+    if outcome.ending.cause != "done":
+        return reporter.ended(exit_for(outcome, signals))
     if was_done:
         complain(f"Run {run_id} was done already. To do the task anew, give another --id.")
     elif progress:
@@ -62,71 +55,77 @@ def execute(launch: Launch, reporter: Reporter, *, verbose: bool) -> int:
     return reporter.done(already_shown=progress is not None and progress.showed_answer)
 
 
-def _is_refusal(error: Exception) -> bool:
-    """An attempt that was refused says nothing about how the run stands."""
-    is_bad_input = isinstance(error, BackstayError) and isinstance(error, ValueError)
-    return isinstance(error, RunDeposed) or (is_bad_input and not isinstance(error, UnpricedModel))
+def exit_for(outcome: Outcome, signals: list[int]) -> Exit:
+    """An outcome in the command's terms: its exit code, and the option that lets the run go on."""
+    status, way_on, reason = outcome.ending.status, outcome.ending.way_on, outcome.reason
+    if status == "interrupted":
+        return Exit(status, "Interrupted.", exits.by_signal(*signals[:1]))
+    if way_on == "price":  # the error's own advice is for Python
+        reason = f"{reason.partition(' Declare')[0]} Give it in USD per million tokens."
+        return Exit(status, reason, exits.USAGE, "--price IN,OUT")
+    account = getattr(outcome.error, "account", None) or CHAT_ACCOUNT
+    needs = {"budget": "--budget MORE" * account.startswith(CHAT_ACCOUNT), "hint": '"a hint"'}
+    code = {"waiting": exits.WAITING, "stopped": exits.STOPPED}.get(status, exits.FAILED)
+    return Exit(status, reason, code, needs.get(str(way_on), ""))
 
 
 async def attempt(
     prepared: agents.Prepared,
     run_id: str,
     progress: Progress | None,
-    received: list[int],
-    **options: Any,
-) -> AgentRunResult[Any]:
-    """Run until the end, or until a signal, which is added to `received`."""
-    follow = progress.follow if progress else None
-    for subagents in find(prepared.agent.root_capability, SubAgents) if progress else ():
-        subagents.event_stream_handler = follow
-    options = prepared.options | options
-    if progress:  # which shows nothing of recorded steps
-        options["capabilities"] = [*options["capabilities"], SkipOldEvents()]
-    with _cancelled_by_signals(received, patient=not prepared.launch.chat):
+    signals: list[int],
+    history: Sequence[ModelMessage] | None = None,
+) -> Outcome:
+    """Run until the end, or until a signal, which is added to `signals`."""
+    launch, follow = prepared.launch, progress.follow if progress else None
+    spec = replace(
+        prepared.spec,
+        run_id=run_id,
+        prompt=launch.task,
+        history=history,
+        conversation_id=launch.chat,
+        # Only with the lease: a refused attempt must not change what the run may do.
+        on_start=lambda: prepared.spec.store.write(adopt, run_id, launch),
+        on_event=follow,
+        on_subagent_event=follow,
+    )
+    with _cancelled_by_signals(signals, patient=not launch.chat) as drain:
         try:
             if progress:
                 progress.start()
-            return await prepared.agent.run(
-                prepared.launch.task,
-                run_id=run_id,
-                usage_limits=UsageLimits(request_limit=None),
-                event_stream_handler=follow,
-                **options,
-            )
+            return await drive(spec, drain)
         finally:
             if progress:
                 progress.close()
 
 
 @contextmanager
-def _cancelled_by_signals(received: list[int], *, patient: bool) -> Iterator[None]:
+def _cancelled_by_signals(signals: list[int], *, patient: bool) -> Iterator[Drain]:
     """Requests in flight are paid for, so they may land first. In a chat, Ctrl-C does not wait."""
     task, loop, drain = asyncio.current_task(), asyncio.get_running_loop(), Drain()
     assert task is not None
-    endings: list[asyncio.Task[None]] = []
+    ends: list[asyncio.Task[None]] = []
 
     async def end(number: int) -> None:
-        if not drain.is_idle and (patient or number != signal.SIGINT):
-            if sys.stderr.isatty():
-                complain("Letting the requests in flight land. Ctrl-C again ends at once.")
-            await drain.close(limits.DRAIN_SECONDS)
+        waits = drain.requests and (patient or number != signal.SIGINT)
+        if waits and sys.stderr.isatty():
+            complain("Letting the requests in flight land. Ctrl-C again ends at once.")
+        await drain.close(limits.DRAIN_SECONDS if waits else 0)
         task.cancel()
 
     def stop(number: int) -> None:
-        received.append(number)
+        signals.append(number)
         signal.signal(number, signal.SIG_DFL)  # a second one ends the process at once
-        endings.append(loop.create_task(end(number)))
+        ends.append(loop.create_task(end(number)))
 
     numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     heard = [n for n in numbers if signal.getsignal(n) != signal.SIG_IGN]  # not so under nohup
     for number in heard:
         loop.add_signal_handler(number, stop, number)
-    token = current_drain.set(drain)
     try:
-        yield
+        yield drain
     finally:
-        current_drain.reset(token)
-        for ending in endings:
-            ending.cancel()
+        for each in ends:
+            each.cancel()
         for number in heard:
             loop.remove_signal_handler(number)

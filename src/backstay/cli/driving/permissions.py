@@ -19,8 +19,6 @@ from backstay.store.database import Transaction
 
 
 class Permissions(Approvals):
-    checkpointed = ()
-
     def __init__(self, launch: Launch, store: SqlStore, prompt: Prompt) -> None:
         super().__init__(questions=launch.ask)
         self._launch, self._store, self._prompt = launch, store, prompt

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from pydantic_ai import RunContext
-from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.messages import ModelMessage, ModelResponse
 
 from backstay.cli.exits import UsageError
@@ -19,7 +18,7 @@ from backstay.core import limits
 from backstay.core.text import well_formed, with_newlines
 from backstay.runtime import notes, tokens
 from backstay.runtime.history import appended, last_response
-from backstay.runtime.run import step_input
+from backstay.runtime.run import Feature, Run
 from backstay.workspace import repositories
 from backstay.workspace.ignores import IgnoreRules
 
@@ -29,7 +28,7 @@ _COMMAND_CHARS = 1_000  # of a command, where paths are looked for
 
 
 @dataclass
-class ProjectNotes(AbstractCapability[Any]):
+class ProjectNotes(Feature):
     """Gives the model the files from the repository's top down to `folder` as instructions.
 
     A file further down comes as a note once a call names a path beside or below it. Sending them
@@ -40,8 +39,6 @@ class ProjectNotes(AbstractCapability[Any]):
     folder: Path
     top: Path
     text: str
-
-    checkpointed = ()
 
     def get_instructions(self) -> str | None:
         return self.text or None
@@ -55,7 +52,7 @@ class ProjectNotes(AbstractCapability[Any]):
             files = self._files_towards(paths)
             return await asyncio.to_thread(self._news, files, messages) if files else ""
 
-        news = await step_input(ctx, "agents_md", fetch)
+        news = await Run.of(ctx).journal.input(ctx, "agents_md", fetch)
         return appended(messages, notes.note(news)) if news else messages
 
     def _files_towards(self, paths: set[str]) -> list[Path]:

@@ -4,18 +4,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from pydantic_ai import RunContext
-from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.workspaces import WorkspaceRef
 
 from backstay.capabilities.backends.staged import StagedBackend
-from backstay.runtime.guarding import masker_of
+from backstay.runtime.run import Feature, Run
 
 
 @dataclass
-class Review(AbstractCapability[Any]):
+class Review(Feature):
     backend: StagedBackend
-
-    checkpointed = ()
 
     def get_instructions(self) -> str:
         return (
@@ -26,4 +23,4 @@ class Review(AbstractCapability[Any]):
         return self.backend
 
     async def before_run(self, ctx: RunContext[Any]) -> None:
-        await self.backend.open(str(ctx.run_id), masker_of(ctx).mask)
+        await self.backend.open(str(ctx.run_id), Run.of(ctx).masker.mask)

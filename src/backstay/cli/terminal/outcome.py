@@ -14,8 +14,8 @@ from backstay.store.database import Transaction
 
 
 @dataclass(frozen=True)
-class Ending:
-    """Why an attempt ended before the run was done."""
+class Exit:
+    """What the command says and returns when an attempt ends before the run is done."""
 
     status: runs.Status
     reason: str
@@ -46,7 +46,7 @@ class Reporter:
             complain(advice.on_reviewing(self.run_id, self.store))
         return DONE
 
-    def ended(self, ending: Ending) -> int:
+    def ended(self, ending: Exit) -> int:
         command, more = advice.command("resume", self.run_id, self.store), {}
         if ending.status == "waiting":
             pending = self.store.read_sync(requests.pending, self.run_id)

@@ -31,9 +31,7 @@ from backstay.cli.terminal import calls, prose
 from backstay.core import plans
 from backstay.core.money import Spend, format_usd
 from backstay.core.text import counted, one_line, printable
-from backstay.runtime.lineage import depth_of, parent_of, root_of
-from backstay.runtime.run import recorder_of
-from backstay.runtime.stack import find
+from backstay.runtime.run import Run
 from backstay.store import SqlStore, ledger
 from backstay.store.timeline import describe_call, describe_result
 
@@ -69,13 +67,12 @@ class Progress:
         self._live: Live | None = None
 
     async def follow(self, ctx: RunContext[Any], events: AsyncIterable[AgentStreamEvent]) -> None:
-        recorder, is_child = recorder_of(ctx), parent_of(ctx) is not None
-        recorded = recorder.answered_steps if recorder else 0
+        run = Run.of(ctx)
+        recorded, is_child = run.journal.answered_steps, run.parent is not None
         # The last recorded step may have calls that are still to be made.
-        made = recorder.unclaimed(ctx.run_step, "tool") if recorder else []
-        finished = {entry.content()["id"] for entry in made if entry.state == "done"}
+        finished = run.journal.recorded_calls(ctx.run_step, only_done=True)
         if self._is_animated and ctx.run_step >= recorded:
-            await self._take_stock(root_of(ctx))
+            await self._take_stock(_top_context(ctx))
         async for event in events:
             is_open_call = (
                 isinstance(event, FunctionToolCallEvent | FunctionToolResultEvent)
@@ -182,8 +179,10 @@ class Progress:
             self._last_line = None
 
     def _margin(self, ctx: RunContext[Any]) -> str:
-        parent = parent_of(ctx)
-        return "  " * depth_of(ctx) + self._number(parent, parent.tool_call_id) if parent else ""
+        parent = Run.of(ctx).caller
+        return (
+            "  " * Run.of(ctx).depth + self._number(parent, parent.tool_call_id) if parent else ""
+        )
 
     async def _details(self, call: ToolCallPart, is_own: bool) -> list[Text]:
         """What to show in place of a call's result."""
@@ -206,7 +205,7 @@ class Progress:
     async def _take_stock(self, ctx: RunContext[Any]) -> None:
         if (used := ctx.context_window_used) is not None:
             self.context = f"context {used:.0%}"
-        meters = find(ctx.root_capability, Meter)
+        meters = Run.of(ctx).all(Meter)
         meter = min(meters, key=lambda it: it.id != COST_ID, default=None)  # the run's own
         if payer := meter and meter.payer:
             by_model = await payer.store.read(ledger.of_run, payer.run, payer.root, "model")
@@ -244,3 +243,7 @@ class ChatProgress(Progress):
         if call.tool_name == "write":
             return await calls.write(call.args_as_dict(), self._store, self._run_id, self._folder)
         return await super()._details(call, is_own)
+
+
+def _top_context(ctx: RunContext[Any]) -> RunContext[Any]:
+    return _top_context(caller) if (caller := Run.of(ctx).caller) else ctx

@@ -8,16 +8,12 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_ai import AgentRunResult, RunContext, ToolDefinition
 from pydantic_ai.capabilities import (
-    AbstractCapability,
-    CapabilityOrdering,
     WrapModelRequestHandler,
     WrapRunHandler,
 )
-from pydantic_ai.durable_exec import BaseDurabilityCapability
 from pydantic_ai.exceptions import ModelRetry
 from pydantic_ai.messages import ModelMessage, ModelResponse
 from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters, StreamedResponse
-from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 from pydantic_ai.usage import RequestUsage
@@ -25,35 +21,38 @@ from pydantic_ai.usage import RequestUsage
 from backstay.core.masking import Rules, restore
 from backstay.guards.redaction import unmask
 from backstay.guards.redaction.fields import masked_fields
+from backstay.guards.redaction.history import HistoryMasker, HistoryMaskers
 from backstay.guards.redaction.streams import MaskedStream
 from backstay.guards.redaction.unmask import placeholders_in
 from backstay.guards.redaction.vault import Vault
 from backstay.runtime.history import unanswered_from
 from backstay.runtime.masking import changed, masked, masked_error
+from backstay.runtime.model_layer import ModelCall, ModelLayer
 from backstay.runtime.nesting import flattened, void_deep_calls
 from backstay.runtime.provider import run_model
+from backstay.runtime.run import Feature, Run
 from backstay.runtime.side_requests import Layer, opened, passed, wrapping_side_requests
-from backstay.runtime.stack import find
 
 
 @dataclass
-class RedactBoundary(AbstractCapability[Any]):
+class RedactBoundary(Feature):
+    """Masks what crosses to and from the model and the tools."""
+
     rules: Rules
     vault: Vault
     reveal: Collection[str]
     ctx: RunContext[Any] | None = field(default=None, init=False, repr=False)
+    history: HistoryMasker = field(init=False, repr=False)
     _kept: set[str] = field(default_factory=set, init=False, repr=False)
 
-    checkpointed = ()
-
-    def get_ordering(self) -> CapabilityOrdering:
-        return CapabilityOrdering(position="innermost", wrapped_by=[BaseDurabilityCapability])
-
-    def for_subagent(self, ctx: RunContext[Any]) -> None:
-        """The `Redact` that a child inherits brings its own."""
+    backstay_stage = "boundary"
+    is_inherited = False  # the `Redact` that a child inherits brings its own
 
     async def for_run(self, ctx: RunContext[Any]) -> "RedactBoundary":
         return replace(self)
+
+    def join(self, run: Run) -> None:
+        self.history = run.state(HistoryMaskers).of(self.rules)
 
     async def wrap_run(
         self, ctx: RunContext[Any], *, handler: WrapRunHandler
@@ -128,55 +127,39 @@ class RedactBoundary(AbstractCapability[Any]):
         return {name: value for name, value in found.items() if value is not None}
 
 
-class _MaskedModel(WrapperModel):
-    def __init__(self, wrapped: Model, edges: RedactBoundary) -> None:
-        super().__init__(wrapped)
-        self._edges = edges
-        self._layer: Layer = "mask", id(edges.rules)
+class _MaskedModel(ModelLayer):
+    """Masks each request on its way out, and each response on its way in."""
 
-    def _masked(
-        self,
-        messages: list[ModelMessage],
-        settings: ModelSettings | None,
-        parameters: ModelRequestParameters,
-    ) -> tuple[list[ModelMessage], ModelSettings | None, ModelRequestParameters]:
-        rules = self._edges.rules
+    def __init__(self, wrapped: Model, boundary: RedactBoundary) -> None:
+        super().__init__(wrapped)
+        self._boundary = boundary
+        self._layer: Layer = "mask", id(boundary.rules)
+
+    def _masked(self, call: ModelCall) -> ModelCall:
+        rules = self._boundary.rules
         parameters = replace(
-            parameters,
-            instruction_parts=masked(parameters.instruction_parts, rules),
+            call.parameters,
+            instruction_parts=masked(call.parameters.instruction_parts, rules),
             function_tools=[
                 tool
                 if (text := masked(tool.description, rules)) is tool.description
                 else replace(tool, description=text)
-                for tool in parameters.function_tools
+                for tool in call.parameters.function_tools
             ],
         )
-        return masked(messages, rules), settings, parameters
+        return call._replace(
+            messages=self._boundary.history.masked(call.messages), parameters=parameters
+        )
 
-    async def request(
-        self,
-        messages: list[ModelMessage],
-        model_settings: ModelSettings | None,
-        model_request_parameters: ModelRequestParameters,
-    ) -> ModelResponse:
-        request = self._masked(messages, model_settings, model_request_parameters)
+    async def send(self, call: ModelCall) -> ModelResponse:
         with passed(self._layer):
-            response = await self.wrapped.request(*request)
-        return await self._edges.mask_response(response)
+            response = await self._masked(call).send(self.wrapped)
+        return await self._boundary.mask_response(response)
 
     @asynccontextmanager
-    async def request_stream(
-        self,
-        messages: list[ModelMessage],
-        model_settings: ModelSettings | None,
-        model_request_parameters: ModelRequestParameters,
-        run_context: RunContext[Any] | None = None,
-    ) -> AsyncIterator[StreamedResponse]:
-        request = self._masked(messages, model_settings, model_request_parameters)
-        async with opened(
-            self.wrapped.request_stream(*request, run_context), self._layer
-        ) as stream:
-            yield MaskedStream(stream, self._edges.rules, self._edges.mask_response)
+    async def stream(self, call: ModelCall) -> AsyncIterator[StreamedResponse]:
+        async with opened(self._masked(call).stream(self.wrapped), self._layer) as stream:
+            yield MaskedStream(stream, self._boundary.rules, self._boundary.mask_response)
 
     async def count_tokens(
         self,
@@ -184,23 +167,22 @@ class _MaskedModel(WrapperModel):
         model_settings: ModelSettings | None,
         model_request_parameters: ModelRequestParameters,
     ) -> RequestUsage:
-        request = self._masked(messages, model_settings, model_request_parameters)
-        return await self.wrapped.count_tokens(*request)
+        call = self._masked(ModelCall(messages, model_settings, model_request_parameters))
+        return await self.wrapped.count_tokens(call.messages, call.settings, call.parameters)
 
     async def compact_messages(
         self, request_context: ModelRequestContext, *, instructions: str | None = None
     ) -> ModelResponse:
-        messages, _, parameters = self._masked(
-            request_context.messages, None, request_context.model_request_parameters
-        )
-        request_context.messages, request_context.model_request_parameters = messages, parameters
-        instructions = masked(instructions, self._edges.rules)
-        return await self.wrapped.compact_messages(request_context, instructions=instructions)
+        request = request_context
+        call = self._masked(ModelCall(request.messages, None, request.model_request_parameters))
+        request.messages, request.model_request_parameters = call.messages, call.parameters
+        instructions = masked(instructions, self._boundary.rules)
+        return await self.wrapped.compact_messages(request, instructions=instructions)
 
 
 @dataclass
 class _MaskedTools(WrapperToolset[Any]):
-    edges: RedactBoundary
+    boundary: RedactBoundary
 
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
@@ -209,14 +191,14 @@ class _MaskedTools(WrapperToolset[Any]):
         try:
             result = await super().call_tool(name, tool_args, ctx, tool)
         except Exception as error:
-            safe = masked_error(error, self.edges.rules)
-            await self.edges.keep(ctx, str(safe))
+            safe = masked_error(error, self.boundary.rules)
+            await self.boundary.keep(ctx, str(safe))
             if safe is error:
                 raise
             is_retry = isinstance(error, ValidationError)
             failure = ModelRetry(str(safe)) if is_retry else safe
         else:
-            return await self.edges.keep(ctx, flattened(result))
+            return await self.boundary.keep(ctx, flattened(result))
         raise failure  # out here, so that the first error is not its context
 
     async def _revealed(
@@ -226,21 +208,23 @@ class _MaskedTools(WrapperToolset[Any]):
         given = unmask.without_sought(tool, args)
         if sought := placeholders_in([args[key] for key in args.keys() - given.keys()]):
             # Out of its file, a passage may have been taken for a secret that it is not there.
-            typed = await self.edges.values_of(ctx, sought & unmask.model_generated(ctx))
+            typed = await self.boundary.values_of(ctx, sought & unmask.model_generated(ctx))
             if (
-                self.edges.rules.mask(old := restore(args["old_string"], typed))
+                self.boundary.rules.mask(old := restore(args["old_string"], typed))
                 == args["old_string"]
             ):
                 args = {**args, "old_string": old}
         if not (names := placeholders_in(given)):
             return args
         own = names & unmask.model_generated(ctx)
-        values = await self.edges.values_of(ctx, names if tool.name in self.edges.reveal else own)
+        values = await self.boundary.values_of(
+            ctx, names if tool.name in self.boundary.reveal else own
+        )
         for name in sorted(own & values.keys()):
             unmask.check_model_generated(tool, given, name, values[name])
         given = changed(given, lambda text: restore(text, values))
-        everyone = find(ctx.root_capability, RedactBoundary)
-        if everyone[-1].rules is self.edges.rules and (left := placeholders_in(given)):
-            is_allowed = any(tool.name in edges.reveal for edges in everyone)
+        everyone = Run.of(ctx).all(RedactBoundary)
+        if everyone[-1].rules is self.boundary.rules and (left := placeholders_in(given)):
+            is_allowed = any(tool.name in boundary.reveal for boundary in everyone)
             unmask.check_left(tool, args, min(left), is_allowed=is_allowed)
         return {**args, **given}

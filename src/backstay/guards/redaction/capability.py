@@ -12,7 +12,6 @@ from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.capabilities import (
     AbstractCapability,
     AgentNode,
-    CapabilityOrdering,
     CombinedCapability,
     NodeResult,
     ValidatedToolArgs,
@@ -23,17 +22,15 @@ from pydantic_ai.messages import AgentStreamEvent, ModelMessage, ToolCallPart
 from pydantic_ai.output import OutputContext
 
 from backstay.capabilities import tool_names
-from backstay.capabilities.context.archive_tools import ArchiveTools
-from backstay.capabilities.threads import ArtifactWorkspace
-from backstay.core.masking import Rules
+from backstay.core.masking import Rules, combined
 from backstay.guards.redaction.boundary import RedactBoundary
 from backstay.guards.redaction.fields import masked_fields
-from backstay.guards.redaction.logs import masking_logs
+from backstay.guards.redaction.history import HistoryMaskers
+from backstay.guards.redaction.logs import install_log_masking
 from backstay.guards.redaction.spans import MaskedSpans
 from backstay.guards.redaction.vault import Vault
-from backstay.runtime.guarding import Masking
-from backstay.runtime.lineage import parent_of
 from backstay.runtime.masking import holds_secret, masked, masked_error
+from backstay.runtime.run import Feature, Run, activated
 from backstay.store import sealed
 
 T = TypeVar("T")
@@ -41,7 +38,7 @@ Secrets = Iterable[str | SecretStr]
 
 
 @dataclass(init=False, repr=False, eq=False)  # a spec can name only dataclasses
-class Redact(Masking):
+class Redact(Feature):
     """Keeps secrets from the model, the store, logs and events. Placeholders take their place.
 
     Args:
@@ -55,7 +52,7 @@ class Redact(Masking):
             `BACKSTAY_REDACT_KEY`, or a key in the user's data folder.
     """
 
-    checkpointed = ()
+    backstay_stage = "redact"
 
     def __init__(
         self,
@@ -114,19 +111,20 @@ class Redact(Masking):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Redact) and other._rules is self._rules
 
-    def get_ordering(self) -> CapabilityOrdering:
-        return CapabilityOrdering(wraps=[ArchiveTools, ArtifactWorkspace])  # these store histories
+    def join(self, run: Run) -> None:
+        run.masker = combined(run.masker, self._rules)
 
     def for_agent(self, agent: AbstractAgent[Any, Any]) -> AbstractCapability[Any]:
-        return CombinedCapability([MaskedSpans(self._rules), copy(self), self._edges()])
+        return CombinedCapability([MaskedSpans(self._rules), copy(self), self._boundary()])
 
-    def _edges(self) -> RedactBoundary:
+    def _boundary(self) -> RedactBoundary:
         return RedactBoundary(self._rules, self._vault, self._reveal)
 
     async def wrap_run(
         self, ctx: RunContext[Any], *, handler: WrapRunHandler
     ) -> AgentRunResult[Any]:
-        with masking_logs(self._rules):
+        install_log_masking()
+        with activated(Run.of(ctx)):
             try:
                 return await handler()
             except Exception as error:
@@ -137,7 +135,7 @@ class Redact(Masking):
     async def prepare_tools(
         self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]
     ) -> list[ToolDefinition]:
-        if ctx.run_step == 1 and self._reveal and parent_of(ctx) is None:
+        if ctx.run_step == 1 and self._reveal and Run.of(ctx).parent is None:
             tool_names.warn_of_unknown(self._reveal, ctx, tool_defs)
         return tool_defs
 
@@ -174,17 +172,18 @@ class Redact(Masking):
         self, ctx: RunContext[Any], messages: list[ModelMessage]
     ) -> list[ModelMessage]:
         """The run's own are changed in place, since `result.conversation` has those objects."""
-        if (safe := self.mask(messages)) is messages:
+        history = Run.of(ctx).state(HistoryMaskers).of(self._rules)
+        if (safe := history.masked(messages)) is messages:
             return messages
         changes = [(old, new) for old, new in zip(messages, safe, strict=True) if new is not old]
         await self._keep(ctx, [new for _, new in changes])
         for old, new in changes:
             if old.run_id == ctx.run_id:
                 vars(old).update(vars(new))
-        return self.mask(messages)
+        return history.masked(messages)
 
     async def _keep(self, ctx: RunContext[Any], value: object) -> Any:
-        return await self._edges().keep(ctx, value)
+        return await self._boundary().keep(ctx, value)
 
     async def wrap_tool_execute(
         self,

@@ -2,26 +2,16 @@
 
 import logging
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 from backstay.core.masking import NOTHING, Masker, combined
+from backstay.runtime.run import activated, active_run
 
-_in_force: ContextVar[Masker] = ContextVar("backstay_log_masker", default=NOTHING)
 
-
-@contextmanager
-def masking_logs(masker: Masker) -> Iterator[None]:
+def install_log_masking() -> None:
     # A filter would have to be on every logger or handler, also on those that are made later.
     if not isinstance(factory := logging.getLogRecordFactory(), _Factory):
         logging.setLogRecordFactory(_Factory(factory))
-    token = _in_force.set(combined(_in_force.get(), masker))
-    try:
-        yield
-    finally:
-        _in_force.reset(token)
 
 
 class _Factory:
@@ -30,12 +20,10 @@ class _Factory:
 
     def __call__(self, *args: Any, **options: Any) -> logging.LogRecord:
         record: logging.LogRecord = self._wrapped(*args, **options)
-        if (masker := _in_force.get()) is not NOTHING:
-            token = _in_force.set(NOTHING)  # masking may log
-            try:
+        around = run.with_enclosing() if (run := active_run()) else ()
+        if (masker := combined(*(each.masker for each in around))) is not NOTHING:
+            with activated(None):  # masking may log
                 _mask(record, masker)
-            finally:
-                _in_force.reset(token)
         return record
 
 

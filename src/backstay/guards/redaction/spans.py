@@ -16,7 +16,6 @@ from opentelemetry.trace import NoOpTracer, Span, SpanContext, Status, StatusCod
 from pydantic_ai import AgentRunResult, RunContext
 from pydantic_ai.capabilities import (
     AbstractCapability,
-    CapabilityOrdering,
     CombinedCapability,
     DynamicCapability,
     Instrumentation,
@@ -25,32 +24,29 @@ from pydantic_ai.capabilities import (
 
 from backstay.core.masking import Masker
 from backstay.runtime.masking import changed, masked
-from backstay.runtime.stack import find
+from backstay.runtime.run import Feature, Run, capabilities_of_type
 
 
 @dataclass
-class MaskedSpans(AbstractCapability[Any]):
+class MaskedSpans(Feature):
+    """Gives the run's instrumentation a tracer that masks."""
+
     masker: Masker
 
-    checkpointed = ()
-
-    def get_ordering(self) -> CapabilityOrdering:
-        return CapabilityOrdering(position="outermost", wraps=[Instrumentation])
-
-    def for_subagent(self, ctx: RunContext[Any]) -> None:
-        """The `Redact` that a child inherits brings its own."""
+    backstay_stage = "spans"
+    is_inherited = False  # the `Redact` that a child inherits brings its own
 
     async def for_run(self, ctx: RunContext[Any]) -> AbstractCapability[Any]:
         # Even an idle capability costs time at every step. A dynamic one may yet start tracing.
         is_off = isinstance(ctx.tracer, NoOpTracer)
-        if is_off and not find(ctx.root_capability, DynamicCapability):
+        if is_off and not capabilities_of_type(ctx.root_capability, DynamicCapability):
             return CombinedCapability([])
         return self
 
     async def wrap_run(
         self, ctx: RunContext[Any], *, handler: WrapRunHandler
     ) -> AgentRunResult[Any]:
-        for own in find(ctx.root_capability, Instrumentation):  # each run has its own copy
+        for own in Run.of(ctx).all(Instrumentation):  # each run has its own copy
             own.settings = copy(own.settings)
             own.settings.tracer = _Tracer(own.settings.tracer, self.masker)
         return await handler()

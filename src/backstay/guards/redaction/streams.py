@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import replace
-from datetime import datetime
 
 from pydantic_ai.messages import (
     ModelResponse,
@@ -13,13 +12,14 @@ from pydantic_ai.messages import (
     TextPartDelta,
 )
 from pydantic_ai.models import StreamedResponse
-from pydantic_ai.usage import RequestUsage
 
 from backstay.core.masking import Masker, Trickle
+from backstay.runtime import upstream
 from backstay.runtime.masking import masked
+from backstay.runtime.streams import StreamProxy
 
 
-class MaskedStream(StreamedResponse):
+class MaskedStream(StreamProxy):
     """Text comes a little late, and other parts come when they are whole."""
 
     def __init__(
@@ -28,33 +28,34 @@ class MaskedStream(StreamedResponse):
         masker: Masker,
         finish: Callable[[ModelResponse], Awaitable[ModelResponse]],
     ) -> None:
-        super().__init__(source.model_request_parameters)
-        self.canonical_system = source.canonical_system
-        self._source = source
+        super().__init__(source)
         self._masker = masker
         self._finish = finish
         self._whole: ModelResponse | None = None
         self._sent = 0
         self._text: Trickle | None = None
 
+    def __aiter__(self) -> AsyncIterator[ModelResponseStreamEvent]:
+        return StreamedResponse.__aiter__(self)  # which adds the events for the end of a part
+
     async def _get_event_iterator(self) -> AsyncIterator[ModelResponseStreamEvent]:
-        async for event in self._source:
+        async for event in self.source:
             for safe in self._follow(event):
-                self._parts_manager.apply_event(safe)
+                upstream.add_event(self, safe)
                 yield safe
         if self.cancelled:  # what is held back may be the first half of a secret
             return
-        whole = await self._finish(self._source.get())
+        whole = await self._finish(self.source.get())
         rest = list(enumerate(whole.parts))[self._sent :]
         for safe in (*self._end_text(), *(PartStartEvent(index=i, part=p) for i, p in rest)):
-            self._parts_manager.apply_event(safe)
+            upstream.add_event(self, safe)
             yield safe
         self._whole = whole
 
     def _follow(self, event: ModelResponseStreamEvent) -> Iterator[ModelResponseStreamEvent]:
         match event:
             case PartStartEvent(index=index, part=TextPart() as part) if index >= self._sent:
-                earlier = self._source.get().parts[self._sent : index]
+                earlier = self.source.get().parts[self._sent : index]
                 # The arguments of a call may still be growing, so all after it waits for the end.
                 if len(earlier) == index - self._sent and not any(map(_may_grow, earlier)):
                     yield from self._end_text()
@@ -78,31 +79,8 @@ class MaskedStream(StreamedResponse):
     def get(self) -> ModelResponse:
         if self._whole is not None:  # the source learns its cost only as it is closed
             return replace(self._whole, usage=self.usage)
-        so_far = super().get()
-        return replace(self._source.get(), parts=so_far.parts, state=so_far.state)
-
-    async def close_stream(self) -> None:
-        await self._source.cancel()
-
-    @property
-    def usage(self) -> RequestUsage:
-        return self._source.usage
-
-    @property
-    def model_name(self) -> str:
-        return self._source.model_name
-
-    @property
-    def provider_name(self) -> str | None:
-        return self._source.provider_name
-
-    @property
-    def provider_url(self) -> str | None:
-        return self._source.provider_url
-
-    @property
-    def timestamp(self) -> datetime:
-        return self._source.timestamp
+        so_far = StreamedResponse.get(self)
+        return replace(self.source.get(), parts=so_far.parts, state=so_far.state)
 
 
 def _may_grow(part: object) -> bool:

@@ -13,9 +13,10 @@ from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.messages import ModelResponse
 from pydantic_ai.tools import ToolAnnotations
 
+from backstay.capabilities.builtin_tools import is_builtin
 from backstay.core.masking import PLACEHOLDER, Rules
-from backstay.runtime.lineage import parent_of
 from backstay.runtime.masking import changed
+from backstay.runtime.run import Run
 
 # In a response's metadata: the placeholders of values that the model itself put in its calls.
 _MODEL_GENERATED = "backstay_own_values"
@@ -50,19 +51,19 @@ def model_generated(ctx: RunContext[Any]) -> set[str]:
         for response in responses
         for name in (response.metadata or {}).get(_MODEL_GENERATED, ())
     }
-    return own | model_generated(parent) if (parent := parent_of(ctx)) else own
+    return own | model_generated(parent) if (parent := Run.of(ctx).caller) else own
 
 
 def without_sought(tool: ToolDefinition, args: dict[str, Any]) -> dict[str, Any]:
     """Our `edit` looks for its old text in the file as the model is shown it."""
-    return {key: it for key, it in args.items() if not (key == "old_string" and _is_ours(tool))}
+    return {key: it for key, it in args.items() if not (key == "old_string" and is_builtin(tool))}
 
 
 def check_model_generated(
     tool: ToolDefinition, args: dict[str, Any], name: str, value: str
 ) -> None:
     """Refuse a call in which what passed for a secret might be part of a command, path or query."""
-    if _is_ours(tool):  # their other arguments are only text
+    if is_builtin(tool):  # their other arguments are only text
         could_act = name in placeholders_in([args.get(k) for k in ("command", *_PATH_ARGUMENTS)])
     else:
         could_act = name.startswith(("[REDACTED:secret:", "[REDACTED:password:"))
@@ -77,7 +78,7 @@ def check_left(tool: ToolDefinition, args: dict[str, Any], name: str, *, is_allo
     """Refuse a placeholder to a tool that expects its value, or might write it over that value."""
     if is_allowed:
         raise ToolFailed(f"{name} stands for no known value, so nothing was done.")
-    if _is_ours(tool):
+    if is_builtin(tool):
         may_write = tool.name == "execute"  # our other tools put a file's own values back
     else:
         hints = tool.annotations or ToolAnnotations()
@@ -88,10 +89,6 @@ def check_left(tool: ToolDefinition, args: dict[str, Any], name: str, *, is_allo
             "was done. Leave it out; to change the file that holds it, use edit. "
             f"The user can allow it with `--reveal {tool.name}`, or `reveal` on `Redact`."
         )
-
-
-def _is_ours(tool: ToolDefinition) -> bool:
-    return str(tool.toolset_id).startswith("backstay_")
 
 
 def _texts_in(value: object) -> list[str]:

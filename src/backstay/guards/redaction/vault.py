@@ -8,8 +8,7 @@ from typing import Any
 from pydantic_ai import RunContext
 
 from backstay.core import limits
-from backstay.runtime.lineage import root_of
-from backstay.runtime.run import conversation_of, lasting_store_of
+from backstay.runtime.run import Run
 from backstay.store import vault
 
 
@@ -30,12 +29,12 @@ class Vault:
     async def save(self, ctx: RunContext[Any], placeholders: set[str]) -> None:
         """Call this before the placeholders are recorded, so that no kill can come between."""
         values = {name: self._values.get(name) for name in placeholders}
-        if values and (store := lasting_store_of(ctx)):
-            _, conversation = conversation_of(root_of(ctx))
+        if values and (store := Run.of(ctx).journal.store):
+            _, conversation = Run.of(ctx).root.conversation
             await store.write(vault.keep, self._key(), conversation, values)
 
     async def recall(self, ctx: RunContext[Any], placeholder: str) -> str | None:
-        value, store = self._values.get(placeholder), lasting_store_of(ctx)
+        value, store = self._values.get(placeholder), Run.of(ctx).journal.store
         if value is None and store is not None:
             return await store.read(vault.recall, self._key(), placeholder)
         return value

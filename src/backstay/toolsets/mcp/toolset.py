@@ -19,8 +19,8 @@ from pydantic_core import SchemaValidator, core_schema
 
 from backstay.core import limits
 from backstay.core.errors import ToolsetUnavailable
-from backstay.runtime.guarding import masker_of
 from backstay.runtime.history import last_response
+from backstay.runtime.run import Run
 from backstay.toolsets.mcp import results, schemas
 from backstay.toolsets.mcp.connection import Client, SharedConnection, Unreachable
 from backstay.toolsets.mcp.servers import HTTPServer, Provider, Server, StdioServer
@@ -216,7 +216,7 @@ class MCPToolset(AbstractToolset[Any]):
                 problem = self._problem("did not finish the call", self._server.explain(error))
                 raise ToolFailed(problem + ("" if is_safe else _UNKNOWN_OUTCOME))
             is_last = True
-        return results.as_sent(value, received, masker_of(ctx)) if _is_for_model(ctx) else value
+        return results.as_sent(value, received, Run.of(ctx).masker) if _is_for_model(ctx) else value
 
     @property
     def _state(self) -> _LoopState:
