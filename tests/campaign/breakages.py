@@ -81,7 +81,7 @@ BREAKAGES = {
     "drop-results": Breakage(LOST, [(journal, "save", _drop_results)], AFTER, "'main', 4"),
     "never-merge": Breakage(LOST, [(writing, "reconcile", _overwrite)], AFTER),
     "repeat-tools": Breakage(
-        TWICE, [(tool_calls, "_may_repeat", lambda *_: True)], BEFORE, "'pay'.*run_and_save"
+        TWICE, [(tool_calls, "_may_repeat", lambda *_: True)], BEFORE, "'pay'.*_save<save<run"
     ),
     "no-keys": Breakage(
         TWICE,

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, fields
 from inspect import isfunction
 from typing import Any, cast
@@ -44,6 +45,7 @@ _STATELESS = {
     *("Instrumentation", "LocalWorkspace", "RetryOnModelErrors", "Thinking", "Toolset"),
 }
 _LONGEST_UNSTREAMED = 21_333  # tokens
+_stops: ContextVar[dict[str | None, str]] = ContextVar("backstay_stops")
 Mask = Callable[[list[ModelMessage]], list[ModelMessage]]
 
 
@@ -108,18 +110,26 @@ def translate_user_errors(engine_name: str) -> Iterator[None]:
         raise NotReplayable(str(error)) from error
 
 
+def cancel(ctx: RunContext[Any], reason: str) -> None:
+    """Stop a run for a person. Inside `translate_cancellation` it raises `StoppedByPerson`."""
+    _stops.get({})[ctx.run_id] = reason
+    ctx.cancel()
+
+
 @contextmanager
 def translate_cancellation() -> Iterator[None]:
     """pydantic-ai ends a cancelled run with `RunCancelled`, whatever `wrap_run` has raised."""
+    reasons: dict[str | None, str] = {}
+    token = _stops.set(reasons)
     try:
         yield
     except RunCancelled as cancelled:
-        cause: BaseException | None = cancelled
-        while cause and not isinstance(cause, StoppedByPerson):
-            cause = cause.__cause__ or cause.__context__
-        if cause is None:
+        if cancelled.run_id not in reasons:
             raise
-        raise StoppedByPerson(str(cause), cancelled.all_messages()) from None
+        raise StoppedByPerson(reasons[cancelled.run_id], cancelled.all_messages()) from None
+    finally:
+        with suppress(ValueError):  # an abandoned stream is closed from another context
+            _stops.reset(token)
 
 
 class ModelWrappingAgent(Agent[Any, Any]):

@@ -34,7 +34,7 @@ from backstay.capabilities.durable.tool_calls import (
 from backstay.core.errors import BackstayError, RunBusy, RunMismatch, StoppedByPerson
 from backstay.core.masking import Masker
 from backstay.core.names import check_name
-from backstay.runtime import endings, fingerprints, model_errors, notes
+from backstay.runtime import endings, fingerprints, model_errors, notes, upstream
 from backstay.runtime.journal import Journal, StepHandle, StoredJournal, opened_record, running_step
 from backstay.runtime.masking import masked
 from backstay.runtime.run import Feature, Run, activated
@@ -64,7 +64,7 @@ class RunLifecycle(Feature):
     def join(self, run: Run) -> None:
         run.durable_store, run.tenant = run.durable_store or self.store, self.tenant
         self._run, self._asking = run, set[int]()
-        self._has_begun, self._is_working, self._stopped_by = False, True, ""
+        self._has_begun, self._is_working, self._stop_reason = False, True, ""
 
     async def wrap_run(
         self, ctx: RunContext[Any], *, handler: WrapRunHandler
@@ -103,9 +103,9 @@ class RunLifecycle(Feature):
             ):
                 result = await handler()
         except (asyncio.CancelledError, RunCancelled):
-            if not self._stopped_by:
+            if not self._stop_reason:
                 raise
-            raise StoppedByPerson(f"{self._stopped_by} stopped the run.") from None
+            raise StoppedByPerson(self._stop_reason) from None
         finally:
             self._is_working = False
         run.pause_if_waiting()
@@ -119,8 +119,8 @@ class RunLifecycle(Feature):
 
     def _stop(self, ctx: RunContext[Any], by: str) -> None:
         if self._is_working:
-            self._stopped_by = by
-            ctx.cancel()
+            self._stop_reason = f"{by} stopped the run."
+            upstream.cancel(ctx, self._stop_reason)
 
     async def on_run_error(
         self, ctx: RunContext[Any], *, error: BaseException

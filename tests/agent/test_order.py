@@ -1,0 +1,74 @@
+"""The order around a request and a tool call, which docs/architecture.md draws."""
+
+import re
+from pathlib import Path
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pydantic_ai import Agent, Tool
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.models.wrapper import WrapperModel
+
+from backstay import (
+    Approvals,
+    ContextManagerCapability,
+    CostTracking,
+    Durable,
+    EvictionCapability,
+    PatchToolCallsCapability,
+    StuckLoopDetection,
+)
+from backstay.guards import InputGuard, OutputGuard, Redact, ToolGuard
+from backstay.runtime.order import ORDER
+from backstay.testing import Call, ScriptedModel
+
+STAGES = [
+    *("lifecycle", "redact", "output_guard", "yours", "input_guard", "recovery", "repair", "loops"),
+    *("eviction", "budget", "context", "tool_guard", "approvals", "durable", "boundary"),
+]
+MODELS = [
+    *("RecordedModel", "_HeldModel", "YourModel", "StreamRetries", "MeteredModel", "FittedModel"),
+    *("_MaskedModel", "ScriptedModel"),
+]
+
+
+class YourModel(WrapperModel):
+    pass
+
+
+class Yours(AbstractCapability):
+    def get_wrapper_model(self, model):
+        return YourModel(model)
+
+
+def look(ctx) -> str:
+    """What the run is made of."""
+    stages = []
+    ctx.root_capability.apply(
+        lambda c: stages.append("yours" if type(c) is Yours else getattr(c, "backstay_stage", None))
+    )
+    models = [ctx.root_capability.get_wrapper_model(ScriptedModel([]))]
+    while isinstance(models[-1], WrapperModel):
+        models.append(models[-1].wrapped)
+    return " ".join([*filter(None, stages), *(type(model).__name__ for model in models)])
+
+
+@settings(max_examples=15, deadline=None, derandomize=True)
+@given(order=st.permutations(range(12)), split=st.integers(0, 12))
+def test_the_order_is_the_same_however_the_capabilities_are_given(tmp_path_factory, order, split):
+    every = [
+        *(Redact(), Yours(), Approvals(), PatchToolCallsCapability(), StuckLoopDetection()),
+        *(InputGuard(bool), OutputGuard(bool), ToolGuard(lambda tool, args: True)),
+        *(EvictionCapability(), CostTracking(), ContextManagerCapability()),
+        Durable(tmp_path_factory.mktemp("order") / "runs.db"),
+    ]
+    given = [every[at] for at in order]
+    model, tool = ScriptedModel([Call("look"), "done"]), Tool(look, takes_ctx=True)
+    agent = Agent(model, tools=[tool], capabilities=given[:split])
+    result = agent.run_sync("go", capabilities=given[split:])
+    assert result.all_messages()[2].parts[0].content.split() == [*STAGES, *MODELS]
+
+
+def test_the_architecture_page_lists_every_stage_in_order():
+    page = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
+    assert tuple(re.findall(r"^\| \d+ \| `(\w+)`", page, re.MULTILINE)) == ORDER
