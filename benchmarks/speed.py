@@ -21,7 +21,7 @@ PEERS = {
     "dbos": ["pydantic-ai-slim[dbos]"],
     "bare": ["pydantic-ai-slim"],
 }
-CLOSE, ROUNDS = ["backstay", "deepagents", "trimmed"], 3
+CLOSE, ROUNDS = ["backstay", "deepagents"], 3
 FIGURES = {
     "cpu_ms": "CPU per step, ms",
     "wall_ms": "Time per step, ms",
@@ -46,7 +46,7 @@ def install(folder, name):
 def measure(python, name, steps):
     figures = {}
     with tempfile.TemporaryDirectory() as folder:
-        for mode in ["run"] if name in ("bare", "trimmed") else ["run", "resume"]:
+        for mode in ["run"] if name == "bare" else ["run", "resume"]:
             command = [python, "-m", "benchmarks.speed_drivers", name, mode, str(steps), folder]
             done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
             figures |= json.loads(done.stdout or sys.exit(done.stderr))
@@ -88,14 +88,12 @@ def start_up():
 def main(folder, steps=1000):
     os.environ["PYDANTIC_AI_NO_VERSION_CHECK"] = os.environ["PYDANTIC_AI_NO_BANNER"] = "1"
     pythons = {"backstay": sys.executable} | {n: install(Path(folder).absolute(), n) for n in PEERS}
-    pythons["trimmed"] = pythons["bare"]
     print("In brackets: the first column as a multiple of that one.")
     start_up()
     figures = in_turns(pythons, int(steps))
     table(figures)
-    for name in ("backstay", "trimmed"):
-        long = measure(pythons[name], name, 10 * int(steps))
-        table({f"{name}, {10 * int(steps):,}": long, f"{name}, {int(steps):,}": figures[name]})
+    long = measure(sys.executable, "backstay", 10 * int(steps))
+    table({f"{10 * int(steps):,} steps": long, f"{int(steps):,} steps": figures["backstay"]})
 
 
 if __name__ == "__main__":

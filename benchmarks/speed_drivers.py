@@ -19,7 +19,6 @@ from pathlib import Path
 
 WINDOW = 200_000
 PRICED_AS = "claude-sonnet-4-6"
-OUR_TOOLS, OUR_CAPABILITIES = 8, 11
 
 
 def fetch(n: int) -> str:
@@ -97,29 +96,6 @@ async def bare(job):
     await agent.run("go", usage_limits=UsageLimits(request_limit=None))
 
 
-async def trimmed(job):
-    """What pydantic-ai itself takes for as many messages, tools and capabilities as we have.
-
-    Here they do nothing but trim the history, and nothing is stored.
-    """
-    from pydantic_ai import Agent, Tool, UsageLimits
-    from pydantic_ai.capabilities import AbstractCapability, ProcessHistory
-
-    async def trim(messages):
-        return [messages[0], *messages[-20:]] if len(messages) > 68 else messages
-
-    class Idle(AbstractCapability):
-        pass
-
-    agent = Agent(
-        pydantic_model(job),
-        tools=[fetch, *(Tool(fetch, name=f"unused_{n}") for n in range(OUR_TOOLS))],
-        capabilities=[ProcessHistory(trim), *(Idle() for _ in range(OUR_CAPABILITIES - 1))],
-    )
-    job.start()
-    await agent.run("go", usage_limits=UsageLimits(request_limit=None))
-
-
 async def dbos(job):
     from dbos import DBOS, SetWorkflowID
     from pydantic_ai import Agent, UsageLimits
@@ -174,7 +150,7 @@ async def deepagents(job):
         job.finish(agent.invoke(given, config, durability="sync")["messages"][-1].content)
 
 
-DRIVERS = {driver.__name__: driver for driver in (backstay, bare, trimmed, dbos, deepagents)}
+DRIVERS = {driver.__name__: driver for driver in (backstay, bare, dbos, deepagents)}
 
 if __name__ == "__main__":
     asyncio.run(DRIVERS[sys.argv[1]](Job(*sys.argv[2:])))

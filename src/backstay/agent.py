@@ -1,12 +1,13 @@
 """`create_deep_agent`: a pydantic-ai `Agent` with Backstay's defaults."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from pydantic_ai import Agent, AgentRun
 from pydantic_ai.capabilities import AbstractCapability, AgentCapability
+from pydantic_ai.exceptions import UserError
 from pydantic_ai.models import Model
 from pydantic_ai.output import OutputSpec
 from pydantic_ai.usage import UsageLimits
@@ -28,7 +29,8 @@ from backstay.core import limits
 from backstay.core.errors import NotReplayable
 from backstay.runtime import upstream
 from backstay.runtime.provider import run_model
-from backstay.runtime.run import Run, capabilities_of_type
+from backstay.runtime.run import Feature, Run, active_run, capabilities_of_type
+from backstay.runtime.side_requests import wrapping_side_requests
 from backstay.runtime.upstream import translate_cancellation, translate_user_errors
 
 OutputT = TypeVar("OutputT")
@@ -49,7 +51,13 @@ class DeepAgent(upstream.ModelWrappingAgent):
     def wrap_model(self, model: Model) -> Model:
         return run_model(model)
 
-    if not TYPE_CHECKING:  # the signature stays the one that `Agent` declares
+    if not TYPE_CHECKING:  # the signatures stay those that `Agent` declares
+
+        @Agent.model.getter
+        def model(self):
+            """Inside a run this is wrapped as `ctx.model` is, since a hook may use it."""
+            model = super().model
+            return run_model(model) if active_run() and isinstance(model, Model) else model
 
         @asynccontextmanager
         async def iter(self, *args, usage_limits=None, deps=None, workspace=None, **options):
@@ -57,7 +65,12 @@ class DeepAgent(upstream.ModelWrappingAgent):
                 # A durable run takes its workspace only from a capability; ours reads the deps.
                 deps, workspace = replace(deps or DeepAgentDeps(), backend=workspace), None
             options["usage_limits"] = usage_limits or UsageLimits(request_limit=None)
-            with translate_user_errors(OUR_ENGINE), translate_cancellation():
+            given = [self.root_capability, *(options.get("capabilities") or ())]
+            with (
+                translate_user_errors(OUR_ENGINE),
+                translate_cancellation(),
+                _no_early_request(given),
+            ):
                 async with super().iter(*args, deps=deps, workspace=workspace, **options) as run:
                     _hand_in_graph(self, run)
                     yield run
@@ -139,6 +152,24 @@ def create_deep_agent(
         if spec is None:
             return DeepAgent(model, capabilities=stack, **options)
         return DeepAgent.from_spec(spec, model=model, capabilities=stack, **options)
+
+
+def _no_early_request(given: Sequence[object]) -> AbstractContextManager[None]:
+    """Refuse a request from `for_run`, where it could be neither masked nor held to a budget."""
+    roots, outer = [c for c in given if isinstance(c, AbstractCapability)], active_run()
+
+    def check(model: Model) -> Model:
+        features = (it for root in roots for it in capabilities_of_type(root, Feature))
+        if active_run() is outer and any(
+            it.backstay_stage == "redact" or getattr(it, "budget_usd", None) for it in features
+        ):
+            raise UserError(
+                "A request on ctx.model cannot be masked or counted before the run has begun. "
+                "Make it in before_run, not in for_run."
+            )
+        return model
+
+    return wrapping_side_requests(("mask", None), check)
 
 
 def _hand_in_graph(agent: Agent[Any, Any], started: AgentRun[Any, Any]) -> None:

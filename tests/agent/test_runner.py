@@ -18,8 +18,10 @@ def act() -> str:
     return "acted"
 
 
-def spec_of(store, *capabilities, script=(Call("act"), "Done."), tools=(act,), **options):
-    agent = create_deep_agent(ScriptedModel(list(script)), tools=tools, **options)
+def spec_of(store, *capabilities, script=None, tools=(act,), **options):
+    agent = create_deep_agent(
+        ScriptedModel(script or [Call("act"), "Done."]), tools=tools, **options
+    )
     return RunSpec(agent=agent, run_id="r", store=store, prompt="go", capabilities=capabilities)
 
 
@@ -82,5 +84,8 @@ async def test_only_a_drained_cancellation_is_an_outcome(is_drained):
     await asyncio.wait([task])
     assert task.cancelled() != is_drained
     if is_drained:
-        assert (task.result().ending.status, len(task.result().messages) > 1) == ("interrupted", True)
+        assert (task.result().ending.status, len(task.result().messages) > 1) == (
+            "interrupted",
+            True,
+        )
     assert (await drive(spec)).result.output == "Done."

@@ -54,3 +54,13 @@ async def test_a_paused_sub_agent_resumes_under_its_named_parent_only(local, mai
     assert mail.sent == []
     await agent("support").run("go", run_id="r")
     assert mail.sent == ["bob"]
+
+
+async def test_a_named_agent_does_not_take_an_unnamed_ones_approvals(local, mail):
+    [request] = await paused(build(local, [TO_BOB], mail))
+    await local.approve(request.id, by="alice")
+    with pytest.raises(RunMismatch, match="name=None"):
+        await build(local, [TO_BOB], mail, name="support").run("go", run_id="r")
+    assert mail.sent == []
+    await build(local, [TO_BOB], mail).run("go", run_id="r")
+    assert mail.sent == ["bob"]

@@ -1,10 +1,14 @@
 """A hook's or a tool's own request on the run's model is masked, counted and recorded."""
 
+import asyncio
+
 import pytest
 from pydantic_ai import Agent, RunContext
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.direct import model_request, model_request_stream
-from pydantic_ai.messages import ModelRequest
+from pydantic_ai.exceptions import UserError
+from pydantic_ai.messages import ModelRequest, ModelResponse, TextPart, ToolCallPart
+from pydantic_ai.models.function import FunctionModel
 
 from backstay import BudgetExceeded, CostTracking, Durable, create_deep_agent
 from backstay.guards import Redact
@@ -13,6 +17,12 @@ from backstay.testing import Call
 
 SECRET = "correct-horse-battery-staple"
 ASK = [ModelRequest.user_text_prompt(f"Classify {SECRET}")]
+heard = []
+
+
+def echo(messages, info):
+    heard.append(str(messages))
+    return ModelResponse([TextPart("ok")])
 
 
 async def plainly(model):
@@ -89,3 +99,56 @@ async def test_a_hooks_request_cannot_pass_the_budget(provider):
     with pytest.raises(BudgetExceeded):
         await create_deep_agent(provider.model(), capabilities=capabilities).run("go")
     assert provider.exchanges == []
+
+
+@pytest.mark.parametrize("how", ["in a bare thread", "on the agent's model"])
+async def test_other_ways_to_the_runs_model(how):
+    class Classify(AbstractCapability):
+        async def before_run(self, ctx):
+            if how == "on the agent's model":
+                return await plainly(ctx.agent.model)
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(None, asyncio.run, plainly(ctx.model))
+
+    model, cost = FunctionModel(echo), CostTracking()
+    agent = create_deep_agent(model, capabilities=[Redact([SECRET]), Classify(), cost])
+    heard.clear()
+    await agent.run("go")
+    assert (cost.spend().requests, SECRET in str(heard), agent.model) == (2, False, model)
+
+
+async def test_a_request_before_the_run_has_begun_is_refused():
+    class Early(AbstractCapability):
+        async def for_run(self, ctx):
+            await plainly(ctx.model)
+            return self
+
+    with pytest.raises(UserError, match="Make it in before_run"):
+        await create_deep_agent(FunctionModel(echo), capabilities=[Redact(), Early()]).run("go")
+    assert (await create_deep_agent(FunctionModel(echo), capabilities=[Early()]).run("go")).output
+
+
+async def test_an_old_message_is_masked_again_once_it_or_the_secrets_change():
+    class Meddle(AbstractCapability):
+        async def before_model_request(self, ctx, request_context):
+            if ctx.run_step == 3:
+                ctx.messages[1].parts[0].args["n"] = SECRET
+            if ctx.run_step == 4:
+                redact.add("the late one")
+            return request_context
+
+    def reply(messages, info):
+        heard.append(str(messages))
+        call = ToolCallPart("look", {"n": str(len(heard))})
+        return ModelResponse([call if len(heard) < 4 else TextPart("Done.")])
+
+    def look(n: str) -> str:
+        return f"page {n}"
+
+    heard.clear()
+    redact = Redact([SECRET])
+    await Agent(FunctionModel(reply), tools=[look], capabilities=[redact, Meddle()]).run(
+        "the late one"
+    )
+    assert SECRET not in str(heard)
+    assert ["the late one" in request for request in heard] == [True, True, True, False]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 from pydantic_ai import ModelRetry, RunContext, Tool, ToolReturn
-from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.capabilities import AbstractCapability, Caching
 from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.messages import ModelMessagesTypeAdapter, ModelRequest
 from pydantic_core import to_jsonable_python
@@ -343,6 +343,15 @@ class Subclass(StuckLoopDetection):
 )
 async def test_a_run_that_might_come_out_otherwise_is_replayed_in_full(tmp_path, options):
     assert await resumed_steps(Store(tmp_path / "runs.db"), **options) == list(range(1, 11))
+
+
+async def test_caching_is_no_reason_to_replay_in_full(local):
+    assert await resumed_steps(local, {"capabilities": [Caching()]}) == [1, 9, 10]
+
+
+async def test_the_log_says_once_why_a_run_has_no_checkpoints(local, caplog):
+    await resumed_steps(local, {"capabilities": [Unknown()]})
+    assert caplog.text.count("the capability Unknown has no `checkpointed`") == 2  # two attempts
 
 
 @pytest.mark.parametrize("protocol", ["anthropic", "openai", "responses"])

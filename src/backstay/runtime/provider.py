@@ -3,7 +3,9 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from typing import Any
 
+from pydantic_ai import RunContext
 from pydantic_ai.exceptions import ModelConnectionError, ModelTimeoutError
 from pydantic_ai.messages import ModelMessage, ModelResponse, ModelResponseStreamEvent
 from pydantic_ai.models import (
@@ -21,7 +23,13 @@ from pydantic_ai.usage import RequestUsage
 from backstay.core import limits
 from backstay.runtime import upstream
 from backstay.runtime.model_layer import ModelCall, ModelLayer, OpenStream
-from backstay.runtime.side_requests import thinks, with_side_layers
+from backstay.runtime.side_requests import (
+    Layer,
+    Wrap,
+    thinks,
+    with_side_layers,
+    wrapping_side_requests,
+)
 from backstay.runtime.streams import StreamProxy
 
 _ARRIVED = "_backstay_arrived"
@@ -41,6 +49,15 @@ def run_model(model: Model) -> Model:
     )
 
 
+@contextmanager
+def side_layer(ctx: RunContext[Any], layer: Layer, wrap: Wrap) -> Iterator[None]:
+    """Send side requests through this layer, also those from a thread without the run's context."""
+    if isinstance(ctx.model, RunModel):
+        ctx.model._layers.setdefault(layer, wrap)
+    with wrapping_side_requests(layer, wrap):
+        yield
+
+
 def arrived_before(error: BaseException) -> ModelResponse | None:
     """As much of a streamed response as had come when this error ended it."""
     return getattr(error, _ARRIVED, None)
@@ -52,12 +69,13 @@ class RunModel(ModelLayer):
     def __init__(self, wrapped: Model) -> None:
         super().__init__(wrapped)
         self._watchdog = _Watchdog(wrapped)
+        self._layers: dict[Layer, Wrap] = {}
 
     async def send(self, call: ModelCall) -> ModelResponse:
-        return await call.send(with_side_layers(self._watchdog))
+        return await call.send(with_side_layers(self._watchdog, self._layers))
 
     def stream(self, call: ModelCall) -> OpenStream:
-        return call.stream(with_side_layers(self._watchdog))
+        return call.stream(with_side_layers(self._watchdog, self._layers))
 
     async def count_tokens(
         self,
@@ -65,13 +83,13 @@ class RunModel(ModelLayer):
         model_settings: ModelSettings | None,
         model_request_parameters: ModelRequestParameters,
     ) -> RequestUsage:
-        model = with_side_layers(self.wrapped)
+        model = with_side_layers(self.wrapped, self._layers)
         return await model.count_tokens(messages, model_settings, model_request_parameters)
 
     async def compact_messages(
         self, request_context: ModelRequestContext, *, instructions: str | None = None
     ) -> ModelResponse:
-        model = with_side_layers(self.wrapped)
+        model = with_side_layers(self.wrapped, self._layers)
         return await model.compact_messages(request_context, instructions=instructions)
 
 

@@ -9,9 +9,9 @@ from contextlib import (
     AsyncExitStack,
     asynccontextmanager,
     contextmanager,
+    suppress,
 )
 from contextvars import ContextVar
-from types import MappingProxyType
 from typing import Literal, get_args
 
 from pydantic_ai.models import Model, StreamedResponse
@@ -28,9 +28,7 @@ Wrap = Callable[[Model], Model]
 BUDGET: Layer = "budget", None
 JOURNAL: Layer = "journal", None
 
-_in_force: ContextVar[Mapping[Layer, Wrap]] = ContextVar(
-    "backstay_layers", default=MappingProxyType({})
-)
+_in_force: ContextVar[Mapping[Layer, Wrap]] = ContextVar("backstay_layers")
 
 
 @contextmanager
@@ -39,22 +37,30 @@ def _set(layers: Mapping[Layer, Wrap]) -> Iterator[None]:
     try:
         yield
     finally:
-        _in_force.reset(token)
+        with suppress(ValueError):  # an abandoned stream is closed from another context
+            _in_force.reset(token)
+
+
+def layers_in_force() -> Mapping[Layer, Wrap]:
+    return _in_force.get({})
 
 
 def wrapping_side_requests(layer: Layer, wrap: Wrap) -> AbstractContextManager[None]:
     """Send the requests that hooks and tools make on the run's model through this layer too."""
-    return _set({**_in_force.get(), layer: wrap})
+    return _set({**layers_in_force(), layer: wrap})
 
 
 def passed(layer: Layer) -> AbstractContextManager[None]:
     """Mark a request as having passed this layer, so that it does not pass it twice."""
-    return _set({other: wrap for other, wrap in _in_force.get().items() if other != layer})
+    return _set({other: wrap for other, wrap in layers_in_force().items() if other != layer})
 
 
-def with_side_layers(model: Model) -> Model:
-    """The model with the layers that the current request has not passed through yet."""
-    layers = _in_force.get()
+def with_side_layers(model: Model, fallback: Mapping[Layer, Wrap]) -> Model:
+    """The model with the layers that the current request has not passed through yet.
+
+    `fallback` is for a thread that was started without the run's context.
+    """
+    layers = _in_force.get(fallback)
     for layer in sorted(layers, key=lambda layer: get_args(Kind).index(layer[0])):
         model = layers[layer](model)
     return model

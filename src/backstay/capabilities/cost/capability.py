@@ -35,9 +35,9 @@ from backstay.core.names import check_name
 from backstay.runtime import notes, tracing
 from backstay.runtime.budget import Payer, Period
 from backstay.runtime.history import appended
-from backstay.runtime.provider import run_model
+from backstay.runtime.provider import run_model, side_layer
 from backstay.runtime.run import Feature, Run, activated
-from backstay.runtime.side_requests import BUDGET, wrapping_side_requests
+from backstay.runtime.side_requests import BUDGET
 from backstay.store import SqlStore, ledger
 from backstay.store.outages import patience
 from backstay.store.store import ScratchStore, scratch_store
@@ -214,7 +214,7 @@ class Meter(Feature):
             with (
                 activated(run),
                 patience(),
-                wrapping_side_requests(BUDGET, self._meter_side_request),
+                side_layer(ctx, BUDGET, self._meter_side_request),
             ):
                 return await handler()
         except BudgetExceeded as error:
@@ -299,7 +299,7 @@ class Meter(Feature):
         needed = Decimal(0)
         if isinstance(ctx.model, Model):
             size = most_input(messages, self._parameters)
-            if quote := self._prices.rough_quote(ctx.model, size, {}):
+            if quote := self._prices.quote(ctx.model, size, {}):
                 needed = quote.base
         little = _LITTLE_SHARE * to_usd(standing.cap) + _LITTLE_REQUESTS * needed
         if left < little and not self._is_low:

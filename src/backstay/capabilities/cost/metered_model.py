@@ -133,9 +133,7 @@ class _Bill:
     def _quote(self) -> Quote | None:
         model, is_capped = self._model, self._payer.is_capped
         bound = most_input(self._messages, self._parameters)
-        # With no cap, the reservation matters only if the request is never settled.
-        quoting = self._prices.quote if is_capped else self._prices.rough_quote
-        quote = quoting(model, min(bound, model.context_window or bound), self._settings)
+        quote = self._prices.quote(model, min(bound, model.context_window or bound), self._settings)
         if quote is None and is_capped:
             raise UnpricedModel(
                 f"The price of {model.model_id} is not known, so a budget cannot be kept. Declare "

@@ -21,8 +21,8 @@ Amount = Decimal | float | str
 _Tier = tuple[tuple[str, str], ...]
 
 _MILLION = 1_000_000
-_ROUGH_TOKENS = 4_000
-_ROUGH_SECONDS = 1_800  # some prices change with the time of day
+_ROUND_TOKENS = 4_000
+_QUOTE_SECONDS = 1_800  # some prices change with the time of day
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class PriceList:
     _cache_prices: dict[object, tuple[Decimal, Decimal] | None] = field(
         default_factory=dict, init=False
     )
-    _rough: dict[object, Quote | None] = field(default_factory=dict, init=False)
+    _quotes: dict[object, dict[int, Quote | None]] = field(default_factory=dict, init=False)
 
     def of_response(self, model: Model, response: ModelResponse) -> Decimal | None:
         named = [
@@ -96,7 +96,7 @@ class PriceList:
 
     def cache_prices(self, model: Model, kept: timedelta | None) -> tuple[Decimal, Decimal] | None:
         """What some tokens cost to read from the cache, and to write to one that lasts so long."""
-        model, some = members_of(model)[0], _ROUGH_TOKENS
+        model, some = members_of(model)[0], _ROUND_TOKENS
         if (key := (model.model_id, kept)) not in self._cache_prices:
             read = self._of_usage(model, RequestUsage(input_tokens=some, cache_read_tokens=some))
             write = self._of_usage(model, _written(some, kept))
@@ -104,6 +104,24 @@ class PriceList:
         return self._cache_prices[key]
 
     def quote(self, model: Model, input_tokens: int, settings: ModelSettings) -> Quote | None:
+        """The worst case of a request. Pricing is slow, so it is derived from round sizes."""
+        members, now = members_of(model), time.time() // _QUOTE_SECONDS
+        terms = [
+            (m.model_id, m.resolve_cache_retention(settings), *_tiers(m, settings)) for m in members
+        ]
+        known = self._quotes.setdefault((*terms, now), {})
+        spare = -input_tokens % _ROUND_TOKENS
+        sizes = 0, _ROUND_TOKENS, input_tokens + spare
+        for size in {*sizes} - known.keys():
+            known[size] = self._quote(model, size, settings)
+        empty, small, rounded = map(known.get, sizes)
+        if not (empty and small and rounded):
+            return None
+        # A long request's tokens cost no less than a short one's, so this is never too low.
+        saved = (small.base - empty.base) * spare / _ROUND_TOKENS
+        return Quote(rounded.base - saved, rounded.per_token)
+
+    def _quote(self, model: Model, input_tokens: int, settings: ModelSettings) -> Quote | None:
         """Caches expire, so the worst case writes all of the input to one."""
         quotes = []
         for member in members_of(model):
@@ -118,18 +136,6 @@ class PriceList:
                 written = self._of_usage(member, _written(input_tokens, kept), tier) or base
                 quotes.append(Quote(max(base, written), (with_output - base) / _MILLION))
         return Quote(max(q.base for q in quotes), max(q.per_token for q in quotes))
-
-    def rough_quote(self, model: Model, input_tokens: int, settings: ModelSettings) -> Quote | None:
-        """A quote for somewhat more input, which later requests can share. Quoting is slow."""
-        rounded = input_tokens + -input_tokens % _ROUGH_TOKENS
-        terms = [
-            (m.model_id, m.resolve_cache_retention(settings), *_tiers(m, settings))
-            for m in members_of(model)
-        ]
-        key = (*terms, rounded, time.time() // _ROUGH_SECONDS)
-        if key not in self._rough:
-            self._rough[key] = self.quote(model, rounded, settings)
-        return self._rough[key]
 
     def _declared_for(self, model: Model) -> Price | None:
         return self.declared.get(model.model_id) or self.declared.get(model.model_name)

@@ -75,8 +75,9 @@ class RunLifecycle(Feature):
         def on_stop(by: str) -> None:
             loop.call_soon_threadsafe(self._stop, ctx, by, context=context)
 
-        # Before the claim, so that a refused run keeps its status.
-        _check_agent(ctx, await store.read(_setup_of, run.id, run.tenant))
+        await store.read_inline(
+            _check_agent, ctx, self.agent_name
+        )  # a refused run keeps its status
         with store.heartbeat.lease(on_stop) as lease, replay_scope(), activated(run):
             await _claim(ctx, store, lease)
             try:
@@ -237,28 +238,28 @@ def _enclosing_step(store: SqlStore) -> StepHandle | None:
     return step if step and step.journal.store and step.journal.store.name == store.name else None
 
 
-def _setup_of(tx: Transaction, run_id: str, tenant: str) -> dict[str, str] | None:
-    """How the run's last attempt was set up. Of another tenant's run nothing is told."""
-    setup: dict[str, str] | None = runs.detail(tx, check_name(run_id, "run id"), "setup")
-    return setup if setup and runs.get(tx, run_id).tenant == tenant else None
-
-
-def _check_agent(ctx: RunContext[Any], setup: dict[str, str] | None) -> None:
-    """Refuse another agent, which must not act on this run's history and approvals."""
-    owner, name = setup and setup.get("agent"), ctx.agent and ctx.agent.name
-    if owner and owner != name:
+def _check_agent(tx: Transaction, ctx: RunContext[Any], given_name: str | None) -> Any:
+    """Refuse an agent that must not act on this run's approvals. Returns the run's last setup."""
+    run_id, name = check_name(str(ctx.run_id), "run id"), ctx.agent and ctx.agent.name
+    setup = runs.detail(tx, run_id, "setup")
+    if not setup or (row := runs.get(tx, run_id)).tenant != Run.of(ctx).tenant:
+        return None  # of another tenant's run nothing is told
+    owner = setup.get("agent")
+    if (owner and owner != name) or (owner == "" and given_name and row.status == "waiting"):
+        began, now = (repr(each) if each else "one without a name" for each in (owner, name))
         raise RunMismatch(
-            f"Run {ctx.run_id!r} belongs to the agent {owner!r}, not to "
-            f"{repr(name) if name else 'one without a name'}. Resume it with that agent, or use a "
-            f"new run id. If the agent was renamed, give it name={owner!r} until its runs are done."
+            f"Run {run_id!r} belongs to {'the agent ' * bool(owner)}{began}, not to {now}. Resume "
+            "it with that agent, or use a new run id. If the agent was renamed, give it "
+            f"name={owner or None!r} until its runs are done."
         )
+    return setup
 
 
 async def _log_changes(ctx: RunContext[Any], setup: dict[str, str], agent_name: str | None) -> None:
     run, journal = Run.of(ctx), Run.of(ctx).stored_journal
-    known = await journal.store.read_inline(runs.detail, run.id, "setup")
-    _check_agent(ctx, known)  # another agent may have begun the run since the first check
-    if owner := known.get("agent") if known else agent_name:
+    # Another agent may have begun the run since the first check.
+    known = await journal.store.read_inline(_check_agent, ctx, agent_name)
+    if (owner := known.get("agent") if known else agent_name or "") is not None:
         setup = {**setup, "agent": owner}
     if known != setup:
         await journal.write(lambda tx: runs.set_detail(tx, run.id, "setup", setup), is_small=True)

@@ -21,7 +21,7 @@ from pydantic_ai.usage import RequestUsage
 from backstay.core.masking import Rules, restore
 from backstay.guards.redaction import unmask
 from backstay.guards.redaction.fields import masked_fields
-from backstay.guards.redaction.history import HistoryMasker, HistoryMaskers
+from backstay.guards.redaction.history import HistoryMasker
 from backstay.guards.redaction.streams import MaskedStream
 from backstay.guards.redaction.unmask import placeholders_in
 from backstay.guards.redaction.vault import Vault
@@ -29,9 +29,9 @@ from backstay.runtime.history import unanswered_from
 from backstay.runtime.masking import changed, masked, masked_error
 from backstay.runtime.model_layer import ModelCall, ModelLayer
 from backstay.runtime.nesting import flattened, void_deep_calls
-from backstay.runtime.provider import run_model
+from backstay.runtime.provider import run_model, side_layer
 from backstay.runtime.run import Feature, Run
-from backstay.runtime.side_requests import Layer, opened, passed, wrapping_side_requests
+from backstay.runtime.side_requests import Layer, opened, passed
 
 
 @dataclass
@@ -52,12 +52,12 @@ class RedactBoundary(Feature):
         return replace(self)
 
     def join(self, run: Run) -> None:
-        self.history = run.state(HistoryMaskers).of(self.rules)
+        self.history = HistoryMasker(self.rules)
 
     async def wrap_run(
         self, ctx: RunContext[Any], *, handler: WrapRunHandler
     ) -> AgentRunResult[Any]:
-        with wrapping_side_requests(("mask", id(self.rules)), self.get_wrapper_model):
+        with side_layer(ctx, ("mask", id(self.rules)), self.get_wrapper_model):
             return await handler()
 
     async def wrap_model_request(

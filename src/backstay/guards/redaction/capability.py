@@ -25,7 +25,7 @@ from backstay.capabilities import tool_names
 from backstay.core.masking import Rules, combined
 from backstay.guards.redaction.boundary import RedactBoundary
 from backstay.guards.redaction.fields import masked_fields
-from backstay.guards.redaction.history import HistoryMaskers
+from backstay.guards.redaction.history import HistoryMasker
 from backstay.guards.redaction.logs import install_log_masking
 from backstay.guards.redaction.spans import MaskedSpans
 from backstay.guards.redaction.vault import Vault
@@ -113,6 +113,7 @@ class Redact(Feature):
 
     def join(self, run: Run) -> None:
         run.masker = combined(run.masker, self._rules)
+        self._history = HistoryMasker(self._rules)
 
     def for_agent(self, agent: AbstractAgent[Any, Any]) -> AbstractCapability[Any]:
         return CombinedCapability([MaskedSpans(self._rules), copy(self), self._boundary()])
@@ -172,15 +173,14 @@ class Redact(Feature):
         self, ctx: RunContext[Any], messages: list[ModelMessage]
     ) -> list[ModelMessage]:
         """The run's own are changed in place, since `result.conversation` has those objects."""
-        history = Run.of(ctx).state(HistoryMaskers).of(self._rules)
-        if (safe := history.masked(messages)) is messages:
+        if (safe := self._history.masked(messages)) is messages:
             return messages
         changes = [(old, new) for old, new in zip(messages, safe, strict=True) if new is not old]
         await self._keep(ctx, [new for _, new in changes])
         for old, new in changes:
             if old.run_id == ctx.run_id:
                 vars(old).update(vars(new))
-        return history.masked(messages)
+        return self._history.masked(messages)
 
     async def _keep(self, ctx: RunContext[Any], value: object) -> Any:
         return await self._boundary().keep(ctx, value)

@@ -1,13 +1,12 @@
 """Masking a history at every step without reading all of it again."""
 
 import operator
-from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
 from dataclasses import is_dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from decimal import Decimal
-from functools import cache
+from itertools import count
 from typing import Any
 
 from pydantic_ai.messages import ModelMessage
@@ -15,9 +14,8 @@ from pydantic_ai.messages import ModelMessage
 from backstay.core.masking import Masker
 from backstay.runtime import upstream
 from backstay.runtime.masking import masked
-from backstay.runtime.run import Run
 
-_IMMUTABLE = (str, bytes, int, float, Decimal, datetime, type(None))
+_IMMUTABLE = (str, bytes, int, float, Decimal, datetime, timedelta, type(None))
 
 
 class HistoryMasker:
@@ -32,31 +30,20 @@ class HistoryMasker:
 
     def masked(self, messages: list[ModelMessage]) -> list[ModelMessage]:
         """The very same list, if there is nothing to mask."""
-        secrets = len(self._masker.secrets())
-        if secrets != self._secrets or len(self._clean) > 4 * len(messages) + 100:
+        if (secrets := len(self._masker.secrets())) != self._secrets:
             self._secrets, self._clean = secrets, {}
-        safe = list(map(self._masked, messages))
+        safe = list(map(self._masked, count(), messages))
         return messages if all(map(operator.is_, safe, messages)) else safe
 
-    def _masked(self, message: ModelMessage) -> ModelMessage:
-        # pydantic-ai copies messages on their way to the model, but not their parts.
-        key = id(message.parts[0]) if message.parts else 0
+    def _masked(self, place: int, message: ModelMessage) -> ModelMessage:
         fields = [{**vars(message), "parts": None, "usage": None}, *map(vars, message.parts)]
         with suppress(Exception):  # a value that was put in since may refuse to be compared
-            if self._clean.get(key) == fields:
+            if self._clean.get(place) == fields:
                 return message
-        safe = masked(message, self._masker)
-        if safe is message:
+        if (safe := masked(message, self._masker)) is message:
             with suppress(TypeError):
-                self._clean[key] = _copied(fields)
+                self._clean[place] = _copied(fields)
         return safe
-
-
-class HistoryMaskers:
-    """One for each `Redact` of a run, which its outer and inner halves share."""
-
-    def __init__(self, run: Run) -> None:
-        self.of: Callable[[Masker], HistoryMasker] = cache(HistoryMasker)
 
 
 def _copied(value: Any) -> Any:
