@@ -6,7 +6,7 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic_ai import Agent, Tool
-from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.capabilities import AbstractCapability, LocalWorkspace
 from pydantic_ai.models.wrapper import WrapperModel
 
 from backstay import (
@@ -17,6 +17,7 @@ from backstay import (
     EvictionCapability,
     PatchToolCallsCapability,
     StuckLoopDetection,
+    create_deep_agent,
 )
 from backstay.guards import InputGuard, OutputGuard, Redact, ToolGuard
 from backstay.runtime.order import ORDER
@@ -72,3 +73,10 @@ def test_the_order_is_the_same_however_the_capabilities_are_given(tmp_path_facto
 def test_the_architecture_page_lists_every_stage_in_order():
     page = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
     assert tuple(re.findall(r"^\| \d+ \| `(\w+)`", page, re.MULTILINE)) == ORDER
+
+
+async def test_a_workspace_of_yours_wins_whatever_the_run_adds(tmp_path):
+    model = ScriptedModel([Call("write", file_path="a.txt", content="a"), "done"])
+    agent = create_deep_agent(model, capabilities=[LocalWorkspace(tmp_path)], durable=True)
+    await agent.run("go", capabilities=[Redact()])
+    assert (tmp_path / "a.txt").read_text() == "a"

@@ -84,8 +84,6 @@ async def test_only_a_drained_cancellation_is_an_outcome(is_drained):
     await asyncio.wait([task])
     assert task.cancelled() != is_drained
     if is_drained:
-        assert (task.result().ending.status, len(task.result().messages) > 1) == (
-            "interrupted",
-            True,
-        )
+        assert task.result().ending.status == "interrupted"
+        assert task.result().messages[1].tool_calls
     assert (await drive(spec)).result.output == "Done."

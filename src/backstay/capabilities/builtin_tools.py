@@ -32,6 +32,7 @@ class ToolProvider(Feature):
     the tools of all.
     """
 
+    backstay_stage = None
     toolset_id: str
     _offers_for: "Sequence[ToolProvider] | None" = None
 

@@ -42,8 +42,10 @@ _INNERMOST = ORDER[ORDER.index("tool_guard") :]
 
 
 @cache
-def ordering_of(stage: str) -> CapabilityOrdering:
-    later = ORDER[ORDER.index(stage) + 1 :]
+def ordering_of(stage: str | None) -> CapabilityOrdering | None:
+    if stage == "yours":
+        return None
+    later = ORDER[ORDER.index(stage) + 1 :] if stage else ()
     wraps = _matching(lambda kind: _stage_of(kind) in later)
     if stage in _OUTERMOST:
         outer = AbstractCapability if stage == "lifecycle" else Instrumentation

@@ -36,15 +36,15 @@ _active: ContextVar["Run | None"] = ContextVar("backstay_run", default=None)
 class Feature(AbstractCapability[Any]):
     """The base of Backstay's own capabilities."""
 
-    backstay_stage: ClassVar[str | None] = None
-    """Its place in `order.ORDER`. One that only offers tools or instructions needs none."""
+    backstay_stage: ClassVar[str | None] = "yours"
+    """Its place in `order.ORDER`. One that only offers tools has None: anywhere after yours."""
     checkpointed: ClassVar[tuple[str, ...]] = ()
     """The attributes that it keeps from step to step, which a checkpoint has to hold."""
     is_inherited: ClassVar[bool] = True
     """Whether sub-agents get it too."""
 
     def get_ordering(self) -> CapabilityOrdering | None:
-        return ordering_of(self.backstay_stage) if self.backstay_stage else None
+        return ordering_of(self.backstay_stage)
 
     async def for_run(self, ctx: RunContext[Any]) -> AbstractCapability[Any]:
         return copy(self)  # so each run has a tree of its own, on which its `Run` is kept

@@ -61,7 +61,6 @@ class ArtifactWorkspace(WorkspaceTools):
     briefing_chars: int = limits.BRIEFING_CHARS
     id: str | None = field(default="backstay_thread", kw_only=True)
 
-    backstay_stage = "thread"
     checkpointed = ("_step", "_has_called", "_deferred", "_seen")
 
     def __post_init__(self) -> None:

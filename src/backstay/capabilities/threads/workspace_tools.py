@@ -26,6 +26,8 @@ Context = RunContext[Session[Any]]
 class WorkspaceTools(Feature):
     """The tools for proposals, and the handling of what a workspace rejects."""
 
+    backstay_stage = "thread"
+
     def __post_init__(self) -> None:
         self._toolset = FunctionToolset(_tools(), id="backstay_proposals")
 
