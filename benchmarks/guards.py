@@ -42,6 +42,14 @@ AWKWARD = [
     *("PRIVATE KEY-----\n", "a" * 20 + "\\" * 40, "card 4111 ", "call me 1 ", "a@b.cd "),
     *("key", "token=", "password: ", 'secret="', "password=a(", "--password\n", "<secret>"),
     *("password: |\n ", "kind: Secret\ndata:\n", "mysql ", "aB3" * 21 + "x\n", "\\n", "END "),
+    *(
+        "password = Field(",
+        'setPassword("',
+        '"password", ',
+        "a,password\n",
+        'kty: "d":',
+        "| token | ",
+    ),
 ]
 
 
@@ -60,9 +68,9 @@ def seconds(work):
     return time.process_time() - began
 
 
-def masking_time(text, **options):
+def masking_time(*texts, **options):
     maskers = [redact(**options) for _ in range(2)]  # each remembers the texts that it has seen
-    return min(seconds(lambda masker=masker: masker.mask(text)) for masker in maskers)
+    return min(seconds(lambda masker=masker: list(map(masker.mask, texts))) for masker in maskers)
 
 
 def accuracy(texts, prompts):
@@ -84,10 +92,17 @@ def tool_results(folder):
     calls = (call for run in runs for turn in run["turns"] for call in turn.get("calls", ()))
     results = [call["result"] for call in calls if call["result"]]
     masker = redact().masker
-    changed = sum(len(masker.spans(result)) for result in results)
+    changed = [
+        line
+        for result in results
+        if masker.spans(result)
+        for line in set(result.split("\n")) - set(masker.mask(result).split("\n"))
+    ]
     lines = sum(result.count("\n") + 1 for result in results)
-    speed = len("".join(results)) / 1e6 / masking_time(results)
-    print(f"tool results: {changed} values in {lines} lines, {speed:.0f} MB a CPU second")
+    speed = len("".join(results)) / 1e6 / masking_time(*results)
+    print(f"tool results: {len(changed)} of {lines} lines change, {speed:.0f} MB a CPU second")
+    for line in changed:
+        print(" ", line)
 
 
 def growth(texts):

@@ -84,6 +84,29 @@ FORMS = [
     'connect(host="db", password="@@")',
     'API_KEY: str = "@@"',
     'os.getenv("DB_PASSWORD", "@@")',
+    "define( 'DB_PASSWORD',      '@@' );",
+    'db_password: str = Field(default="@@")',
+    'api_key: str = Field(alias="key", default=SecretStr("@@"))',
+    'password = pydantic.SecretStr("@@")',
+    'let password = String::from("@@");',
+    'config("DB_PASSWORD", cast=str, default="@@")',
+    'parser.add_argument("--password", default="@@")',
+    'spark.read.option("password", "@@").load()',
+    'source.setPassword("@@");',
+    'Client.builder().apiKey("@@").build()',
+    'db_password <- "@@"',
+    'const char password[] = "@@";',
+    'var password string = "@@"',
+    '    storePassword "@@"',
+    "create user app with password '@@';",
+    "create user app identified by '@@';",
+    "SetEnv DB_PASSWORD @@",
+    "fastcgi_param DB_PASSWORD @@;",
+    "url=jdbc:oracle:thin:scott/@@@db:1521/app",
+    "**Password:** @@",
+    "**Password**: @@",
+    "User name,Password,Console sign-in URL\r\nada,@@,https://example.org\r\nbob,,none",
+    'Access key ID,Secret access key\nsample,"@@"',
 ]
 # These names and places are not enough for a plain word.
 FOR_RANDOM_VALUES = [
@@ -103,6 +126,12 @@ FOR_RANDOM_VALUES = [
     "api_keys:\n  - @@\nport: 1",
     "secrets:\n  client_id: 4f9a1c07be5d48e2a6f3b0c9\n  stripe: @@",
     "password:\n  @@\nport: 1",
+    "VAULT_SECRET_ID=@@",
+    "**API key:** `@@`",
+    "| password | @@ |",
+    'headers.add("X-Api-Key", "@@")',
+    '{"kty": "EC", "x": "f83OJ3D2xF1Bg8vub9tLe1gHMzV76e8Tus9uPHvRVEU", "d": "@@"}',
+    '{\n  "k": "@@",\n  "kty": "oct"\n}',
 ]
 PREFIXES = [
     "",
@@ -161,6 +190,26 @@ The password must have 12 characters.
 proxy_pass http://app:8080;
 <input type="password" name="password"><label for="password">Password</label>
 mkdir -p build2 && mysql -p shop
+    certfile=cert_path, keyfile=key_path, password=passphrase_val
+connect(\\n    password=hashed\\n)
+If you're implementing a client, pass :data:`h11.CLIENT`. If
+"Wrong number of segments in token: {0}".format(token)
+    "HAS_PSK_TLSv1_3": has_psk_tlsv13,
+password: str = Field(description="Used to sign in")
+password = getpass("Database: ")
+password <- Sys.getenv("PGPASS")
+api_key: str = vault.read("billing")
+client.get_secret("billing-2024")
+set_password("alice", new)
+User.objects.values_list("password", "email")
+secret "billing-tls" not found
+secret_id = "prod/billing/db"
+API_KEY = "OPENAI_API_KEY"
+DB_PASSWORD=YOUR_DB_PASSWORD
+postgres://app:$DB_PASS2@db/app postgres://app:$db_pass@db/app
+| password | string | Required |
+user, password, host\\nalice, hashed, remote
+name,key,tokens_used\\nada,PROJ-1234,12345678
 kind: ConfigMap\\ndata:\\n  host: db-1.internal
 """.splitlines()
 
@@ -196,6 +245,26 @@ def test_values_with_symbols_and_passphrases(form):
     noisy = ["".join(chance.choices(ALNUM + "!@#%^&*(-_=+)$/.", k=40)) for _ in range(100)]
     for value in (*noisy, "p@ss(w0rd", "Tr0ub4dor&3", "88261734", "correct horse battery staple"):
         assert hidden(form.replace("@@", value)) == form, value
+
+
+@pytest.mark.parametrize(
+    ("form", "value"),
+    [
+        ("DB_PASSWORD=@@", "ACME_PROD"),
+        ('{"password": "@@"}', "ACME_PROD_2024"),
+        ("VAULT_SECRET_ID=@@", "1f0c9a2e-55b1-4c7d-9e0a-7b3d2c1e8f44"),
+        ("postgres://app:@@@db/app", "$ecureP4ss99"),
+    ],
+)
+def test_values_that_look_like_variables_or_ids(form, value):
+    assert hidden(form.replace("@@", value, 1)) == form
+
+
+def test_salts_of_any_characters():
+    chance, form = random.Random(0), "define( 'NONCE_SALT',       '@@' );"
+    for _ in range(300):
+        salt = "".join(chance.choices(ALNUM + "!@#$%^&*()-_ []{}<>~`+=,.;:/?|", k=64))
+        assert hidden(form.replace("@@", salt)) == form
 
 
 @pytest.mark.parametrize("line", HARMLESS)

@@ -141,6 +141,7 @@ _ARGUMENT = (
     r"""|[^\s"'`;\0-][^\s"'`;\0]{0,256})"""
 )
 _ARGUMENTS = r"(?:[ ][^\s|;&]{1,100}){0,12}?[ ]"
+_ORACLE_LOGIN = r"""[\w$#]{1,128}/"?(?P<password>[^\s"@\0]{1,256})"?@"""
 # Passwords that only their place marks as such. A base64 password in a URL may hold a slash.
 _BY_PLACE = [
     _Format(source, hint)
@@ -151,6 +152,9 @@ _BY_PLACE = [
         (rf"redis-cli{_ARGUMENTS}-a {_ARGUMENT}", "redis-cli.* -a "),
         (rf"""curl{_ARGUMENTS}(?:-u|--user) ["']?[\w.@-]{{1,100}}:{_ARGUMENT}""", "curl.* --?u"),
         (rf"IDENTIFIED (?:WITH \w{{1,40}} )?BY (?=['\"]){_ARGUMENT}", "IDENTIFIED "),
+        (rf"identified (?:with \w{{1,40}} )?by (?='){_ARGUMENT}", "identified .*by '"),
+        (rf"jdbc:oracle:\w{{1,8}}:{_ORACLE_LOGIN}", "jdbc:oracle:"),
+        (rf"sqlplus(?: -\w{{1,8}}){{0,4}} {_ORACLE_LOGIN}", "sqlplus "),
         (r":5432:[\w*-]{1,64}:[\w*.@-]{1,64}:(?P<password>[^\s\0]{1,256})", ":5432:"),  # .pgpass
         (r""":(?P<password>[^\s:"'\0]{1,256})@tcp\(""", r"@tcp\("),  # MySQL, in Go
         (
@@ -159,7 +163,10 @@ _BY_PLACE = [
         ),
     ]
 ]
-_TEMPLATE = re.compile(r"[$#\\]?[<{(\[].*[>})\]]|\$\w+|%(?:\(\w+\))?[sv]|%[A-Z_]+%|\*+|[xX]+|\.+")
+_TEMPLATE = re.compile(
+    r"[$#\\]?[<{(\[].*[>})\]]|%(?:\(\w+\))?[sv]|%[A-Z_]+%|\*+|[xX]+|\.+"
+    r"|\$(?:[A-Z0-9_]+|[a-z0-9]+_[a-z0-9_]+|[A-Za-z_]+\d?)"  # a password may begin with $ too
+)
 # What manuals and development set-ups have for a password. A guesser would try these first.
 _STAND_INS = (
     "password|passwd|pass|pwd|pw|secret|changeme|example|dummy|test|dev|local|my|your|db|tiger"

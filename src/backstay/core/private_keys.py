@@ -17,8 +17,12 @@ _FIRST_CHARACTERS = (
     r"|MH[Qc]CAQEEI|MI[GH].AgEBB[DE]"  # SEC 1
     r"|b3BlbnNzaC1rZXktdjE"  # OpenSSH
 )
-HINT = rf"PRIVATE(?:.|%20)KEY|[A-Za-z0-9+/%\\]{{64}}|{_FIRST_CHARACTERS}"
+_WEB_KEY = r"""kty\\*["']? ?[:=]"""  # JSON Web Keys name their type so
+HINT = rf"PRIVATE(?:.|%20)KEY|[A-Za-z0-9+/%\\]{{64}}|{_FIRST_CHARACTERS}|{_WEB_KEY}"
 
+_PRIVATE_MEMBER = re.compile(
+    r"""(?<![\w-])(?:[dpqk]|d[pq]|qi)\\{0,3}["']?[ ]?:[ ]?\\{0,3}["']?([\w-]{22,}+)""", re.ASCII
+)
 _KEY_START = re.compile(rf"\+?(?:{_FIRST_CHARACTERS}).{{20}}")
 _ENCODED_PEM = re.compile(r"\+?(LS0tLS1CRUdJTi[A-Za-z0-9]{34})")
 _ESCAPE = re.compile(
@@ -48,6 +52,8 @@ Part = re.Match[str]
 
 
 def find_private_keys(text: str) -> Iterator[Found]:
+    if re.search(_WEB_KEY, text):
+        yield from (Found(*member.span(1), "key") for member in _PRIVATE_MEMBER.finditer(text))
     opening: Part | None = None
     block: list[Part] = []
     for part in _PART.finditer(_ESCAPE.sub(_unescaped, text)):

@@ -22,13 +22,13 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-STEMS = "pass|pw|secret|token|key|cred|auth|salt|pepper|psk|cookie"
-"""Every name that `needs` accepts has one of these in it."""
+STEMS = "p(?:ass|w|sk|epper)|s(?:ecret|alt)|c(?:red|ookie)|token|key|auth"
+"""Every name that `needs` accepts has one of these in it. Grouped, they are found sooner."""
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _PASSWORD = re.compile(
     r"\w*(?:password|passwd|passphrase|passcode|secret|(?:api|secret|access|private)key)"
-    r"|(?:ssh|require|store|key|db|admin|root|bind|user)(?:pass|pwd?)|masterauth|psk"
+    r"|(?:ssh|require|store|key|db|admin|root|bind|user|smtp|mail|ftp|sql)(?:pass|pwd?)|masterauth|psk"
 )
 _SHORT_FOR_PASSWORD = _words("pass pwd pw")
 _TOKEN = re.compile(r"\w*token|secrets|passwords|credentials?|creds|auth|authorization|salt|pepper")
@@ -73,7 +73,8 @@ _REFERENCE = re.compile(
     | .*(?: \$\{\w+[}:] | \{\{.*\}\} | \{[a-z_][a-z_0-9]+[.(\[}] | \#\{[\w.]+\} | %\(\w+\)s )
     | .*(?: \.\.\. | … | \*\*\* | [xX]{5} | EXAMPLE | \[REDACTED | -----BEGIN ) | (?i:your[-_ ])
     | .*\[[^\]]{0,30}(?:a-z|A-Z|0-9) | \d+(?:\.\d+)+(?:\.?[a-z]+\d+)?$ | 0x\w{1,8}$
-    | [a-z][a-z0-9+]{1,15}:// | arn: | vault: | env: | file: | ENC[(\[]
+    | [a-z][a-z0-9+]{1,15}:// | arn: | vault: | env: | file: | ENC[(\[] | :[\w:]+:`
+    | \{\w*(?:![rs])?\}\W?["']
     | (?:~|\.\.?|\$\w+|/[A-Z]?[a-z]{2,})/[\w./@ -]*$ | /[a-z_.-]+$ | [A-Z]:\\
     | [\w./-]+\.(?:pem|key|json|txt|ya?ml|p12|crt|env)$
     """,
@@ -94,6 +95,8 @@ def needs(name: str) -> Needs | None:
     words = words_in(name)
     while len(words) > 1 and words[-1] in _VARIANTS:
         words.pop()
+    if words[-2:] == ["secret", "id"]:  # Vault's is a password, and Amazon's is a name
+        return Needs.RANDOM
     if not words or words[-1] in _ABOUT:
         return None
     if last := _ending(words, is_upper=name.isupper()):
@@ -119,15 +122,24 @@ def _ending(words: list[str], *, is_upper: bool) -> Needs | None:
     return Needs.RANDOM if last in ("key", "cookie") and (before or is_upper) else None
 
 
-def is_secret(name: str, value: str, needed: Needs) -> bool:
-    """Whether a literal is more than a sample, a label, or a pointer to the real value."""
+def is_secret(name: str, value: str, needed: Needs, *, in_env: bool = False) -> bool:
+    """Whether a literal is more than a sample, a label, or a pointer to the real value.
+
+    Args:
+        in_env: It is in `.env` or a shell, where a pointer to a variable would have a `$`.
+    """
     if len(value) < 4 or value == name or "\0" in value or len(set(value)) < 3:
         return False
+    if _is_scrambled(value):  # by chance, part of it may look like a template
+        return True
     if _REFERENCE.match(value[:500]):
         return False
     if _OPAQUE.fullmatch(value) or any(map(_is_random, re.split(r"[\s.:]", value[:200]))):
         return True
-    if needed is Needs.RANDOM or _is_prose(value) or _VARIABLE.fullmatch(value):
+    if needed is Needs.RANDOM or _is_prose(value):
+        return False
+    may_be_capitals = needed is Needs.LITERAL and (in_env or re.search(r"\d{4}", value))
+    if _VARIABLE.fullmatch(value) and not may_be_capitals:
         return False
     if not _NAME.fullmatch(value.removesuffix("?")):
         has_digit = any(map(str.isdigit, value)) and " " not in value and len(value) >= 8
@@ -149,6 +161,13 @@ def reads_as_words(text: str) -> bool:
 
 def _is_random(text: str) -> bool:
     return looks_random(text) or (len(text) >= 20 and text.isalnum() and not reads_as_words(text))
+
+
+def _is_scrambled(value: str) -> bool:
+    """Whether it is drawn from all of ASCII, as the salts of WordPress are."""
+    distinct = set(value[:64])
+    symbols = sum(not character.isalnum() for character in distinct)
+    return len(distinct) >= 36 and symbols >= 9 and looks_random(value)
 
 
 def _is_prose(value: str) -> bool:

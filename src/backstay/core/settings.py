@@ -23,18 +23,25 @@ _ESCAPE_END = re.compile(r"(?<=\\)[nrt]|(?<=\x1b\[)\d*m")
 # What stands between a name and its value.
 _LINK = re.compile(
     r"""
-      (?P<pair>  # name: X / value: …, as in Kubernetes, plists and .NET
+      (?P<default> ["'],[^()]{0,200}?\bdefault[ ]?=[ ]?(?=["']) )
+    | (?P<pair>  # name: X / value: …, as in Kubernetes, plists and .NET
         (?:\\?["'])?(?:</\w+>)?[ \t,{]{0,8}+(?:(?:\r?\n|\\n)[^\n]{0,200}?)??
         (?: (?:\\?["'])?(?<![\w-])(?:(?:Parameter)?[vV]alue|default)
             (?:\\?["'])?[ \t]{0,40}[:=][ \t]{0,8}
           | <(?:value|string)> ) )
     | (?P<after> ["'](?=\s?/>) )  # <add value="…" key="X"/>
     | (?P<element> (?:["']|[ ][^<>\n]{1,100}+)?>\s{0,80}+(?:<!\[CDATA\[)?(?=[^<]{1,2000}+</) )
-    | (?P<typed> :[ ]&?[A-Za-z][\w\[\]| ]{1,40}[ ]=[ ](?=["']) )
+    | (?P<typed>  # a declaration in Python, TypeScript, Rust, Go, C or R
+        (?: :[ ]&?[A-Za-z][\w\[\]|?' ]{1,40}[ ]=[ ] | [ ]{1,40}(?:string|\[\]byte)[ ]=[ ]
+          | \[\w{0,40}\][ ]?(?:PROGMEM[ ])?=[ ]? | [ ]{0,40}<<?-[ ]? )
+        (?=["']|[\w.:\[\] ]{1,40}\() )
+    | (?P<setter> \([ ]?(?=["'][^\n]{1,500}?["'][ ]?\)) )
+    | (?P<cell> [`*]{0,2}[ ]{1,60}+\|[ ]{1,60}+`?(?=[^\s|]{1,200}+[ ]{1,60}\|) )
     | (?P<fallback> :[-=](?=[^\s}]{1,200}+\}) )  # ${X:-…}
-    | (?P<assigned> (?:\\{0,3}["'])?\]?[ \t]{0,60}+(?:=>|[:?]=|=(?!=)|:(?!:)
+    | (?P<assigned> (?:\\{0,3}["']|\*\*|`)?\]?[ \t]{0,60}+
+        (?: =>|[:?]=|=(?!=) | :\*\*(?=[ ]) | (?<![ ]):(?!:) | :(?![\w:])
         | (?<=[A-Z])=(?==\S{12}))[ \t]{0,60}(?:(?<=:[ ])(?:!!|&)\w{1,40}[ ](?=\S))? )
-    | (?P<argument> ["'](?:,[ ]?(?:default=)?|\)?[ ](?:\|\||\?\?|or)[ ])(?=["'])
+    | (?P<argument> (?:["']?,\s{0,60}+|["']\)?[ ](?:\|\||\?\?|or)[ ])(?=["'])
         | [ ](?:\|\||\?\?)[ ](?=["']) | "?\r?\n[^\n]{0,200}?-[ ](?![ ]) )
     | (?P<spaced> [ \t]{1,60} )
     """,
@@ -44,6 +51,16 @@ _QUOTED = re.compile(
     r'''[bru]?(?:"""\s*+(?P<a>[^" ]{1,4000}?)\s*+"""|\'\'\'\s*+(?P<b>[^' ]{1,4000}?)\s*+\'\'\''''
     r"""|"(?P<c>(?:[^"\\\n]|\\.)*+)"|'(?P<d>(?:[^'\n]|'')*+)'"""
     r"""|(?P<escaped>\\{1,3}["'])(?P<e>[^"'\n]*?)(?P=escaped))"""
+)
+# A call that stands for the literal in it. In most calls, a literal is the name of the value.
+_WRAPPERS = re.compile(
+    r"""(?: (?:new[ ]|\w{1,40}\.)?
+            (?:Secret(?:Str|Bytes|String)|Field|Some|String|(?:String|Secret)::\w{3,4}|\[\]byte)
+            \(\s{0,60}+
+          | [\w.]{1,40}\([^()]{0,200}?\bdefault[ ]?=[ ]?
+          | ConvertTo-SecureString[ ](?:-String[ ])?
+        ){1,3}(?=b?["'])""",
+    re.VERBOSE,
 )
 _BARE = re.compile(r"""(?:[^\s"'`\\<\0\x1b]|\\(?![nr"'\s])|<(?!/)|["'`](?=[^\s"'`,;)\]}\\]))++""")
 _LINE_END = re.compile(r"""["'`]?(?:[ \t]*(?:[\r\n\0\x1b]|\\[nr]|\Z)|[ \t]+(?:\#|\\|; ))""")
@@ -68,11 +85,19 @@ _CODE_WORD = re.compile(
     "value|data|name|text|args|kwargs|result|response|config|settings|options|input|self|this"
     "|bytes|bool|boolean|number|int|object|dict|list|any|callable|str|string|type|lambda"
 )
-_DECLARES = re.compile(r"\b(?:ENV|ARG|define|setenv|setx|configure set|set -\w+)[ \t]+\Z")
+_DECLARES = re.compile(
+    r"\b(?:ENV|ARG|define|(?i:setenv)|setx|\w+gi_param|configure set|set -\w+)[ \t]+\Z"
+)
 _NETRC = re.compile(r"\b(?:machine|login)[ \t]+\S+(?:[ \t]+|\r?\n[^\n]*)\Z")
 _CALLED = re.compile(
-    r"""(?:(?:define|env|ENV|environ\.\w+|[Pp]roperty|\.put|\.set|\.fetch)\(\s?["']|\benv\.)\Z"""
+    r"""(?:(?:define|[eE]nv|ENV|environ\.\w+|[Pp]roperty|[oO]ption|[cC]onfig"""
+    r"""|\.(?:put|set|get|fetch)(?:String|default)?)\(\s?["']|\benv\.)\Z"""
 )
+_SETTER = re.compile(
+    r"(?:^|\.)(?:[sS]et|[wW]ith)[A-Z_]\w*$|\.(?i:password|(?:api|secret)_?key|client_?secret)$"
+)
+_KEY_IN_PROSE = re.compile(r"(?i:\b(?:api|secret|access|private) key)\Z")
+_CALL_ENDS = re.compile(r"\r?\n[\d\s+-]{0,80}+\)")
 _LABELLED = re.compile(r"""(?:(?:[Nn]ame|[Kk]ey)\\?["']?\s?[:=>]\s?|variable )\\?["']?[\w:/]*\Z""")
 
 _KUBERNETES = re.compile(r"""kind"?: "?Secret\b""")
@@ -95,7 +120,10 @@ def find_settings(text: str) -> Iterator[Found]:
             continue
         start = _start_of_name(text, stem.start())
         name = text[start : stem.end()]
-        if (needed := needs(name)) and (link := _LINK.match(text, stem.end())):
+        needed = needs(name)
+        if len(name) == len("key") and _KEY_IN_PROSE.search(text, max(0, start - 8), stem.end()):
+            needed = Needs.RANDOM
+        if needed and (link := _LINK.match(text, stem.end())):
             setting = _Setting(text, start, name, link)
             needed = setting.needs(needed)
             if needed and (value := setting.secret(needed)):
@@ -137,13 +165,20 @@ class _Setting:
                 return needed if _LABELLED.search(before) else None
             case "element":
                 return needed if before.endswith(("<", '"', ":")) else None
+            case "setter":
+                return needed if _SETTER.search(name) else None
+            case "cell":
+                is_cell = before.rstrip(" `*").endswith("|")
+                return max(needed, Needs.UNUSUAL) if is_cell else None
             case "argument":
-                is_call = "\n" not in self.link[0] and _CALLED.search(before)
-                return needed if self.is_flag or is_call else None
+                if self.is_flag or _CALLED.search(before):
+                    return needed
+                return Needs.RANDOM if before.endswith(('("', "('", "{")) else None
             case "spaced":
                 is_netrc = name == "password" and _NETRC.search(self.context)
-                is_sql = name == "PASSWORD" and self.text.startswith("'", self.link.end())
-                if self.is_flag or is_netrc or is_sql or _DECLARES.search(before):
+                is_quoted = self.text.startswith(("'", '"'), self.link.end())
+                is_given = is_quoted and name.lower().endswith("password")  # as in SQL and Gradle
+                if self.is_flag or is_netrc or is_given or _DECLARES.search(before):
                     return needed
                 if needed is not Needs.LITERAL and not name.isupper():
                     return None
@@ -164,7 +199,8 @@ class _Setting:
             return None
         found = self.text[value.start : value.end]
         is_code = value.is_bare and self._is_code(found, value.end)
-        return value if not is_code and is_secret(self.name, found, needed) else None
+        in_env = self.is_variable and not self.text.startswith((",", ")"), value.end)
+        return value if not is_code and is_secret(self.name, found, needed, in_env=in_env) else None
 
     def items(self) -> Iterator[Found]:
         """The random values in a list, or on the lines below. Most of what is there is code."""
@@ -193,15 +229,20 @@ class _Setting:
             return _Value(at, text.index("}", at))
         if self.link[0].rstrip().endswith(":") and (block := _BLOCK.match(text, at)):
             return self._block(block)
+        if self.form in ("assigned", "typed") and (wrappers := _WRAPPERS.match(text, at)):
+            at = wrappers.end()
         if quoted := _QUOTED.match(text, at):
             start, end = quoted.span(quoted.lastgroup or 0)
             is_closing = (self.before + self.link[0]).count(text[start - 1]) % 2
             if is_closing and not text[start].isalnum():  # as in `"password: " + name`
                 return None
             return _Value(_after_scheme(text, start), end)
+        if self.form == "typed":
+            return None
         if self.is_listed and text.startswith("{", at):  # ODBC
             end = text.find("}", at, at + _NEAR)
             return _Value(at + 1, end) if end > 0 else None
+        at += "**" in self.link[0] and text.startswith("`", at)  # Markdown
         at += text.startswith(("'", '"'), at)  # the line is cut off, or the value goes on below
         return self._bare(_after_scheme(text, at))
 
@@ -244,21 +285,25 @@ class _Setting:
             return found.startswith(('f"', "f'"))
         if len(found) >= 32 and looks_random(found) and "." not in found:
             return False
+        if self.link[0] in ('": ', "': ") and after == ",":  # a mapping in code
+            return True
         has_digit = any(map(str.isdigit, found))
         names_secret = bool(words) and _is_secret_word(words[-1]) and not found[-2:].isdigit()
         in_code = after in (",", ";", ")", "]", "}") or self.name.startswith(("self.", "this."))
-        if self.is_listed or self.form in ("spaced", "pair", "argument"):
+        if self.is_listed or self.form in ("spaced", "pair", "argument", "cell"):
             return self.is_flag and found.isupper() and not has_digit  # as in a command's help
         if (self.is_variable or self.is_flag or after == ";") and self.link[0] == "=":
             return self.is_enclosed and (names_secret or not has_digit)
         is_spaced = "= " in self.link[0]
         in_code |= is_spaced and self.before.endswith(("  ", "let ", "var ", "const "))
+        in_code |= self.link[0] == "=" and bool(_CALL_ENDS.match(self.text, end))
         goes_on = self.link[0] != "=" and not _LINE_END.match(self.text, end)
         is_type = found[0].isupper() and "key" in self.name.lower()
         is_compound = "." in found or (is_spaced and len(words) > 1)
         if names_secret and (in_code or goes_on or is_type or is_compound or len(words) <= 2):
             return True
-        if (in_code or goes_on) and any(map(_is_secret_word, words)) and not found[-1].isdigit():
+        may_be_code = in_code or goes_on or (self.link[0] == "=" and self.before.endswith(", "))
+        if may_be_code and any(map(_is_secret_word, words)) and not found[-1].isdigit():
             return True
         if _is_noise(found) or (looks_random(found) and "." not in found):
             return False
