@@ -92,6 +92,8 @@ def volatile(template, step):
         uuid=uuid.UUID(int=chance.getrandbits(128)),
         name="".join(chance.choices(string.ascii_lowercase + string.digits + "_", k=8)),
         mixed="".join(chance.choices(string.ascii_letters + string.digits, k=24)),
+        letters="".join(chance.choices(string.ascii_letters, k=6)),
+        byte=chance.randrange(256),
         n=step,
         bar="=" * (20 + step),
         shuffled="\n".join(chance.sample(["FAILED a", "FAILED b", "FAILED c", "FAILED d"], 4)),
@@ -116,6 +118,10 @@ IDS = [
     "no /var/folders/ab/cd/T/build-{name}/a or /proc/{pid}/fd",
     "127.0.0.1:{port} and ('::1', {port}) refused",
     "job {uuid} in container {hex}: req_{mixed}",
+    "cat: build.{letters}/out.json: No such file or directory",
+    "sed: couldn't open temporary file /etc/sed{letters}: Permission denied",
+    "dial tcp 10.0.{byte}.{n}:443 and [2001:db8::{byte:x}]:443: i/o timeout",
+    "npm error log: .npm/_logs/2030-01-01T10_00_0{n}_{byte:03}Z-debug-0.log",
     "Randomized with seed {port}, at 17900000{n:02}",
     "{bar} 4 failed in {n}.5s {bar}\n{shuffled}",
     "x\n" * 30_000 + "at 0x{hex}, 12:00:0{n}\n" + "y\n" * 30_000,
@@ -144,6 +150,7 @@ async def test_results_that_differ_only_in_volatile_output(template):
         "{n} failed, 3 passed at 0x{hex}\n[Exit code 1]",
         "10000{n} tests failed\n[Exit code 1]",
         "FAILED tests/test_{n}.py::test_case_{n}\n[Exit code 1]",
+        "cannot import shard{n}, batch_{n}{n}{n}\n[Exit code 1]",
         "app.py:10{n}: undefined name\n[Exit code 1]",
         "got {n}0000000 bytes; process {n}0 of 200\n[Exit code 18]",
         "handled {uuid}\n[Exit code 0]",
@@ -153,6 +160,36 @@ async def test_results_that_differ_only_in_volatile_output(template):
 async def test_progress_beside_volatile_output_is_left_alone(template):
     calls = [Call("run", command="make")] * 9
     assert await outcome(calls, lambda n: volatile(template, n), patience=1) == (9, False, False)
+
+
+async def test_a_number_that_wanders_is_no_progress():
+    calls = [Call("run", command="make")] * 30
+    wandering = await outcome(calls, lambda n: volatile("rate {byte}\nExit code 1", n), patience=2)
+    falling = await outcome(calls, lambda n: f"rate {99 - n}\nExit code 1", patience=2)
+    assert (wandering[1:], falling[1:]) == ((True, True), (False, False))
+
+
+async def test_an_error_that_echoes_its_call_is_no_news():
+    reads = [Call("read", file_path=f"{'src/' * (n % 3)}u{n}.py") for n in range(9)]
+    loops = StuckLoopDetection(patience=1)
+    with pytest.raises(StuckLoopError):
+        await create_deep_agent(ScriptedModel(reads), stuck_loop_detection=loops).run("go")
+
+
+async def test_a_checkpoint_keeps_the_last_failure(local, monkeypatch):
+    monkeypatch.setattr(limits, "CHECKPOINT_STEPS", 2)
+
+    def build(ctx: RunContext) -> str:
+        raise ToolFailed(volatile("No build.{letters}", ctx.run_step))
+
+    calls = [*[Call("build")] * 5, crash_once(Call("build")), *[Call("build")] * 9]
+    agent = create_deep_agent(ScriptedModel(calls), tools=[build], durable=Durable(local))
+    with pytest.raises(Crash):
+        await agent.run("go", run_id="r")
+    assert local.read_sync(lambda tx: tx.value("SELECT count(*) FROM backstay_checkpoints"))
+    with pytest.raises(StuckLoopError) as stop:
+        await agent.run("go", run_id="r")
+    assert len(results(stop.value.messages)) == 7
 
 
 async def test_an_exit_code_counts_as_a_failure(tmp_path):

@@ -11,7 +11,7 @@ from pydantic_ai.messages import ModelMessage, ModelResponse, UserPromptPart
 from backstay.core import limits
 from backstay.core.codec import digest
 from backstay.core.errors import StuckLoopError
-from backstay.core.repeats import Cycles, Outcome, Streak
+from backstay.core.repeats import Cycles, Failures, Outcome, Streak
 from backstay.core.text import one_line, well_formed
 from backstay.runtime import fingerprints, notes, tokens
 from backstay.runtime.history import appended, is_result, last_response, unanswered
@@ -51,13 +51,23 @@ class StuckLoopDetection(AbstractCapability[Any]):
     ignore: Sequence[str] = ()
     id: str | None = field(default="backstay_loops", kw_only=True)
 
-    checkpointed = ("_exact", "_alike", "_calls", "_lessons", "_recent", "_said", "_warned")
+    checkpointed = (
+        "_exact",
+        "_alike",
+        "_calls",
+        "_lessons",
+        "_failures",
+        "_recent",
+        "_said",
+        "_warned",
+    )
 
     def __post_init__(self) -> None:
         if not (2 <= self.warn_after < self.stop_after and self.patience >= 1):
             raise ValueError("Expected 2 <= warn_after < stop_after, and patience of 1 or more.")
         self._exact, self._alike = Cycles(), Cycles()
         self._calls, self._lessons = Streak(), Streak(shortest_round=1)
+        self._failures = Failures()
         self._said = ""
         self._warned = False
         """Whether the model has been warned since it last learned something."""
@@ -117,12 +127,12 @@ class StuckLoopDetection(AbstractCapability[Any]):
             how = f"and for {streak.length} steps no result has been new"
             return _Repetition(level, min(streak.length, limits.LOOP_PERIOD), how)
 
-        gists = {outcome.gist for outcome in outcomes}
+        gists, lessons = map(set, zip(*map(self._failures.add, outcomes), strict=True))
         found = [
             cycle(self._exact, {outcome.signature for outcome in outcomes}),
             cycle(self._alike, gists),
             streak(self._calls, gists, patient=False),
-            streak(self._lessons, {outcome.lesson for outcome in outcomes}, patient=True),
+            streak(self._lessons, lessons, patient=True),
         ]
         self._warned &= bool(said or self._lessons.length or self._calls.length)
         return found

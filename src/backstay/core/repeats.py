@@ -9,6 +9,7 @@ from functools import cached_property
 
 from backstay.core import limits, volatile
 from backstay.core.codec import digest
+from backstay.core.text import well_formed
 
 _PROSE = {"explanation", "justification", "rationale", "reason", "reasoning", "thought", "thoughts"}
 _CLOCK = {"timestamp", "ts"}
@@ -31,6 +32,9 @@ _BAD_NEWS = re.compile(
 )
 # The steps that make a round of a `Streak`, at least and at most.
 _SHORTEST_ROUND, _LONGEST_ROUND = 4, 16
+_WORD = re.compile(r"\w+")
+_COMPARED_CHARS = 20_000
+_TREND = 8  # values in a row that chance is unlikely to put in order
 
 
 @dataclass(frozen=True)
@@ -71,15 +75,25 @@ class Outcome:
     @cached_property
     def gist(self) -> str:
         """Also equal if they differ in volatile output, in bounds or in how a path is spelt."""
+        return self._gist_with(self._steady)
+
+    @property
+    def call(self) -> str:
+        """The gist without the result."""
+        return self._gist_with("")
+
+    def _gist_with(self, result: str) -> str:
         args = {name: value for name, value in self.args.items() if name not in _BOUNDS}
         args |= {name: posixpath.normpath(str(args[name])) for name in _PATHS if name in args}
-        return digest([self.tool, *self._essence(args, self._steady)])
+        return digest([self.tool, *self._essence(args, result)])
 
     @property
     def lesson(self) -> str:
         """For a call that changed nothing, only its result counts, whatever it was given."""
-        if self.failed:
-            return digest([self.tool, volatile.without_large_numbers(self._steady)])
+        if self.failed:  # an error often echoes the call, which is no news
+            given = set(_WORD.findall(" ".join(map(str, self.args.values()))))
+            words = _WORD.findall(volatile.without_large_numbers(self._steady))
+            return digest([self.tool, " ".join(word for word in words if word not in given)])
         is_thought = bool(self.args) and self.args.keys() <= _PROSE
         return digest([self.tool, self._steady]) if self.only_looks or is_thought else self.gist
 
@@ -88,12 +102,18 @@ class Outcome:
         return volatile.without_times(self.result)
 
     @cached_property
+    def is_bad_news(self) -> bool:
+        if self.only_looks:
+            return False
+        # A pipe hides a command's exit code, and many tools return their errors as text.
+        told = self.result[-_ENDING_CHARS * 4 :] if self._is_command else self.result[:12]
+        return self.failed or bool(_BAD_NEWS.search(told))
+
+    @cached_property
     def _steady(self) -> str:
         if self.only_looks:
             return self._timeless
-        # A pipe hides a command's exit code, and many tools return their errors as text.
-        told = self.result[-_ENDING_CHARS * 4 :] if self._is_command else self.result[:12]
-        if self.failed or _BAD_NEWS.search(told):
+        if self.is_bad_news:
             return volatile.failure_gist(self.result)
         return volatile.without_accidents(self._timeless)
 
@@ -110,6 +130,57 @@ class Outcome:
         if not essential:
             essential = {name: value for name, value in args.items() if name not in _CLOCK}
         return json.dumps(essential, sort_keys=True, default=str), result
+
+
+@dataclass
+class _Failure:
+    result: str
+    """As the history has it, so that a check for secrets finds them here too."""
+    gist: str
+    lesson: str
+    numbers: dict[int, list[int]] = field(default_factory=dict)
+    """The latest values of each number that has changed, by its place among the words."""
+
+    def follow(self, earlier: "_Failure") -> None:
+        """Take the digests of the same call's last failure, if this one says nothing more."""
+        texts = (volatile.failure_gist(failure.result) for failure in (earlier, self))
+        before, after = (re.split(r"(\W)", text) for text in texts)
+        if len(before) != len(after):
+            return
+        self.numbers, changed = earlier.numbers, []
+        for place, (old, new) in enumerate(zip(before, after, strict=True)):
+            if old == new or volatile.are_random_names(old, new):
+                continue
+            if not all(re.fullmatch(r"\d{1,20}", word) for word in (old, new)):
+                return
+            self.numbers[place] = [*self.numbers.get(place, [int(old)]), int(new)][-_TREND:]
+            changed.append(self.numbers[place])
+        if not changed:
+            self.gist = earlier.gist
+        # A number that keeps rising or falling is progress. One that wanders teaches nothing.
+        if not any(sorted(values) in (values, values[::-1]) for values in changed):
+            self.lesson = earlier.lesson
+
+
+@dataclass
+class Failures:
+    """Compares each failure with the last one of the same call, word by word.
+
+    That shows the volatile output that no pattern knows, such as a temporary name.
+    """
+
+    latest: dict[str, _Failure] = field(default_factory=dict)
+
+    def add(self, outcome: Outcome) -> tuple[str, str]:
+        """The outcome's gist and lesson, or those of the failure that it repeats."""
+        if not outcome.is_bad_news or len(outcome.result) > _COMPARED_CHARS:
+            return outcome.gist, outcome.lesson
+        call = outcome.call
+        failure = _Failure(well_formed(outcome.result), outcome.gist, outcome.lesson)
+        if earlier := self.latest.pop(call, None):
+            failure.follow(earlier)
+        self.latest = dict([*self.latest.items(), (call, failure)][-limits.LOOP_PERIOD :])
+        return failure.gist, failure.lesson
 
 
 @dataclass

@@ -40,6 +40,8 @@ _IDS = re.compile(
       (?:/tmp|/var/folders|/dev/shm|\\Temp)[/\\][^\s'":,)]{{1,300}} | /proc/\d+
     | (?<![a-z0-9])
       (?: [0-9a-f]{{8}}(?:-[0-9a-f]{{4}}){{3}}-[0-9a-f]{{12}}
+        | \d{{1,9}}(?:[-_.T]\d{{1,9}}){{3,9}}  # IP addresses, and times in the names of files
+        | [0-9a-f]{{1,4}}(?::[0-9a-f]{{0,4}}){{3,7}}(?<!:)(?!\w)
         | (?:process|thread|worker|child|core|port|seed)\W{{1,3}}\d{{2,20}}{_NO_COUNT}
         | (?:req_|0x)[a-z0-9]{{4,64}}
         | [0-9a-f]{{8,128}}(?![a-z0-9]|\ bytes)
@@ -56,6 +58,7 @@ _IDS = re.compile(
 )
 _LARGE_NUMBERS = re.compile(rf"(?<!\d)\d{{4,}}+{_NO_COUNT}", re.VERBOSE)
 
+_SHORTEST_NAME, _SHORTEST_ID = 5, 8
 _SCANNED_CHARS = 20_000
 _SCANNED_FAILURE_CHARS = 250_000
 
@@ -82,6 +85,15 @@ def failure_gist(text: str) -> str:
 def without_large_numbers(text: str) -> str:
     """A number that does not read as a count may be an id that nothing marks as one."""
     return _at_the_ends(text, _SCANNED_FAILURE_CHARS, lambda end: _LARGE_NUMBERS.sub("", end))
+
+
+def are_random_names(one: str, other: str) -> bool:
+    """Whether two words look made from one template, as by `mktemp`: as long, but unalike."""
+    if not (one and other):  # `failure_gist` knew one of them for an id
+        return len(one + other) >= _SHORTEST_ID
+    changes = [(a, b) for a, b in zip(one, other, strict=False) if a != b]
+    has_letters = not all(a.isdigit() and b.isdigit() for a, b in changes)
+    return len(one) == len(other) >= _SHORTEST_NAME and len(changes) >= 3 and has_letters
 
 
 def _no_times(text: str) -> str:
