@@ -22,6 +22,8 @@ ACCENTS = Call("edit", file_path="f", old_string="x = 1", new_string="x = 'déj�
         "日本語 ".encode() + b"\x81\n",
         "naïve — yes ".encode() + b"\x93quoted\x94\r\n",
         codecs.BOM_UTF8 + b"\xe9\xe8\xff\n",
+        b"# -*- coding: utf-8 -*-\n# it\x92s\n",
+        b'<?xml version="1.0" encoding="UTF-8"?>\x93quoted\x94',
         "Größe 😀".encode()[:-2] + b"\n",
     ],
 )
@@ -36,7 +38,18 @@ async def test_utf8_with_stray_bytes_stays_utf8_and_keeps_them(start, local):
         assert await backend.read_bytes("f") == start + "x = 'déjà'".encode()
 
 
-@pytest.mark.parametrize("start", ["„Gruß“ ", "«\xa0café\xa0» ", "CAFÉ… à ", "© 2020 ", "ação "])
+@pytest.mark.parametrize(
+    "start",
+    [
+        "„Gruß“ ",
+        "«\xa0café\xa0» ",
+        "CAFÉ… à ",
+        "© 2020 £",
+        "Müller ",
+        "ação ",
+        "# coding: cp1252\n© ",
+    ],
+)
 async def test_windows_1252_is_not_taken_for_something_else(start):
     backend = StateBackend({"f": f"{start}x = 1".encode("cp1252")})
     shown, _ = await play(backend, READ, ACCENTS)
@@ -61,6 +74,24 @@ async def test_an_unknown_encoding_is_named_and_takes_only_ascii(start):
     shown, *refusals, _ = await play(backend, READ, ACCENTS, rewrite, plain)
     assert "encoding is unknown" in shown
     assert all("unknown encoding" in text for text in refusals)
+    assert backend.files["f"] == start + b"x = 2"
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        b"it\x92s ",
+        b"caf\xc3\n",
+        b"wait\xe2\x80\n",
+        b"\xf0\x9f\x98 \xe2\x80 ",
+        b"open(encoding='utf-8') \xa9",
+    ],
+)
+async def test_ascii_with_a_stray_byte_takes_only_ascii(start):
+    backend = StateBackend({"f": start + b"x = 1"})
+    plain = Call("edit", file_path="f", old_string="x = 1", new_string="x = 2")
+    _, refusal, _ = await play(backend, READ, ACCENTS, plain)
+    assert "stray byte" in refusal
     assert backend.files["f"] == start + b"x = 2"
 
 

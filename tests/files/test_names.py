@@ -38,6 +38,8 @@ NEAR = [
     ("my%20page.md", "my page.md"),
     ("docs/café.md", r'"docs/caf\303\251.md"'),
     ("my page.md", "'my page.md'"),
+    ("données/été.md", "donnees/ete.md"),
+    ("donnees/ete.md", "données/été.md"),
 ]
 
 
@@ -83,8 +85,8 @@ async def test_any_other_near_match_is_named(name, typed):
 
 
 async def test_a_new_file_goes_into_the_folder_that_exists(tree):
-    backend = await tree(nfd("été/a"), "src/a", "build/a", "resume")
-    paths = "été/new/b", "SRC/b", r"src\b", "~/b", "BUILD", "résumé", "src/b"
+    backend = await tree(nfd("été/a"), "src/a", "build/a", "côte")
+    paths = "été/new/b", "SRC/b", r"src\b", "~/b", "BUILD", "côté", "src/b"
     *said, listed, found = await play(
         backend,
         [Call("write", file_path=path, content="") for path in paths],
@@ -94,7 +96,7 @@ async def test_a_new_file_goes_into_the_folder_that_exists(tree):
     assert ['Did you mean "src/b"' in text for text in said[1:3]] == [True, True]
     assert listed == "a\nnew/"
     assert set(found.split("\n")) == {
-        *(nfd("été/a"), nfd("été/new/b"), "src/a", "src/b", "build/a", "BUILD", "resume", "résumé")
+        *(nfd("été/a"), nfd("été/new/b"), "src/a", "src/b", "build/a", "BUILD", "côte", "côté")
     }
 
 
@@ -111,6 +113,20 @@ async def test_a_slip_of_the_keys_gets_a_suggestion():
     paths = "src/resume_parser.py", "src/resume-parser.py:12", "src/absent.py"
     said = await play(backend, [Call("read", file_path=path) for path in paths])
     assert ["résumé_parser.py" in text for text in said] == [True, True, False]
+
+
+async def test_a_name_in_another_folder_is_suggested(tree):
+    backend = await tree("src/ui/Button.tsx", "src/ui/index.ts", "src/db/index.ts")
+    meant = {
+        "ui/Button.tsx": "src/ui/Button.tsx",
+        "src/Button.tsx": "src/ui/Button.tsx",
+        "lib/widgets/Button.tsx": "src/ui/Button.tsx",
+        "app/src/db/index.ts": "src/db/index.ts",
+        "db": "src/db",
+        "src/cart/index.ts": "",
+    }
+    said = await play(backend, [Call("read", file_path=path) for path in meant])
+    assert [text.partition("Did you mean ")[2].strip('"?') for text in said] == [*meant.values()]
 
 
 async def test_a_name_that_is_not_utf8_can_be_read(tmp_path):

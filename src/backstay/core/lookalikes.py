@@ -30,6 +30,12 @@ def likeness(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", appearance(unquote(name))).casefold().split())
 
 
+def unaccented(name: str) -> str:
+    """Without the accents on Latin letters. In other scripts, such marks make other letters."""
+    plain = re.sub("(?<=[A-Za-z])[\u0300-\u036f]+", "", unicodedata.normalize("NFD", name))
+    return unicodedata.normalize("NFC", plain)
+
+
 def escaped(name: str) -> str:
     return re.sub("[\x80-\uffff]", lambda found: f"\\u{ord(found[0]):04x}", name)
 

@@ -18,6 +18,15 @@ _STAND_INS = 0x10FE00  # plus the value of a stray byte
 _STAND_IN = re.compile(rb"\xf4\x8f[\xba\xbb][\x80-\xbf]")
 # Windows-1252 that is also valid UTF-8: ß or É before punctuation, and à or é before " »".
 _BY_CHANCE = re.compile(rb"[\xdf\xc9][\x85\x91-\x94\xa0\xab\xae\xbb]|[\xe0\xe9]\xa0\xbb")
+_CUT_SHORT = re.compile(rb"[\xe0-\xf4][\x80-\xbf]{1,2}")  # the start of a character in UTF-8
+# A letter with an accent, in a word. Â, Ã, â and ð are left out: UTF-8 often begins with them.
+_ACCENT = re.compile(rb"(?![\xc2\xc3\xe2\xf0])[\xc0-\xff](?:(?<=[A-Za-z].)|(?=[A-Za-z]))")
+_DECLARATION = re.compile(
+    rb"""(?: \A(?:.*\n)?[ \t]*(?:\#|//|/\*|--|;|%).*?coding[:=] | <\?xml[^>]*encoding=
+           | <meta[^>]*charset= | \A@charset )[ ]*["']?([\w-]+)""",
+    re.VERBOSE | re.IGNORECASE,
+)
+_DECLARATION_BYTES = 1024
 _FOREIGN_WORD = re.compile(rb"[\x80-\xff]{4,}")
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -37,6 +46,8 @@ class TextFile:
     """How many bytes of a UTF-8 file are not UTF-8. In `text`, each is a private-use character."""
     is_garbled: bool = False
     """Whether `encoding` only keeps the bytes, and the true encoding is unknown."""
+    is_ambiguous: bool = False
+    """Whether it is read as Windows-1252 but may as well be UTF-8 with a stray byte."""
 
     @classmethod
     def decode(cls, data: bytes) -> "TextFile | None":
@@ -55,7 +66,8 @@ class TextFile:
         if match.bom:
             mark = next(filter(data.startswith, _MARKS))
             return cls(text, _MARKS[mark], mark)
-        return cls(text, match.encoding, is_garbled=match.encoding != "cp1252" or _is_foreign(data))
+        is_garbled = match.encoding != "cp1252" or _is_foreign(data)
+        return cls(text, match.encoding, is_garbled=is_garbled, is_ambiguous=_is_ambiguous(data))
 
     def encode(self) -> bytes:
         data = self.text.encode(self.encoding)
@@ -65,11 +77,15 @@ class TextFile:
 
     def edited(self, text: str) -> bytes:
         """The file with `text` in place of its own. Raises `Unencodable`."""
-        if self.is_garbled:
+        if self.is_garbled or self.is_ambiguous:
             if added := set(_NOT_ASCII.findall(text)) - set(_NOT_ASCII.findall(self.text)):
+                cause = "is in an unknown encoding, or in several"
+                if not self.is_garbled:
+                    stray = min(_NOT_ASCII.findall(self.text))[:20]
+                    cause = f"may be Windows-1252, or UTF-8 with stray bytes (shown as {stray!r})"
                 raise Unencodable(
-                    f"is in an unknown encoding, or in several, so {min(added)[:20]!r} cannot be "
-                    "added. Keep to ASCII, or have the file converted to UTF-8."
+                    f"{cause}, so {min(added)[:20]!r} cannot be added. "
+                    "Keep to ASCII, or have the file converted to UTF-8."
                 )
         try:
             return replace(self, text=text).encode()
@@ -131,17 +147,31 @@ def counted(number: int, noun: str) -> str:
 
 
 def _as_utf8(data: bytes) -> TextFile | None:
-    """The text, if it is marked as UTF-8 or most of what is not ASCII in it is UTF-8."""
+    """The text, if it is marked or declared as UTF-8, or most of what is not ASCII is UTF-8."""
     mark = codecs.BOM_UTF8 * data.startswith(codecs.BOM_UTF8)
     with suppress(UnicodeDecodeError):
         return TextFile(data.decode("utf_8_sig"), mark=mark)
     multibyte, strays = _utf8_counts(data)
     is_marked = data.startswith(tuple(_MARKS))
-    if not (mark if is_marked else multibyte >= strays) or _STAND_IN.search(data):
+    is_likely = multibyte >= strays or _declared(data) in (b"utf-8", b"utf8", b"utf_8")
+    if not (mark if is_marked else is_likely) or _STAND_IN.search(data):
         return None
     text = data.decode("utf_8_sig", "surrogateescape")
     text = _SURROGATE.sub(lambda stray: chr(_STAND_INS + (ord(stray[0]) & 0xFF)), text)
     return TextFile(text, mark=mark, strays=strays)
+
+
+def _declared(data: bytes) -> bytes | None:
+    """The encoding that a source file, XML, HTML or CSS names at its top."""
+    declaration = _DECLARATION.search(data, 0, _DECLARATION_BYTES)
+    return declaration[1].lower() if declaration else None
+
+
+def _is_ambiguous(data: bytes) -> bool:
+    """Whether it is ASCII but for one byte that is no accent, or for UTF-8 that was cut short."""
+    rest = _CUT_SHORT.sub(b"", data)
+    beyond_ascii = len(rest) - len(rest.decode("ascii", "ignore"))
+    return beyond_ascii <= 1 and not (data.isascii() or _ACCENT.search(rest) or _declared(data))
 
 
 def _is_foreign(data: bytes) -> bool:

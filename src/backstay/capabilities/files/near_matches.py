@@ -6,17 +6,18 @@ other near match is named in an error, because guards and approvals judge the pa
 
 import os
 import posixpath
+import time
 import unicodedata
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from errno import ENOENT
 from typing import TYPE_CHECKING
 
 from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.workspaces import FileEntry, Workspace
 
-from backstay.core.lookalikes import appearance, escaped, likeness, spellings, unescaped
+from backstay.core.lookalikes import appearance, escaped, likeness, spellings, unaccented, unescaped
 from backstay.core.text import one_line, well_formed
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ Choose = Callable[[str, list[str]], str | None]
 """Picks, for a typed name, one of the names in a folder."""
 
 _CLOSE_SCORE = 80
+_SEARCH_SECONDS = 0.5
 
 
 async def meant(workspace: Workspace, place: "Place", typed: str, *, may_be_new: bool) -> str:
@@ -42,6 +44,8 @@ async def meant(workspace: Workspace, place: "Place", typed: str, *, may_be_new:
         real, rest = await search.nearest(typed, _alike)
         if rest and not may_be_new and not (slip := await search.nearest(typed, _close))[1]:
             real, rest = slip
+        if rest and not may_be_new and (moved := await _elsewhere(place, parts)):
+            raise ToolFailed(_suggestion(typed, moved, may_be_new))
         if len(real) > len(found):
             raise ToolFailed(_suggestion(typed, [*real, *rest], may_be_new))
     return posixpath.join(place.root, *found, *parts[len(found) :])
@@ -92,6 +96,23 @@ class _Search:
         return self._listings[folder]
 
 
+async def _elsewhere(place: "Place", typed: list[str]) -> list[str] | None:
+    """The same name with folders added or left out, or else in the only folder that has it."""
+    from backstay.capabilities.files.tree_walk import walk  # it imports this module, by `paths`
+
+    found: set[tuple[str, ...]] = set()
+    deadline = time.monotonic() + _SEARCH_SECONDS
+    async for batch in walk(replace(place, path=place.root), []):
+        paths = (place.relative(entry.path).split("/") for entry in batch)
+        found |= {tuple(p[: p.index(typed[-1]) + 1]) for p in paths if typed[-1] in p}
+        if time.monotonic() > deadline:
+            break
+    near = [path for path in found if {*path} <= {*typed} or {*path} >= {*typed}]
+    if not near and len(found) != 1:
+        return None
+    return list(min(near or found, key=lambda path: (len({*path} ^ {*typed}), path)))
+
+
 def _identical(typed: str, names: list[str]) -> str | None:
     """The one name that looks the same, of which `typed` is a plainer or escaped form."""
     names, typed = [name for name in names if not name.isascii()], unescaped(typed)
@@ -104,8 +125,10 @@ def _identical(typed: str, names: list[str]) -> str | None:
 
 
 def _alike(typed: str, names: list[str]) -> str | None:
-    wanted = likeness(typed)
-    return next((name for name in names if likeness(name) == wanted), None)
+    """A name that differs in case or spacing, or else in that only one of the two has accents."""
+    wanted, by_likeness = likeness(typed), {likeness(name): name for name in reversed(names)}
+    accented = (name for like, name in by_likeness.items() if unaccented(like) == wanted)
+    return by_likeness.get(wanted) or by_likeness.get(unaccented(wanted)) or next(accented, None)
 
 
 def _close(typed: str, names: list[str]) -> str | None:
