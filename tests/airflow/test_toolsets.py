@@ -8,11 +8,13 @@ import threading
 from base64 import b64encode
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import IO, TYPE_CHECKING, BinaryIO
 
 import psycopg
 import pytest
 import requests
 from airflow.sdk import BaseHook
+from pydantic import Base64Bytes, BaseModel, Field
 from pydantic_ai import FunctionToolset
 from pydantic_ai.capabilities import CombinedCapability, PrefixTools, Toolset
 
@@ -23,6 +25,11 @@ from tests.airflow.local import new_dag
 from tests.support.bank import Bank
 from tests.support.helpers import ROOT
 from tests.support.provider import Fault
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    import pandas as pd
 
 
 class BucketHook(BaseHook):
@@ -230,6 +237,50 @@ def test_a_hook_takes_and_gives_bytes_and_gets_its_own_pinned_values(airflow, pr
         "data",
         "parts",
     ]
+
+
+def test_bytes_are_decoded_wherever_a_type_has_them(airflow, provider):
+    class Message(BaseModel):
+        body: bytes = Field(max_length=4)
+        signature: Base64Bytes
+        subject: bytes | str
+        reply: "Message | None" = None
+
+    seen, binary, text = [], b"\0\xffab", "AP9hYg=="
+
+    class QueueHook(BaseHook):
+        def send(
+            self,
+            message: Message,
+            stream: bytes | IO[bytes],
+            array: bytearray,
+            frame: "bytes | pd.DataFrame",
+            parts: "Sequence[bytes]",
+            extra: bytes | BinaryIO | None = None,
+        ):
+            reply = message.reply
+            seen.extend([message.body, reply.body, reply.signature, stream, array, frame, *parts])
+            seen.extend([extra, reply.subject, type(array)])
+
+    message = dict.fromkeys(["body", "signature", "subject"], text)
+    plain = dict.fromkeys(["stream", "array", "frame", "extra"], text)
+    call = Call("send", message=message | {"reply": message}, parts=[text], **plain)
+    airflow.agent([call, "Done."], toolsets=[HookToolset(QueueHook(), allowed_methods=["send"])])
+    assert seen == [*[binary] * 8, text, bytearray]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda flag: SQLToolset("db", allow_writes=flag),
+        lambda flag: MCPToolset("mcp", optional=flag),
+        lambda flag: AgentOperator(task_id="a", prompt="Go.", llm_conn_id="llm", durable=flag),
+    ],
+)
+@pytest.mark.parametrize("flag", ["false", "{{ params.flag }}"])
+def test_a_flag_is_no_text(make, flag):
+    with pytest.raises(ValueError, match="True or False"):
+        make(flag)
 
 
 @pytest.mark.parametrize("declaration", ["agent_template_fields", "template_fields"])

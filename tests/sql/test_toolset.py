@@ -71,6 +71,7 @@ async def test_your_own_engine_is_left_as_it_was(own_shop):
     [
         ({"allowed_tables": []}, "empty"),
         ({"allowed_tables": "orders"}, "list of names"),
+        ({"allow_writes": "false"}, "True or False"),
         ({"max_rows": 0}, "max_rows"),
         ({"allowed_tables": None}, "leave it out"),
         ({"timeout": float("nan")}, "timeout"),

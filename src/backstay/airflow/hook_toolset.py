@@ -3,28 +3,24 @@
 import inspect
 import json
 import re
-from base64 import b64decode, b64encode
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from base64 import b64encode
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from copy import copy, deepcopy
 from dataclasses import is_dataclass
-from functools import reduce
-from operator import or_
-from types import GenericAlias, UnionType
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal
 
 from airflow.sdk import BaseHook
-from pydantic import BaseModel, PydanticUserError, TypeAdapter
+from pydantic import BaseModel, SkipValidation, TypeAdapter
 from pydantic_ai import Tool
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 from pydantic_core import to_jsonable_python
 
 from backstay.airflow.toolsets import ConnectionToolset
-from backstay.toolsets import options
+from backstay.toolsets import options, parameter_types
 from backstay.toolsets.names import tool_name
 
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
-_CONTENTS = ("items", "additionalProperties")
 _ANY: TypeAdapter[Any] = TypeAdapter(Any)
 
 
@@ -93,10 +89,7 @@ class HookToolset(ConnectionToolset):
             for name in self._methods
         ]
         for tool in tools:
-            for schema in tool.function_schema.json_schema["properties"].values():
-                if _ask_for_base64(schema):
-                    note = "Give bytes in base64, even those of a text."
-                    schema["description"] = f"{schema.get('description', '')} {note}".strip()
+            parameter_types.ask_for_base64(tool.function_schema.json_schema)
         return FunctionToolset(tools, id=self.id)
 
     def _function(self, method: Callable[..., Any], pinned: dict[str, Any]) -> Callable[..., Any]:
@@ -104,9 +97,12 @@ class HookToolset(ConnectionToolset):
             return options.failure(f"{type(error).__name__}: {error}", self._max_retries)
 
         def complete(given: dict[str, Any]) -> dict[str, Any]:
-            defaults = {parameter.name: parameter.default for parameter in offered}
-            decoded = {n: it if it is defaults[n] else _decoded(n, it) for n, it in given.items()}
-            return {**decoded, **_own_copy(pinned)}
+            decoded = {
+                name: parameter_types.decoded(name, given[name], parameter.annotation)
+                for name, parameter in binary.items()
+                if given.get(name, parameter.default) is not parameter.default
+            }
+            return {**given, **decoded, **_own_copy(pinned)}
 
         def call(**arguments: Any) -> Any:
             try:
@@ -124,7 +120,16 @@ class HookToolset(ConnectionToolset):
             parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=kind or Any)
             for parameter in _parameters(method)
             if parameter.name not in pinned
-            and ((kind := _json_type(method, parameter)) or parameter.default is parameter.empty)
+            and (
+                (kind := parameter_types.json_type(method, parameter))
+                or parameter.default is parameter.empty
+            )
+        ]
+        binary = {p.name: p for p in offered if parameter_types.has_bytes(p.annotation)}
+        # These are validated once they are decoded, so that a model's own checks see the bytes.
+        offered = [
+            p.replace(annotation=Annotated[p.annotation, SkipValidation]) if p.name in binary else p
+            for p in offered
         ]
         function: Any = call_async if inspect.iscoroutinefunction(method) else call
         function.__doc__ = inspect.getdoc(method)
@@ -140,60 +145,6 @@ def _docstring_format(method: Callable[..., Any]) -> Literal["sphinx", "auto"]:
 
 def _parameters(method: Callable[..., Any]) -> list[inspect.Parameter]:
     return [p for p in inspect.signature(method).parameters.values() if p.kind in _NAMED]
-
-
-def _json_type(method: Callable[..., Any], parameter: inspect.Parameter) -> Any:
-    """Return the parameter's type, or None if a model could not supply one, as with a callback."""
-
-    def alone() -> None: ...
-
-    if parameter.annotation is parameter.empty:
-        return Any
-    alone.__annotations__ = {"it": parameter.annotation}
-    try:
-        kind = get_type_hints(alone, getattr(inspect.unwrap(method), "__globals__", {}))["it"]
-    except (NameError, AttributeError, TypeError):  # it is imported for type checkers only
-        return Any
-    with suppress(PydanticUserError):
-        TypeAdapter(kind).json_schema()
-        return _text_before_bytes(kind)
-    return None
-
-
-def _text_before_bytes(kind: Any) -> Any:
-    """Turn `str | bytes` into `str` at any depth, so that text is not taken for base64."""
-    origin, members = get_origin(kind), get_args(kind)
-    if origin in (Union, UnionType):
-        kept = [member for member in members if member is not bytes or str not in members]
-        return reduce(or_, map(_text_before_bytes, kept))
-    if members and isinstance(origin, type) and issubclass(origin, Iterable):
-        return GenericAlias(origin, tuple(map(_text_before_bytes, members)))
-    return kind
-
-
-def _ask_for_base64(schema: Any) -> bool:
-    """Mark the bytes in a parameter's schema as base64. Return whether there are any."""
-    if not isinstance(schema, dict):
-        return False
-    if is_bytes := schema.get("format") == "binary":
-        del schema["format"]
-        schema["contentEncoding"] = "base64"
-    inner = [*schema.get("anyOf", ()), *schema.get("prefixItems", ()), *map(schema.get, _CONTENTS)]
-    return any([is_bytes, *map(_ask_for_base64, inner)])
-
-
-def _decoded(name: str, value: Any) -> Any:
-    """Decode the bytes in a validated argument. So far they hold the base64 that the model sent."""
-    if isinstance(value, bytes):
-        try:
-            return b64decode(b"".join(value.split()), validate=True)
-        except ValueError:
-            raise ValueError(f"{name} takes bytes in base64. The call was not made.") from None
-    if type(value) is dict:
-        return {key: _decoded(name, item) for key, item in value.items()}
-    if type(value) in (list, tuple, set, frozenset):
-        return type(value)(_decoded(name, item) for item in value)
-    return value
 
 
 def _own_copy(pinned: Any) -> Any:

@@ -17,7 +17,7 @@ from backstay import toolsets
 from backstay.airflow import failures, masking
 from backstay.airflow.connections import is_postgres, postgres_url
 from backstay.airflow.hooks import MCPHook
-from backstay.toolsets.options import require_positive, retries
+from backstay.toolsets.options import require_bool, require_positive, retries
 
 
 @dataclass
@@ -128,6 +128,7 @@ class AirflowMCPToolset(ConnectionToolset):
         super().__init__(options.get("id"))
         # The other options are checked in the task, as the MCP client is slow to import.
         retries(options.get("max_retries"))
+        require_bool(optional=options.get("optional", False))
         require_positive(**{n: options[n] for n in ("timeout", "init_timeout") if n in options})
         self.mcp_conn_id = mcp_conn_id
         self._options = options

@@ -9,6 +9,13 @@ from backstay.airflow.serialization import unwrap
 from backstay.core.money import parse_usd
 
 _CHOICES = {"on_tool_approval_timeout": ("fail", "deny"), "budget_period": ("day", "month", None)}
+_FLAGS = (
+    "serialize_output",
+    "durable",
+    "cache_prompt",
+    "enable_tool_logging",
+    "enable_hitl_review",
+)
 # The attribute by which each kind is known without importing pydantic-ai.
 _LISTS = {"toolsets": "get_tools", "capabilities": "get_toolset"}
 
@@ -28,6 +35,9 @@ def check_each(arguments: Mapping[str, Any]) -> None:
             callable(it) or hasattr(it, attribute) or _is_later(it) for it in items
         ):
             raise ValueError(f"{name} is a list of pydantic-ai {name}.")
+    for name in _FLAGS:  # they are not templated, and any text would count as true
+        if not isinstance(values.get(name), bool | None):
+            raise ValueError(f"{name} must be True or False, not {values[name]!r}.")
     for name, choices in _CHOICES.items():
         if given.get(name, choices[0]) not in choices:
             raise ValueError(f"{name} is {choices[0]!r} or {choices[1]!r}.")

@@ -26,7 +26,7 @@ from backstay.toolsets.mcp.connection import Client, SharedConnection, Unreachab
 from backstay.toolsets.mcp.servers import HTTPServer, Provider, Server, StdioServer
 from backstay.toolsets.mcp.session import RAW_SCHEMA, TolerantTransport
 from backstay.toolsets.names import tool_names
-from backstay.toolsets.options import failure, require_positive, retries
+from backstay.toolsets.options import failure, require_bool, require_positive, retries
 
 logger = logging.getLogger("backstay")
 
@@ -93,6 +93,7 @@ class MCPToolset(AbstractToolset[Any]):
         id: str | None = None,
         **options: Any,
     ) -> None:
+        require_bool(optional=optional)
         require_positive(timeout=timeout, init_timeout=init_timeout)
         if (server is None) == (command is None):
             raise ValueError("Give a server's URL or a command, and not both.")

@@ -10,7 +10,7 @@ from sqlalchemy import URL, Engine
 
 from backstay.core import limits
 from backstay.toolsets.names import tool_name
-from backstay.toolsets.options import failure, require_positive, retries
+from backstay.toolsets.options import failure, require_bool, require_positive, retries
 from backstay.toolsets.sql import results
 from backstay.toolsets.sql.executor import QueryExecutor
 from backstay.toolsets.sql.session import SQLPolicy, SQLSession
@@ -53,6 +53,7 @@ class SQLToolset(FunctionToolset[Any]):
         tool_prefix: str | None = None,
         id: str | None = None,
     ) -> None:
+        require_bool(allow_writes=allow_writes)
         require_positive(max_rows=max_rows, max_columns=max_columns, timeout=timeout)
         if max_result_bytes < _LEAST_BYTES:
             raise ValueError(f"max_result_bytes must be at least {_LEAST_BYTES}.")
