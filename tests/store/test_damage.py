@@ -46,8 +46,11 @@ async def test_a_damaged_step_stops_the_run_and_can_be_pruned(local, kind, data)
     [
         ("events SET data = ?", "{"),
         ("events SET data = ?", "[]"),
+        ("events SET data = ?", "{}"),
+        ("runs SET parent = ?", "nobody"),
         ("runs SET outcome = ?", b"junk"),
         ("runs SET created_at = ?", "yesterday"),
+        ("runs SET created_at = ?", 1e18),
         ("journal SET data = ?", "text"),
     ],
 )
@@ -60,6 +63,13 @@ async def test_the_command_says_that_a_row_is_damaged(local, change, value):
         True,
         False,
     )
+
+
+async def test_what_may_be_a_bug_can_be_traced(local):
+    await run(local, [])
+    damage(local, "events SET data = ?", "{}")
+    assert "KeyError: 'step', at show.py" in backstay("show", "r").stderr
+    assert "Traceback" in backstay("show", "r", env={"PYTHONDEVMODE": "1"}).stderr
 
 
 def test_a_flipped_bit_never_passes_for_other_data():

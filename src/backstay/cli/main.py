@@ -1,7 +1,9 @@
 """The `backstay` command."""
 
+import errno
 import os
 import sys
+import traceback
 from typing import Any
 
 import click
@@ -23,7 +25,7 @@ from backstay.cli.commands import (
 from backstay.cli.demo.command import demo
 from backstay.cli.exits import FAILED, USAGE, UsageError
 from backstay.cli.terminal.output import complain, print_json
-from backstay.core.errors import BackstayError
+from backstay.core.errors import BackstayError, StoreError
 
 _SECTIONS: dict[str, list[click.Command]] = {
     "Work": [demo, run.run, run.resume, chat.chat, say.send, say.stop],
@@ -33,6 +35,10 @@ _SECTIONS: dict[str, list[click.Command]] = {
     "Share": [serve.serve, tokens.token, workspaces.workspace, serve.mcp],
     "Look after the store": [prune.prune, prune.backup],
 }
+
+# These run none of a user's code, and have nothing to go wrong on but the rows that they read.
+_READERS = {command.name for command in (*_SECTIONS["Look"], approve.pending)}
+_BAD_DATA = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
 class _App(click.Group):
@@ -77,12 +83,31 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        app(prog_name="backstay")
+        _run()
     except (BackstayError, UsageError) as error:
         _tell_scripts(str(error), getattr(error, "code", "usage"))
         complain("\n".join([str(error), *getattr(error, "__notes__", ())]))
         lacks_extra = isinstance(error.__cause__, ImportError)
         sys.exit(USAGE if lacks_extra or isinstance(error, ValueError | LookupError) else FAILED)
+
+
+def _run() -> None:
+    """Run the command. What may be a damaged row or a bug is reported as either, with its place."""
+    try:
+        app(prog_name="backstay")
+    except (BackstayError, UsageError):
+        raise
+    except Exception as error:
+        is_bad_time = isinstance(error, OSError) and error.errno == errno.EOVERFLOW
+        is_bad_data = is_bad_time or isinstance(error, _BAD_DATA)
+        if not is_bad_data or sys.flags.dev_mode or _READERS.isdisjoint(sys.argv[1:2]):
+            raise
+        where = traceback.extract_tb(error.__traceback__)[-1]
+        raise StoreError(
+            f"What the store holds cannot be shown ({type(error).__name__}: {error}, at "
+            f"{os.path.basename(where.filename)}:{where.lineno}). A row may be damaged: restore "
+            "a backup. If none is, this is a bug in Backstay. PYTHONDEVMODE=1 shows the traceback."
+        ) from error
 
 
 def _tell_scripts(error: str, code: str) -> None:
