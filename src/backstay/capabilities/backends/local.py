@@ -54,6 +54,8 @@ class LocalBackend:
         self._host = LocalWorkspaceBackend(self.root, env={**inherited, **(env or {})})
         self._prefix = os.path.join(self.root, "")
         self.ref = self._host.ref
+        if not isinstance(commands, bool):  # such as "false", from a variable
+            raise TypeError(f"commands is True or False, not {commands!r}.")
         if commands:
             self.run = self._host.run  # pydantic-ai takes a backend with `run` to have commands
 
