@@ -24,7 +24,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-
 from backstay.airflow.state import TaskState
 from backstay.core import limits
 from backstay.core.errors import StoreError
@@ -131,7 +130,9 @@ class _Memory(SQLite):
         super().__init__(Path(parts.prefix))
         self._parts = parts
         self._turn = threading.Lock()
-        self._connection = SQLiteConnection(":memory:", isolation_level=None, check_same_thread=False)
+        self._connection = SQLiteConnection(
+            ":memory:", isolation_level=None, check_same_thread=False
+        )
         self._connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)  # stored SQL opens no file
         try:
             super().attempt(partial(_repeat, lines=parts.load()), "write")

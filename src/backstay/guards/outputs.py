@@ -165,12 +165,7 @@ class OutputGuard(Feature):
         return withholding.arguments_of(output_context.tool_call, original)
 
     async def on_output_validate_error(
-        self,
-        ctx: RunContext[Any],
-        *,
-        output_context: OutputContext,
-        output: RawOutput,
-        error: ValidationError | ModelRetry,
+        self, ctx: RunContext[Any], *, error: ValidationError | ModelRetry, **_: Any
     ) -> Any:
         if isinstance(error, ValidationError):  # it quotes the output, and events would show that
             faults = error.json(include_input=False, include_url=False, include_context=False)

@@ -6,11 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 from pydantic_ai import RunContext, ToolDefinition
-from pydantic_ai.capabilities import (
-    RawToolArgs,
-    ValidatedToolArgs,
-    WrapToolValidateHandler,
-)
+from pydantic_ai.capabilities import RawToolArgs, ValidatedToolArgs, WrapToolValidateHandler
 from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.messages import ToolCallPart
 
@@ -57,12 +53,7 @@ class ToolGuard(Feature):
         return validated
 
     async def before_tool_execute(
-        self,
-        ctx: RunContext[Any],
-        *,
-        call: ToolCallPart,
-        tool_def: ToolDefinition,
-        args: ValidatedToolArgs,
+        self, ctx: RunContext[Any], *, call: ToolCallPart, args: ValidatedToolArgs, **_: Any
     ) -> ValidatedToolArgs:
         """Judge again if a hook has changed the arguments since."""
         if not Run.of(ctx).is_first(self):

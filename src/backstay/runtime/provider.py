@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from typing import Any
 
 from pydantic_ai import RunContext
+from pydantic_ai.capabilities import WrapModelRequestHandler
 from pydantic_ai.exceptions import ModelConnectionError, ModelTimeoutError
 from pydantic_ai.messages import ModelMessage, ModelResponse, ModelResponseStreamEvent
 from pydantic_ai.models import (
@@ -23,6 +24,7 @@ from pydantic_ai.usage import RequestUsage
 from backstay.core import limits
 from backstay.runtime import upstream
 from backstay.runtime.model_layer import ModelCall, ModelLayer, OpenStream
+from backstay.runtime.run import Feature
 from backstay.runtime.side_requests import (
     Layer,
     Wrap,
@@ -49,13 +51,25 @@ def run_model(model: Model) -> Model:
     )
 
 
-@contextmanager
-def side_layer(ctx: RunContext[Any], layer: Layer, wrap: Wrap) -> Iterator[None]:
-    """Send side requests through this layer, also those from a thread without the run's context."""
-    if isinstance(ctx.model, RunModel):
-        ctx.model._layers.setdefault(layer, wrap)
-    with wrapping_side_requests(layer, wrap):
-        yield
+class SideRequestFeature(Feature):
+    """A capability whose model wrapper also applies to the side requests of hooks and tools."""
+
+    @contextmanager
+    def side_layer(self, ctx: RunContext[Any], layer: Layer, wrap: Wrap) -> Iterator[None]:
+        if isinstance(ctx.model, RunModel):  # for a thread that lacks the run's context
+            ctx.model._layers.setdefault(layer, wrap)
+        with wrapping_side_requests(layer, wrap):
+            yield
+
+    async def wrap_model_request(
+        self,
+        ctx: RunContext[Any],
+        *,
+        request_context: ModelRequestContext,
+        handler: WrapModelRequestHandler,
+    ) -> ModelResponse:
+        request_context.model = run_model(request_context.model)
+        return await handler(request_context)
 
 
 def arrived_before(error: BaseException) -> ModelResponse | None:

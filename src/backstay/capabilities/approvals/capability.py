@@ -15,7 +15,6 @@ from pydantic_ai import RunContext, Tool, ToolDefinition
 from pydantic_ai.capabilities import ValidatedToolArgs
 from pydantic_ai.durable_exec import DurabilityEngineSpec
 from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ToolFailed
-from pydantic_ai.messages import ToolCallPart
 from pydantic_ai.tools import DeferredToolRequests, DeferredToolResults
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 
@@ -116,12 +115,7 @@ class Approvals(asking.ApprovalHandler):
         return tool_defs
 
     async def before_tool_execute(
-        self,
-        ctx: RunContext[Any],
-        *,
-        call: ToolCallPart,
-        tool_def: ToolDefinition,
-        args: ValidatedToolArgs,
+        self, ctx: RunContext[Any], *, tool_def: ToolDefinition, args: ValidatedToolArgs, **_: Any
     ) -> ValidatedToolArgs:
         """The run's first `Approvals` applies the rules of all."""
         run = Run.of(ctx)

@@ -16,11 +16,10 @@ from pydantic_ai.capabilities import (
     BatchModelRequests,
     Instrumentation,
     ValidatedToolArgs,
-    WrapModelRequestHandler,
     WrapRunHandler,
     WrapToolExecuteHandler,
 )
-from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart
+from pydantic_ai.messages import ModelMessage, ToolCallPart
 from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters
 from pydantic_ai.usage import RunUsage
 
@@ -35,8 +34,8 @@ from backstay.core.names import check_name
 from backstay.runtime import notes, tracing
 from backstay.runtime.budget import Payer, Period
 from backstay.runtime.history import appended
-from backstay.runtime.provider import run_model, side_layer
-from backstay.runtime.run import Feature, Run, activated
+from backstay.runtime.provider import SideRequestFeature
+from backstay.runtime.run import Run, activated
 from backstay.runtime.side_requests import BUDGET
 from backstay.store import SqlStore, ledger
 from backstay.store.outages import patience
@@ -165,7 +164,7 @@ class CostTracking(ExternalEngineSupport):
 
 
 @dataclass
-class Meter(Feature):
+class Meter(SideRequestFeature):
     """`CostTracking` within one run. The first of a run's meters charges the payers of all."""
 
     tracking: CostTracking
@@ -214,7 +213,7 @@ class Meter(Feature):
             with (
                 activated(run),
                 patience(),
-                side_layer(ctx, BUDGET, self._meter_side_request),
+                self.side_layer(ctx, BUDGET, self._meter_side_request),
             ):
                 return await handler()
         except BudgetExceeded as error:
@@ -234,16 +233,6 @@ class Meter(Feature):
     def _meter_side_request(self, model: Model) -> Model:
         self._usage_before_tools = None  # or a sub-agent on `ctx.model` would be counted twice
         return self.get_wrapper_model(model) or model
-
-    async def wrap_model_request(
-        self,
-        ctx: RunContext[Any],
-        *,
-        request_context: ModelRequestContext,
-        handler: WrapModelRequestHandler,
-    ) -> ModelResponse:
-        request_context.model = run_model(request_context.model)
-        return await handler(request_context)
 
     async def process_history(
         self, ctx: RunContext[Any], messages: list[ModelMessage]

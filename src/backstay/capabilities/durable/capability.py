@@ -6,7 +6,7 @@ from copy import copy
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from pydantic_ai import RunContext, ToolDefinition
+from pydantic_ai import RunContext
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.capabilities import (
     AbstractCapability,
@@ -186,36 +186,21 @@ class Durable(BaseDurabilityCapability[Any]):
         return request_context
 
     async def before_tool_validate(
-        self,
-        ctx: RunContext[Any],
-        *,
-        call: ToolCallPart,
-        tool_def: ToolDefinition,
-        args: RawToolArgs,
+        self, ctx: RunContext[Any], *, call: ToolCallPart, args: RawToolArgs, **_: Any
     ) -> RawToolArgs:
         calls = Run.of(ctx).state(ToolCalls).step
         calls.given[call.tool_call_id] = digest(fingerprints.stable(args))
         return args
 
     async def after_tool_validate(
-        self,
-        ctx: RunContext[Any],
-        *,
-        call: ToolCallPart,
-        tool_def: ToolDefinition,
-        args: ValidatedToolArgs,
+        self, ctx: RunContext[Any], *, call: ToolCallPart, args: ValidatedToolArgs, **_: Any
     ) -> ValidatedToolArgs:
         # As the innermost, this sees them before any other hook.
         Run.of(ctx).state(ToolCalls).step.validated[call.tool_call_id] = fingerprints.stable(args)
         return args
 
     async def before_tool_execute(
-        self,
-        ctx: RunContext[Any],
-        *,
-        call: ToolCallPart,
-        tool_def: ToolDefinition,
-        args: ValidatedToolArgs,
+        self, ctx: RunContext[Any], *, args: ValidatedToolArgs, **_: Any
     ) -> ValidatedToolArgs:
         if await asking.is_held(ctx):  # by `Approvals` that the agent has lost
             raise ApprovalRequired

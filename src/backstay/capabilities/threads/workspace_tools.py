@@ -54,15 +54,7 @@ class WorkspaceTools(Feature):
         async with Artifacts(ctx, ctx.deps.backend).watching(args):
             return await handler(args)
 
-    async def on_tool_execute_error(
-        self,
-        ctx: Context,
-        *,
-        call: ToolCallPart,
-        tool_def: ToolDefinition,
-        args: ValidatedToolArgs,
-        error: Exception,
-    ) -> Any:
+    async def on_tool_execute_error(self, ctx: Context, *, error: Exception, **_: Any) -> Any:
         raise refusal(ctx, error) if isinstance(error, Rejected) else error
 
 

@@ -8,10 +8,7 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from decimal import Decimal
 
-from pydantic_ai.exceptions import (
-    ContentFilterError,
-    OutputTokenLimitExceeded,
-)
+from pydantic_ai.exceptions import ContentFilterError, OutputTokenLimitExceeded
 from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter, ModelResponse
 
 from backstay.cli import exits

@@ -7,10 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 from pydantic_ai import AgentRunResult, RunContext, ToolDefinition
-from pydantic_ai.capabilities import (
-    WrapModelRequestHandler,
-    WrapRunHandler,
-)
+from pydantic_ai.capabilities import WrapRunHandler
 from pydantic_ai.exceptions import ModelRetry
 from pydantic_ai.messages import ModelMessage, ModelResponse
 from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters, StreamedResponse
@@ -29,13 +26,13 @@ from backstay.runtime.history import unanswered_from
 from backstay.runtime.masking import changed, masked, masked_error
 from backstay.runtime.model_layer import ModelCall, ModelLayer
 from backstay.runtime.nesting import flattened, void_deep_calls
-from backstay.runtime.provider import run_model, side_layer
-from backstay.runtime.run import Feature, Run
+from backstay.runtime.provider import SideRequestFeature
+from backstay.runtime.run import Run
 from backstay.runtime.side_requests import Layer, opened, passed
 
 
 @dataclass
-class RedactBoundary(Feature):
+class RedactBoundary(SideRequestFeature):
     """Masks what crosses to and from the model and the tools."""
 
     rules: Rules
@@ -57,18 +54,8 @@ class RedactBoundary(Feature):
     async def wrap_run(
         self, ctx: RunContext[Any], *, handler: WrapRunHandler
     ) -> AgentRunResult[Any]:
-        with side_layer(ctx, ("mask", id(self.rules)), self.get_wrapper_model):
+        with self.side_layer(ctx, ("mask", id(self.rules)), self.get_wrapper_model):
             return await handler()
-
-    async def wrap_model_request(
-        self,
-        ctx: RunContext[Any],
-        *,
-        request_context: ModelRequestContext,
-        handler: WrapModelRequestHandler,
-    ) -> ModelResponse:
-        request_context.model = run_model(request_context.model)
-        return await handler(request_context)
 
     async def before_run(self, ctx: RunContext[Any]) -> None:
         self.ctx = ctx
