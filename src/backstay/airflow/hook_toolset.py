@@ -20,8 +20,8 @@ from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 from pydantic_core import to_jsonable_python
 
 from backstay.airflow.toolsets import ConnectionToolset
+from backstay.core.tool_names import tool_name
 from backstay.toolsets import options
-from backstay.toolsets.names import tool_name
 
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 _CONTENTS = ("items", "additionalProperties")

@@ -20,7 +20,8 @@ from backstay.runtime.notes import kind_of, note
 
 def is_result(part: object) -> bool:
     is_retry = getattr(part, "part_kind", None) == "retry-prompt"
-    return isinstance(part, ToolReturnPart) or (is_retry and bool(getattr(part, "tool_name", None)))
+    is_named = is_retry and getattr(part, "tool_name", None) is not None  # the name may be empty
+    return is_named or isinstance(part, ToolReturnPart)
 
 
 def appended(messages: list[ModelMessage], part: ModelRequestPart) -> list[ModelMessage]:

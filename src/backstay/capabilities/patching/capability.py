@@ -13,12 +13,13 @@ from pydantic_ai.capabilities import (
 )
 from pydantic_ai.exceptions import ModelRetry, ToolFailed
 from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart
-from pydantic_ai.models import ModelRequestContext
+from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.output import OutputContext
 from pydantic_ai.toolsets import AbstractToolset
 
 from backstay.capabilities.patching import json_arguments
 from backstay.capabilities.patching.history_repair import mend, with_unique_ids
+from backstay.capabilities.patching.portable_names import PortableNames, with_own_names
 from backstay.runtime.nesting import flattened, void_deep_calls
 from backstay.runtime.run import Feature
 
@@ -43,6 +44,9 @@ class PatchToolCallsCapability(Feature):
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
         return json_arguments.DecodingToolset(toolset)
 
+    def get_wrapper_model(self, model: Model) -> Model | None:
+        return PortableNames(model)
+
     async def before_node_run(
         self, ctx: RunContext[Any], *, node: "AgentNode[Any]"
     ) -> "AgentNode[Any]":
@@ -62,6 +66,7 @@ class PatchToolCallsCapability(Feature):
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
     ) -> ModelResponse:
         void_deep_calls(response)
+        response = with_own_names(response, request_context.model_request_parameters)
         last = response.parts[-1] if response.parts else None
         if isinstance(last, ToolCallPart) and _was_cut_off(last, [response]):
             # Half of a JSON text would end the run here, and be refused by providers later.

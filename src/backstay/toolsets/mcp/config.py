@@ -20,8 +20,8 @@ from pydantic_ai.toolsets import AbstractToolset
 from backstay.core import limits
 from backstay.core.errors import InvalidConfig
 from backstay.core.text import TextFile
+from backstay.core.tool_names import tool_name
 from backstay.toolsets.mcp.toolset import SERVER_NAME, MCPToolset
-from backstay.toolsets.names import tool_name
 
 logger = logging.getLogger("backstay")
 

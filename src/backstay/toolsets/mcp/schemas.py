@@ -15,7 +15,7 @@ from urllib.parse import unquote
 import re2
 from pydantic import FiniteFloat, NonNegativeInt, TypeAdapter, ValidationError
 
-from backstay.toolsets.names import argument_names
+from backstay.core.tool_names import argument_names
 
 Schema = dict[str, Any]
 

@@ -19,13 +19,13 @@ from pydantic_core import SchemaValidator, core_schema
 
 from backstay.core import limits
 from backstay.core.errors import ToolsetUnavailable
+from backstay.core.tool_names import tool_names
 from backstay.runtime.history import last_response
 from backstay.runtime.run import Run
 from backstay.toolsets.mcp import results, schemas
 from backstay.toolsets.mcp.connection import Client, SharedConnection, Unreachable
 from backstay.toolsets.mcp.servers import HTTPServer, Provider, Server, StdioServer
 from backstay.toolsets.mcp.session import RAW_SCHEMA, TolerantTransport
-from backstay.toolsets.names import tool_names
 from backstay.toolsets.options import failure, require_positive, retries
 
 logger = logging.getLogger("backstay")

@@ -9,7 +9,7 @@ from pydantic_ai.toolsets import FunctionToolset
 from sqlalchemy import URL, Engine
 
 from backstay.core import limits
-from backstay.toolsets.names import tool_name
+from backstay.core.tool_names import tool_name
 from backstay.toolsets.options import failure, require_positive, retries
 from backstay.toolsets.sql import results
 from backstay.toolsets.sql.executor import QueryExecutor
