@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from pydantic_ai.exceptions import FallbackExceptionGroup, ModelHTTPError
+from pydantic_ai.exceptions import FallbackExceptionGroup, ModelHTTPError, OutputTokenLimitExceeded
 from pydantic_ai.models.fallback import FallbackModel
 
 from backstay import Store, create_deep_agent
@@ -36,6 +36,14 @@ async def test_the_providers_own_sentence_is_found(provider, protocol, body):
     first, advice = recorded("r").splitlines()
     assert first.endswith("failed (HTTP 400): No such parameter.")
     assert advice.startswith("Resume")
+
+
+async def test_the_advice_after_a_cut_answer_names_only_what_resume_takes(provider):
+    provider.script = ["Done."]
+    provider.faults.extend([said("", "length")] * 2)
+    with pytest.raises(OutputTokenLimitExceeded):
+        await create_deep_agent(provider.model(), durable=True).run("go", run_id="r")
+    assert ("max_tokens" in recorded("r"), "with a hint" in recorded("r")) == (False, True)
 
 
 async def test_each_model_of_a_chain_has_its_line(provider):

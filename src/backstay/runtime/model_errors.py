@@ -19,12 +19,25 @@ _SAYS_TOO_LONG = re.compile(
 )
 # One request is larger than the account's tokens a minute, so waiting will not help.
 _ABOVE_THE_RATE = re.compile(r"request too large", re.IGNORECASE)
+_SAYS_TO_WAIT = re.compile(
+    r"rate[ _-]?limit|throttl|overloaded|please wait|per (min|hour|day)|try again (in|after|later)",
+    re.IGNORECASE,
+)
+_SAYS_REFUSED = re.compile(
+    r"content[ _-]?(filter|(management )?policy|exists risk)|invalid_prompt|moderation"
+    r"|usage polic|data_?inspection|(inappropriate|sensitive|unsafe|prohibited)[ _]content"
+    r"|(input|prompt|content|request|message)\b.{0,20}\bflagged",
+    re.IGNORECASE,
+)
 _STATED_WINDOW = re.compile(
     r"(?:n_ctx|context[ _](?:length|size|window)|prompt length|input length of|limit)"
     r"(?:[ :=('\"]|is|of|only){1,20}(\d[\d,]{2,})|> ?(\d[\d,]{2,}) maximum",
     re.IGNORECASE,
 )
-_NAMES_OUTPUT_LIMIT = re.compile(r"max_?(completion_|output_?|new_)?tokens", re.IGNORECASE)
+_NAMES_OUTPUT_LIMIT = re.compile(
+    r"max(imum)?[ _]?(completion|output|new)?[ _]?tokens", re.IGNORECASE
+)
+_NAMES_INPUT = re.compile(r"input|prompt|messages|request\b", re.IGNORECASE)
 _MESSAGE_KEYS = ("error", "message", "Message", "detail", "msg")
 
 _ADVICE: list[tuple[type[BaseException], str]] = [
@@ -35,6 +48,7 @@ _ADVICE: list[tuple[type[BaseException], str]] = [
     (ai.ModelConnectionError, "Check the network and the server's address, then resume."),
     (ai.ModelRequestRejectedError, "Resume with other settings, or with another model."),
     (ai.ModelAPIError, "Resume when the provider is back, or with another model."),
+    (ai.OutputTokenLimitExceeded, "Resume with a hint to write less, or with another model."),
     (ai.UnexpectedModelBehavior, "Resume to ask again: with a hint or another model, if need be."),
 ]
 
@@ -50,22 +64,46 @@ def is_overflow(error: Exception) -> bool:
     """Whether a provider says that the request is too large, in any server's words."""
     if not isinstance(error := last_failure(error), ai.ModelAPIError):
         return False
+    said = provider_message(error)
+    if _NAMES_OUTPUT_LIMIT.search(said) and not (_NAMES_INPUT.search(said) or stated_window(error)):
+        return False  # it is the answer that may be too long
     if isinstance(error, ai.ModelContextWindowExceededError) or _status(error) == 413:
         return True
-    if _status(error) == 429:
+    if _is_throttle(error):
         return bool(_ABOVE_THE_RATE.search(_all_said(error)))
     return not isinstance(error, ai.ModelConnectionError) and bool(
         _SAYS_TOO_LONG.search(_all_said(error))
     )
 
 
-def may_be_size(error: Exception) -> bool:
-    """Whether the provider refused the request for a reason that could be its size or content."""
-    error = last_failure(error)
-    if isinstance(error, ai.ModelAuthenticationError | ai.ModelQuotaExceededError):
+def is_refusal(error: Exception) -> bool:
+    """Whether a provider's filter turned the request away for what it says."""
+    if not isinstance(error := last_failure(error), ai.ModelAPIError) or is_overflow(error):
         return False
+    said = f"{error.provider_error_code} {provider_message(error)}"
+    return _status(error) in (None, 400, 403, 422, 451) and bool(_SAYS_REFUSED.search(said))
+
+
+def is_rejection(error: Exception) -> bool:
+    """Whether the provider found fault with the request itself, whatever the fault is."""
+    return _status(last_failure(error)) in (400, 413, 422)
+
+
+def may_be_size(error: Exception) -> bool:
+    """Whether the request may have failed for its size. Only some errors rule that out."""
+    error = last_failure(error)
+    if isinstance(error, ai.ModelConnectionError):
+        return error.phase not in ("pool", "connect")
+    others = ai.ModelAuthenticationError | ai.ModelQuotaExceededError | ai.ModelNotFoundError
+    return isinstance(error, ai.ModelAPIError) and not isinstance(error, others)
+
+
+def may_be_window(error: Exception) -> bool:
+    """Whether it may also have met a lasting limit, as opposed to a passing shortage."""
+    error = last_failure(error)
     is_unsorted = type(error) is ai.ModelAPIError  # as errors inside a stream often are
-    return is_unsorted or _status(error) in (400, 413, 422, 500, 502)
+    is_crash = is_unsorted or _status(error) in (500, 502)
+    return is_rejection(error) or (is_crash and not _is_throttle(error))
 
 
 def stated_window(error: Exception) -> int | None:
@@ -79,7 +117,8 @@ def stated_window(error: Exception) -> int | None:
 def lower_output_limit(error: Exception, sent: int) -> int | None:
     """If the provider refused `sent` as `max_tokens`, the value to try next."""
     error = last_failure(error)
-    if not isinstance(error, ai.ModelRequestRejectedError) or is_overflow(error):
+    is_turned_away = isinstance(error, ai.ModelRequestRejectedError) or _status(error) == 402
+    if not (isinstance(error, ai.ModelAPIError) and is_turned_away) or is_overflow(error):
         return None
     said = provider_message(error)
     if not _NAMES_OUTPUT_LIMIT.search(_all_said(error)) or sent <= limits.LEAST_ANSWER_TOKENS:
@@ -166,6 +205,11 @@ def _advice(error: BaseException) -> list[str]:
     if isinstance(error, Exception) and is_overflow(error):
         return ["Shorten the instructions or the tools, or resume with a larger window."]
     return [advice for kind, advice in _ADVICE if isinstance(error, kind)][:1]
+
+
+def _is_throttle(error: Exception) -> bool:
+    said = _all_said(error) if isinstance(error, ai.ModelAPIError) else ""
+    return _status(error) == 429 or bool(_SAYS_TO_WAIT.search(said) and not is_rejection(error))
 
 
 def _status(error: Exception) -> int | None:

@@ -1,11 +1,25 @@
 """The wrapper that sits directly on a provider's model."""
 
 import asyncio
+import re
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from decimal import Decimal
 
-from pydantic_ai.exceptions import ModelConnectionError, ModelTimeoutError
-from pydantic_ai.messages import ModelMessage, ModelResponse, ModelResponseStreamEvent
+from pydantic_ai.exceptions import (
+    ModelAPIError,
+    ModelConnectionError,
+    ModelHTTPError,
+    ModelTimeoutError,
+)
+from pydantic_ai.messages import (
+    FinishReason,
+    ModelMessage,
+    ModelResponse,
+    ModelResponseStreamEvent,
+    PartDeltaEvent,
+)
 from pydantic_ai.models import (
     CompletedStreamedResponse,
     Model,
@@ -19,13 +33,21 @@ from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
 
 from backstay.core import limits
-from backstay.runtime import upstream
+from backstay.runtime import model_errors, upstream
 from backstay.runtime.model_layer import ModelCall, ModelLayer, OpenStream
 from backstay.runtime.side_requests import thinks, with_side_layers
 from backstay.runtime.streams import StreamProxy
 
 _ARRIVED = "_backstay_arrived"
 _DOUBTED_ENDS = 2
+_BROKEN_BODY = re.compile(r"Failed to decode response|expected (a )?JSON", re.IGNORECASE)
+# Words in the finish reasons that servers have made up, which pydantic-ai passes on unsorted.
+_UNFINISHED: dict[FinishReason, str] = {
+    "error": "error|abort|insufficient|cancel|time_?out|fail|interrupt",
+    "content_filter": "sensitive|filter|safety|guardrail|refus|block",
+    "length": "length|max_?tokens|limit|window",
+}
+_NO_PROGRESS = ("part_delta_kind", "tool_call_id", "provider_name")
 
 
 def run_model(model: Model) -> Model:
@@ -76,7 +98,10 @@ class RunModel(ModelLayer):
 
 
 class _Watchdog(ModelLayer):
-    """Fails a response that stalls or ends early. A server's pings defeat the client's timeout."""
+    """Fails a response that stalls or ends early, and names each way to end alike for all servers.
+
+    This is inside the journal, so a replay sees what the run saw.
+    """
 
     _stalls = 0
     _doubts = 0
@@ -89,20 +114,45 @@ class _Watchdog(ModelLayer):
                 async for _ in stream:
                     pass
             return stream.get()
-        async with self.within(limits.REQUEST_SECONDS):
-            return await call.send(self.wrapped)
+        try:
+            async with self.within(limits.REQUEST_SECONDS):
+                response = await call.send(self.wrapped)
+        except Exception as error:
+            return self.refusal(error)
+        response.finish_reason = _finish_reason(response)
+        return response
 
     @asynccontextmanager
     async def stream(self, call: ModelCall) -> AsyncIterator[StreamedResponse]:
         seconds = self._stall_seconds(call.settings_on(self))
         async with AsyncExitStack() as stack:
-            async with self.within(seconds):
-                stream = await stack.enter_async_context(call.stream(self.wrapped))
+            try:
+                async with self.within(seconds):
+                    stream = await stack.enter_async_context(call.stream(self.wrapped))
+            except Exception as error:
+                stream = CompletedStreamedResponse(
+                    self.refusal(error),
+                    model_request_parameters=call.parameters,
+                    replay_events=True,
+                )
             if isinstance(stream, CompletedStreamedResponse):
                 yield stream
                 return
             with _noting_what_arrived(stream):
                 yield _WatchedStream(stream, self, seconds)
+
+    def refusal(self, error: Exception) -> ModelResponse:
+        """Turn a refusal that came as an error into a response, and raise any other error."""
+        last = model_errors.last_failure(error)
+        if not (isinstance(last, ModelAPIError) and model_errors.is_refusal(last)):
+            raise error
+        return ModelResponse(
+            [],
+            usage=RequestUsage(cost=Decimal(0)),
+            model_name=last.model_name,
+            finish_reason="content_filter",
+            provider_details={"refusal": model_errors.provider_message(last)},
+        )
 
     def _stall_seconds(self, settings: ModelSettings) -> float:
         """How many seconds a stream may send nothing. A model is silent while it thinks."""
@@ -113,10 +163,17 @@ class _Watchdog(ModelLayer):
         return max(longer, settings.get("first_event_timeout") or 0)
 
     @asynccontextmanager
-    async def within(self, seconds: float) -> AsyncIterator[None]:
+    async def within(self, seconds: float, waited: float = 0) -> AsyncIterator[None]:
         try:
-            async with asyncio.timeout(seconds) as timeout:
+            async with asyncio.timeout(seconds - waited) as timeout:
                 yield
+        except ModelAPIError as error:
+            is_page = "<html" in f"{error.message} {error.body}".lower()  # as at a wrong address
+            is_broken = not isinstance(error, ModelHTTPError) and _BROKEN_BODY.search(error.message)
+            if is_page or not is_broken:
+                raise
+            message = "The response was empty or broke off."
+            raise ModelConnectionError(self.model_name, message, phase="read") from error
         except TimeoutError:
             if not timeout.expired():
                 raise
@@ -142,17 +199,43 @@ class _WatchedStream(StreamProxy):
     def __init__(self, source: StreamedResponse, watchdog: _Watchdog, seconds: float) -> None:
         super().__init__(source)
         self._watchdog, self._seconds = watchdog, seconds
+        self._refusal: ModelResponse | None = None
 
     async def _get_event_iterator(self) -> AsyncIterator[ModelResponseStreamEvent]:
-        events = aiter(self.source)
+        events, waited = aiter(self.source), 0.0
         while True:
-            async with self._watchdog.within(self._seconds):
-                event = await anext(events, None)
+            began = time.monotonic()
+            try:
+                async with self._watchdog.within(self._seconds, waited):
+                    event = await anext(events, None)
+            except Exception as error:
+                self._refusal = self._watchdog.refusal(error)
+                return
             if event is None:
                 break
+            waited = waited + time.monotonic() - began if _is_empty(event) else 0.0
             yield event
         if not self.source.cancelled:
             self._watchdog.check_end(self.source.get())
+
+    def get(self) -> ModelResponse:
+        response = self.source.get()
+        if self._refusal:
+            response.finish_reason, response.state = "content_filter", "complete"
+            response.provider_details = self._refusal.provider_details
+        response.finish_reason = _finish_reason(response)
+        return response
+
+
+def _is_empty(event: ModelResponseStreamEvent) -> bool:
+    fields = vars(event.delta) if isinstance(event, PartDeltaEvent) else {"event": True}
+    return not any(value for name, value in fields.items() if name not in _NO_PROGRESS)
+
+
+def _finish_reason(response: ModelResponse) -> FinishReason | None:
+    raw = str((response.provider_details or {}).get("finish_reason")).lower()
+    meant = (reason for reason, words in _UNFINISHED.items() if re.search(words, raw))
+    return response.finish_reason or next(meant, None)
 
 
 @contextmanager

@@ -76,7 +76,7 @@ def _with_fewer(files: MediaRequest) -> ShouldRetry:
 def _may_be_about_files(error: Exception) -> bool:
     if not isinstance(error, ModelAPIError):  # pydantic-ai could not put a file into the request
         return isinstance(error, UserError | RuntimeError | ValueError) and bool(
-            _NAMES_MEDIA.search(str(error)) or "content" in str(error).lower()
+            _NAMES_MEDIA.search(str(error)) or re.search("content|codec", str(error).lower())
         )
     status = getattr(error, "status_code", None)
     if status in (400, 415, 422):

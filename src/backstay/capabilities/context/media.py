@@ -10,6 +10,7 @@ from pydantic_ai.messages import BinaryContent, ModelMessage
 
 from backstay.capabilities.context import previews
 from backstay.core import limits
+from backstay.core.text import TextFile
 from backstay.runtime import tokens
 from backstay.runtime.history import swapped
 
@@ -163,6 +164,9 @@ def _prepared(item: tokens.Media) -> _File:
             file.leave_out("it has too many pixels")
         except (OSError, ValueError, SyntaxError, EOFError):
             file.is_suspect = True
+    elif item.media_type.startswith("text/") and (text := TextFile.decode(item.data)):
+        if (data := text.text.encode()) != item.data:  # providers take only UTF-8
+            file.sent = replace(item, data=data)
     if file.size > limits.REQUEST_FILE_BYTES:
         file.leave_out("it is too large to send")
     return file

@@ -91,6 +91,7 @@ class _Bill:
         self._limit_to(prices.output_limits.get(model.model_id, self._room.most))
         self._granted: int | None = None
         self._was_cut = False
+        self._stated_limit: int | None = None
 
     @asynccontextmanager
     async def paying(self) -> AsyncIterator[_Sent]:
@@ -108,6 +109,8 @@ class _Bill:
                     await self._close(held, sent, error, time.monotonic() - began)
                 raise
             await self._close(held, sent, None, time.monotonic() - began)
+        if self._stated_limit:  # only now is it known to have been the cause
+            self._prices.output_limits[self._model.model_id] = self._stated_limit
         if self._was_cut_short(sent):
             # Passing the stump on would make it the run's answer, on every later attempt too.
             room, more = self._room, min(_MORE_ROOM * sent.max_tokens, self._room.most)
@@ -122,9 +125,13 @@ class _Bill:
         if self._granted is None or self._settings.get("max_tokens"):
             return False
         if limit := model_errors.lower_output_limit(error, self._granted):
-            self._prices.output_limits[self._model.model_id] = limit
-            self._limit_to(limit)
-        return limit is not None
+            self._stated_limit = limit if model_errors.is_rejection(error) else None
+        elif model_errors.is_rejection(error) and not model_errors.is_overflow(error):
+            limit = max(limits.SAFE_OUTPUT_TOKENS, self._room.least)  # a guess, for this request
+        if limit is None or limit >= self._granted:
+            return False
+        self._limit_to(limit)
+        return True
 
     def _limit_to(self, limit: int) -> None:
         room = self._room

@@ -17,6 +17,7 @@ from pydantic_ai.messages import (
     ModelRequest,
     ModelResponse,
     TextPart,
+    ThinkingPart,
     ToolReturnPart,
 )
 from pydantic_ai.models import Model
@@ -36,6 +37,7 @@ _AGAIN = {
     "length": "Your response reached the output limit, and was lost. Think and write less at once.",
     "content_filter": "The provider stopped your last response. Go on with what you can do.",
     "error": "Your last response failed at the provider, and was lost. Give it again.",
+    "blank": "Your last response was blank. Give your answer, or go on with the task.",
 }
 _NO_RESULT = "This call gave no result. The run was stopped: {}"
 _OVERLAP_CHARS = 20
@@ -84,7 +86,7 @@ class Recovery(Feature):
     async def _ask_again(
         self, ctx: RunContext[Any], response: ModelResponse
     ) -> ModelRequestNode[Any, Any]:
-        reason = str(response.finish_reason)
+        reason = str(_fault(response))
         can_continue = reason == "length" and _is_plain_answer(response)
         is_refusal = reason == "content_filter"
         self._unfinished += 1
@@ -151,13 +153,21 @@ _REASONS = {
     "length": "was cut off at the output limit",
     "content_filter": "was refused by the provider",
     "error": "failed at the provider",
+    "blank": "was blank",
 }
 
 
 def is_unfinished(response: ModelResponse) -> bool:
     """A call that the output limit cut off is not counted: `PatchToolCalls` answers it."""
     is_cut_call = response.finish_reason == "length" and response.tool_calls
-    return response.finish_reason in _REASONS and not is_cut_call
+    return _fault(response) is not None and not is_cut_call
+
+
+def _fault(response: ModelResponse) -> str | None:
+    if response.finish_reason in _REASONS:
+        return response.finish_reason
+    is_text = all(isinstance(part, TextPart | ThinkingPart) for part in response.parts)
+    return "blank" if is_text and (response.text or "").isspace() else None
 
 
 def unfinished_error(response: ModelResponse) -> UnexpectedModelBehavior:
@@ -167,10 +177,10 @@ def unfinished_error(response: ModelResponse) -> UnexpectedModelBehavior:
         return ContentFilterError(f"The provider refused to answer. {why}".rstrip())
     if response.finish_reason == "error":
         return UnexpectedModelBehavior(f"The provider failed: {details.get('finish_reason')}.")
+    if response.finish_reason != "length":
+        return UnexpectedModelBehavior("The model's answer was blank.")
     what = "The answer was cut off" if response.text else "The model gave no answer, as it stopped"
-    return OutputTokenLimitExceeded(
-        f"{what} at the limit of its output or its window. A higher max_tokens may help."
-    )
+    return OutputTokenLimitExceeded(f"{what} at the limit of its output or its window.")
 
 
 def _at_current_step(ctx: RunContext[Any]) -> RunContext[Any]:

@@ -73,8 +73,7 @@ class StreamRetries(ModelLayer):
             # Until the first event, pydantic-ai retries, and can turn to a fallback model too.
             if not (opened and opened[0].has_begun and is_passing(error)):
                 return False
-            policies: list[Any] = Run.of(ctx).all(RetryOnModelErrors)
-            policy = policies[0] if policies else Retries()
+            policy = _policy(ctx) or Retries()
             backoff = policy.initial_delay * 2 ** (attempt - 1) * random.uniform(0.5, 1)
             delay = getattr(error, "retry_after", None) or min(backoff, policy.max_delay)
             if attempt >= policy.max_attempts or delay > policy.max_delay:
@@ -100,6 +99,16 @@ def is_passing(error: Exception) -> bool:
     return (
         is_unsorted or isinstance(error, TRANSIENT_MODEL_ERRORS)
     ) and not model_errors.is_overflow(error)
+
+
+def is_final(ctx: RunContext[Any], error: Exception, attempt: int) -> bool:
+    """Whether the same request will not be sent again after this error."""
+    policy = _policy(ctx)
+    return not (policy and is_passing(error) and attempt < policy.max_attempts)
+
+
+def _policy(ctx: RunContext[Any]) -> Any:
+    return next(iter(Run.of(ctx).all(RetryOnModelErrors)), None)
 
 
 def _warn(ctx: RunContext[Any], error: Exception, attempt: int, attempts: int) -> None:

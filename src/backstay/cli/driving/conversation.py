@@ -188,7 +188,8 @@ def _without_refused(messages: list[ModelMessage], error: Exception) -> list[Mod
     is_unfinished = isinstance(error, ContentFilterError | OutputTokenLimitExceeded)
     if is_unfinished and messages and isinstance(messages[-1], ModelResponse):
         messages = messages[:-1]
-    if isinstance(error, ContentFilterError) or model_errors.is_overflow(error):
+    is_rejected = model_errors.is_overflow(error) or model_errors.is_rejection(error)
+    if isinstance(error, ContentFilterError) or is_rejected:
         return without_last_input(messages, keep_prompts=False)
     if not isinstance(error, errors.GuardBlocked):
         return messages
