@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from pydantic_ai.capabilities import ModelFallback
 from pydantic_ai.exceptions import ModelHTTPError
 
 from backstay import (
@@ -82,6 +83,50 @@ async def test_a_refusal_that_no_smaller_request_cures_is_reported_as_it_was(pro
     assert len(provider.exchanges) <= 8 + 2 * limits.GUESSED_OVERFLOWS
 
 
+THROTTLES = [
+    Fault(503, body={"message": "Too many tokens, please wait before trying again."}),
+    Fault(
+        200,
+        {"content-type": "text/event-stream"},
+        'data: {"error": {"message": "Rate limit reached: tokens limit per minute"}}\n\n',
+    ),
+    Fault(502),
+]
+
+
+@pytest.mark.parametrize("fault", THROTTLES)
+async def test_a_passing_error_is_no_overflow(provider, fault, monkeypatch):
+    monkeypatch.setattr(limits, "FIRST_RETRY_SECONDS", 0)
+    provider.faults.extend([None, None, fault, fault, None, fault])
+    await paging(provider, 5).run("go", event_stream_handler=drain)
+    sizes = [size(exchange.body) for exchange in provider.exchanges]
+    assert sizes == sorted(sizes)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [Fault(429), Fault(503), Fault(424), Fault("drop"), Fault("said", reason="length")],
+    ids=lambda fault: str(fault.kind),
+)
+async def test_a_smaller_request_is_tried_last_and_not_remembered(provider, fault, monkeypatch):
+    monkeypatch.setattr(limits, "FIRST_RETRY_SECONDS", 0)
+    monkeypatch.setattr(limits, "MODEL_ATTEMPTS", 2)
+    provider.fault_for = lambda body: len(provider.served) < 7 and size(body) > 5_000 and fault
+    agent = paging(provider, 11, durable=True)
+    first = await agent.run("go", run_id="r")
+    sent = len(provider.exchanges)
+    assert size(provider.exchanges[-1].body) > 7_000
+    again = await agent.run("go", run_id="r")
+    assert (results(again), len(provider.exchanges)) == (results(first), sent)
+
+
+async def test_a_fallback_gets_the_whole_history_after_an_outage(provider, monkeypatch):
+    monkeypatch.setattr(limits, "MODEL_ATTEMPTS", 1)
+    provider.fault_for = lambda body: body["model"] == "local" and Fault(503)
+    await paging(provider, 4, capabilities=[ModelFallback(provider.model("openai"))]).run("go")
+    assert "folded" not in json.dumps(provider.exchanges[-1].body["messages"][1:])
+
+
 def counting(provider, count):
     """The server reports `count(size)` as the input, and so do its bills."""
     answer = provider.answer
@@ -111,6 +156,13 @@ async def test_a_response_to_a_truncated_request_does_not_count(provider, handle
     for _ in range(2):
         assert (await agent.run("go", run_id="r", event_stream_handler=handler)).output == "seen"
     assert len(provider.exchanges) == 3
+
+
+@pytest.mark.parametrize("window", [6_000, 7_000])
+async def test_a_count_that_stands_still_is_truncation(provider, window):
+    counting(provider, lambda size: min(size, window))
+    await paging(provider, 9).run("go")
+    assert size(provider.exchanges[-1].body) <= window
 
 
 async def test_a_server_that_reads_too_little_is_named_and_can_be_mended(provider):

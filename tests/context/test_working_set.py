@@ -40,6 +40,9 @@ async def survey(count, tool="read", *, at_once=1, window=200_000, lines=200):
     def fetch(name: str) -> str:
         return files[name]
 
+    def look(name: str, reason: str) -> str:
+        return f"{files[name]}(took 0.{len(reads)}s)"
+
     def turn(messages):
         if "does not all fit" in str(messages[-1]):
             return "told"
@@ -47,9 +50,12 @@ async def survey(count, tool="read", *, at_once=1, window=200_000, lines=200):
         missing = [name for name, text in files.items() if text not in seen][:at_once]
         reads.extend(missing)
         argument = "file_path" if tool == "read" else "name"
-        return [Call(tool, **{argument: name}) for name in missing] or "all in view"
+        why = {"reason": f"Look {len(reads)}."} if tool == "look" else {}
+        return [Call(tool, **{argument: name}, **why) for name in missing] or "all in view"
 
-    agent = create_deep_agent(ScriptedModel([turn] * 200, context_window=window), tools=[fetch])
+    agent = create_deep_agent(
+        ScriptedModel([turn] * 200, context_window=window), tools=[fetch, look]
+    )
     result = await agent.run("go", deps=DeepAgentDeps(StateBackend(files)))
     return len(reads), result.output
 
@@ -60,7 +66,8 @@ async def survey(count, tool="read", *, at_once=1, window=200_000, lines=200):
         (30, "read", {}, 50),
         (30, "fetch", {}, 50),
         (30, "read", {"at_once": 30}, 30),
-        (30, "fetch", {"at_once": 30}, 60),
+        (30, "fetch", {"at_once": 30}, 30),
+        (30, "look", {}, 50),
         (12, "read", {"window": 40_000}, 24),
         pytest.param(60, "read", {"lines": 60}, 100, marks=pytest.mark.slow),
     ],

@@ -5,6 +5,7 @@ from typing import Any
 from pydantic_ai import RunContext
 
 from backstay.core import limits
+from backstay.runtime.run import Run
 
 CONTEXT_ID = "backstay_context"
 
@@ -23,6 +24,15 @@ def room_of(ctx: RunContext[Any]) -> int:
     if measure := getattr(ctx.capabilities.get(CONTEXT_ID), "room", None):
         return int(measure(ctx))
     return usable(getattr(ctx.model, "context_window", None) or limits.UNKNOWN_WINDOW_TOKENS)
+
+
+async def applies(ctx: RunContext[Any], rule: str) -> bool:
+    """Whether a rule shapes this step's request. One that was recorded without it stays so."""
+
+    async def yes() -> bool:
+        return True
+
+    return bool(await Run.of(ctx).journal.input(ctx, rule, yes))
 
 
 def result_tokens(room: int) -> int:

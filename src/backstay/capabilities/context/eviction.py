@@ -15,7 +15,7 @@ from backstay.capabilities.files.paths import archive_of
 from backstay.core import limits
 from backstay.runtime import tokens
 from backstay.runtime.history import path_in, swapped, unanswered_from
-from backstay.runtime.window import result_tokens, room_of
+from backstay.runtime.window import applies, result_tokens, room_of
 
 _READS_MAY_TAKE = 0.8  # of the room
 
@@ -25,8 +25,8 @@ class EvictionCapability(ArchiveTools):
     """Swaps oversized tool output for a preview and a path, before the model is sent it.
 
     Args:
-        token_limit: The most that a result may take, and the results of one response together.
-            Reads may take more together, while the window has room.
+        token_limit: The most that a result may take, and the results of one response together
+            once the window is short of room.
     """
 
     token_limit: int = limits.RESULT_TOKENS
@@ -49,7 +49,7 @@ class EvictionCapability(ArchiveTools):
         starts = [at for at in range(first, start) if isinstance(messages[at], ModelResponse)]
         swaps: dict[int, Any] = {}
         for begin, end in pairwise([*(starts or [0]), len(messages)]):
-            swaps |= self._previews(ctx, messages[begin:end], archive)
+            swaps |= await self._previews(ctx, messages[begin:end], archive)
         if not swaps:
             return messages
         await archive.save(steps_back=1)
@@ -57,7 +57,7 @@ class EvictionCapability(ArchiveTools):
         await take_back_pages(ctx, messages, shortened)
         return shortened
 
-    def _previews(
+    async def _previews(
         self, ctx: RunContext[Any], step: list[ModelMessage], archive: ContextArchive
     ) -> dict[int, Any]:
         """By `id`, what takes the place of the results in one step."""
@@ -67,8 +67,12 @@ class EvictionCapability(ArchiveTools):
         given = [part for part in outputs if _id_of(part) not in pages]
         room = room_of(ctx)
         limit = min(self.token_limit, result_tokens(room))
-        if sum(map(tokens.of_part, given)) <= limit:
+        sizes = list(map(tokens.of_part, given))
+        if sum(sizes) <= limit:
             return {}
+        if max(sizes) <= limit and sum(sizes) <= _READS_MAY_TAKE * room:
+            if await applies(ctx, "results_fit"):
+                return {}
 
         def fitted(parts: list[Any], most: int) -> list[Any]:
             return previews.fit(parts, list(map(tokens.of_part, parts)), most, archive)

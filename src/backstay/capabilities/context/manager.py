@@ -21,6 +21,7 @@ from pydantic_ai.messages import (
 )
 from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters, infer_model
 from pydantic_ai.profiles.anthropic import anthropic_model_profile
+from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
 
 from backstay.capabilities import planning
@@ -46,12 +47,13 @@ from backstay.capabilities.context.token_counter import (
 from backstay.capabilities.context.working_set import Memory, WorkingSet
 from backstay.capabilities.files.evicted_pages import take_back_pages
 from backstay.capabilities.files.paths import archive_of
+from backstay.capabilities.recovery.retries import is_final
 from backstay.core import limits
 from backstay.core.errors import ContextOverflow
 from backstay.runtime import notes, tokens
 from backstay.runtime.history import appended, last_response
 from backstay.runtime.run import Run
-from backstay.runtime.window import CONTEXT_ID, usable
+from backstay.runtime.window import CONTEXT_ID, applies, usable
 
 _PREFACE = (
     "Earlier steps are folded to keep this conversation short. The user's messages follow word for "
@@ -126,6 +128,8 @@ class ContextManagerCapability(ArchiveTools):
         fit.turn_to(ctx, self._key(model), window, request_context.attempt)
         fit.sent = self._read(messages, parameters)
         self._setup = self._setup or tokens.of_setup(parameters)
+        if not is_retry and _filled_window(messages, settings) and await applies(ctx, "full"):
+            fit.shorten()
         is_over = fit.sent.history > fit.room(settings)
         if is_over or await self._pays_to_fold(ctx, request_context, messages):
             ctx.request_compaction(reason="threshold", capability=self)
@@ -157,7 +161,7 @@ class ContextManagerCapability(ArchiveTools):
             return response
         if any("context_management" in name for name in request_context.model_settings or ()):
             return response  # the provider was asked to leave things out
-        size = self._counter.truncation(sent, parameters, response)
+        size = self._counter.truncation(sent, parameters, response, has_grown=not fit.folds)
         if size is None or not await Run.of(ctx).journal.decision(ctx, "truncated"):
             return response
         window = response.usage.input_tokens
@@ -172,7 +176,10 @@ class ContextManagerCapability(ArchiveTools):
     async def on_model_request_error(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception
     ) -> ModelResponse:
-        if self._fit.narrow(error, accepted=last_response(ctx.messages).usage.input_tokens):
+        accepted = last_response(ctx.messages).usage.input_tokens
+        if self._fit.narrow(
+            error, accepted, is_final=is_final(ctx, error, request_context.attempt)
+        ):
             raise RetryModelRequest
         raise error
 
@@ -220,7 +227,9 @@ class ContextManagerCapability(ArchiveTools):
                 ctx, "folded", before=reading.total, after=fit.sent.total
             )
 
-        memory = working_set.after_fold(compaction.steps, len(compaction.pinned), fit.learned)
+        memory = working_set.after_fold(
+            compaction.steps, len(compaction.pinned), fit.learned, gists=await applies(ctx, "gists")
+        )
         preface = CompactionPart(_PREFACE, metadata={"backstay": asdict(memory)})
         system: Iterable[Any] = takewhile(
             lambda part: isinstance(part, SystemPromptPart), request.messages[0].parts
@@ -258,6 +267,15 @@ def _current(messages: Sequence[ModelMessage]) -> list[ModelMessage]:
         if any(isinstance(part, CompactionPart) for part in parts):
             return list(messages[index:])
     return list(messages)
+
+
+def _filled_window(messages: Sequence[ModelMessage], settings: ModelSettings) -> bool:
+    """Whether the last response stopped for its length when it had hardly begun."""
+    last, least = last_response(messages), limits.LEAST_ANSWER_TOKENS
+    if last.finish_reason != "length":
+        return False
+    written = last.usage.output_tokens or tokens.of_message(last)
+    return written < min(settings.get("max_tokens") or least, least) // 2
 
 
 def _is_ours(part: object) -> bool:

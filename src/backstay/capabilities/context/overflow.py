@@ -55,6 +55,8 @@ class WindowFit:
     summaries: list[Summary] = field(default_factory=list)
     folds: list[Fold] = field(default_factory=list)
     _was_suspected: bool = False
+    _unguessed: tuple[int, dict[str, int]] | None = None
+    """`window` and `learned` as they were before the first guess."""
     _recorded: dict[str, Any] | None = None
     """On replay, the window that the attempts at this request ended with, if there were several."""
     _journal: Journal | None = None
@@ -95,29 +97,39 @@ class WindowFit:
         left = self.window - self.sent.total - self.window // 20
         return max(left, limits.LEAST_ANSWER_TOKENS)
 
-    def narrow(self, error: Exception, accepted: int) -> bool:
+    def narrow(self, error: Exception, accepted: int, *, is_final: bool) -> bool:
         """Take the window to be smaller, if that may cure this error.
 
-        `accepted` is the size of the last request that the provider took.
+        `accepted` is the size of the last request that the provider took. An error that does not
+        name the size as its cause is taken for an overflow only if it `is_final`.
         """
         is_sure = model_errors.is_overflow(error)
-        if self._recorded:
+        if self._recorded or not (is_sure or is_final):
             return is_sure
-        if self.overflows and not self.is_changed:
-            return False
-        if is_sure and self.overflows < limits.OVERFLOW_FOLDS:
+        may_last = model_errors.may_be_window(error)
+        guesses = limits.GUESSED_OVERFLOWS if may_last else accepted < self.sent.total
+        can_shrink = self.is_changed or not self.overflows
+        if can_shrink and is_sure and self.overflows < limits.OVERFLOW_FOLDS:
             self._learn(model_errors.stated_window(error))
         elif (
-            model_errors.may_be_size(error)
+            can_shrink
+            and model_errors.may_be_size(error)
+            and self.overflows < guesses
             and self.sent.history > _LEAST_TO_SHORTEN
-            and self.overflows < limits.GUESSED_OVERFLOWS
         ):
-            self._guess(accepted)
-        else:
+            self._guess(accepted, may_last=may_last)
+        else:  # the guesses were wrong, so a fallback model gets the whole history
+            self.window, self.learned = self._unguessed or (self.window, self.learned)
             return False
         self.overflows += 1
         self._record()
         return True
+
+    def shorten(self) -> None:
+        """Make this one request smaller, since the last one left no room for an answer."""
+        if not self._recorded and self.sent.history > _LEAST_TO_SHORTEN:
+            self._guess(0, may_last=False)
+            self.overflows += 1
 
     def _learn(self, stated: int | None) -> None:
         # A window that the server names may be news, even with nothing to fold: for `max_tokens`.
@@ -127,15 +139,18 @@ class WindowFit:
         is_near = stated is not None and (self.is_changed or stated <= 2 * self.sent.total)
         self.learned[self.model] = stated if stated and is_near else self.window
 
-    def _guess(self, accepted: int) -> None:
+    def _guess(self, accepted: int, *, may_last: bool) -> None:
         """The refusal may have had another cause, so only a second one is remembered as a limit."""
+        self._unguessed = self._unguessed or (self.window, dict(self.learned))
         has_grown = not self.overflows and accepted < self.sent.total
         smaller = self.sent.setup + int(_AFTER_GUESS * self.sent.history)
         self.window = min(self.window, max(smaller, accepted * has_grown))
         self.is_changed = False
         if not self.overflows:
             self._was_suspected = _SUSPECTED + self.model in self.learned
-        self.learned[self.model if self._was_suspected else _SUSPECTED + self.model] = self.window
+        if may_last:
+            key = self.model if self._was_suspected else _SUSPECTED + self.model
+            self.learned[key] = self.window
 
     def lacks_summary(self, record: str, size: int, model: str) -> bool:
         """Whether to ask for one. Only the last is used, also when the journal gives them."""

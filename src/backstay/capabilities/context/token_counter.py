@@ -17,6 +17,7 @@ from backstay.runtime.history import last_response, unanswered_from
 _LEAST_SAVING = 10_000
 _MOST_OLD_STEPS = 100  # however small they are, pydantic-ai's time per step grows with them
 _LEAST_WINDOW = 2_048
+_LEAST_GROWTH = 256
 _REPEATS = re.compile(r"(.{1,4}?)\1{3,}")
 
 
@@ -74,6 +75,8 @@ class TokenCounter:
         messages: Sequence[ModelMessage],
         parameters: ModelRequestParameters,
         response: ModelResponse,
+        *,
+        has_grown: bool,
     ) -> int | None:
         """The size that a request had, if the server has silently read only a part of it."""
         counted, before = response.usage.input_tokens, last_response(messages).usage.input_tokens
@@ -83,12 +86,15 @@ class TokenCounter:
         estimate = tokens.of_setup(parameters) + sum(
             self._size(p) for m in messages for p in m.parts
         )
-        if counted >= (estimate if is_round else estimate // 2):
+        is_flat = has_grown and _is_flat(messages, counted)
+        if counted >= (estimate if is_round or is_flat else estimate // 2):
             return None
         start = unanswered_from(messages)
         new = _fewest_tokens(messages[start:])
         least = tokens.of_setup(parameters) + _fewest_tokens(messages[:start]) + new
         is_credible = before >= (least - new) // 2  # some servers count only what was not cached
+        if is_flat and is_credible and counted < least:
+            return least
         if is_round:
             expected = max(
                 least // 2, before + new // 2 if is_credible and before < estimate else 0
@@ -125,6 +131,19 @@ def may_be_worth_folding(steps: Sequence[HistoryStep], keep: int) -> bool:
     """A quick test, which most steps fail."""
     old = steps[:-keep]
     return len(old) >= _MOST_OLD_STEPS or sum(step.size for step in old) >= _LEAST_SAVING
+
+
+def _is_flat(messages: Sequence[ModelMessage], counted: int) -> bool:
+    """Whether the server's count has stood still while the requests grew."""
+    start = len(messages)
+    for at in reversed(range(len(messages))):
+        if isinstance(message := messages[at], ModelResponse):
+            if abs(message.usage.input_tokens - counted) > 16:
+                break
+            start = at
+    # It may also count only what was not cached, and the steps be of one size.
+    new = sum(map(tokens.of_message, messages[unanswered_from(messages) - 1 :]))
+    return _fewest_tokens(messages[start:]) >= _LEAST_GROWTH and not 2 / 3 < new / counted < 1.5
 
 
 def _fewest_tokens(messages: Sequence[ModelMessage]) -> int:

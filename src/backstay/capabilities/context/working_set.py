@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cached_property
 
 from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart, ToolReturnPart
 
 from backstay.capabilities.backends.archive import FOLDER
 from backstay.capabilities.context import outlines
-from backstay.core import limits
+from backstay.core import limits, volatile
 from backstay.core.codec import digest
 from backstay.runtime import tokens
 from backstay.runtime.history import path_in
@@ -38,10 +39,16 @@ class Fetch:
 
     call: str
     result: str
+    text: str
     path: str | None
     is_large: bool
     changes: bool
     overwrites: bool
+
+    @cached_property
+    def gist(self) -> str:
+        """The digest of the result without its times and request ids."""
+        return _short(volatile.without_accidents(volatile.without_times(self.text)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,10 +129,10 @@ class WorkingSet:
         return sorted(others, key=lambda step: (self.needs[step], -self.ages[step]))
 
     def after_fold(
-        self, kept: Sequence[HistoryStep], outlined: int, windows: Mapping[str, int]
+        self, kept: Sequence[HistoryStep], outlined: int, windows: Mapping[str, int], *, gists: bool
     ) -> Memory:
-        in_view = {name for step in kept for name in _digests(step)}
-        gone = (name for step in self.steps for name in _digests(step) if name not in in_view)
+        in_view = {name for step in kept for name in _digests(step, gists)}
+        gone = (n for step in self.steps for n in _digests(step, gists) if n not in in_view)
         folded = list(dict.fromkeys([*self._memory.folded.split(), *gone]))
         return Memory(
             dict(windows),
@@ -169,20 +176,24 @@ class WorkingSet:
 
     def _is_refetch(self, fetch: Fetch) -> bool:
         is_archived = fetch.path is not None and fetch.path.startswith(f"{FOLDER}/steps-")
-        is_known = fetch.call in self._folded or fetch.result in self._folded
+        is_known = fetch.call in self._folded or self._was_seen(fetch)
         return fetch.is_large and (is_known or is_archived)
 
     def _was_missed(self, step: HistoryStep) -> bool:
         """Whether the step brought back just what had been folded away, and nothing new."""
-        return any(fetch.is_large and fetch.result in self._folded for fetch in step.fetches)
+        return any(map(self._was_seen, step.fetches))
+
+    def _was_seen(self, fetch: Fetch) -> bool:
+        return bool(fetch.is_large and self._folded and {fetch.result, fetch.gist} & self._folded)
 
 
 def _fetch(call: ToolCallPart, result: ToolReturnPart) -> Fetch:
-    pieces = [p if isinstance(p, str) else p.identifier for p in tokens.pieces(result)]
+    text = "".join(p if isinstance(p, str) else p.identifier for p in tokens.pieces(result))
     path, args = path_in(call), call.args_as_dict()
     return Fetch(
         digest(ascii([call.tool_name, sorted(args.items())]))[:_DIGEST_CHARS],
-        digest("".join(pieces).encode(errors="replace"))[:_DIGEST_CHARS],
+        _short(text),
+        text,
         path,
         is_large=tokens.of_part(result) >= _SMALL_TOKENS,
         changes=path is not None and bool(_CHANGES.search(call.tool_name)),
@@ -190,5 +201,10 @@ def _fetch(call: ToolCallPart, result: ToolReturnPart) -> Fetch:
     )
 
 
-def _digests(step: HistoryStep) -> list[str]:
-    return [name for f in step.fetches if f.is_large for name in (f.call, f.result)]
+def _short(text: str) -> str:
+    return digest(text.encode(errors="replace"))[:_DIGEST_CHARS]
+
+
+def _digests(step: HistoryStep, gists: bool) -> list[str]:
+    large = (f for f in step.fetches if f.is_large)
+    return [name for f in large for name in (f.call, f.gist if gists else f.result)]
