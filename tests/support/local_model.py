@@ -42,9 +42,11 @@ def play(task, url, folder, *, streamed):
         (folder / name).write_text(text)
     store = ("--store", folder.with_suffix(".db"))
     options = {"env": {"OPENAI_BASE_URL": url, "OPENAI_API_KEY": "none"}, "cwd": folder}
+    spec = folder.with_suffix(".yaml")
+    spec.write_text("model_settings: {max_tokens: 150}")  # a weak model may never end an answer
     flags = ("--json", *store, *["-v"] * streamed)
     start = ("run", task.prompt, "--id", "r", "-m", "openai-chat:local", "--no-ask", *flags)
-    start += ("--budget", "0.02", "--price", "1,20")
+    start += ("--budget", "0.04", "--price", "1,5", "--spec", spec)
     if task.kill:
         with python("-m", "backstay", *start, **options) as process:
             while process.poll() is None and not _has_asked(store):
