@@ -48,10 +48,10 @@ def _forget_responses(load, *args, **kwargs):
     return [entry for entry in load(*args, **kwargs) if entry.kind != "model"]
 
 
-def _skip_a_number(append, tx, stream, kind, data):
+def _skip_a_number(add, tx, stream, kind, data):
     if kind == "killed":
         tx.execute("UPDATE backstay_streams SET seq = seq + 1 WHERE name = ?", stream)
-    return append(tx, stream, kind, data)
+    return add(tx, stream, kind, data)
 
 
 def _overwrite(reconcile, tx, scope, draft, head, current):
@@ -100,7 +100,7 @@ BREAKAGES = {
         LEDGER, [(metered_model, "_was_not_served", lambda *_: True)], "broken response", "reserve"
     ),
     "ignore-caps": Breakage(CAP, [(ledger, "reserve", _ignore_caps)], BEFORE, "settle"),
-    "skip-a-number": Breakage(GAPS, [(events, "append", _skip_a_number)], AFTER, "claim"),
+    "skip-a-number": Breakage(GAPS, [(events, "add", _skip_a_number)], AFTER, "claim"),
     "wrong-checkpoint": Breakage(
         COURSE, [(Graph, "restore", _lose_a_step)], AFTER, "between_steps"
     ),

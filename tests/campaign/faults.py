@@ -81,7 +81,7 @@ def _freeze(round, frozen):
         frozen.thaw()
         return False
     in_flight = round.store.read_sync(_reservations)
-    wait_until(lambda: not round.store.read_sync(leases.subjects))
+    wait_until(lambda: not round.store.read_sync(_live_leases))
     rival = round.start()
     rival.may_end |= frozen.may_end - {"StoreError"}
     round.let_run(rival, until=lambda: rival.has_begun)
@@ -97,6 +97,10 @@ def _freeze(round, frozen):
     # A request that was reserved for was as good as sent, and nothing can call it back.
     del round.provider.paid_again[:in_flight]
     return True
+
+
+def _live_leases(tx):
+    return tx.value(f"SELECT count(*) FROM backstay_leases WHERE {leases.live(tx)}")
 
 
 def _reservations(tx):

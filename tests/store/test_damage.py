@@ -25,7 +25,7 @@ async def run(store, calls, pages=1):
 
 
 def damage(store, change, value):
-    assert store.write_sync(lambda tx: tx.execute(f"UPDATE backstay_{change}", value))
+    assert store.write_sync(lambda tx: tx.changed(f"UPDATE backstay_{change}", value))
 
 
 @pytest.mark.parametrize("kind", ["model", "tool"])

@@ -13,7 +13,7 @@ import pytest
 from backstay import Durable, RunBusy, Store, create_deep_agent
 from backstay.core.errors import InvalidConfig
 from backstay.core.rejections import NotAllowed, ThreadBusy
-from backstay.store import leases, overview, pruning, runs
+from backstay.store import ledger, overview, pruning, runs
 from backstay.testing import ScriptedModel
 from backstay.workspace import folders
 from tests.support.faults import DyingStore, Killed
@@ -23,14 +23,15 @@ ALL = pytest.mark.parametrize("store", ["sqlite", "postgres", "pgbouncer"], indi
 
 DRIVER = """
 import asyncio, ctypes, os, subprocess, sys
-from backstay.store import leases, runs
+from backstay.store import ledger, runs
 from backstay.workspace import Store
 
 async def main(store, child=""):
     async with store.workspace("w", actor="alice").turn("t1", run="r"):
         with store.heartbeat.lease() as lease, store.heartbeat.lease() as reservation:
             store.write_sync(runs.claim, "r", lease, task="go", origin="elsewhere")
-            store.write_sync(leases.grant, reservation, "reserved")
+            charge = ledger.Charge(reservation, "r", "r", None, "today", "m", ["run:r"])
+            store.write_sync(ledger.reserve, charge, {"run:r": 9}, ledger.Ask(1, 1, 1, 1))
             if child == "command":
                 subprocess.Popen(["cat"])
             if child == "fork" and not os.fork():
@@ -82,7 +83,7 @@ def is_live(store):
         "undo": "still running" in str(undoing.value),
         "console": bool(store.read_sync(overview.search, "default", status="running", limit=9)),
         "inbox": not store.read_sync(overview.stalled, "default", 9),
-        "ledger": "reserved" in store.read_sync(leases.subjects),
+        "ledger": store.read_sync(ledger.standings, {"run:r": 9})[0].reserved == 1,
         "prune": not store.read_sync(pruning.old_runs, 0, unfinished=True),
         "orphaned": not store.read_sync(runs.orphaned),
     }

@@ -39,14 +39,6 @@ def test_our_settings_hold_behind_pgbouncer(bouncer):
     assert Store(bouncer.url).write_sync(lambda tx: tx.value(asked)) == "30s"
 
 
-def test_a_write_takes_a_round_trip_for_each_statement_and_one_to_commit(network):
-    store = Store(network.url)
-    store.write_sync(events.append, "log", "first", {})
-    before = network.messages
-    store.write_sync(events.append, "log", "two statements", {})
-    assert network.messages - before == 3
-
-
 async def test_an_agent_for_each_request_adds_no_connections_or_threads(store):
     def connections(tx):
         return tx.value("SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()")

@@ -63,7 +63,7 @@ def drop_after(tx: Transaction, pruned_run: str) -> str | None:
 
 def _hold(tx: Transaction, chat: Chat) -> None:
     touch = "UPDATE backstay_terminal_chats SET updated_at = {now} WHERE id = ? AND turns = ?"
-    if not tx.execute(touch, chat.id, chat.turns):
+    if not tx.changed(touch, chat.id, chat.turns):
         raise RunDeposed(
             f"Chat {chat.id!r} has gone on in another process, or was pruned. Open it again."
         )

@@ -13,8 +13,9 @@ from backstay.store import calls
 
 T = TypeVar("T")
 
-Mode = Literal["read", "write", "migrate", "autocommit"]
-"""A migration is a write that is safe to repeat. With autocommit, each statement stands alone."""
+Mode = Literal["read", "lookup", "write", "migrate", "autocommit"]
+"""A lookup is a read whose queries need not see the same state. A migration is a write that is safe
+to repeat. With autocommit, no lock is held while the database waits for this process."""
 
 Wait = Literal["patiently", "urgently", "never"]
 """How a write to SQLite waits for other writers."""
@@ -42,14 +43,29 @@ class Connection(Protocol):
 
 
 class Transaction:
-    """Runs SQL that both databases understand, with `?` for each parameter."""
+    """Runs SQL that both databases understand, with `?` for each parameter.
+
+    Statements run in order. To save round trips, those of `execute` and `require` may wait for the
+    next one that has a result, or for the commit. Their locks and errors come only then.
+    """
 
     def __init__(self, database: "Database", connection: Connection) -> None:
         self.database = database
         self.connection = connection
         self.after_commit: list[Callable[[], object]] = []
 
-    def execute(self, sql: str, *parameters: object) -> int:
+    def execute(self, sql: str, *parameters: object) -> None:
+        self._cursor(sql, parameters)
+
+    def require(self, error: Exception, condition: str, *parameters: object) -> None:
+        """End the transaction with `error` unless the SQL condition holds."""
+        if self.row(f"SELECT 1 WHERE NOT ({condition})", *parameters):
+            raise error
+
+    def flush(self) -> None:
+        """Run the statements that wait, so that their locks are held from here on."""
+
+    def changed(self, sql: str, *parameters: object) -> int:
         """Run a statement, and count the rows that it changed."""
         return int(self._cursor(sql, parameters).rowcount)
 
@@ -72,6 +88,7 @@ class Database(ABC):
 
     name: str
     error: type[Exception]
+    transaction = Transaction
     reads_at_once = False
     """Whether a read waits for neither a network nor a writer."""
     lease_timeout: float = limits.LEASE_TIMEOUT_SECONDS
@@ -139,7 +156,7 @@ class Database(ABC):
                 call.start(connection.hang_up)
             try:
                 connection.begin(mode)
-                result = work(tx := Transaction(self, connection))
+                result = work(tx := self.transaction(self, connection))
                 if self.pid != os.getpid():
                     raise StoreError("A forked process cannot commit its parent's transaction.")
                 connection.commit()
@@ -164,7 +181,7 @@ class Database(ABC):
             if connection is not None:
                 self._give_back(connection)
         self.has_worked = True
-        self.commits += mode != "read"
+        self.commits += mode not in ("read", "lookup")
         for action in tx.after_commit:
             action()
         return result

@@ -17,21 +17,24 @@ class Event:
     data: dict[str, Any]
 
 
-def append(tx: Transaction, stream: str, kind: str, data: Mapping[str, object]) -> int:
+def add(tx: Transaction, stream: str, kind: str, data: Mapping[str, object]) -> None:
     # The counter's row stays locked until the commit, so events become visible in order.
-    seq: int = tx.value(
+    tx.execute(
         "INSERT INTO backstay_streams VALUES (?, 1) "
-        "ON CONFLICT (name) DO UPDATE SET seq = backstay_streams.seq + 1 RETURNING seq",
+        "ON CONFLICT (name) DO UPDATE SET seq = backstay_streams.seq + 1",
         stream,
     )
     tx.execute(
-        "INSERT INTO backstay_events VALUES (?, ?, {now}, ?, ?)",
-        stream,
-        seq,
-        kind,
-        json.dumps(data),
+        "INSERT INTO backstay_events SELECT name, seq, {now}, ?, ? FROM backstay_streams "
+        "WHERE name = ?",
+        *(kind, json.dumps(data), stream),
     )
-    return seq
+
+
+def append(tx: Transaction, stream: str, kind: str, data: Mapping[str, object]) -> int:
+    """Add an event, and return its number."""
+    add(tx, stream, kind, data)
+    return last(tx, stream)
 
 
 def amend(tx: Transaction, stream: str, seq: int, data: Mapping[str, object]) -> None:

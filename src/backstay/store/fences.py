@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from backstay.core.errors import RunDeposed
 from backstay.store.database import T, Transaction
 
+DRIVES = "EXISTS (SELECT 1 FROM backstay_runs WHERE id = ? AND lease = ?)"
+
 
 @dataclass
 class Fence:
@@ -24,9 +26,12 @@ class Fence:
         """Fail if the run was taken over. Otherwise a takeover has to wait for this commit."""
         if self.stands and self.pid == os.getpid() and self.store == tx.database.name:
             # This lock keeps the lease from being revoked, but not from being renewed.
-            if not tx.row("SELECT 1 FROM backstay_leases WHERE id = ? {for_key_share}", self.lease):
-                if tx.value("SELECT lease FROM backstay_runs WHERE id = ?", self.run) != self.lease:
-                    raise deposed(self.run)
+            tx.execute("SELECT 1 FROM backstay_leases WHERE id = ? {for_key_share}", self.lease)
+            tx.require(
+                deposed(self.run),
+                f"EXISTS (SELECT 1 FROM backstay_leases WHERE id = ?) OR {DRIVES}",
+                *(self.lease, self.run, self.lease),
+            )
 
 
 current: ContextVar[Fence | None] = ContextVar("backstay_fence", default=None)

@@ -22,10 +22,13 @@ from backstay.store.database import Database, Transaction
 _BEATS_PER_LEASE = 4
 _LEASES_PER_STATEMENT = 10_000
 _HOLDER = re.compile(r"[\w .-]+")
-_UNEXPIRED = "expires_at > {now}"
 _OVERDUE = f"renewed_at < {{now}} - {limits.LEASE_SECONDS}"
 
-ON_TIME = f"{_UNEXPIRED} AND NOT {_OVERDUE}"
+UNEXPIRED = "expires_at > {now}"
+SUSPECT = f"CASE WHEN {_OVERDUE} THEN holder END"
+"""SQL for the holder of an overdue lease. An unexpired lease is live unless that is `dead`."""
+
+ON_TIME = f"{UNEXPIRED} AND NOT {_OVERDUE}"
 """An SQL condition for the leases that are live without a look at their holders."""
 
 
@@ -67,10 +70,10 @@ def is_inherited(lease: str) -> bool:
 
 def live(tx: Transaction) -> str:
     """An SQL condition for the leases that are live now. It takes one query to make."""
-    overdue = f"SELECT DISTINCT holder FROM backstay_leases WHERE {_UNEXPIRED} AND {_OVERDUE}"
-    dead = ", ".join(f"'{holder}'" for holder in _dead(tx, (row[0] for row in tx.rows(overdue))))
-    is_dead = f" AND NOT ({_OVERDUE} AND coalesce(holder, '') IN ({dead}))" if dead else ""
-    return _UNEXPIRED + is_dead
+    overdue = f"SELECT DISTINCT holder FROM backstay_leases WHERE {UNEXPIRED} AND {_OVERDUE}"
+    gone = ", ".join(f"'{holder}'" for holder in dead(tx, (row[0] for row in tx.rows(overdue))))
+    is_dead = f" AND NOT ({_OVERDUE} AND coalesce(holder, '') IN ({gone}))" if gone else ""
+    return UNEXPIRED + is_dead
 
 
 def last_seen(tx: Transaction, lease: str | None) -> float | None:
@@ -79,34 +82,23 @@ def last_seen(tx: Transaction, lease: str | None) -> float | None:
     It stands still only while the holder may have just died. So a rival can poll it, and give up
     as soon as it moves.
     """
-    if lease in _given_up:
+    if lease is None or lease in _given_up:
         return None
-    found = _live(tx, f"CASE WHEN {_OVERDUE} THEN {{now}} ELSE renewed_at END", "id = ?", lease)
-    return float(found[0]) if found else None
-
-
-def subjects(tx: Transaction) -> list[str]:
-    """What the live leases are for."""
-    return _live(tx, "subject", "1 = 1")
+    found = tx.row(
+        f"SELECT CASE WHEN {_OVERDUE} THEN {{now}} ELSE renewed_at END, {SUSPECT} "
+        f"FROM backstay_leases WHERE {UNEXPIRED} AND id = ?",
+        lease,
+    )
+    return float(found[0]) if found and not dead(tx, found[1:]) else None
 
 
 def ask_to_stop(tx: Transaction, lease: str | None, by: str) -> bool:
     """Leave word for the lease's holder. Its next heartbeat finds it."""
     asking = "UPDATE backstay_leases SET stop_by = coalesce(stop_by, ?) WHERE id = ?"
-    return bool(tx.execute(asking, by, lease))
+    return bool(tx.changed(asking, by, lease))
 
 
-def _live(tx: Transaction, column: str, where: str, *values: object) -> list[str]:
-    rows = tx.rows(
-        f"SELECT {column}, CASE WHEN {_OVERDUE} THEN holder END FROM backstay_leases "
-        f"WHERE {_UNEXPIRED} AND {where}",
-        *values,
-    )
-    dead = _dead(tx, (holder for _, holder in rows))
-    return [value for value, holder in rows if holder not in dead]
-
-
-def _dead(tx: Transaction, holders: Iterable[object]) -> set[str]:
+def dead(tx: Transaction, holders: Iterable[object]) -> set[str]:
     names = {name for name in holders if isinstance(name, str) and _HOLDER.fullmatch(name)}
     return tx.database.dead_among(tx, names) if names else set()
 

@@ -7,7 +7,7 @@ until a person releases it.
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, Literal
 
@@ -23,7 +23,18 @@ _SUMS = """
     coalesce(sum(amount * (1 - confirmed)), 0), sum(input_tokens), sum(output_tokens),
     sum(cache_read_tokens), sum(cache_write_tokens)
 """
-_RESERVATION = "reservation:"
+_STANDING = f"""
+    SELECT ?, NULL, amount, 0 FROM backstay_balances WHERE scope = ? UNION ALL
+    SELECT ?, {leases.SUSPECT}, 0, sum((SELECT amount FROM backstay_charges WHERE id = l.id))
+    FROM backstay_leases l WHERE replace(subject, ?, '') <> subject AND {leases.UNEXPIRED}
+    GROUP BY 2
+"""
+_DRIFT_PERCENT = 5
+"""How much of what was free others may take, between sizing a reservation and making it."""
+
+
+class Contended(Exception):
+    """Others have reserved too much for now. Nothing was done."""
 
 
 @dataclass(frozen=True)
@@ -74,20 +85,26 @@ class Standing:
     def left(self) -> int:
         return self.cap - self.spent
 
+    @property
+    def free(self) -> int:
+        return self.left - self.reserved
+
 
 def standings(tx: Transaction, caps: Mapping[str, int]) -> list[Standing]:
-    reserved: Counter[str] = Counter()
-    for subject in leases.subjects(tx) if caps else ():
-        if subject.startswith(_RESERVATION):
-            reserved.update(json.loads(subject.removeprefix(_RESERVATION)))
-    return [
-        Standing(scope, cap, _balance(tx, scope) - reserved[scope], reserved[scope])
-        for scope, cap in caps.items()
-    ]
+    """One query reads the balances and the reservations, so that they agree without a lock."""
+    values = (value for scope in caps for value in (scope, scope, scope, _line(scope)))
+    rows = tx.rows(" UNION ALL ".join([_STANDING] * len(caps)), *values)
+    dead = leases.dead(tx, (row[1] for row in rows))
+    total, reserved = dict.fromkeys(caps, 0), dict.fromkeys(caps, 0)
+    for scope, holder, balance, in_flight in rows:
+        total[scope] += int(balance)
+        reserved[scope] += 0 if holder in dead else int(in_flight or 0)
+    return [Standing(s, cap, total[s] - reserved[s], reserved[s]) for s, cap in caps.items()]
 
 
-def _balance(tx: Transaction, scope: str) -> int:
-    return int(tx.value("SELECT amount FROM backstay_balances WHERE scope = ?", scope) or 0)
+def _line(scope: str) -> str:
+    """A scope as the lease of a reservation lists it. No such line is part of another."""
+    return f"\n{json.dumps(scope)}"
 
 
 def run_usd(tx: Transaction, run: str) -> Decimal | None:
@@ -98,28 +115,36 @@ def run_usd(tx: Transaction, run: str) -> Decimal | None:
 
 def reserve(
     tx: Transaction, charge: Charge, caps: Mapping[str, int], ask: Ask | None
-) -> int | Standing | None:
+) -> int | Standing:
     """Reserve for a request. `ask` is None if its price is unknown.
 
-    Returns the amount; or the standing that cannot pay; or None, to try again once the
-    reservations of others are settled.
+    Returns the amount, or the standing that cannot pay. The amount is sized without a lock. The
+    database checks it as it commits, so no balance stays locked across a round trip.
+
+    Raises:
+        Contended: Try again once the reservations of others are settled.
     """
-    amount = ask and ask.most
+    amount = ask.most if ask else None
     budget: tuple[int | None, ...] = (None, None)
-    if caps:
-        _add(tx, charge.scopes, 0, 0)  # locks the balances
-        found = standings(tx, caps)
+    if found := caps and standings(tx, caps):
         tightest = min(found, key=lambda standing: standing.left)
         assert ask is not None
         if tightest.left < ask.least:
             return tightest
         share = min(map(_share_of, found))
         amount = min(ask.most, max(ask.enough, ask.input + share), tightest.left)
-        if any(standing.left - standing.reserved < amount for standing in found):
-            return None
-        leases.grant(tx, charge.id, _RESERVATION + json.dumps(dict.fromkeys(charge.scopes, amount)))
+        if any(standing.free < amount for standing in found):
+            raise Contended
+        _add(tx, charge.scopes, amount)
+        for each in found:
+            drift = each.free * _DRIFT_PERCENT // 100
+            most = min(each.cap, each.spent + each.reserved + drift + amount)
+            fits = "(SELECT amount FROM backstay_balances WHERE scope = ?) <= ?"
+            tx.require(Contended(), fits, each.scope, most)
+        leases.grant(tx, charge.id, "".join(map(_line, charge.scopes)))
         budget = tightest.cap, tightest.spent
-    _add(tx, charge.scopes, amount or 0, amount is None)
+    else:
+        _add(tx, charge.scopes, amount)
     tx.execute(
         "INSERT INTO backstay_charges "
         "VALUES (?, ?, ?, ?, {now}, ?, ?, 0, ?, 0, 0, 0, 0, ?, ?, ?, ?)",
@@ -132,22 +157,22 @@ def reserve(
 def _share_of(standing: Standing) -> int:
     """What one answer may hold of a budget. A kill leaves all that is in flight unconfirmed."""
     percent = limits.CROWDED_ANSWER_PERCENT if standing.reserved else limits.ANSWER_PERCENT
-    return (standing.left - standing.reserved) * percent // 100
+    return standing.free * percent // 100
 
 
 def settle(tx: Transaction, charge: Charge, model: str, amount: int | None, used: Tokens) -> None:
-    _close(tx, charge, amount or 0, amount is None)
+    _close(tx, charge, amount)
     tx.execute(
         "UPDATE backstay_charges SET confirmed = 1, scopes = NULL, model = ?, amount = ?, "
         "input_tokens = ?, output_tokens = ?, cache_read_tokens = ?, cache_write_tokens = ? "
         "WHERE id = ?",
-        *(model, amount, *astuple(used), charge.id),
+        *(model, amount, used.input, used.output, used.cache_read, used.cache_write, charge.id),
     )
 
 
 def cancel(tx: Transaction, charge: Charge) -> None:
     """The request was refused or never sent, so nothing is owed."""
-    _close(tx, charge, 0, False)
+    _close(tx, charge, 0)
     tx.execute("DELETE FROM backstay_charges WHERE id = ?", charge.id)
 
 
@@ -155,7 +180,7 @@ def abandon(tx: Transaction, charge: Charge, most: int | None) -> None:
     """The request may have been served, for `most` at most. That stays, unconfirmed."""
     reserved = tx.value("SELECT amount FROM backstay_charges WHERE id = ?", charge.id)
     if most is not None and reserved is not None and most < reserved:
-        _close(tx, charge, most, False)
+        _close(tx, charge, most)
         tx.execute("UPDATE backstay_charges SET amount = ? WHERE id = ?", most, charge.id)
     leases.revoke(tx, charge.id)
 
@@ -174,7 +199,7 @@ def release(tx: Transaction, run: str | None) -> Decimal:
     released: Counter[str] = Counter()
     total = 0
     for charge, amount, scopes in _lost(tx, root):
-        if tx.execute(
+        if tx.changed(
             "UPDATE backstay_charges SET confirmed = 1, scopes = NULL, amount = 0 "
             "WHERE id = ? AND confirmed = 0 AND amount = ?",
             *(charge, amount),
@@ -182,7 +207,7 @@ def release(tx: Transaction, run: str | None) -> Decimal:
             released.update(dict.fromkeys(scopes, amount))
             total += amount
     for scope in sorted(released):
-        _add(tx, [scope], -released[scope], 0)
+        _add(tx, [scope], -released[scope])
     return to_usd(total)
 
 
@@ -207,9 +232,8 @@ def _scopes_from(
     scopes = {run_scope(run), run_scope(root)}
     if account:
         own = account_scopes(tenant, account, day)
-        scopes |= {
-            *(own if _balance(tx, own[None]) else account_scopes(None, account, day)).values()
-        }
+        is_own = tx.value("SELECT amount FROM backstay_balances WHERE scope = ?", own[None])
+        scopes.update((own if is_own else account_scopes(None, account, day)).values())
     return list(scopes)
 
 
@@ -250,20 +274,24 @@ def account_scopes(tenant: str | None, account: str, day: str) -> dict[str | Non
     return {period: f"account:{span}:{name}" for period, span in spans.items()}
 
 
-def _close(tx: Transaction, charge: Charge, amount: int, unpriced: bool) -> None:
-    reserved = tx.value("SELECT amount FROM backstay_charges WHERE id = ?", charge.id)
-    _add(tx, charge.scopes, amount - (reserved or 0), unpriced - (reserved is None))
+def _close(tx: Transaction, charge: Charge, amount: int | None) -> None:
+    _add(tx, charge.scopes, amount, in_place_of=charge.id)
     leases.revoke(tx, charge.id)
 
 
-def _add(tx: Transaction, scopes: Sequence[str], amount: int, unpriced: int) -> None:
-    for scope in sorted(scopes):  # always in one order, so that no two wait for each other
-        tx.execute(
-            "INSERT INTO backstay_balances VALUES (?, ?, ?) ON CONFLICT (scope) DO UPDATE SET "
-            "amount = backstay_balances.amount + excluded.amount, "
-            "unpriced = backstay_balances.unpriced + excluded.unpriced",
-            *(scope, amount, int(unpriced)),
-        )
+def _add(
+    tx: Transaction, scopes: Sequence[str], amount: int | None, *, in_place_of: str = ""
+) -> None:
+    """Add an amount to balances, less that of a charge. None counts as a request with no price."""
+    tx.execute(
+        "INSERT INTO backstay_balances SELECT column1, ? - old_amount, ? - old_unpriced FROM ("
+        "SELECT coalesce(max(amount), 0) AS old_amount, count(*) - count(amount) AS old_unpriced "
+        f"FROM backstay_charges WHERE id = ?) c, (VALUES {', '.join(['(?)'] * len(scopes))}) s "
+        "ORDER BY column1 {bytewise} "  # always in one order, so that no two wait for each other
+        "ON CONFLICT (scope) DO UPDATE SET amount = backstay_balances.amount + excluded.amount, "
+        "unpriced = backstay_balances.unpriced + excluded.unpriced",
+        *(amount or 0, int(amount is None), in_place_of, *scopes),
+    )
 
 
 def _spend(requests: int, unpriced: int, amount: Any, unconfirmed: Any, *tokens: Any) -> Spend:

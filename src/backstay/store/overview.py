@@ -129,7 +129,7 @@ def staging(tx: Transaction, tenant: str, limit: int) -> list[Listed]:
 def dismiss(tx: Transaction, run_id: str, *, by: str) -> None:
     """Take a run out of the inbox, until it is resumed and ends early again."""
     run = runs.lock(tx, run_id)
-    if run.status in ("failed", "stopped", "interrupted") and tx.execute(
+    if run.status in ("failed", "stopped", "interrupted") and tx.changed(
         "INSERT INTO backstay_dismissals VALUES (?, ?) ON CONFLICT (run) DO UPDATE "
         "SET attempts = excluded.attempts WHERE backstay_dismissals.attempts <> excluded.attempts",
         *(run_id, run.attempts),

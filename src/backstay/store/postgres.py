@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from secrets import token_hex
@@ -14,6 +14,7 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 import psycopg
+from psycopg.adapt import Transformer
 from psycopg.conninfo import conninfo_to_dict, timeout_from_conninfo
 
 from backstay.core import limits
@@ -37,8 +38,15 @@ _SETTINGS = """
     SET LOCAL idle_in_transaction_session_timeout = '{idle}s';
     SET LOCAL lock_timeout = '{lock}s';
     SELECT set_config('synchronous_commit', 'on', true)
-        WHERE current_setting('synchronous_commit') = 'off';
+        WHERE current_setting('synchronous_commit') = 'off'
 """
+# If `_resume` has given this number up, the NULL is refused, and the write with it.
+_COUNT_WRITE = f"""INSERT INTO backstay_commits AS c VALUES (%s, %s, {_NOW})
+    ON CONFLICT (connection) DO UPDATE
+    SET number = CASE WHEN c.number < excluded.number THEN excluded.number END, at = excluded.at"""
+# SQL has no statement that raises an error. Reading a setting that does not exist does.
+_UNMET = "backstay.unmet_condition_"
+_LITERAL_BYTES = 100_000
 # Changes with a restart, a failover, or the recovery from a crash, which resets the statistics.
 _UP_SINCE = """floor(date_part('epoch',
     greatest(pg_postmaster_start_time(), pg_stat_get_bgwriter_stat_reset_time())) * 1000)::bigint"""
@@ -51,12 +59,20 @@ _connections: "weakref.WeakValueDictionary[int, PostgresConnection]" = weakref.W
 
 
 class PostgresConnection:
-    """Sends BEGIN and the settings together with a transaction's first statement."""
+    """Queues statements, and sends them as one message when a result or the commit is due.
+
+    It is not a pipeline: the server would not time out a client that froze in the midst of one.
+    """
 
     def __init__(self, options: dict[str, Any]) -> None:
         self.id, self.writes = token_hex(8), 0
-        self._opening = ""
-        self._raw = raw = psycopg.connect(autocommit=True, **options)
+        self.errors: list[Exception] = []
+        """What to raise for each condition that the transaction requires."""
+        self._queued: list[bytes] = []
+        self._has_begun = False
+        # Nothing is prepared, as behind a pooler the next transaction may get another session.
+        self._raw = raw = psycopg.connect(autocommit=True, prepare_threshold=None, **options)
+        self._literal = Transformer(raw).as_literal
         _connections[id(self)] = self
         # A pooler lets its clients in, and then keeps them waiting while its server is down.
         timeout = threading.Timer(timeout_from_conninfo(options), self.hang_up)
@@ -71,39 +87,53 @@ class PostgresConnection:
         # A pooler makes up the process id that it gives its client.
         self.is_direct = backend == raw.info.backend_pid
         self.session = f"{backend} {up_since}"
-        if not self.is_direct:
-            raw.prepare_threshold = None  # the next transaction may get another session
 
     def begin(self, mode: Mode) -> None:
-        if mode == "autocommit":
-            return
-        level = "REPEATABLE READ READ ONLY" if mode == "read" else "READ COMMITTED"
-        self._opening = f"BEGIN ISOLATION LEVEL {level};" + _SETTINGS.format(
-            idle=limits.SILENT_TRANSACTION_SECONDS, lock=limits.LOCK_WAIT_SECONDS
-        )
+        self._queued, self.errors = [], []
+        self._has_begun = mode not in ("lookup", "autocommit")
+        idle, lock = limits.SILENT_TRANSACTION_SECONDS, limits.LOCK_WAIT_SECONDS
+        if self._has_begun:
+            level = "REPEATABLE READ READ ONLY" if mode == "read" else "READ COMMITTED"
+            self.queue(f"BEGIN ISOLATION LEVEL {level};" + _SETTINGS.format(idle=idle, lock=lock))
+        if mode == "lookup":  # the statements of one message are a transaction
+            self.queue(f"SET LOCAL lock_timeout = '{lock}s'")
         if mode == "write":
             self.writes += 1
-            self._opening += (
-                f"INSERT INTO backstay_commits VALUES ('{self.id}', {self.writes}, {_NOW}) "
-                "ON CONFLICT (connection) DO UPDATE SET number = excluded.number, at = excluded.at;"
-            )
+            self.queue(_COUNT_WRITE, (self.id, self.writes))
 
-    def execute(self, sql: str, parameters: Any = None, /) -> Any:
-        opening, self._opening = self._opening, ""
-        if not opening:
-            return self._raw.execute(sql, parameters)
-        # Not a pipeline: the server would not time out a client that froze in the midst of one.
-        cursor = psycopg.ClientCursor(self._raw).execute(opening + sql, parameters, prepare=False)
+    def queue(self, sql: str, parameters: Sequence[object] = ()) -> Any:
+        """A large value is sent at once, as a literal is twice as long. That returns a cursor."""
+        if any(isinstance(value, bytes) and len(value) > _LITERAL_BYTES for value in parameters):
+            self.send()
+            return self._raw.execute(sql.encode(), parameters)
+        literals = (b"NULL" if value is None else self._literal(value) for value in parameters)
+        self._queued.append(sql.encode() % tuple(literals))
+        return None
+
+    def send(self) -> Any:
+        """Run what is queued, and return the cursor of the last statement."""
+        queued, self._queued = self._queued, []
+        if not queued:
+            return None
+        try:
+            cursor = self._raw.execute(b";".join(queued))
+        except psycopg.errors.UndefinedObject as error:
+            if unmet := re.search(rf"{_UNMET}(\d+)", error.diag.message_primary or ""):
+                raise self.errors[int(unmet[1])] from None
+            raise
         while cursor.nextset():
             pass
         return cursor
 
+    def execute(self, sql: str, parameters: Sequence[object] = (), /) -> Any:
+        return self.queue(sql, parameters) or self.send()
+
     def commit(self) -> None:
-        self._opening = ""
-        self._raw.commit()
+        if self._has_begun:
+            self.queue("COMMIT")
+        self.send()
 
     def rollback(self) -> None:
-        self._opening = ""
         self._raw.rollback()
 
     def hang_up(self) -> None:
@@ -124,8 +154,24 @@ class PostgresConnection:
         self._raw.close()
 
 
+class _Batching(Transaction):
+    connection: PostgresConnection
+
+    def execute(self, sql: str, *parameters: object) -> None:
+        self.connection.queue(_translate(sql), parameters)
+
+    def require(self, error: Exception, condition: str, *parameters: object) -> None:
+        setting = f"{_UNMET}{len(self.connection.errors)}"
+        self.connection.errors.append(error)
+        self.execute(f"SELECT current_setting(?) WHERE NOT ({condition})", setting, *parameters)
+
+    def flush(self) -> None:
+        self.connection.send()
+
+
 class PostgreSQL(Database):
     error = psycopg.Error
+    transaction = _Batching
 
     def __init__(self, url: str) -> None:
         super().__init__()
@@ -172,13 +218,15 @@ class PostgreSQL(Database):
     def _resume(self, work: Callable[[Transaction], T], id: str, number: int, result: T) -> T:
         """Finish a write whose commit got no answer. Its row is locked for as long as that is open.
 
+        The write may also be on its way still, so unless it was made, its number is passed over.
         A transaction's id would not tell: after a crash, the server may give it to another.
         """
         last = (
-            "INSERT INTO backstay_commits VALUES (?, 0, {now}) "
-            "ON CONFLICT (connection) DO UPDATE SET at = excluded.at RETURNING number"
+            "INSERT INTO backstay_commits AS c VALUES (?, ?, {now}) ON CONFLICT (connection) DO "
+            "UPDATE SET number = CASE c.number WHEN ? THEN c.number ELSE excluded.number END, "
+            "at = excluded.at RETURNING number"
         )
-        if super().attempt(lambda tx: tx.value(last, id), "write") == number:
+        if super().attempt(lambda tx: tx.value(last, id, number + 1, number), "write") == number:
             return result
         return self.attempt(work, "write")
 
@@ -284,7 +332,7 @@ def _vacuum(connection: PostgresConnection) -> None:
 @lru_cache(maxsize=512)
 def _translate(sql: str) -> str:
     locks = {"for_update": "FOR UPDATE", "for_key_share": "FOR KEY SHARE"}
-    return sql.format(now=_NOW, blob="BYTEA", **locks).replace("?", "%s")
+    return sql.format(now=_NOW, blob="BYTEA", bytewise='COLLATE "C"', **locks).replace("?", "%s")
 
 
 def _disown_all() -> None:

@@ -33,7 +33,7 @@ def create(
     tx: Transaction, new: Request, place: int, expires_after: float | None, masker: Masker = NOTHING
 ) -> None:
     """Make a request known, unless it is. `masker` is the run's."""
-    if tx.execute(
+    if tx.changed(
         "INSERT INTO backstay_requests "
         "(id, run, root, step, place, kind, tool, args, created_at, expires_at) "
         "VALUES (?, ?, ?, ?, ?, ?, ?, ?, {now}, {now} + ?) ON CONFLICT (id) DO NOTHING",
@@ -56,7 +56,7 @@ def create(
 
 def settled(tx: Transaction, request_id: str) -> Request:
     """The request, with its expiry made final: no answer that is on its way can now win."""
-    if tx.execute(
+    if tx.changed(
         "UPDATE backstay_requests SET verdict = 'expired' "
         "WHERE id = ? AND verdict IS NULL AND expires_at <= {now}",
         request_id,
@@ -140,7 +140,7 @@ def decide(
     of_run = _maskers.get(request_id) or secret_digests.masker_for(tx, request.root_id)
     masker = combined(of_run, masker)
     decision, exact = _masked(tx, request_id, decision, masker)
-    is_first = tx.execute(
+    is_first = tx.changed(
         "UPDATE backstay_requests SET verdict = ?, decided_by = ?, details = ?, exact = ?, "
         f"decided_at = {{now}} WHERE id = ? AND {_OPEN}",
         *(decision.verdict, decision.by, _details(decision), exact, request_id),

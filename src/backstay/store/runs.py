@@ -145,8 +145,11 @@ def create(
         get(tx, parent.run).root if parent else run_id,
         *(astuple(parent) if parent else (None, None, None)),
     )
-    if was_pruned(tx, run_id):  # only now, as the insert may have waited for a pruning
-        raise RunMismatch(f"Run {run_id!r} was pruned, so it cannot run again. Use a new run id.")
+    tx.require(  # only now, as the insert may have waited for a pruning
+        RunMismatch(f"Run {run_id!r} was pruned, so it cannot run again. Use a new run id."),
+        "NOT EXISTS (SELECT 1 FROM backstay_pruned WHERE id = ?)",
+        run_id,
+    )
 
 
 def claim(
@@ -184,8 +187,8 @@ def claim(
     )
     if status != "done":
         if status == "running":
-            log(tx, run_id, "killed", {"step": steps})
-        log(tx, run_id, "resumed" if attempts else "started", {"step": steps})
+            log(tx, run_id, "killed", {"step": steps}, tenant)
+        log(tx, run_id, "resumed" if attempts else "started", {"step": steps}, tenant)
         tx.execute(
             "UPDATE backstay_runs SET status = 'running', attempts = attempts + 1, outcome = NULL, "
             "finishing = 0, updated_at = {now} WHERE id = ?",
@@ -212,15 +215,14 @@ def mismatch(run_id: str) -> RunMismatch:
 
 def check_lease(tx: Transaction, run_id: str, lease: str, *, steps: int = 0) -> None:
     """Fence a write: fail unless `lease` still drives the run, and keep it so until the commit."""
-    if leases.is_inherited(lease) or not tx.execute(
+    if leases.is_inherited(lease):
+        raise fences.deposed(run_id)
+    tx.execute(
         "UPDATE backstay_runs SET updated_at = {now}, "
         "steps = CASE WHEN steps < ? THEN ? ELSE steps END WHERE id = ? AND lease = ?",
-        steps,
-        steps,
-        run_id,
-        lease,
-    ):
-        raise fences.deposed(run_id)
+        *(steps, steps, run_id, lease),
+    )
+    tx.require(fences.deposed(run_id), fences.DRIVES, run_id, lease)
 
 
 def release(
@@ -229,16 +231,15 @@ def release(
     """Give the run up. Replaying a finished run changes nothing, however that ends."""
     if leases.is_inherited(lease):
         return
-    was, steps = tx.rows("SELECT status, steps FROM backstay_runs WHERE id = ?", run_id)[0]
+    state = "SELECT status, steps, tenant FROM backstay_runs WHERE id = ?"
+    [(was, steps, tenant)] = tx.rows(state, run_id)
     if was != "done":
         check_lease(tx, run_id, lease)
         tx.execute(
             "UPDATE backstay_runs SET status = ?, outcome = ? WHERE id = ?",
-            status,
-            pack(outcome),
-            run_id,
+            *(status, pack(outcome), run_id),
         )
-        log(tx, run_id, status, {"step": steps, "error": outcome.get("error")})
+        log(tx, run_id, status, {"step": steps, "error": outcome.get("error")}, tenant)
     tx.execute("UPDATE backstay_runs SET lease = NULL WHERE id = ? AND lease = ?", run_id, lease)
     leases.revoke(tx, lease)
 
@@ -285,11 +286,14 @@ def tenant_stream(tenant: str) -> str:
     return f"runs:{tenant}"
 
 
-def log(tx: Transaction, run_id: str, kind: str, data: Mapping[str, object]) -> None:
-    events.append(tx, stream(run_id), kind, data)
+def log(
+    tx: Transaction, run_id: str, kind: str, data: Mapping[str, object], tenant: str | None = None
+) -> None:
+    """Add an event to the run's stream. Giving the run's `tenant` can save a query."""
+    events.add(tx, stream(run_id), kind, data)
     if kind in _CHANGES_OF_STATUS:
-        tenant = tx.value("SELECT tenant FROM backstay_runs WHERE id = ?", run_id)
-        events.append(tx, tenant_stream(tenant), kind, {"run": run_id})
+        tenant = tenant or tx.value("SELECT tenant FROM backstay_runs WHERE id = ?", run_id)
+        events.add(tx, tenant_stream(tenant), kind, {"run": run_id})
 
 
 def was_pruned(tx: Transaction, run_id: str) -> bool:

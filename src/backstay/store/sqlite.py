@@ -150,8 +150,8 @@ class SQLite(Database):
         _gate.run(super().close)
 
     def attempt(self, work: Callable[[Transaction], T], mode: Mode, wait: Wait = "patiently") -> T:
-        if mode == "read":
-            return self._once(work, mode)
+        if mode in ("read", "lookup"):
+            return self._once(work, "read")
         if mode == "autocommit":
             result = self._write(lambda tx: work(_Autocommit(self, tx.connection)), mode, wait)
         elif wait == "never":
@@ -270,7 +270,7 @@ def _is_busy(error: Exception) -> bool:
 @lru_cache(maxsize=512)
 def _translate(sql: str) -> str:
     now = "((julianday('now') - 2440587.5) * 86400)"
-    return sql.format(now=now, blob="BLOB", for_update="", for_key_share="")
+    return sql.format(now=now, blob="BLOB", bytewise="", for_update="", for_key_share="")
 
 
 def _values(mapping: "weakref.WeakValueDictionary[int, Any]") -> list[Any]:

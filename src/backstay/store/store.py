@@ -83,10 +83,15 @@ class SqlStore:
         return await self._in_thread(lambda: self._read(lambda tx: work(tx, *args, **kwargs)))
 
     async def read_inline(self, work: Work[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Read a few rows by their key. Where that never waits, it is not worth a thread."""
+        """Read a few rows, on SQLite without a thread and on PostgreSQL without a transaction.
+
+        So if `work` makes several queries, each may see a later state than the one before.
+        """
         if self._migrated and self._database.reads_at_once:
             return self.read_sync(work, *args, **kwargs)
-        return await self.read(work, *args, **kwargs)
+        return await self._in_thread(
+            lambda: self._ready().attempt(lambda tx: work(tx, *args, **kwargs), "lookup")
+        )
 
     async def write(self, work: Work[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run `work` in one transaction, which a cancellation waits for."""

@@ -58,7 +58,7 @@ def live(tx: Transaction) -> list[Token]:
 def revoke(tx: Transaction, name: str) -> None:
     """Revoke the token that has this id, or this secret."""
     check_name(name, "token's id")
-    if not tx.execute("DELETE FROM backstay_tokens WHERE id = ? OR hash = ?", name, _hashed(name)):
+    if not tx.changed("DELETE FROM backstay_tokens WHERE id = ? OR hash = ?", name, _hashed(name)):
         raise NotFound("There is no such token. `backstay token list` shows their ids.")
 
 

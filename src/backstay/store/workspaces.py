@@ -57,7 +57,7 @@ def set_policy(tx: Transaction, space: str, policy: Policy, *, on: bool) -> bool
     """Add or remove a policy, and say whether that changed anything."""
     add = "INSERT INTO backstay_policies VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
     remove = "DELETE FROM backstay_policies WHERE space = ? AND scope = ? AND target = ?"
-    return tx.execute(add if on else remove, space, *policy) > 0
+    return tx.changed(add if on else remove, space, *policy) > 0
 
 
 def hashed(value: object) -> str:

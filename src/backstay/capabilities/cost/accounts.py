@@ -4,7 +4,7 @@ import asyncio
 import json
 import random
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -47,7 +47,7 @@ class Payer:
         day, found = _today(), []
         for payers in self._by_store():
             if caps := _caps(payers, day):
-                found += await payers[0].store.read(ledger.standings, caps)
+                found += await payers[0].store.read_inline(ledger.standings, caps)
         return min(found, key=lambda standing: standing.left, default=None)
 
     @asynccontextmanager
@@ -103,7 +103,10 @@ class Reservation:
     _open: list[tuple[SqlStore, Charge]] = field(default_factory=list)
 
     async def add(self, store: SqlStore, charge: Charge, caps: dict[str, int]) -> None:
-        while (got := await store.write_inline(ledger.reserve, charge, caps, self.ask)) is None:
+        while True:
+            with suppress(ledger.Contended):
+                got = await store.write_inline(ledger.reserve, charge, caps, self.ask)
+                break
             await asyncio.sleep(random.uniform(0.02, 0.1))
         if isinstance(got, Standing):
             assert self.ask is not None
