@@ -28,7 +28,7 @@ from backstay.airflow.state import TaskState
 from backstay.core import limits
 from backstay.core.errors import StoreError
 from backstay.store.database import Database, Mode, Transaction, Wait
-from backstay.store.sqlite import Connection, SQLite
+from backstay.store.sqlite import SQLite, SQLiteConnection
 from backstay.store.store import Pool
 from backstay.workspace import Store
 
@@ -130,7 +130,9 @@ class _Memory(SQLite):
         super().__init__(Path(parts.prefix))
         self._parts = parts
         self._turn = threading.Lock()
-        self._connection = Connection(":memory:", isolation_level=None, check_same_thread=False)
+        self._connection = SQLiteConnection(
+            ":memory:", isolation_level=None, check_same_thread=False
+        )
         self._connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)  # stored SQL opens no file
         try:
             super().attempt(partial(_repeat, lines=parts.load()), "write")
@@ -144,7 +146,7 @@ class _Memory(SQLite):
     def writes_at_once(self) -> bool:
         return False  # writers share the one connection, and wait for it
 
-    def connect(self) -> Connection:
+    def connect(self) -> SQLiteConnection:
         return self._connection
 
     def close(self) -> None:
@@ -168,7 +170,7 @@ class _Memory(SQLite):
 
 
 class _Noting(Transaction):
-    def __init__(self, database: Database, connection: Connection) -> None:
+    def __init__(self, database: Database, connection: SQLiteConnection) -> None:
         super().__init__(database, connection)
         self.statements: list[tuple[str, tuple[object, ...]]] = []
 
