@@ -38,7 +38,6 @@ class Figures:
     most_at_once: int
     lapsed: int
     least_lease_left: float
-    steps_per_second: float
 
 
 async def work(location, name, runs, calls):
@@ -82,26 +81,23 @@ def measure(location, processes, runs, calls):
             assert (line := worker.stdout.readline()) == "ready\n", line + worker.stdout.read()
         for worker in workers:
             worker.stdin.close()
-        began, most, least = time.perf_counter(), 0, {}
+        most, least = 0, {}
         while any(worker.poll() is None for worker in workers):
             running = store.read_sync(lambda tx: tx.rows(_RUNNING))
             most = max(most, len(running))
             least |= {run: min(left, least.get(run, left)) for run, left in running}
             time.sleep(0.05)
-        seconds = time.perf_counter() - began
         errors = [error for worker in workers for error in json.loads(worker.stdout.read())]
     finally:
         for worker in workers:
             worker.kill()
             worker.wait()
             worker.stdout.close()
-    finished = "SELECT count(*), sum(steps) FROM backstay_runs WHERE status = 'done'"
-    done, steps = store.read_sync(lambda tx: tx.row(finished))
+    finished = "SELECT count(*) FROM backstay_runs WHERE status = 'done'"
+    done = store.read_sync(lambda tx: tx.value(finished))
     store.close()
     lapsed = sum(left <= 0 for left in least.values())
-    return Figures(
-        done, errors, most, lapsed, min(least.values(), default=0), (steps or 0) / seconds
-    )
+    return Figures(done, errors, most, lapsed, min(least.values(), default=0))
 
 
 def report(database, new_location):
@@ -110,7 +106,7 @@ def report(database, new_location):
         print(
             f"{database}, {processes} x {runs} runs: {got.done} done, {got.most_at_once} at once, "
             f"{len(got.errors)} errors, {got.lapsed} leases lapsed (the closest had "
-            f"{got.least_lease_left:.2f} s left), {got.steps_per_second:.0f} steps a second",
+            f"{got.least_lease_left:.2f} s left)",
             *sorted(set(got.errors))[:3],
             sep="\n  ",
             flush=True,

@@ -111,12 +111,12 @@ class Network:
 
     `on_send` gets each message. If it returns "before" or "after", the connection is cut before
     the server gets the message, or before the client gets the answer. With "late", it is cut at
-    once, and the server gets the message a moment later.
+    once, and the server gets the message a moment later. `delay` is added to each round trip.
     """
 
     def __init__(self, url):
         self.is_down, self.messages, self.on_send = False, 0, lambda message: None
-        self.flowing = threading.Event()
+        self.delay, self.flowing = 0, threading.Event()
         self.flowing.set()
         self._port, self._sockets = urlsplit(url).port, []
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -151,6 +151,8 @@ class Network:
             while message := source.recv(1 << 20):
                 self.flowing.wait()
                 self.messages += is_client
+                if is_client and self.delay:
+                    time.sleep(self.delay)
                 if fault := is_client and self.on_send(message):
                     _hang_up(source)
                     time.sleep(0.6 * (fault == "late"))
