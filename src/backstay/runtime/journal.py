@@ -364,12 +364,13 @@ class StoredJournal(Journal):
         def commit(tx: Transaction) -> int:
             runs.check_lease(tx, self.run_id, self.lease, steps=steps)
             work(tx)
-            if files is None:
-                return 0
+            saved = keeper._files_version
+            if files is None or files.version == saved:
+                return saved
             if keeper is not self:
                 runs.check_lease(tx, keeper.run_id, keeper.lease)
-            # Read under the run's lock, so that an older state never overwrites a newer one.
-            version, changes = files.changes_since(keeper._files_version)
+            tx.flush()  # takes the run's lock, so that an older state never overwrites a newer one
+            version, changes = files.changes_since(saved)
             journal.save_files(tx, keeper.run_id, changes, keeper.masker)
             return version
 
