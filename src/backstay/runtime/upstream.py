@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, fields
+from functools import lru_cache
 from inspect import isfunction
 from typing import Any, cast
 
@@ -63,8 +64,9 @@ def is_of_engine(value: object) -> bool:
     return is_upstream(type(value), "durable_exec")
 
 
-def has_durable_operations(capability: object) -> bool:
-    members = (member for kind in type(capability).__mro__ for member in vars(kind).values())
+@lru_cache(maxsize=1_000)
+def has_durable_operations(kind: type) -> bool:
+    members = (member for base in kind.__mro__ for member in vars(base).values())
     return any(
         isfunction(member) and member.__code__.co_qualname.startswith("durable_operation.")
         for member in members

@@ -129,7 +129,7 @@ class Durable(BaseDurabilityCapability[Any]):
             if isinstance(capability, HandleDeferredToolCalls):
                 continue  # its answers are recorded whether it has an id or not
             if capability.id not in built_with - {None} and upstream.has_durable_operations(
-                capability
+                type(capability)
             ):
                 raise NotReplayable(
                     f"{type(capability).__name__} has durable operations, so it needs an id and "
