@@ -25,8 +25,8 @@ from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.usage import RequestUsage
 
 from backstay import CostTracking, Durable, Price, Store, create_deep_agent
-from backstay.runtime.budget import Payer
 from backstay.core.money import to_units
+from backstay.runtime.budget import Payer
 from backstay.store import ledger
 from tests.support import postgres
 from tests.support.helpers import python

@@ -120,7 +120,9 @@ class Anthropic:
             content = [{"type": "text", "text": content}] if isinstance(content, str) else content
             role = message["role"]
             if role == "system":  # the newest models take one after a user's turn
-                require(re.search("sonnet-5-6|opus-5", body["model"]), "role 'system' is not supported")
+                require(
+                    re.search("sonnet-5-6|opus-5", body["model"]), "role 'system' is not supported"
+                )
                 require(turns and turns[-1][0] == "user", "a system entry must follow a user's")
                 role = "user"
             if turns and turns[-1][0] == role:

@@ -66,7 +66,7 @@ class Ask:
     input: int
     least: int
     enough: int
-    """This much is granted whenever it is left. More is granted only from a small share."""
+    """A lone request is granted this much if it is left. More comes only from a small share."""
     most: int
 
 
@@ -132,7 +132,9 @@ def reserve(
         if tightest.left < ask.least:
             return tightest
         share = min(map(_share_of, found))
-        amount = min(ask.most, max(ask.enough, ask.input + share), tightest.left)
+        # Beside others, an answer gets half its usual room, since a kill would hold them all.
+        usual = max(ask.least, (ask.input + ask.enough) // 2) if tightest.reserved else ask.enough
+        amount = min(ask.most, max(usual, ask.input + share), tightest.left)
         if any(standing.free < amount for standing in found):
             raise Contended
         _add(tx, charge.scopes, amount)

@@ -86,7 +86,11 @@ def _release(store: SqlStore, run_id: str | None, as_json: bool) -> None:
     if as_json:
         print_json({"released_usd": float(usd)})
     else:
-        say(f"Released {format_usd(usd)}." if usd else "Nothing is unconfirmed.")
+        say(
+            f"Released {format_usd(usd)}."
+            if usd
+            else "Nothing is held, but for requests that may be in flight."
+        )
 
 
 def _subagents(tx: Transaction, root: str, since: str) -> dict[str, Spend]:
