@@ -97,7 +97,10 @@ BREAKAGES = {
         "prepare_model|_log_changes",
     ),
     "refund-failures": Breakage(
-        LEDGER, [(metered_model, "_was_not_served", lambda *_: True)], "broken response", "reserve"
+        LEDGER,
+        [(metered_model, "_was_not_served", lambda *_: True)],
+        "dropped connection",
+        "reserve",
     ),
     "ignore-caps": Breakage(CAP, [(ledger, "reserve", _ignore_caps)], BEFORE, "settle"),
     "skip-a-number": Breakage(GAPS, [(events, "add", _skip_a_number)], AFTER, "claim"),
