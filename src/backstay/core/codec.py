@@ -11,9 +11,9 @@ from typing import Any, TypeVar, get_origin
 from backstay.core.errors import StoreError
 
 if sys.version_info >= (3, 14):
-    from compression import zstd
+    from compression import zstd as zstd
 else:
-    from backports import zstd
+    from backports import zstd as zstd
 
 T = TypeVar("T")
 

@@ -4,13 +4,9 @@ A version's parent is its number, counted from 0, with the lowest set bit cleare
 versions so takes at most log2(n) + 1 steps, and a change is stored about log2(n) / 2 times.
 """
 
-import sys
 from collections.abc import Iterable
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
+from backstay.core.codec import zstd
 
 _Option = zstd.CompressionParameter
 _SHORTEST_PREFIX = 8

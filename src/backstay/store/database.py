@@ -1,6 +1,7 @@
 """What the two databases have in common: transactions over a pool of connections."""
 
 import os
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from contextlib import closing, suppress
@@ -9,7 +10,6 @@ from typing import Any, Literal, Protocol, TypeVar
 
 from backstay.core import codec, limits
 from backstay.core.errors import StoreError
-from backstay.store import calls
 
 T = TypeVar("T")
 
@@ -19,6 +19,9 @@ to repeat. With autocommit, no lock is held while the database waits for this pr
 
 Wait = Literal["patiently", "urgently", "never"]
 """How a write to SQLite waits for other writers."""
+
+
+_thread = threading.local()
 
 
 class WouldWait(Exception):
@@ -40,6 +43,39 @@ class Connection(Protocol):
     def close(self) -> None: ...
     def hang_up(self) -> None:
         """Make the thread that waits for the server's answer fail. Called from another thread."""
+
+
+class ThreadCall:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._is_abandoned = False
+        self._hang_up: Callable[[], None] | None = None
+
+    def run(self, work: Callable[[], T]) -> T:
+        _thread.call = self
+        try:
+            return work()
+        finally:
+            _thread.call = None
+
+    def start(self, hang_up: Callable[[], None]) -> None:
+        """Note that a transaction begins, unless the caller has gone."""
+        with self._lock:
+            if self._is_abandoned:
+                raise StoreError("The call to the store was cancelled.")
+            self._hang_up = hang_up
+
+    def finish(self) -> None:
+        with self._lock:
+            self._hang_up = None
+
+    def abandon(self) -> bool:
+        """Let no further transaction begin. Returns whether one is under way."""
+        with self._lock:
+            self._is_abandoned = True
+            if self._hang_up:
+                self._hang_up()
+            return self._hang_up is not None
 
 
 class Transaction:
@@ -149,7 +185,7 @@ class Database(ABC):
 
     def attempt(self, work: Callable[[Transaction], T], mode: Mode, wait: Wait = "patiently") -> T:
         """Try `work` once, in one transaction. `outages` does the retrying."""
-        connection, call = None, calls.current()
+        connection, call = None, getattr(_thread, "call", None)
         try:
             connection = self._take(mode)
             if call:

@@ -50,23 +50,19 @@ def last(tx: Transaction, stream: str) -> int:
 
 
 def read(tx: Transaction, stream: str, *, after: int = 0, limit: int | None = None) -> list[Event]:
-    rows = tx.rows(
-        "SELECT seq, at, kind, data FROM backstay_events WHERE stream = ? AND seq > ? "
-        "ORDER BY seq LIMIT ?",
-        stream,
-        after,
-        2**62 if limit is None else limit,
-    )
-    return from_rows(rows)
+    most = 2**62 if limit is None else limit
+    return select(tx, stream, "seq > ? ORDER BY seq LIMIT ?", after, most)
+
+
+def select(tx: Transaction, stream: str, clauses: str, *values: object) -> list[Event]:
+    """The stream's events that match `clauses`: an SQL condition, and any order and limit."""
+    sql = f"SELECT seq, at, kind, data FROM backstay_events WHERE stream = ? AND {clauses}"
+    rows = tx.rows(sql, stream, *values)
+    return [well_typed(Event(seq, at, kind, parse(data))) for seq, at, kind, data in rows]
 
 
 def of_kind(tx: Transaction, stream: str, prefix: str, *, after: int) -> list[Event]:
-    rows = tx.rows(
-        "SELECT seq, at, kind, data FROM backstay_events "
-        "WHERE stream = ? AND seq > ? AND kind LIKE ? ORDER BY seq",
-        *(stream, after, f"{prefix}%"),
-    )
-    return from_rows(rows)
+    return select(tx, stream, "seq > ? AND kind LIKE ? ORDER BY seq", after, f"{prefix}%")
 
 
 def streams(tx: Transaction, prefix: str) -> list[str]:
@@ -81,8 +77,3 @@ def drop(tx: Transaction, stream: str) -> None:
 
 def drop_one(tx: Transaction, stream: str, seq: int) -> None:
     tx.execute("DELETE FROM backstay_events WHERE stream = ? AND seq = ?", stream, seq)
-
-
-def from_rows(rows: list[tuple[Any, ...]]) -> list[Event]:
-    """From the columns seq, at, kind and data."""
-    return [well_typed(Event(seq, at, kind, parse(data))) for seq, at, kind, data in rows]

@@ -53,13 +53,9 @@ def gather(
     until = last if until is None else min(until, last)
     if until <= after:
         return Notes(until, [], [], [])
-    rows = tx.rows(
-        "SELECT seq, at, kind, data FROM backstay_events WHERE stream = ? AND seq IN "
-        "(SELECT seq FROM backstay_inbox WHERE space = ? AND thread = ? AND seq > ? AND seq <= ?) "
-        "ORDER BY seq",
-        *(space, space, thread, after, until),
-    )
-    inbox = events.from_rows(rows)
+    addressed = "SELECT seq FROM backstay_inbox WHERE space = ? AND thread = ?"
+    clauses = f"seq IN ({addressed} AND seq > ? AND seq <= ?) ORDER BY seq"
+    inbox = events.select(tx, space, clauses, space, thread, after, until)
     own = exclude and artifacts.writer(exclude, thread)
     touched = [path for path in artifacts.changed_after(tx, space, after) if path in paths]
     changes = [_changed(tx, space, path, after, until, own) for path in touched]

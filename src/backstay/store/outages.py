@@ -13,8 +13,7 @@ from typing import Any
 
 from backstay.core import limits
 from backstay.core.errors import StoreError
-from backstay.store.calls import ThreadCall
-from backstay.store.database import Database, T, Unavailable
+from backstay.store.database import Database, T, ThreadCall, Unavailable
 
 _PAUSE_SECONDS = 0.1, 0.4
 _is_patient = ContextVar("backstay_patient", default=False)

@@ -158,7 +158,7 @@ class _Batching(Transaction):
     connection: PostgresConnection
 
     def execute(self, sql: str, *parameters: object) -> None:
-        self.connection.queue(_translate(sql), parameters)
+        self.connection.queue(self.database.translate(sql), parameters)
 
     def require(self, error: Exception, condition: str, *parameters: object) -> None:
         setting = f"{_UNMET}{len(self.connection.errors)}"
@@ -230,8 +230,13 @@ class PostgreSQL(Database):
             return result
         return self.attempt(work, "write")
 
-    def translate(self, sql: str) -> str:
-        return _translate(sql)
+    @staticmethod
+    @lru_cache(maxsize=512)
+    def translate(sql: str) -> str:
+        locks = {"for_update": "FOR UPDATE", "for_key_share": "FOR KEY SHARE"}
+        return sql.format(now=_NOW, blob="BYTEA", bytewise='COLLATE "C"', **locks).replace(
+            "?", "%s"
+        )
 
     def tables(self, tx: Transaction) -> set[str]:
         found = tx.rows("SELECT tablename FROM pg_tables WHERE schemaname = current_schema()")
@@ -327,12 +332,6 @@ def _vacuum(connection: PostgresConnection) -> None:
             with suppress(psycopg.errors.QueryCanceled):
                 connection.execute(f"VACUUM (FULL, SKIP_LOCKED) {table}")
             connection.execute("RESET statement_timeout")
-
-
-@lru_cache(maxsize=512)
-def _translate(sql: str) -> str:
-    locks = {"for_update": "FOR UPDATE", "for_key_share": "FOR KEY SHARE"}
-    return sql.format(now=_NOW, blob="BYTEA", bytewise='COLLATE "C"', **locks).replace("?", "%s")
 
 
 def _disown_all() -> None:

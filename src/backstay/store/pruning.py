@@ -16,8 +16,8 @@ from backstay.store import (
     vault,
     views,
 )
-from backstay.store.database import Transaction
-from backstay.store.store import P, T, Work
+from backstay.store.database import T, Transaction
+from backstay.store.store import P, Work
 
 _BY_RUN = (
     "journal",

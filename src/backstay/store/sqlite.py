@@ -221,8 +221,11 @@ class SQLite(Database):
                 else:
                     self._write(copy_pages, "write", wait)
 
-    def translate(self, sql: str) -> str:
-        return _translate(sql)
+    @staticmethod
+    @lru_cache(maxsize=512)
+    def translate(sql: str) -> str:
+        now = "((julianday('now') - 2440587.5) * 86400)"
+        return sql.format(now=now, blob="BLOB", bytewise="", for_update="", for_key_share="")
 
     def tables(self, tx: Transaction) -> set[str]:
         return {name for (name,) in tx.rows(_TABLES)}
@@ -265,12 +268,6 @@ class SQLite(Database):
 
 def _is_busy(error: Exception) -> bool:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
-
-
-@lru_cache(maxsize=512)
-def _translate(sql: str) -> str:
-    now = "((julianday('now') - 2440587.5) * 86400)"
-    return sql.format(now=now, blob="BLOB", bytewise="", for_update="", for_key_share="")
 
 
 def _values(mapping: "weakref.WeakValueDictionary[int, Any]") -> list[Any]:

@@ -7,18 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec
 
 from backstay.core import limits
 from backstay.core.errors import InvalidConfig, StoreError
 from backstay.store import fences, forks, locations, schema, scratch
-from backstay.store.database import Database, Transaction, Wait, WouldWait
+from backstay.store.database import Database, T, Transaction, Wait, WouldWait
 from backstay.store.leases import Heartbeat
 from backstay.store.outages import Retrier
 from backstay.store.sqlite import SQLite
 
 P = ParamSpec("P")
-T = TypeVar("T")
 Work = Callable[Concatenate[Transaction, P], T]
 
 _THREADS = 8
@@ -39,17 +38,10 @@ _pools: "weakref.WeakValueDictionary[Hashable, Pool]" = weakref.WeakValueDiction
 
 
 class SqlStore:
-    """Where runs are recorded: a SQLite file, or a `postgresql://` URL.
+    """Runs transactions on a SQLite file or a PostgreSQL database. `Store` describes the arguments.
 
-    With no location it uses `BACKSTAY_STORE`, or else a file in the user's data folder. Nothing is
-    opened until first use. One instance serves any number of runs, threads and event loops, and
-    instances with the same location and timeouts share their connections and threads.
-
-    Args:
-        lease_timeout: For how many seconds this process keeps its runs if it falls silent.
-            By default `BACKSTAY_LEASE_TIMEOUT`, or else 300.
-        outage_timeout: For how many seconds a run waits for a database that is unavailable.
-            By default `BACKSTAY_OUTAGE_TIMEOUT`, or else 300.
+    Nothing is opened until first use. One instance serves any number of runs, threads and event
+    loops. Instances with the same location and timeouts share their connections and threads.
     """
 
     def __init__(

@@ -44,12 +44,9 @@ def state(tx: Transaction, space: str, thread: str) -> ThreadState:
 
 def last_ending(tx: Transaction, space: str, run: str, *, after: int) -> Event | None:
     """What the log last says of how an attempt at this run ended."""
-    rows = tx.rows(
-        "SELECT seq, at, kind, data FROM backstay_events WHERE stream = ? AND seq > ? "
-        "AND kind IN ('run.ended', 'run.paused', 'run.failed') ORDER BY seq DESC",
-        *(space, after),
-    )
-    return next((event for event in events.from_rows(rows) if event.data["run"] == run), None)
+    clauses = "seq > ? AND kind IN ('run.ended', 'run.paused', 'run.failed') ORDER BY seq DESC"
+    endings = events.select(tx, space, clauses, after)
+    return next((event for event in endings if event.data["run"] == run), None)
 
 
 def start_of(tx: Transaction, space: str, thread: str, run: str) -> ThreadState | None:
@@ -90,12 +87,9 @@ def names(tx: Transaction, space: str) -> list[str]:
 
 def messages(tx: Transaction, space: str, thread: str, *, limit: int) -> list[Event]:
     """The latest messages, newest first."""
-    rows = tx.rows(
-        "SELECT seq, at, kind, data FROM backstay_events WHERE stream = ? AND kind = ? AND seq IN "
-        f"(SELECT seq FROM backstay_inbox {_WITHIN}) ORDER BY seq DESC LIMIT ?",
-        *(space, "thread.message", space, thread, limit),
-    )
-    return events.from_rows(rows)
+    addressed = f"SELECT seq FROM backstay_inbox {_WITHIN}"
+    clauses = f"kind = ? AND seq IN ({addressed}) ORDER BY seq DESC LIMIT ?"
+    return events.select(tx, space, clauses, "thread.message", space, thread, limit)
 
 
 def runs(tx: Transaction, space: str, thread: str, *, limit: int) -> list[str]:

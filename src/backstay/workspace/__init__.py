@@ -11,8 +11,7 @@ from backstay.store.notes import Changed, Notes
 from backstay.store.proposals import Proposal
 from backstay.store.threads import ThreadState
 from backstay.workspace.changes import Archive, Change, Edit, Restore, Revert, Write
-from backstay.workspace.handle import Workspace
-from backstay.workspace.reading import Snapshot
+from backstay.workspace.handle import Snapshot, Workspace
 from backstay.workspace.store import Store
 from backstay.workspace.turns import Turn
 from backstay.workspace.typed import Artifact
