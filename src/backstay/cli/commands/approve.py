@@ -26,25 +26,24 @@ id_argument = click.argument("target", metavar="ID")
 @options.optional_run_id
 @options.store
 @options.as_json
-def pending(run_id: str | None, store: str | None, as_json: bool) -> None:
+def pending(run_id: str | None, store: SqlStore, as_json: bool) -> None:
     """List what waits for a person.
 
     That is in run ID and its sub-agents, or else in all runs. JSON has the requests only.
     """
-    opened = SqlStore(store)
-    found = opened.read_sync(requests.pending, run_id)
+    found = store.read_sync(requests.pending, run_id)
     if as_json:
         print_json(list(map(asked.as_fields, found)))
         return
-    staged = opened.read_sync(folders.staging)
-    paused = {run.id for run in opened.read_sync(runs.recent, _PAUSED_RUNS, status="waiting")}
+    staged = store.read_sync(folders.staging)
+    paused = {run.id for run in store.read_sync(runs.recent, _PAUSED_RUNS, status="waiting")}
     answered = sorted(paused - {request.root_id for request in found})
-    blocks = [asked.listing(found, opened)] if found else []
-    blocks += [advice.on_reviewing(id, opened) for id in staged if run_id in (None, id)]
+    blocks = [asked.listing(found, store)] if found else []
+    blocks += [advice.on_reviewing(id, store) for id in staged if run_id in (None, id)]
     blocks += [
-        f"Run {id} has its answers. {advice.on_going_on(id, opened)}"
+        f"Run {id} has its answers. {advice.on_going_on(id, store)}"
         for id in answered
-        if run_id in (None, id) and opened.read_sync(requests.of_run, id)
+        if run_id in (None, id) and store.read_sync(requests.of_run, id)
     ]
     say("\n\n".join(blocks) or "Nothing waits for an answer.")
 
@@ -101,7 +100,7 @@ def _decide(
     decision: Callable[[Request], Decision],
     *,
     only_one: bool,
-    store: str | None,
+    store: SqlStore,
     as_json: bool,
 ) -> None:
     def decide_all(tx: Transaction) -> list[Request]:
@@ -111,8 +110,7 @@ def _decide(
             raise UsageError(f"Run {target!r} has several such requests. Name one: {ids}")
         return [requests.decide(tx, each.id, decision(each), providers.masker()) for each in meant]
 
-    opened = SqlStore(store)
-    decided = opened.write_sync(decide_all)
+    decided = store.write_sync(decide_all)
     if as_json:
         print_json(list(map(asked.as_fields, decided)))
         return
@@ -121,7 +119,7 @@ def _decide(
         args = request.args if request.decision.args is None else request.decision.args
         call = one_line(f"{request.tool} {json.dumps(args, ensure_ascii=False)}", 200)
         say(f"{request.decision.verdict.capitalize()} {request.id}: {call}")
-    say(advice.on_going_on(decided[0].root_id, opened))
+    say(advice.on_going_on(decided[0].root_id, store))
 
 
 def _meant(tx: Transaction, target: str, kind: Kind | None) -> list[Request]:

@@ -23,17 +23,14 @@ _REMARKS = {
 @options.optional_run_id
 @options.store
 @options.as_json
-def diff(run_id: str | None, store: str | None, as_json: bool) -> None:
+def diff(run_id: str | None, store: SqlStore, as_json: bool) -> None:
     """Show what a run's file tools changed.
 
     With no ID it is this folder's latest run. Piped, the output is a patch.
     """
-    opened = SqlStore(store)
-    root = opened.read_sync(launches.meant, run_id).root
-    found, commands = (
-        opened.read_sync(folders.diffs, root),
-        opened.read_sync(folders.commands_run, root),
-    )
+    root = store.read_sync(launches.meant, run_id).root
+    found = store.read_sync(folders.diffs, root)
+    commands = store.read_sync(folders.commands_run, root)
     if as_json:
         print_json({"id": root, "files": list(map(asdict, found)), "commands": commands})
         return
@@ -55,14 +52,13 @@ def diff(run_id: str | None, store: str | None, as_json: bool) -> None:
 @options.run_id
 @options.store
 @options.as_json
-def undo(run_id: str, store: str | None, as_json: bool) -> None:
+def undo(run_id: str, store: SqlStore, as_json: bool) -> None:
     """Take back what a run's file tools changed. Later edits are kept."""
     from backstay.workspace.folders import undo
 
-    opened = SqlStore(store)
-    commands = opened.read_sync(folders.commands_run, run_id)
+    commands = store.read_sync(folders.commands_run, run_id)
     try:
-        _report("Took back", undo(opened, run_id), as_json, commands=commands)
+        _report("Took back", undo(store, run_id), as_json, commands=commands)
     except Rejected as error:
         if commands:
             error.add_note(_unrecorded(commands))
@@ -75,22 +71,22 @@ def undo(run_id: str, store: str | None, as_json: bool) -> None:
 @options.run_id
 @options.store
 @options.as_json
-def accept(run_id: str, store: str | None, as_json: bool) -> None:
+def accept(run_id: str, store: SqlStore, as_json: bool) -> None:
     """Merge the changes of a `run --review` into its folder."""
     from backstay.workspace.folders import accept
 
-    _report("Merged", accept(SqlStore(store), run_id), as_json)
+    _report("Merged", accept(store, run_id), as_json)
 
 
 @click.command()
 @options.run_id
 @options.store
 @options.as_json
-def discard(run_id: str, store: str | None, as_json: bool) -> None:
+def discard(run_id: str, store: SqlStore, as_json: bool) -> None:
     """Drop the changes of a `run --review`."""
     from backstay.workspace.folders import discard
 
-    discard(SqlStore(store), run_id)
+    discard(store, run_id)
     print_json({"changed": []}) if as_json else say("Discarded. The folder is as it was.")
 
 

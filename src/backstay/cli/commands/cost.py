@@ -8,8 +8,7 @@ import click
 from backstay.cli.commands import options
 from backstay.cli.commands.runs import SHOWN_SUBAGENTS
 from backstay.cli.exits import UsageError
-from backstay.cli.terminal.output import print_json, print_table, say
-from backstay.cli.terminal.spending import amount, as_fields
+from backstay.cli.terminal.output import format_spend, print_json, print_table, say, spend_fields
 from backstay.core.money import Spend, format_usd
 from backstay.store import SqlStore, ledger
 from backstay.store.database import Transaction
@@ -33,32 +32,35 @@ def cost(
     since: datetime | None,
     release: bool,
     run_id: str | None,
-    store: str | None,
+    store: SqlStore,
     as_json: bool,
 ) -> None:
     """Show what was spent, by run, model and day."""
     if (run_id is not None and not release) or (release and (by or since)):
         raise UsageError("--release goes with --run, and with neither --by nor --since.")
     if release:
-        _release(SqlStore(store), run_id, as_json)
+        usd = store.write_sync(ledger.release, run_id)
+        said = f"Released {format_usd(usd)}." if usd else "Nothing is unconfirmed."
+        print_json({"released_usd": float(usd)}) if as_json else say(said)
         return
     day = since.date().isoformat() if since else ""
     groupings: list[ledger.Grouping] = [by] if by else ["run", "model", "day"]
-    opened = SqlStore(store)
-    tables = opened.read_sync(
+    tables = store.read_sync(
         lambda tx: {name: ledger.totals(tx, name, since=day) for name in groupings}
     )
     total = Spend.total(tables[groupings[-1]].values())
     roots = list(tables.get("run", ()))[: None if by or as_json else _SHOWN]
-    inside = opened.read_sync(lambda tx: {root: _subagents(tx, root, day) for root in roots})
+    inside = store.read_sync(lambda tx: {root: _subagents(tx, root, day) for root in roots})
     if as_json:
         listed = {
-            f"by_{name}": [{name: key, **as_fields(spend)} for key, spend in table.items()]
+            f"by_{name}": [{name: key, **spend_fields(spend)} for key, spend in table.items()]
             for name, table in tables.items()
         }
         for run in listed.get("by_run", ()):
-            run["subagents"] = [{"run": k, **as_fields(v)} for k, v in inside[run["run"]].items()]
-        print_json({"total": as_fields(total), **listed})
+            run["subagents"] = [
+                {"run": k, **spend_fields(v)} for k, v in inside[run["run"]].items()
+            ]
+        print_json({"total": spend_fields(total), **listed})
         return
     if not total.requests:
         say("Nothing was spent.")
@@ -73,20 +75,12 @@ def cost(
             rows += [_row(f"  {child}", spend) for child, spend in children]
         print_table([name.upper(), "REQUESTS", "INPUT", "CACHED", "OUTPUT", "COST"], rows)
         say(f"({len(table) - len(shown):,} more: --by {name})\n" if len(shown) < len(table) else "")
-    say(f"Total: {amount(total)}")
+    say(f"Total: {format_spend(total)}")
     if total.unconfirmed_usd:
         say(
             "What is unconfirmed is held for requests that are in flight or never came back. "
             "If the provider did not bill those, --release frees it."
         )
-
-
-def _release(store: SqlStore, run_id: str | None, as_json: bool) -> None:
-    usd = store.write_sync(ledger.release, run_id)
-    if as_json:
-        print_json({"released_usd": float(usd)})
-    else:
-        say(f"Released {format_usd(usd)}." if usd else "Nothing is unconfirmed.")
 
 
 def _subagents(tx: Transaction, root: str, since: str) -> dict[str, Spend]:
@@ -96,4 +90,4 @@ def _subagents(tx: Transaction, root: str, since: str) -> dict[str, Spend]:
 
 def _row(name: str, spend: Spend) -> list[str]:
     counts = (spend.requests, spend.input_tokens, spend.cache_read_tokens, spend.output_tokens)
-    return [name, *(f"{count:,}" for count in counts), amount(spend)]
+    return [name, *(f"{count:,}" for count in counts), format_spend(spend)]

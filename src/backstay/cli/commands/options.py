@@ -49,8 +49,13 @@ def _existing(ctx: click.Context, option: click.Parameter, location: str | None)
     return location
 
 
+def _opened(ctx: click.Context, option: click.Parameter, location: str | None) -> SqlStore | None:
+    return None if ctx.resilient_parsing else SqlStore(_existing(ctx, option, location))
+
+
 _STORE = "A SQLite file or a postgresql:// URL. By default $BACKSTAY_STORE, or your own store."
-store = click.option("--store", metavar="FILE|URL", callback=_existing, help=_STORE)
+store = click.option("--store", metavar="FILE|URL", callback=_opened, help=_STORE)
+store_location = click.option("--store", metavar="FILE|URL", callback=_existing, help=_STORE)
 store_or_new = click.option("--store", metavar="FILE|URL", help=_STORE)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 run_id = click.argument("run_id", metavar="ID")

@@ -19,13 +19,13 @@ _DAY_SECONDS = 86_400
 @click.option("--dry-run", is_flag=True, help="List them, and remove nothing.")
 @options.store
 @options.as_json
-def prune(days: int, unfinished: bool, dry_run: bool, store: str | None, as_json: bool) -> None:
+def prune(days: int, unfinished: bool, dry_run: bool, store: SqlStore, as_json: bool) -> None:
     """Remove old finished runs, and free their space. Spending and workspaces are kept."""
-    opened, age = SqlStore(store), days * _DAY_SECONDS
+    age = days * _DAY_SECONDS
     if dry_run:
-        found = opened.read_sync(pruning.old_runs, age, unfinished=unfinished)
+        found = store.read_sync(pruning.old_runs, age, unfinished=unfinished)
     else:
-        found = pruning.prune(opened, age, unfinished=unfinished)
+        found = pruning.prune(store, age, unfinished=unfinished)
     if as_json:
         print_json({"runs": found, "removed": not dry_run})
     elif not found:
@@ -40,11 +40,11 @@ def prune(days: int, unfinished: bool, dry_run: bool, store: str | None, as_json
 @click.command()
 @click.argument("file", type=Path)
 @options.store
-def backup(file: Path, store: str | None) -> None:
+def backup(file: Path, store: SqlStore) -> None:
     """Copy a SQLite store to a new FILE. Runs may go on meanwhile."""
     if file.exists():
         raise UsageError(f"{file} exists already, and a backup replaces nothing.")
     if not file.expanduser().parent.is_dir():
         raise UsageError(f"There is no folder {file.parent} to put the backup in.")
-    SqlStore(store).backup(file)
+    store.backup(file)
     say(f"Saved. To use the copy: --store {file}")

@@ -71,7 +71,7 @@ def resume(
     run_id: str | None,
     hint: str | None,
     verbose: bool,
-    store: str | None,
+    store: SqlStore,
     as_json: bool,
     **chosen: Any,
 ) -> None:
@@ -79,14 +79,13 @@ def resume(
 
     With no ID it is this folder's latest run. The model gets HINT as your message.
     """
-    opened = SqlStore(store)
-    found = opened.read_sync(launches.meant, run_id)
-    reporter = Reporter(opened, found.id, as_json)
+    found = store.read_sync(launches.meant, run_id)
+    reporter = Reporter(store, found.id, as_json)
     if found.status == "done":
         if hint:
             raise UsageError(f"Run {found.id!r} is done, so it cannot take a hint.")
         sys.exit(reporter.done())
-    launch = opened.read_sync(launches.load, found.id)
+    launch = store.read_sync(launches.load, found.id)
     if found.parent is not None:
         raise UsageError(f"This is a sub-agent of run {found.root!r}. Resume that one.")
     if launch is None:
@@ -94,12 +93,12 @@ def resume(
             f"Run {found.id!r} was started from Python. To resume it, make the same call again."
         )
     if launch.chat:
-        command = advice.chat_command(launch.chat, opened)
+        command = advice.chat_command(launch.chat, store)
         raise UsageError(f"Run {found.id!r} is a turn of a chat. To go on: {command}")
     launch = choices.Choices(**chosen).applied_to(launch)
     if hint and hint.strip():
         text = providers.masker().mask(well_formed(hint))
-        opened.write_sync(runs.send, found.id, text, by=inputs.user_name())
+        store.write_sync(runs.send, found.id, text, by=inputs.user_name())
     _drive(launch, reporter, verbose)
 
 

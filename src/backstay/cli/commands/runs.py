@@ -30,9 +30,9 @@ Family = list[tuple[Run, Decimal | None]]
 )
 @options.store
 @options.as_json
-def runs(limit: int, status: Status | None, store: str | None, as_json: bool) -> None:
+def runs(limit: int, status: Status | None, store: SqlStore, as_json: bool) -> None:
     """List runs, newest first."""
-    found = SqlStore(store).read_sync(_families, limit, status)
+    found = store.read_sync(_families, limit, status)
     if as_json:
         print_json(
             [

@@ -20,17 +20,16 @@ from backstay.store import SqlStore, runs
 @options.actor
 @options.store
 @options.as_json
-def send(run_id: str, text: str, actor: str, store: str | None, as_json: bool) -> None:
+def send(run_id: str, text: str, actor: str, store: SqlStore, as_json: bool) -> None:
     """Send a run a message. Its model gets it with the next request."""
-    opened = SqlStore(store)
-    run = opened.write_sync(runs.send, run_id, providers.masker().mask(text), by=actor)
+    run = store.write_sync(runs.send, run_id, providers.masker().mask(text), by=actor)
     if as_json:
         print_json({"id": run_id, "status": run.status})
     elif run.status == "running":
         say("Sent. The model gets it with its next request.")
     else:
         say("Kept. The model gets it when the run goes on.")
-        say(advice.on_going_on(run.root, opened))
+        say(advice.on_going_on(run.root, store))
 
 
 @click.command()
@@ -38,12 +37,11 @@ def send(run_id: str, text: str, actor: str, store: str | None, as_json: bool) -
 @options.actor
 @options.store
 @options.as_json
-def stop(run_id: str, actor: str, store: str | None, as_json: bool) -> None:
+def stop(run_id: str, actor: str, store: SqlStore, as_json: bool) -> None:
     """Stop a run, wherever it is running, and wait until it has. It can be resumed."""
-    opened = SqlStore(store)
-    was_running = opened.write_sync(runs.stop, run_id, by=actor)
+    was_running = store.write_sync(runs.stop, run_id, by=actor)
     deadline = time.monotonic() + limits.STOP_WAIT_SECONDS
-    while (run := opened.read_sync(runs.get, run_id)).status == "running":
+    while (run := store.read_sync(runs.get, run_id)).status == "running":
         if time.monotonic() > deadline:
             break
         time.sleep(0.05)
@@ -52,7 +50,7 @@ def stop(run_id: str, actor: str, store: str | None, as_json: bool) -> None:
     elif run.status == "running":
         complain(f"Run {run_id} was asked to stop, but is still busy. It stops when it can.")
     elif was_running and run.status != "done":
-        say(f"Stopped. {advice.on_going_on(run.root, opened)}")
+        say(f"Stopped. {advice.on_going_on(run.root, store)}")
     else:
         say(f"Run {run_id} is not running. Its status is {run.status}.")
     if run.status == "running":

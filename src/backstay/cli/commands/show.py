@@ -11,8 +11,15 @@ import click
 from backstay.cli import launch as launches
 from backstay.cli.commands import options
 from backstay.cli.commands.runs import summary
-from backstay.cli.terminal import advice, spending
-from backstay.cli.terminal.output import iso_time, local_time, print_json, say
+from backstay.cli.terminal import advice
+from backstay.cli.terminal.output import (
+    format_spend,
+    iso_time,
+    local_time,
+    print_json,
+    say,
+    spend_fields,
+)
 from backstay.core.money import Spend
 from backstay.core.text import counted, one_line
 from backstay.store import SqlStore, events, ledger, runs, timeline
@@ -26,13 +33,12 @@ _MARGIN = " " * 6
 @options.number("--last", 0, 10**9, 100, "How many steps; 0 shows all.")
 @options.store
 @options.as_json
-def show(run_id: str | None, last: int, store: str | None, as_json: bool) -> None:
+def show(run_id: str | None, last: int, store: SqlStore, as_json: bool) -> None:
     """Explain a run: what it did, and how it stands.
 
     With no ID it is this folder's latest run.
     """
-    opened = SqlStore(store)
-    report = opened.read_sync(_gather, run_id, last)
+    report = store.read_sync(_gather, run_id, last)
     if as_json:
         print_json(report.as_fields())
         return
@@ -41,10 +47,10 @@ def show(run_id: str | None, last: int, store: str | None, as_json: bool) -> Non
         if facts[name] is not None:
             say(f"{name.capitalize():9} {one_line(str(facts[name]), 300)}")
     if report.spend.requests:
-        say(f"Cost      {spending.amount(report.spend)}")
+        say(f"Cost      {format_spend(report.spend)}")
     say("\n".join(["", *report.lines()]))
     if facts["parent"] is None and facts["status"] not in ("done", "running"):
-        say(f"\n{advice.on_going_on(facts['id'], opened)}")
+        say(f"\n{advice.on_going_on(facts['id'], store)}")
 
 
 @dataclass
@@ -57,7 +63,7 @@ class _Report:
 
     def as_fields(self) -> dict[str, Any]:
         return self.facts | {
-            "cost": spending.as_fields(self.spend),
+            "cost": spend_fields(self.spend),
             "events": [{"at": iso_time(e.at), "kind": e.kind, **e.data} for e in self.log],
             "subagents": [child.as_fields() for child in self.children],
         }
@@ -89,7 +95,7 @@ class _Report:
                 if (c.facts["parent_step"], c.facts["parent_call"]) == place
             ]
             for child in inside:
-                facts, usd = child.facts, spending.amount(child.spend)
+                facts, usd = child.facts, format_spend(child.spend)
                 steps = counted(facts["steps"], "step")
                 yield f"  Sub-agent {facts['id']}: {facts['status']}, {steps}, {usd}"
                 yield from child.lines()

@@ -34,9 +34,9 @@ def issue(actor: str, store: str | None, as_json: bool, **chosen: Any) -> None:
 @token.command("list")
 @options.store
 @options.as_json
-def list_(store: str | None, as_json: bool) -> None:
+def list_(store: SqlStore, as_json: bool) -> None:
     """List the tokens that are in force."""
-    found = SqlStore(store).read_sync(tokens.live)
+    found = store.read_sync(tokens.live)
     if as_json:
         print_json(list(map(vars, found)))
         return
@@ -57,7 +57,7 @@ def list_(store: str | None, as_json: bool) -> None:
 @token.command()
 @click.argument("name", metavar="ID")
 @options.store
-def revoke(name: str, store: str | None) -> None:
+def revoke(name: str, store: SqlStore) -> None:
     """End a token, given its id or itself. Its open event streams end too."""
-    SqlStore(store).write_sync(tokens.revoke, name)
+    store.write_sync(tokens.revoke, name)
     say("Revoked.")

@@ -21,7 +21,7 @@ from backstay.cli.terminal.output import (
 )
 from backstay.core import limits
 from backstay.core.rejections import NotFound
-from backstay.core.text import one_line
+from backstay.core.text import as_text, one_line
 
 if TYPE_CHECKING:
     from backstay.workspace import Proposal, Revision, Store, Workspace
@@ -41,7 +41,7 @@ def workspace() -> None:
 
 def on_workspace(*, existing: bool = True) -> Callable[[Command], Callable[..., None]]:
     """Give a command the shared options, and call it with a handle in their place."""
-    store = options.store if existing else options.store_or_new
+    store = options.store_location if existing else options.store_or_new
     shared = options.together(options.as_json, store, options.tenant, options.actor, options.types)
 
     def decorate(command: Command) -> Callable[..., None]:
@@ -91,8 +91,6 @@ async def list_(ws: "Workspace", prefix: str, archived: bool, as_json: bool) -> 
 @on_workspace()
 async def show(ws: "Workspace", path: str, version: int | None, diff: bool, as_json: bool) -> None:
     """Print an artifact. Piped, it gives the exact bytes."""
-    from backstay.core.text import as_text
-
     if diff:
         change = await ws.diff(path, new=version)
         print_json({"diff": change}) if as_json else say(change.removesuffix("\n"))

@@ -1,5 +1,6 @@
 """`backstay demo`: an agent fixes a failing test, and is killed on the way."""
 
+import asyncio
 import os
 import subprocess
 import sys
@@ -102,9 +103,10 @@ def demo(model: str | None, serve: bool, port: int) -> None:
 
 def _serve(store: str, port: int) -> None:
     from backstay.cli.demo import scene
+    from backstay.workspace import Store
 
     say("\nAdding a few scripted runs and a workspace.")
-    scene.fill(store, user_name())
+    asyncio.run(scene.fill(Store(store), user_name()))
     run_server(store, port=port, agent=f"{scene.__name__}:agent")
 
 

@@ -1,6 +1,5 @@
 """More for the demo's console to show. The runs are real; the model and its usage are scripted."""
 
-import asyncio
 from contextlib import suppress
 from typing import Any
 
@@ -105,11 +104,7 @@ agent = create_deep_agent(
 )
 
 
-def fill(store: str, actor: str) -> None:
-    asyncio.run(_fill(Store(store), actor))
-
-
-async def _fill(store: Store, actor: str) -> None:
+async def fill(store: Store, actor: str) -> None:
     reads = [Call("read", file_path=path) for path in _LOGS]
     finding = "`billing` and `export` ran out of connections at 02:14. The others were healthy."
     digs = {

@@ -4,16 +4,17 @@ import os
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from pydantic_ai import Agent
+from pydantic_ai import Agent, RunContext
 from pydantic_ai.capabilities import AbstractCapability, LocalWorkspace, Toolset
 from pydantic_ai.durable_exec import BaseDurabilityCapability
 from pydantic_ai.exceptions import UserError
 from pydantic_ai.models import Model, infer_model
 from pydantic_ai.toolsets import AbstractToolset
 from pydantic_ai.usage import UsageLimits
-from pydantic_ai.workspaces import WorkspaceBackend
+from pydantic_ai.workspaces import WorkspaceBackend, WorkspaceRef
 
 from backstay.agent import create_deep_agent
 from backstay.capabilities import specs
@@ -24,18 +25,18 @@ from backstay.capabilities.cost.capability import COST_ID
 from backstay.capabilities.durable import Durable
 from backstay.capabilities.files import DeepAgentDeps, LocalBackend
 from backstay.cli import inputs, providers
-from backstay.cli.driving import project, servers
+from backstay.cli.driving import project
 from backstay.cli.driving.permissions import Permissions
-from backstay.cli.driving.review import Review
 from backstay.cli.exits import UsageError
 from backstay.cli.launch import CHAT_ACCOUNT, Launch
 from backstay.cli.terminal.prompt import Prompt
+from backstay.core.codec import digest
 from backstay.core.errors import InvalidConfig
 from backstay.core.masking import Masker, combined
 from backstay.guards import Redact
 from backstay.runner import RunSpec
 from backstay.runtime import upstream
-from backstay.runtime.run import capabilities_of_type
+from backstay.runtime.run import Feature, Run, capabilities_of_type
 from backstay.store import SqlStore, sealed
 
 _SPEC = "its spec file"
@@ -50,6 +51,22 @@ class Prepared:
     """It lacks the id and the prompt."""
     toolsets: Sequence[AbstractToolset[Any]]
     masker: Masker
+
+
+@dataclass
+class Review(Feature):
+    backend: StagedBackend
+
+    def get_instructions(self) -> str:
+        return (
+            "A person reviews your changes before they reach the folder. You cannot run commands."
+        )
+
+    def get_workspace(self, ctx: RunContext[Any], *, ref: WorkspaceRef | None) -> StagedBackend:
+        return self.backend
+
+    async def before_run(self, ctx: RunContext[Any]) -> None:
+        await self.backend.open(str(ctx.run_id), Run.of(ctx).masker.mask)
 
 
 def prepare(launch: Launch, store: SqlStore, prompt: Prompt) -> Prepared:
@@ -69,7 +86,7 @@ def prepare(launch: Launch, store: SqlStore, prompt: Prompt) -> Prepared:
         )
 
     added: list[AbstractCapability[Any]] = [redact, Permissions(launch, store, prompt)]
-    added += project.notes_in(launch.folder)
+    added.append(project.notes_in(launch.folder))
     if launch.review:
         if capabilities_of_type(agent.root_capability, LocalWorkspace):
             raise UsageError("This agent has its own workspace, so --review cannot be used.")
@@ -87,7 +104,7 @@ def prepare(launch: Launch, store: SqlStore, prompt: Prompt) -> Prepared:
         managers = capabilities_of_type(agent.root_capability, ContextManagerCapability)
         manager = managers[0] if managers else ContextManagerCapability()
         added.append(replace(manager, context_window=launch.context_window))  # takes its place
-    toolsets, digests = servers.load(launch)
+    toolsets, digests = _load_mcp(launch)
     added += map(Toolset, toolsets)
     own = capabilities_of_type(agent.root_capability, Redact)
     masker = combined(*(each.masker for each in (*own, redact)))
@@ -103,6 +120,25 @@ def prepare(launch: Launch, store: SqlStore, prompt: Prompt) -> Prepared:
     return Prepared(
         _masked(replace(launch, model=name, mcp=digests), masker), spec, toolsets, masker
     )
+
+
+def _load_mcp(launch: Launch) -> tuple[list[AbstractToolset[Any]], dict[str, str | None]]:
+    """The launch's toolsets, and what to store of their files."""
+    if not launch.mcp:
+        return [], {}
+    try:
+        from backstay.toolsets.mcp import config
+    except ImportError as error:
+        raise UsageError("--mcp needs the mcp extra: pip install 'backstay[mcp]'") from error
+    toolsets, digests = [], dict(launch.mcp)
+    for path, known in launch.mcp.items():
+        text = config.read(Path(path))
+        digests[path] = digest(text)
+        # The agent may be able to edit the file, and must not get a command run that way.
+        if known not in (None, digests[path]):
+            raise UsageError(f"{path} has changed. If you trust it, give it with --mcp again.")
+        toolsets += config.parse(text, path, Path(launch.import_from))
+    return toolsets, digests
 
 
 def _capped(agent: Agent[Any, Any], launch: Launch, model: Model) -> list[CostTracking]:

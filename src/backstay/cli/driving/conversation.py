@@ -16,10 +16,10 @@ from backstay.cli import launch as launches
 from backstay.cli.driving import agents, execution
 from backstay.cli.inputs import user_name
 from backstay.cli.launch import Launch
-from backstay.cli.terminal import advice, asked, spending
+from backstay.cli.terminal import advice, asked
 from backstay.cli.terminal.editor import KEYS, Editor
 from backstay.cli.terminal.outcome import Exit, spent_by
-from backstay.cli.terminal.output import complain
+from backstay.cli.terminal.output import complain, format_spend
 from backstay.cli.terminal.progress import ChatProgress
 from backstay.cli.terminal.prompt import Prompt
 from backstay.core import errors
@@ -157,7 +157,7 @@ class _Conversation:
 
     def _standing(self, progress: ChatProgress | None) -> str:
         turns, budget = self._chat.turns, self._prepared.launch.budget
-        cost = spending.amount(self._spent())
+        cost = format_spend(self._spent())
         cap = [f"budget {format_usd(Decimal(budget))}"] if budget else []
         context = [progress.context] if progress and progress.context else []
         return " · ".join([counted(turns, "turn"), f"cost {cost}", *cap, *context])

@@ -90,7 +90,7 @@ class ProjectNotes(Feature):
         return True
 
 
-def notes_in(folder: str) -> list[ProjectNotes]:
+def notes_in(folder: str) -> ProjectNotes:
     root = Path(folder).resolve()
     top = next((repository.top for repository in repositories.around(root)), root)
     above = [each for each in reversed(root.parents) if each.is_relative_to(top)]
@@ -106,7 +106,7 @@ def notes_in(folder: str) -> list[ProjectNotes]:
         f"This is the project's {name}. Follow it.\n\n{t}" for t, name in sections.items() if t
     ]
     texts += ["Where these files differ, follow the later one."] * (len(texts) > 1)
-    return [ProjectNotes(root, top, "\n\n".join(texts))]
+    return ProjectNotes(root, top, "\n\n".join(texts))
 
 
 def _file_in(folder: Path) -> Path | None:

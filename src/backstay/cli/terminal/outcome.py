@@ -5,8 +5,8 @@ import sys
 from dataclasses import dataclass
 
 from backstay.cli.exits import DONE
-from backstay.cli.terminal import advice, asked, spending
-from backstay.cli.terminal.output import complain, print_json, say
+from backstay.cli.terminal import advice, asked
+from backstay.cli.terminal.output import complain, format_spend, print_json, say, spend_fields
 from backstay.core.money import Spend
 from backstay.core.text import counted
 from backstay.store import SqlStore, folders, ledger, requests, runs
@@ -62,7 +62,7 @@ class Reporter:
         steps = counted(self.store.read_sync(runs.get, self.run_id).steps, "step")
         if inside := sum(run.steps for run in self.store.read_sync(runs.descendants, self.run_id)):
             steps += f", and {inside:,} of sub-agents"
-        cost = spending.amount(self.store.read_sync(spent_by, self.run_id))
+        cost = format_spend(self.store.read_sync(spent_by, self.run_id))
         text = f"Done in {steps}. Cost: {cost}."
         if written := self._files("written"):
             command = advice.command("diff", self.run_id, self.store)
@@ -74,7 +74,7 @@ class Reporter:
         return sorted({each.path for each in diffs if each.state == state})
 
     def _print_json(self, status: runs.Status, **facts: object) -> None:
-        cost = spending.as_fields(self.store.read_sync(spent_by, self.run_id))
+        cost = spend_fields(self.store.read_sync(spent_by, self.run_id))
         print_json({"id": self.run_id, "status": status, **facts, "cost": cost})
 
 

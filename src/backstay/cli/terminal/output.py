@@ -2,8 +2,11 @@
 
 import json
 import sys
+from dataclasses import asdict
 from datetime import UTC, datetime
+from typing import Any
 
+from backstay.core.money import Spend, format_usd
 from backstay.core.text import printable
 
 DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
@@ -33,3 +36,17 @@ def local_time(moment: float) -> str:
 
 def iso_time(moment: float | None) -> str | None:
     return None if moment is None else datetime.fromtimestamp(moment, UTC).isoformat("T", "seconds")
+
+
+def format_spend(spend: Spend) -> str:
+    """What is known to be spent, and what is unconfirmed beside it."""
+    if spend.usd is None and not spend.priced_usd:
+        return "unknown"
+    unconfirmed = f" + {format_usd(spend.unconfirmed_usd)} unconfirmed"
+    more = unconfirmed * bool(spend.unconfirmed_usd) + " + unknown" * (spend.usd is None)
+    return format_usd(spend.spent_usd) + more
+
+
+def spend_fields(spend: Spend) -> dict[str, Any]:
+    fields = {"usd": spend.usd, "spent_usd": spend.spent_usd, **asdict(spend)}
+    return {k: float(v) if k.endswith("usd") and v is not None else v for k, v in fields.items()}

@@ -1,5 +1,6 @@
 """Showing a run as it happens."""
 
+import os
 import time
 from collections.abc import AsyncIterable, Iterable, Iterator
 from contextlib import contextmanager
@@ -27,13 +28,17 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from backstay.capabilities.cost.capability import COST_ID, Meter
-from backstay.cli.terminal import calls, prose
-from backstay.core import plans
+from backstay.cli.terminal import prose
+from backstay.cli.terminal.output import DIFF_COLOURS
+from backstay.core import limits, plans
+from backstay.core.diffs import unified
 from backstay.core.money import Spend, format_usd
-from backstay.core.text import counted, one_line, printable
+from backstay.core.text import counted, one_line, printable, well_formed
 from backstay.runtime.run import Run
-from backstay.store import SqlStore, ledger
+from backstay.store import SqlStore, folders, ledger
 from backstay.store.timeline import describe_call, describe_result
+
+_STEP_STYLES = {plans.MARKS["done"]: "dim", plans.MARKS["doing"]: "bold"}
 
 
 class Progress:
@@ -190,7 +195,7 @@ class Progress:
             return []
         lines = plans.lines_of(call.args_as_dict()) or []
         self._doing = next((it[4:] for it in lines if it.startswith(plans.MARKS["doing"])), "")
-        return calls.plan(lines)
+        return [Text(printable(f"  {line}"), _STEP_STYLES.get(line[:3], "")) for line in lines]
 
     def _number(self, ctx: RunContext[Any], call_id: str | None) -> str:
         return f"[{self._tasks.setdefault((ctx.run_id, call_id), len(self._tasks) + 1)}] "
@@ -239,11 +244,41 @@ class ChatProgress(Progress):
 
     async def _details(self, call: ToolCallPart, is_own: bool) -> list[Text]:
         if call.tool_name == "edit":
-            return calls.edit(call.args_as_dict())
+            return _edit_diff(call.args_as_dict())
         if call.tool_name == "write":
-            return await calls.write(call.args_as_dict(), self._store, self._run_id, self._folder)
+            return await _write_diff(call.args_as_dict(), self._store, self._run_id, self._folder)
         return await super()._details(call, is_own)
 
 
 def _top_context(ctx: RunContext[Any]) -> RunContext[Any]:
     return _top_context(caller) if (caller := Run.of(ctx).caller) else ctx
+
+
+def _edit_diff(args: dict[str, Any]) -> list[Text]:
+    """From the model's own words, which hold nothing that it was not allowed to see."""
+    old, new = (
+        well_formed(str(args.get(name, "")).removesuffix("\n") + "\n").encode()
+        for name in ("old_string", "new_string")
+    )
+    # Line numbers would count from the start of the passage, not of the file.
+    body = unified(old, new, "").split("\n")[3:-1]
+    return _coloured(["…" if line.startswith("@@") else line for line in body])
+
+
+async def _write_diff(
+    args: dict[str, Any], store: SqlStore, run_id: str, folder: str
+) -> list[Text]:
+    """From the run's record of the file, which is masked."""
+    given = os.path.realpath(os.path.join(folder, str(args.get("file_path"))))
+    found = await store.read(folders.diffs, run_id)
+    diffs = [each.diff for each in found if os.path.join(folder, each.path) == given]
+    return _coloured(diffs[-1].split("\n")[2:-1]) if diffs else []
+
+
+def _coloured(lines: list[str]) -> list[Text]:
+    shown = [
+        Text(printable("  " + line.removesuffix("\r")[:500]), DIFF_COLOURS.get(line[:1], "dim"))
+        for line in lines[: limits.CHAT_DIFF_LINES]
+    ]
+    more = len(lines) - len(shown)
+    return shown + [Text(f"  ({more:,} more lines)", "dim")] * bool(more)

@@ -20,8 +20,8 @@ _LINE_BYTES = 65_536
 class Prompt:
     """A handler for `Approvals`. With no terminal it answers only what is `always` allowed."""
 
-    def __init__(self, hush: Callable[[], AbstractContextManager[object]] = nullcontext) -> None:
-        self.hush = hush
+    def __init__(self) -> None:
+        self.hush: Callable[[], AbstractContextManager[object]] = nullcontext
         self.always: set[str] = set()
         self._turn = asyncio.Lock()
 
