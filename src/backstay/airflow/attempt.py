@@ -10,9 +10,9 @@ from pydantic_ai import Agent, AgentRunResult
 from pydantic_ai.exceptions import UserError
 from pydantic_ai.usage import RunUsage
 
-from backstay.airflow import approvals, failures, hitl, masking, run_input, templating, xcom
+from backstay.airflow import approvals, failures, hitl, masking, run_input, xcom
 from backstay.airflow.base_operator import BaseAgentOperator
-from backstay.airflow.builder import AgentBuilder
+from backstay.airflow.builder import AgentBuilder, rendered
 from backstay.airflow.hooks import StoreHook
 from backstay.airflow.loop_thread import LoopThread
 from backstay.airflow.mirror import MirroredStore
@@ -64,7 +64,7 @@ class TaskAttempt:
             known = self._known_run()
             with failures.configuring(UserError):
                 builder = AgentBuilder(task)
-                stack.enter_context(templating.rendered(builder.toolsets, self.context))
+                stack.enter_context(rendered(builder.toolsets, self.context))
                 start = RunInput.of(self._prompt, unwrap(task.message_history))
             self._choose_run(known, start)
             self._open_stores(has_budget=builder.has_budget)

@@ -10,7 +10,7 @@ from airflow.sdk import BaseOperator, Context, XComArg
 from airflow.sdk.definitions.mappedoperator import MappedOperator
 from jinja2 import TemplateError
 
-from backstay.airflow import failures, output_types, serialization, validation
+from backstay.airflow import failures, serialization, validation
 
 if TYPE_CHECKING:
     from pydantic_ai.capabilities import AgentCapability
@@ -91,7 +91,7 @@ class BaseAgentOperator(BaseOperator):
                     "A task in a workspace is durable, so that no write is made twice."
                 )
             users = validation.assigned_users(tool_approval_assigned_users or ())
-        output_types.allow(serialization.unwrap(output_type))
+        serialization.allow_in_xcom(output_type)
         self.prompt: Any = prompt
         self.llm_conn_id = llm_conn_id
         self.model_id = model_id

@@ -1,26 +1,33 @@
 """Building an agent from an operator's arguments."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from copy import copy
 from dataclasses import replace
 from typing import Any
 
+from airflow.sdk import Context
 from pydantic_ai import Agent
 from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.toolsets import AbstractToolset
 
 from backstay.agent import create_deep_agent
 from backstay.airflow import masking, validation
 from backstay.airflow.base_operator import BaseAgentOperator
 from backstay.airflow.hooks import ModelHook
 from backstay.airflow.serialization import unwrap
-from backstay.airflow.templating import toolsets_in
 from backstay.airflow.tool_log import ToolLog
 from backstay.airflow.toolsets import ConnectionToolset
 from backstay.capabilities.context import ContextManagerCapability
 from backstay.capabilities.cost import CostTracking
 from backstay.capabilities.durable import Durable
+from backstay.capabilities.subagents import SubAgent
 from backstay.capabilities.threads import ArtifactWorkspace
 from backstay.runtime.run import capabilities_of_type
 from backstay.store import SqlStore
+
+# Where a toolset lists its templates: in apache-airflow-providers-common-ai, and in Airflow.
+_DECLARATIONS = ("agent_template_fields", "template_fields")
 
 
 class AgentBuilder:
@@ -38,7 +45,7 @@ class AgentBuilder:
             raise ValueError("A task is made durable by the operator's durable= or store_conn_id=.")
         self._meters = self._take_meters()
         offered = [c.get_toolset() for c in self._capabilities if isinstance(c, AbstractCapability)]
-        self.toolsets = toolsets_in(self._toolsets, self._capabilities, offered, options)
+        self.toolsets = _toolsets_in(self._toolsets, self._capabilities, offered, options)
         """All toolsets that the task was given, at any depth."""
         for toolset in self.toolsets:  # now, so that their connections' secrets are masked
             if isinstance(toolset, ConnectionToolset):
@@ -58,27 +65,18 @@ class AgentBuilder:
         if not task.cache_prompt and not self._given(ContextManagerCapability):
             options.setdefault("context_manager", ContextManagerCapability(cache=False))
         given = options.pop("instructions", None)
-        instructions = [
-            task.system_prompt,
-            *(given if isinstance(given, list | tuple) else [given]),
-        ]
-        capabilities = [
-            *([ToolLog()] if task.enable_tool_logging else []),
-            masking.redact(),
-            *self._capabilities,
-            *meters[1:],
-            *(
-                [ArtifactWorkspace()]
-                if task.workspace and not self._given(ArtifactWorkspace)
-                else []
-            ),
-        ]
+        given = given if isinstance(given, list | tuple) else [given]
+        capabilities = [masking.redact(), *self._capabilities, *meters[1:]]
+        if task.enable_tool_logging:
+            capabilities.insert(0, ToolLog())
+        if task.workspace and not self._given(ArtifactWorkspace):
+            capabilities.append(ArtifactWorkspace())
         options.setdefault("output_type", unwrap(task.output_type))
         options.setdefault("spec", options.pop("spec_file", None))
         instrument = options.pop("instrument", None)
         agent: Agent[Any, Any] = create_deep_agent(
             self._model,
-            instructions=[item for item in instructions if item],
+            instructions=[item for item in (task.system_prompt, *given) if item],
             toolsets=self._toolsets,
             capabilities=capabilities,
             cost_tracking=meters[0] if meters else False,
@@ -96,10 +94,8 @@ class AgentBuilder:
     def _take_meters(self) -> list[CostTracking]:
         """Gather the `CostTracking`s from all arguments. The first gets the operator's budget."""
         task, option = self._task, self._options.pop("cost_tracking", True)
-        meters = [
-            *([option] if isinstance(option, CostTracking) else []),
-            *self._given(CostTracking),
-        ]
+        meters = [option] if isinstance(option, CostTracking) else []
+        meters += self._given(CostTracking)
         meters.sort(key=lambda meter: meter.account is not None)
         meters = meters or ([CostTracking()] if option else [])
         self._capabilities = [c for c in map(_without_tracking, self._capabilities) if c]
@@ -121,3 +117,39 @@ def _without_tracking(capability: Any) -> Any:
     if not isinstance(capability, AbstractCapability):
         return capability
     return capability.visit_and_replace(lambda c: None if isinstance(c, CostTracking) else c)
+
+
+def _toolsets_in(*arguments: object) -> list[AbstractToolset[Any]]:
+    """Find every toolset in the arguments: inside wrappers, capabilities and sub-agents too."""
+    seen: dict[int, object] = {}
+    pending = list(arguments)
+    while pending:
+        if id(value := pending.pop()) in seen:
+            continue
+        seen[id(value)] = value
+        if isinstance(value, Mapping):
+            pending += value.values()
+        elif isinstance(value, list | tuple):
+            pending += value
+        elif isinstance(value, AbstractToolset | AbstractCapability | SubAgent):
+            pending += vars(value).values()
+    return [value for value in seen.values() if isinstance(value, AbstractToolset)]
+
+
+@contextmanager
+def rendered(toolsets: list[AbstractToolset[Any]], context: Context) -> Iterator[None]:
+    """Render the toolsets' declared fields for the block, and then restore all their attributes.
+
+    A copy would not do, as a toolset's tools may be bound to the original. Under `dag.test()` the
+    next task has the same objects, and must find the templates and no cached connection.
+    """
+    task: Any = context["task"]
+    done = set(map(id, toolsets))  # Airflow would render one again as a field of another
+    with ExitStack() as restore:
+        for toolset in toolsets:
+            fields = {name: None for it in _DECLARATIONS for name in getattr(toolset, it, ())}
+            if fields:
+                restore.callback(setattr, toolset, "__dict__", dict(vars(toolset)))
+                environment = task.get_template_env()
+                task._do_render_template_fields(toolset, fields, context, environment, done)
+        yield

@@ -22,17 +22,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from backstay.airflow.state import TaskState
 from backstay.core import limits
 from backstay.core.errors import StoreError
-from backstay.store.database import Database, Mode, Transaction, Wait
+from backstay.store.database import Database, Mode, T, Transaction, Wait
 from backstay.store.sqlite import SQLite, SQLiteConnection
 from backstay.store.store import Pool
 from backstay.workspace import Store
-
-T = TypeVar("T")
 
 # A lease dies with its process. Airflow fences that process out, by refusing its writes.
 _NOT_COPIED = re.compile(r"\s*(SELECT\b|(INSERT INTO|UPDATE|DELETE FROM) backstay_leases\b)")

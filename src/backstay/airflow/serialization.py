@@ -1,18 +1,17 @@
-"""Keeping Python objects out of the serialized Dag.
+"""Keeping Python objects out of the serialized Dag, and getting structured outputs through XCom.
 
-Airflow stores `str()` of what it does not know. That may hold a key, or an address, which would
-make a new version of the Dag at every parse.
+In a Dag, Airflow stores `str()` of what it does not know. That may hold a key, or an address, which
+would make a new version of the Dag at every parse. XCom rebuilds only classes that it is told of.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
-from airflow.sdk import Context, XComArg
+from airflow.sdk import Context, XComArg, serde
 from airflow.sdk.definitions._internal.mixins import ResolveMixin
 from airflow.sdk.definitions.mappedoperator import MappedOperator
-
-from backstay.airflow import output_types
 
 _OBJECTS = ("agent_params", "capabilities", "deps", "message_history", "output_type", "toolsets")
 
@@ -37,7 +36,7 @@ class Hidden(ResolveMixin):
 
     def resolve(self, context: Context) -> Any:
         task: Any = context["task"]
-        # Airflow would render a toolset for good. `templating` does it for one task at a time.
+        # Airflow would render a toolset for good. `builder` does it for one task at a time.
         return task.render_template(self.value, context, None, set(_toolset_ids(self.value)))
 
 
@@ -74,7 +73,7 @@ def hide_defaults(dag: Any) -> None:
 
 def hide_mapped(task: MappedOperator) -> None:
     """Hide a mapped task's objects. Airflow serializes all its arguments, templated or not."""
-    output_types.allow(unwrap(task.partial_kwargs.get("output_type")))
+    allow_in_xcom(task.partial_kwargs.get("output_type"))
     task.partial_kwargs = hide_arguments(task.partial_kwargs)
     hide_defaults(task.dag)
     expansion: Any = task.expand_input
@@ -86,3 +85,34 @@ def hide_mapped(task: MappedOperator) -> None:
         expansion.value = [
             hide_arguments(item) if isinstance(item, Mapping) else item for item in expansion.value
         ]
+
+
+def allow_in_xcom(output_type: Any) -> None:
+    """Register the output's classes with XCom. Downstream tasks do so as they parse the Dag.
+
+    Airflow does this for a plain annotation, but not for a list or a marker such as `ToolOutput`,
+    and not under `dag.test()`.
+    """
+    for model in _models(unwrap(output_type)):
+        with suppress(ValueError):  # it cannot be imported by its name
+            serde.allow_class(model)
+
+
+def survives_xcom(output: object) -> bool:
+    """Whether a downstream task could read `output` from XCom."""
+    try:
+        stored: Any = serde.serialize(output)
+        serde.deserialize(stored)
+    except Exception:  # a class's own validators may raise anything
+        return False
+    return True
+
+
+def _models(spec: Any) -> Iterator[type]:
+    if isinstance(spec, list | tuple):
+        for choice in spec:
+            yield from _models(choice)
+    elif type(spec).__module__.startswith("pydantic_ai."):  # a marker, known without its import
+        yield from _models(getattr(spec, "output", None) or getattr(spec, "outputs", ()))
+    else:
+        yield from serde.iter_pydantic_models(spec)

@@ -8,8 +8,9 @@ from pydantic_ai import AgentRunResult
 from pydantic_ai.messages import ModelMessagesTypeAdapter
 from pydantic_ai.usage import RunUsage
 
-from backstay.airflow import masking, output_types
+from backstay.airflow import masking
 from backstay.airflow.base_operator import BaseAgentOperator
+from backstay.airflow.serialization import survives_xcom
 from backstay.runtime.fingerprints import jsonable
 from backstay.runtime.masking import changed
 
@@ -43,7 +44,7 @@ def push_result(task: BaseAgentOperator, ti: Any, result: AgentRunResult[Any]) -
             history = ModelMessagesTypeAdapter.dump_json(_storable(result.all_messages()))
             ti.xcom_push("message_history", history.decode())
     output = _storable(result.output)
-    is_kept = not (task.serialize_output or task.multiple_outputs) and output_types.survives(output)
+    is_kept = not (task.serialize_output or task.multiple_outputs) and survives_xcom(output)
     return output if is_kept else _storable(jsonable(result.output))
 
 

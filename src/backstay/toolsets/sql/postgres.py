@@ -14,7 +14,7 @@ from sqlalchemy import text
 from sqlalchemy.exc import DBAPIError
 from sqlglot import exp
 
-from backstay.toolsets.sql import postgres_functions, postgres_lexer, postgres_types, statements
+from backstay.toolsets.sql import postgres_catalog, postgres_lexer, statements
 from backstay.toolsets.sql.postgres_lexer import Mention
 from backstay.toolsets.sql.results import Rows
 from backstay.toolsets.sql.session import SQLSession, Table
@@ -118,7 +118,7 @@ class PostgresSession(SQLSession):
     def check_access(self, statement: Statement, tables: list[Table]) -> None:
         confined = self.allowed is not None
         with self._leaving_no_locks():
-            functions = postgres_functions.needing_permission(
+            functions = postgres_catalog.restricted_functions(
                 self.connection, statement, confined=confined
             )
         for function in functions:
@@ -208,7 +208,7 @@ class PostgresSession(SQLSession):
 
     def _refuse_row_types(self, sql: str, allowed: set[Table]) -> None:
         with self._leaving_no_locks():
-            doubtful = list(postgres_types.forbidden_row_types(self.connection, sql, allowed))
+            doubtful = list(postgres_catalog.forbidden_row_types(self.connection, sql, allowed))
         for mention, is_own in doubtful:
             may_cast = not is_own and (mention.is_called or mention.qualifier is not None)
             # A column or a WITH query may well have the name of a table.

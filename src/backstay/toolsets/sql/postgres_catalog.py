@@ -1,10 +1,12 @@
-"""Which functions a statement may call, judged by what PostgreSQL's catalog says of them.
+"""Checks of a statement's functions and row types against PostgreSQL's catalog.
 
 A read-only transaction does not stop a function from reading a table that is not allowed, or from
-acting outside the transaction, as `pg_terminate_backend` and `dblink_exec` do.
+acting outside the transaction, as `pg_terminate_backend` and `dblink_exec` do. And each table is
+also a type: a value of it shows the table's columns, and takes no lock on it.
 """
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from sqlalchemy import Connection, Row, text
@@ -12,6 +14,7 @@ from sqlglot import exp
 
 from backstay.toolsets.sql import postgres_lexer
 from backstay.toolsets.sql.postgres_lexer import Mention
+from backstay.toolsets.sql.session import Table
 from backstay.toolsets.sql.statements import Statement
 
 _VOLATILE_BUT_HARMLESS = re.compile(
@@ -50,7 +53,7 @@ _FUNCTIONS = text("""
 _NAME_BYTES = 63
 
 
-def needing_permission(
+def restricted_functions(
     connection: Connection, statement: Statement, *, confined: bool
 ) -> list[Row[Any]]:
     """Return the functions that the statement may call and that `allowed_functions` must name."""
@@ -100,3 +103,45 @@ def _is_harmless(function: Row[Any], confined: bool) -> bool:
         return not _READS_TABLES_OR_CATALOG.fullmatch(function.name)
     # A stable function may run a query that it is given, as `crosstab` does. No operator does.
     return bool(function.from_extension and (function.volatility == "i" or function.operator))
+
+
+# Each type that a name could mean, followed through arrays and domains to a table. `value.name` is
+# also a cast, to any type but a table's own.
+_ROW_TYPES = text("""
+    WITH RECURSIVE reached (qualifier, name, type, is_own) AS (
+        SELECT qualifier, name, t.oid, true
+        FROM unnest(CAST(:qualifiers AS text[]), CAST(:names AS text[])) AS asked (qualifier, name)
+        JOIN pg_catalog.pg_type t ON typname = name::name
+        JOIN pg_catalog.pg_namespace n ON n.oid = typnamespace
+        WHERE nspname = qualifier::name
+           OR pg_catalog.pg_type_is_visible(t.oid) AND (qualifier IS NULL OR typtype <> 'c')
+      UNION
+        SELECT qualifier, name, GREATEST(typelem, typbasetype), false
+        FROM reached JOIN pg_catalog.pg_type t ON t.oid = type
+    )
+    SELECT qualifier, name, is_own, nspname::text, relname::text
+    FROM reached JOIN pg_catalog.pg_type t ON t.oid = type
+    JOIN pg_catalog.pg_class c ON c.oid = typrelid AND relkind <> 'c'
+    JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
+    ORDER BY is_own DESC
+""")
+
+
+def forbidden_row_types(
+    connection: Connection, sql: str, allowed: set[Table]
+) -> Iterator[tuple[Mention, bool]]:
+    """Yield the names in `sql` that, if used as a type, would mean a table that is not allowed.
+
+    With each comes whether it is the table's own name, rather than that of an array or a domain.
+    """
+    mentions = postgres_lexer.mentions(sql)
+    names = list({(mention.qualifier, mention.name) for mention in mentions})
+    values = {"qualifiers": [name[0] for name in names], "names": [name[1] for name in names]}
+    found = {
+        (qualifier, name): is_own
+        for qualifier, name, is_own, *table in connection.execute(_ROW_TYPES, values)
+        if Table(*table) not in allowed
+    }
+    for mention in mentions:
+        if (is_own := found.get((mention.qualifier, mention.name))) is not None:
+            yield mention, is_own
