@@ -15,7 +15,7 @@ from rich.console import Console
 
 from backstay import Store
 from backstay.cli.exits import UsageError
-from backstay.cli.terminal.prose import Blocks
+from backstay.cli.terminal.prose import MarkdownText
 from backstay.testing import Call
 from tests.cli.support import terminal
 from tests.support.faults import lapse_leases
@@ -241,7 +241,7 @@ BLOCKS = [
 @given(st.lists(st.sampled_from(BLOCKS), max_size=5), st.integers(1, 30))
 def test_markdown_looks_the_same_however_it_is_cut(blocks, size):
     def shown(pieces):
-        prose, console = Blocks(), Console(file=io.StringIO(), width=40)
+        prose, console = MarkdownText(), Console(file=io.StringIO(), width=40)
         for thing in [*(thing for piece in pieces for thing in prose.add(piece)), *prose.finish()]:
             console.print(thing)
         return [line.rstrip() for line in console.file.getvalue().split("\n") if line.strip()]

@@ -37,21 +37,21 @@ _NOT_COPIED = re.compile(r"\s*(SELECT\b|(INSERT INTO|UPDATE|DELETE FROM) backsta
 
 
 class MirroredStore(Store):
-    """`held` keeps all commits back until `send` is called."""
+    """A store that is copied to the task's state. If `held`, only when `send` is called."""
 
     def __init__(self, state: TaskState, prefix: str, *, held: bool = False) -> None:
         self.prefix = prefix
         self.is_held = held
-        self._parts = _Parts(state, prefix, held)
+        self._log = _StatementLog(state, prefix, held)
         self._pid = os.getpid()
         super().__init__(prefix)
 
     @property
     def part_count(self) -> int:
-        return self._parts.count
+        return self._log.count
 
     def send(self) -> None:
-        self._parts.send()
+        self._log.send()
 
     async def flush(self) -> None:
         if not self.is_held:
@@ -60,10 +60,10 @@ class MirroredStore(Store):
     def _open(self) -> Pool:
         if self._pid != os.getpid():
             raise StoreError("Only the task's own process can use its state, not a fork of it.")
-        return Pool(_Memory(self._parts), *self._timeouts)
+        return Pool(_MemoryDatabase(self._log), *self._timeouts)
 
 
-class _Parts:
+class _StatementLog:
     """Transactions as lines of JSON, compressed into numbered values of the task state store."""
 
     def __init__(self, state: TaskState, prefix: str, held: bool) -> None:
@@ -123,20 +123,22 @@ class _Parts:
             self._compressor, self._open_part = zlib.compressobj(), b""
 
 
-class _Memory(SQLite):
-    def __init__(self, parts: _Parts) -> None:
-        super().__init__(Path(parts.prefix))
-        self._parts = parts
+class _MemoryDatabase(SQLite):
+    """SQLite in memory. It is rebuilt from the log, and adds each commit to it."""
+
+    def __init__(self, log: _StatementLog) -> None:
+        super().__init__(Path(log.prefix))
+        self._log = log
         self._turn = threading.Lock()
         self._connection = SQLiteConnection(
             ":memory:", isolation_level=None, check_same_thread=False
         )
         self._connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)  # stored SQL opens no file
         try:
-            super().attempt(partial(_repeat, lines=parts.load()), "write")
+            super().attempt(partial(_replay, lines=log.load()), "write")
         except (ValueError, TypeError, zlib.error, StoreError) as error:
             raise StoreError(
-                f"The task state under {parts.prefix!r} cannot be read: {error}. To start afresh, "
+                f"The task state under {log.prefix!r} cannot be read: {error}. To start afresh, "
                 "delete the task's state."
             ) from error
 
@@ -154,20 +156,22 @@ class _Memory(SQLite):
         """No other process sees these leases."""
 
     def attempt(self, work: Callable[[Transaction], T], mode: Mode, wait: Wait = "patiently") -> T:
-        if self._parts.failure is not None:
-            raise self._parts.failure
+        if self._log.failure is not None:
+            raise self._log.failure
         with self._turn:
-            noting = _Noting(self, self._connection)
-            result = super().attempt(lambda _: work(noting), mode)
-            for action in noting.after_commit:
+            recording = _RecordingTransaction(self, self._connection)
+            result = super().attempt(lambda _: work(recording), mode)
+            for action in recording.after_commit:
                 action()
-            if noting.statements:
-                line = json.dumps([time.time(), noting.statements], default=_from_bytes)
-                self._parts.add(line.encode())
+            if recording.statements:
+                line = json.dumps([time.time(), recording.statements], default=_from_bytes)
+                self._log.add(line.encode())
         return result
 
 
-class _Noting(Transaction):
+class _RecordingTransaction(Transaction):
+    """Collects the statements that are to be copied."""
+
     def __init__(self, database: Database, connection: SQLiteConnection) -> None:
         super().__init__(database, connection)
         self.statements: list[tuple[str, tuple[object, ...]]] = []
@@ -179,7 +183,7 @@ class _Noting(Transaction):
         return cursor
 
 
-def _repeat(tx: Transaction, lines: list[bytes]) -> None:
+def _replay(tx: Transaction, lines: list[bytes]) -> None:
     for line in lines:
         at, statements = json.loads(line, object_hook=_to_bytes)
         for sql, parameters in statements:

@@ -17,6 +17,8 @@ _FIELDS = {"subject", "body", "options", "params", "assignees"}
 
 
 class BackstayPlugin(AirflowPlugin):
+    """Registers the listeners on Airflow's table of requests for input."""
+
     name = "backstay"
 
     @classmethod

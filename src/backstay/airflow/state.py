@@ -12,6 +12,8 @@ _PROGRESS = "backstay/run"
 
 
 class TaskState:
+    """Thread-safe access to Airflow's task state store, with values that never expire."""
+
     def __init__(self, context: Context) -> None:
         self._store = context["task_state_store"]
         self._lock = threading.Lock()  # under `dag.test()`, Airflow takes one call at a time
@@ -53,7 +55,7 @@ class TaskProgress:
     reviews: list[str | None] = field(default_factory=list)
     """The feedback on each output so far, or None for the one that was approved."""
     usage: dict[str, Any] = field(default_factory=dict)
-    """Of earlier tries that are not replayed."""
+    """The usage of earlier tries that are not replayed."""
 
     @classmethod
     def load(cls, state: TaskState) -> "TaskProgress | None":

@@ -65,13 +65,13 @@ def load(target: str, folder: str = ".") -> Any:
             raise UsageError(f"{target} cannot be loaded: there is no file {file}.")
         folder, module = str(file.parent), file.stem
     sys.path.insert(0, os.path.abspath(folder))
-    with blaming(target):
+    with reporting_load_errors(target):
         return getattr(import_module(module), name)
 
 
 @contextmanager
-def blaming(target: str) -> Iterator[None]:
-    """An error in the person's own code becomes one line, which says where it is."""
+def reporting_load_errors(target: str) -> Iterator[None]:
+    """Turn an error in the person's own code into one line, which says where it is."""
     try:
         yield
     except Exception as error:

@@ -16,6 +16,8 @@ _SEARCHED_RUNS = 1_000
 
 @dataclass(frozen=True)
 class Launch:
+    """The task and options that a run was started with."""
+
     task: str
     folder: str
     model: str | None = None
@@ -55,7 +57,7 @@ class Launch:
 
 
 def register(tx: Transaction, run_id: str, launch: Launch) -> None:
-    """Make a new run known, or check that this launch is of the run that has the id."""
+    """Create a run with this launch, or check that the launch fits the existing run."""
     runs.create(tx, run_id)  # its task is set by its driver, which knows what to mask
     known = load(tx, run_id)
     if known is None and runs.get(tx, run_id).status == "new":
@@ -78,7 +80,7 @@ def load(tx: Transaction, run_id: str) -> Launch | None:
     return Launch(**fields) if fields else None
 
 
-def meant(tx: Transaction, run_id: str | None) -> runs.Run:
+def find_run(tx: Transaction, run_id: str | None) -> runs.Run:
     """The run of that id. With none, the latest that was launched in the current folder."""
     if run_id is not None:
         return runs.get(tx, run_id)

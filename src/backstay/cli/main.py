@@ -42,6 +42,8 @@ _BAD_DATA = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError
 
 
 class _App(click.Group):
+    """The top-level command, with help in sections and advice on common mistakes."""
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, commands in _SECTIONS.items():
             with formatter.section(title):
@@ -58,7 +60,7 @@ class _App(click.Group):
         try:
             return super().invoke(ctx)
         except click.UsageError as error:
-            _tell_scripts(error.format_message(), "usage")
+            _print_json_error(error.format_message(), "usage")
             if "unexpected extra argument" not in error.message:
                 raise
             advice = "Put a task, message or pattern of several words in quotes."
@@ -85,7 +87,7 @@ def main() -> None:
     try:
         _run()
     except (BackstayError, UsageError) as error:
-        _tell_scripts(str(error), getattr(error, "code", "usage"))
+        _print_json_error(str(error), getattr(error, "code", "usage"))
         complain("\n".join([str(error), *getattr(error, "__notes__", ())]))
         lacks_extra = isinstance(error.__cause__, ImportError)
         sys.exit(USAGE if lacks_extra or isinstance(error, ValueError | LookupError) else FAILED)
@@ -110,6 +112,6 @@ def _run() -> None:
         ) from error
 
 
-def _tell_scripts(error: str, code: str) -> None:
+def _print_json_error(error: str, code: str) -> None:
     if "--json" in sys.argv:  # which may not have been parsed yet
         print_json({"error": error, "code": code})

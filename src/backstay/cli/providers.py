@@ -42,7 +42,7 @@ def endpoints() -> dict[str, str]:
 
 
 def keys() -> list[str]:
-    """Those that the command holds. It keeps them from models and from the store."""
+    """The provider keys in the environment, to be kept from models and from the store."""
     return [
         value
         for name, value in os.environ.items()
@@ -51,11 +51,11 @@ def keys() -> list[str]:
 
 
 def masker() -> Rules:
-    """For commands that build no agent."""
+    """A masker of those keys and of known formats, for commands that build no agent."""
     held = keys()
     return Rules(lambda: held, tokens=True, pii=False, private_key=sealed.private_key)
 
 
 def _is_dummy(value: str) -> bool:
-    """Local servers take any word as a key, such as `ollama`, and that word is no secret."""
+    """Whether a key is a mere word, such as `ollama`. Local servers take any."""
     return len(value) < (12 if value.replace("-", "").isalpha() else 6)

@@ -12,7 +12,7 @@ from backstay.workspace import Store, Workspace
 from backstay.workspace.typed import TypesGiven
 
 if TYPE_CHECKING:
-    from backstay.console.turns import Turns
+    from backstay.console.turns import TurnWorker
 
 
 @dataclass(frozen=True)
@@ -30,13 +30,13 @@ class Caller:
 
 
 @dataclass(frozen=True)
-class Visit:
-    """One request's way into the store. Runs and workspaces are reached only through it."""
+class Access:
+    """One request's access to the store. Runs and workspaces are reached only through it."""
 
     store: Store
     caller: Caller
     types: TypesGiven
-    turns: "Turns | None"
+    turns: "TurnWorker | None"
     root: str
     """The path that the console is mounted at."""
 
@@ -47,7 +47,7 @@ class Visit:
         )
 
     async def run(self, run_id: str) -> runs.Run:
-        """Another tenant's run gets the same answer as one that does not exist."""
+        """Get a run. Another tenant's gets the same error as one that does not exist."""
         try:
             run = await self.store.read(runs.get, run_id)
         except UnknownRun:
@@ -57,18 +57,18 @@ class Visit:
         return run
 
 
-async def _visit(request: Request) -> Visit:
-    visit: Visit = request.state.backstay
-    return visit
+async def _access(request: Request) -> Access:
+    access: Access = request.state.backstay
+    return access
 
 
-Visiting = Annotated[Visit, Depends(_visit)]
+CallerAccess = Annotated[Access, Depends(_access)]
 
 
 async def _workspace(
-    visit: Visiting, workspace: Annotated[str, Query(description="The workspace's name.")]
+    access: CallerAccess, workspace: Annotated[str, Query(description="The workspace's name.")]
 ) -> Workspace:
-    return visit.workspace(workspace)
+    return access.workspace(workspace)
 
 
 InWorkspace = Annotated[Workspace, Depends(_workspace)]

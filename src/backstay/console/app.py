@@ -11,9 +11,9 @@ from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 
 from backstay.console import pages
-from backstay.console.access import Caller, Visit
+from backstay.console.access import Access, Caller
 from backstay.console.api import events, inbox, runs, spend, threads, workspaces
-from backstay.console.auth import Gate, token_holder
+from backstay.console.auth import TokenAuth, token_holder
 from backstay.console.middleware import SafeRoute, check_origin, refusal
 from backstay.console.rendering import STATIC
 from backstay.core.rejections import NotAllowed, NotFound
@@ -46,16 +46,16 @@ def router(
     Types(types, {})  # so that a wrong one is refused now, and not on each page
     turns = None
     if agent is not None:
-        from backstay.console.turns import Turns  # only chat needs pydantic-ai
+        from backstay.console.turns import TurnWorker  # only chat needs pydantic-ai
 
-        turns = Turns(store, agent, app, types)
+        turns = TurnWorker(store, agent, app, types)
     anchor = f"backstay_{token_hex(4)}"  # an application may mount more than one console
 
     async def admit(request: Request, caller: Annotated[Caller, Depends(auth)]) -> None:
         if not isinstance(caller, Caller):
             raise NotAllowed("The application's `auth` did not return a Caller.")
         root = request.url_for(anchor, edition="_", name="_").path.removesuffix("/static/_/_")
-        request.state.backstay = Visit(store, caller, types, turns, root)
+        request.state.backstay = Access(store, caller, types, turns, root)
         check_origin(request)
         if caller.read_only and request.method not in ("GET", "HEAD"):
             raise NotAllowed(f"{caller.actor} has read-only access.")
@@ -80,11 +80,13 @@ def create_app(store: Store, *, hosts: Collection[str] = (), **options: Any) -> 
         openapi_url="/api/openapi.json",
         docs_url=None,  # these pages would load their scripts from a CDN
         redoc_url=None,
-        dependencies=[Depends(HTTPBearer(auto_error=False))],  # for the schema; `Gate` checks it
+        dependencies=[
+            Depends(HTTPBearer(auto_error=False))
+        ],  # for the schema; `TokenAuth` checks it
         exception_handlers={HTTPException: _no_such_route},
     )
     app.include_router(router(store, auth=token_holder, **options))
-    app.add_middleware(Gate, store=store, hosts=hosts)
+    app.add_middleware(TokenAuth, store=store, hosts=hosts)
     return app
 
 

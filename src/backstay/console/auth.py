@@ -1,4 +1,4 @@
-"""The front door of `backstay serve`: a known Host and a live token, before a body is read."""
+"""Authentication for `backstay serve`, by Backstay's own tokens."""
 
 from collections.abc import Collection
 from contextlib import suppress
@@ -21,17 +21,19 @@ _NO_TOKEN = (
 _BAD_TOKEN = "This token is unknown, revoked or expired. `backstay token issue` makes a new one."
 
 
-class Gate:
+class TokenAuth:
+    """Middleware that requires a known Host and a live token, before a body is read."""
+
     def __init__(self, app: ASGIApp, store: SqlStore, hosts: Collection[str]) -> None:
         self._app = app
         self._store = store
         self._hosts = {host.lower() for host in (*LOOPBACK, *hosts)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answer = await self._turn_away(Request(scope)) if scope["type"] == "http" else None
+        answer = await self._authenticate(Request(scope)) if scope["type"] == "http" else None
         await (answer or self._app)(scope, receive, send)
 
-    async def _turn_away(self, request: Request) -> Response | None:
+    async def _authenticate(self, request: Request) -> Response | None:
         host = request.headers.get("host", "")
         if _name_in(host) not in self._hosts:
             # A page whose own name has been pointed at this machine would be of the same origin.
@@ -66,7 +68,7 @@ async def token_holder(request: Request) -> Caller:
 
 
 def _secret_of(request: Request) -> str:
-    """Pages use a header of their own, since a proxy in front may need `Authorization`."""
+    """The request's token. Pages use their own header, as a proxy may need `Authorization`."""
     scheme, _, credentials = request.headers.get("authorization", "").partition(" ")
     bearer = credentials if scheme.lower() == "bearer" else ""
     given = request.headers.get("backstay-token") or bearer or request.query_params.get("token")

@@ -32,6 +32,8 @@ _TOO_LARGE = f"A request holds at most {limits.REQUEST_BYTES:,} bytes."
 
 
 class SafeRoute(APIRoute):
+    """A route that limits the body's size, adds security headers and explains refusals."""
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
@@ -59,8 +61,8 @@ def refusal(
     request: Request, status: int, code: str, message: str, *, as_page: bool = False
 ) -> Response:
     if as_page and wants_page(request):
-        visit = getattr(request.state, "backstay", None)
-        root = visit.root if visit else request.scope.get("root_path", "")
+        access = getattr(request.state, "backstay", None)
+        root = access.root if access else request.scope.get("root_path", "")
         response = page("refused.html", root=root, status=status, message=message)
     else:
         response = JSONResponse({"error": well_formed(message), "code": code})
@@ -70,7 +72,7 @@ def refusal(
 
 
 def check_origin(request: Request) -> None:
-    """A browser sends an application's cookies along with what another site's page asks."""
+    """Refuse cross-origin requests, since a browser sends the application's cookies with them."""
     origin, site = request.headers.get("origin"), request.headers.get("sec-fetch-site")
     # Only a browser sets Sec-Fetch-Site, which stays right behind a proxy that rewrites Host.
     if origin is not None and site != "same-origin":
@@ -79,7 +81,7 @@ def check_origin(request: Request) -> None:
 
 
 class _TooLarge(HTTPException):
-    """FastAPI lets only its own kind of exception out of reading a body."""
+    """The body is over the limit. FastAPI lets only an `HTTPException` out of reading one."""
 
 
 def _bounded(request: Request) -> Request:

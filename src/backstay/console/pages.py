@@ -10,7 +10,7 @@ from fastapi import APIRouter, Query, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import RedirectResponse
 
-from backstay.console.access import Visit, Visiting
+from backstay.console.access import Access, CallerAccess
 from backstay.console.api import inbox, runs, spend, threads, workspaces
 from backstay.console.api.common import Number
 from backstay.console.middleware import SafeRoute
@@ -29,25 +29,25 @@ View = Literal["read", "edit", "history", "proposals"]
 
 
 @routes.get("/")
-async def inbox_page(visit: Visiting) -> Response:
-    return await _page(visit, "inbox.html")
+async def inbox_page(access: CallerAccess) -> Response:
+    return await _page(access, "inbox.html")
 
 
 @routes.get("/runs")
 async def runs_page(
-    visit: Visiting,
+    access: CallerAccess,
     q: Annotated[str, Query(max_length=limits.SEARCH_CHARS)] = "",
     status: Status | Literal[""] = "",
     days: Days = 0,
     before: str | None = None,
 ) -> Response:
     found = await runs.list_runs(
-        visit, q, status or None, _since(days), before, limits.PAGE_ROWS + 1
+        access, q, status or None, _since(days), before, limits.PAGE_ROWS + 1
     )
     filters = {"q": q, "status": status, "days": days or None}
     has_more = len(found) > limits.PAGE_ROWS
     return await _page(
-        visit,
+        access,
         "runs.html",
         runs=found[: limits.PAGE_ROWS],
         has_more=has_more,
@@ -58,40 +58,40 @@ async def runs_page(
 
 @routes.get("/runs/{id:path}")
 async def run_page(
-    visit: Visiting,
+    access: CallerAccess,
     id: str,
     view: Literal["timeline", "changes"] = "timeline",
     last: Number | None = None,
 ) -> Response:
-    report = await runs.get_run(visit, id)
+    report = await runs.get_run(access, id)
     if view == "changes":
-        shown: dict[str, Any] = {"changes": await runs.get_changes(visit, id)}
+        shown: dict[str, Any] = {"changes": await runs.get_changes(access, id)}
     else:
         shown = {
-            "timeline": await runs.get_timeline(visit, id, last, limits.PAGE_ROWS),
+            "timeline": await runs.get_timeline(access, id, last, limits.PAGE_ROWS),
             "page_steps": limits.PAGE_ROWS,
         }
-    return await _page(visit, "run.html", report=report, view=view, **shown)
+    return await _page(access, "run.html", report=report, view=view, **shown)
 
 
 @routes.get("/spend")
-async def spend_page(visit: Visiting, days: Days = 30) -> Response:
-    spending = await spend.get_spend(visit, _since(days))
+async def spend_page(access: CallerAccess, days: Days = 30) -> Response:
+    spending = await spend.get_spend(access, _since(days))
     calendar = [str(_since(ago)) for ago in range(days or 366, 0, -1)]
-    return await _page(visit, "spend.html", spending=spending, days=days, calendar=calendar)
+    return await _page(access, "spend.html", spending=spending, days=days, calendar=calendar)
 
 
 @routes.get("/workspaces")
-async def workspaces_page(visit: Visiting, all: bool = False) -> Response:
-    names = await workspaces.list_workspaces(visit)
+async def workspaces_page(access: CallerAccess, all: bool = False) -> Response:
+    names = await workspaces.list_workspaces(access)
     if len(names) == 1 and not all:
-        return RedirectResponse(f"{visit.root}/workspace{query(name=names[0])}", 303)
-    return await _page(visit, "workspaces.html", names=names)
+        return RedirectResponse(f"{access.root}/workspace{query(name=names[0])}", 303)
+    return await _page(access, "workspaces.html", names=names)
 
 
 @routes.get("/workspace")
 async def workspace_page(
-    visit: Visiting,
+    access: CallerAccess,
     name: str,
     path: str | None = None,
     view: View = "read",
@@ -100,14 +100,14 @@ async def workspace_page(
     thread: str = "main",
     q: str = "",
 ) -> Response:
-    ws = visit.workspace(name)
+    ws = access.workspace(name)
     seq, artifacts = await ws.seq(), await ws.list(archived=True)
     live = [each.path for each in artifacts if not each.archived]
     if path is None and view == "read" and live:
         path = min(live, key=lambda path: (not path.endswith(".md"), path.count("/")))
     shown = await _artifact(ws, path, view, version, old) if path and view != "proposals" else {}
     return await _page(
-        visit,
+        access,
         "workspace.html",
         **{"head": None, "text": None, "document": None, **shown},
         ws=ws,
@@ -117,9 +117,9 @@ async def workspace_page(
         q=q,
         artifacts=[each for each in artifacts if q.lower() in each.path.lower()],
         proposals=await ws.proposals(None if view == "proposals" else "open"),
-        thread=await threads.get_thread(ws, thread) if visit.turns else None,
-        threads=await threads.list_threads(ws) if visit.turns else [],
-        typing=visit.turns.typing(ws).get(thread, "") if visit.turns else "",
+        thread=await threads.get_thread(ws, thread) if access.turns else None,
+        threads=await threads.list_threads(ws) if access.turns else [],
+        typing=access.turns.typing(ws).get(thread, "") if access.turns else "",
     )
 
 
@@ -146,9 +146,9 @@ async def _artifact(
     return shown
 
 
-async def _page(visit: Visit, template: str, **values: Any) -> Response:
-    values |= {"root": visit.root, "who": visit.caller, "now": time.time()}
-    return await run_in_threadpool(page, template, inbox=await inbox.get_inbox(visit), **values)
+async def _page(access: Access, template: str, **values: Any) -> Response:
+    values |= {"root": access.root, "who": access.caller, "now": time.time()}
+    return await run_in_threadpool(page, template, inbox=await inbox.get_inbox(access), **values)
 
 
 def _since(days: int) -> date | None:

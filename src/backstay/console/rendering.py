@@ -65,7 +65,7 @@ def page(template: str, **values: Any) -> Response:
 
 @lru_cache(maxsize=64)
 def code(text: str, name: str = "") -> Markup:
-    """Highlighted as the language, or the file, of that name."""
+    """Highlight `text` as the language, or the type of file, that `name` gives."""
     text = _spelled_out(printable(text))
     language = _LANGUAGES.get(name.lower()) or _LANGUAGES.get(f"*{posixpath.splitext(name)[1]}")
     # Some lexers take time that grows with the square of a line's length.
@@ -78,18 +78,18 @@ def code(text: str, name: str = "") -> Markup:
 
 @lru_cache(maxsize=128)
 def markdown(text: str, place: Place | None = None) -> Markup:
-    """Raw HTML stays text, and an image becomes a link. Relative links start from `place`."""
+    """Render Markdown, with raw HTML as text and images as links. Links start from `place`."""
     if len(text) > limits.RENDERED_CHARS:
         return Markup("<pre>{}</pre>").format(printable(text))
     tokens = _markdown.parse(printable(text.removeprefix("\ufeff")))
     for token in tokens:
         if align := token.attrs.pop("style", None):  # the content policy allows no inline style
             token.attrs["class"] = str(align).removeprefix("text-align:")
-        token.children = token.children and list(_defused(token.children, place))
+        token.children = token.children and list(_sanitized(token.children, place))
     return Markup(_markdown.renderer.render(tokens, _markdown.options, {}))
 
 
-def _defused(tokens: Sequence[Token], place: Place | None) -> Iterator[Token]:
+def _sanitized(tokens: Sequence[Token], place: Place | None) -> Iterator[Token]:
     for token in tokens:
         if token.type == "image":
             yield _linked(Token("link_open", "a", 1, {"href": token.attrs["src"]}), place)
@@ -162,7 +162,7 @@ def duration(seconds: float) -> str:
 
 
 def moment(at: float) -> Markup:
-    """The browser puts this in its reader's own terms."""
+    """A `<time>` element, which the page's script shows in the reader's own time."""
     when = datetime.fromtimestamp(at, UTC)
     html = Markup('<time datetime="{}">{}</time>')
     return html.format(when.isoformat(timespec="seconds"), f"{when:%Y-%m-%d %H:%M} UTC")
@@ -195,7 +195,7 @@ def _shown(value: object) -> object:
 
 
 def _spelled_out(text: str) -> str:
-    """A reviewer must see what is there: also what has no width, or turns the text around."""
+    """Escape invisible and direction-changing characters, so that a reviewer sees them."""
     return _INVISIBLE.sub(lambda it: json.dumps(it[0])[1:-1], text)
 
 

@@ -1,4 +1,4 @@
-"""Driving the agent's turns. The store says what is owed, so a restart loses none of it."""
+"""Running the console agent's turns. Their queue is in the store, so a restart loses none."""
 
 import asyncio
 import logging
@@ -32,7 +32,9 @@ from backstay.workspace.typed import TypesGiven
 logger = logging.getLogger("backstay")
 
 
-class Turns:
+class TurnWorker:
+    """Polls the queue, and runs a turn for each thread that is owed a reply."""
+
     def __init__(
         self, store: Store, agent: Agent[Any, Any], app: object, types: TypesGiven
     ) -> None:
@@ -69,13 +71,13 @@ class Turns:
     async def _watch(self) -> None:
         while True:
             try:
-                await self._start_what_is_owed()
+                await self._start_queued()
             except Exception:
                 logger.exception("Turns could not be started. This is tried again.")
                 await asyncio.sleep(limits.RECONNECT_SECONDS)
             await asyncio.sleep(limits.STREAM_POLL_SECONDS * 2)
 
-    async def _start_what_is_owed(self) -> None:
+    async def _start_queued(self) -> None:
         for address in await self._store.read(turn_queue.ready):
             if address not in self._driving and len(self._driving) < limits.CHAT_TURNS:
                 if run_id := await self._store.write(turn_queue.next_run, address, self.mask):

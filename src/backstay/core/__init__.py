@@ -1,9 +1,9 @@
 """Rules that need no I/O.
 
-For all      limits, errors, rejections, names, nesting, money, requests, plans
-Text         text, paging, patterns, edits, retyping
+General      limits, errors, rejections, names, tool_names, nesting, money, requests, plans
+Text         text, paging, patterns, lookalikes, edits, editor_text, notebooks
 Changes      hunks, diffs, merging, documents
-Storage      packing, deltas
-Secrets      masking, credentials, personal
-Behaviour    commands, repeats
+Storage      codec, deltas
+Masking      masking, credentials, private_keys, settings, secret_names, secret_columns, pii
+Behaviour    commands, repeats, volatile
 """

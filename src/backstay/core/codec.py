@@ -55,7 +55,7 @@ class Damaged(StoreError):
 
 
 def compress(data: bytes, like: bytes = b"") -> bytes:
-    """What `data` shares with `like` takes almost no room, and `like` is needed to read it."""
+    """Compress against `like`: what the two share takes almost no room. Reading needs `like`."""
     return zstd.compress(data, options=_CHECKED, zstd_dict=_start_from(like))
 
 
@@ -76,7 +76,7 @@ def unpack(data: bytes) -> Any:
 
 
 def parse(text: str | bytes) -> Any:
-    """The value of stored JSON."""
+    """Parse stored JSON, or raise `Damaged`."""
     try:
         return json.loads(text)
     except (ValueError, TypeError) as error:
@@ -84,7 +84,7 @@ def parse(text: str | bytes) -> Any:
 
 
 def well_typed(row: T) -> T:
-    """A dataclass made from a stored row, unless a field has the wrong type. SQLite allows that."""
+    """Return a row's dataclass, or raise `Damaged` if a field is mistyped, as SQLite allows."""
     cls: type = type(row)
     for name, kind in _types(cls):
         if not isinstance(value := getattr(row, name), kind):
@@ -101,7 +101,7 @@ def _types(cls: Any) -> list[tuple[str, Any]]:
 
 
 def digest(value: object) -> str:
-    """A short, stable name for bytes or a JSON value, whatever the order of its keys."""
+    """A short, stable hash of bytes or of a JSON value, whatever the order of its keys."""
     data = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True).encode()
     return hashlib.sha256(data).hexdigest()[:16]
 

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-# The only shell that we vouch for: literal words, quotes without expansion, and separators.
+# The only shell syntax that is allowed: literal words, quotes without expansion, and separators.
 _TOKEN = re.compile(
     r"""
       (?P<redirect>(?<=[ \t])(?:2>&1|2>/dev/null|>/dev/null)(?=[\s;&|]|$))
@@ -52,5 +52,5 @@ def _matches(words: list[str], rule: list[str]) -> bool:
 
 
 def _word_matches(word: str, pattern: str) -> bool:
-    """A wildcard does not stand for a way out of the folder that the pattern names."""
+    """Match one word. A wildcard never matches `..`, which would leave the named folder."""
     return fnmatchcase(word, pattern) and (".." in pattern or ".." not in word.split("/"))

@@ -28,7 +28,7 @@ _BASE64_VARIANTS = {"+": r"(?:[+-]|%2[Bb])", "/": r"(?:\\?/|_|%2[Ff])"}
 
 
 class Secret:
-    """One given value: as it is, percent-encoded, JSON-escaped, or anywhere inside base64."""
+    """Finds one known value: as it is, percent-encoded, JSON-escaped, or inside base64."""
 
     def __init__(self, value: str) -> None:
         written = [_spellings(piece) for piece in re.findall(r"\\+|.", value, re.DOTALL)]
@@ -61,7 +61,7 @@ def _is_plain(character: str) -> bool:
 def _spellings(character: str) -> str:
     if _is_plain(character):
         return character
-    if character[0] == "\\":  # a whole run of them: one by one, the ways to match would multiply
+    if character[0] == "\\":  # match the whole run at once, or backtracking would multiply
         return rf"(?:\\|%(?:25)?5[Cc]){{{len(character)},{4 * len(character)}}}"
     utf8, utf16 = (character.encode(name, "surrogatepass") for name in ("utf-8", "utf-16-be"))
     percent = "".join(f"%(?:25)?{byte:02x}" for byte in utf8)
@@ -84,6 +84,8 @@ def _base64(data: bytes, offset: int) -> list[str]:
 
 @dataclass(frozen=True)
 class _Format:
+    """A regular expression for a kind of credential, with its RE2 hint."""
+
     source: str
     hint: str
 
@@ -93,7 +95,7 @@ class _Format:
 
 
 def _token(prefix: str, rest: str, *, not_after: str = "A-Za-z0-9", hint: str = "") -> _Format:
-    """A word that starts with `prefix`. An escape such as `\\n` or `%3D` also ends a word."""
+    """The format of a word that starts with `prefix`, which may follow `\\n` or `%3D`."""
     start = re.escape(prefix)
     edge = rf"(?<![{not_after}]{start})|(?<=\\[nrt]{start})|(?<=%[0-9A-F]{{2}}{start})"
     return _Format(f"{start}(?:{edge}){rest}", start + (hint or rest))
@@ -142,8 +144,8 @@ _ARGUMENT = (
 )
 _ARGUMENTS = r"(?:[ ][^\s|;&]{1,100}){0,12}?[ ]"
 _ORACLE_LOGIN = r"""[\w$#]{1,128}/"?(?P<password>[^\s"@\0]{1,256})"?@"""
-# Passwords that only their place marks as such. A base64 password in a URL may hold a slash.
-_BY_PLACE = [
+# Passwords that are known only by their position. A base64 password in a URL may hold a slash.
+_BY_POSITION = [
     _Format(source, hint)
     for source, hint in [
         (rf"mysql(?:dump|admin)?{_ARGUMENTS}-p{_ARGUMENT}", "mysql.* -p"),
@@ -167,8 +169,8 @@ _TEMPLATE = re.compile(
     r"[$#\\]?[<{(\[].*[>})\]]|%(?:\(\w+\))?[sv]|%[A-Z_]+%|\*+|[xX]+|\.+"
     r"|\$(?:[A-Z0-9_]+|[a-z0-9]+_[a-z0-9_]+|[A-Za-z_]+\d?)"  # a password may begin with $ too
 )
-# What manuals and development set-ups have for a password. A guesser would try these first.
-_STAND_INS = (
+# Passwords from manuals and development set-ups. They are too easy to guess to be secrets.
+_SAMPLE_PASSWORDS = (
     "password|passwd|pass|pwd|pw|secret|changeme|example|dummy|test|dev|local|my|your|db|tiger"
 )
 _KINDS_OF_CHARACTER = re.compile(r"[A-Z]+|[a-z]+|[0-9]+")
@@ -190,26 +192,26 @@ def find_tokens(text: str) -> Iterator[Found]:
             if not (_WORDS.fullmatch(match[0]) or _SAMPLE.search(match[0])):
                 yield Found(*match.span(match.lastgroup or 0), "token")
     for match in _URL_PASSWORD.finditer(text):
-        if not _is_stand_in(match[2], user=match[1]):
+        if not _is_sample_password(match[2], user=match[1]):
             yield Found(*match.span(2), "password")
-    for each in _BY_PLACE:
+    for each in _BY_POSITION:
         for match in each.pattern.finditer(text):
-            if not _is_stand_in(match["password"], user="root"):
+            if not _is_sample_password(match["password"], user="root"):
                 yield Found(*match.span("password"), "password")
 
 
-def _is_stand_in(password: str, *, user: str) -> bool:
-    """Such as `$(DB_PASSWORD)`, `changeme`, or `app_pass` for the user `app`."""
-    rest = re.sub(_STAND_INS, "", password.lower().removeprefix(user.lower()))
+def _is_sample_password(password: str, *, user: str) -> bool:
+    """Whether it is a sample: `$(DB_PASSWORD)`, `changeme`, or `app_pass` for the user `app`."""
+    rest = re.sub(_SAMPLE_PASSWORDS, "", password.lower().removeprefix(user.lower()))
     return bool(_TEMPLATE.fullmatch(password)) or not rest.strip("-_")
 
 
 TOKENS_HINT = "|".join(
-    [*(each.hint for each in (*_TOKENS, *_BY_CONTEXT, *_BY_PLACE)), r"://[^\s/:@]*:[^\s/]+@"]
+    [*(each.hint for each in (*_TOKENS, *_BY_CONTEXT, *_BY_POSITION)), r"://[^\s/:@]*:[^\s/]+@"]
 )
 
 
-def sieve(*hints: str) -> Callable[[bytes], bool]:
+def prefilter(*hints: str) -> Callable[[bytes], bool]:
     """A quick test of whether any of these hints is in a text, given as UTF-8."""
     import re2
 

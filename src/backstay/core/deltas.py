@@ -1,7 +1,7 @@
 """Numbered versions, each compressed against an earlier one. This is part of the store's format.
 
-A version's parent is its number, counted from 0, with the lowest set bit cleared. Reading one of n
-versions so takes at most log2(n) + 1 steps, and a change is stored about log2(n) / 2 times.
+A version's parent is its number, counted from 0, with the lowest set bit cleared. So reading one of
+n versions takes at most log2(n) + 1 steps, and a change is stored about log2(n) / 2 times.
 """
 
 from collections.abc import Iterable
@@ -33,7 +33,7 @@ def encode(data: bytes, earlier: bytes) -> bytes:
 
 
 def decode(deltas: Iterable[bytes], data: bytes = b"") -> bytes:
-    """The content of a version, from the deltas of its ancestry, or of those after `data`."""
+    """Rebuild a version by applying its ancestry's deltas, in order, to `data`."""
     options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: _WINDOW_LOG_MAX}
     for delta in deltas:
         data = zstd.decompress(delta, zstd_dict=_prefix(data), options=options)

@@ -16,12 +16,12 @@ def render(value: object) -> bytes:
 
 
 def fingerprint(value: object) -> bytes:
-    """Equal for equal JSON. Python's own comparison takes 1 for True."""
+    """A comparison key for a JSON value. Python's own `==` takes 1 for True."""
     return b"" if value is _ABSENT else json.dumps(value, sort_keys=True).encode()
 
 
 def merge_values(base: Any, ours: Any, theirs: Any, at: str = "") -> Any:
-    """Both sides' changes to a JSON value. Raises `Clash`, naming the field."""
+    """Merge both sides' changes to a JSON value. Raises `Clash`, naming the field."""
     was, mine, other = map(fingerprint, (base, ours, theirs))
     if mine in (was, other):
         return theirs
@@ -56,7 +56,7 @@ def _merge_fields(
 
 
 def _merge_items(base: list[Any], ours: list[Any], theirs: list[Any], at: str) -> list[Any]:
-    """Items are known by their `id`, or else by their whole value; never by their position."""
+    """Merge lists. Items are matched by `id`, or else by value, and never by position."""
     was, mine, other = _by_id(base), _by_id(ours), _by_id(theirs)
     if was is None or mine is None or other is None:
         known = {fingerprint(item): item for item in [*base, *ours, *theirs]}

@@ -1,4 +1,4 @@
-"""Text that comes back from an editor: stored as its file was, or laid beside a rival change."""
+"""Text from an editor: restoring its file's encoding and line endings, and showing conflicts."""
 
 import re
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ class Passage:
 
 
 def editable(text: str) -> str:
-    """The text as a browser's editor holds it."""
+    """The text as a browser's editor holds it: with LF endings and no byte order mark."""
     return _ENDING.sub("\n", text.removeprefix(_BOM))
 
 
@@ -46,7 +46,7 @@ def retyped(base: bytes, text: str) -> bytes:
 
 
 def side_by_side(base: str, yours: str, theirs: str) -> list[Passage]:
-    """Both changes to `base`, merged except where they touch."""
+    """Merge both changes to `base`. Where they touch, a passage holds both versions."""
     old, sides = _lines(base), (_lines(yours), _lines(theirs))
     changes = [(hunk, side) for side in (0, 1) for hunk in hunks(old, sides[side])]
     groups: list[tuple[int, int, tuple[list[Hunk], list[Hunk]]]] = []

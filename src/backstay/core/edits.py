@@ -14,7 +14,7 @@ _COMPARED_LINES = 20_000
 
 
 class EditRefused(ValueError):
-    """The edit does not name exactly one place. The message says how to mend it."""
+    """The edit cannot be made. The message tells the model how to correct it."""
 
 
 def apply_edit(text: str, old: str, new: str, *, replace_all: bool = False) -> tuple[str, int]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 Lines = list[bytes]
 
-# In cells of the table of old lines by new lines. The first bounds memory, the second time.
+# Limits on old lines times new lines. The first bounds memory, the second time.
 _FULL_SEARCH = 400_000_000
 _BANDED_SEARCH = 10_000_000_000
 
@@ -25,7 +25,7 @@ class Hunk(NamedTuple):
 
 
 def lines_of(data: bytes) -> Lines:
-    """Lines end at LF only, and keep their endings."""
+    """Split at LF only, and keep the line endings."""
     return BytesIO(data).readlines()
 
 
@@ -39,7 +39,7 @@ def hunks(old: Lines, new: Lines) -> list[Hunk]:
 
 
 def readings(old: Lines, new: Lines) -> list[list[Hunk]]:
-    """The hunks as found from the top and, if they could differ and do, from the bottom."""
+    """The possible diffs: the hunks found from the top and, if they differ, from the bottom."""
     down = hunks(old, new)
     if not any(hunk.growth for hunk in down):
         return [down]
@@ -53,7 +53,7 @@ def readings(old: Lines, new: Lines) -> list[list[Hunk]]:
 
 def _kept(old: Lines, new: Lines) -> Iterator[tuple[int, int, int]]:
     for start, new_start, size in _alignment(old, new):
-        # rapidfuzz compares hashes.
+        # rapidfuzz compares only hashes, so check that the lines are equal.
         if size and old[start : start + size] == new[new_start : new_start + size]:
             yield start, new_start, size
 

@@ -21,17 +21,17 @@ _GIT_ESCAPES = re.compile(r'(?:\\(?:[0-3][0-7]{2}|[tnr"\\]))+')
 
 
 def appearance(name: str) -> str:
-    """The same for names that look alike on a screen, which a model cannot be asked to retype."""
+    """A key that is equal for names that look alike on a screen. Models confuse those."""
     return name if name.isascii() else unicodedata.normalize("NFC", name.translate(_PLAIN))
 
 
 def likeness(name: str) -> str:
-    """The same for names that also differ in case, width, spacing or percent-escapes."""
+    """A looser key than `appearance`: it also ignores case, width, spacing and %-escapes."""
     return " ".join(unicodedata.normalize("NFKC", appearance(unquote(name))).casefold().split())
 
 
 def unaccented(name: str) -> str:
-    """Without the accents on Latin letters. In other scripts, such marks make other letters."""
+    """Strip accents from Latin letters only. In other scripts, such marks make other letters."""
     plain = re.sub("(?<=[A-Za-z])[\u0300-\u036f]+", "", unicodedata.normalize("NFD", name))
     return unicodedata.normalize("NFC", plain)
 
@@ -41,7 +41,7 @@ def escaped(name: str) -> str:
 
 
 def unescaped(name: str) -> str:
-    r"""With the characters for escapes such as `\u202f`, in which some names are shown."""
+    r"""Decode escapes such as `\u202f`, in which some names are shown."""
     return _UNICODE_ESCAPE.sub(lambda escape: chr(int(escape[1], 16)), name)
 
 

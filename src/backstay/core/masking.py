@@ -1,4 +1,4 @@
-"""Putting placeholders in the place of values, and values back in the place of placeholders."""
+"""Masking: replacing secrets with placeholders, and restoring them."""
 
 import hmac
 import re
@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from backstay.core import limits, private_keys, secret_columns, settings
-from backstay.core.credentials import TOKENS_HINT, Found, Secret, find_tokens, sieve
+from backstay.core.credentials import TOKENS_HINT, Found, Secret, find_tokens, prefilter
 
 PLACEHOLDER = re.compile(r"\[REDACTED:[a-z]+:[0-9a-f]{10}\]")
 
@@ -18,7 +18,7 @@ _FILLER = "\ufdd0"  # a noncharacter, which Unicode sets aside for uses like thi
 _LAST_BREAK = re.compile(r".*[\s\u2e80-\uffff]", re.DOTALL)
 
 Finder = Callable[[str], Iterator[Found]]
-Sieve = Callable[[bytes], bool]
+Prefilter = Callable[[bytes], bool]
 
 _FORMATS: dict[str, Finder] = {
     TOKENS_HINT: find_tokens,
@@ -29,8 +29,8 @@ _FORMATS: dict[str, Finder] = {
 
 
 @cache
-def _format_finders() -> list[tuple[Sieve, Finder]]:
-    return [(sieve(hint), find) for hint, find in _FORMATS.items()]
+def _format_finders() -> list[tuple[Prefilter, Finder]]:
+    return [(prefilter(hint), find) for hint, find in _FORMATS.items()]
 
 
 class Span(NamedTuple):
@@ -40,22 +40,22 @@ class Span(NamedTuple):
 
 
 class Masker:
-    """What can be done with the values in a text. This one finds none; subclasses do."""
+    """The base class of maskers. It finds nothing; subclasses override `spans`."""
 
     @property
     def reach(self) -> int:
-        """How far a given value may extend."""
+        """The greatest length of any encoded form of a known secret."""
         return 0
 
     def private_key(self) -> bytes:
         return b""
 
     def secrets(self) -> Collection[str]:
-        """The values that it has been given so far."""
+        """The secret values that it has been given so far."""
         return ()
 
     def spans(self, text: str) -> list[Span]:
-        """In order, and not overlapping."""
+        """The values to mask in `text`, in order and not overlapping."""
         return []
 
     def mask(self, text: str) -> str:
@@ -70,7 +70,7 @@ class Masker:
         return _replaced(str(data), spans) if spans else data
 
     def mask_in_lines(self, text: str) -> str:
-        """With filler for the further lines of a value, so that line numbers stay true."""
+        """Mask, with a filler line for each further line of a value, so line numbers stay true."""
         spans = [
             Span(start, end, name + f"\n{_FILLER}" * text.count("\n", start, end))
             for start, end, name in self.spans(text)
@@ -78,7 +78,7 @@ class Masker:
         return _replaced(text, spans)
 
     def values(self, text: str) -> dict[str, str]:
-        """What each placeholder in the masked text stands for, which may be itself."""
+        """Map each placeholder in `mask(text)` to its value. One already in `text` is its own."""
         literal = {found: found for found in PLACEHOLDER.findall(text)}
         return literal | {name: text[start:end] for start, end, name in self.spans(text)}
 
@@ -107,7 +107,7 @@ class Rules(Masker):
         self._on_found = on_found
         self._known: dict[str, Secret] = {}
         self._tokens = tokens
-        self._sieves: dict[int, tuple[Sieve, Sieve]] = {}
+        self._prefilters: dict[int, tuple[Prefilter, Prefilter]] = {}
         self._personal: list[Finder] = []
         self._clean: set[int] = set()  # a history is masked again at every step
         if pii:
@@ -130,7 +130,7 @@ class Rules(Masker):
         return {self._placeholder("secret", value): value for value in self._current()}
 
     def _current(self) -> dict[str, Secret]:
-        """Every secret that was ever given. Other threads may be reading the last answer."""
+        """Every secret ever given. The dict is replaced, not changed: threads may be reading it."""
         known = self._known
         values = map(str.strip, self._secrets())  # one from a file ends with a line break
         if new := {value: Secret(value) for value in values if value and value not in known}:
@@ -143,7 +143,7 @@ class Rules(Masker):
             return []
         finders = [*self._credential_finders(text, secrets), *self._personal]
         blanked = PLACEHOLDER.sub(lambda match: "\0" * len(match[0]), text) if finders else ""
-        found = _joined(one for find in finders for one in find(blanked))
+        found = _merged(one for find in finders for one in find(blanked))
         if not found:
             if len(clean) > limits.REMEMBERED_VALUES:
                 clean.clear()
@@ -155,12 +155,12 @@ class Rules(Masker):
         return spans
 
     def _credential_finders(self, text: str, secrets: Mapping[str, Secret]) -> list[Finder]:
-        """Those that may find something. Most texts are cleared by one quick pass."""
-        if not (sieves := self._sieves.get(len(secrets))):
+        """The finders that may match `text`. One quick pass rules them all out for most texts."""
+        if not (prefilters := self._prefilters.get(len(secrets))):
             given = [secret.hint for secret in secrets.values()]
-            sieves = sieve(*given, *(_FORMATS if self._tokens else ())), sieve(*given)
-            self._sieves = {len(secrets): sieves}
-        may_hold_any, may_hold_given = sieves
+            prefilters = prefilter(*given, *(_FORMATS if self._tokens else ())), prefilter(*given)
+            self._prefilters = {len(secrets): prefilters}
+        may_hold_any, may_hold_given = prefilters
         if not may_hold_any(data := text.encode(errors="surrogatepass")):
             return []
         finders: list[Finder] = [it.find for it in secrets.values()] if may_hold_given(data) else []
@@ -174,7 +174,7 @@ class Rules(Masker):
         return f"[REDACTED:{'secret' if kind in _CREDENTIALS else kind}:{tag}]"
 
 
-class _Several(Masker):
+class _CombinedMasker(Masker):
     """Masks what any of `maskers` would. Of values that overlap, the first and longest counts."""
 
     def __init__(self, maskers: Sequence[Masker]) -> None:
@@ -192,11 +192,11 @@ class _Several(Masker):
 
     def spans(self, text: str) -> list[Span]:
         found = (Found(*span) for masker in self._maskers for span in masker.spans(text))
-        return [Span(*one) for one in _joined(found)]
+        return [Span(*one) for one in _merged(found)]
 
 
 class Trickle:
-    """Masks a text that comes in pieces. It holds back the end, where a value may have begun."""
+    """Masks a streamed text. It holds back the end, where a secret may have begun."""
 
     def __init__(self, masker: Masker) -> None:
         self._masker = masker
@@ -233,7 +233,7 @@ class Trickle:
 
 def combined(*maskers: Masker) -> Masker:
     distinct = [masker for masker in dict.fromkeys(maskers) if masker is not NOTHING]
-    return _Several(distinct) if len(distinct) > 1 else distinct[0] if distinct else NOTHING
+    return _CombinedMasker(distinct) if len(distinct) > 1 else distinct[0] if distinct else NOTHING
 
 
 def restore(text: str, values: Mapping[str, str]) -> str:
@@ -242,11 +242,11 @@ def restore(text: str, values: Mapping[str, str]) -> str:
 
 
 def without_filler(text: str) -> str:
-    """For what was cut from the result of `mask_in_lines`."""
+    """Remove the filler lines of `mask_in_lines` from an excerpt of its result."""
     return re.sub(f"^(?:{_FILLER}\n)+|\n?{_FILLER}", "", text) if _FILLER in text else text
 
 
-def _joined(found: Iterable[Found]) -> list[Found]:
+def _merged(found: Iterable[Found]) -> list[Found]:
     joined: list[Found] = []
     for one in sorted(found, key=lambda one: (one.start, -one.end)):
         if not joined or one.start >= joined[-1].end:

@@ -20,7 +20,7 @@ class Clash(ValueError):
 
 @dataclass(frozen=True)
 class _Change:
-    """A hunk of one side. Among repeated lines it may as well be anywhere from `low` to `high`."""
+    """A hunk of one side. Among repeated lines, it could lie anywhere from `low` to `high`."""
 
     ours: bool
     hunk: Hunk
@@ -30,7 +30,7 @@ class _Change:
 
 
 def merge(base: bytes, ours: bytes, theirs: bytes) -> bytes:
-    """Both sides' changes to text in any encoding, with all other bytes kept. Raises `Clash`."""
+    """Merge both sides' changes to text in any encoding, keeping other bytes. Raises `Clash`."""
     if ours in (base, theirs):
         return theirs
     if theirs == base:
@@ -57,7 +57,7 @@ def merge(base: bytes, ours: bytes, theirs: bytes) -> bytes:
 
 
 def merge_lines(base: Lines, ours: Lines, theirs: Lines, *, keep_both: bool = False) -> Lines:
-    """With `keep_both`, different insertions at one place do not clash: theirs goes first."""
+    """Merge lines. With `keep_both`, two insertions at one place are kept, theirs first."""
     # Repeated lines can be matched up in several ways, and the result must not depend on which.
     results = []
     for mine, other in product(readings(base, ours), readings(base, theirs)):
@@ -65,7 +65,7 @@ def merge_lines(base: Lines, ours: Lines, theirs: Lines, *, keep_both: bool = Fa
             *_changes(base, theirs, other, ours=False),
             *_changes(base, ours, mine, ours=True),
         ]
-        chosen = [c for g in _groups(changes) for c in _settle(base, g, keep_both=keep_both)]
+        chosen = [c for g in _groups(changes) for c in _resolve(base, g, keep_both=keep_both)]
         results.append(_applied(base, chosen, 0, len(base)))
     if any(result != results[0] for result in results[1:]):
         raise Clash("a passage of repeated lines")
@@ -100,8 +100,8 @@ def _groups(changes: list[_Change]) -> Iterator[list[_Change]]:
         yield group
 
 
-def _settle(base: Lines, group: list[_Change], *, keep_both: bool) -> list[_Change]:
-    """The changes to apply, of a group that is in order of `low`."""
+def _resolve(base: Lines, group: list[_Change], *, keep_both: bool) -> list[_Change]:
+    """The changes to apply from a group that is sorted by `low`. Raises `Clash`."""
     ours, theirs = [c for c in group if c.ours], [c for c in group if not c.ours]
     if not ours or not theirs:
         return group
@@ -142,7 +142,7 @@ def _applied(base: Lines, changes: list[_Change], low: int, high: int) -> Lines:
 
 
 def _split_form(data: bytes) -> tuple[tuple[bytes, str | None], bytes]:
-    """The byte order mark, the encoding if it is a wide one, and lines that end in a plain LF."""
+    """Split off the byte order mark and any wide encoding. A wide body becomes UTF-8."""
     if b"\0" not in data and not data.startswith(_WIDE_MARKS):
         mark = codecs.BOM_UTF8 if data.startswith(codecs.BOM_UTF8) else b""
         return (mark, None), data[len(mark) :]

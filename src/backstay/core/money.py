@@ -51,7 +51,7 @@ class Spend:
 
     @property
     def usd(self) -> Decimal | None:
-        """None if any request was to a model with no known price."""
+        """The cost, or None if any request was to a model with no known price."""
         return None if self.unpriced_requests else self.priced_usd
 
     @property

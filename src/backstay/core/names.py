@@ -1,4 +1,4 @@
-"""What is taken as a name, a message or an artifact's path."""
+"""Validating names, numbers, messages and artifacts' paths."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Telling data that is nested too deeply to be stored, masked or sent."""
+"""Detecting data that is nested too deeply to be stored, masked or sent."""
 
 import json
 from collections.abc import Iterable

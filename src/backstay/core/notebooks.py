@@ -52,23 +52,25 @@ def is_named(path: str) -> bool:
 
 
 @dataclass(frozen=True)
-class _Typed:
+class _GivenCell:
     """A cell as the model gave it."""
 
     kind: str
     number: int
-    """From 1, or 0 if it has none."""
+    """Its number, counted from 1, or 0 if it has none."""
     source: str
 
 
 @dataclass(frozen=True)
 class Notebook:
+    """A notebook's JSON text and its parsed content, which can be shown and edited as cells."""
+
     text: str
     content: dict[str, Any]
 
     @classmethod
     def parse(cls, text: str) -> "Notebook | None":
-        """None unless it is JSON with cells, which rules out a file with conflict markers."""
+        """Parse a notebook. None if it is not JSON with cells, as with conflict markers."""
         with suppress(ValueError, TypeError, KeyError, RecursionError):
             content = json.loads(text)
             if isinstance(content["cells"], list) and all(map(_is_cell, content["cells"])):
@@ -110,7 +112,7 @@ class Notebook:
         return in_json and passage not in self.shown(None)
 
     def with_cells(self, shown: str) -> str:
-        """The JSON with these cells. Each keeps all else of the cell that it was."""
+        """The JSON with these cells. A cell that existed keeps its outputs, id and metadata."""
         typed, cells = _cells_in(shown), self.cells
         start, end = _member(self.text, _skip(self.text, 0), "cells")
         spans = list(_values(self.text, start))
@@ -136,7 +138,7 @@ class Notebook:
         return f"{self.text[:start]}[{gap}{between.join(pieces)}{closing}{self.text[end:]}"
 
     def with_data(self, text: str) -> str:
-        """`text` with the embedded pictures that were left out of the sources as shown."""
+        """Put back the embedded pictures that `shown` left out."""
         return _LEFT_OUT.sub(lambda found: self._embedded.get(found[0], found[0]), text)
 
     @cached_property
@@ -168,7 +170,7 @@ def parse(path: str, text: str) -> Notebook | None:
 
 
 def edited(path: str, text: str, old: str, new: str, edit: Editor) -> tuple[str, int]:
-    """Edit any file as it is shown."""
+    """Edit a file as the model sees it: a notebook as cells, and any other as text."""
     notebook = parse(path, text)
     return notebook.edited(old, new, edit) if notebook else edit(text, old, new)
 
@@ -177,7 +179,7 @@ def rewritten(path: str, old: str, content: str, unmask: Callable[[str, str], st
     """The text for any file that held `old`. A notebook's `content` is its cells or its JSON.
 
     Args:
-        unmask: Gives a new text the secret values that an old text holds.
+        unmask: Restores, in a new text, the secrets that an old text holds.
     """
     if not is_named(path):
         return unmask(old, content)
@@ -208,19 +210,19 @@ def _is_cell(cell: Any) -> bool:
     return is_text and cell["cell_type"] in _KINDS and isinstance(cell.get("outputs", []), list)
 
 
-def _cells_in(shown: str) -> list[_Typed]:
+def _cells_in(shown: str) -> list[_GivenCell]:
     before, *parts = _HEADER.split(shown)
     if before.strip():
         raise EditRefused(f"Text cannot stand before the first cell. {_FORM}")
     return [
-        _Typed(kind or "code", int(number or 0), source.removesuffix("\n"))
+        _GivenCell(kind or "code", int(number or 0), source.removesuffix("\n"))
         for kind, number, source in zip(parts[::3], parts[1::3], parts[2::3], strict=True)
     ]
 
 
-def _origins(typed: list[_Typed], cells: list[dict[str, Any]]) -> list[int | None]:
-    """Which old cell each typed one is. Its content counts before its number, which may be old."""
-    old = [_Typed(cell["cell_type"], n, _shown_source(cell)) for n, cell in enumerate(cells, 1)]
+def _origins(typed: list[_GivenCell], cells: list[dict[str, Any]]) -> list[int | None]:
+    """Match each given cell to an old one: by content first, as its number may be stale."""
+    old = [_GivenCell(cell["cell_type"], n, _shown_source(cell)) for n, cell in enumerate(cells, 1)]
     found: list[int | None] = [None] * len(typed)
     for fields in (("number", "source"), ("source",), ("number",)):
         key, claimed = attrgetter("kind", *fields), set(found)

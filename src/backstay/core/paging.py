@@ -64,7 +64,7 @@ def joined(stretches: Iterable[Stretch]) -> list[Stretch]:
 
 
 def show_changes(shown: list[Stretch], old: str, new: str) -> bool:
-    """Whether these joined stretches of `new` hold each new line, and both sides of each gap."""
+    """Whether the `shown` parts of `new` hold each added line, and both sides of each removal."""
 
     def is_shown(first: int, last: int) -> bool:
         return any(start <= (first, 1) and (last + 1, 1) <= end for start, end in shown)
@@ -76,7 +76,7 @@ def show_changes(shown: list[Stretch], old: str, new: str) -> bool:
 
 
 def fitting(lines: Sequence[str], most: int, size: int) -> list[str]:
-    """The first lines: at most `most`, in `size` bytes, but at least one."""
+    """The first lines that fit in `size` bytes: at most `most`, and at least one."""
     ends = accumulate(len(line.encode()) + 1 for line in lines[:most])
     return list(lines[: max(1, sum(end <= size for end in ends))])
 

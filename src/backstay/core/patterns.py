@@ -20,7 +20,7 @@ class BadPattern(ValueError):
 
 
 def glob_matcher(pattern: str) -> Callable[[str], bool]:
-    """`*` and `?` stay within a name, `**` crosses folders, and `{a,b}` offers a choice.
+    """Compile a glob. `*` and `?` stay within a name, `**` crosses folders, `{a,b}` is a choice.
 
     Brackets and braces also match themselves, as in `app/[id]/` and `{{name}}/`. A backslash
     escapes one of them, or is a slash.
@@ -51,6 +51,8 @@ class PathSearch:
 
 
 class LineSearch:
+    """A model's regular expression, searched for line by line."""
+
     def __init__(self, pattern: str) -> None:
         self._expression = _compile(f"(?m){pattern}", within_lines=True)
 

@@ -95,7 +95,7 @@ def _emails(text: str) -> Iterator[Found]:
 
 
 def _shortenings(candidate: str) -> Iterator[tuple[int, str]]:
-    """A grouped number without its gaps, and again without each last group, which may be a word."""
+    """Yield a number's length and digits, then without each last group, which may be a word."""
     groups = re.split(rf"{_GAP}|\.", candidate)
     while groups:
         compact = "".join(groups)
@@ -112,7 +112,7 @@ def _ibans(text: str) -> Iterator[Found]:
 
 
 def _has_iban_checksum(number: str) -> bool:
-    """Most candidates fail this, which is several times as quick as the whole validation."""
+    """A check that rules out most candidates, several times as fast as full validation."""
     digits = (number[4:] + number[:4]).lower().translate(_LETTER_VALUES)
     return len(number) >= 15 and digits.isascii() and int(digits) % 97 == 1
 

@@ -78,14 +78,14 @@ def unfinished_key(text: str) -> int:
 
 
 def _unescaped(escape: Part) -> str:
-    """Text of the same length, so that positions stay true."""
+    """Replace an escape by text of the same length, so that positions stay true."""
     if escape.lastgroup == "symbol":
         return "/".rjust(len(escape[0]), "\x01")
     return ("\v" if escape.lastgroup == "line" else " ") * len(escape[0])
 
 
 def _is_base64(part: Part) -> bool:
-    """Rather than a path or a long name."""
+    """Whether a piece is base64, rather than a path or a long name."""
     text, piece = part.string, part[0]
     if len(piece) >= 40 and piece.count("/") <= len(piece) // 10:
         return True
@@ -94,7 +94,7 @@ def _is_base64(part: Part) -> bool:
 
 
 def _is_noise(piece: Part) -> bool:
-    """Hexadecimal digests are not."""
+    """Whether a piece looks like random base64. A hexadecimal digest does not."""
     characters = piece[0].replace("\x01", "")
     return not (characters.islower() or characters.isupper()) and looks_random(characters)
 
@@ -126,7 +126,7 @@ def _keys_in(block: list[Part], opening: Part | None, closing: Part | None) -> I
 
 
 def _end(last: Part, closing: Part | None) -> int:
-    """A key's last line may be too short to be known as base64."""
+    """Where a key ends. Its last line may be too short to be known as base64."""
     text = last.string
     if closing is None:
         short = _SHORT_LAST_LINE.match(text, last.end()) if _is_full_line(last) else None
@@ -137,7 +137,7 @@ def _end(last: Part, closing: Part | None) -> int:
 
 
 def _unmarked(block: list[Part]) -> Iterator[Found]:
-    """Each line has its own span, since what stands between them may be other settings."""
+    """Find keys without markers, line by line, since other settings may stand between lines."""
     is_key = is_certificate = False
     for above, piece, below in zip([None, *block], block, [*block[1:], None], strict=False):
         if not (above and _is_full_line(above) and _are_near(above, piece, 1)):
@@ -155,7 +155,7 @@ def _starts_key(piece: str) -> bool:
 
 
 def _is_cut_out(piece: Part, below: Part | None) -> bool:
-    """A line from the middle of a key. Nothing tells it from one of a certificate."""
+    """Whether it looks like a line from the middle of a key. A certificate's looks the same."""
     text, start = piece.string, piece.start()
     if not (_is_full_line(piece) and _is_noise(piece)) or text.endswith("sha384-", 0, start):
         return False

@@ -1,4 +1,4 @@
-"""Why a call is refused. Nothing has changed, and the message can be shown to a model."""
+"""Errors that refuse a call. Nothing has changed, and the message can be shown to a model."""
 
 from collections.abc import Sequence
 
@@ -69,7 +69,7 @@ class ProposeOnly(Rejected):
 
 
 class NotAllowed(Rejected):
-    """Someone else has to do this."""
+    """This actor may not make the call, or may not make it now."""
 
     code = "not_allowed"
 

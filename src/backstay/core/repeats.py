@@ -1,4 +1,4 @@
-"""Telling when calls repeat: what makes two of them the same, and how repeats are counted."""
+"""Detecting repeated tool calls: when two count as the same, and how repeats are counted."""
 
 import json
 import posixpath
@@ -22,15 +22,15 @@ _COMMANDS = ("command", "cmd", "code", "script")
 _NOTHING_DONE = re.compile(
     r"no changes?\b|nothing (?:to|changed)|unchanged|up.to.date|no-?op", re.I
 )
-_ENDING = re.compile(
+_EXIT_STATUS = re.compile(
     r"(?:exit(?:ed with)?[ _]?(?:code|status)|return_?code)\W{1,4}(\d+)|^\[(?:Timed out|Killed) ",
     re.IGNORECASE | re.MULTILINE,
 )
-_ENDING_CHARS = 500
-_BAD_NEWS = re.compile(
+_EXIT_STATUS_CHARS = 500
+_ERROR_WORDS = re.compile(
     r"error|fail|exception|traceback|fatal|panic|denied|refused|forbidden|not found|no such", re.I
 )
-# The steps that make a round of a `Streak`, at least and at most.
+# A round of a `Streak` has a step for each distinct step, within these bounds.
 _SHORTEST_ROUND, _LONGEST_ROUND = 4, 16
 _WORD = re.compile(r"\w+")
 _COMPARED_CHARS = 20_000
@@ -39,7 +39,7 @@ _TREND = 8  # values in a row that chance is unlikely to put in order
 
 @dataclass(frozen=True)
 class Outcome:
-    """A tool call and what came of it. Its three digests ignore more and more."""
+    """A tool call and its result. `signature`, `gist` and `lesson` are ever looser digests."""
 
     tool: str
     args: Mapping[str, object]
@@ -51,7 +51,7 @@ class Outcome:
     @cached_property
     def failed(self) -> bool:
         """Whether the tool raised, or its command was killed or had an exit code other than 0."""
-        codes = _ENDING.findall(self.result[-_ENDING_CHARS:]) if self._is_command else []
+        codes = _EXIT_STATUS.findall(self.result[-_EXIT_STATUS_CHARS:]) if self._is_command else []
         return self.raised or (bool(codes) and codes[-1] != "0")
 
     @property
@@ -69,13 +69,13 @@ class Outcome:
 
     @property
     def signature(self) -> str:
-        """Equal for calls that differ only in key order, prose, timestamps or timings."""
-        return digest([self.tool, *self._essence(self.args, self._timeless)])
+        """A digest that ignores key order, prose arguments, timestamps and timings."""
+        return digest([self.tool, *self._significant(self.args, self._without_times)])
 
     @cached_property
     def gist(self) -> str:
-        """Also equal if they differ in volatile output, in bounds or in how a path is spelt."""
-        return self._gist_with(self._steady)
+        """A digest that also ignores volatile output, limits and how a path is spelt."""
+        return self._gist_with(self._normalized)
 
     @property
     def call(self) -> str:
@@ -85,41 +85,41 @@ class Outcome:
     def _gist_with(self, result: str) -> str:
         args = {name: value for name, value in self.args.items() if name not in _BOUNDS}
         args |= {name: posixpath.normpath(str(args[name])) for name in _PATHS if name in args}
-        return digest([self.tool, *self._essence(args, result)])
+        return digest([self.tool, *self._significant(args, result)])
 
     @property
     def lesson(self) -> str:
-        """For a call that changed nothing, only its result counts, whatever it was given."""
-        if self.failed:  # an error often echoes the call, which is no news
+        """A digest that also ignores the arguments, if the call changed nothing."""
+        if self.failed:  # ignore the words with which an error echoes the call
             given = set(_WORD.findall(" ".join(map(str, self.args.values()))))
-            words = _WORD.findall(volatile.without_large_numbers(self._steady))
+            words = _WORD.findall(volatile.without_large_numbers(self._normalized))
             return digest([self.tool, " ".join(word for word in words if word not in given)])
         is_thought = bool(self.args) and self.args.keys() <= _PROSE
-        return digest([self.tool, self._steady]) if self.only_looks or is_thought else self.gist
+        return digest([self.tool, self._normalized]) if self.only_looks or is_thought else self.gist
 
     @cached_property
-    def _timeless(self) -> str:
+    def _without_times(self) -> str:
         return volatile.without_times(self.result)
 
     @cached_property
-    def is_bad_news(self) -> bool:
+    def reports_error(self) -> bool:
         if self.only_looks:
             return False
         # A pipe hides a command's exit code, and many tools return their errors as text.
-        told = self.result[-_ENDING_CHARS * 4 :] if self._is_command else self.result[:12]
-        return self.failed or bool(_BAD_NEWS.search(told))
+        told = self.result[-_EXIT_STATUS_CHARS * 4 :] if self._is_command else self.result[:12]
+        return self.failed or bool(_ERROR_WORDS.search(told))
 
     @cached_property
-    def _steady(self) -> str:
+    def _normalized(self) -> str:
         if self.only_looks:
-            return self._timeless
-        if self.is_bad_news:
+            return self._without_times
+        if self.reports_error:
             return volatile.failure_gist(self.result)
-        return volatile.without_accidents(self._timeless)
+        return volatile.without_accidents(self._without_times)
 
-    def _essence(self, args: Mapping[str, object], result: str) -> tuple[str, ...]:
+    def _significant(self, args: Mapping[str, object], result: str) -> tuple[str, ...]:
         if _WAITING_TOOL.fullmatch(self.tool):
-            return ()  # however long
+            return ()  # all waits count as the same
         if any(old in args and args[old] == args.get(new) for old, new in _BEFORE_AND_AFTER):
             return ("changes nothing",)
         target = args.get("file_path", args.get("path"))
@@ -134,8 +134,10 @@ class Outcome:
 
 @dataclass
 class _Failure:
+    """The latest failure of one call, kept to compare with its next."""
+
     result: str
-    """As the history has it, so that a check for secrets finds them here too."""
+    """The text as it is in the history, so that a check for secrets finds them here too."""
     gist: str
     lesson: str
     numbers: dict[int, list[int]] = field(default_factory=dict)
@@ -157,7 +159,7 @@ class _Failure:
             changed.append(self.numbers[place])
         if not changed:
             self.gist = earlier.gist
-        # A number that keeps rising or falling is progress. One that wanders teaches nothing.
+        # A number that keeps rising or falling is progress. One that wanders is not.
         if not any(sorted(values) in (values, values[::-1]) for values in changed):
             self.lesson = earlier.lesson
 
@@ -173,7 +175,7 @@ class Failures:
 
     def add(self, outcome: Outcome) -> tuple[str, str]:
         """The outcome's gist and lesson, or those of the failure that it repeats."""
-        if not outcome.is_bad_news or len(outcome.result) > _COMPARED_CHARS:
+        if not outcome.reports_error or len(outcome.result) > _COMPARED_CHARS:
             return outcome.gist, outcome.lesson
         call = outcome.call
         failure = _Failure(well_formed(outcome.result), outcome.gist, outcome.lesson)
@@ -223,7 +225,7 @@ class Streak:
         return self.step - self.start
 
     def add(self, items: Collection[str], *, waits: bool, is_new: bool = False) -> int:
-        """The rounds that this step completes, or 1. A round has a step for each distinct one."""
+        """Add a step. Returns the number of rounds of repeats that it completes, or else 1."""
         self.step += 1
         oldest = min(self.last_seen.get(item, 0) for item in items)
         self.last_seen |= dict.fromkeys(items, self.step)

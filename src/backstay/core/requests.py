@@ -97,7 +97,7 @@ class NobodyToAsk(BackstayError, ValueError):
 
 
 def checked(request: Request, decision: Decision) -> Decision:
-    """The decision as it is kept, if it is one that this request can take."""
+    """Validate a decision for this request, and return it as it is stored."""
     fitting = "approved" if request.kind == "approval" else "answered"
     if decision.verdict not in (fitting, "denied"):
         raise InvalidInput(

@@ -11,11 +11,11 @@ class Needs(IntEnum):
     """What a value must be to count as a secret under a name."""
 
     LITERAL = 1
-    """Any text, as under `password`."""
+    """Any text counts, as under `password`."""
     UNUSUAL = 2
-    """No word or name, as under `token`, which parsers have too."""
+    """It must not be a word or a name, as under `token`, which is also a parser's term."""
     RANDOM = 3
-    """Long and random, as under `STRIPE_KEY`: most keys are those of mappings."""
+    """It must be long and random, as under `STRIPE_KEY`, since most keys index mappings."""
 
 
 def _words(text: str) -> frozenset[str]:
@@ -23,7 +23,7 @@ def _words(text: str) -> frozenset[str]:
 
 
 STEMS = "p(?:ass|w|sk|epper)|s(?:ecret|alt)|c(?:red|ookie)|token|key|auth"
-"""Every name that `needs` accepts has one of these in it. Grouped, they are found sooner."""
+"""Every name that `needs` accepts has one of these in it. The grouping speeds the search."""
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _PASSWORD = re.compile(
@@ -53,7 +53,7 @@ _ABOUT = _words(
     "size ttl expiry expires at date time timeout version env var class method algorithm backend "
     "policy provider host server user username email sha digest checksum fingerprint scope"
 )
-_STAND_INS = _words(
+_SAMPLE_WORDS = _words(
     "password passwd pass pwd pw passphrase secret token key api apikey access auth private "
     "changeme change me it changeit replace example sample dummy fake mock test testing dev local "
     "my your our the a some here goes db tiger foo bar baz todo tbd placeholder redacted hidden "
@@ -91,7 +91,7 @@ def words_in(name: str) -> list[str]:
 
 @lru_cache(maxsize=4096)
 def needs(name: str) -> Needs | None:
-    """None if the name is not that of a secret."""
+    """What a value must be to count as a secret under `name`. None if no value does."""
     words = words_in(name)
     while len(words) > 1 and words[-1] in _VARIANTS:
         words.pop()
@@ -147,7 +147,7 @@ def is_secret(name: str, value: str, needed: Needs, *, in_env: bool = False) -> 
     words, own = words_in(value), words_in(name)
     is_label = words[-1:] == own[-1:] and len(words) <= len(own) + 1
     return needed is Needs.LITERAL and not (
-        is_label or _STAND_INS.union(own, _PROSE).issuperset(words)
+        is_label or _SAMPLE_WORDS.union(own, _PROSE).issuperset(words)
     )
 
 

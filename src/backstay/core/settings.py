@@ -110,7 +110,7 @@ class _Value(NamedTuple):
     start: int
     end: int
     is_bare: bool = False
-    """Without quotes, it may be code."""
+    """Whether it has no quotes, and so may be code."""
 
 
 def find_settings(text: str) -> Iterator[Found]:
@@ -152,9 +152,9 @@ class _Setting:
         self.start, self.read_to = start, 0
         self.is_flag = name.startswith("--") or (name[0] == "-" and before.endswith((" ", '"')))
         self.is_variable = link[0] == "=" and name.rpartition("-")[2].isupper()
-        """Written as in `.env` or a shell, where no other variable can stand without a `$`."""
+        """Whether it is written as in `.env` or a shell, where a variable would have a `$`."""
         self.is_listed = link[0] == "=" and before.rstrip(" ").endswith((";", "&", "?"))
-        """Part of a connection string or a query."""
+        """Whether it is part of a connection string or a query."""
         self.is_enclosed = before.count("(") > before.count(")") or before.endswith((",", "{"))
 
     def needs(self, needed: Needs) -> Needs | None:
@@ -352,7 +352,7 @@ def _indented(text: str, at: int, column: int) -> Iterator[tuple[int, int]]:
 
 
 def _kubernetes_secrets(text: str) -> Iterator[Found]:
-    """Whatever a `Secret` holds is one, under any name."""
+    """Find the values in a Kubernetes `Secret`, which are secrets under any name."""
     start = 0
     for border in _DOCUMENT_END.finditer(text):
         document, offset, start = text[start : border.end()], start, border.end()

@@ -39,6 +39,8 @@ class Unencodable(ValueError):
 
 @dataclass(frozen=True)
 class TextFile:
+    """Decoded text, with what is needed to encode it back to the same bytes."""
+
     text: str
     encoding: str = "utf_8"
     mark: bytes = b""
@@ -123,7 +125,7 @@ def with_ending(text: str, ending: str) -> str:
 
 
 def with_newlines(text: str) -> str:
-    """For text that is only read: a lone carriage return ends a line too."""
+    """Turn CRLF and lone CR into LF. Use it only for text that is not written back."""
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -22,8 +22,8 @@ _TIMES = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _NO_COUNT = r"(?!\d|\ ?(?:%|/|of\b|fail|pass|left|remain|[a-z]{1,20}s\b))"
-# What no result needs in order to be news.
-_ACCIDENTS = re.compile(
+# Values that differ in every process, and never make a result new.
+_PROCESS_NOISE = re.compile(
     r"""
     \b(?=[0cgnprt])
     (?: 0x[0-9a-f]{6,16}\b
@@ -68,22 +68,22 @@ def without_times(text: str) -> str:
 
 
 def without_accidents(text: str) -> str:
-    """Without addresses, process ids, request ids and temporary names."""
-    return _at_the_ends(text, _SCANNED_CHARS, lambda end: _ACCIDENTS.sub("", end))
+    """Remove memory addresses, process ids, request ids and temporary names."""
+    return _at_the_ends(text, _SCANNED_CHARS, lambda end: _PROCESS_NOISE.sub("", end))
 
 
 def failure_gist(text: str) -> str:
-    """Also without times, ids of any kind and the order of lines, which parallel work changes."""
+    """Remove also times and all ids, and sort the lines, which parallel work reorders."""
 
     def gist(end: str) -> str:
-        end = _IDS.sub("", _ACCIDENTS.sub("", _no_times(end)))
+        end = _IDS.sub("", _PROCESS_NOISE.sub("", _no_times(end)))
         return "\n".join(sorted(end.splitlines()))
 
     return _at_the_ends(text, _SCANNED_FAILURE_CHARS, gist)
 
 
 def without_large_numbers(text: str) -> str:
-    """A number that does not read as a count may be an id that nothing marks as one."""
+    """Remove large numbers that do not read as counts, since they may be ids."""
     return _at_the_ends(text, _SCANNED_FAILURE_CHARS, lambda end: _LARGE_NUMBERS.sub("", end))
 
 

@@ -3,8 +3,8 @@
 The modules here are plain functions over a transaction; `SqlStore` runs them.
 
     The database   store, locations, database, sqlite, postgres, schema, migration_*, scratch
-    Its failures   outages, calls, forks
-    For all        events, leases, holders, fences, sealed
+    Its failures   outages, forks
+    Shared         events, leases, holders, fences, sealed
     A run          runs, journal, checkpoints, requests, ledger, folders, secret_digests
     Between runs   archive, seen, vault, chats
     A workspace    workspaces, artifacts, proposals, threads, notes, views, turn_queue

@@ -11,7 +11,7 @@ from backstay.store.database import Transaction
 def add(
     tx: Transaction, conversation: str, files: Mapping[str, bytes], run: str | None, steps: range
 ) -> None:
-    """Paths name their content, so a repeat is a no-op.
+    """Archive files. A path names its content, so adding one again does nothing.
 
     The journal of `run` holds the same text at `steps`, so only the difference is stored. Call
     `detach` before those entries are deleted.

@@ -46,12 +46,12 @@ def identify(space: str, path: str) -> str:
 
 
 def writer(actor: str, thread: str | None) -> str:
-    """One actor in two threads is two writers, since neither knows what the other did."""
+    """The id of an actor in a thread. In two threads it is two writers, unaware of each other."""
     return f"{actor}\n{thread or ''}"
 
 
 def find(tx: Transaction, space: str, path: str, version: int | None = None) -> Revision | None:
-    """That version, or the latest."""
+    """That version of an artifact, or the latest."""
     if version is None:
         row = tx.row(_REVISIONS + "ORDER BY version DESC LIMIT 1", space, path.encode())
     else:
@@ -90,8 +90,8 @@ def heads(
     return list(map(_revision, rows))
 
 
-def in_the_way(tx: Transaction, space: str, path: str) -> Revision | None:
-    """An artifact below `path`, or at one of its folders."""
+def path_conflict(tx: Transaction, space: str, path: str) -> Revision | None:
+    """An artifact that keeps `path` from being created: one below it, or at one of its folders."""
     for folder in folders_of(path):
         if (found := find(tx, space, folder)) and not found.archived:
             return found
@@ -110,7 +110,7 @@ def actors_since(tx: Transaction, space: str, path: str, version: int) -> list[s
 
 
 def written_by(tx: Transaction, space: str, path: str, by: str, after: int) -> list[int]:
-    """The versions that a writer made after that one."""
+    """The versions after `after` that the writer `by` made."""
     rows = tx.rows(
         "SELECT version FROM backstay_revisions WHERE artifact = ? AND writer = ? AND version > ?",
         *(identify(space, path), by, after),

@@ -9,9 +9,11 @@ from backstay.store.database import Transaction
 
 @dataclass(frozen=True)
 class Chat:
+    """A terminal chat: its id, and its history after its finished turns."""
+
     id: str
     turns: int = 0
-    """How many have ended. The run of the next one exists if it was begun and cut off."""
+    """How many turns have ended. If the next was begun and cut off, its run exists too."""
     history: bytes = b"[]"
 
     def run_id(self, turn: int) -> str:
@@ -36,11 +38,11 @@ def begin_turn(tx: Transaction, chat: Chat, folder: str) -> None:
         "INSERT INTO backstay_terminal_chats VALUES (?, ?, 0, ?, {now}) ON CONFLICT DO NOTHING",
         *(chat.id, digest(folder), compress(Chat.history)),
     )
-    _hold(tx, chat)
+    _check_current(tx, chat)
 
 
 def end_turn(tx: Transaction, chat: Chat, history: bytes) -> Chat:
-    _hold(tx, chat)
+    _check_current(tx, chat)
     tx.execute(
         "UPDATE backstay_terminal_chats SET turns = turns + 1, history = ? WHERE id = ?",
         *(compress(history), chat.id),
@@ -49,7 +51,7 @@ def end_turn(tx: Transaction, chat: Chat, history: bytes) -> Chat:
 
 
 def drop_after(tx: Transaction, pruned_run: str) -> str | None:
-    """Remove the chat whose latest turn that was, and give its id. It could not go on without."""
+    """Remove a chat whose latest turn was pruned, as it cannot go on. Returns its id."""
     chat_id = pruned_run.rpartition(".")[0]
     turns = tx.value("SELECT turns FROM backstay_terminal_chats WHERE id = ? {for_update}", chat_id)
     if turns is None:
@@ -61,7 +63,7 @@ def drop_after(tx: Transaction, pruned_run: str) -> str | None:
     return chat_id
 
 
-def _hold(tx: Transaction, chat: Chat) -> None:
+def _check_current(tx: Transaction, chat: Chat) -> None:
     touch = "UPDATE backstay_terminal_chats SET updated_at = {now} WHERE id = ? AND turns = ?"
     if not tx.changed(touch, chat.id, chat.turns):
         raise RunDeposed(

@@ -20,7 +20,7 @@ class Segment:
 def save(
     tx: Transaction, run: str, key: str, state: object, segment: Segment, steps: range
 ) -> None:
-    """The journal holds the segment's text at `steps`, so only the difference is stored."""
+    """Save a checkpoint. The segment is stored as its difference from the journal at `steps`."""
     entries = journal.finished(tx, run, steps)
     messages = compress(segment.messages, like=journal.text(tx, run, entries))
     tx.execute("DELETE FROM backstay_transcripts WHERE run = ? AND start >= ?", run, segment.start)
@@ -50,5 +50,5 @@ def load(tx: Transaction, run: str, key: str) -> tuple[Any, list[Segment]] | Non
             Segment(start, decompress(messages, like=journal.text(tx, run, parse(entries))))
             for start, entries, messages in rows
         ]
-    except Damaged:  # replay does without it
+    except Damaged:  # the run is replayed in full instead
         return None

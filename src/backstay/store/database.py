@@ -36,6 +36,8 @@ class Unavailable(StoreError):
 
 
 class Connection(Protocol):
+    """What `Database` needs of a SQLite or PostgreSQL connection."""
+
     def execute(self, sql: Any, parameters: Any = ..., /) -> Any: ...
     def begin(self, mode: Mode) -> None: ...
     def commit(self) -> None: ...
@@ -46,6 +48,8 @@ class Connection(Protocol):
 
 
 class ThreadCall:
+    """A call to the database on a worker thread, which the caller can abandon."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._is_abandoned = False
@@ -120,7 +124,7 @@ class Transaction:
 
 
 class Database(ABC):
-    """SQL may use `{now}` (its clock, in Unix seconds), `{blob}`, `{for_update}` and the like."""
+    """A pool of connections. Its SQL may use `{now}` (Unix seconds), `{for_update}` and others."""
 
     name: str
     error: type[Exception]
@@ -133,7 +137,7 @@ class Database(ABC):
         self.pid = os.getpid()
         self.has_worked = False
         self.commits = 0
-        """Grows with each write that succeeds."""
+        """The number of writes that have succeeded."""
         self._idle: list[Connection] = []
 
     @property
@@ -180,7 +184,7 @@ class Database(ABC):
     def transact(
         self, work: Callable[[Transaction], T], *, write: bool, wait: Wait = "patiently"
     ) -> T:
-        """An ordinary read or write."""
+        """Run an ordinary read or write once."""
         return self.attempt(work, "write" if write else "read", wait)
 
     def attempt(self, work: Callable[[Transaction], T], mode: Mode, wait: Wait = "patiently") -> T:

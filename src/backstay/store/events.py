@@ -38,7 +38,7 @@ def append(tx: Transaction, stream: str, kind: str, data: Mapping[str, object]) 
 
 
 def amend(tx: Transaction, stream: str, seq: int, data: Mapping[str, object]) -> None:
-    """Only for taking a secret out of an event."""
+    """Rewrite an event's data. Use it only to take a secret out."""
     tx.execute(
         "UPDATE backstay_events SET data = ? WHERE stream = ? AND seq = ?",
         *(json.dumps(data), stream, seq),

@@ -14,13 +14,15 @@ DRIVES = "EXISTS (SELECT 1 FROM backstay_runs WHERE id = ? AND lease = ?)"
 
 @dataclass
 class Fence:
+    """A run's lease, which each write inside that run checks."""
+
     store: str
     run: str
     lease: str
     stands: bool = True
-    """A task that was started in a run may outlive it."""
+    """False once the run has ended, since a task that it started may outlive it."""
     pid: int = field(default_factory=os.getpid)
-    """A process that is forked in a run is no part of it."""
+    """The process that is fenced. One that is forked in a run is no part of that run."""
 
     def check(self, tx: Transaction) -> None:
         """Fail if the run was taken over. Otherwise a takeover has to wait for this commit."""
@@ -39,7 +41,7 @@ current: ContextVar[Fence | None] = ContextVar("backstay_fence", default=None)
 
 @contextmanager
 def fenced(fence: Fence | None) -> Iterator[None]:
-    """Have `Store.write` check this fence. None is for what even a deposed run has to put right."""
+    """Have `Store.write` check `fence`. Pass None for cleanup that a deposed run must do too."""
     token = current.set(fence)
     try:
         yield
@@ -50,7 +52,7 @@ def fenced(fence: Fence | None) -> Iterator[None]:
 
 
 def around(work: Callable[[Transaction], T]) -> Callable[[Transaction], T]:
-    """`work` behind the fence that is current now, whichever thread runs it."""
+    """Wrap `work` to check the fence that is current now, whichever thread runs it."""
     fence = current.get()
 
     def checked(tx: Transaction) -> T:

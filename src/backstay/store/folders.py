@@ -34,7 +34,7 @@ class FileDiff:
     path: str
     state: State
     diff: str
-    """Masked as the run masked. The contents that it was made from are exact."""
+    """The diff, masked with the run's masker. The stored contents are not masked."""
 
 
 class Packed(NamedTuple):
@@ -50,7 +50,7 @@ class Packed(NamedTuple):
 
     @property
     def size(self) -> int:
-        """Of its contents, once unpacked."""
+        """The size of its contents, once unpacked."""
         return sum(map(deltas.size, filter(None, (self.original, self.previous, self.content))))
 
     def unpacked(self) -> FileChange:

@@ -37,7 +37,7 @@ class ForkGate:
         )
 
     def run(self, action: Callable[[], T]) -> T:
-        """It takes no lock, since Ctrl-C can be raised at any call and would leave that held."""
+        """Run `action` while no thread forks. It takes no lock, which Ctrl-C could leave held."""
         me, inside = threading.get_ident(), self._inside
         if me in inside:
             return action()
@@ -77,7 +77,7 @@ def keep(inherited: object) -> None:
 
 
 def _leave_the_event_loop() -> None:
-    """`run_sync` would reuse the parent's loop, whose wake-ups go to either process."""
+    """Give the child a new event loop. The parent's would wake either process."""
     keep(policy := asyncio.get_event_loop_policy())
     asyncio.set_event_loop_policy(type(policy)())
 

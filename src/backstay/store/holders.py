@@ -33,7 +33,7 @@ class LockFile:
 
     @classmethod
     def beside(cls, store: Path) -> "LockFile":
-        """A process has one for each store, as closing a second would drop the first one's lock."""
+        """This process's one lock file for a store. Closing a second would drop the lock."""
         return _lock_files.setdefault((os.getpid(), store), cls(store))
 
     def hold(self) -> str | None:

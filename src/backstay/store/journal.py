@@ -15,12 +15,16 @@ FileState = bytes | Literal["folder", "removed"]
 
 
 class _Record(dict[str, Any]):
+    """An entry's content. A missing key raises `Damaged`."""
+
     def __missing__(self, key: str) -> Any:
         raise Damaged("The record of a step", reason=f"it has no {key!r}")
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
+    """A row of the journal: one recorded piece of a step's work."""
+
     number: int
     step: int
     key: str
@@ -69,7 +73,7 @@ def finished(tx: Transaction, run_id: str | None, steps: range) -> list[int]:
 
 
 def text(tx: Transaction, run_id: str | None, numbers: list[int]) -> bytes:
-    """What these entries hold, for other values to be stored as their difference from it."""
+    """The joined content of these entries, which other values are compressed against."""
     if not numbers:
         return b""
     between = "SELECT number, data FROM backstay_journal WHERE run = ? AND number BETWEEN ? AND ?"
@@ -82,7 +86,7 @@ def text(tx: Transaction, run_id: str | None, numbers: list[int]) -> bytes:
 def save_files(
     tx: Transaction, run_id: str, files: Mapping[str, FileState], masker: Masker
 ) -> None:
-    """Files have to come back exact, so one that holds a secret is encrypted."""
+    """Save in-memory files. They must come back exact, so one with a secret is encrypted."""
     for path, state in files.items():
         kind, data = ("file", compress(state)) if isinstance(state, bytes) else (state, None)
         if data and isinstance(state, bytes) and _holds_secret(state, masker):

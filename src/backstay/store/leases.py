@@ -47,7 +47,7 @@ _given_up: set[str] = set()
 def grant(tx: Transaction, lease: str, subject: str) -> None:
     if own := _own.get(lease):
         own.is_stored = True
-    # Nobody would end a lease that no heartbeat has, so it gets no benefit of the doubt.
+    # Nothing will renew or end a lease that no heartbeat holds, so it expires soon.
     seconds = tx.database.lease_timeout if own else limits.LEASE_SECONDS
     tx.execute(
         "INSERT INTO backstay_leases (id, subject, holder, renewed_at, expires_at) "
@@ -79,8 +79,8 @@ def live(tx: Transaction) -> str:
 def last_seen(tx: Transaction, lease: str | None) -> float | None:
     """When the holder last counted as alive, or None if the lease has lapsed.
 
-    It stands still only while the holder may have just died. So a rival can poll it, and give up
-    as soon as it moves.
+    The time stops advancing only while the holder may have just died. So a rival can poll it, and
+    give up as soon as it advances.
     """
     if lease is None or lease in _given_up:
         return None
@@ -93,7 +93,7 @@ def last_seen(tx: Transaction, lease: str | None) -> float | None:
 
 
 def ask_to_stop(tx: Transaction, lease: str | None, by: str) -> bool:
-    """Leave word for the lease's holder. Its next heartbeat finds it."""
+    """Ask the lease's holder to stop. Its next heartbeat finds the request."""
     asking = "UPDATE backstay_leases SET stop_by = coalesce(stop_by, ?) WHERE id = ?"
     return bool(tx.changed(asking, by, lease))
 
@@ -104,7 +104,7 @@ def dead(tx: Transaction, holders: Iterable[object]) -> set[str]:
 
 
 def _renew(tx: Transaction, held: Sequence[str], ended: Sequence[str]) -> dict[str, str]:
-    """Returns who has asked the holders of leases to stop."""
+    """Renew `held` and delete `ended`. Returns, by lease, who has asked its holder to stop."""
     for among, some in _batches(ended):
         tx.execute(f"DELETE FROM backstay_leases WHERE id IN ({among})", *some)
     for among, some in _batches(held):
@@ -178,9 +178,9 @@ class Heartbeat:
             # In a transaction, this thread would keep its locks while a tool holds the interpreter.
             with suppress(StoreError):  # the run's own next write reports it
                 renew = partial(_renew, held=held, ended=ended)
-                self._pass_on(self._database.attempt(renew, "autocommit", "urgently"), ended)
+                self._apply_renewal(self._database.attempt(renew, "autocommit", "urgently"), ended)
 
-    def _pass_on(self, stops: dict[str, str], revoked: Sequence[str]) -> None:
+    def _apply_renewal(self, stops: dict[str, str], revoked: Sequence[str]) -> None:
         with self._lock:
             for lease in revoked:
                 del self._ended[lease]

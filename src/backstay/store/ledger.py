@@ -42,7 +42,7 @@ class Charge:
     id: str
     run: str
     root: str
-    """The outermost run that this one is part of."""
+    """The id of the top-level run."""
     account: str | None
     day: str
     model: str
@@ -77,9 +77,9 @@ class Standing:
     scope: str
     cap: int
     spent: int
-    """With what is unconfirmed."""
+    """What is spent, including unconfirmed charges."""
     reserved: int
-    """For requests that are in flight."""
+    """What is reserved for requests in flight."""
 
     @property
     def left(self) -> int:
@@ -91,7 +91,7 @@ class Standing:
 
 
 def standings(tx: Transaction, caps: Mapping[str, int]) -> list[Standing]:
-    """One query reads the balances and the reservations, so that they agree without a lock."""
+    """Read the balances and reservations in one query, so that they agree without a lock."""
     values = (value for scope in caps for value in (scope, scope, scope, _line(scope)))
     rows = tx.rows(" UNION ALL ".join([_STANDING] * len(caps)), *values)
     dead = leases.dead(tx, (row[1] for row in rows))
@@ -103,7 +103,7 @@ def standings(tx: Transaction, caps: Mapping[str, int]) -> list[Standing]:
 
 
 def _line(scope: str) -> str:
-    """A scope as the lease of a reservation lists it. No such line is part of another."""
+    """A scope as a line of a reservation's lease subject. No such line is part of another."""
     return f"\n{json.dumps(scope)}"
 
 
@@ -177,7 +177,7 @@ def cancel(tx: Transaction, charge: Charge) -> None:
 
 
 def abandon(tx: Transaction, charge: Charge, most: int | None) -> None:
-    """The request may have been served, for `most` at most. That stays, unconfirmed."""
+    """Leave a charge unconfirmed, at `most` or less, as its request may have been served."""
     reserved = tx.value("SELECT amount FROM backstay_charges WHERE id = ?", charge.id)
     if most is not None and reserved is not None and most < reserved:
         _close(tx, charge, most)
@@ -191,7 +191,7 @@ def unconfirmed(tx: Transaction, scope: str) -> int:
 
 
 def release(tx: Transaction, run: str | None) -> Decimal:
-    """Count what is unconfirmed as not spent: that of a run's family, or all. Says how much."""
+    """Count unconfirmed charges as not spent: those of a run's family, or all. Returns the USD."""
     root = run and tx.value("SELECT root FROM backstay_charges WHERE ? IN (root, run) LIMIT 1", run)
     if run is not None and root is None:
         runs.get(tx, run)  # raises if there is no such run
@@ -254,7 +254,7 @@ def totals(
 def of_run(
     tx: Transaction, run: str, root: str, by: Literal["id", "model", "run"], *, since: str = ""
 ) -> dict[str, Spend]:
-    """What a run spent. That of an outermost run includes all that ran inside it."""
+    """What a run spent. A top-level run's total includes its sub-agents."""
     rows = tx.rows(
         f"SELECT {by}, {_SUMS} FROM backstay_charges WHERE root = ? AND ? IN (root, run) "
         f"AND day >= ? GROUP BY {by} ORDER BY min(at)",

@@ -1,4 +1,4 @@
-"""What a thread has missed, at a cost that does not grow with the log."""
+"""The messages, decisions and changes that a thread has missed, found without a log scan."""
 
 from collections.abc import Container
 from dataclasses import dataclass

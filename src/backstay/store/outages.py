@@ -85,7 +85,7 @@ class Retrier:
             logging.getLogger("backstay").warning("Waiting up to %g s. %s", self._timeout, error)
 
     async def _in_thread(self, work: Callable[[], T], *, is_cleanup: bool) -> T:
-        """A cancelled caller waits for its transaction to end, unless the database has stalled."""
+        """Run `work` in a thread. A cancelled caller waits for it, unless the database stalls."""
         call = ThreadCall()
         future = asyncio.wrap_future(self._threads.submit(call.run, work))
         cancellation = None
@@ -111,7 +111,7 @@ class Retrier:
         return future.result()
 
     def _skip_cleanup(self) -> None:
-        """A cancelled run makes several last writes. Only the first waits for a lost database."""
+        """Skip a cancelled run's further cleanup writes, so that only one waits for an outage."""
         self._cancelled = self._database.commits
         self._skip_cleanup_until = time.monotonic() + limits.RECONNECT_SECONDS
 

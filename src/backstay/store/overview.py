@@ -1,4 +1,4 @@
-"""One tenant's runs, as someone who looks them over needs them."""
+"""Queries that list and summarise one tenant's runs, for the console."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -75,7 +75,7 @@ def search(
     before: str | None = None,
     limit: int,
 ) -> list[Listed]:
-    """Runs older than the run `before`, newest first. Only words find those of sub-agents."""
+    """Runs older than the run `before`, newest first. Sub-agents are found only by `words`."""
     conditions: list[tuple[str, Sequence[object]]] = [
         _mentions(word) for word in printable(words).split()[: limits.SEARCHED_WORDS]
     ] or [("r.parent IS NULL", [])]
@@ -140,7 +140,7 @@ def dismiss(tx: Transaction, run_id: str, *, by: str) -> None:
 def usage(
     tx: Transaction, tenant: str, run_id: str, most: int
 ) -> tuple[list[Point], Budget | None]:
-    """About `most` of the run's own requests: from each stretch of them, the largest."""
+    """A sample of about `most` of the run's requests, the largest of each span, and its budget."""
     rows = tx.rows(
         "SELECT run, confirmed, input_tokens, cache_read_tokens, coalesce(amount, 0), cap, "
         "cap_spent FROM backstay_charges WHERE tenant = ? AND ? IN (root, run) "

@@ -102,9 +102,9 @@ class PostgresConnection:
             self.queue(_COUNT_WRITE, (self.id, self.writes))
 
     def queue(self, sql: str, parameters: Sequence[object] = ()) -> Any:
-        """A large value is sent at once, as a literal is twice as long. That returns a cursor."""
+        """Queue a statement. One with a large value is sent at once, and returns a cursor."""
         if any(isinstance(value, bytes) and len(value) > _LITERAL_BYTES for value in parameters):
-            self.send()
+            self.send()  # as a literal, the value would be twice as long
             return self._raw.execute(sql.encode(), parameters)
         literals = (b"NULL" if value is None else self._literal(value) for value in parameters)
         self._queued.append(sql.encode() % tuple(literals))
@@ -144,7 +144,7 @@ class PostgresConnection:
             line.shutdown(socket.SHUT_RDWR)
 
     def disown(self) -> None:
-        """Let go of a parent's socket without a word, so that its session ends with the parent."""
+        """Drop a parent's socket without closing its session, which ends with the parent."""
         forks.keep(self)
         with suppress(OSError, psycopg.Error), open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), self._raw.fileno(), inheritable=False)
@@ -154,7 +154,9 @@ class PostgresConnection:
         self._raw.close()
 
 
-class _Batching(Transaction):
+class _BatchedTransaction(Transaction):
+    """Queues statements that have no result, to save round trips."""
+
     connection: PostgresConnection
 
     def execute(self, sql: str, *parameters: object) -> None:
@@ -170,8 +172,10 @@ class _Batching(Transaction):
 
 
 class PostgreSQL(Database):
+    """A PostgreSQL database. It finds out whether a write whose answer was lost was made."""
+
     error = psycopg.Error
-    transaction = _Batching
+    transaction = _BatchedTransaction
 
     def __init__(self, url: str) -> None:
         super().__init__()
@@ -263,9 +267,9 @@ class PostgreSQL(Database):
         return f"{tx.connection.database_id} {holders.this_process()} {session}"
 
     def dead_among(self, tx: Transaction, names: Collection[str]) -> set[str]:
-        """On this machine the process table tells. On another, the end of the holder's session.
+        """The dead holders, judged by the process table or, for other machines, by their sessions.
 
-        Sessions also end with the server, or with the way to it. Then they say nothing.
+        Sessions also end with a server restart or a network failure, and then prove nothing.
         """
         connection = tx.connection
         assert isinstance(connection, PostgresConnection)

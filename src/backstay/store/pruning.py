@@ -49,15 +49,17 @@ def _old(tx: Transaction) -> str:
 
 
 def prune(store: SqlStore, seconds: float, *, unfinished: bool) -> list[str]:
-    """Remove the old runs, and name them."""
+    """Remove the old runs, and return their ids."""
     old = store.read_sync(old_runs, seconds, unfinished=unfinished)
-    removed = [run for run in old if _in_turn(store, _remove, run, seconds, unfinished=unfinished)]
+    removed = [
+        run for run in old if _write_then_pause(store, _remove, run, seconds, unfinished=unfinished)
+    ]
     for space, thread in store.read_sync(threads.with_pruned_turns):
-        _in_turn(store, threads.drop_pruned_turns, space, thread)
+        _write_then_pause(store, threads.drop_pruned_turns, space, thread)
     for stream in store.read_sync(events.streams, runs.tenant_stream("")):
         after: int | None = 0
         while after is not None:
-            after = _in_turn(store, _drop_statuses, stream, after)
+            after = _write_then_pause(store, _drop_statuses, stream, after)
     # By then, nobody still waits to learn whether such a commit was made.
     forgetting = "DELETE FROM backstay_commits WHERE at < {now} - ?"
     store.write_sync(Transaction.execute, forgetting, 2 * limits.MAX_TIMEOUT_SECONDS)
@@ -65,8 +67,8 @@ def prune(store: SqlStore, seconds: float, *, unfinished: bool) -> list[str]:
     return removed
 
 
-def _in_turn(store: SqlStore, work: Work[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """One small commit, and then a pause. Back to back, they would starve live runs."""
+def _write_then_pause(store: SqlStore, work: Work[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Make one small commit, and pause. Back to back, they would starve live runs."""
     began = time.monotonic()
     result = store.write_sync(work, *args, **kwargs)
     time.sleep(min(time.monotonic() - began, _PAUSE_SECONDS))
@@ -82,7 +84,7 @@ def _remove(tx: Transaction, root: str, seconds: float, *, unfinished: bool) -> 
     tx.execute("DELETE FROM backstay_runs WHERE root = ?", root)
     conversations = {conversation for _, conversation, _ in family}
     for conversation in filter(None, {*conversations, chats.drop_after(tx, root)}):
-        _forget(tx, conversation)
+        _drop_conversation(tx, conversation)
     for run_id, _, lease in family:
         archive.detach(tx, run_id)
         for table in _BY_RUN:
@@ -96,7 +98,7 @@ def _remove(tx: Transaction, root: str, seconds: float, *, unfinished: bool) -> 
     return True
 
 
-def _forget(tx: Transaction, conversation: str) -> None:
+def _drop_conversation(tx: Transaction, conversation: str) -> None:
     """Remove what a conversation kept between its runs, unless a run or a chat still has it."""
     if not tx.row(
         "SELECT 1 FROM backstay_runs WHERE conversation = ? "
@@ -110,7 +112,7 @@ def _forget(tx: Transaction, conversation: str) -> None:
 
 
 def _drop_statuses(tx: Transaction, stream: str, after: int) -> int | None:
-    """Take pruned runs out of one stretch of a tenant's stream, and say where that ended."""
+    """Remove pruned runs' events from one batch of a tenant's stream. Returns its last `seq`."""
     stretch = events.read(tx, stream, after=after, limit=_EVENTS_PER_COMMIT)
     pruned = {run for run in {e.data.get("run", "") for e in stretch} if runs.was_pruned(tx, run)}
     for event in stretch:

@@ -32,7 +32,7 @@ _maskers: WeakValueDictionary[str, Masker] = WeakValueDictionary()
 def create(
     tx: Transaction, new: Request, place: int, expires_after: float | None, masker: Masker = NOTHING
 ) -> None:
-    """Make a request known, unless it is. `masker` is the run's."""
+    """Store a request, unless it exists. `masker` is the run's."""
     if tx.changed(
         "INSERT INTO backstay_requests "
         "(id, run, root, step, place, kind, tool, args, created_at, expires_at) "
@@ -124,7 +124,7 @@ def hand_over(tx: Transaction, run_id: str, *, to: str) -> None:
 
 
 def _unread_messages(tx: Transaction, run_id: str) -> list[events.Event]:
-    """Those that a model was given are recorded with its response."""
+    """The run's messages that no recorded response lists among its inputs."""
     inputs = (e.content()["inputs"] for e in journal.load(tx, run_id) if e.kind == "model")
     read = max((seq for given in inputs for seq, _ in given.get("messages", ())), default=0)
     return [e for e in events.read(tx, runs.stream(run_id), after=read) if e.kind == "message"]
@@ -183,7 +183,7 @@ def _masked(
 
 
 def _mask_late(tx: Transaction, request: Request, decision: Decision, masker: Masker) -> None:
-    """Whoever answered from another process may not have known all of the run's secrets."""
+    """Mask a decision again: whoever answered may not have known all of the run's secrets."""
     safe, exact = _masked(tx, request.id, decision, masker)
     if exact is None:
         return

@@ -1,4 +1,4 @@
-"""Runs: who drives each one, and how it stands."""
+"""Runs: their rows, their status, and the leases of the processes that drive them."""
 
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass
@@ -19,6 +19,8 @@ _CHANGES_OF_STATUS = {"started", "resumed", "killed", *get_args(Status)}
 
 @dataclass(frozen=True)
 class Run:
+    """A run's row in the store."""
+
     id: str
     title: str
     status: Status
@@ -28,7 +30,7 @@ class Run:
     updated_at: float
     tenant: str
     root: str
-    """The outermost run that this one is part of. That may be itself."""
+    """The id of the top-level run. For a sub-agent, its ancestor's."""
     parent: str | None
     parent_step: int | None
     parent_call: str | None
@@ -59,7 +61,7 @@ def _select(tx: Transaction, live: str, clauses: str, *values: object) -> list[R
 
 
 def _find(tx: Transaction, clauses: str, *values: object) -> list[Run]:
-    """Takes one query, unless a run's lease may be overdue."""
+    """Select runs. It takes a second query only if a lease may be overdue."""
     found = _select(tx, leases.ON_TIME, clauses, *values)
     if any(run.status == "interrupted" for run in found):
         return _select(tx, leases.live(tx), clauses, *values)
@@ -67,7 +69,7 @@ def _find(tx: Transaction, clauses: str, *values: object) -> list[Run]:
 
 
 def recent(tx: Transaction, limit: int, *, status: Status | None = None) -> list[Run]:
-    """The newest runs that are part of no other."""
+    """The newest top-level runs."""
     live = leases.live(tx)
     only, values = (f"AND {status_sql(live)} = ?", [status]) if status else ("", [])
     clauses = f"parent IS NULL {only} ORDER BY created_at DESC LIMIT ?"
@@ -114,12 +116,12 @@ def set_detail(
 
 
 def task_of(tx: Transaction, run: Run) -> str:
-    """The task with its line breaks. The title is only its first line's worth."""
+    """The whole task, with its line breaks. The title is cut to one line."""
     return str(tx.value("SELECT text FROM backstay_long_tasks WHERE run = ?", run.id) or run.title)
 
 
 def set_task(tx: Transaction, run_id: str, task: str) -> None:
-    """Say what a run is for. Everyone in its tenant can read this, so it is masked already."""
+    """Store a run's task. The caller masks it, since everyone in the tenant can read it."""
     title = printable(one_line(task, limits.TITLE_CHARS))
     text = printable(task.strip()[: limits.MESSAGE_CHARS])
     tx.execute("UPDATE backstay_runs SET title = ? WHERE id = ?", title, run_id)
@@ -134,7 +136,7 @@ def set_task(tx: Transaction, run_id: str, task: str) -> None:
 def create(
     tx: Transaction, run_id: str, parent: ParentCall | None = None, *, tenant: str = "default"
 ) -> None:
-    """Make the run known, unless it is."""
+    """Create the run, unless it exists."""
     check_name(run_id, "run id")
     tx.execute(
         "INSERT INTO backstay_runs "
@@ -162,7 +164,7 @@ def claim(
     tenant: str = "default",
     conversation: str | None = None,
 ) -> float | None:
-    """Become the run's driver; or, if it has one, say when that was `leases.last_seen`."""
+    """Take the run's lease. If a live process has it, return its `leases.last_seen` instead."""
     if conversation is not None:
         check_name(conversation, "conversation id")
     create(tx, run_id, tenant=tenant)
@@ -199,7 +201,7 @@ def claim(
 
 
 def _revoke_leases(tx: Transaction, run_id: str) -> None:
-    """A driver that wakes again must have lost the runs inside this one too."""
+    """Revoke the leases of a run and its sub-agents, in case their old driver wakes again."""
     for each in (run_id, *(run.id for run in descendants(tx, run_id))):
         lease = tx.value("SELECT lease FROM backstay_runs WHERE id = ? {for_update}", each)
         tx.execute("UPDATE backstay_runs SET lease = NULL WHERE id = ?", each)
@@ -228,7 +230,7 @@ def check_lease(tx: Transaction, run_id: str, lease: str, *, steps: int = 0) -> 
 def release(
     tx: Transaction, run_id: str, lease: str, status: Status, outcome: Mapping[str, object]
 ) -> None:
-    """Give the run up. Replaying a finished run changes nothing, however that ends."""
+    """Record how the run ended, and give up its lease. A finished run keeps its outcome."""
     if leases.is_inherited(lease):
         return
     state = "SELECT status, steps, tenant FROM backstay_runs WHERE id = ?"
@@ -245,7 +247,7 @@ def release(
 
 
 def lock(tx: Transaction, run_id: str) -> Run:
-    """The run, which nobody else can change until the commit."""
+    """Lock the run until the commit, and return it."""
     check_name(run_id, "run id")
     tx.execute("SELECT 1 FROM backstay_runs WHERE id = ? {for_update}", run_id)
     return get(tx, run_id)
@@ -265,7 +267,7 @@ def send(tx: Transaction, run_id: str, text: str, *, by: str) -> Run:
 
 
 def set_finishing(tx: Transaction, run_id: str, finishing: bool) -> None:
-    """A run that has its answer takes no more messages, though it is not yet released."""
+    """Mark a run that has its answer, so that it takes no messages before it is released."""
     tx.execute("UPDATE backstay_runs SET finishing = ? WHERE id = ?", int(finishing), run_id)
 
 
@@ -282,7 +284,7 @@ def stream(run_id: str) -> str:
 
 
 def tenant_stream(tenant: str) -> str:
-    """Every change of status among a tenant's runs."""
+    """The name of the stream of all status changes among a tenant's runs."""
     return f"runs:{tenant}"
 
 

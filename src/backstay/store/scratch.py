@@ -76,7 +76,7 @@ class Pins:
             weakref.finalize(owner, self._release, key).atexit = False
 
     def _release(self, key: tuple[str, int]) -> None:
-        """The collector calls this, on any thread, so it takes no lock."""
+        """Unpin. The garbage collector calls this, on any thread, so it takes no lock."""
         pin = self._ids.pop(key)
         if self._unsaved.pop(pin, None) is None:
             self._released[pin] = None

@@ -1,4 +1,4 @@
-"""Values that a run needs again but the store must not show, and the key that they are kept under.
+"""Encryption of values that a run needs again but the store must not show.
 
 The key is never in the store: it is `BACKSTAY_REDACT_KEY`, or a file in the user's data folder.
 """
@@ -59,7 +59,7 @@ def seal(key: bytes, name: str, data: bytes) -> bytes:
 
 
 def unseal(key: bytes, name: str, data: bytes) -> bytes | None:
-    """None if it was sealed under another key or name."""
+    """Decrypt `data`. None if it was sealed under another key or name."""
     from cryptography.exceptions import InvalidTag
 
     nonce, rest = data[:_NONCE_BYTES], data[_NONCE_BYTES:]
@@ -83,7 +83,7 @@ def wrong_key(name: str) -> RunMismatch:
 
 
 def public_key(key: bytes) -> bytes:
-    """With this, someone who lacks `key` can seal a value for those who have it."""
+    """The public key with which someone who lacks `key` can seal a value for its holders."""
     return _key_pair(key).public_key().public_bytes_raw()
 
 
@@ -94,7 +94,7 @@ def seal_for(public: bytes, name: str, data: bytes) -> bytes:
 
 
 def received(key: bytes, name: str, data: bytes) -> bytes | None:
-    """What `seal_for` was given. None if that was for another key or name."""
+    """Decrypt the result of `seal_for`. None if that was for another key or name."""
     from cryptography.exceptions import InvalidTag
 
     try:
@@ -108,7 +108,7 @@ def enveloped(text: str, name: str, masker: Masker) -> str:
 
 
 def from_envelope(text: str, name: str, masker: Masker) -> str:
-    """A text that is in no envelope is itself."""
+    """Decrypt the result of `enveloped`. Any other text is returned as it is."""
     if not text.startswith(_ENVELOPE):
         return text
     data = bytes.fromhex(text.removeprefix(_ENVELOPE))

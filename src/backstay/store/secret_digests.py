@@ -12,27 +12,29 @@ from backstay.core.masking import NOTHING, Masker, Rules, Span
 from backstay.store import sealed, vault
 from backstay.store.database import Transaction
 
-Mark = tuple[str, int, str]
+Fingerprint = tuple[str, int, str]
 
 
 def describe(tx: Transaction, run_id: str, secrets: Collection[str], key: bytes) -> None:
-    """Add to what earlier attempts have left."""
-    marks = _marks(tx, run_id, key)
-    if new := set(map(_mark, secrets)) - marks:
+    """Store the fingerprints of a run's secrets, beside those of earlier attempts."""
+    fingerprints = _fingerprints(tx, run_id, key)
+    if new := set(map(_fingerprint, secrets)) - fingerprints:
         conversation = tx.value("SELECT conversation FROM backstay_runs WHERE id = ?", run_id)
-        vault.keep(tx, key, conversation, {_name(run_id): json.dumps(sorted(marks | new))})
+        vault.keep(tx, key, conversation, {_name(run_id): json.dumps(sorted(fingerprints | new))})
 
 
 def masker_for(tx: Transaction, run_id: str) -> Masker:
-    """Finds the run's secrets where they stand as they are, if this process has the run's key."""
+    """A masker for the run's secrets in their literal form, if this process has the run's key."""
     if not tx.row("SELECT 1 FROM backstay_sealed WHERE placeholder = ?", _name(run_id)):
         return NOTHING  # and no key is made
-    return _Recogniser(_marks(tx, run_id, sealed.private_key()))
+    return _DigestMasker(_fingerprints(tx, run_id, sealed.private_key()))
 
 
-class _Recogniser(Masker):
-    def __init__(self, marks: set[Mark]) -> None:
-        self._marks = marks
+class _DigestMasker(Masker):
+    """Masks the substrings that match the fingerprints of secrets."""
+
+    def __init__(self, fingerprints: set[Fingerprint]) -> None:
+        self._fingerprints = fingerprints
 
     def spans(self, text: str) -> list[Span]:
         found = set(self._secrets_in(text))
@@ -40,18 +42,18 @@ class _Recogniser(Masker):
         return rules.spans(text) if found else []
 
     def _secrets_in(self, text: str) -> Iterator[str]:
-        for start, length in {mark[:2] for mark in self._marks}:
+        for start, length in {known[:2] for known in self._fingerprints}:
             places = (match.start() for match in re.finditer(f"(?={re.escape(start)})", text))
             candidates = {text[at : at + length] for at in places}
-            yield from (it for it in candidates if _mark(it) in self._marks)
+            yield from (it for it in candidates if _fingerprint(it) in self._fingerprints)
 
 
-def _mark(secret: str) -> Mark:
-    """Its start spares most of the hashing, which is done while other writers wait."""
+def _fingerprint(secret: str) -> Fingerprint:
+    """A secret's start, length and digest. The start saves hashing while writers wait."""
     return secret[:2], len(secret), digest(secret)
 
 
-def _marks(tx: Transaction, run_id: str, key: bytes) -> set[Mark]:
+def _fingerprints(tx: Transaction, run_id: str, key: bytes) -> set[Fingerprint]:
     return set(map(tuple, json.loads(vault.recall(tx, key, _name(run_id)) or "[]")))
 
 

@@ -1,4 +1,4 @@
-"""What a conversation has seen: of each thing that it names, one content."""
+"""The digest of each file, or other named thing, as a conversation last saw it."""
 
 from backstay.store.database import Transaction
 
@@ -25,7 +25,7 @@ def drop(tx: Transaction, conversation: str) -> None:
 
 
 def lock(tx: Transaction, conversation: str, file: str) -> None:
-    """Keep others from marking it until the commit. If it is new, its content is empty."""
+    """Lock a file's row until the commit. A new row has empty content."""
     tx.execute(
         "INSERT INTO backstay_seen VALUES (?, ?, '', '') "
         "ON CONFLICT (conversation, file) DO UPDATE SET read_at = backstay_seen.read_at",

@@ -46,6 +46,8 @@ def is_store_file(path: str) -> bool:
 
 
 class SQLiteConnection(sqlite3.Connection):
+    """A connection whose writes raise `WouldWait` where they would wait for a lock."""
+
     pid: int
     path: Path
 
@@ -56,7 +58,7 @@ class SQLiteConnection(sqlite3.Connection):
             self.execute_if_free("BEGIN IMMEDIATE")
 
     def execute_if_free(self, sql: str, parameters: Any = ()) -> sqlite3.Cursor:
-        """SQLite's own wait polls ever more rarely, so a process that has waited long starves."""
+        """Execute, or raise `WouldWait`. SQLite's own wait backs off, and starves old waiters."""
         self.execute("PRAGMA busy_timeout = 0")
         try:
             return self.execute(sql, parameters)
@@ -75,13 +77,17 @@ class SQLiteConnection(sqlite3.Connection):
         _connections.pop(id(self), None)
 
 
-class _Autocommit(Transaction):
+class _AutocommitTransaction(Transaction):
+    """Commits each statement by itself, so that no lock is held between them."""
+
     def _cursor(self, sql: str, parameters: tuple[object, ...]) -> Any:
         assert isinstance(self.connection, SQLiteConnection)
         return self.connection.execute_if_free(self.database.translate(sql), parameters)
 
 
 class SQLite(Database):
+    """A SQLite file that several processes share."""
+
     error = sqlite3.Error
     reads_at_once = True
 
@@ -153,7 +159,9 @@ class SQLite(Database):
         if mode in ("read", "lookup"):
             return self._once(work, "read")
         if mode == "autocommit":
-            result = self._write(lambda tx: work(_Autocommit(self, tx.connection)), mode, wait)
+            result = self._write(
+                lambda tx: work(_AutocommitTransaction(self, tx.connection)), mode, wait
+            )
         elif wait == "never":
             return self._write_at_once(work)
         else:
@@ -165,7 +173,7 @@ class SQLite(Database):
         return _gate.run(partial(super().attempt, work, mode))
 
     def _write(self, work: Callable[[Transaction], T], mode: Mode, wait: Wait) -> T:
-        """Threads queue, and the first polls. The heartbeat, which is urgent, passes them."""
+        """Write in turn: threads queue, and the first polls. The heartbeat skips the queue."""
 
         def locked() -> T:
             with self._writer:
@@ -175,7 +183,7 @@ class SQLite(Database):
             return self._when_free(locked, wait)
 
     def _write_at_once(self, work: Callable[[Transaction], T]) -> T:
-        """Ctrl-C can be raised at any call on this thread, so no helper is trusted to unlock."""
+        """Write without waiting. It unlocks inline, as Ctrl-C can be raised at any call."""
         began = time.monotonic()
         try:
             if not self._writer.acquire(blocking=False):
@@ -271,7 +279,7 @@ def _is_busy(error: Exception) -> bool:
 
 
 def _values(mapping: "weakref.WeakValueDictionary[int, Any]") -> list[Any]:
-    """Safe while other threads add to it."""
+    """The values of a weak dictionary, read safely while other threads add to it."""
     return [value for ref in mapping.valuerefs() if (value := ref()) is not None]
 
 
@@ -282,7 +290,7 @@ def _close_all() -> None:
 
 
 def _never_close() -> None:
-    """Closing a connection rolls back its transaction, in memory that is shared with the parent."""
+    """Leak inherited connections. Closing one rolls back in memory shared with the parent."""
     for connection in _open_at_fork:
         import ctypes
 

@@ -1,4 +1,4 @@
-"""The handle on a store."""
+"""`SqlStore`, which runs transactions, and the scratch store for runs that have no other."""
 
 import os
 import weakref

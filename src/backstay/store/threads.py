@@ -43,7 +43,7 @@ def state(tx: Transaction, space: str, thread: str) -> ThreadState:
 
 
 def last_ending(tx: Transaction, space: str, run: str, *, after: int) -> Event | None:
-    """What the log last says of how an attempt at this run ended."""
+    """The latest event that says how an attempt at this run ended."""
     clauses = "seq > ? AND kind IN ('run.ended', 'run.paused', 'run.failed') ORDER BY seq DESC"
     endings = events.select(tx, space, clauses, after)
     return next((event for event in endings if event.data["run"] == run), None)
@@ -109,7 +109,7 @@ def set_focus(tx: Transaction, space: str, thread: str, paths: Collection[str]) 
 
 
 def claim(tx: Transaction, space: str, thread: str, run: str, lease: str) -> float | None:
-    """Hold the thread for `run`; or, if it is held, say when that was `leases.last_seen`."""
+    """Take the thread for `run`. If it is held, return its `leases.last_seen` instead."""
     _create(tx, space, thread)
     [(held, history)] = tx.rows(
         f"SELECT lease, history FROM backstay_threads {_THREAD} {{for_update}}", space, thread
@@ -149,7 +149,7 @@ def save(
     finished: bool,
     reopen: bool,
 ) -> None:
-    """Save what the turn has come to, unless it has finished before."""
+    """Save the turn's history, unless the turn has finished before."""
     version = tx.value(
         f"SELECT history FROM backstay_threads {_THREAD} AND lease = ? {{for_update}}",
         *(space, thread, lease),
@@ -190,7 +190,7 @@ def with_pruned_turns(tx: Transaction) -> list[tuple[str, str]]:
 
 
 def drop_pruned_turns(tx: Transaction, space: str, thread: str) -> None:
-    """Remove them, and each earlier history that no other turn would be replayed from."""
+    """Remove pruned turns, and each old history that no other turn would be replayed from."""
     latest = tx.value(
         f"SELECT history FROM backstay_threads {_THREAD} {{for_update}}", space, thread
     )

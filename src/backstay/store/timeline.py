@@ -87,7 +87,7 @@ def steps_of(entries: Iterable[Entry]) -> list[dict[str, Any]]:
 
 
 def parsed(args: object) -> object:
-    """Some providers send a call's arguments as text."""
+    """Parse a call's arguments, which some providers send as text."""
     with suppress(ValueError, RecursionError):
         return json.loads(args) if isinstance(args, str) else args
     return args
@@ -120,7 +120,7 @@ def describe_event(event: Event) -> str:
 
 
 def _add_answer(calls: list[dict[str, Any]], request: Request) -> None:
-    """The journal has neither a reviewer's edit, nor a result for a denied or answered call."""
+    """Add a person's edit, denial or answer to its call, since the journal has none of them."""
     decision = request.decision
     for call in calls:
         if (call["tool"], parsed(call.get("args")) or {}) != (request.tool, request.args):
@@ -140,7 +140,7 @@ def _add_answer(calls: list[dict[str, Any]], request: Request) -> None:
 
 
 def _readable(reason: str) -> str:
-    """The faults in a call's arguments are recorded as pydantic's JSON."""
+    """Turn pydantic's JSON list of validation errors into one line."""
     with suppress(TypeError, KeyError, ValueError, RecursionError):
         faults = (": ".join([*map(str, each["loc"]), each["msg"]]) for each in json.loads(reason))
         return "; ".join(faults)

@@ -1,4 +1,4 @@
-"""Replies that the console's agent owes in threads. They outlive the server that was asked."""
+"""The queue of replies that the console's agent owes in threads. It outlives the server."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ def ask(tx: Transaction, thread: Address, seq: int) -> None:
 
 
 def ready(tx: Transaction) -> list[Address]:
-    """All but those whose turn is running, or waits for a person."""
+    """The threads that are owed a reply, unless their turn is running or waits for a person."""
     rows = tx.rows(f"SELECT tenant, workspace, thread, {_RUN} FROM backstay_chats WHERE owed = 1")
     return [Address(*names) for *names, run in rows if run is None or not _is_occupied(tx, run)]
 
@@ -69,7 +69,7 @@ def next_run(tx: Transaction, thread: Address, mask: Callable[[str], str]) -> st
 
 
 def give_up(tx: Transaction, run_id: str, error: str) -> None:
-    """An agent that fails before it has claimed its run leaves no ending of its own."""
+    """Fail a run whose agent raised before claiming it, and so recorded no ending."""
     if runs.lock(tx, run_id).status in _UNFINISHED:
         leases.revoke(tx, tx.value("SELECT lease FROM backstay_runs WHERE id = ?", run_id))
         tx.execute("UPDATE backstay_runs SET lease = 'none' WHERE id = ?", run_id)

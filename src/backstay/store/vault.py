@@ -10,7 +10,7 @@ from backstay.store.sealed import seal, unseal
 
 
 def keep(tx: Transaction, key: bytes, conversation: str, values: Mapping[str, str | None]) -> None:
-    """None is for a placeholder whose value the store may have from another conversation."""
+    """Store values for a conversation. For None, hold the value that the store may have."""
     for name, value in sorted(values.items()):
         if value is not None:
             tx.execute(

@@ -15,7 +15,7 @@ def base(tx: Transaction, space: str, reader: str, path: str, step: str) -> int 
 
 
 def learn(tx: Transaction, space: str, reader: str, path: str, version: int, step: str) -> None:
-    """The model will know `version` once `step` is over."""
+    """Note that the model will know `version` once `step` is over."""
     follow(tx, space, reader, path)
     tx.execute(
         "UPDATE backstay_views SET prior = CASE WHEN step = ? THEN prior ELSE version END, "
@@ -25,12 +25,12 @@ def learn(tx: Transaction, space: str, reader: str, path: str, version: int, ste
 
 
 def know(tx: Transaction, space: str, reader: str, path: str, version: int) -> None:
-    """The model knows `version` already."""
+    """Note that the model knows `version` already."""
     learn(tx, space, reader, path, version, step="known")
 
 
 def forget(tx: Transaction, space: str, reader: str, step: str) -> None:
-    """What was read in `step` never reached the model."""
+    """Undo the reads of `step`, whose results never reached the model."""
     tx.execute(
         "UPDATE backstay_views SET version = prior WHERE space = ? AND reader = ? AND step = ?",
         *(space, reader, step),

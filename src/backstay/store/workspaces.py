@@ -61,5 +61,5 @@ def set_policy(tx: Transaction, space: str, policy: Policy, *, on: bool) -> bool
 
 
 def hashed(value: object) -> str:
-    # Of one length, since PostgreSQL limits the size of an index entry.
+    # Hashes have one length, and PostgreSQL limits the size of an index entry.
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]

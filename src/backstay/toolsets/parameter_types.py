@@ -1,4 +1,4 @@
-"""Offering a method that was not written for models: what its types become in JSON, and back."""
+"""Converting a method's parameter types to JSON Schema, and a model's arguments back."""
 
 import inspect
 import typing
@@ -117,7 +117,7 @@ def _choices(schema: Any, definitions: Schema) -> Iterator[Schema]:
 
 
 def _as_bytes(choices: list[Schema]) -> list[Schema]:
-    """Those that are bytes, unless any text is a choice too: it must not be taken for base64."""
+    """The choices that are bytes; none if text is a choice too, lest it be taken for base64."""
     texts = [choice for choice in choices if choice.get("type") == "string"]
     takes_text = any("format" not in text for text in texts)
     return [] if takes_text else [text for text in texts if text["format"] == "binary"]

@@ -1,8 +1,8 @@
 """Shared workspaces: versioned artifacts that people, agents and scripts all write one way.
 
 A call on the `handle` becomes one transaction in its `scope`. One of the `changes` goes through
-`drafting` to `writing`, or waits in `reviewing`. `folders` and `disk` do the like for a run's
-changes to files on disk. `repositories`, `git_files` and `ignores` know what git makes of a folder.
+`drafts` to `writing`, or waits in `reviews`. `folders` and `disk` record and undo a run's changes
+to files on disk. `repositories`, `git_files` and `ignores` read git's settings and ignore rules.
 """
 
 from backstay.store.artifacts import Revision

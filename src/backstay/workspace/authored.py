@@ -9,17 +9,17 @@ from backstay.workspace.changes import Edit
 
 
 def diffs(tx: Transaction, tenant: str, run_id: str, mask: Mask) -> list[tuple[str, str]]:
-    """A path and a diff for each stretch of the run's versions that has nobody else's in it."""
+    """The path and diff of each unbroken series of versions that the run wrote."""
     return [
         (path, diff)
         for space, seq in threads.beginnings(tx, tenant, run_id)
-        for path, old, new in _stretches(tx, space, run_id, after=seq)
+        for path, old, new in _version_ranges(tx, space, run_id, after=seq)
         if (diff := _diff(tx, space, path, old, new, mask))
     ]
 
 
 def own_ground(tx: Transaction, space: str, writer: str, edit: Edit) -> int | None:
-    """The latest version, if there `edit` changes only lines of its base or of the writer's own."""
+    """The latest version, if `edit` would change only its base's or the writer's lines there."""
     path, base = edit.path, edit.base or 0
 
     def text(version: int) -> str:
@@ -46,7 +46,9 @@ def _diff(tx: Transaction, space: str, path: str, old: int, new: int, mask: Mask
     return unified(before, after, path, mask=mask)
 
 
-def _stretches(tx: Transaction, space: str, run_id: str, after: int) -> list[tuple[str, int, int]]:
+def _version_ranges(
+    tx: Transaction, space: str, run_id: str, after: int
+) -> list[tuple[str, int, int]]:
     changes = (e.data for e in events.of_kind(tx, space, "artifact.", after=after))
     found: list[tuple[str, int, int]] = []
     for path, version in sorted((c["path"], c["version"]) for c in changes if c["run"] == run_id):

@@ -1,4 +1,4 @@
-"""Changing a file on disk, all at once."""
+"""Replacing a file on disk atomically."""
 
 import errno
 import fcntl
@@ -17,6 +17,8 @@ _LOCK_POLLS, _LOCK_POLL_SECONDS = 200, 0.005
 
 
 class ChangedMeanwhile(OSError):
+    """The file no longer holds what the writer expected."""
+
     def __init__(self) -> None:
         super().__init__(errno.EAGAIN, "Someone changed it just now, and it was left as it is")
 
@@ -51,7 +53,7 @@ def replace(path: str, data: bytes, expected: Expected = ...) -> None:
                     os.fchown(descriptor, old.st_uid, old.st_gid)
                 os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
             os.fsync(descriptor)
-        with _our_turn(folder):  # after the slow part, so that little can come between these two
+        with _folder_lock(folder):  # after the slow part, so that little can come between these two
             if expected is not ... and not _holds(path, expected):
                 raise ChangedMeanwhile
             os.replace(draft, path)
@@ -70,8 +72,8 @@ def _holds(path: str, expected: bytes | None) -> bool:
 
 
 @contextmanager
-def _our_turn(folder: str) -> Iterator[None]:
-    """Keeps Backstay's processes apart, but goes on without a lock that cannot be had soon."""
+def _folder_lock(folder: str) -> Iterator[None]:
+    """Lock a folder against Backstay's other processes. After a short wait, go on without."""
     with ExitStack() as held:
         with suppress(OSError):  # not every file system has locks
             descriptor = os.open(folder, os.O_RDONLY)
@@ -85,7 +87,7 @@ def _our_turn(folder: str) -> Iterator[None]:
 
 
 def _sync_folder(folder: str) -> None:
-    """The journal is about to say that the file was written; a power cut must not undo that."""
+    """Sync a rename to disk, so that a power cut cannot undo what the journal records."""
     with suppress(OSError):  # not every file system can
         descriptor = os.open(folder, os.O_RDONLY)
         try:

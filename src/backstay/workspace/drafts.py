@@ -28,6 +28,8 @@ from backstay.workspace.typed import Artifact, dump, parse
 
 @dataclass(frozen=True)
 class Draft:
+    """The validated content that a change asks for, before any merge."""
+
     path: str
     base: int | None
     data: bytes | None
@@ -38,7 +40,7 @@ class Draft:
 
 
 def type_of(scope: Scope, change: Change, head: Revision | None) -> str | None:
-    """An artifact keeps its type, unless it is archived and a document of another replaces it."""
+    """The artifact's type after `change`. Only an archived artifact can get another."""
     held = (head and head.type) or scope.types.name_at(change.path)
     if not (isinstance(change, Write) and isinstance(change.content, Artifact)):
         return held
@@ -97,7 +99,7 @@ def validated(
     stored: bool = False,
     action: Action = "changed",
 ) -> Draft:
-    """`stored` says that the content comes from the store, so that its schema may be an old one."""
+    """Validate content as a draft. `stored` content is from the store, and may be upgraded."""
     model: type[Artifact] | None = None
     if isinstance(content, Artifact):
         model = type(content)

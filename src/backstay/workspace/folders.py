@@ -130,7 +130,7 @@ def _plan(
 
 
 def _refuse_git_files(paths: list[str]) -> None:
-    """Checked again, since the repository's settings may have changed since they were staged."""
+    """Refuse git's own files again, since its settings may have changed after staging."""
     root = os.path.commonpath(list(map(os.path.dirname, paths)))
     if own := git_files.among(root, paths):
         raise NotAllowed(f"Nothing was changed. {min(own)} is one of git's own files.")

@@ -24,6 +24,8 @@ _GIT_DIR_PARTS = (("HEAD", "objects", "refs"), ("HEAD", "commondir"))
 
 
 class GitFile(PermissionError):
+    """A write to one of git's own files was refused."""
+
     def __init__(self, path: str) -> None:
         reason = "This is one of git's own files, such as a setting or a hook, and is read-only"
         super().__init__(errno.EACCES, reason, path)

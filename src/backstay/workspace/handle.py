@@ -1,4 +1,4 @@
-"""The handle on a workspace."""
+"""`Workspace`, the handle through which one actor reads and changes a workspace."""
 
 import asyncio
 import builtins
@@ -84,7 +84,7 @@ class Workspace:
 
     @property
     def writer(self) -> str:
-        """Tells this actor, in this thread, from every other."""
+        """An id for this actor in this thread."""
         return writer(self.actor, self._scope.thread)
 
     @property
@@ -93,7 +93,7 @@ class Workspace:
 
     @property
     def id(self) -> str:
-        """Tells this workspace from every other in the store."""
+        """The workspace's id, which is unique in the store."""
         return self._scope.space
 
     def as_actor(

@@ -1,4 +1,4 @@
-"""What a search or an import passes over: what git ignores, and installed dependencies."""
+"""What a search or an import skips: what git ignores, and installed dependencies."""
 
 import os
 from collections.abc import Collection
@@ -28,9 +28,9 @@ class IgnoreRules:
 
     @classmethod
     def above(cls, root: str) -> "IgnoreRules":
-        """What the repository around this folder on disk ignores, from outside the folder.
+        """The rules that the enclosing repository sets for this folder, from outside it.
 
-        If that is the folder itself, the pattern is left out: someone chose to work there.
+        A pattern that ignores the folder itself is left out, since someone chose to work there.
         """
         folder = Path(root)
         repository = next(repositories.around(folder), None)
@@ -53,14 +53,14 @@ class IgnoreRules:
         return load(chain) if is_ignored else rules
 
     def with_excludes(self, folder: str) -> "IgnoreRules":
-        """With the rules that git keeps outside the work tree, if one begins at this folder."""
+        """Add the rules that git keeps outside the work tree, if one begins at this folder."""
         rules = self
         for file in _excludes(repository) if (repository := repositories.at(Path(folder))) else ():
             rules = rules._with(folder, _text(file))
         return rules
 
     def entering(self, folder: str) -> "IgnoreRules":
-        """With all the rules that begin at this folder on disk."""
+        """Add all the rules that begin at this folder on disk."""
         file = Path(folder, ".gitignore")
         return self.with_excludes(folder)._with(folder, "" if os.path.islink(file) else _text(file))
 

@@ -32,8 +32,10 @@ class Repository:
 
 @dataclass(frozen=True)
 class Config:
+    """Git's settings, and the files that they come from."""
+
     files: list[Path]
-    """Those that git may read, whether or not they exist."""
+    """The files that git may read, whether or not they exist."""
     entries: list[tuple[str, str]]
 
     def paths(self, key: str, base: Path) -> list[Path]:

@@ -30,7 +30,7 @@ def propose(tx: Transaction, scope: Scope, change: Change, rationale: str) -> Pr
 
     draft, diff = scope.slow.result(tx, head, drafted, drafts.size_of(tx, scope, change, head))
     if draft.data is not None:
-        writing.check_room(tx, scope, path, head)
+        writing.check_path_free(tx, scope, path, head)
     if not diff:
         raise InvalidInput(f"The proposal would not change {path}.")
     proposal = Proposal(
@@ -70,7 +70,7 @@ def accept(
 
     size = drafts.size_of(tx, scope, Write(proposal.path, content or proposal.diff), head)
     plan = scope.slow.result(tx, head, planned, size)
-    landed = writing.land(tx, scope, proposal.path, plan, head, number)
+    landed = writing.add_revision(tx, scope, proposal.path, plan, head, number)
     accepted = replace(
         proposal, status="accepted", amended=content is not None, version=landed.version
     )

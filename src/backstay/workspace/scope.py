@@ -15,7 +15,7 @@ from backstay.workspace.slow_work import SlowWork
 from backstay.workspace.typed import Types
 
 Keys = Callable[[str], AbstractContextManager[str | None]]
-"""Lends a key to a call that has none. It is told what the call is about."""
+"""Gives an idempotency key to a call that has none, from a description of the call."""
 
 
 class Tags(TypedDict, total=False):
@@ -29,6 +29,8 @@ class Tags(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Scope:
+    """A handle's workspace, actor and defaults."""
+
     store: SqlStore
     tenant: str
     name: str

@@ -16,7 +16,7 @@ from backstay.store.database import Transaction
 
 T = TypeVar("T")
 Job = Callable[[Transaction], T]
-"""It only reads, and its key decides its result."""
+"""Read-only work, whose key decides its result."""
 
 _ROUNDS = 3  # then the work is done under the lock, so that a busy file cannot starve a writer
 
@@ -37,7 +37,7 @@ class SlowWork:
             except _Postponed as postponed:
                 jobs = postponed.jobs
             self._rounds_left -= 1
-            await asyncio.to_thread(self._do, _Reads(store), jobs)
+            await asyncio.to_thread(self._do, _PerQueryTransaction(store), jobs)
 
     def require(self, jobs: Mapping[Hashable, Job[Any]], size: int) -> None:
         """End the transaction if these jobs, on `size` bytes in all, should be done outside it."""
@@ -62,11 +62,13 @@ class SlowWork:
 
 
 class _Postponed(Exception):
+    """Rolls a transaction back, so that its jobs are done outside it."""
+
     def __init__(self, jobs: Mapping[Hashable, Job[Any]]) -> None:
         self.jobs = jobs
 
 
-class _Reads(Transaction):
+class _PerQueryTransaction(Transaction):
     """Runs each query in a transaction of its own. PostgreSQL would end one that sat idle."""
 
     def __init__(self, store: SqlStore) -> None:

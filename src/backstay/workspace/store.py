@@ -1,4 +1,4 @@
-"""The store as applications see it: with workspaces."""
+"""`Store`: the public store, with workspaces and the answers to requests."""
 
 from collections.abc import Mapping
 from decimal import Decimal

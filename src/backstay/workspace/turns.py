@@ -17,6 +17,8 @@ from backstay.workspace.scope import Scope
 
 @dataclass(frozen=True)
 class Turn:
+    """A run's hold on a thread, through which it saves the history."""
+
     thread: str
     run: str
     start: ThreadState
@@ -62,7 +64,7 @@ async def _claim(scope: Scope, thread: str, run: str, lease: str) -> ThreadState
         until = threads.claim(tx, scope.space, thread, run, lease)
         return until or threads.start_of(tx, scope.space, thread, run)
 
-    # A dead holder's lease lapses when it said that it would. A live one's is renewed.
+    # Wait for a dead holder's lease to lapse. A renewal shows that the holder is alive.
     first = outcome = await scope.store.write(attempt)
     while not isinstance(outcome, ThreadState):
         if outcome != first:

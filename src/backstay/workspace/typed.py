@@ -36,6 +36,8 @@ TypesGiven = Iterable[type[Artifact]] | Mapping[str, type[Artifact]]
 
 
 class Types:
+    """The document types that a handle knows, by name and by path pattern."""
+
     def __init__(self, types: TypesGiven, upgrades: Mapping[type[Artifact], Upgrade]) -> None:
         patterns = types if isinstance(types, Mapping) else {}
         self._by_path = [(path_matcher(pattern), kind) for pattern, kind in patterns.items()]
@@ -109,7 +111,7 @@ def parse(kind: type[Artifact], data: bytes, path: str) -> Artifact:
 
 
 def _json_text(data: bytes) -> str | bytes:
-    """Editors save JSON with a byte order mark, and in UTF-16."""
+    """Decode JSON that an editor may have saved with a byte order mark, or in UTF-16."""
     file = as_text(data)
     return file.text.removeprefix("\ufeff") if file else data
 
@@ -124,12 +126,12 @@ def _rendered(document: Artifact, path: str) -> bytes:
     options: dict[str, Any] = {"by_alias": True, "round_trip": True, "warnings": False}
     try:
         plain = document.model_dump(mode="json", **options)
-        return render(_steady(plain, document.model_dump(**options)))
+        return render(_deterministic(plain, document.model_dump(**options)))
     except (TypeError, ValueError) as error:
         raise InvalidDocument(f"{path} cannot be stored as JSON: {error}") from None
 
 
-def _steady(plain: Any, original: Any) -> Any:
+def _deterministic(plain: Any, original: Any) -> Any:
     """`plain`, the JSON form of `original`, made the same in every process."""
     if isinstance(original, Secret | SecretStr | SecretBytes) and plain == str(original):
         raise ValueError("a secret would be stored as asterisks")
@@ -140,6 +142,6 @@ def _steady(plain: Any, original: Any) -> Any:
     if len(plain) != len(original):  # a serializer of the type's own has reshaped it
         return plain
     if isinstance(plain, list):
-        return list(map(_steady, plain, original))
+        return list(map(_deterministic, plain, original))
     values = original.values() if isinstance(original, Mapping) else original
-    return dict(zip(plain, map(_steady, plain.values(), values), strict=True))
+    return dict(zip(plain, map(_deterministic, plain.values(), values), strict=True))

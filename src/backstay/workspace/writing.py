@@ -24,7 +24,7 @@ from backstay.workspace.typed import dump, parse, path_matcher
 
 @dataclass(frozen=True)
 class Plan:
-    """What a draft comes to on top of one head. Making it is the slow part of a write."""
+    """The revision that a draft makes on top of one head. Planning is the slow part of a write."""
 
     action: Action
     base: int | None
@@ -53,7 +53,7 @@ def commit(tx: Transaction, scope: Scope, changes: list[Change]) -> list[Revisio
         head = written.get(change.path, heads[number])
         _check_policy(tx, scope, change, head)
         planned = scope.slow.result(tx, *job(number, head))
-        made.append(land(tx, scope, change.path, planned, head))
+        made.append(add_revision(tx, scope, change.path, planned, head))
         if planned.action != "unchanged":
             written[change.path] = made[-1]
     return made
@@ -69,7 +69,7 @@ def _check_policy(tx: Transaction, scope: Scope, change: Change, head: Revision 
 
 
 def restriction(tx: Transaction, scope: Scope, path: str, kinds: set[str | None]) -> str | None:
-    """What keeps this actor from writing `path` directly."""
+    """The policy that keeps this actor from writing `path` directly, in words, or None."""
     for about, target in workspaces.policies(tx, scope.space) if scope.agent else []:
         if (
             (about == "type" and target in kinds)
@@ -94,7 +94,7 @@ def plan(tx: Transaction, scope: Scope, draft: Draft, head: Revision | None) -> 
     return Plan(action, draft.base, draft.kind, merged, len(data), delta)
 
 
-def land(
+def add_revision(
     tx: Transaction,
     scope: Scope,
     path: str,
@@ -104,7 +104,7 @@ def land(
 ) -> Revision:
     if head and plan.action == "unchanged":
         return replace(head, action="unchanged", merged=plan.merged)
-    check_room(tx, scope, path, head)
+    check_path_free(tx, scope, path, head)
     version = head.version + 1 if head else 1
     facts = {"path": path, "version": version, "base": plan.base, "size": plan.size}
     seq = scope.log(
@@ -128,8 +128,10 @@ def land(
     return new
 
 
-def check_room(tx: Transaction, scope: Scope, path: str, head: Revision | None) -> None:
-    if (head is None or head.archived) and (other := artifacts.in_the_way(tx, scope.space, path)):
+def check_path_free(tx: Transaction, scope: Scope, path: str, head: Revision | None) -> None:
+    if (head is None or head.archived) and (
+        other := artifacts.path_conflict(tx, scope.space, path)
+    ):
         raise PathTaken(
             f"{path} cannot be created, because {other.path} exists. "
             "A path cannot be both an artifact and a folder."
@@ -139,7 +141,7 @@ def check_room(tx: Transaction, scope: Scope, path: str, head: Revision | None) 
 def reconcile(
     tx: Transaction, scope: Scope, draft: Draft, head: Revision | None, current: bytes
 ) -> bytes:
-    """The content that `draft` comes to on top of `head`, whose content is `current`."""
+    """Merge `draft` onto `head`, whose content is `current`. Raises `VersionConflict`."""
     if head is None or head.archived:
         if draft.data is None:
             return current

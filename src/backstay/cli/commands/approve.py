@@ -9,7 +9,7 @@ import click
 from backstay.cli import providers
 from backstay.cli.commands import options
 from backstay.cli.exits import UsageError
-from backstay.cli.terminal import advice, asked
+from backstay.cli.terminal import advice, request_view
 from backstay.cli.terminal.output import print_json, say
 from backstay.core.errors import UnknownRun
 from backstay.core.requests import AlreadyDecided, Decision, Kind, Request, UnknownRequest
@@ -33,15 +33,15 @@ def pending(run_id: str | None, store: SqlStore, as_json: bool) -> None:
     """
     found = store.read_sync(requests.pending, run_id)
     if as_json:
-        print_json(list(map(asked.as_fields, found)))
+        print_json(list(map(request_view.as_fields, found)))
         return
     staged = store.read_sync(folders.staging)
     paused = {run.id for run in store.read_sync(runs.recent, _PAUSED_RUNS, status="waiting")}
     answered = sorted(paused - {request.root_id for request in found})
-    blocks = [asked.listing(found, store)] if found else []
-    blocks += [advice.on_reviewing(id, store) for id in staged if run_id in (None, id)]
+    blocks = [request_view.listing(found, store)] if found else []
+    blocks += [advice.how_to_review(id, store) for id in staged if run_id in (None, id)]
     blocks += [
-        f"Run {id} has its answers. {advice.on_going_on(id, store)}"
+        f"Run {id} has its answers. {advice.how_to_resume(id, store)}"
         for id in answered
         if run_id in (None, id) and store.read_sync(requests.of_run, id)
     ]
@@ -64,7 +64,7 @@ def approve(
     whole = None if args is None else _parsed(args)
 
     def decision(request: Request) -> Decision:
-        args = asked.edited(request, changes) if changes else whole
+        args = request_view.edited(request, changes) if changes else whole
         return Decision("approved", actor, args=args)
 
     _decide(target, "approval", decision, only_one=bool(changes) or args is not None, **output)
@@ -104,33 +104,33 @@ def _decide(
     as_json: bool,
 ) -> None:
     def decide_all(tx: Transaction) -> list[Request]:
-        meant = _meant(tx, target, kind)
-        if only_one and len(meant) > 1:
-            ids = ", ".join(request.id for request in meant)
+        chosen = _requests_for(tx, target, kind)
+        if only_one and len(chosen) > 1:
+            ids = ", ".join(request.id for request in chosen)
             raise UsageError(f"Run {target!r} has several such requests. Name one: {ids}")
-        return [requests.decide(tx, each.id, decision(each), providers.masker()) for each in meant]
+        return [requests.decide(tx, each.id, decision(each), providers.masker()) for each in chosen]
 
     decided = store.write_sync(decide_all)
     if as_json:
-        print_json(list(map(asked.as_fields, decided)))
+        print_json(list(map(request_view.as_fields, decided)))
         return
     for request in decided:
         assert request.decision is not None
         args = request.args if request.decision.args is None else request.decision.args
         call = one_line(f"{request.tool} {json.dumps(args, ensure_ascii=False)}", 200)
         say(f"{request.decision.verdict.capitalize()} {request.id}: {call}")
-    say(advice.on_going_on(decided[0].root_id, store))
+    say(advice.how_to_resume(decided[0].root_id, store))
 
 
-def _meant(tx: Transaction, target: str, kind: Kind | None) -> list[Request]:
+def _requests_for(tx: Transaction, target: str, kind: Kind | None) -> list[Request]:
     if request := requests.find(tx, target):
         return [request]
     try:
         waiting = requests.pending(tx, target)
     except UnknownRun:
         raise UnknownRequest(f"There is no request or run {target!r}.") from None
-    if meant := [request for request in waiting if kind in (None, request.kind)]:
-        return meant
+    if chosen := [request for request in waiting if kind in (None, request.kind)]:
+        return chosen
     if waiting:
         verb = "answer" if kind == "approval" else "approve"
         raise UsageError(f"Run {target!r} waits for another kind of answer. Use `backstay {verb}`.")

@@ -28,7 +28,7 @@ def diff(run_id: str | None, store: SqlStore, as_json: bool) -> None:
 
     With no ID it is this folder's latest run. Piped, the output is a patch.
     """
-    root = store.read_sync(launches.meant, run_id).root
+    root = store.read_sync(launches.find_run, run_id).root
     found = store.read_sync(folders.diffs, root)
     commands = store.read_sync(folders.commands_run, root)
     if as_json:

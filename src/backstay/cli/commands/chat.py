@@ -22,8 +22,8 @@ from backstay.store.database import Transaction
 @click.option(
     "--id", "chat_id", metavar="ID", help="Names the chat. The same id again goes on with it."
 )
-@choices.at_the_start
-@choices.at_any_time
+@choices.start_options
+@choices.resume_options
 @options.store_or_new
 def chat(
     message: str | None,
@@ -47,7 +47,7 @@ def chat(
 
 
 def _find(tx: Transaction, chat_id: str | None, folder: str | None) -> tuple[Chat, Launch | None]:
-    """The chat that is meant, and how its latest turn was launched if it has had one."""
+    """The chat to open, and the launch of its latest turn if it has had one."""
     if chat_id is not None:
         check_name(chat_id, "chat id")
         found = chats.get(tx, chat_id) or Chat(chat_id)

@@ -15,7 +15,7 @@ from backstay.cli.inputs import read_text
 from backstay.cli.launch import Launch
 from backstay.core.money import parse_usd
 
-at_the_start = together(
+start_options = together(
     click.option(
         "--dir",
         "folder",
@@ -27,7 +27,7 @@ at_the_start = together(
     click.option("--spec", metavar="FILE", type=Path, help="A pydantic-ai agent spec."),
     click.option("--agent", metavar="MODULE:NAME", help="Your own agent."),
 )
-at_any_time = together(
+resume_options = together(
     click.option(
         "--model",
         "-m",
@@ -53,7 +53,7 @@ at_any_time = together(
         "--mcp", metavar="FILE", multiple=True, help="Use the MCP servers in this mcpServers file."
     ),
 )
-unattended = together(
+unattended_options = together(
     click.option(
         "--no-ask", is_flag=True, help="Never wait for a person: refuse what is not allowed."
     ),
@@ -65,6 +65,8 @@ unattended = together(
 
 @dataclass(frozen=True, kw_only=True)
 class Choices:
+    """The values of the options that `run`, `resume` and `chat` share."""
+
     model: str | None
     budget: str | None
     price: str | None

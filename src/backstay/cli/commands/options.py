@@ -24,9 +24,11 @@ def together(*decorators: Decorator) -> Callable[[Command], Command]:
 
 
 class _Number(click.Option):
+    """An integer option whose help omits its range, which is only a sanity check."""
+
     def get_help_extra(self, ctx: click.Context) -> Any:
         extra = super().get_help_extra(ctx)
-        extra.pop("range", None)  # it only keeps nonsense out
+        extra.pop("range", None)
         return extra
 
 
@@ -38,7 +40,7 @@ def number(name: str, least: int, most: int, default: int | None, help: str) -> 
 
 
 def _existing(ctx: click.Context, option: click.Parameter, location: str | None) -> str | None:
-    """A mistyped location must not look like an empty store, or be made into one."""
+    """Refuse a location that has no store, so that a typo neither looks empty nor makes one."""
     if ctx.resilient_parsing:
         return location
     if isinstance(found := locations.parse(location), Path):

@@ -27,9 +27,9 @@ from backstay.store import SqlStore, runs
 )
 @click.option("--id", "run_id", metavar="ID", help="Names the run. The same id again resumes it.")
 @click.option("--review", is_flag=True, help="Leave the folder alone until you accept the changes.")
-@choices.at_the_start
-@choices.at_any_time
-@choices.unattended
+@choices.start_options
+@choices.resume_options
+@choices.unattended_options
 @options.store_or_new
 @options.as_json
 def run(
@@ -63,8 +63,8 @@ def run(
 @click.command()
 @options.optional_run_id
 @click.argument("hint", required=False)
-@choices.at_any_time
-@choices.unattended
+@choices.resume_options
+@choices.unattended_options
 @options.store
 @options.as_json
 def resume(
@@ -79,7 +79,7 @@ def resume(
 
     With no ID it is this folder's latest run. The model gets HINT as your message.
     """
-    found = store.read_sync(launches.meant, run_id)
+    found = store.read_sync(launches.find_run, run_id)
     reporter = Reporter(store, found.id, as_json)
     if found.status == "done":
         if hint:

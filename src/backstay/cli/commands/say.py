@@ -29,7 +29,7 @@ def send(run_id: str, text: str, actor: str, store: SqlStore, as_json: bool) -> 
         say("Sent. The model gets it with its next request.")
     else:
         say("Kept. The model gets it when the run goes on.")
-        say(advice.on_going_on(run.root, store))
+        say(advice.how_to_resume(run.root, store))
 
 
 @click.command()
@@ -50,7 +50,7 @@ def stop(run_id: str, actor: str, store: SqlStore, as_json: bool) -> None:
     elif run.status == "running":
         complain(f"Run {run_id} was asked to stop, but is still busy. It stops when it can.")
     elif was_running and run.status != "done":
-        say(f"Stopped. {advice.on_going_on(run.root, store)}")
+        say(f"Stopped. {advice.how_to_resume(run.root, store)}")
     else:
         say(f"Run {run_id} is not running. Its status is {run.status}.")
     if run.status == "running":

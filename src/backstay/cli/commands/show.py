@@ -50,15 +50,17 @@ def show(run_id: str | None, last: int, store: SqlStore, as_json: bool) -> None:
         say(f"Cost      {format_spend(report.spend)}")
     say("\n".join(["", *report.lines()]))
     if facts["parent"] is None and facts["status"] not in ("done", "running"):
-        say(f"\n{advice.on_going_on(facts['id'], store)}")
+        say(f"\n{advice.how_to_resume(facts['id'], store)}")
 
 
 @dataclass
 class _Report:
+    """What `show` prints of a run and its sub-agents."""
+
     facts: dict[str, Any]
     log: list[events.Event]
     spend: Spend
-    """With that of its sub-agents."""
+    """What it spent, including its sub-agents."""
     children: list["_Report"]
 
     def as_fields(self) -> dict[str, Any]:
@@ -105,7 +107,7 @@ class _Report:
 
 
 def _gather(tx: Transaction, run_id: str | None, last: int) -> _Report:
-    run, inside = launches.meant(tx, run_id), defaultdict(list)
+    run, inside = launches.find_run(tx, run_id), defaultdict(list)
     for each in runs.descendants(tx, run.id):
         inside[each.parent].append(each)
     spent = ledger.of_run(tx, run.root, run.root, "run")

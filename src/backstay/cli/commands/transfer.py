@@ -74,7 +74,7 @@ async def export_folder(ws: Workspace, folder: Path, *, overwrite: bool) -> Repo
 
 
 def _walk(folder: Path, rules: IgnoreRules) -> Iterator[Path]:
-    """What git does not ignore. A folder of dependencies is given in place of its files."""
+    """Yield the files that git does not ignore, and each folder of dependencies as a whole."""
     rules = rules.entering(str(folder))
     for entry in sorted(folder.iterdir()):
         is_folder = entry.is_dir() and not entry.is_symlink()

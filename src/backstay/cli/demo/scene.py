@@ -1,4 +1,4 @@
-"""More for the demo's console to show. The runs are real; the model and its usage are scripted."""
+"""Sample runs and a workspace for the demo's console. Only the model is scripted."""
 
 from contextlib import suppress
 from typing import Any

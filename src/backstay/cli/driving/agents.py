@@ -43,18 +43,20 @@ _SPEC = "its spec file"
 
 
 @dataclass
-class Prepared:
+class PreparedLaunch:
     """A launch with its agent built."""
 
     launch: Launch
     spec: RunSpec
-    """It lacks the id and the prompt."""
+    """The run, still without its id and prompt."""
     toolsets: Sequence[AbstractToolset[Any]]
     masker: Masker
 
 
 @dataclass
 class Review(Feature):
+    """`run --review`: stages changes in the store, and leaves the folder alone."""
+
     backend: StagedBackend
 
     def get_instructions(self) -> str:
@@ -69,7 +71,7 @@ class Review(Feature):
         await self.backend.open(str(ctx.run_id), Run.of(ctx).masker.mask)
 
 
-def prepare(launch: Launch, store: SqlStore, prompt: Prompt) -> Prepared:
+def prepare(launch: Launch, store: SqlStore, prompt: Prompt) -> PreparedLaunch:
     os.environ.update(launch.endpoints)  # an --agent may build its model as it is imported
     backend: WorkspaceBackend
     try:
@@ -99,7 +101,7 @@ def prepare(launch: Launch, store: SqlStore, prompt: Prompt) -> Prepared:
     assert model is not None
     model = _resolve(model) if isinstance(model, str) else model
 
-    added += _capped(agent, launch, model)
+    added += _with_budget(agent, launch, model)
     if launch.context_window:
         managers = capabilities_of_type(agent.root_capability, ContextManagerCapability)
         manager = managers[0] if managers else ContextManagerCapability()
@@ -117,13 +119,13 @@ def prepare(launch: Launch, store: SqlStore, prompt: Prompt) -> Prepared:
         capabilities=added,
         usage_limits=UsageLimits(request_limit=None),
     )
-    return Prepared(
+    return PreparedLaunch(
         _masked(replace(launch, model=name, mcp=digests), masker), spec, toolsets, masker
     )
 
 
 def _load_mcp(launch: Launch) -> tuple[list[AbstractToolset[Any]], dict[str, str | None]]:
-    """The launch's toolsets, and what to store of their files."""
+    """The `--mcp` toolsets and their files' digests. The text may hold secrets, so is not kept."""
     if not launch.mcp:
         return [], {}
     try:
@@ -141,7 +143,7 @@ def _load_mcp(launch: Launch) -> tuple[list[AbstractToolset[Any]], dict[str, str
     return toolsets, digests
 
 
-def _capped(agent: Agent[Any, Any], launch: Launch, model: Model) -> list[CostTracking]:
+def _with_budget(agent: Agent[Any, Any], launch: Launch, model: Model) -> list[CostTracking]:
     """Copies of the agent's `CostTracking`s, to take their place, with the launch's budget.
 
     An account's cap is that of other runs too, so it is never the one that is changed.
@@ -184,7 +186,7 @@ def _build_agent(spec_text: str | None, name: str) -> Agent[Any, Any]:
 
 def import_agent(target: str, folder: str) -> Agent[Any, Any]:
     found = inputs.load(target, folder)
-    with inputs.blaming(target):
+    with inputs.reporting_load_errors(target):
         agent = found() if callable(found) else found
     if not isinstance(agent, Agent):
         raise UsageError(f"{target} is not an Agent, or a function that returns one.")

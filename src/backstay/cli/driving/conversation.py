@@ -16,7 +16,7 @@ from backstay.cli import launch as launches
 from backstay.cli.driving import agents, execution
 from backstay.cli.inputs import user_name
 from backstay.cli.launch import Launch
-from backstay.cli.terminal import advice, asked
+from backstay.cli.terminal import advice, request_view
 from backstay.cli.terminal.editor import KEYS, Editor
 from backstay.cli.terminal.outcome import Exit, spent_by
 from backstay.cli.terminal.output import complain, format_spend
@@ -36,8 +36,8 @@ _KEPT_OPEN = ("paused", "budget", "price", "key", "provider")
 """After these the turn's work is kept for later. Any other error ends only the turn."""
 
 
-class _Leave(Exception):
-    """The turn stays open, and going on with the chat resumes it."""
+class _LeaveChat(Exception):
+    """Ends the chat with its turn unfinished. Continuing the chat resumes that turn."""
 
     def __init__(self, ending: Exit) -> None:
         self.ending = ending
@@ -48,7 +48,7 @@ def converse(chat: Chat, launch: Launch, store: SqlStore, first: str | None) -> 
     try:
         asyncio.run(conversation.hold(first))
         code = conversation.code
-    except _Leave as leave:
+    except _LeaveChat as leave:
         complain(leave.ending.reason)
         code, needs = leave.ending.code, leave.ending.needs
     except KeyboardInterrupt:
@@ -59,6 +59,8 @@ def converse(chat: Chat, launch: Launch, store: SqlStore, first: str | None) -> 
 
 
 class _Conversation:
+    """A chat's loop: read a message, run it as a turn, and save the history."""
+
     def __init__(self, chat: Chat, launch: Launch, store: SqlStore) -> None:
         self._chat, self._store = chat, store
         self._prompt = Prompt()
@@ -103,7 +105,7 @@ class _Conversation:
         await self._store.write(_begin, self._chat, run_id, prepared.launch)
         progress = self._progress(self._spent().priced_usd)
         if progress:
-            self._prompt.hush = progress.hushed
+            self._prompt.suspend_output = progress.suspended
         history = ModelMessagesTypeAdapter.validate_json(self._chat.history)
         signals: list[int] = []
         outcome = await execution.attempt(prepared, run_id, progress, signals, history)
@@ -114,14 +116,14 @@ class _Conversation:
         elif outcome.error is None:
             # Until its replay has caught up, a turn knows less than its journal does.
             if signals != [signal.SIGINT] or not progress or (is_resumed and not progress.is_live):
-                raise _Leave(ending)
+                raise _LeaveChat(ending)
             self._note("Interrupted.", "yellow")
         elif cause in ("taken", "refused", "store"):
             raise outcome.error
         elif cause in _KEPT_OPEN:
             if pending := await self._store.read(requests.pending, run_id):
-                complain(asked.listing(pending, self._store) + "\n")
-            raise _Leave(ending)
+                complain(request_view.listing(pending, self._store) + "\n")
+            raise _LeaveChat(ending)
         else:
             self._note(ending.reason, "red")
             self.code, reached = ending.code, _without_refused(reached, outcome.error)
@@ -129,7 +131,7 @@ class _Conversation:
         dumped = ModelMessagesTypeAdapter.dump_json(history)
         self._chat = await self._store.write(_end, self._chat, run_id, dumped)
         if self._is_shown:
-            self._note(f"{self._standing(progress)}\n")
+            self._note(f"{self._status_line(progress)}\n")
 
     def _greet(self) -> None:
         if not self._is_shown:
@@ -142,7 +144,7 @@ class _Conversation:
         if chat.turns and (last := self._store.read_sync(launches.load, chat.run_id(chat.turns))):
             self._note(f"> {one_line(last.task, 200)}\n", "bold")
             self._show_answer(chat.run_id(chat.turns), already_shown=False)
-            self._note(f"{self._standing(None)}\n")
+            self._note(f"{self._status_line(None)}\n")
 
     def _show_answer(self, run_id: str, *, already_shown: bool) -> None:
         outcome = self._store.read_sync(runs.detail, run_id, "outcome") or {}
@@ -155,7 +157,7 @@ class _Conversation:
         else:
             print(text, flush=True)
 
-    def _standing(self, progress: ChatProgress | None) -> str:
+    def _status_line(self, progress: ChatProgress | None) -> str:
         turns, budget = self._chat.turns, self._prepared.launch.budget
         cost = format_spend(self._spent())
         cap = [f"budget {format_usd(Decimal(budget))}"] if budget else []
@@ -181,7 +183,7 @@ class _Conversation:
 
 
 def _without_refused(messages: list[ModelMessage], error: Exception) -> list[ModelMessage]:
-    """What a guard or the provider refused stays out, or each later turn would fail alike."""
+    """Drop what a guard or the provider refused, or each later turn would fail alike."""
     is_unfinished = isinstance(error, ContentFilterError | OutputTokenLimitExceeded)
     if is_unfinished and messages and isinstance(messages[-1], ModelResponse):
         messages = messages[:-1]

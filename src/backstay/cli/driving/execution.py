@@ -35,7 +35,7 @@ def execute(launch: Launch, reporter: Reporter, *, verbose: bool) -> int:
     on_terminal = sys.stdout.isatty() and not reporter.as_json
     progress = Progress(run_id, live=on_terminal) if on_terminal or verbose else None
     if progress:
-        prompt.hush = progress.hushed
+        prompt.suspend_output = progress.suspended
         progress.note(f"Run {run_id}")
     signals: list[int] = []
     try:
@@ -70,7 +70,7 @@ def exit_for(outcome: Outcome, signals: list[int]) -> Exit:
 
 
 async def attempt(
-    prepared: agents.Prepared,
+    prepared: agents.PreparedLaunch,
     run_id: str,
     progress: Progress | None,
     signals: list[int],
@@ -101,7 +101,7 @@ async def attempt(
 
 @contextmanager
 def _cancelled_by_signals(signals: list[int], *, patient: bool) -> Iterator[Drain]:
-    """Requests in flight are paid for, so they may land first. In a chat, Ctrl-C does not wait."""
+    """Cancel the task on a signal, once requests in flight end. Ctrl-C waits if `patient`."""
     task, loop, drain = asyncio.current_task(), asyncio.get_running_loop(), Drain()
     assert task is not None
     ends: list[asyncio.Task[None]] = []

@@ -11,14 +11,16 @@ from backstay.capabilities.files.capability import TOOLSET_ID
 from backstay.cli import launch as launches
 from backstay.cli.inputs import user_name
 from backstay.cli.launch import Launch
-from backstay.cli.terminal.asked import command_of
 from backstay.cli.terminal.prompt import Prompt
+from backstay.cli.terminal.request_view import command_of
 from backstay.core.requests import AlreadyDecided, Decision, Request
 from backstay.store import SqlStore, requests, runs
 from backstay.store.database import Transaction
 
 
 class Permissions(Approvals):
+    """Asks on the terminal about commands that the launch does not allow."""
+
     def __init__(self, launch: Launch, store: SqlStore, prompt: Prompt) -> None:
         super().__init__(questions=launch.ask)
         self._launch, self._store, self._prompt = launch, store, prompt

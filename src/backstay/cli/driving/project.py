@@ -1,4 +1,4 @@
-"""A project's `AGENTS.md` files: what its people want every agent to know."""
+"""Giving the model a project's `AGENTS.md` files."""
 
 import asyncio
 import os
@@ -50,7 +50,7 @@ class ProjectNotes(Feature):
 
         async def fetch() -> str:
             files = self._files_towards(paths)
-            return await asyncio.to_thread(self._news, files, messages) if files else ""
+            return await asyncio.to_thread(self._unseen_notes, files, messages) if files else ""
 
         news = await Run.of(ctx).journal.input(ctx, "agents_md", fetch)
         return appended(messages, notes.note(news)) if news else messages
@@ -62,8 +62,8 @@ class ProjectNotes(Feature):
         }
         return list(filter(None, map(_file_in, sorted(folders))))
 
-    def _news(self, files: list[Path], messages: list[ModelMessage]) -> str:
-        """The files that are not in view. One that a fold took out is sent again."""
+    def _unseen_notes(self, files: list[Path], messages: list[ModelMessage]) -> str:
+        """The text of the files that are not in the context, as after a fold."""
         parts = [part for m in messages for part in m.parts if notes.kind_of(part) == "note"]
         told = "\n".join(str(piece) for part in parts for piece in tokens.pieces(part))
         news = []
@@ -80,7 +80,7 @@ class ProjectNotes(Feature):
         return "\n\n".join(news)
 
     def _is_own(self, folder: Path) -> bool:
-        """Whether it is the project's. A dependency's file must not instruct the model."""
+        """Whether a folder is the project's. A dependency's file must not instruct the model."""
         rules, at = IgnoreRules.above(str(self.folder)), self.folder
         for name in folder.relative_to(self.folder).parts:
             rules, at = rules.entering(str(at)), at / name

@@ -9,21 +9,21 @@ from backstay.store import SqlStore, requests, runs
 
 
 def command(verb: str, id: str, store: SqlStore) -> str:
-    options = _naming(store)
+    options = _store_option(store)
     words = [*options, "--", id] if id.startswith("-") else [id, *options]
     return shlex.join(["backstay", verb, *words])
 
 
 def chat_command(chat_id: str, store: SqlStore) -> str:
-    return shlex.join(["backstay", "chat", "--continue", "--id", chat_id, *_naming(store)])
+    return shlex.join(["backstay", "chat", "--continue", "--id", chat_id, *_store_option(store)])
 
 
-def on_reviewing(run_id: str, store: SqlStore) -> str:
+def how_to_review(run_id: str, store: SqlStore) -> str:
     steps = (command(verb, run_id, store) for verb in ("diff", "accept", "discard"))
     return "\n  ".join([f"The changes of run {run_id} wait for your review:", *steps])
 
 
-def on_going_on(run_id: str, store: SqlStore) -> str:
+def how_to_resume(run_id: str, store: SqlStore) -> str:
     if store.read_sync(runs.get, run_id).status in ("running", "done"):
         return f"Run {run_id} needs no resuming."
     if left := store.read_sync(requests.pending, run_id):
@@ -35,7 +35,7 @@ def on_going_on(run_id: str, store: SqlStore) -> str:
     return f"To go on: {again}"
 
 
-def _naming(store: SqlStore) -> list[str]:
+def _store_option(store: SqlStore) -> list[str]:
     """The option that leads to this store, unless a command would use it anyway."""
     with suppress(StoreError):
         if SqlStore().name == store.name:

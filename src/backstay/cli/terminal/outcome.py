@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass
 
 from backstay.cli.exits import DONE
-from backstay.cli.terminal import advice, asked
+from backstay.cli.terminal import advice, request_view
 from backstay.cli.terminal.output import complain, format_spend, print_json, say, spend_fields
 from backstay.core.money import Spend
 from backstay.core.text import counted
@@ -26,7 +26,7 @@ class Exit:
 
 @dataclass
 class Reporter:
-    """Each method that reports an ending returns the exit code."""
+    """Prints how a run ended. `done` and `ended` return the exit code."""
 
     store: SqlStore
     run_id: str
@@ -43,16 +43,16 @@ class Reporter:
         elif not (already_shown and isinstance(output, str)):
             say(text)
         if staged:
-            complain(advice.on_reviewing(self.run_id, self.store))
+            complain(advice.how_to_review(self.run_id, self.store))
         return DONE
 
     def ended(self, ending: Exit) -> int:
         command, more = advice.command("resume", self.run_id, self.store), {}
         if ending.status == "waiting":
             pending = self.store.read_sync(requests.pending, self.run_id)
-            more = {"requests": list(map(asked.as_fields, pending))}
+            more = {"requests": list(map(request_view.as_fields, pending))}
             if pending:
-                complain(asked.listing(pending, self.store) + "\n")
+                complain(request_view.listing(pending, self.store) + "\n")
         if self.as_json:
             self._print_json(ending.status, error=ending.reason, resume=command, **more)
         complain(f"{ending.reason}\nTo go on: {command} {ending.needs}".rstrip())
@@ -79,5 +79,5 @@ class Reporter:
 
 
 def spent_by(tx: Transaction, *roots: str) -> Spend:
-    """With their sub-agents."""
+    """What these runs spent, including their sub-agents."""
     return Spend.total(s for id in roots for s in ledger.of_run(tx, id, id, "model").values())

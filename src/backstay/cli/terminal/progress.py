@@ -57,7 +57,7 @@ class Progress:
         self._console = Console(stderr=not live, highlight=False)
         self._run_id = run_id
         self._began = time.monotonic()
-        self._prose = prose.Lines()
+        self._prose = prose.PlainText()
         self._status, self._cost, self._doing = "starting", "", ""
         self._spent_before = Decimal(0)
         self._replayed = 0
@@ -77,7 +77,7 @@ class Progress:
         # The last recorded step may have calls that are still to be made.
         finished = run.journal.recorded_calls(ctx.run_step, only_done=True)
         if self._is_animated and ctx.run_step >= recorded:
-            await self._take_stock(_top_context(ctx))
+            await self._update_usage(_top_context(ctx))
         async for event in events:
             is_open_call = (
                 isinstance(event, FunctionToolCallEvent | FunctionToolResultEvent)
@@ -116,7 +116,7 @@ class Progress:
             self._live = None
 
     @contextmanager
-    def hushed(self) -> Iterator[None]:
+    def suspended(self) -> Iterator[None]:
         """Leave the terminal to a question. What sub-agents do meanwhile is shown after it."""
         self.close()
         held: list[RenderableType] = []
@@ -207,7 +207,7 @@ class Progress:
             else:
                 self._held.append(thing)
 
-    async def _take_stock(self, ctx: RunContext[Any]) -> None:
+    async def _update_usage(self, ctx: RunContext[Any]) -> None:
         if (used := ctx.context_window_used) is not None:
             self.context = f"context {used:.0%}"
         meters = Run.of(ctx).all(Meter)
@@ -237,7 +237,7 @@ class ChatProgress(Progress):
         super().__init__(run_id, live=True)
         self._store, self._folder = store, folder
         self._spent_before, self._status = spent_before, "asking"
-        self._prose = prose.Blocks()
+        self._prose = prose.MarkdownText()
 
     def show_text(self, text: str) -> None:
         self._print([*self._prose.add(text), *self._prose.finish()])
@@ -255,7 +255,7 @@ def _top_context(ctx: RunContext[Any]) -> RunContext[Any]:
 
 
 def _edit_diff(args: dict[str, Any]) -> list[Text]:
-    """From the model's own words, which hold nothing that it was not allowed to see."""
+    """An edit's diff, from the model's arguments, which hold nothing that it may not see."""
     old, new = (
         well_formed(str(args.get(name, "")).removesuffix("\n") + "\n").encode()
         for name in ("old_string", "new_string")
@@ -268,7 +268,7 @@ def _edit_diff(args: dict[str, Any]) -> list[Text]:
 async def _write_diff(
     args: dict[str, Any], store: SqlStore, run_id: str, folder: str
 ) -> list[Text]:
-    """From the run's record of the file, which is masked."""
+    """A write's diff, from the run's record of the file, which is masked."""
     given = os.path.realpath(os.path.join(folder, str(args.get("file_path"))))
     found = await store.read(folders.diffs, run_id)
     diffs = [each.diff for each in found if os.path.join(folder, each.path) == given]

@@ -9,8 +9,8 @@ from contextlib import AbstractContextManager, nullcontext
 
 from backstay.cli.exits import UsageError
 from backstay.cli.inputs import user_name
-from backstay.cli.terminal.asked import command_of, describe, edited
 from backstay.cli.terminal.output import complain
+from backstay.cli.terminal.request_view import command_of, describe, edited
 from backstay.core.rejections import InvalidInput
 from backstay.core.requests import Decision, Request, checked
 
@@ -21,7 +21,7 @@ class Prompt:
     """A handler for `Approvals`. With no terminal it answers only what is `always` allowed."""
 
     def __init__(self) -> None:
-        self.hush: Callable[[], AbstractContextManager[object]] = nullcontext
+        self.suspend_output: Callable[[], AbstractContextManager[object]] = nullcontext
         self.always: set[str] = set()
         self._turn = asyncio.Lock()
 
@@ -31,10 +31,10 @@ class Prompt:
                 return Decision("approved", user_name(), "Always allowed in this run.")
             if not _on_terminal():
                 return None
-            with self.hush():
+            with self.suspend_output():
                 complain(f"\n{describe(request)}")
                 try:
-                    return await self._until_understood(request)
+                    return await self._ask_until_valid(request)
                 except EOFError:
                     complain("")
                     return None
@@ -42,7 +42,7 @@ class Prompt:
                     complain("\nNo longer waiting for an answer here.")
                     raise
 
-    async def _until_understood(self, request: Request) -> Decision:
+    async def _ask_until_valid(self, request: Request) -> Decision:
         ask = self._approval if request.kind == "approval" else self._question
         while True:
             try:

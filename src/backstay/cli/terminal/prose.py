@@ -14,8 +14,8 @@ _PARSER.disable("entity")
 _MARKER = 5  # characters that tell a new block from the next item of a list
 
 
-class Lines:
-    """Plain text. `add` and `finish` return what will not change any more."""
+class PlainText:
+    """Streamed plain text. `add` and `finish` return the lines that are complete."""
 
     def __init__(self) -> None:
         self._open = ""
@@ -31,8 +31,8 @@ class Lines:
         return [Text(printable(self._open))] if self._open else []
 
 
-class Blocks(Lines):
-    """Markdown, a block at a time."""
+class MarkdownText(PlainText):
+    """Streamed Markdown, which is rendered a block at a time."""
 
     def add(self, text: str) -> list[RenderableType]:
         self._open += text.replace("\r", "")
@@ -59,7 +59,7 @@ class Blocks(Lines):
 
 
 class _Rendered:
-    """Markdown without the blank lines that Rich puts around some blocks, and then one."""
+    """Rendered Markdown that ends in one blank line, in place of those that Rich adds."""
 
     def __init__(self, text: str) -> None:
         self._markdown = Markdown("", code_theme="ansi_dark", hyperlinks=False)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar, cast
 from fastapi import APIRouter, Depends, Header, Query, Request
 from pydantic import BaseModel, ConfigDict, Field
 
-from backstay.console.access import Visiting
+from backstay.console.access import CallerAccess
 from backstay.console.middleware import SafeRoute
 from backstay.core import limits
 from backstay.core.codec import digest
@@ -44,7 +44,7 @@ def api_router(tag: str) -> APIRouter:
 
 
 def json_safe(value: T) -> T:
-    """Models and tools may say things that UTF-8 cannot hold."""
+    """Escape lone surrogates at any depth. Models and tools may send them, and UTF-8 cannot."""
     if isinstance(value, str):
         return cast(T, well_formed(value))
     if isinstance(value, dict):
@@ -57,13 +57,13 @@ def json_safe(value: T) -> T:
 
 
 async def _key(
-    request: Request, visit: Visiting, idempotency_key: Annotated[str, Header()] = ""
+    request: Request, access: CallerAccess, idempotency_key: Annotated[str, Header()] = ""
 ) -> str | None:
-    """Only the same request is a repeat. Another under the same key must not be dropped."""
+    """An idempotency key for this exact request, so that another under it is not dropped."""
     if not idempotency_key:
         return None
     asked = request.scope["path"], digest(await request.body())
-    return repr(("api", visit.caller.actor, idempotency_key, digest(asked)))
+    return repr(("api", access.caller.actor, idempotency_key, digest(asked)))
 
 
 Key = Annotated[str | None, Depends(_key)]

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from backstay.console.access import Visiting
+from backstay.console.access import CallerAccess
 from backstay.console.api.common import Body, Saying, api_router, json_safe
 from backstay.core import limits
 from backstay.core.errors import UnknownRun
@@ -54,9 +54,9 @@ class Denying(Body):
 
 
 @routes.get("/inbox")
-async def get_inbox(visit: Visiting) -> Inbox:
+async def get_inbox(access: CallerAccess) -> Inbox:
     """Approvals, questions and proposals that wait, and runs that stopped."""
-    tenant = visit.caller.tenant
+    tenant = access.caller.tenant
 
     def gather(tx: Transaction) -> Inbox:
         pending = requests.pending(tx, tenant=tenant)
@@ -81,38 +81,38 @@ async def get_inbox(visit: Visiting) -> Inbox:
             ][: limits.INBOX_ROWS],
         )
 
-    return await visit.store.read(gather)
+    return await access.store.read(gather)
 
 
 @routes.get("/requests/{id}")
-async def get_request(visit: Visiting, id: str) -> Request:
+async def get_request(access: CallerAccess, id: str) -> Request:
     """A request, with its decision if it has one."""
     with suppress(UnknownRun):
-        if request := await visit.store.read(requests.find, id):
-            await visit.run(request.run_id)
+        if request := await access.store.read(requests.find, id):
+            await access.run(request.run_id)
             return json_safe(request)
     raise UnknownRequest(f"There is no request {one_line(id, 60)!r}.")
 
 
 @routes.post("/requests/{id}/approve")
-async def approve(visit: Visiting, id: str, body: Approving | None = None) -> Request:
+async def approve(access: CallerAccess, id: str, body: Approving | None = None) -> Request:
     """Approve a call, as it is or with other arguments."""
-    await get_request(visit, id)
-    await visit.store.approve(id, by=visit.caller.actor, args=body.args if body else None)
-    return await get_request(visit, id)
+    await get_request(access, id)
+    await access.store.approve(id, by=access.caller.actor, args=body.args if body else None)
+    return await get_request(access, id)
 
 
 @routes.post("/requests/{id}/deny")
-async def deny(visit: Visiting, id: str, body: Denying | None = None) -> Request:
+async def deny(access: CallerAccess, id: str, body: Denying | None = None) -> Request:
     """Refuse a call or a question. The model is told the reason."""
-    await get_request(visit, id)
-    await visit.store.deny(id, body.reason if body else "", by=visit.caller.actor)
-    return await get_request(visit, id)
+    await get_request(access, id)
+    await access.store.deny(id, body.reason if body else "", by=access.caller.actor)
+    return await get_request(access, id)
 
 
 @routes.post("/requests/{id}/answer")
-async def answer(visit: Visiting, id: str, body: Saying) -> Request:
+async def answer(access: CallerAccess, id: str, body: Saying) -> Request:
     """Answer a question."""
-    await get_request(visit, id)
-    await visit.store.answer(id, body.text, by=visit.caller.actor)
-    return await get_request(visit, id)
+    await get_request(access, id)
+    await access.store.answer(id, body.text, by=access.caller.actor)
+    return await get_request(access, id)

@@ -9,7 +9,7 @@ from fastapi import Query
 from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel
 
-from backstay.console.access import Visiting
+from backstay.console.access import CallerAccess
 from backstay.console.api.common import Diff, Limit, Number, Saying, api_router, json_safe
 from backstay.console.api.spend import Cost
 from backstay.core import limits
@@ -87,7 +87,7 @@ class Stopping(BaseModel):
 
 @routes.get("/runs")
 async def list_runs(
-    visit: Visiting,
+    access: CallerAccess,
     q: Annotated[
         str, Query(max_length=limits.SEARCH_CHARS, description="Words of the task or the id.")
     ] = "",
@@ -97,21 +97,21 @@ async def list_runs(
     limit: Limit = 50,
 ) -> list[Listed]:
     """Runs, newest first. Those of sub-agents are listed only if `q` finds them."""
-    return await visit.store.read(
+    return await access.store.read(
         overview.search,
-        visit.caller.tenant,
+        access.caller.tenant,
         words=q,
         status=status,
         since=datetime.combine(since, time(), UTC).timestamp() if since else None,
-        before=(await visit.run(before)).id if before else None,
+        before=(await access.run(before)).id if before else None,
         limit=limit,
     )
 
 
 @routes.get("/runs/{id:path}")
-async def get_run(visit: Visiting, id: str) -> RunReport:
+async def get_run(access: CallerAccess, id: str) -> RunReport:
     """How a run stands, what it cost, and what it waits for."""
-    tenant = (await visit.run(id)).tenant
+    tenant = (await access.run(id)).tenant
 
     def gather(tx: Transaction) -> RunReport:
         setup, launch, outcome = (
@@ -132,15 +132,15 @@ async def get_run(visit: Visiting, id: str) -> RunReport:
             requests=json_safe(requests.pending(tx, id)),
         )
 
-    return await visit.store.read(gather)
+    return await access.store.read(gather)
 
 
 @routes.get("/timeline/{id:path}")
 async def get_timeline(
-    visit: Visiting, id: str, last: Number | None = None, limit: Limit = 50
+    access: CallerAccess, id: str, last: Number | None = None, limit: Limit = 50
 ) -> Timeline:
     """Up to `limit` steps that end with `last`, with their events and sub-agents."""
-    tenant = (await visit.run(id)).tenant
+    tenant = (await access.run(id)).tenant
 
     def gather(tx: Transaction) -> Timeline:
         latest = runs.get(tx, id).steps
@@ -162,16 +162,16 @@ async def get_timeline(
             children=overview.children(tx, tenant, id, shown),
         )
 
-    return await visit.store.read(gather)
+    return await access.store.read(gather)
 
 
 @routes.get("/changes/{id:path}")
-async def get_changes(visit: Visiting, id: str) -> list[Change]:
+async def get_changes(access: CallerAccess, id: str) -> list[Change]:
     """What a run changed in its folder or workspace."""
-    tenant = (await visit.run(id)).tenant
-    mask = visit.turns.mask if visit.turns else str
-    on_disk = await visit.store.read(folders.diffs, id)
-    in_workspace = await visit.store.read(authored.diffs, tenant, id, mask)
+    tenant = (await access.run(id)).tenant
+    mask = access.turns.mask if access.turns else str
+    on_disk = await access.store.read(folders.diffs, id)
+    in_workspace = await access.store.read(authored.diffs, tenant, id, mask)
     return [
         *(Change(**json_safe(vars(change))) for change in on_disk),
         *(Change(path=path, state="written", diff=diff) for path, diff in in_workspace),
@@ -179,34 +179,34 @@ async def get_changes(visit: Visiting, id: str) -> list[Change]:
 
 
 @routes.post("/changes/{id:path}/accept")
-async def accept_changes(visit: Visiting, id: str) -> list[str]:
+async def accept_changes(access: CallerAccess, id: str) -> list[str]:
     """Merge what a run staged into its folder, and name the files that changed."""
-    launch = await visit.store.read(runs.detail, (await visit.run(id)).id, "launch")
+    launch = await access.store.read(runs.detail, (await access.run(id)).id, "launch")
     if not (launch and os.path.isdir(launch["folder"])):
         raise NotFound("The run's folder is not on this machine. Accept its changes where it is.")
-    return json_safe(await run_in_threadpool(accept, visit.store, id))
+    return json_safe(await run_in_threadpool(accept, access.store, id))
 
 
 @routes.post("/changes/{id:path}/discard", status_code=204)
-async def discard_changes(visit: Visiting, id: str) -> None:
+async def discard_changes(access: CallerAccess, id: str) -> None:
     """Drop what a run staged."""
-    await run_in_threadpool(discard, visit.store, (await visit.run(id)).id)
+    await run_in_threadpool(discard, access.store, (await access.run(id)).id)
 
 
 @routes.post("/runs/{id:path}/messages", status_code=204)
-async def steer_run(visit: Visiting, id: str, body: Saying) -> None:
+async def steer_run(access: CallerAccess, id: str, body: Saying) -> None:
     """Leave a message, which the model gets with its next request."""
-    await visit.store.say((await visit.run(id)).id, body.text, by=visit.caller.actor)
+    await access.store.say((await access.run(id)).id, body.text, by=access.caller.actor)
 
 
 @routes.post("/runs/{id:path}/stop")
-async def stop_run(visit: Visiting, id: str) -> Stopping:
+async def stop_run(access: CallerAccess, id: str) -> Stopping:
     """Ask a run to stop, in whichever process it is. It can be resumed."""
-    was_running = await visit.store.stop((await visit.run(id)).id, by=visit.caller.actor)
+    was_running = await access.store.stop((await access.run(id)).id, by=access.caller.actor)
     return Stopping(was_running=was_running)
 
 
 @routes.post("/runs/{id:path}/dismiss", status_code=204)
-async def dismiss_run(visit: Visiting, id: str) -> None:
+async def dismiss_run(access: CallerAccess, id: str) -> None:
     """Take a run that ended early out of the inbox."""
-    await visit.store.write(overview.dismiss, (await visit.run(id)).id, by=visit.caller.actor)
+    await access.store.write(overview.dismiss, (await access.run(id)).id, by=access.caller.actor)

@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import Query
 from pydantic import BaseModel
 
-from backstay.console.access import Visiting
+from backstay.console.access import CallerAccess
 from backstay.console.api.common import api_router
 from backstay.core.money import Spend
 from backstay.store import ledger
@@ -45,14 +45,14 @@ class Spending(BaseModel):
 
 @routes.get("/spend")
 async def get_spend(
-    visit: Visiting, since: Annotated[date | None, Query(description="A UTC day.")] = None
+    access: CallerAccess, since: Annotated[date | None, Query(description="A UTC day.")] = None
 ) -> Spending:
     """What was spent, by day, model and account."""
 
     def gather(tx: Transaction) -> Spending:
         groupings: list[ledger.Grouping] = ["day", "model", "account"]
         tables = {
-            f"by_{by}": ledger.totals(tx, by, since=str(since or ""), tenant=visit.caller.tenant)
+            f"by_{by}": ledger.totals(tx, by, since=str(since or ""), tenant=access.caller.tenant)
             for by in groupings
         }
         return Spending(
@@ -63,4 +63,4 @@ async def get_spend(
             },
         )
 
-    return await visit.store.read(gather)
+    return await access.store.read(gather)

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from backstay.console.access import InWorkspace, Visiting
+from backstay.console.access import CallerAccess, InWorkspace
 from backstay.console.api.common import Key, Limit, Saying, api_router, json_safe
 from backstay.core.names import check_name
 from backstay.core.requests import Request
@@ -90,12 +90,12 @@ async def get_thread(ws: InWorkspace, name: str, limit: Limit = 50) -> Thread:
 
 @routes.post("/threads/{name:path}/messages")
 async def post_message(
-    visit: Visiting, ws: InWorkspace, name: str, body: Posting, key: Key
+    access: CallerAccess, ws: InWorkspace, name: str, body: Posting, key: Key
 ) -> Posted:
     """Post a message. It steers the turn in progress or, with an agent, starts one."""
     if body.focus:
         await ws.focus(name, body.focus)
     seq = await ws.post(name, body.text, key=key)
-    if visit.turns:
+    if access.turns:
         await ws.store.write(turn_queue.ask, turn_queue.Address(ws.tenant, ws.name, name), seq)
     return Posted(seq=seq)

@@ -9,7 +9,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, model_validator
 
-from backstay.console.access import InWorkspace, Visiting
+from backstay.console.access import CallerAccess, InWorkspace
 from backstay.console.api.common import Body, Diff, Key, Number, Problem, api_router
 from backstay.console.middleware import HEADERS
 from backstay.console.rendering import image_type
@@ -70,9 +70,9 @@ class ClashProblem(Problem):
 
 
 @routes.get("/workspaces")
-async def list_workspaces(visit: Visiting) -> list[str]:
+async def list_workspaces(access: CallerAccess) -> list[str]:
     """The names of the workspaces."""
-    return await visit.store.workspaces(tenant=visit.caller.tenant)
+    return await access.store.workspaces(tenant=access.caller.tenant)
 
 
 @routes.get("/artifacts")
@@ -194,7 +194,7 @@ def _download(path: str, data: bytes) -> Response:
 
 
 def _decoded(base64: str) -> bytes:
-    """Line breaks are fine. A lax decoder would also drop whatever else it does not know."""
+    """Decode base64 strictly, apart from whitespace. A lax decoder drops unknown characters."""
     try:
         return b64decode("".join(base64.split()), validate=True)
     except ValueError as error:

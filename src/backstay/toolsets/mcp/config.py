@@ -36,7 +36,9 @@ def _either(*names: str) -> Any:
     return Field(None, validation_alias=AliasChoices(*names))
 
 
-class _Switch(BaseModel):
+class _EnabledFlags(BaseModel):
+    """The keys that turn a server's entry off. They are read before the rest is validated."""
+
     enabled: bool | None = None
     disabled: bool | None = None
 
@@ -95,7 +97,7 @@ def parse(text: str, source: str, folder: Path) -> list[AbstractToolset[Any]]:
         if not isinstance(fields, dict):
             raise InvalidConfig(f"{source}, server {name!r}: expected an object.")
         try:
-            if _Switch.model_validate(fields).is_on:
+            if _EnabledFlags.model_validate(fields).is_on:
                 entry = _Entry.model_validate(fields)
                 toolset = _toolset(name, entry, folder, variables)
                 toolset.yields_to = [it for n, it in toolsets.items() if _may_clash(n, name)]

@@ -62,7 +62,7 @@ class UnusableSchema(ValueError):
 
 
 @dataclass
-class MendedSchema:
+class RepairedSchema:
     schema: Schema
     notes: list[str]
     """The top-level constraints that were taken out, as sentences for the tool's description."""
@@ -70,7 +70,7 @@ class MendedSchema:
     """The server's name for each argument that was renamed."""
 
 
-def mend(schema: object) -> MendedSchema:
+def mend(schema: object) -> RepairedSchema:
     """Rewrite an input schema. A missing one stands for a tool with no arguments."""
     if schema in (None, True, []):
         schema = {}
@@ -99,7 +99,7 @@ def mend(schema: object) -> MendedSchema:
     if used := _used(definitions, [top, flat.notes]):
         top["$defs"] = used
     in_order = {key: top[key] for key in schema if key in top} | top
-    return MendedSchema(in_order, flat.notes, {new: old for old, new in renamed.items()})
+    return RepairedSchema(in_order, flat.notes, {new: old for old, new in renamed.items()})
 
 
 def _used(definitions: dict[str, Schema], start: object) -> dict[str, Schema]:

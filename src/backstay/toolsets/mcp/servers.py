@@ -1,4 +1,4 @@
-"""The ways to reach a server. Each opens afresh for every connection."""
+"""The kinds of MCP server: in this process, over stdio and over HTTP."""
 
 import inspect
 import logging

@@ -31,7 +31,7 @@ RAW_SCHEMA = "x-backstay-input-schema"
 _MESSAGE_START = re.compile(r'\{\s*"(?:jsonrpc|id|result|error)"')
 _is_ours: ContextVar[bool] = ContextVar("backstay_mcp_connection", default=False)
 
-# `_WithoutNoise` deals with such lines. The connections of other clients keep their logging.
+# `_MessageFilter` deals with such lines. The connections of other clients keep their logging.
 logging.getLogger("mcp.client.stdio").addFilter(
     lambda record: (
         not (_is_ours.get() and record.exc_info and record.exc_info[0] is ValidationError)
@@ -75,7 +75,7 @@ class TolerantTransport(ClientTransport):
         self, kind: type[ClientSession], read_stream: Any, write_stream: Any, **options: Any
     ) -> ClientSession:
         return kind(
-            _WithoutNoise(read_stream, self._on_noise),
+            _MessageFilter(read_stream, self._on_noise),
             write_stream,
             middleware=[self._check_listing, results.capture],
             # The tool has run, so a result that misses the server's own schema is still its result.
@@ -122,7 +122,7 @@ def _valid_part(tool: dict[str, Any], is_valid: Callable[[object], bool]) -> dic
 
 
 @dataclass
-class _WithoutNoise(ObjectReceiveStream[SessionMessage | Exception]):
+class _MessageFilter(ObjectReceiveStream[SessionMessage | Exception]):
     """Takes banners and log lines out of a server's messages. They arrive as errors of parsing."""
 
     wrapped: Any

@@ -47,7 +47,7 @@ class _LoopState:
     listed: dict[str, ToolsetTool[Any]] = field(default_factory=dict)
     """The tools as the server last listed them, by its names."""
     mended: dict[str, ToolsetTool[Any] | None] = field(default_factory=dict)
-    """The same as they are offered. They stay while the server is down, for the prompt cache."""
+    """The tools as they are offered. They stay while the server is down, for the prompt cache."""
     server_names: dict[str, str] = field(default_factory=dict)
     """The server's name for each name under which a tool has been offered."""
     instructions: InstructionPart | None = None
@@ -279,7 +279,7 @@ async def _tools_of(client: Client, ctx: RunContext[Any]) -> dict[str, ToolsetTo
         return {}  # it offers only resources or prompts
 
 
-def _definition(listed: ToolDefinition, mended: schemas.MendedSchema) -> ToolDefinition:
+def _definition(listed: ToolDefinition, mended: schemas.RepairedSchema) -> ToolDefinition:
     # In MCP a tool is destructive unless it says otherwise. pydantic-ai leaves that unknown.
     hints = listed.annotations or ToolAnnotations()
     if hints.destructive is None and not hints.read_only:

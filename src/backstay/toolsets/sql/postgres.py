@@ -59,6 +59,8 @@ _LOCKED = """
 
 
 class PostgresSession(SQLSession):
+    """A session in which the server checks which tables, functions and types are used."""
+
     @contextmanager
     def transaction(self, *, writes: bool) -> Iterator[None]:
         if self.driver.autocommit:  # the user's engine; the pool puts its own level back

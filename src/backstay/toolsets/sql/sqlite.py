@@ -26,6 +26,8 @@ _WRITES = (sqlite3.SQLITE_INSERT, sqlite3.SQLITE_UPDATE, sqlite3.SQLITE_DELETE)
 
 
 class SQLiteSession(SQLSession):
+    """A session in which SQLite's authorizer checks each statement."""
+
     ctes_see_all = True
 
     @contextmanager

@@ -31,6 +31,8 @@ class Unparsed(Refused):
 
 @dataclass(frozen=True)
 class Statement:
+    """One parsed SQL statement."""
+
     text: str
     explain: str
     """The EXPLAIN and its options that came before `text`, if any."""

@@ -20,7 +20,7 @@ def command_of(request: Request) -> str | None:
 
 
 def describe(request: Request) -> str:
-    """All of the request. What the model wrote stands behind a bar, so it cannot pose as ours."""
+    """The whole request as text. The model's words stand behind a bar, so cannot pose as ours."""
     who = "The agent" if request.run_id == request.root_id else "A sub-agent"
     shown = dict(request.args)
     if request.kind == "question":
@@ -82,6 +82,6 @@ def _bare(name: str) -> str:
 
 
 def _value(value: object) -> str:
-    """Further lines of a text are indented, so that none looks like another argument."""
+    """A value as text. Further lines are indented, so that none looks like another argument."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return text.replace("\n", "\n    ")
