@@ -10,7 +10,7 @@ from pydantic_ai import Agent, AgentRunResult
 from pydantic_ai.exceptions import UserError
 from pydantic_ai.usage import RunUsage
 
-from backstay.airflow import approvals, failures, hitl, masking, run_input, xcom
+from backstay.airflow import failures, hitl, masking, run_input, xcom
 from backstay.airflow.base_operator import BaseAgentOperator
 from backstay.airflow.builder import AgentBuilder, rendered
 from backstay.airflow.hooks import StoreHook
@@ -72,7 +72,7 @@ class TaskAttempt:
                 with failures.configuring():
                     agent = builder.build(self.journal, self.ledger, self.progress.run_id)
                 if self.answer:
-                    approvals.record(task, self.answer, self.journal, self.progress)
+                    hitl.record(task, self.answer, self.journal, self.progress)
                     self.progress.save(self.state)
                 outcome = runner.run(lambda: self._run_rounds(agent))
             except BaseException as error:
@@ -162,13 +162,13 @@ class TaskAttempt:
                 )
             )
             if isinstance(outcome.error, RunPaused):
-                return approvals.request_for_calls(task, outcome.error.requests)
+                return hitl.request_for_calls(task, outcome.error.requests)
             if (result := outcome.result) is None:
                 raise outcome.error or asyncio.CancelledError
             if not task.enable_hitl_review:
                 return result
             if number > len(progress.reviews):
-                return approvals.request_for_output(task, result.output, number)
+                return hitl.request_for_output(task, result.output, number)
             if (feedback := progress.reviews[number - 1]) is None:
                 return result
             prompt, history, number = feedback, result.all_messages(), number + 1

@@ -1,7 +1,7 @@
 """Shared workspaces: versioned artifacts that people, agents and scripts all write one way.
 
 A call on the `handle` becomes one transaction in its `scope`. One of the `changes` goes through
-`drafts` to `writing`, or waits in `reviews`. `folders` and `disk` record and undo a run's changes
+`writing`, or waits in `reviews`. `folders` and `disk` record and undo a run's changes
 to files on disk. `repositories`, `git_files` and `ignores` read git's settings and ignore rules.
 """
 

@@ -9,26 +9,26 @@ from backstay.core.rejections import InvalidInput, NotAllowed, ProposalClosed
 from backstay.store import artifacts, notes, proposals
 from backstay.store.database import Transaction
 from backstay.store.proposals import Proposal
-from backstay.workspace import drafts, lookup, writing
+from backstay.workspace import lookup, writing
 from backstay.workspace.changes import Change, Content, Write
-from backstay.workspace.drafts import Draft
 from backstay.workspace.scope import Scope
+from backstay.workspace.writing import Draft
 
 
 def propose(tx: Transaction, scope: Scope, change: Change, rationale: str) -> Proposal:
     check_message(rationale, "rationale")
-    head = drafts.latest(tx, scope, change)
+    head = writing.latest(tx, scope, change)
     space, path = scope.space, change.path
 
     def drafted(tx: Transaction) -> tuple[Draft, str]:
-        draft = drafts.draft(tx, scope, change, drafts.type_of(scope, change, head))
+        draft = writing.make_draft(tx, scope, change, writing.type_of(scope, change, head))
         # A clash is told now, while the author can still mend it.
         current = artifacts.content(tx, space, path, head.version) if head else b""
         writing.reconcile(tx, scope, draft, head, current)
         before = lookup.visible(tx, space, path, draft.base or 0)
         return draft, unified(before, draft.data, path, mask=scope.mask)
 
-    draft, diff = scope.slow.result(tx, head, drafted, drafts.size_of(tx, scope, change, head))
+    draft, diff = scope.slow.result(tx, head, drafted, writing.size_of(tx, scope, change, head))
     if draft.data is not None:
         writing.check_path_free(tx, scope, path, head)
     if not diff:
@@ -65,10 +65,10 @@ def accept(
         if content is None:
             return writing.plan(tx, scope, _as_proposed(tx, scope, proposal), head)
         change = Write(proposal.path, content, base=proposal.base if base is None else base)
-        kind = drafts.type_of(scope, change, head) or proposal.type
-        return writing.plan(tx, scope, drafts.draft(tx, scope, change, kind), head)
+        kind = writing.type_of(scope, change, head) or proposal.type
+        return writing.plan(tx, scope, writing.make_draft(tx, scope, change, kind), head)
 
-    size = drafts.size_of(tx, scope, Write(proposal.path, content or proposal.diff), head)
+    size = writing.size_of(tx, scope, Write(proposal.path, content or proposal.diff), head)
     plan = scope.slow.result(tx, head, planned, size)
     landed = writing.add_revision(tx, scope, proposal.path, plan, head, number)
     accepted = replace(
@@ -108,7 +108,9 @@ def _as_proposed(tx: Transaction, scope: Scope, proposal: Proposal) -> Draft:
     if proposal.type and proposal.type not in scope.types:
         # Its author's handle validated it. Only a merge would need the type again.
         return Draft(path, base, data, kind)
-    return drafts.validated(scope, path, base, data, kind or scope.types.name_at(path), stored=True)
+    return writing.validated(
+        scope, path, base, data, kind or scope.types.name_at(path), stored=True
+    )
 
 
 def _decide(tx: Transaction, scope: Scope, proposal: Proposal) -> Proposal:

@@ -24,8 +24,7 @@ id_argument = click.argument("target", metavar="ID")
 
 @click.command()
 @options.optional_run_id
-@options.store
-@options.as_json
+@options.store_and_json
 def pending(run_id: str | None, store: SqlStore, as_json: bool) -> None:
     """List what waits for a person.
 
@@ -53,8 +52,7 @@ def pending(run_id: str | None, store: SqlStore, as_json: bool) -> None:
 @click.option("--set", "changes", metavar="NAME=VALUE", multiple=True, help="Change an argument.")
 @click.option("--args", metavar="JSON", help="Replace all the arguments.")
 @options.actor
-@options.store
-@options.as_json
+@options.store_and_json
 def approve(
     target: str, changes: Sequence[str], args: str | None, actor: str, **output: Any
 ) -> None:
@@ -74,8 +72,7 @@ def approve(
 @id_argument
 @click.argument("reason", default="")
 @options.actor
-@options.store
-@options.as_json
+@options.store_and_json
 def deny(target: str, reason: str, actor: str, **output: Any) -> None:
     """Refuse a request, or all of a run's. The model gets REASON."""
     _decide(target, None, lambda _: Decision("denied", actor, reason), only_one=False, **output)
@@ -85,8 +82,7 @@ def deny(target: str, reason: str, actor: str, **output: Any) -> None:
 @id_argument
 @click.argument("text")
 @options.actor
-@options.store
-@options.as_json
+@options.store_and_json
 def answer(target: str, text: str, actor: str, **output: Any) -> None:
     """Answer the model's question. ID is the request's, or the run's."""
     _decide(

@@ -21,8 +21,7 @@ _REMARKS = {
 
 @click.command()
 @options.optional_run_id
-@options.store
-@options.as_json
+@options.store_and_json
 def diff(run_id: str | None, store: SqlStore, as_json: bool) -> None:
     """Show what a run's file tools changed.
 
@@ -50,8 +49,7 @@ def diff(run_id: str | None, store: SqlStore, as_json: bool) -> None:
 
 @click.command()
 @options.run_id
-@options.store
-@options.as_json
+@options.store_and_json
 def undo(run_id: str, store: SqlStore, as_json: bool) -> None:
     """Take back what a run's file tools changed. Later edits are kept."""
     from backstay.workspace.folders import undo
@@ -69,8 +67,7 @@ def undo(run_id: str, store: SqlStore, as_json: bool) -> None:
 
 @click.command()
 @options.run_id
-@options.store
-@options.as_json
+@options.store_and_json
 def accept(run_id: str, store: SqlStore, as_json: bool) -> None:
     """Merge the changes of a `run --review` into its folder."""
     from backstay.workspace.folders import accept
@@ -80,8 +77,7 @@ def accept(run_id: str, store: SqlStore, as_json: bool) -> None:
 
 @click.command()
 @options.run_id
-@options.store
-@options.as_json
+@options.store_and_json
 def discard(run_id: str, store: SqlStore, as_json: bool) -> None:
     """Drop the changes of a `run --review`."""
     from backstay.workspace.folders import discard

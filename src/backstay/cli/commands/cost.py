@@ -25,8 +25,7 @@ _SHOWN = 10
     "--release", is_flag=True, help="Count what is unconfirmed as not spent, and free it."
 )
 @click.option("--run", "run_id", metavar="ID", help="Release only what this run holds.")
-@options.store
-@options.as_json
+@options.store_and_json
 def cost(
     by: ledger.Grouping | None,
     since: datetime | None,

@@ -60,6 +60,7 @@ store = click.option("--store", metavar="FILE|URL", callback=_opened, help=_STOR
 store_location = click.option("--store", metavar="FILE|URL", callback=_existing, help=_STORE)
 store_or_new = click.option("--store", metavar="FILE|URL", help=_STORE)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+store_and_json = together(store, as_json)
 run_id = click.argument("run_id", metavar="ID")
 optional_run_id = click.argument("run_id", metavar="[ID]", required=False)
 actor = click.option(

@@ -17,8 +17,7 @@ _DAY_SECONDS = 86_400
 @options.number("--days", 0, 100_000, 30, "Remove runs that have not changed for this long.")
 @click.option("--unfinished", is_flag=True, help="Also those that could still be resumed.")
 @click.option("--dry-run", is_flag=True, help="List them, and remove nothing.")
-@options.store
-@options.as_json
+@options.store_and_json
 def prune(days: int, unfinished: bool, dry_run: bool, store: SqlStore, as_json: bool) -> None:
     """Remove old finished runs, and free their space. Spending and workspaces are kept."""
     age = days * _DAY_SECONDS

@@ -65,8 +65,7 @@ def run(
 @click.argument("hint", required=False)
 @choices.resume_options
 @choices.unattended_options
-@options.store
-@options.as_json
+@options.store_and_json
 def resume(
     run_id: str | None,
     hint: str | None,

@@ -28,8 +28,7 @@ Family = list[tuple[Run, Decimal | None]]
     type=click.Choice(get_args(Status)),
     help=f"Only those that are one of: {', '.join(get_args(Status))}.",
 )
-@options.store
-@options.as_json
+@options.store_and_json
 def runs(limit: int, status: Status | None, store: SqlStore, as_json: bool) -> None:
     """List runs, newest first."""
     found = store.read_sync(_families, limit, status)

@@ -18,8 +18,7 @@ from backstay.store import SqlStore, runs
 @options.run_id
 @click.argument("text")
 @options.actor
-@options.store
-@options.as_json
+@options.store_and_json
 def send(run_id: str, text: str, actor: str, store: SqlStore, as_json: bool) -> None:
     """Send a run a message. Its model gets it with the next request."""
     run = store.write_sync(runs.send, run_id, providers.masker().mask(text), by=actor)
@@ -35,8 +34,7 @@ def send(run_id: str, text: str, actor: str, store: SqlStore, as_json: bool) -> 
 @click.command()
 @options.run_id
 @options.actor
-@options.store
-@options.as_json
+@options.store_and_json
 def stop(run_id: str, actor: str, store: SqlStore, as_json: bool) -> None:
     """Stop a run, wherever it is running, and wait until it has. It can be resumed."""
     was_running = store.write_sync(runs.stop, run_id, by=actor)

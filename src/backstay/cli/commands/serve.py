@@ -42,22 +42,17 @@ port_option = options.number(
 @options.actor
 @options.tenant
 @options.store_or_new
-def serve(store: str | None, **chosen: Any) -> None:
-    """Open the console: inbox, runs, workspaces and spend."""
-    run_server(store, **chosen)
-
-
-def run_server(
+def serve(
     store: str | None,
-    *,
     port: int,
-    host: str = "127.0.0.1",
-    hosts: Sequence[str] = (),
-    agent: str | None = None,
-    types: Sequence[str] = (),
-    actor: str | None = None,
-    tenant: str = "default",
+    host: str,
+    hosts: Sequence[str],
+    agent: str | None,
+    types: Sequence[str],
+    actor: str,
+    tenant: str,
 ) -> None:
+    """Open the console: inbox, runs, workspaces and spend."""
     require_extra()
     import uvicorn
 

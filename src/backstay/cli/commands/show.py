@@ -31,8 +31,7 @@ _MARGIN = " " * 6
 @click.command()
 @options.optional_run_id
 @options.number("--last", 0, 10**9, 100, "How many steps; 0 shows all.")
-@options.store
-@options.as_json
+@options.store_and_json
 def show(run_id: str | None, last: int, store: SqlStore, as_json: bool) -> None:
     """Explain a run: what it did, and how it stands.
 

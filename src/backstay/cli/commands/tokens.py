@@ -32,8 +32,7 @@ def issue(actor: str, store: str | None, as_json: bool, **chosen: Any) -> None:
 
 
 @token.command("list")
-@options.store
-@options.as_json
+@options.store_and_json
 def list_(store: SqlStore, as_json: bool) -> None:
     """List the tokens that are in force."""
     found = store.read_sync(tokens.live)

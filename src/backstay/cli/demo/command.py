@@ -10,7 +10,7 @@ from pathlib import Path
 
 import click
 
-from backstay.cli.commands.serve import port_option, require_extra, run_server
+from backstay.cli.commands import serve as console
 from backstay.cli.exits import DONE, FAILED
 from backstay.cli.inputs import user_name
 from backstay.cli.terminal import advice
@@ -53,11 +53,11 @@ _STEPS_BEFORE_KILL = 2
     "--model", "-m", metavar="PROVIDER:NAME", help="A real model, in place of the script."
 )
 @click.option("--serve", is_flag=True, help="Then open the console on this run and a few more.")
-@port_option
+@console.port_option
 def demo(model: str | None, serve: bool, port: int) -> None:
     """See an agent fix a test, get killed midway, and resume. Needs no key."""
     if serve:
-        require_extra()
+        console.require_extra()
     home = Path(tempfile.mkdtemp(prefix="backstay-demo-"))
     project, store = home / "project", SqlStore(home / "runs.db")
     project.mkdir()
@@ -107,7 +107,8 @@ def _serve(store: str, port: int) -> None:
 
     say("\nAdding a few scripted runs and a workspace.")
     asyncio.run(scene.fill(Store(store), user_name()))
-    run_server(store, port=port, agent=f"{scene.__name__}:agent")
+    options = ["--store", store, "--port", str(port), "--agent", f"{scene.__name__}:agent"]
+    console.serve.main(options, standalone_mode=False)
 
 
 def _backstay(store: SqlStore, *arguments: str) -> subprocess.Popen[bytes]:
