@@ -102,9 +102,9 @@ class PostgresConnection:
             self.queue(_COUNT_WRITE, (self.id, self.writes))
 
     def queue(self, sql: str, parameters: Sequence[object] = ()) -> Any:
-        """A large value is sent at once, as a literal is twice as long. That returns a cursor."""
+        """Queue a statement. One with a large value is sent at once, and returns a cursor."""
         if any(isinstance(value, bytes) and len(value) > _LITERAL_BYTES for value in parameters):
-            self.send()
+            self.send()  # as a literal, the value would be twice as long
             return self._raw.execute(sql.encode(), parameters)
         literals = (b"NULL" if value is None else self._literal(value) for value in parameters)
         self._queued.append(sql.encode() % tuple(literals))
@@ -144,7 +144,7 @@ class PostgresConnection:
             line.shutdown(socket.SHUT_RDWR)
 
     def disown(self) -> None:
-        """Let go of a parent's socket without a word, so that its session ends with the parent."""
+        """Drop a parent's socket without closing its session, which ends with the parent."""
         forks.keep(self)
         with suppress(OSError, psycopg.Error), open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), self._raw.fileno(), inheritable=False)
@@ -154,11 +154,13 @@ class PostgresConnection:
         self._raw.close()
 
 
-class _Batching(Transaction):
+class _BatchedTransaction(Transaction):
+    """Queues statements that have no result, to save round trips."""
+
     connection: PostgresConnection
 
     def execute(self, sql: str, *parameters: object) -> None:
-        self.connection.queue(_translate(sql), parameters)
+        self.connection.queue(self.database.translate(sql), parameters)
 
     def require(self, error: Exception, condition: str, *parameters: object) -> None:
         setting = f"{_UNMET}{len(self.connection.errors)}"
@@ -170,8 +172,10 @@ class _Batching(Transaction):
 
 
 class PostgreSQL(Database):
+    """A PostgreSQL database. It finds out whether a write whose answer was lost was made."""
+
     error = psycopg.Error
-    transaction = _Batching
+    transaction = _BatchedTransaction
 
     def __init__(self, url: str) -> None:
         super().__init__()
@@ -230,8 +234,13 @@ class PostgreSQL(Database):
             return result
         return self.attempt(work, "write")
 
-    def translate(self, sql: str) -> str:
-        return _translate(sql)
+    @staticmethod
+    @lru_cache(maxsize=512)
+    def translate(sql: str) -> str:
+        locks = {"for_update": "FOR UPDATE", "for_key_share": "FOR KEY SHARE"}
+        return sql.format(now=_NOW, blob="BYTEA", bytewise='COLLATE "C"', **locks).replace(
+            "?", "%s"
+        )
 
     def tables(self, tx: Transaction) -> set[str]:
         found = tx.rows("SELECT tablename FROM pg_tables WHERE schemaname = current_schema()")
@@ -258,9 +267,9 @@ class PostgreSQL(Database):
         return f"{tx.connection.database_id} {holders.this_process()} {session}"
 
     def dead_among(self, tx: Transaction, names: Collection[str]) -> set[str]:
-        """On this machine the process table tells. On another, the end of the holder's session.
+        """The dead holders, judged by the process table or, for other machines, by their sessions.
 
-        Sessions also end with the server, or with the way to it. Then they say nothing.
+        Sessions also end with a server restart or a network failure, and then prove nothing.
         """
         connection = tx.connection
         assert isinstance(connection, PostgresConnection)
@@ -327,12 +336,6 @@ def _vacuum(connection: PostgresConnection) -> None:
             with suppress(psycopg.errors.QueryCanceled):
                 connection.execute(f"VACUUM (FULL, SKIP_LOCKED) {table}")
             connection.execute("RESET statement_timeout")
-
-
-@lru_cache(maxsize=512)
-def _translate(sql: str) -> str:
-    locks = {"for_update": "FOR UPDATE", "for_key_share": "FOR KEY SHARE"}
-    return sql.format(now=_NOW, blob="BYTEA", bytewise='COLLATE "C"', **locks).replace("?", "%s")
 
 
 def _disown_all() -> None:

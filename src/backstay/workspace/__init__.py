@@ -1,8 +1,8 @@
 """Shared workspaces: versioned artifacts that people, agents and scripts all write one way.
 
 A call on the `handle` becomes one transaction in its `scope`. One of the `changes` goes through
-`drafting` to `writing`, or waits in `reviewing`. `folders` and `disk` do the like for a run's
-changes to files on disk. `repositories`, `git_files` and `ignores` know what git makes of a folder.
+`writing`, or waits in `reviews`. `folders` and `disk` record and undo a run's changes
+to files on disk. `repositories`, `git_files` and `ignores` read git's settings and ignore rules.
 """
 
 from backstay.store.artifacts import Revision
@@ -11,8 +11,7 @@ from backstay.store.notes import Changed, Notes
 from backstay.store.proposals import Proposal
 from backstay.store.threads import ThreadState
 from backstay.workspace.changes import Archive, Change, Edit, Restore, Revert, Write
-from backstay.workspace.handle import Workspace
-from backstay.workspace.reading import Snapshot
+from backstay.workspace.handle import Snapshot, Workspace
 from backstay.workspace.store import Store
 from backstay.workspace.turns import Turn
 from backstay.workspace.typed import Artifact

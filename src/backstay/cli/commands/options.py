@@ -24,9 +24,11 @@ def together(*decorators: Decorator) -> Callable[[Command], Command]:
 
 
 class _Number(click.Option):
+    """An integer option whose help omits its range, which is only a sanity check."""
+
     def get_help_extra(self, ctx: click.Context) -> Any:
         extra = super().get_help_extra(ctx)
-        extra.pop("range", None)  # it only keeps nonsense out
+        extra.pop("range", None)
         return extra
 
 
@@ -38,7 +40,7 @@ def number(name: str, least: int, most: int, default: int | None, help: str) -> 
 
 
 def _existing(ctx: click.Context, option: click.Parameter, location: str | None) -> str | None:
-    """A mistyped location must not look like an empty store, or be made into one."""
+    """Refuse a location that has no store, so that a typo neither looks empty nor makes one."""
     if ctx.resilient_parsing:
         return location
     if isinstance(found := locations.parse(location), Path):
@@ -49,10 +51,16 @@ def _existing(ctx: click.Context, option: click.Parameter, location: str | None)
     return location
 
 
+def _opened(ctx: click.Context, option: click.Parameter, location: str | None) -> SqlStore | None:
+    return None if ctx.resilient_parsing else SqlStore(_existing(ctx, option, location))
+
+
 _STORE = "A SQLite file or a postgresql:// URL. By default $BACKSTAY_STORE, or your own store."
-store = click.option("--store", metavar="FILE|URL", callback=_existing, help=_STORE)
+store = click.option("--store", metavar="FILE|URL", callback=_opened, help=_STORE)
+store_location = click.option("--store", metavar="FILE|URL", callback=_existing, help=_STORE)
 store_or_new = click.option("--store", metavar="FILE|URL", help=_STORE)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+store_and_json = together(store, as_json)
 run_id = click.argument("run_id", metavar="ID")
 optional_run_id = click.argument("run_id", metavar="[ID]", required=False)
 actor = click.option(

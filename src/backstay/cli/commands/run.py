@@ -27,9 +27,9 @@ from backstay.store import SqlStore, runs
 )
 @click.option("--id", "run_id", metavar="ID", help="Names the run. The same id again resumes it.")
 @click.option("--review", is_flag=True, help="Leave the folder alone until you accept the changes.")
-@choices.at_the_start
-@choices.at_any_time
-@choices.unattended
+@choices.start_options
+@choices.resume_options
+@choices.unattended_options
 @options.store_or_new
 @options.as_json
 def run(
@@ -63,15 +63,14 @@ def run(
 @click.command()
 @options.optional_run_id
 @click.argument("hint", required=False)
-@choices.at_any_time
-@choices.unattended
-@options.store
-@options.as_json
+@choices.resume_options
+@choices.unattended_options
+@options.store_and_json
 def resume(
     run_id: str | None,
     hint: str | None,
     verbose: bool,
-    store: str | None,
+    store: SqlStore,
     as_json: bool,
     **chosen: Any,
 ) -> None:
@@ -79,14 +78,13 @@ def resume(
 
     With no ID it is this folder's latest run. The model gets HINT as your message.
     """
-    opened = SqlStore(store)
-    found = opened.read_sync(launches.meant, run_id)
-    reporter = Reporter(opened, found.id, as_json)
+    found = store.read_sync(launches.find_run, run_id)
+    reporter = Reporter(store, found.id, as_json)
     if found.status == "done":
         if hint:
             raise UsageError(f"Run {found.id!r} is done, so it cannot take a hint.")
         sys.exit(reporter.done())
-    launch = opened.read_sync(launches.load, found.id)
+    launch = store.read_sync(launches.load, found.id)
     if found.parent is not None:
         raise UsageError(f"This is a sub-agent of run {found.root!r}. Resume that one.")
     if launch is None:
@@ -94,12 +92,12 @@ def resume(
             f"Run {found.id!r} was started from Python. To resume it, make the same call again."
         )
     if launch.chat:
-        command = advice.chat_command(launch.chat, opened)
+        command = advice.chat_command(launch.chat, store)
         raise UsageError(f"Run {found.id!r} is a turn of a chat. To go on: {command}")
     launch = choices.Choices(**chosen).applied_to(launch)
     if hint and hint.strip():
         text = providers.masker().mask(well_formed(hint))
-        opened.write_sync(runs.send, found.id, text, by=inputs.user_name())
+        store.write_sync(runs.send, found.id, text, by=inputs.user_name())
     _drive(launch, reporter, verbose)
 
 

@@ -28,11 +28,10 @@ Family = list[tuple[Run, Decimal | None]]
     type=click.Choice(get_args(Status)),
     help=f"Only those that are one of: {', '.join(get_args(Status))}.",
 )
-@options.store
-@options.as_json
-def runs(limit: int, status: Status | None, store: str | None, as_json: bool) -> None:
+@options.store_and_json
+def runs(limit: int, status: Status | None, store: SqlStore, as_json: bool) -> None:
     """List runs, newest first."""
-    found = SqlStore(store).read_sync(_families, limit, status)
+    found = store.read_sync(_families, limit, status)
     if as_json:
         print_json(
             [

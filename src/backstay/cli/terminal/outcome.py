@@ -5,8 +5,8 @@ import sys
 from dataclasses import dataclass
 
 from backstay.cli.exits import DONE
-from backstay.cli.terminal import advice, asked, spending
-from backstay.cli.terminal.output import complain, print_json, say
+from backstay.cli.terminal import advice, request_view
+from backstay.cli.terminal.output import complain, format_spend, print_json, say, spend_fields
 from backstay.core.money import Spend
 from backstay.core.text import counted
 from backstay.store import SqlStore, folders, ledger, requests, runs
@@ -26,7 +26,7 @@ class Exit:
 
 @dataclass
 class Reporter:
-    """Each method that reports an ending returns the exit code."""
+    """Prints how a run ended. `done` and `ended` return the exit code."""
 
     store: SqlStore
     run_id: str
@@ -43,16 +43,16 @@ class Reporter:
         elif not (already_shown and isinstance(output, str)):
             say(text)
         if staged:
-            complain(advice.on_reviewing(self.run_id, self.store))
+            complain(advice.how_to_review(self.run_id, self.store))
         return DONE
 
     def ended(self, ending: Exit) -> int:
         command, more = advice.command("resume", self.run_id, self.store), {}
         if ending.status == "waiting":
             pending = self.store.read_sync(requests.pending, self.run_id)
-            more = {"requests": list(map(asked.as_fields, pending))}
+            more = {"requests": list(map(request_view.as_fields, pending))}
             if pending:
-                complain(asked.listing(pending, self.store) + "\n")
+                complain(request_view.listing(pending, self.store) + "\n")
         if self.as_json:
             self._print_json(ending.status, error=ending.reason, resume=command, **more)
         complain(f"{ending.reason}\nTo go on: {command} {ending.needs}".rstrip())
@@ -62,7 +62,7 @@ class Reporter:
         steps = counted(self.store.read_sync(runs.get, self.run_id).steps, "step")
         if inside := sum(run.steps for run in self.store.read_sync(runs.descendants, self.run_id)):
             steps += f", and {inside:,} of sub-agents"
-        cost = spending.amount(self.store.read_sync(spent_by, self.run_id))
+        cost = format_spend(self.store.read_sync(spent_by, self.run_id))
         text = f"Done in {steps}. Cost: {cost}."
         if written := self._files("written"):
             command = advice.command("diff", self.run_id, self.store)
@@ -74,10 +74,10 @@ class Reporter:
         return sorted({each.path for each in diffs if each.state == state})
 
     def _print_json(self, status: runs.Status, **facts: object) -> None:
-        cost = spending.as_fields(self.store.read_sync(spent_by, self.run_id))
+        cost = spend_fields(self.store.read_sync(spent_by, self.run_id))
         print_json({"id": self.run_id, "status": status, **facts, "cost": cost})
 
 
 def spent_by(tx: Transaction, *roots: str) -> Spend:
-    """With their sub-agents."""
+    """What these runs spent, including their sub-agents."""
     return Spend.total(s for id in roots for s in ledger.of_run(tx, id, id, "model").values())

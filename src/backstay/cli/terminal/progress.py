@@ -1,5 +1,6 @@
 """Showing a run as it happens."""
 
+import os
 import time
 from collections.abc import AsyncIterable, Iterable, Iterator
 from contextlib import contextmanager
@@ -27,13 +28,17 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from backstay.capabilities.cost.capability import COST_ID, Meter
-from backstay.cli.terminal import calls, prose
-from backstay.core import plans
+from backstay.cli.terminal import prose
+from backstay.cli.terminal.output import DIFF_COLOURS
+from backstay.core import limits, plans
+from backstay.core.diffs import unified
 from backstay.core.money import Spend, format_usd
-from backstay.core.text import counted, one_line, printable
+from backstay.core.text import counted, one_line, printable, well_formed
 from backstay.runtime.run import Run
-from backstay.store import SqlStore, ledger
+from backstay.store import SqlStore, folders, ledger
 from backstay.store.timeline import describe_call, describe_result
+
+_STEP_STYLES = {plans.MARKS["done"]: "dim", plans.MARKS["doing"]: "bold"}
 
 
 class Progress:
@@ -52,7 +57,7 @@ class Progress:
         self._console = Console(stderr=not live, highlight=False)
         self._run_id = run_id
         self._began = time.monotonic()
-        self._prose = prose.Lines()
+        self._prose = prose.PlainText()
         self._status, self._cost, self._doing = "starting", "", ""
         self._spent_before = Decimal(0)
         self._replayed = 0
@@ -72,7 +77,7 @@ class Progress:
         # The last recorded step may have calls that are still to be made.
         finished = run.journal.recorded_calls(ctx.run_step, only_done=True)
         if self._is_animated and ctx.run_step >= recorded:
-            await self._take_stock(_top_context(ctx))
+            await self._update_usage(_top_context(ctx))
         async for event in events:
             is_open_call = (
                 isinstance(event, FunctionToolCallEvent | FunctionToolResultEvent)
@@ -111,7 +116,7 @@ class Progress:
             self._live = None
 
     @contextmanager
-    def hushed(self) -> Iterator[None]:
+    def suspended(self) -> Iterator[None]:
         """Leave the terminal to a question. What sub-agents do meanwhile is shown after it."""
         self.close()
         held: list[RenderableType] = []
@@ -190,7 +195,7 @@ class Progress:
             return []
         lines = plans.lines_of(call.args_as_dict()) or []
         self._doing = next((it[4:] for it in lines if it.startswith(plans.MARKS["doing"])), "")
-        return calls.plan(lines)
+        return [Text(printable(f"  {line}"), _STEP_STYLES.get(line[:3], "")) for line in lines]
 
     def _number(self, ctx: RunContext[Any], call_id: str | None) -> str:
         return f"[{self._tasks.setdefault((ctx.run_id, call_id), len(self._tasks) + 1)}] "
@@ -202,7 +207,7 @@ class Progress:
             else:
                 self._held.append(thing)
 
-    async def _take_stock(self, ctx: RunContext[Any]) -> None:
+    async def _update_usage(self, ctx: RunContext[Any]) -> None:
         if (used := ctx.context_window_used) is not None:
             self.context = f"context {used:.0%}"
         meters = Run.of(ctx).all(Meter)
@@ -232,18 +237,48 @@ class ChatProgress(Progress):
         super().__init__(run_id, live=True)
         self._store, self._folder = store, folder
         self._spent_before, self._status = spent_before, "asking"
-        self._prose = prose.Blocks()
+        self._prose = prose.MarkdownText()
 
     def show_text(self, text: str) -> None:
         self._print([*self._prose.add(text), *self._prose.finish()])
 
     async def _details(self, call: ToolCallPart, is_own: bool) -> list[Text]:
         if call.tool_name == "edit":
-            return calls.edit(call.args_as_dict())
+            return _edit_diff(call.args_as_dict())
         if call.tool_name == "write":
-            return await calls.write(call.args_as_dict(), self._store, self._run_id, self._folder)
+            return await _write_diff(call.args_as_dict(), self._store, self._run_id, self._folder)
         return await super()._details(call, is_own)
 
 
 def _top_context(ctx: RunContext[Any]) -> RunContext[Any]:
     return _top_context(caller) if (caller := Run.of(ctx).caller) else ctx
+
+
+def _edit_diff(args: dict[str, Any]) -> list[Text]:
+    """An edit's diff, from the model's arguments, which hold nothing that it may not see."""
+    old, new = (
+        well_formed(str(args.get(name, "")).removesuffix("\n") + "\n").encode()
+        for name in ("old_string", "new_string")
+    )
+    # Line numbers would count from the start of the passage, not of the file.
+    body = unified(old, new, "").split("\n")[3:-1]
+    return _coloured(["…" if line.startswith("@@") else line for line in body])
+
+
+async def _write_diff(
+    args: dict[str, Any], store: SqlStore, run_id: str, folder: str
+) -> list[Text]:
+    """A write's diff, from the run's record of the file, which is masked."""
+    given = os.path.realpath(os.path.join(folder, str(args.get("file_path"))))
+    found = await store.read(folders.diffs, run_id)
+    diffs = [each.diff for each in found if os.path.join(folder, each.path) == given]
+    return _coloured(diffs[-1].split("\n")[2:-1]) if diffs else []
+
+
+def _coloured(lines: list[str]) -> list[Text]:
+    shown = [
+        Text(printable("  " + line.removesuffix("\r")[:500]), DIFF_COLOURS.get(line[:1], "dim"))
+        for line in lines[: limits.CHAT_DIFF_LINES]
+    ]
+    more = len(lines) - len(shown)
+    return shown + [Text(f"  ({more:,} more lines)", "dim")] * bool(more)
