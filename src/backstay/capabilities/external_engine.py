@@ -21,6 +21,7 @@ from backstay.capabilities.backends.state import StateBackend
 from backstay.capabilities.builtin_tools import is_builtin
 from backstay.core.codec import digest
 from backstay.core.errors import NotReplayable, RunMismatch
+from backstay.runtime.context_vars import bound
 from backstay.runtime.journal import Journal
 from backstay.runtime.masking import masked_record
 from backstay.runtime.notes import UNKNOWN_OUTCOME
@@ -124,18 +125,14 @@ class ExternalEngineAdapter(Feature):
         return self._run_key
 
     async def once(self, ctx: RunContext[Any], name: str, work: Callable[[], Awaitable[T]]) -> T:
-        token = _work.set(work)
-        try:
+        with bound(_work, work):
             recorded_name, value = await self._step(ctx, f"{ctx.run_step}:{name}")
-        finally:
-            _work.reset(token)
         if recorded_name != f"{ctx.run_step}:{name}":  # the engine knows steps only by position
             raise RunMismatch(
                 f"The replay of run {ctx.run_id!r} took another course at step {ctx.run_step} than "
                 "the run did. Recover it with the capabilities that it had."
             )
-        result: T = value
-        return result
+        return cast(T, value)
 
     @durable_operation("step")
     async def _step(self, ctx: RunContext[Any], name: str) -> tuple[str, Any]:

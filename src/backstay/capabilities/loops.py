@@ -82,11 +82,9 @@ class StuckLoopDetection(Feature):
         worst = max(exact, *others, key=lambda repetition: repetition.level)
         if worst.level < self.warn_after:
             return messages
-        what = self._describe(worst)
+        run, what = Run.of(ctx), self._describe(worst)
         is_over = worst.level >= self.stop_after
-        if (
-            is_over and self._warned and not Run.of(ctx).journal.is_replayed(ctx)
-        ):  # a recorded step has happened
+        if is_over and self._warned and not run.journal.is_replayed(ctx):  # a recorded step stands
             raise StuckLoopError(f"The model is stuck in a loop: it called {what}.", messages)
 
         async def warning() -> str:
@@ -95,10 +93,10 @@ class StuckLoopDetection(Feature):
         # Replay must give the history that was sent. Warnings of exact cycles are in no journal.
         if self._is_due(exact):
             what = self._describe(exact)
-        elif not (what := await Run.of(ctx).journal.input(ctx, "loop_warning", warning) or ""):
+        elif not (what := await run.journal.input(ctx, "loop_warning", warning) or ""):
             return messages
         self._warned = True
-        await Run.of(ctx).report_change(ctx, "loop_warning", what=what)
+        await run.report_change(ctx, "loop_warning", what=what)
         return appended(messages, notes.note(_WARNING.format(what)))
 
     def _count(self, outcomes: list[Outcome], parts: Sequence[Any]) -> list[_Repetition]:

@@ -4,7 +4,7 @@ import json
 import pkgutil
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -131,7 +131,8 @@ def _validated(fields: Any) -> AgentSpec:
             spec.model_settings = unquoted(spec, {}).model_settings
             _Numbers.model_validate(spec.model_settings)
     except ValidationError as error:
-        raise _invalid("; ".join(_faults(error))) from error
+        faults = ([".".join(map(str, fault["loc"])), fault["msg"]] for fault in error.errors())
+        raise _invalid("; ".join(": ".join(filter(None, fault)) for fault in faults)) from error
     # pydantic-ai passes over them, and a misspelt "capabilities" would drop a budget.
     if unknown := fields.keys() - {*AgentSpec.model_fields, "$schema"}:
         raise _invalid(f"These keys are not known: {', '.join(sorted(map(ascii, unknown)))}")
@@ -148,11 +149,6 @@ class _Numbers(BaseModel, allow_inf_nan=False, defer_build=True):
     top_p: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-
-
-def _faults(error: ValidationError) -> Iterator[str]:
-    for fault in error.errors():
-        yield ": ".join(filter(None, [".".join(map(str, fault["loc"])), fault["msg"]]))
 
 
 def _invalid(reason: str) -> InvalidConfig:

@@ -106,7 +106,8 @@ class InputGuard(ExternalEngineSupport):
         self, ctx: RunContext[Any], content: Content, on_refusal: Callable[[Verdict], None]
     ) -> Content:
         """What is to stand in the place of `content`. A refusal on record is not told again."""
-        text = Run.of(ctx).masker.mask(_text_of(content))
+        run = Run.of(ctx)
+        text = run.masker.mask(_text_of(content))
         if digest(text) in self._passed:
             return content
 
@@ -118,14 +119,12 @@ class InputGuard(ExternalEngineSupport):
                 on_refusal(verdict)
             return asdict(verdict)
 
-        verdict = Verdict(
-            **await Run.of(ctx).journal.once(ctx, f"input_guard:{digest(text)}", decide)
-        )
+        verdict = Verdict(**await run.journal.once(ctx, f"input_guard:{digest(text)}", decide))
         if not verdict.passes:
             return notes.note(_LEFT_OUT).content
         if verdict.action == "rewrite":
-            content = _with_text(content, Run.of(ctx).masker.mask(verdict.value))
-            for earlier in takewhile(lambda it: it is not self, Run.of(ctx).all(InputGuard)):
+            content = _with_text(content, run.masker.mask(verdict.value))
+            for earlier in takewhile(lambda it: it is not self, run.all(InputGuard)):
                 earlier._pass(ctx, content)  # it has had its turn
         self._pass(ctx, content)
         return content

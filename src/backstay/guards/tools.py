@@ -12,7 +12,7 @@ from pydantic_ai.messages import ToolCallPart
 
 from backstay.core.codec import digest
 from backstay.guards.verdicts import GuardFunction, Verdict, ask, check, note_block
-from backstay.runtime import fingerprints
+from backstay.runtime import fingerprints, upstream
 from backstay.runtime.journal import Record
 from backstay.runtime.run import Feature, Run
 
@@ -93,10 +93,8 @@ async def _ask_all(ctx: RunContext[Any], tool: str, args: ValidatedToolArgs) -> 
         if not verdict.passes:
             return verdict
         if verdict.action == "rewrite":
-            assert ctx.tool_manager is not None
-            assert ctx.tool_manager.tools is not None
             try:
-                args = ctx.tool_manager.tools[tool].args_validator.validate_python(verdict.value)
+                args = upstream.tools_of(ctx)[tool].args_validator.validate_python(verdict.value)
             except ValidationError:
                 return Verdict.block("The guard rewrote its arguments to ones that are not valid.")
             outcome = Verdict.rewrite(args)

@@ -46,7 +46,7 @@ from backstay.runtime.side_requests import (
     with_side_layers,
     wrapping_side_requests,
 )
-from backstay.runtime.streams import StreamProxy
+from backstay.runtime.upstream import StreamProxy
 
 _ARRIVED = "_backstay_arrived"
 _DOUBTED_ENDS = 2
@@ -66,11 +66,8 @@ def run_model(model: Model) -> Model:
     inner = model
     while isinstance(inner, WrapperModel) and not isinstance(inner, RunModel):
         inner = inner.wrapped
-    return (
-        model
-        if isinstance(inner, RunModel) or isinstance(model, InstrumentedModel)
-        else RunModel(model)
-    )
+    is_wrapped = isinstance(inner, RunModel) or isinstance(model, InstrumentedModel)
+    return model if is_wrapped else RunModel(model)
 
 
 class SideRequestFeature(Feature):
@@ -170,8 +167,11 @@ class _Watchdog(ModelLayer):
             if isinstance(stream, CompletedStreamedResponse):
                 yield stream
                 return
-            with _noting_what_arrived(stream):
+            try:
                 yield _WatchedStream(stream, self, seconds)
+            except BaseException as error:
+                setattr(error, _ARRIVED, stream.get())
+                raise
 
     def refusal(self, error: Exception) -> ModelResponse:
         """Turn a refusal that came as an error into a response, and raise any other error."""
@@ -233,7 +233,7 @@ class _WatchedStream(StreamProxy):
         self._watchdog, self._seconds = watchdog, seconds
         self._refusal: ModelResponse | None = None
 
-    async def _get_event_iterator(self) -> AsyncIterator[ModelResponseStreamEvent]:
+    async def events(self) -> AsyncIterator[ModelResponseStreamEvent]:
         events, waited = aiter(self.source), 0.0
         while True:
             began = time.monotonic()
@@ -268,12 +268,3 @@ def _finish_reason(response: ModelResponse) -> FinishReason | None:
     raw = str((response.provider_details or {}).get("finish_reason")).lower()
     meant = (reason for reason, words in _UNFINISHED.items() if re.search(words, raw))
     return response.finish_reason or next(meant, None)
-
-
-@contextmanager
-def _noting_what_arrived(stream: StreamedResponse) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        setattr(error, _ARRIVED, stream.get())
-        raise

@@ -1,11 +1,12 @@
 """`Run`, which the capabilities of one attempt share, and `Feature`, their base class."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from copy import copy
 from typing import Any, ClassVar, TypeVar, cast
 
+from opentelemetry.trace import get_current_span
 from pydantic_ai import RunContext
 from pydantic_ai.agent import EventStreamHandler
 from pydantic_ai.capabilities import (
@@ -17,8 +18,8 @@ from pydantic_ai.capabilities import (
 
 from backstay.core.masking import NOTHING, Masker
 from backstay.core.requests import Request, RunPaused
-from backstay.runtime import tracing
 from backstay.runtime.budget import Payer
+from backstay.runtime.context_vars import bound
 from backstay.runtime.drain import Drain
 from backstay.runtime.journal import Journal, StoredJournal, running_step
 from backstay.runtime.order import ordering_of
@@ -30,6 +31,7 @@ from backstay.workspace import Workspace
 T = TypeVar("T")
 
 _KEY = "_backstay_run"
+_CONTENT = ("what", "reason")  # these fields of an event may quote arguments or refused text
 _active: ContextVar["Run | None"] = ContextVar("backstay_run", default=None)
 
 
@@ -161,9 +163,20 @@ class Run:
         if self.waiting:
             raise RunPaused(self.id, self.waiting)
 
+    @property
+    def is_traced(self) -> bool:
+        return bool(self.all(Instrumentation)) and get_current_span().is_recording()
+
+    def trace(self, kind: str, **data: Any) -> None:
+        """Add an event to the current span, if pydantic-ai's instrumentation is on."""
+        if self.is_traced:
+            with_content = self.all(Instrumentation)[0].settings.include_content
+            shown = {name: it for name, it in data.items() if with_content or name not in _CONTENT}
+            get_current_span().add_event(f"backstay.{kind}", shown)
+
     async def report(self, kind: str, **data: object) -> None:
         """Add an event to the run's log, and to the current span."""
-        tracing.add_event(self.all(Instrumentation), kind, data)
+        self.trace(kind, **data)
         await self.journal.log(kind, data)
 
     async def report_change(self, ctx: RunContext[Any], kind: str, **data: object) -> None:
@@ -177,13 +190,8 @@ def active_run() -> Run | None:
     return _active.get()
 
 
-@contextmanager
-def activated(run: Run | None) -> Iterator[None]:
-    token = _active.set(run)
-    try:
-        yield
-    finally:
-        _active.reset(token)
+def activated(run: Run | None) -> AbstractContextManager[None]:
+    return bound(_active, run)
 
 
 def capabilities_of_type(root: AbstractCapability[Any] | None, kind: Callable[..., T]) -> list[T]:

@@ -3,13 +3,11 @@
 pydantic-ai gives them none of the run's model wrappers, so `RunModel` adds these three itself.
 """
 
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import (
     AbstractContextManager,
     AsyncExitStack,
     asynccontextmanager,
-    contextmanager,
-    suppress,
 )
 from contextvars import ContextVar
 from typing import Literal, get_args
@@ -17,6 +15,7 @@ from typing import Literal, get_args
 from pydantic_ai.models import Model, StreamedResponse
 from pydantic_ai.models.wrapper import WrapperModel
 
+from backstay.runtime.context_vars import bound
 from backstay.runtime.model_layer import OpenStream
 
 Kind = Literal["mask", "budget", "journal"]
@@ -31,28 +30,14 @@ JOURNAL: Layer = "journal", None
 _in_force: ContextVar[Mapping[Layer, Wrap]] = ContextVar("backstay_layers")
 
 
-@contextmanager
-def _set(layers: Mapping[Layer, Wrap]) -> Iterator[None]:
-    token = _in_force.set(layers)
-    try:
-        yield
-    finally:
-        with suppress(ValueError):  # an abandoned stream is closed from another context
-            _in_force.reset(token)
-
-
-def layers_in_force() -> Mapping[Layer, Wrap]:
-    return _in_force.get({})
-
-
 def wrapping_side_requests(layer: Layer, wrap: Wrap) -> AbstractContextManager[None]:
     """Send the requests that hooks and tools make on the run's model through this layer too."""
-    return _set({**layers_in_force(), layer: wrap})
+    return bound(_in_force, {**_in_force.get({}), layer: wrap})
 
 
 def passed(layer: Layer) -> AbstractContextManager[None]:
     """Mark a request as having passed this layer, so that it does not pass it twice."""
-    return _set({other: wrap for other, wrap in layers_in_force().items() if other != layer})
+    return bound(_in_force, {key: wrap for key, wrap in _in_force.get({}).items() if key != layer})
 
 
 def with_side_layers(model: Model, fallback: Mapping[Layer, Wrap]) -> Model:

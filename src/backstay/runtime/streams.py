@@ -3,68 +3,23 @@
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic_ai.messages import (
     ModelRequestAttempt,
-    ModelResponse,
-    ModelResponseRejectedEvent,
-    ModelResponseStreamEvent,
 )
 from pydantic_ai.models import StreamedResponse
-from pydantic_ai.usage import RequestUsage
 
 from backstay.runtime.model_layer import OpenStream
 from backstay.runtime.side_requests import JOURNAL, opened
+from backstay.runtime.upstream import RejectedEvent, StreamProxy
 
+T = TypeVar("T")
 ShouldRetry = Callable[[Exception], Awaitable[bool]]
 
 
-class StreamProxy(StreamedResponse):
-    """Passes on another stream. A subclass decides which events come through, and when."""
-
-    def __init__(self, source: StreamedResponse) -> None:
-        super().__init__(source.model_request_parameters)
-        self.canonical_system = source.canonical_system
-        self.source = source
-
-    def __aiter__(self) -> AsyncIterator[ModelResponseStreamEvent]:
-        # The source has added the events for the end of a part and for the final result.
-        self._event_iterator = self._event_iterator or self._get_event_iterator()
-        return self._event_iterator
-
-    def get(self) -> ModelResponse:
-        return self.source.get()
-
-    async def close_stream(self) -> None:
-        await self.source.cancel()
-
-    @property
-    def usage(self) -> RequestUsage:
-        return self.source.usage
-
-    @property
-    def model_name(self) -> str:
-        return self.source.model_name
-
-    @property
-    def provider_name(self) -> str | None:
-        return self.source.provider_name
-
-    @property
-    def provider_url(self) -> str | None:
-        return self.source.provider_url
-
-    @property
-    def timestamp(self) -> datetime:
-        return self.source.timestamp
-
-
-async def retried(
-    send: Callable[[], Awaitable[ModelResponse]], should_retry: ShouldRetry
-) -> ModelResponse:
+async def retried(send: Callable[[], Awaitable[T]], should_retry: ShouldRetry) -> T:
     """Send a request until it succeeds, or `should_retry` gives up on its error."""
     while True:
         try:
@@ -81,21 +36,12 @@ async def restarted(
     """`retried` for a stream. pydantic-ai itself retries none that has begun to arrive."""
     async with AsyncExitStack() as stack:
 
-        async def reopen() -> StreamedResponse:
-            while True:
-                try:
-                    return await stack.enter_async_context(opened(open_stream(), JOURNAL))
-                except Exception as error:
-                    if not await should_retry(error):
-                        raise
+        def reopen() -> Awaitable[StreamedResponse]:
+            return retried(
+                lambda: stack.enter_async_context(opened(open_stream(), JOURNAL)), should_retry
+            )
 
         yield RestartingStream(await reopen(), reopen, stack, should_retry, step)
-
-
-@dataclass(repr=False, kw_only=True)
-class _Rejected(ModelResponseRejectedEvent):
-    origin: object = None
-    """pydantic-ai sets this on each event that comes from a model's stream."""
 
 
 class RestartingStream(StreamProxy):
@@ -114,7 +60,7 @@ class RestartingStream(StreamProxy):
         self._step = step
         self.has_begun = False
 
-    async def _get_event_iterator(self) -> AsyncIterator[Any]:
+    async def events(self) -> AsyncIterator[Any]:
         attempt = 1
         while True:
             began = time.monotonic()
@@ -142,6 +88,6 @@ class RestartingStream(StreamProxy):
             timestamp=datetime.now(UTC) - duration,
             duration=duration,
         )
-        return _Rejected(
+        return RejectedEvent(
             response=self.source.get(), reason=reason, run_step=self._step, attempt=attempt
         )

@@ -1,15 +1,16 @@
 """All that leans on what pydantic-ai does not document. Check this file on each of its releases."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, fields
+from datetime import datetime
 from functools import lru_cache
 from inspect import isfunction
 from typing import Any, cast
 
-from pydantic_ai import Agent, ModelRequestNode, RunContext
+from pydantic_ai import Agent, ModelRequestNode, RunContext, ToolDefinition
 from pydantic_ai.agent import AbstractAgent, WrapperAgent
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.durable_exec import JSON_CODEC
@@ -20,15 +21,19 @@ from pydantic_ai.messages import (
     ModelMessage,
     ModelMessagesTypeAdapter,
     ModelRequest,
+    ModelResponse,
+    ModelResponseRejectedEvent,
     ModelResponseStreamEvent,
 )
 from pydantic_ai.models import Model, StreamedResponse
+from pydantic_ai.profiles.anthropic import anthropic_model_profile
 from pydantic_ai.settings import ModelSettings
-from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
-from pydantic_ai.usage import RunUsage
+from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, ToolsetTool
+from pydantic_ai.usage import RequestUsage, RunUsage
 from pydantic_graph import GraphRunContext
 
 from backstay.core.errors import NotReplayable, StoppedByPerson
+from backstay.runtime.context_vars import bound
 from backstay.store.checkpoints import Segment
 
 _COPIED = "message_history appended_messages usage run_step output_retries_used compactions"
@@ -90,9 +95,26 @@ def user_of(ctx: RunContext[Any]) -> dict[str, Any]:
     return {"user_id": ctx.user_id} if hasattr(ctx, "user_id") else {}  # not in 2.81
 
 
-def add_event(stream: StreamedResponse, event: ModelResponseStreamEvent) -> None:
-    """Make the event part of what `stream.get()` returns."""
-    stream._parts_manager.apply_event(event)
+def tools_of(ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+    """The tools of the current step, by name."""
+    return (ctx.tool_manager and ctx.tool_manager.tools) or {}
+
+
+def loads_tools(tool_or_part: object) -> bool:
+    """Whether this is one of pydantic-ai's tools that reveal others, or the result of one."""
+    return getattr(tool_or_part, "tool_kind", None) in ("tool-search", "capability-load")
+
+
+def runs_code(tool: ToolDefinition) -> bool:
+    """Whether this is the tool of code mode, whose code calls other tools."""
+    return tool.tool_kind is not None and "code_arg_name" in (tool.metadata or {})
+
+
+def claude_profile(name: str) -> Mapping[str, object]:
+    """Anthropic's profile of a Claude model under any provider's name for it; else empty."""
+    if "claude" not in name:
+        return {}
+    return anthropic_model_profile(name[name.index("claude") :].replace(".", "-")) or {}
 
 
 def missing_variable(error: Exception) -> str | None:
@@ -122,16 +144,13 @@ def cancel(ctx: RunContext[Any], reason: str) -> None:
 def translate_cancellation() -> Iterator[None]:
     """pydantic-ai ends a cancelled run with `RunCancelled`, whatever `wrap_run` has raised."""
     reasons: dict[str | None, str] = {}
-    token = _stops.set(reasons)
     try:
-        yield
+        with bound(_stops, reasons):
+            yield
     except RunCancelled as cancelled:
         if cancelled.run_id not in reasons:
             raise
         raise StoppedByPerson(reasons[cancelled.run_id], cancelled.all_messages()) from None
-    finally:
-        with suppress(ValueError):  # an abandoned stream is closed from another context
-            _stops.reset(token)
 
 
 class ModelWrappingAgent(Agent[Any, Any]):
@@ -142,6 +161,68 @@ class ModelWrappingAgent(Agent[Any, Any]):
 
     async def _resolve_model_selection(self, *args: Any, **options: Any) -> Any:
         return self.wrap_model(await super()._resolve_model_selection(*args, **options))
+
+
+class StreamProxy(StreamedResponse):
+    """Passes on another stream. A subclass decides which events come through, and when."""
+
+    adds_events = False
+    """Whether to add the events for a part's end and the final result. The source has its own."""
+
+    def __init__(self, source: StreamedResponse) -> None:
+        super().__init__(source.model_request_parameters)
+        self.canonical_system = source.canonical_system
+        self.source = source
+
+    def events(self) -> AsyncIterator[ModelResponseStreamEvent]:
+        raise NotImplementedError
+
+    def applied(self, event: ModelResponseStreamEvent) -> ModelResponseStreamEvent:
+        """Make the event part of what `StreamedResponse.get` returns for this stream."""
+        self._parts_manager.apply_event(event)
+        return event
+
+    def _get_event_iterator(self) -> AsyncIterator[ModelResponseStreamEvent]:
+        return self.events()
+
+    def __aiter__(self) -> AsyncIterator[ModelResponseStreamEvent]:
+        if self.adds_events:
+            return super().__aiter__()
+        self._event_iterator = self._event_iterator or self.events()
+        return self._event_iterator
+
+    def get(self) -> ModelResponse:
+        return self.source.get()
+
+    async def close_stream(self) -> None:
+        await self.source.cancel()
+
+    @property
+    def usage(self) -> RequestUsage:
+        return self.source.usage
+
+    @property
+    def model_name(self) -> str:
+        return self.source.model_name
+
+    @property
+    def provider_name(self) -> str | None:
+        return self.source.provider_name
+
+    @property
+    def provider_url(self) -> str | None:
+        return self.source.provider_url
+
+    @property
+    def timestamp(self) -> datetime:
+        return self.source.timestamp
+
+
+@dataclass(repr=False, kw_only=True)
+class RejectedEvent(ModelResponseRejectedEvent):
+    """A rejection that a model's stream can send: pydantic-ai sets `origin` on all its events."""
+
+    origin: object = None
 
 
 class OneToolsetAgent(WrapperAgent[Any, Any]):

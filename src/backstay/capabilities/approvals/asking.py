@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic_ai import RunContext
-from pydantic_ai.capabilities import Instrumentation
 from pydantic_ai.messages import ToolCallPart
 from pydantic_ai.tools import DeferredToolRequests, DeferredToolResults, ToolApproved, ToolDenied
 
@@ -25,7 +24,7 @@ from backstay.core.requests import (
     edit_notice,
     refusal,
 )
-from backstay.runtime import fingerprints, notes, tracing
+from backstay.runtime import fingerprints, notes
 from backstay.runtime.history import last_response
 from backstay.runtime.journal import StoredJournal
 from backstay.runtime.masking import masked
@@ -94,8 +93,7 @@ async def ask(ctx: RunContext[Any], deferred: DeferredToolRequests) -> DeferredT
     unanswered = [request for request in requests if request.decision is None]
     for request in () if run.journal.is_past(ctx.run_step) else requests:
         outcome = request.decision.verdict if request.decision else "waiting"
-        facts = {"tool": request.tool, "outcome": outcome, "step": ctx.run_step}
-        tracing.add_event(run.all(Instrumentation), "asked", facts)
+        run.trace("asked", tool=request.tool, outcome=outcome, step=ctx.run_step)
     if not unanswered:
         return _results(ctx, asked)
     if run.is_durable and (run.waiting or not _returns_deferred(ctx)):

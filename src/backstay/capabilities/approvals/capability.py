@@ -87,11 +87,6 @@ class Approvals(asking.ApprovalHandler):
     def durable_unsupported_reason(self, spec: DurabilityEngineSpec) -> str | None:
         return needs_our_journal(spec, "a replay would ask people again")
 
-    async def for_run(self, ctx: RunContext[Any]) -> Self:
-        own = copy(self)
-        own._held_at = None
-        return own
-
     def for_subagent(self, ctx: RunContext[Any]) -> Self:
         own = copy(self)
         own._is_a_childs = True

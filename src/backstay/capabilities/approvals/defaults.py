@@ -11,7 +11,7 @@ from pydantic_ai.exceptions import ModelRetry, ToolFailed
 from pydantic_ai.toolsets import ToolsetTool
 
 from backstay.core.codec import digest
-from backstay.runtime import fingerprints
+from backstay.runtime import fingerprints, upstream
 from backstay.runtime.masking import holds_secret
 from backstay.runtime.run import Run
 
@@ -30,8 +30,7 @@ class Defaults(NamedTuple):
     @classmethod
     def of(cls, ctx: RunContext[Any], name: str, args: dict[str, Any]) -> "Defaults":
         """What the tool would add to `args` now. A secret is noted without its value."""
-        tool = ((ctx.tool_manager and ctx.tool_manager.tools) or {}).get(name)
-        if tool is None:
+        if (tool := upstream.tools_of(ctx).get(name)) is None:
             return cls("", {})
         masker = Run.of(ctx).masker
         values = {

@@ -3,8 +3,8 @@
 import asyncio
 import errno
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from pydantic_ai.workspaces import FileEntry, LocalWorkspaceBackend
 
 from backstay.capabilities.backends.state import path_error
 from backstay.core import limits
+from backstay.runtime.context_vars import bound
 from backstay.store.sqlite import is_store_file
 from backstay.workspace import disk, git_files
 
@@ -21,14 +22,9 @@ _HARMLESS = ("CONDA_PREFIX", "LOGNAME", "SSL_CERT_FILE", "TMPDIR", "TZ", "USER",
 _expected: ContextVar[tuple[str, bytes | None]] = ContextVar("expected", default=("", None))
 
 
-@contextmanager
-def expecting(path: str, content: bytes | None) -> Iterator[None]:
+def expecting(path: str, content: bytes | None) -> AbstractContextManager[None]:
     """Have a write to `path` refused unless it holds `content`, whatever wraps the backend."""
-    token = _expected.set((path, content))
-    try:
-        yield
-    finally:
-        _expected.reset(token)
+    return bound(_expected, (path, content))
 
 
 class LocalBackend:

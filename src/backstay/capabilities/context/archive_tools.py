@@ -121,8 +121,7 @@ def _tools() -> list[Tool[Any]]:
 
 
 def _place(ctx: RunContext[Any], path: str) -> Place:
-    place = archive_place(ctx, path)
-    if place is None:
+    if (place := archive_place(ctx, path)) is None:
         raise ToolFailed(f"This tool reaches only {FOLDER}/.")
     return place
 

@@ -63,10 +63,8 @@ class Compaction:
         """Fold all other steps. Survivors before the last gap get an outline too, in its place."""
         starts, steps = self._step_starts(), self._tail
         gaps = (at + 1 for at, step in enumerate(steps) if step not in survivors)
-        cut = max(
-            [0, *gaps, *(at + 1 for at, step in enumerate(steps) if step in self._set.outlined)]
-        )
-        cut = min(cut, len(steps) - 1)
+        outlined = (at + 1 for at, step in enumerate(steps) if step in self._set.outlined)
+        cut = min(max([0, *gaps, *outlined]), len(steps) - 1)
         self.pinned = {
             step: messages for step, messages in self.pinned.items() if step in survivors
         }
@@ -150,10 +148,9 @@ class Compaction:
         """The last resort: results that the model has not seen become previews."""
         self.keep(set(self._tail[-1:]))
         unseen = [p for message in self.kept for p in message.parts if previews.is_output(p)]
-        sizes = list(map(tokens.of_part, unseen))
         free = room - _size(self.head) - _size([p for p in self._said() if p not in self.head])
-        if sum(sizes) > free:
-            fitted = previews.fit(unseen, sizes, int(_STEPS_CUT_TO * free), self._archive)
+        if _size(unseen) > free:
+            fitted = previews.fit(unseen, int(_STEPS_CUT_TO * free), self._archive)
             self._swap(dict(zip(map(id, unseen), fitted, strict=True)))
         response, *requests = self.kept
         if self.size > room and isinstance(response, ModelResponse):

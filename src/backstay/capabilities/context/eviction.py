@@ -74,14 +74,12 @@ class EvictionCapability(ArchiveTools):
             if await applies(ctx, "results_fit"):
                 return {}
 
-        def fitted(parts: list[Any], most: int) -> list[Any]:
-            return previews.fit(parts, list(map(tokens.of_part, parts)), most, archive)
-
         asked_for = {call.tool_call_id for call in calls if _is_read(ctx, call)}
         reads = [part for part in given if _id_of(part) in asked_for]
         others = [part for part in given if _id_of(part) not in asked_for]
-        each = [short for part in reads for short in fitted([part], limit)]
-        parts = [*fitted(each, max(limit, int(_READS_MAY_TAKE * room))), *fitted(others, limit)]
+        each = [short for part in reads for short in previews.fit([part], limit, archive)]
+        together = previews.fit(each, max(limit, int(_READS_MAY_TAKE * room)), archive)
+        parts = [*together, *previews.fit(others, limit, archive)]
         pairs = zip([*reads, *others], parts, strict=True)
         return {id(old): new for old, new in pairs if new is not old}
 

@@ -59,11 +59,8 @@ class FittedModel(ModelLayer):
         # Anthropic refuses a `max_tokens` that is not above the budget for thinking.
         thinking = dict(settings.get("anthropic_thinking") or {}).get("budget_tokens", 0)
         most = max(self._answer_room, thinking + 1)
-        return (
-            {**(given or {}), "max_tokens": most}
-            if (settings.get("max_tokens") or 0) > most
-            else given
-        )
+        is_over = (settings.get("max_tokens") or 0) > most
+        return {**(given or {}), "max_tokens": most} if is_over else given
 
 
 def _with_fewer(files: MediaRequest) -> ShouldRetry:

@@ -20,7 +20,6 @@ from pydantic_ai.messages import (
     ThinkingPart,
 )
 from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters, infer_model
-from pydantic_ai.profiles.anthropic import anthropic_model_profile
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
 
@@ -50,7 +49,7 @@ from backstay.capabilities.files.paths import archive_of
 from backstay.capabilities.recovery.retries import is_final
 from backstay.core import limits
 from backstay.core.errors import ContextOverflow
-from backstay.runtime import notes, tokens
+from backstay.runtime import notes, tokens, upstream
 from backstay.runtime.history import appended, last_response
 from backstay.runtime.run import Run
 from backstay.runtime.window import CONTEXT_ID, applies, usable
@@ -145,10 +144,9 @@ class ContextManagerCapability(ArchiveTools):
         async def price() -> float:  # it depends on the clock and the model, so it is recorded
             return rewrite_price(ctx, request.model, request.model_settings, messages)
 
-        recorded = (
-            await Run.of(ctx).journal.input(ctx, "rewrite_price", price) or USUAL_REWRITE_PRICE
-        )
-        return is_worth_folding(WorkingSet(steps, _memory(messages)), self.keep_steps, recorded)
+        recorded = await Run.of(ctx).journal.input(ctx, "rewrite_price", price)
+        working_set = WorkingSet(steps, _memory(messages))
+        return is_worth_folding(working_set, self.keep_steps, recorded or USUAL_REWRITE_PRICE)
 
     async def after_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
@@ -162,24 +160,24 @@ class ContextManagerCapability(ArchiveTools):
         if any("context_management" in name for name in request_context.model_settings or ()):
             return response  # the provider was asked to leave things out
         size = self._counter.truncation(sent, parameters, response, has_grown=not fit.folds)
-        if size is None or not await Run.of(ctx).journal.decision(ctx, "truncated"):
+        run = Run.of(ctx)
+        if size is None or not await run.journal.decision(ctx, "truncated"):
             return response
         window = response.usage.input_tokens
         said = f"The server read only {window:,} of the {size:,} tokens that were sent."
         if usable(window) > self._setup + window // 10:
             self._learned[fit.model] = window
-        elif not Run.of(ctx).journal.is_replayed(ctx):
+        elif not run.journal.is_replayed(ctx):
             raise ContextOverflow(f"{said} That is too few. Give the server a larger window.")
-        await Run.of(ctx).report_change(ctx, "truncated", read=window, sent=size)
+        await run.report_change(ctx, "truncated", read=window, sent=size)
         raise ModelRetry(f"{said} So that response does not count. Give it again.")
 
     async def on_model_request_error(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception
     ) -> ModelResponse:
         accepted = last_response(ctx.messages).usage.input_tokens
-        if self._fit.narrow(
-            error, accepted, is_final=is_final(ctx, error, request_context.attempt)
-        ):
+        is_last_try = is_final(ctx, error, request_context.attempt)
+        if self._fit.narrow(error, accepted, is_final=is_last_try):
             raise RetryModelRequest
         raise error
 
@@ -305,9 +303,8 @@ def _without_our_marks(messages: list[ModelMessage]) -> list[ModelMessage]:
 
 def _without_bound_thinking(message: ModelMessage) -> ModelMessage:
     """The newest Claude models refuse their own thinking once anything before it has changed."""
-    if not isinstance(message, ModelResponse) or "claude" not in (name := message.model_name or ""):
+    if not isinstance(message, ModelResponse):
         return message
-    profile = anthropic_model_profile(name[name.index("claude") :].replace(".", "-")) or {}
-    if not profile.get("anthropic_binds_thinking_blocks"):
+    if not upstream.claude_profile(message.model_name or "").get("anthropic_binds_thinking_blocks"):
         return message
     return replace(message, parts=[p for p in message.parts if not isinstance(p, ThinkingPart)])

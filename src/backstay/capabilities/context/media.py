@@ -187,17 +187,13 @@ def _sendable_image(item: BinaryContent) -> tuple[BinaryContent, str]:
         image.thumbnail((limits.IMAGE_SIDE, limits.IMAGE_SIDE))
         scaled = ImageOps.exif_transpose(image).convert("RGBA")
     flat = Image.alpha_composite(Image.new("RGBA", scaled.size, "white"), scaled).convert("RGB")
-    for kind in (
-        "png",
-        "jpeg",
-    ):  # text stays sharp in the first, and a photo is small in the second
+    for kind in ("png", "jpeg"):  # PNG keeps text sharp, and JPEG keeps a photo small
         flat.save(data := io.BytesIO(), kind)
         if data.tell() <= limits.IMAGE_BYTES // 3:
             break
     note = "[The image was scaled from {}x{} to {}x{} pixels.]".format(*size, *flat.size)
-    return BinaryContent(data.getvalue(), media_type=f"image/{kind}"), note * (
-        max(size) > max(flat.size)
-    )
+    was_scaled = max(size) > max(flat.size)
+    return BinaryContent(data.getvalue(), media_type=f"image/{kind}"), note if was_scaled else ""
 
 
 def _name(item: tokens.Media, why: str) -> str:

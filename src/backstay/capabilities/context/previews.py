@@ -20,6 +20,7 @@ from backstay.core.paging import head
 from backstay.core.text import TextFile, well_formed
 from backstay.runtime import notes, tokens
 from backstay.runtime.history import is_result
+from backstay.runtime.upstream import loads_tools
 
 _PREVIEW_TOKENS = 600
 _MARKER_TOKENS = 70
@@ -28,15 +29,12 @@ _ANY: TypeAdapter[Any] = TypeAdapter(Any)
 
 def is_output(part: object) -> bool:
     """Whether a tool produced this part, and pydantic-ai does not depend on its shape."""
-    if getattr(part, "tool_kind", None) in ("tool-search", "capability-load"):
-        return False
-    return is_result(part) or notes.kind_of(part) == "attachment"
+    return not loads_tools(part) and (is_result(part) or notes.kind_of(part) == "attachment")
 
 
-def fit(
-    parts: Sequence[Any], sizes: Sequence[int], room: int, archive: ContextArchive
-) -> list[Any]:
+def fit(parts: Sequence[Any], room: int, archive: ContextArchive) -> list[Any]:
     """Shorten the largest parts until all take at most `room` tokens, or none can shrink."""
+    sizes = list(map(tokens.of_part, parts))
     fitted, total = list(parts), sum(sizes)
     share = room // (2 * max(1, len(parts)))
     for place in sorted(range(len(parts)), key=lambda place: -sizes[place]):

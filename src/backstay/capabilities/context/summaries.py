@@ -18,6 +18,7 @@ from pydantic_ai.usage import RequestUsage
 from backstay.core import limits
 from backstay.core.errors import RunDeposed, StoreError
 from backstay.runtime import tokens, upstream
+from backstay.runtime.context_vars import bound
 from backstay.runtime.model_errors import headline
 from backstay.runtime.provider import run_model
 from backstay.runtime.run import Run
@@ -54,16 +55,14 @@ async def summarise(
         settings["max_retries"] = 0  # the client's own retries would be billed and not counted
 
     async def ask() -> dict[str, Any]:
-        token = summarising.set(True)
         try:
-            response = await _request(_wrapped(ctx, model), record, settings)
+            with bound(summarising, True):
+                response = await _request(_wrapped(ctx, model), record, settings)
         except (StoreError, RunDeposed):
             raise
         except Exception as error:
             logger.warning("No summary, so the newest outline is kept instead. %s", headline(error))
             return {"text": "", "usage": {}}
-        finally:
-            summarising.reset(token)
         return {"text": response.text or "", "usage": JSON_CODEC.dump(RequestUsage, response.usage)}
 
     answer = await journal.once(ctx, "summary", ask)

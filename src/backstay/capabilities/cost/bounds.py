@@ -6,12 +6,11 @@ from dataclasses import dataclass
 
 from pydantic_ai.messages import ModelMessage, ModelResponse
 from pydantic_ai.models import Model, ModelRequestParameters
-from pydantic_ai.profiles.anthropic import anthropic_model_profile
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
 
 from backstay.core import limits
-from backstay.runtime import tokens
+from backstay.runtime import tokens, upstream
 from backstay.runtime.history import last_response, unanswered_from
 from backstay.runtime.side_requests import members_of, thinks
 
@@ -102,9 +101,8 @@ def _longest_answer(model: Model, settings: ModelSettings, used: int) -> int:
     """The model's output limit, or a share of what was left of its window."""
     name, window = model.model_name, model.context_window
     limit = next((n for pattern, n in _OUTPUT_LIMITS.items() if pattern.search(name)), None)
-    if limit is None and "claude" in name:
-        profile = anthropic_model_profile(name[name.index("claude") :].replace(".", "-")) or {}
-        known = profile.get("anthropic_max_output_tokens")
+    if limit is None:
+        known = upstream.claude_profile(name).get("anthropic_max_output_tokens")
         limit = known if isinstance(known, int) else None
     limit = limit or limits.USUAL_OUTPUT_TOKENS * (4 if thinks(model, settings) else 1)
     if window is None:
@@ -114,12 +112,7 @@ def _longest_answer(model: Model, settings: ModelSettings, used: int) -> int:
 
 
 def _bytes(messages: Sequence[ModelMessage]) -> int:
-    return sum(
-        tokens.PART_TOKENS
-        + sum(
-            tokens.size(p) if isinstance(p, str) else 3 * tokens.of_media(p)
-            for p in tokens.pieces(part)
-        )
-        for message in messages
-        for part in message.parts
-    )
+    parts = [part for message in messages for part in message.parts]
+    pieces = (piece for part in parts for piece in tokens.pieces(part))
+    sizes = (tokens.size(p) if isinstance(p, str) else 3 * tokens.of_media(p) for p in pieces)
+    return tokens.PART_TOKENS * len(parts) + sum(sizes)

@@ -10,16 +10,15 @@ from decimal import Decimal
 from secrets import token_hex
 from typing import Any, Literal
 
-from pydantic_ai import AgentRunResult, RunContext, ToolDefinition
+from opentelemetry.trace import get_current_span
+from pydantic_ai import AgentRunResult, RunContext
 from pydantic_ai.capabilities import (
     AbstractCapability,
     BatchModelRequests,
-    Instrumentation,
-    ValidatedToolArgs,
     WrapRunHandler,
     WrapToolExecuteHandler,
 )
-from pydantic_ai.messages import ModelMessage, ToolCallPart
+from pydantic_ai.messages import ModelMessage
 from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters
 from pydantic_ai.usage import RunUsage
 
@@ -31,7 +30,7 @@ from backstay.core.codec import digest
 from backstay.core.errors import BudgetExceeded, InvalidConfig, StoreError
 from backstay.core.money import Spend, format_usd, parse_usd, to_usd
 from backstay.core.names import check_name
-from backstay.runtime import notes, tracing
+from backstay.runtime import notes
 from backstay.runtime.budget import Payer, Period
 from backstay.runtime.history import appended
 from backstay.runtime.provider import SideRequestFeature
@@ -221,7 +220,7 @@ class Meter(SideRequestFeature):
             raise
         finally:
             with suppress(StoreError):  # the run's own outcome is the one to report
-                if tracing.is_on(run.all(Instrumentation)):
+                if run.is_traced:
                     await _trace_spend(payer)
                 for tracking, own in outermost:
                     spent = await own.store.read_inline(ledger.of_run, own.run, own.root, "model")
@@ -240,13 +239,13 @@ class Meter(SideRequestFeature):
         """Tell the model when little is left, and when that is no longer so."""
         if not self.payer:
             return messages
-        told = await Run.of(ctx).journal.input(ctx, "budget", lambda: self._news(ctx, messages))
+        run = Run.of(ctx)
+        told = await run.journal.input(ctx, "budget", lambda: self._notice(ctx, messages))
         if not told:
             return messages
         self._is_low = not self._is_low
-        if not (run := Run.of(ctx)).journal.is_replayed(ctx):
-            kind = "budget_low" if self._is_low else "budget_grown"
-            tracing.add_event(run.all(Instrumentation), kind, {})
+        if not run.journal.is_replayed(ctx):
+            run.trace("budget_low" if self._is_low else "budget_grown")
         return appended(messages, notes.note(told))
 
     async def before_model_request(
@@ -257,13 +256,7 @@ class Meter(SideRequestFeature):
         return request_context
 
     async def wrap_tool_execute(
-        self,
-        ctx: RunContext[Any],
-        *,
-        call: ToolCallPart,
-        tool_def: ToolDefinition,
-        args: ValidatedToolArgs,
-        handler: WrapToolExecuteHandler,
+        self, ctx: RunContext[Any], *, args: Any, handler: WrapToolExecuteHandler, **_: Any
     ) -> Any:
         """Count a sub-agent that has no meter, but was given this run's `usage`."""
         if self.payer and not self._tools_running:
@@ -279,7 +272,7 @@ class Meter(SideRequestFeature):
                 async with self.payer.reserving("sub-agents", None, capped=False) as held:
                     await held.settle("sub-agents", used.cost or None, tokens_of(used))
 
-    async def _news(self, ctx: RunContext[Any], messages: list[ModelMessage]) -> str | None:
+    async def _notice(self, ctx: RunContext[Any], messages: list[ModelMessage]) -> str | None:
         standing = await self.payer.tightest() if self.payer else None
         if standing is None:
             return "There is no budget any more. Go on with the task." if self._is_low else None
@@ -310,6 +303,8 @@ def prices_of(ctx: RunContext[Any]) -> PriceList:
 async def _trace_spend(payer: Payer) -> None:
     """From the ledger, which has each request once: also those of sub-agents and dead attempts."""
     spends = await payer.store.read(ledger.of_run, payer.run, payer.root, "model")
-    tracing.set_amounts(spent_usd=Spend.total(spends.values()).usd)
+    amounts = {"spent_usd": Spend.total(spends.values()).usd}
     if tightest := await payer.tightest():
-        tracing.set_amounts(budget_usd=to_usd(tightest.cap), budget_left_usd=to_usd(tightest.left))
+        amounts |= {"budget_usd": to_usd(tightest.cap), "budget_left_usd": to_usd(tightest.left)}
+    known = {f"backstay.{name}": float(usd) for name, usd in amounts.items() if usd is not None}
+    get_current_span().set_attributes(known)

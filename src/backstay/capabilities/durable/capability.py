@@ -102,7 +102,8 @@ class Durable(BaseDurabilityCapability[Any]):
         return JournalBackend()
 
     def for_agent(self, agent: AbstractAgent[Any, Any]) -> AbstractCapability[Any]:
-        if len(capabilities_of_type(agent.root_capability, BaseDurabilityCapability)) > 1:
+        root = agent.root_capability
+        if len(capabilities_of_type(root, BaseDurabilityCapability)) > 1:
             raise NotReplayable("An agent can have only one durable engine. Remove the others.")
         own = copy(self)
         own._proxy = proxy = ProxyToolset(id=self._proxy.id)
@@ -114,10 +115,8 @@ class Durable(BaseDurabilityCapability[Any]):
         [durable] = capabilities_of_type(bound, Durable)
         proxy.recorded = BaseDurabilityCapability.get_wrapper_toolset(durable, proxy) or proxy
         lifecycle = RunLifecycle(self.store, proxy, self.tenant, agent.name)
-        retries = (
-            [] if capabilities_of_type(agent.root_capability, RetryOnModelErrors) else [Retries()]
-        )
-        recovery = [] if capabilities_of_type(agent.root_capability, Recovery) else [Recovery()]
+        retries = [] if capabilities_of_type(root, RetryOnModelErrors) else [Retries()]
+        recovery = [] if capabilities_of_type(root, Recovery) else [Recovery()]
         return CombinedCapability([lifecycle, *recovery, *retries, bound])
 
     async def before_run(self, ctx: RunContext[Any]) -> None:
@@ -128,9 +127,8 @@ class Durable(BaseDurabilityCapability[Any]):
         for capability in ctx.capabilities.values():
             if isinstance(capability, HandleDeferredToolCalls):
                 continue  # its answers are recorded whether it has an id or not
-            if capability.id not in built_with - {None} and upstream.has_durable_operations(
-                type(capability)
-            ):
+            is_bound = capability.id in built_with - {None}
+            if not is_bound and upstream.has_durable_operations(type(capability)):
                 raise NotReplayable(
                     f"{type(capability).__name__} has durable operations, so it needs an id and "
                     "must be given to the agent's constructor, not to the run."

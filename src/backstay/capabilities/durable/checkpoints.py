@@ -55,7 +55,7 @@ class Checkpoints:
         self._step = 0
 
     def before_request(self, ctx: RunContext[Any], request: ModelRequestContext) -> None:
-        tools = (ctx.tool_manager and ctx.tool_manager.tools) or {}
+        tools = upstream.tools_of(ctx)
         if ctx.run_step == 1:
             self._setup, self._tools = fingerprints.setup(request), set(tools)
             self._obstacle = self._lasting_obstacle(ctx)

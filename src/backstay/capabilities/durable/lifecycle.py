@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from contextvars import copy_context
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Self, cast
+from typing import Any, cast
 
 from pydantic_ai import AgentRunResult, CallToolsNode, ModelRequestNode, RunContext
 from pydantic_ai.capabilities import AgentNode, NodeResult, WrapRunHandler
@@ -58,9 +58,6 @@ class RunLifecycle(Feature):
     backstay_stage = "lifecycle"
     is_inherited = False
 
-    async def for_run(self, ctx: RunContext[Any]) -> Self:
-        return replace(self)
-
     def join(self, run: Run) -> None:
         run.durable_store, run.tenant = run.durable_store or self.store, self.tenant
         self._run, self._asking = run, set[int]()
@@ -75,9 +72,8 @@ class RunLifecycle(Feature):
         def on_stop(by: str) -> None:
             loop.call_soon_threadsafe(self._stop, ctx, by, context=context)
 
-        await store.read_inline(
-            _check_agent, ctx, self.agent_name
-        )  # a refused run keeps its status
+        # Check before claiming the run, so that a refused one keeps its status.
+        await store.read_inline(_check_agent, ctx, self.agent_name)
         with store.heartbeat.lease(on_stop) as lease, replay_scope(), activated(run):
             await _claim(ctx, store, lease)
             try:
@@ -256,7 +252,7 @@ def _check_agent(tx: Transaction, ctx: RunContext[Any], given_name: str | None) 
 
 
 async def _log_changes(ctx: RunContext[Any], setup: dict[str, str], agent_name: str | None) -> None:
-    run, journal = Run.of(ctx), Run.of(ctx).stored_journal
+    journal = (run := Run.of(ctx)).stored_journal
     # Another agent may have begun the run since the first check.
     known = await journal.store.read_inline(_check_agent, ctx, agent_name)
     if (owner := known.get("agent") if known else agent_name or "") is not None:

@@ -23,6 +23,7 @@ from pydantic_ai.output import OutputContext
 from backstay.capabilities.approvals.asking import ApprovalHandler
 from backstay.capabilities.durable.inbox import Inbox
 from backstay.capabilities.recovery.capability import is_unfinished, unfinished_error
+from backstay.runtime import upstream
 from backstay.runtime.run import Feature, Run
 
 _STARTS_AGAIN = "\n\n[The response broke off, and starts again.]\n\n"
@@ -82,8 +83,7 @@ class NoEarlyAnswer(Feature):
 
 
 def _may_ask(ctx: RunContext[Any]) -> bool:
-    tools = (ctx.tool_manager.tools if ctx.tool_manager else None) or {}
-    is_gated = any(tool.tool_def.kind == "unapproved" for tool in tools.values())
+    is_gated = any(tool.tool_def.kind == "unapproved" for tool in upstream.tools_of(ctx).values())
     return is_gated or bool(Run.of(ctx).all(ApprovalHandler))
 
 

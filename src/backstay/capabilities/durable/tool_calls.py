@@ -12,6 +12,7 @@ import logging
 import uuid
 from base64 import b64decode, b64encode
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -28,11 +29,13 @@ from backstay.core.codec import digest
 from backstay.core.errors import NotReplayable
 from backstay.core.requests import RunPaused
 from backstay.runtime import fingerprints
+from backstay.runtime.context_vars import bound
 from backstay.runtime.journal import Record, StepHandle, running_step
 from backstay.runtime.masking import OPAQUE
 from backstay.runtime.nesting import flattened
 from backstay.runtime.notes import UNKNOWN_OUTCOME
 from backstay.runtime.run import Run
+from backstay.runtime.upstream import loads_tools, runs_code
 
 T = TypeVar("T")
 logger = logging.getLogger("backstay")
@@ -153,17 +156,13 @@ class OuterTools(RecordedTools):
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
         run = Run.of(ctx)
-        if name in run.state(ToolCalls).inner_tools or not _runs_code(tool.tool_def):
+        is_code = name not in run.state(ToolCalls).inner_tools and runs_code(tool.tool_def)
+        with bound(_in_code, run) if is_code else nullcontext():
             return await super().call_tool(name, tool_args, ctx, tool)
-        token = _in_code.set(run)
-        try:
-            return await super().call_tool(name, tool_args, ctx, tool)
-        finally:
-            _in_code.reset(token)
 
     def _records(self, tool: ToolDefinition, calls: ToolCalls) -> bool:
         # These only call other tools or change the run's own state, which replay must rebuild.
-        drives_the_run = tool.tool_kind in ("tool-search", "capability-load") or _runs_code(tool)
+        drives_the_run = loads_tools(tool) or runs_code(tool)
         is_inner = tool.name in calls.inner_tools
         return super()._records(tool, calls) and not drives_the_run and not is_inner
 
@@ -275,7 +274,3 @@ def _name(
 
 def _may_repeat(tool: ToolDefinition) -> bool:
     return bool(tool.annotations and (tool.annotations.read_only or tool.annotations.idempotent))
-
-
-def _runs_code(tool: ToolDefinition) -> bool:
-    return tool.tool_kind is not None and "code_arg_name" in (tool.metadata or {})

@@ -21,11 +21,8 @@ async def take_back_pages(
     ctx: RunContext[Any], before: Sequence[ModelMessage], after: Sequence[ModelMessage]
 ) -> None:
     """Of the pages that were about to be sent, note those that the rewritten history lacks."""
-    if (
-        Run.of(ctx).journal.is_replayed(ctx)
-        or not Run.of(ctx).all(Files)
-        or "read" in user_tool_names(ctx)
-    ):
+    run = Run.of(ctx)
+    if run.journal.is_replayed(ctx) or not run.all(Files) or "read" in user_tool_names(ctx):
         return
     lost = {call for call, _ in _pages(before).items() - _pages(after).items()}
     reads = [c.args_as_dict() for c in last_response(before).tool_calls if c.tool_call_id in lost]
@@ -41,7 +38,7 @@ async def take_back_pages(
                     await read_tracking.mark_unread(ctx, place, start)
 
     if reads:
-        await Run.of(ctx).journal.once(ctx, f"unread:{digest(sorted(lost))}", take_back)
+        await run.journal.once(ctx, f"unread:{digest(sorted(lost))}", take_back)
 
 
 def _pages(messages: Sequence[ModelMessage]) -> dict[str, int]:

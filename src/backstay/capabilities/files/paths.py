@@ -115,13 +115,8 @@ async def _as_typed(ctx: RunContext[Any], path: str, meant: str = "") -> Place:
     root = await workspace.working_dir()
     if place := archive_place(ctx, path.removeprefix(f"{root}/")):
         return place
-    place = Place(
-        workspace,
-        root,
-        await workspace.realpath(meant or path),
-        Run.of(ctx).masker,
-        page_bytes(ctx),
-    )
+    real = await workspace.realpath(meant or path)
+    place = Place(workspace, root, real, Run.of(ctx).masker, page_bytes(ctx))
     # In a tree whose root is "/", climbing out would quietly lead back in.
     climbs = root == "/" and posixpath.normpath(path.lstrip("/")).split("/")[0] == ".."
     if climbs or not place.contains(place.path):

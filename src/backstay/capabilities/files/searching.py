@@ -23,6 +23,7 @@ from backstay.core.masking import NOTHING, without_filler
 from backstay.core.paging import fitting
 from backstay.core.patterns import BadPattern, LineSearch, PathSearch
 from backstay.core.text import well_formed
+from backstay.runtime import upstream
 
 # Unlike those of asyncio, this thread does not keep the process alive once a search is given up.
 _in_own_thread = partial(anyio.to_thread.run_sync, abandon_on_cancel=True)
@@ -143,7 +144,7 @@ def _plain_disk(place: Place) -> LocalBackend | None:
     """The folder's backend, unless a wrapper has its own say in what is read."""
     layer: object = place.tree
     while isinstance(layer, Workspace):
-        if not type(layer).__module__.startswith("pydantic_ai."):
+        if not upstream.is_upstream(type(layer)):
             return None
         layer = getattr(layer, "wrapped", None) or layer.backend
     return layer if type(layer) is LocalBackend else None

@@ -52,11 +52,9 @@ async def walk(place: Place, dependencies: list[str]) -> AsyncIterator[list[File
 
 
 async def _inherited_rules(place: Place) -> IgnoreRules:
-    rules = (
-        await asyncio.to_thread(IgnoreRules.above, place.root)
-        if place.is_on_disk
-        else IgnoreRules()
-    )
+    rules = IgnoreRules()
+    if place.is_on_disk:
+        rules = await asyncio.to_thread(IgnoreRules.above, place.root)
     folder = place.root
     for name in filter(None, place.relative(place.path).split("/")):
         rules = await _entering(place, folder, rules)

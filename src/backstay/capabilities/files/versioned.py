@@ -20,6 +20,7 @@ from backstay.core.masking import NOTHING
 from backstay.core.paging import UNREAD, WHOLE, Position, Stretch, show_changes
 from backstay.core.rejections import EditFailed, Rejected, VersionConflict
 from backstay.core.text import TextFile, counted
+from backstay.runtime.context_vars import bound
 from backstay.runtime.journal import effect_key
 from backstay.runtime.run import Run
 from backstay.store import views
@@ -74,11 +75,8 @@ class Artifacts:
     async def watching(self, args: Mapping[str, object]) -> AsyncIterator[None]:
         """Follow a call of someone else's tool. The model is shown a file that it asked for."""
         texts = [value for value in args.values() if isinstance(value, str)]
-        token = tool_use.set(use := ToolUse(self._backend, texts, self._base))
-        try:
+        with bound(tool_use, use := ToolUse(self._backend, texts, self._base)):
             yield
-        finally:
-            tool_use.reset(token)
         for path in filter(use.names, use.read):
             await self._store.write(views.learn, *self._reader, path, use.read[path], self._step)
         for made in use.written:

@@ -76,10 +76,8 @@ def _is_sound(messages: Sequence[ModelMessage], provider: str) -> bool:
     waiting: list[str] = []
     for message in messages:
         if isinstance(message, ModelResponse):
-            if (
-                waiting
-                or with_unique_ids(message, used, _is_foreign(message, provider)) is not message
-            ):
+            is_foreign = _is_foreign(message, provider)
+            if waiting or with_unique_ids(message, used, is_foreign) is not message:
                 return False
             waiting = [call.tool_call_id for call in message.tool_calls]
             continue
@@ -127,9 +125,8 @@ def _match_results(messages: Sequence[ModelMessage], calls: list[_Call]) -> dict
     for step, result in results:
         candidates = [c for c in by_id[result.tool_call_id] if c.result is None and c.step < step]
         if candidates:
-            max(
-                candidates, key=lambda c: (c.part.tool_name == result.tool_name, c.step)
-            ).result = result
+            best = max(candidates, key=lambda c: (c.part.tool_name == result.tool_name, c.step))
+            best.result = result
         elif getattr(result, "outcome", None) != "interrupted":
             early.append((step, result))
 

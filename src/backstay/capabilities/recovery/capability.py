@@ -60,9 +60,6 @@ class Recovery(Feature):
     backstay_stage = "recovery"
     checkpointed = ()  # all three are empty after a step that reaches a checkpoint
 
-    async def for_run(self, ctx: RunContext[Any]) -> "Recovery":
-        return replace(self)
-
     async def before_run(self, ctx: RunContext[Any]) -> None:
         self._ctx = ctx
 
@@ -86,7 +83,7 @@ class Recovery(Feature):
     async def _ask_again(
         self, ctx: RunContext[Any], response: ModelResponse
     ) -> ModelRequestNode[Any, Any]:
-        reason = str(_fault(response))
+        run, reason = Run.of(ctx), str(_fault(response))
         can_continue = reason == "length" and _is_plain_answer(response)
         is_refusal = reason == "content_filter"
         self._unfinished += 1
@@ -94,12 +91,12 @@ class Recovery(Feature):
         tries = (
             limits.ANSWER_PARTS if can_continue else 1 if is_refusal and not response.parts else 2
         )
-        if self._unfinished >= tries:
-            if not Run.of(ctx).journal.is_replayed(ctx):
+        if not run.journal.is_replayed(ctx):
+            if self._unfinished >= tries:
                 raise unfinished_error(response)
+            await run.report("asked_again", reason=_REASONS[reason], step=ctx.run_step)
+        elif self._unfinished >= tries:
             self._unfinished = 0
-        if not Run.of(ctx).journal.is_replayed(ctx):
-            await Run.of(ctx).report("asked_again", reason=_REASONS[reason], step=ctx.run_step)
         if can_continue:
             self._beginning = _joined(self._beginning, response)
             return _request(_THE_REST)
@@ -190,10 +187,9 @@ def _at_current_step(ctx: RunContext[Any]) -> RunContext[Any]:
 
 
 def _is_replayed_failure(ctx: RunContext[Any], error: Exception) -> bool:
-    is_the_models = isinstance(error, UnexpectedModelBehavior) and not isinstance(
-        error, ModelAPIError
-    )
-    return is_the_models and Run.of(ctx).journal.is_replayed(ctx)
+    if isinstance(error, ModelAPIError):
+        return False
+    return isinstance(error, UnexpectedModelBehavior) and Run.of(ctx).journal.is_replayed(ctx)
 
 
 def _is_plain_answer(response: ModelResponse) -> bool:

@@ -93,12 +93,12 @@ class StreamRetries(ModelLayer):
 
 def is_passing(error: Exception) -> bool:
     """Whether the same request may succeed later."""
+    if model_errors.is_overflow(error):
+        return False
     if isinstance(error, ExceptionGroup):  # of a FallbackModel
-        return any(map(is_passing, error.exceptions)) and not model_errors.is_overflow(error)
+        return any(map(is_passing, error.exceptions))
     is_unsorted = type(error) is ModelAPIError and error.in_stream
-    return (
-        is_unsorted or isinstance(error, TRANSIENT_MODEL_ERRORS)
-    ) and not model_errors.is_overflow(error)
+    return is_unsorted or isinstance(error, TRANSIENT_MODEL_ERRORS)
 
 
 def is_final(ctx: RunContext[Any], error: Exception, attempt: int) -> bool:
@@ -113,7 +113,5 @@ def _policy(ctx: RunContext[Any]) -> Any:
 
 def _warn(ctx: RunContext[Any], error: Exception, attempt: int, attempts: int) -> None:
     """Say why nothing is happening, since the waits can add up to minutes."""
-    said = printable(
-        Run.of(ctx).masker.mask(model_errors.headline(model_errors.last_failure(error)))
-    )
-    logger.warning("Attempt %d of %d: %s", attempt, attempts, said)
+    said = Run.of(ctx).masker.mask(model_errors.headline(model_errors.last_failure(error)))
+    logger.warning("Attempt %d of %d: %s", attempt, attempts, printable(said))

@@ -10,7 +10,6 @@ from typing import Any, Self
 from uuid import uuid4
 
 import anyio
-from pydantic import TypeAdapter
 from pydantic_ai import (
     AgentRunResult,
     ModelRequestNode,
@@ -27,6 +26,7 @@ from pydantic_ai.capabilities import (
     WrapRunHandler,
     WrapToolExecuteHandler,
 )
+from pydantic_ai.durable_exec import JSON_CODEC
 from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.messages import ToolCallPart, ToolReturnPart
 from pydantic_ai.usage import RunUsage
@@ -142,7 +142,7 @@ class SubAgents(ToolProvider, ExternalEngineSupport):
         for part in result.request.parts if isinstance(result, ModelRequestNode) else ():
             if isinstance(part, ToolReturnPart) and isinstance(part.metadata, dict):
                 if used := part.metadata.get(_USAGE_KEY):
-                    ctx.usage.incr(_usage().validate_python(used))
+                    ctx.usage.incr(JSON_CODEC.load(RunUsage, used))
         while self._failed_usage:
             ctx.usage.incr(self._failed_usage.pop())
         return result
@@ -195,11 +195,10 @@ class SubAgents(ToolProvider, ExternalEngineSupport):
             raise ToolFailed(
                 f"The sub-agent failed, perhaps after changing things. {reason}"
             ) from None
-        used = _usage().dump_python(usage - before, mode="json")
-        return ToolReturn(answer, metadata={_USAGE_KEY: used})
+        return ToolReturn(answer, metadata={_USAGE_KEY: JSON_CODEC.dump(RunUsage, usage - before)})
 
     async def _run(self, ctx: RunContext[Any], kind: SubAgent, prompt: str, usage: RunUsage) -> str:
-        engines = Run.of(ctx).all(Durable)
+        engines = (run := Run.of(ctx)).all(Durable)
         run_id = (engines and engines[0].get_default_run_id()) or str(uuid4())
         async with self._turns:
             agent = build(kind, ctx, self._parent_config)
@@ -211,8 +210,7 @@ class SubAgents(ToolProvider, ExternalEngineSupport):
                 metadata=ctx.metadata,
                 usage=usage,
                 usage_limits=ctx.usage_limits,
-                event_stream_handler=Run.of(ctx).root.on_subagent_event
-                or self.event_stream_handler,
+                event_stream_handler=run.root.on_subagent_event or self.event_stream_handler,
                 **upstream.user_of(ctx),
             )
         return result.output
@@ -242,8 +240,3 @@ def _of_run(ctx: RunContext[Any]) -> SubAgents:
 def _tool() -> Tool[Any]:
     # Idempotent, since making the call again resumes the same child.
     return Tool(task, annotations=IDEMPOTENT, prepare=lambda ctx, it: _of_run(ctx)._offer(ctx, it))
-
-
-@cache
-def _usage() -> TypeAdapter[RunUsage]:
-    return TypeAdapter(RunUsage)

@@ -65,7 +65,8 @@ class ArtifactWorkspace(WorkspaceTools):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._turn: AgentTurn | None = None
+        self._turn: AgentTurn  # set by `wrap_run`
+        self._instructions: str | None = None
         self._latest: Context | None = None  # the run's own context has a stale list of messages
         self._is_requesting = False
         self._has_called = False
@@ -78,20 +79,15 @@ class ArtifactWorkspace(WorkspaceTools):
 
     @property
     def _seen(self) -> int:
-        assert self._turn is not None
         return self._turn.session.seen
 
     @_seen.setter
     def _seen(self, seq: int) -> None:
-        assert self._turn is not None
         self._turn.skip_to(seq)
 
     def for_agent(self, agent: AbstractAgent[Any, Any]) -> AbstractCapability[Session[Any]]:
-        files = (
-            [Files()]
-            if self.file_tools and not capabilities_of_type(agent.root_capability, Files)
-            else []
-        )
+        has_files = capabilities_of_type(agent.root_capability, Files)
+        files = [Files()] if self.file_tools and not has_files else []
         return CombinedCapability([self, *files, *map(_AppTools, self.toolsets)])
 
     async def for_run(self, ctx: Context) -> "ArtifactWorkspace":
@@ -101,7 +97,7 @@ class ArtifactWorkspace(WorkspaceTools):
 
     def get_instructions(self) -> Any:
         async def instructions(ctx: Context) -> str | None:
-            return self._turn.instructions if self._turn else None
+            return self._instructions
 
         return instructions
 
@@ -122,7 +118,7 @@ class ArtifactWorkspace(WorkspaceTools):
             turn = self._turn = AgentTurn(session, held, mask)
             Run.of(ctx).thread = turn.conversation
             try:
-                await turn.brief(self.briefing_chars)
+                self._instructions = await turn.brief(self.briefing_chars)
                 await _log(ctx, "run.started")
                 result = await handler()
                 paused = isinstance(result.output, DeferredToolRequests)
@@ -138,7 +134,6 @@ class ArtifactWorkspace(WorkspaceTools):
                 session.backend.workspace = idle
 
     async def before_node_run(self, ctx: Context, *, node: "AgentNode[Any]") -> "AgentNode[Any]":
-        assert self._turn is not None
         self._latest, self._is_requesting = ctx, isinstance(node, ModelRequestNode)
         if isinstance(node, UserPromptNode) and not ctx.messages:
             answering = node.deferred_tool_results is not None
@@ -159,7 +154,7 @@ class ArtifactWorkspace(WorkspaceTools):
     async def after_node_run(
         self, ctx: Context, *, node: "AgentNode[Any]", result: "NodeResult[Any]"
     ) -> "NodeResult[Any]":
-        if self._turn and isinstance(node, CallToolsNode) and isinstance(result, End):
+        if isinstance(node, CallToolsNode) and isinstance(result, End):
             if not isinstance(result.data.output, DeferredToolRequests):
                 await self._turn.listen(ctx)
         return result
@@ -167,7 +162,6 @@ class ArtifactWorkspace(WorkspaceTools):
     async def prepare_model_request(
         self, ctx: Context, request_context: ModelRequestContext
     ) -> ModelRequestContext:
-        assert self._turn is not None
         self._latest, self._has_called, self._step = ctx, False, ctx.run_step
         self._turn.delivered()
         if not _has_gone_past(ctx, ctx.run_step - 1):
@@ -184,7 +178,6 @@ class ArtifactWorkspace(WorkspaceTools):
         args: ValidatedToolArgs,
         handler: WrapToolExecuteHandler,
     ) -> Any:
-        assert self._turn is not None
         run = partial(super().wrap_tool_execute, ctx, call=call, tool_def=tool_def, args=args)
         if _has_gone_past(ctx, ctx.run_step):
             return await run(handler=handler)

@@ -29,7 +29,6 @@ class AgentTurn:
     def __init__(self, session: Session[Any], held: Turn, mask: Mask) -> None:
         self.session = session
         self.history = messages_in(held.start.history)
-        self.instructions = ""
         self._held, self._mask = held, mask
         self._store, self._space = session.workspace.store, session.workspace.id
         self.conversation = self._store, workspaces.hashed([self._space, session.thread])
@@ -40,7 +39,7 @@ class AgentTurn:
         self._opening: ModelMessage | None = None
         session.run_id, session.focus, session.seen = held.run, held.start.focus, held.start.seen
 
-    async def brief(self, budget: int) -> None:
+    async def brief(self, budget: int) -> str:
         """Keep the last turn's instructions if they still fit, and with them the cache."""
         moment = await self._store.read(
             moment_of, self._space, self.session.thread, self._held.start
@@ -48,7 +47,6 @@ class AgentTurn:
         kept = (self.history[0].metadata or {}).get(_MOMENT) if self.history else None
         self._moment = Moment(**kept) if kept and Moment(**kept).fits(moment) else moment
         briefing = await self._store.read(brief, self._space, self._moment, budget, self._mask)
-        self.instructions = briefing.text
 
         def mark_known(tx: Transaction) -> None:
             for shown in briefing.whole:
@@ -56,6 +54,7 @@ class AgentTurn:
 
         if self._moment is moment and briefing.whole:
             await self._store.write(mark_known)
+        return briefing.text
 
     async def load(self, provider: str, *, answering: bool) -> list[ModelMessage]:
         """The history to start from. Calls that were left open are not run again, but closed."""

@@ -45,11 +45,8 @@ class RedactBoundary(SideRequestFeature):
     backstay_stage = "boundary"
     is_inherited = False  # the `Redact` that a child inherits brings its own
 
-    async def for_run(self, ctx: RunContext[Any]) -> "RedactBoundary":
-        return replace(self)
-
     def join(self, run: Run) -> None:
-        self.history = HistoryMasker(self.rules)
+        self.history, self._kept = HistoryMasker(self.rules), set()
 
     async def wrap_run(
         self, ctx: RunContext[Any], *, handler: WrapRunHandler
@@ -196,10 +193,8 @@ class _MaskedTools(WrapperToolset[Any]):
         if sought := placeholders_in([args[key] for key in args.keys() - given.keys()]):
             # Out of its file, a passage may have been taken for a secret that it is not there.
             typed = await self.boundary.values_of(ctx, sought & unmask.model_generated(ctx))
-            if (
-                self.boundary.rules.mask(old := restore(args["old_string"], typed))
-                == args["old_string"]
-            ):
+            old = restore(args["old_string"], typed)
+            if self.boundary.rules.mask(old) == args["old_string"]:
                 args = {**args, "old_string": old}
         if not (names := placeholders_in(given)):
             return args

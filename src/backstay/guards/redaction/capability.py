@@ -14,11 +14,10 @@ from pydantic_ai.capabilities import (
     AgentNode,
     CombinedCapability,
     NodeResult,
-    ValidatedToolArgs,
     WrapRunHandler,
     WrapToolExecuteHandler,
 )
-from pydantic_ai.messages import AgentStreamEvent, ModelMessage, ToolCallPart
+from pydantic_ai.messages import AgentStreamEvent, ModelMessage
 from pydantic_ai.output import OutputContext
 
 from backstay.capabilities import tool_names
@@ -186,13 +185,7 @@ class Redact(Feature):
         return await self._boundary().keep(ctx, value)
 
     async def wrap_tool_execute(
-        self,
-        ctx: RunContext[Any],
-        *,
-        call: ToolCallPart,
-        tool_def: ToolDefinition,
-        args: ValidatedToolArgs,
-        handler: WrapToolExecuteHandler,
+        self, ctx: RunContext[Any], *, args: Any, handler: WrapToolExecuteHandler, **_: Any
     ) -> Any:
         try:  # for what hooks, and the tools of wrapper toolsets, have to say
             return self.mask(await handler(args))

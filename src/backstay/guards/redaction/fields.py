@@ -32,9 +32,8 @@ def masked_fields(value: Any, masker: Masker) -> Any:
             items = [masked_fields(item, masker) for item in value]
             return value if all(a is b for a, b in zip(items, value, strict=True)) else items
     is_record = isinstance(value, BaseModel) or is_dataclass(value)
-    if is_record and not type(value).__module__.startswith(
-        ("pydantic_ai.", "backstay.", "builtins")
-    ):
+    is_internal = type(value).__module__.startswith(("pydantic_ai.", "backstay.", "builtins"))
+    if is_record and not is_internal:
         try:
             data = jsonable(value)
         except ValueError:  # then no model can be sent it either

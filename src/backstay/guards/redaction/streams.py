@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from pydantic_ai.messages import (
     ModelResponse,
+    ModelResponsePart,
     ModelResponseStreamEvent,
     PartDeltaEvent,
     PartStartEvent,
@@ -14,13 +15,14 @@ from pydantic_ai.messages import (
 from pydantic_ai.models import StreamedResponse
 
 from backstay.core.masking import Masker, Trickle
-from backstay.runtime import upstream
 from backstay.runtime.masking import masked
-from backstay.runtime.streams import StreamProxy
+from backstay.runtime.upstream import StreamProxy
 
 
 class MaskedStream(StreamProxy):
     """Text comes a little late, and other parts come when they are whole."""
+
+    adds_events = True
 
     def __init__(
         self,
@@ -35,21 +37,16 @@ class MaskedStream(StreamProxy):
         self._sent = 0
         self._text: Trickle | None = None
 
-    def __aiter__(self) -> AsyncIterator[ModelResponseStreamEvent]:
-        return StreamedResponse.__aiter__(self)  # which adds the events for the end of a part
-
-    async def _get_event_iterator(self) -> AsyncIterator[ModelResponseStreamEvent]:
+    async def events(self) -> AsyncIterator[ModelResponseStreamEvent]:
         async for event in self.source:
             for safe in self._follow(event):
-                upstream.add_event(self, safe)
-                yield safe
+                yield self.applied(safe)
         if self.cancelled:  # what is held back may be the first half of a secret
             return
         whole = await self._finish(self.source.get())
         rest = list(enumerate(whole.parts))[self._sent :]
         for safe in (*self._end_text(), *(PartStartEvent(index=i, part=p) for i, p in rest)):
-            upstream.add_event(self, safe)
-            yield safe
+            yield self.applied(safe)
         self._whole = whole
 
     def _follow(self, event: ModelResponseStreamEvent) -> Iterator[ModelResponseStreamEvent]:
@@ -83,5 +80,5 @@ class MaskedStream(StreamProxy):
         return replace(self.source.get(), parts=so_far.parts, state=so_far.state)
 
 
-def _may_grow(part: object) -> bool:
-    return getattr(part, "part_kind", None) == "tool-call"
+def _may_grow(part: ModelResponsePart) -> bool:
+    return part.part_kind == "tool-call"
