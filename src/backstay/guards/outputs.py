@@ -5,7 +5,7 @@ stream, hook or journal entry has it. It comes back in two places: to be validat
 run's output, and in later requests, so that the model knows what it said.
 """
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -16,7 +16,15 @@ from pydantic_ai import AgentRunResult, RunContext
 from pydantic_ai.capabilities import RawOutput, WrapOutputProcessHandler
 from pydantic_ai.durable_exec import JSON_CODEC, DurabilityEngineSpec
 from pydantic_ai.exceptions import ModelRetry
-from pydantic_ai.messages import ModelResponse, TextPart, ThinkingPart
+from pydantic_ai.messages import (
+    ModelMessage,
+    ModelResponse,
+    ModelResponsePart,
+    NativeToolCallPart,
+    TextPart,
+    ThinkingPart,
+    ToolCallPart,
+)
 from pydantic_ai.models import (
     CompletedStreamedResponse,
     Model,
@@ -25,15 +33,14 @@ from pydantic_ai.models import (
     StreamedResponse,
 )
 from pydantic_ai.output import OutputContext
+from pydantic_core import to_json, to_jsonable_python
 
 from backstay.capabilities.context.summaries import summarising
 from backstay.capabilities.external_engine import needs_our_journal
 from backstay.core.codec import digest
 from backstay.core.errors import GuardBlocked
-from backstay.guards import withholding
 from backstay.guards.verdicts import GuardFunction, Verdict, ask, check, note_block
-from backstay.guards.withholding import WITHHELD, Originals
-from backstay.runtime.masking import masked
+from backstay.runtime.masking import is_paired_item, masked
 from backstay.runtime.model_layer import ModelCall, ModelLayer
 from backstay.runtime.nesting import void_deep_calls
 from backstay.runtime.notes import WITHHELD_KEY
@@ -41,6 +48,110 @@ from backstay.runtime.run import Feature, Run
 from backstay.store import events, runs
 
 T = TypeVar("T")
+WITHHELD = "[withheld]"
+
+_PROSE = TextPart | ThinkingPart
+
+
+@dataclass
+class Originals:
+    """The responses of the history that something was taken out of, as the model gave them."""
+
+    by_name: dict[str, ModelResponse] = field(default_factory=dict)
+
+    def restored(self, messages: list[ModelMessage]) -> list[ModelMessage]:
+        return [
+            _as_said(message, original)
+            if isinstance(message, ModelResponse) and (original := self.by_name.get(_name(message)))
+            else message
+            for message in messages
+        ]
+
+    def keep_only(self, history: list[ModelMessage]) -> None:
+        names = self.by_name.keys() & map(_name, history)
+        self.by_name = {name: self.by_name[name] for name in names}
+
+
+def answer_text(response: ModelResponse) -> str:
+    """The text that pydantic-ai takes as the answer: that after the last of a provider's tools."""
+    text = earlier = ""
+    for part in response.parts:
+        if isinstance(part, TextPart):
+            text += part.content
+        elif isinstance(part, NativeToolCallPart):
+            text, earlier = "", text or earlier
+    return text or earlier
+
+
+def with_text(parts: Sequence[ModelResponsePart], text: str) -> list[ModelResponsePart]:
+    """The parts with `text` as their only text."""
+    last = next((part for part in reversed(parts) if isinstance(part, TextPart)), None)
+    if last is None or not is_paired_item(last):
+        return [*without_text(parts), TextPart(text)]
+    at = max(at for at, part in enumerate(parts) if part is last)
+    said = TextPart(text, id=last.id, provider_name=last.provider_name)
+    return [*without_text(parts[:at]), said, *parts[at + 1 :]]
+
+
+def without_text(parts: Sequence[ModelResponsePart]) -> list[ModelResponsePart]:
+    return [left for p in parts for left in (remains(p) if isinstance(p, TextPart) else [p])]
+
+
+def remains(part: TextPart | ThinkingPart) -> list[ModelResponsePart]:
+    """What is left of a part that is taken out: nothing, or a blank that keeps its place."""
+    return [replace(part, content="", provider_details=None)] if is_paired_item(part) else []
+
+
+def without_arguments(part: ModelResponsePart, tools: Collection[str]) -> ModelResponsePart:
+    if isinstance(part, ToolCallPart) and part.tool_name in tools:
+        return _with_arguments(part, {})
+    return part
+
+
+def arguments_of(call: ToolCallPart, original: ModelResponse) -> str | dict[str, Any]:
+    """What was taken out of a call. A hook may have given the call another id since."""
+    alike = [other for other in original.tool_calls if other.tool_name == call.tool_name]
+    same = [other for other in alike if other.tool_call_id == call.tool_call_id]
+    return call.args or [*same, *alike, call][0].args or {}
+
+
+def _as_said(response: ModelResponse, original: ModelResponse) -> ModelResponse:
+    """The response with what was taken out of it, and with what hooks have made of its calls."""
+    kept = [part for part in response.parts if not isinstance(part, _PROSE)]
+    if len(kept) != sum(not isinstance(part, _PROSE) for part in original.parts):
+        return response
+    others = (
+        _with_arguments(part, arguments_of(part, original))
+        if isinstance(part, ToolCallPart)
+        else part
+        for part in kept
+    )
+    parts = [part if isinstance(part, _PROSE) else next(others) for part in original.parts]
+    return replace(response, parts=parts)
+
+
+def with_output(response: ModelResponse, call_id: str | None, output: Any) -> None:
+    """Write an output that has passed into the response that it was withheld from."""
+    if call_id is None:
+        text = output if isinstance(output, str) else to_json(output, fallback=repr).decode()
+        response.parts = with_text(response.parts, text)
+        return
+    data = to_jsonable_python(output, fallback=repr, bytes_mode="base64")
+    args = data if isinstance(data, dict) else {"response": data}
+    response.parts = [
+        _with_arguments(part, args)
+        if isinstance(part, ToolCallPart) and part.tool_call_id == call_id
+        else part
+        for part in response.parts
+    ]
+
+
+def _name(message: ModelMessage) -> str:
+    return str((message.metadata or {}).get(WITHHELD_KEY, ""))
+
+
+def _with_arguments(call: ToolCallPart, args: str | dict[str, Any]) -> ToolCallPart:
+    return replace(call, args=args)
 
 
 @dataclass
@@ -121,20 +232,20 @@ class OutputGuard(Feature):
         for part in response.parts:
             if isinstance(part, ThinkingPart) and part.content:
                 if (await self._ask_of_text(ctx, part.content)).action != "allow":
-                    parts += withholding.remains(part)
+                    parts += remains(part)
                     continue
-            parts.append(withholding.without_arguments(part, output_tools))
-        if text := withholding.answer_text(response):
+            parts.append(without_arguments(part, output_tools))
+        if text := answer_text(response):
             verdict = await self._ask_of_text(ctx, text)
             shown = verdict.value if verdict.action == "rewrite" else text
             if verdict.passes and isinstance(shown, str):
                 passed = digest(shown)
                 if shown != "".join(p.content for p in parts if isinstance(p, TextPart)):
-                    parts = withholding.with_text(parts, shown)
+                    parts = with_text(parts, shown)
             elif response.tool_calls or response.state == "suspended":
-                parts = withholding.without_text(parts)
+                parts = without_text(parts)
             else:
-                parts = withholding.with_text(parts, WITHHELD)
+                parts = with_text(parts, WITHHELD)
                 self._step.refusal = verdict if self._takes_text else None
 
         is_whole, name = parts == list(response.parts), f"{ctx.run_id}:{ctx.run_step}"
@@ -162,7 +273,7 @@ class OutputGuard(Feature):
             return output
         if output_context.tool_call is None:
             return self._text(output)
-        return withholding.arguments_of(output_context.tool_call, original)
+        return arguments_of(output_context.tool_call, original)
 
     async def on_output_validate_error(
         self, ctx: RunContext[Any], *, error: ValidationError | ModelRetry, **_: Any
@@ -175,7 +286,7 @@ class OutputGuard(Feature):
     def _text(self, output: T) -> T | str:
         step = self._step
         is_withheld = step.passed is None and isinstance(output, str) and output == WITHHELD
-        return withholding.answer_text(step.original) if is_withheld and step.original else output
+        return answer_text(step.original) if is_withheld and step.original else output
 
     async def wrap_output_process(
         self,
@@ -215,7 +326,7 @@ class OutputGuard(Feature):
     ) -> AgentRunResult[Any]:
         step, response = self._step, result.response
         if step.original is not None and (step.output_call or response.text == WITHHELD):
-            withholding.with_output(response, step.output_call, result.output)
+            with_output(response, step.output_call, result.output)
         return result
 
 

@@ -1,7 +1,8 @@
 """What capabilities that take things out of the context have in common."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -17,18 +18,27 @@ from pydantic_ai import (
 )
 from pydantic_ai.capabilities import AgentNode, NodeResult, ValidatedToolArgs
 from pydantic_ai.exceptions import ToolFailed
-from pydantic_ai.messages import ModelRequestPart, ToolCallPart, UserPromptPart
+from pydantic_ai.messages import (
+    ModelMessage,
+    ModelRequestPart,
+    ToolCallPart,
+    ToolReturnPart,
+    UserPromptPart,
+)
 from pydantic_ai.toolsets import FunctionToolset
 
 from backstay.capabilities.backends.archive import FOLDER
 from backstay.capabilities.builtin_tools import READ_ONLY, user_tool_names
 from backstay.capabilities.external_engine import ExternalEngineSupport
+from backstay.capabilities.files import read_tracking, versioned
 from backstay.capabilities.files.capability import Files
-from backstay.capabilities.files.paths import Place, archive_place, explaining_errors
+from backstay.capabilities.files.paths import Place, archive_place, explaining_errors, locate
 from backstay.capabilities.files.reading import Positive, read_place
 from backstay.capabilities.files.searching import grep_place
 from backstay.core import limits
+from backstay.core.codec import digest
 from backstay.runtime import notes, tokens
+from backstay.runtime.history import last_response, unanswered
 from backstay.runtime.run import Run, capabilities_of_type
 
 READERS = ("read", "grep", "archive_read", "archive_grep")
@@ -142,3 +152,36 @@ def _mark_attachment(part: ModelRequestPart) -> ModelRequestPart:
     return notes.marked(
         "attachment", [part.content] if isinstance(part.content, str) else part.content
     )
+
+
+async def take_back_pages(
+    ctx: RunContext[Any], before: Sequence[ModelMessage], after: Sequence[ModelMessage]
+) -> None:
+    """Of the pages that were about to be sent, note those that the rewritten history lacks."""
+    run = Run.of(ctx)
+    if run.journal.is_replayed(ctx) or not run.all(Files) or "read" in user_tool_names(ctx):
+        return
+    lost = {call for call, _ in _unsent_pages(before).items() - _unsent_pages(after).items()}
+    reads = [c.args_as_dict() for c in last_response(before).tool_calls if c.tool_call_id in lost]
+
+    async def take_back() -> None:
+        for args in reads:
+            with suppress(ToolFailed, KeyError, ValueError), explaining_errors(""):
+                place = await locate(ctx, args["file_path"])
+                start = int(args.get("offset", 1)), int(args.get("column", 1))
+                if artifacts := versioned.artifacts_of(ctx):
+                    await artifacts.not_shown(place, start)
+                else:
+                    await read_tracking.mark_unread(ctx, place, start)
+
+    if reads:
+        await run.journal.once(ctx, f"unread:{digest(sorted(lost))}", take_back)
+
+
+def _unsent_pages(messages: Sequence[ModelMessage]) -> dict[str, int]:
+    results = (part for part in unanswered(messages) if isinstance(part, ToolReturnPart))
+    return {
+        part.tool_call_id: id(part.content)
+        for part in results
+        if part.tool_name == "read" and part.outcome == "success"
+    }

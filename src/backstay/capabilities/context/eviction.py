@@ -9,8 +9,7 @@ from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart
 
 from backstay.capabilities.backends.archive import FOLDER, ContextArchive
 from backstay.capabilities.context import previews
-from backstay.capabilities.context.archive_tools import READERS, ArchiveTools
-from backstay.capabilities.files.evicted_pages import take_back_pages
+from backstay.capabilities.context.archive_tools import READERS, ArchiveTools, take_back_pages
 from backstay.capabilities.files.paths import archive_of
 from backstay.core import limits
 from backstay.runtime import tokens

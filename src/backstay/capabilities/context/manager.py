@@ -24,7 +24,7 @@ from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
 
 from backstay.capabilities import planning
-from backstay.capabilities.context.archive_tools import ArchiveTools
+from backstay.capabilities.context.archive_tools import ArchiveTools, take_back_pages
 from backstay.capabilities.context.caching import (
     USUAL_REWRITE_PRICE,
     rewrite_price,
@@ -32,8 +32,7 @@ from backstay.capabilities.context.caching import (
     with_cache_points,
 )
 from backstay.capabilities.context.compaction import Compaction
-from backstay.capabilities.context.fitted_model import FittedModel
-from backstay.capabilities.context.media import MediaLimits
+from backstay.capabilities.context.fitted_model import FittedModel, MediaLimits
 from backstay.capabilities.context.overflow import Fold, Summary, WindowFit
 from backstay.capabilities.context.summaries import summarise, summarising
 from backstay.capabilities.context.token_counter import (
@@ -44,7 +43,6 @@ from backstay.capabilities.context.token_counter import (
     may_be_worth_folding,
 )
 from backstay.capabilities.context.working_set import Memory, WorkingSet
-from backstay.capabilities.files.evicted_pages import take_back_pages
 from backstay.capabilities.files.paths import archive_of
 from backstay.capabilities.recovery.retries import is_final
 from backstay.core import limits

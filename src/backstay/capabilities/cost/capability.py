@@ -22,8 +22,7 @@ from pydantic_ai.messages import ModelMessage
 from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters
 from pydantic_ai.usage import RunUsage
 
-from backstay.capabilities.cost.bounds import most_input
-from backstay.capabilities.cost.metered_model import MeteredModel, tokens_of
+from backstay.capabilities.cost.metered_model import MeteredModel, most_input, tokens_of
 from backstay.capabilities.cost.prices import Amount, Price, PriceList
 from backstay.capabilities.external_engine import EngineJournal, ExternalEngineSupport
 from backstay.core.codec import digest

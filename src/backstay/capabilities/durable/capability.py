@@ -1,9 +1,9 @@
 """The `Durable` capability."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from pydantic_ai import RunContext
@@ -21,8 +21,15 @@ from pydantic_ai.capabilities import (
 from pydantic_ai.durable_exec import (
     JSON_CODEC,
     BaseDurabilityCapability,
+    BoundDurableOperation,
+    CapabilityOperationId,
     DurabilityEngineSpec,
+    DurableOperation,
+    DurableOperationBackend,
+    ToolsetCallToolParams,
+    WorkspaceCallParams,
     conversation_id_from_run_id,
+    durable_unit_scope,
     record_durable_unit,
 )
 from pydantic_ai.exceptions import ApprovalRequired, UserError
@@ -35,8 +42,13 @@ from backstay.capabilities.approvals import asking
 from backstay.capabilities.durable import outputs
 from backstay.capabilities.durable.lifecycle import RunLifecycle
 from backstay.capabilities.durable.model_requests import RecordedModel
-from backstay.capabilities.durable.operations import JournalBackend
-from backstay.capabilities.durable.tool_calls import InnerTools, ProxyToolset, ToolCalls
+from backstay.capabilities.durable.tool_calls import (
+    InnerTools,
+    ProxiedCall,
+    ProxyToolset,
+    ToolCalls,
+    record_call,
+)
 from backstay.capabilities.external_engine import OUR_ENGINE
 from backstay.capabilities.recovery.capability import Recovery
 from backstay.capabilities.recovery.retries import Retries
@@ -44,11 +56,69 @@ from backstay.core.codec import digest
 from backstay.core.errors import NotReplayable
 from backstay.core.names import check_name
 from backstay.runtime import fingerprints, upstream
-from backstay.runtime.journal import running_step
+from backstay.runtime.journal import Record, Secrets, running_step
 from backstay.runtime.provider import run_model
 from backstay.runtime.run import Run, capabilities_of_type
 from backstay.store import SqlStore
 from backstay.workspace import Store
+
+Operation = DurableOperation[Any, Any, Any]
+
+
+class JournalBackend(DurableOperationBackend[dict[str, Any]]):
+    def bind(self, operation: Operation) -> BoundDurableOperation[Any, Any, Any]:
+        return _RecordedOperation(operation)
+
+    def config_for_tool(
+        self, operation: Operation, *, tool: object | None, tool_name: str
+    ) -> dict[str, Any]:
+        return {}
+
+    def registrations(self) -> Sequence[Callable[..., object]]:
+        return ()
+
+
+@dataclass
+class _RecordedOperation:
+    operation: Operation
+
+    async def __call__(self, params: Any, *, config: object | None = None) -> Any:
+        codec = self.operation.result_codec
+        if isinstance(params, ToolsetCallToolParams):
+            assert isinstance(params.tool, ProxiedCall)
+            encoded = await record_call(
+                params.tool,
+                params.tool_args,
+                params.ctx,
+                make=lambda call: self._run(replace(params, tool=call)),
+                encode=codec.dump,
+            )
+            return codec.load(encoded)
+        # A hook may write back the file that it has read, so that must come back exact.
+        ctx, is_file = params.run_context, isinstance(params, WorkspaceCallParams)
+        secrets: Secrets = "encrypt" if is_file else "mask"
+        step = Run.of(ctx).journal.step(ctx.run_step, self._name(params), secrets)
+
+        async def work() -> Record:
+            result = await self._run(params)
+            step.source = result.data if is_file else None
+            return {"value": codec.dump(result)}
+
+        return codec.load((await step.run(work) or {})["value"])
+
+    async def _run(self, params: Any) -> Any:
+        with durable_unit_scope():
+            return await self.operation.handler(params)
+
+    def _name(self, params: Any) -> str:
+        # Hooks of parallel tool calls run in any order, so each call counts its own operations.
+        call = params.run_context.tool_call_id
+        if isinstance(params, WorkspaceCallParams):
+            made = params.call
+            return f"workspace:{digest(fingerprints.stable([call, made.method, made.path]))}"
+        operation = self.operation.operation_id
+        assert isinstance(operation, CapabilityOperationId)
+        return f"operation:{digest([call, operation.capability_id, operation.operation])}"
 
 
 @dataclass(init=False, repr=False, eq=False)  # a spec can name only dataclasses

@@ -9,15 +9,20 @@ from weakref import WeakValueDictionary
 
 from pydantic_ai import RunContext
 from pydantic_ai.exceptions import ToolFailed
+from pydantic_ai.workspaces import LocalWorkspaceBackend, WorkspaceError
 
 from backstay.capabilities.backends.archive import FOLDER
-from backstay.capabilities.files import read_tracking, redacted_edits, undoable, versioned
-from backstay.capabilities.files.paths import Place, explaining_errors, locate
+from backstay.capabilities.backends.local import LocalBackend, expecting
+from backstay.capabilities.files import read_tracking, redacted_edits, versioned
+from backstay.capabilities.files.paths import Place, backend_of, explaining_errors, locate
 from backstay.core import limits, notebooks
 from backstay.core.edits import EditRefused
 from backstay.core.paging import UNREAD
 from backstay.core.text import TextFile, counted
-from backstay.workspace import git_files
+from backstay.runtime.run import Run
+from backstay.store.database import Transaction
+from backstay.workspace import disk, folders, git_files
+from backstay.workspace.slow_work import SlowWork
 
 _READ_FIRST = "Read all of it, and then decide."
 _locks: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
@@ -37,7 +42,7 @@ async def write(ctx: RunContext[Any], file_path: str, content: str) -> str:
         data = file.rewritten(notebooks.rewritten(place.path, file.text, content, unmask))
         if old and old != data:
             await _check_known(ctx, place, file_path, old)
-        await undoable.replace_file(ctx, place, old, data)
+        await replace_file(ctx, place, old, data)
         await read_tracking.mark_written(ctx, place, data, after=None)
     return f"Wrote {counted(len(data), 'byte')} to {file_path}"
 
@@ -64,7 +69,7 @@ async def edit(
             )
         except EditRefused as error:
             raise ToolFailed(f"{changed if current is False else file_path}: {error}") from error
-        await undoable.replace_file(ctx, place, old, data)
+        await replace_file(ctx, place, old, data)
         await read_tracking.mark_written(ctx, place, data, after=old)
     done = f"Replaced {counted(count, 'occurrence')} in {file_path}"
     done += " (its outputs are still those of the last run)" * notebooks.is_named(place.path)
@@ -107,3 +112,35 @@ async def _changing(
             raise git_files.GitFile(place.path)
         async with _locks.setdefault((asyncio.get_running_loop(), place.path), asyncio.Lock()):
             yield place
+
+
+async def replace_file(ctx: RunContext[Any], place: Place, old: bytes | None, new: bytes) -> None:
+    run = Run.of(ctx)
+    on_disk = isinstance(backend_of(ctx.workspace), LocalBackend | LocalWorkspaceBackend)
+    if not run.is_durable or not on_disk or old == new:
+        return await _write_unless_changed(ctx, place, old, new)
+    journal = run.stored_journal
+    file, mask = (place.root, place.path), place.masker.mask
+
+    async def record(content: bytes | None) -> None:
+        def save(tx: Transaction) -> None:
+            folders.record(tx, journal.root_id, "written", file, old, content, mask, slow)
+
+        slow = SlowWork()
+        await slow.write(journal.store, lambda: journal.write(save))
+
+    await record(new)  # first, so that no kill can lose what the file held
+    try:
+        if old != (await place.read() if await ctx.workspace.exists(place.path) else None):
+            raise disk.ChangedMeanwhile  # not every backend heeds `expecting`
+        await _write_unless_changed(ctx, place, old, new)
+    except (OSError, WorkspaceError):
+        await record(old)
+        raise
+
+
+async def _write_unless_changed(
+    ctx: RunContext[Any], place: Place, old: bytes | None, new: bytes
+) -> None:
+    with expecting(place.path, old):
+        await ctx.workspace.write_bytes(place.path, new)

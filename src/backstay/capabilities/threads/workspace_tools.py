@@ -13,8 +13,8 @@ from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 from backstay.capabilities.builtin_tools import IDEMPOTENT
 from backstay.capabilities.external_engine import needs_our_journal
 from backstay.capabilities.files.capability import TOOLSET_ID
+from backstay.capabilities.files.paths import explaining_errors, locate
 from backstay.capabilities.files.versioned import Artifacts, refusal
-from backstay.capabilities.threads.proposal_tools import propose, withdraw
 from backstay.capabilities.threads.session import Session
 from backstay.core.rejections import Rejected
 from backstay.runtime.run import Feature
@@ -61,3 +61,27 @@ class WorkspaceTools(Feature):
 @cache
 def _tools() -> list[Tool[Any]]:
     return [Tool(each, sequential=True, annotations=IDEMPOTENT) for each in (propose, withdraw)]
+
+
+async def propose(
+    ctx: RunContext[Session[Any]],
+    file_path: str,
+    rationale: str,
+    content: str,
+    old_string: str | None = None,
+) -> str:
+    """Propose a change for a person to review, and go on. A note will bring the decision.
+
+    Args:
+        content: The whole new file, or what replaces old_string.
+    """
+    with explaining_errors(file_path):
+        place = await locate(ctx, file_path)
+    number = await Artifacts(ctx, ctx.deps.backend).propose(place, rationale, old_string, content)
+    return f"Proposal {number} is open. {file_path} stays as it is until a person accepts it."
+
+
+async def withdraw(ctx: RunContext[Session[Any]], proposal: int) -> str:
+    """Take back an open proposal of yours."""
+    await ctx.deps.workspace.withdraw(proposal)
+    return f"Proposal {proposal} is withdrawn."

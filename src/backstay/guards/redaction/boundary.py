@@ -20,8 +20,7 @@ from backstay.guards.redaction import unmask
 from backstay.guards.redaction.fields import masked_fields
 from backstay.guards.redaction.history import HistoryMasker
 from backstay.guards.redaction.streams import MaskedStream
-from backstay.guards.redaction.unmask import placeholders_in
-from backstay.guards.redaction.vault import Vault
+from backstay.guards.redaction.unmask import Vault, placeholders_in
 from backstay.runtime.history import unanswered_from
 from backstay.runtime.masking import changed, masked, masked_error
 from backstay.runtime.model_layer import ModelCall, ModelLayer

@@ -27,7 +27,7 @@ from backstay.guards.redaction.fields import masked_fields
 from backstay.guards.redaction.history import HistoryMasker
 from backstay.guards.redaction.logs import install_log_masking
 from backstay.guards.redaction.spans import MaskedSpans
-from backstay.guards.redaction.vault import Vault
+from backstay.guards.redaction.unmask import Vault
 from backstay.runtime.masking import holds_secret, masked, masked_error
 from backstay.runtime.run import Feature, Run, activated
 from backstay.store import sealed

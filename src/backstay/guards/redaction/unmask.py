@@ -4,7 +4,9 @@ What the model made up is no secret from it, and its calls would be wrong withou
 """
 
 import re
-from collections.abc import Iterable
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,9 +16,11 @@ from pydantic_ai.messages import ModelResponse
 from pydantic_ai.tools import ToolAnnotations
 
 from backstay.capabilities.builtin_tools import is_builtin
+from backstay.core import limits
 from backstay.core.masking import PLACEHOLDER, Rules
 from backstay.runtime.masking import changed
 from backstay.runtime.run import Run
+from backstay.store import vault
 
 # In a response's metadata: the placeholders of values that the model itself put in its calls.
 _MODEL_GENERATED = "backstay_own_values"
@@ -100,3 +104,31 @@ def _texts_in(value: object) -> list[str]:
 
     changed(value, note)
     return texts
+
+
+class Vault:
+    """In memory, and for a durable run also in its store, encrypted."""
+
+    def __init__(self, key: Callable[[], bytes]) -> None:
+        self._key = key
+        self._values: OrderedDict[str, str] = OrderedDict()
+
+    def remember(self, placeholder: str, value: str) -> None:
+        self._values[placeholder] = value
+        with suppress(KeyError):  # another thread may have been quicker
+            self._values.move_to_end(placeholder)
+            if len(self._values) > limits.REMEMBERED_VALUES:
+                self._values.popitem(last=False)
+
+    async def save(self, ctx: RunContext[Any], placeholders: set[str]) -> None:
+        """Call this before the placeholders are recorded, so that no kill can come between."""
+        values = {name: self._values.get(name) for name in placeholders}
+        if values and (store := Run.of(ctx).journal.store):
+            _, conversation = Run.of(ctx).root.conversation
+            await store.write(vault.keep, self._key(), conversation, values)
+
+    async def recall(self, ctx: RunContext[Any], placeholder: str) -> str | None:
+        value, store = self._values.get(placeholder), Run.of(ctx).journal.store
+        if value is None and store is not None:
+            return await store.read(vault.recall, self._key(), placeholder)
+        return value
