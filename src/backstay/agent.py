@@ -72,7 +72,7 @@ class DeepAgent(upstream.ModelWrappingAgent):
                 _no_early_request(given),
             ):
                 async with super().iter(*args, deps=deps, workspace=workspace, **options) as run:
-                    _hand_in_graph(self, run)
+                    _attach_graph(self, run)
                     yield run
 
         def run_stream(self, *args, capabilities=None, **options):
@@ -172,8 +172,8 @@ def _no_early_request(given: Sequence[object]) -> AbstractContextManager[None]:
     return wrapping_side_requests(("mask", None), check)
 
 
-def _hand_in_graph(agent: Agent[Any, Any], started: AgentRun[Any, Any]) -> None:
-    """Hooks do not see all of a run's state, and checkpoints need it."""
+def _attach_graph(agent: Agent[Any, Any], started: AgentRun[Any, Any]) -> None:
+    """Give the `Run` pydantic-ai's state, which checkpoints need and hooks cannot see."""
     graph = upstream.Graph(started.ctx)
     if run := Run.kept_on(graph.capabilities):
         run.graph = graph
@@ -186,7 +186,7 @@ def _default(
     flag: AbstractCapability[Any] | bool | None,
     given: Sequence[type],
 ) -> list[AbstractCapability[Any]]:
-    """What a flag asks for. A default makes way for one of its kind among the user's own."""
+    """The capability that a flag asks for. A default is left out if the user gave one."""
     if flag is True:
         return [] if any(issubclass(other, kind) for other in given) else [kind()]
     if flag is False or flag is None:

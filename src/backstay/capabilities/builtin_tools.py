@@ -1,4 +1,4 @@
-"""ToolProvider Backstay's own tools to a model."""
+"""The base class of the capabilities that offer Backstay's own tools."""
 
 from collections.abc import Sequence
 from copy import copy
@@ -26,7 +26,7 @@ IDEMPOTENT = ToolAnnotations(idempotent=True)
 
 
 class ToolProvider(Feature):
-    """A capability with tools. Each is prepared once in a run, and makes way for a user's own.
+    """A capability with tools. Each is prepared once a run, and yields to a user's namesake.
 
     For each toolset pydantic-ai starts three tasks a step, so the first of these on an agent offers
     the tools of all.
@@ -44,7 +44,7 @@ class ToolProvider(Feature):
         return _Offered([owner._toolset for owner in owners]) if owners else None
 
     async def for_run(self, ctx: RunContext[Any]) -> Self:
-        # One that is wrapped, or that the run brings or replaces, stays by itself.
+        # A provider that is wrapped, or that the run adds or replaces, keeps its own toolset.
         built_with = _providers_in(ctx.agent.root_capability if ctx.agent else None)
         peers = [it for key, it in _providers_in(ctx.root_capability).items() if key in built_with]
         own = copy(self)
@@ -54,7 +54,7 @@ class ToolProvider(Feature):
 
     @cached_property
     def _toolset(self) -> AbstractToolset[Any]:
-        """Durable engines want the very same one in every run."""
+        """The toolset, cached because durable engines need the same object in every run."""
         return _Owned(FunctionToolset(self.own_tools(), id=self.toolset_id), self.id)
 
 
@@ -69,6 +69,8 @@ def user_tool_names(ctx: RunContext[Any]) -> set[str]:
 
 @dataclass
 class _Offered(CombinedToolset[Any]):
+    """The tools of several providers, listed once a run, less those that the user overrides."""
+
     _tools: dict[str, ToolsetTool[Any]] | None = field(default=None, init=False)
 
     async def for_run_step(self, ctx: RunContext[Any]) -> Self:
@@ -86,6 +88,8 @@ class _Offered(CombinedToolset[Any]):
 
 @dataclass
 class _Owned(WrapperToolset[Any]):
+    """Labels each tool with the id of the capability that provides it."""
+
     owner: str | None
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:

@@ -54,7 +54,7 @@ class ExternalEngineSupport(Feature):
 
 
 def needs_our_journal(spec: DurabilityEngineSpec, why: str) -> str | None:
-    """For `durable_unsupported_reason`."""
+    """A `durable_unsupported_reason` for a capability that works only under `Durable`."""
     if spec.engine_name == OUR_ENGINE:
         return None
     return f"{why}. Leave it out, or use {OUR_ENGINE}'s Durable as the engine"
@@ -82,7 +82,7 @@ class EngineJournal(Journal):
 
 @dataclass
 class ExternalEngineAdapter(Feature):
-    """Makes steps of the engine out of our hooks' inputs and our tools' calls."""
+    """Records our hooks' inputs and our tools' calls as steps of the other engine."""
 
     spec: DurabilityEngineSpec
     store: SqlStore = field(default_factory=Store)
@@ -116,7 +116,7 @@ class ExternalEngineAdapter(Feature):
         return _OurTools(toolset, self)
 
     async def run_key(self, ctx: RunContext[Any]) -> str:
-        """The run's name in our store. Its id will not do: another database may have it too."""
+        """A unique name for the run in our store. Its id may repeat in another engine database."""
 
         async def draw() -> str:
             return f"{str(ctx.run_id)[:150]}#{token_hex(8)}"
@@ -144,6 +144,8 @@ class ExternalEngineAdapter(Feature):
 
 @dataclass
 class _OurTools(WrapperToolset[Any]):
+    """Runs each call of one of Backstay's tools as a step of the other engine."""
+
     engine: ExternalEngineAdapter
 
     async def call_tool(
@@ -178,7 +180,7 @@ class _OurTools(WrapperToolset[Any]):
 
 
 def _is_ours(tool: ToolsetTool[Any]) -> bool:
-    """A tool of one of our capabilities or toolsets. The user's own follow the engine's rules."""
+    """Whether the tool is one of Backstay's. The user's own follow the engine's rules."""
     leaves: list[AbstractToolset[Any]] = []
     tool.toolset.apply(leaves.append)
     source = tool.tool_def.toolset_id

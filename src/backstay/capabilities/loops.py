@@ -25,6 +25,8 @@ _WARNING = (
 
 
 class _Repetition(NamedTuple):
+    """How far one kind of repetition has gone."""
+
     level: int
     """Its rounds divided by its patience, on the step that completes them; otherwise 0."""
     steps: int

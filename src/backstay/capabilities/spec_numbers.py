@@ -48,7 +48,7 @@ def _settings(settings: dict[str, Any], registry: Registry) -> dict[str, Any]:
 
 
 def _setting_hint(name: str) -> Any:
-    """A provider's own settings begin with its name, as `anthropic_thinking` does."""
+    """The type of a model setting. A provider's own begin with the provider's name."""
     kinds: list[Any] = [ModelSettings]
     if name not in ModelSettings.__annotations__:
         with suppress(ImportError):

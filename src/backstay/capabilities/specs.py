@@ -104,7 +104,7 @@ def parse(text: str, name: str = "the spec") -> AgentSpec:
 
 
 def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Of two "capabilities", the parsers would keep the last, and so could drop a budget."""
+    """Refuse a repeated key. The parsers would keep the last, and so could drop a budget."""
     for key, count in Counter(key for key, _ in pairs).items():
         if count > 1:
             raise _invalid(f"The key {key!r} is given twice.")

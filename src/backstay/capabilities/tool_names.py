@@ -20,6 +20,7 @@ _OURS = {"write", "edit", "execute", "propose"}
 
 
 def check(patterns: Iterable[str], ctx: RunContext[Any], offered: Sequence[ToolDefinition]) -> None:
+    """Raise if a pattern of `Approvals` matches no tool."""
     known, is_complete = _known(ctx, {tool.name for tool in offered})
     for pattern in patterns:
         if any(fnmatchcase(name, pattern) for name in known):
@@ -34,7 +35,7 @@ def check(patterns: Iterable[str], ctx: RunContext[Any], offered: Sequence[ToolD
 def warn_of_unknown(
     names: Iterable[str], ctx: RunContext[Any], offered: Sequence[ToolDefinition]
 ) -> None:
-    """No error, since one `Redact` may serve agents with different tools, and nothing leaks."""
+    """Warn of unknown names in `reveal`. One `Redact` may serve agents with other tools."""
     known, is_complete = _known(ctx, {tool.name for tool in offered})
     for name in sorted(set(names) - known):
         if fault := _fault(name, known, is_complete):
@@ -48,7 +49,7 @@ def _fault(name: str, known: set[str], is_complete: bool) -> str | None:
 
 
 def _known(ctx: RunContext[Any], offered: set[str]) -> tuple[set[str], bool]:
-    """The names, and whether that is all: a child's server lists its tools only once it runs."""
+    """The tools' names, and whether that is all: a child's MCP server lists its own later."""
     own: list[AbstractToolset[Any]] = []
     for toolset in ctx.agent.toolsets if ctx.agent else ():
         toolset.apply(own.append)

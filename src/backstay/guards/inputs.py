@@ -77,7 +77,7 @@ class InputGuard(ExternalEngineSupport):
             result.request.parts = list(map(copy, result.request.parts))
         elif isinstance(node, CallToolsNode) and isinstance(result, ModelRequestNode):
             if node.model_response.tool_calls:  # what tools attached is not the user's input
-                self._pass(ctx, *(part.content for part in _said([result.request])))
+                self._pass(ctx, *(part.content for part in _new_prompts([result.request])))
         return result
 
     async def process_history(
@@ -94,7 +94,7 @@ class InputGuard(ExternalEngineSupport):
 
     async def _screen(self, ctx: RunContext[Any], messages: Sequence[ModelMessage]) -> None:
         refusals: list[Verdict] = []
-        for part in _said(messages):
+        for part in _new_prompts(messages):
             # In place, since the event that announces a queued message holds this same part.
             part.content = await self._judge(ctx, part.content, refusals.append)
         for refusal in refusals:
@@ -105,7 +105,7 @@ class InputGuard(ExternalEngineSupport):
     async def _judge(
         self, ctx: RunContext[Any], content: Content, on_refusal: Callable[[Verdict], None]
     ) -> Content:
-        """What is to stand in the place of `content`. A refusal on record is not told again."""
+        """Judge `content`, and return what replaces it. A replayed refusal skips `on_refusal`."""
         run = Run.of(ctx)
         text = run.masker.mask(_text_of(content))
         if digest(text) in self._passed:
@@ -141,8 +141,8 @@ def _blocked(
     return GuardBlocked(message, history, stage="input", reason=verdict.reason)
 
 
-def _said(messages: Sequence[ModelMessage]) -> Iterator[UserPromptPart]:
-    """What the model has not seen yet, and Backstay did not write."""
+def _new_prompts(messages: Sequence[ModelMessage]) -> Iterator[UserPromptPart]:
+    """The user's messages that the model has not seen yet, without Backstay's notes."""
     for message in messages[unanswered_from(messages) :]:
         for part in message.parts:
             if isinstance(part, UserPromptPart) and not notes.kind_of(part):

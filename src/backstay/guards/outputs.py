@@ -61,7 +61,7 @@ class Originals:
 
     def restored(self, messages: list[ModelMessage]) -> list[ModelMessage]:
         return [
-            _as_said(message, original)
+            _as_generated(message, original)
             if isinstance(message, ModelResponse) and (original := self.by_name.get(_name(message)))
             else message
             for message in messages
@@ -109,14 +109,14 @@ def without_arguments(part: ModelResponsePart, tools: Collection[str]) -> ModelR
 
 
 def arguments_of(call: ToolCallPart, original: ModelResponse) -> str | dict[str, Any]:
-    """What was taken out of a call. A hook may have given the call another id since."""
+    """The arguments that were withheld from a call. A hook may have changed its id since."""
     alike = [other for other in original.tool_calls if other.tool_name == call.tool_name]
     same = [other for other in alike if other.tool_call_id == call.tool_call_id]
     return call.args or [*same, *alike, call][0].args or {}
 
 
-def _as_said(response: ModelResponse, original: ModelResponse) -> ModelResponse:
-    """The response with what was taken out of it, and with what hooks have made of its calls."""
+def _as_generated(response: ModelResponse, original: ModelResponse) -> ModelResponse:
+    """The response with its withheld content put back, keeping hooks' changes to its calls."""
     kept = [part for part in response.parts if not isinstance(part, _PROSE)]
     if len(kept) != sum(not isinstance(part, _PROSE) for part in original.parts):
         return response
@@ -159,7 +159,7 @@ class _Step:
     """What became of the current step's response."""
 
     original: ModelResponse | None = None
-    """Set if anything was taken out."""
+    """The response as the model gave it, if anything was taken out."""
     passed: str | None = None
     """The digest of the answer, if that is text and was shown."""
     refusal: Verdict | None = None
@@ -261,7 +261,7 @@ class OutputGuard(Feature):
         )
 
     async def _ask_of_text(self, ctx: RunContext[Any], text: str) -> Verdict:
-        """A guard that expects structured output is not given text."""
+        """Judge a text. If the guards expect structured output, block it without asking."""
         return await _ask_all(ctx, text) if self._takes_text else Verdict.block()
 
     async def before_output_validate(

@@ -78,7 +78,7 @@ def _takes_context(guard: GuardFunction, *names: str) -> bool:
 
 
 async def ask(guard: GuardFunction, ctx: RunContext[Any], **values: Any) -> Verdict:
-    """The guard's verdict. One that fails, or gives no clear answer, blocks."""
+    """Call a guard. If it fails, or gives no clear answer, the verdict is a block."""
     arguments = [*[ctx] * _takes_context(guard, *values), *values.values()]
     answer: object
     try:

@@ -100,7 +100,7 @@ async def drive(spec: RunSpec, drain: Drain | None = None) -> Outcome:
 
 @dataclass
 class _Driven(Feature):
-    """Brings to the run what `agent.run` has no argument for."""
+    """Passes to the run the parts of a `RunSpec` that `agent.run` has no argument for."""
 
     spec: RunSpec
     drain: Drain

@@ -1,4 +1,4 @@
-"""Whom a request is charged to: its run, the runs around that one, and their accounts."""
+"""Budgets: a request is charged to its run, to the enclosing runs, and to their accounts."""
 
 import asyncio
 import json
@@ -20,6 +20,8 @@ Period = Literal["day", "month"]
 
 @dataclass(frozen=True)
 class Payer:
+    """A run or an account that requests are charged to. Its `parent` is charged too."""
+
     store: SqlStore
     run: str
     account: str | None
@@ -96,6 +98,8 @@ class Payer:
 
 @dataclass
 class Reservation:
+    """Money held in the ledgers for one request, until it is settled, cancelled or abandoned."""
+
     ask: Ask | None
     what: str
     """What it is for, to tell a person when the budget cannot pay."""
@@ -130,7 +134,7 @@ class Reservation:
 
     async def _close(self, how: Callable[..., None], *details: object) -> None:
         closing, self._open = self._open, []
-        with fences.fenced(None):  # what was spent is true, whoever drives the run by now
+        with fences.fenced(None):  # record the spend even if the run has lost its lease
             for store, charge in closing:
                 await store.write_inline(how, charge, *details)
 

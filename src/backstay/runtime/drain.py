@@ -1,4 +1,4 @@
-"""Ending gently: requests in flight may finish and be recorded, and nothing new begins."""
+"""Graceful shutdown: requests in flight may finish and be recorded, and nothing new begins."""
 
 import asyncio
 import time

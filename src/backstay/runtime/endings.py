@@ -21,17 +21,19 @@ Cause = Literal[
     "taken", "refused", "setup", "store", "key", "provider", "interrupted", "error",
 ]  # fmt: skip
 WayOn = Literal["retry", "resume", "answer", "budget", "price", "hint", "change"]
-"""What lets the run go on: the same call later; a person's wish to; an answer to its requests; a
+"""What lets the run go on: a later retry; a person resuming it; an answer to its requests; a
 higher budget; a declared price; a message to the model; or a change to the agent or its input."""
 
 
 @dataclass(frozen=True)
 class Ending:
+    """Why an attempt ended, the run's status after it, and what lets the run go on."""
+
     cause: Cause
     status: runs.Status
     way_on: WayOn | None
     is_external: bool = False
-    """Whether the cause lies outside the conversation, where no model can mend it."""
+    """Whether the cause lies outside the conversation, where no model can fix it."""
 
 
 DONE = Ending("done", "done", None)
@@ -63,7 +65,7 @@ _ENDINGS: list[tuple[Any, Ending]] = [
 def of(error: BaseException) -> Ending:
     if isinstance(error, errors.GuardBlocked) and error.stage == "output":
         return Ending("guard", "stopped", "hint")
-    if any(kind.__name__ == "GuardrailError" for kind in type(error).__mro__):  # other libraries'
+    if any(kind.__name__ == "GuardrailError" for kind in type(error).__mro__):  # a third party's
         return Ending("guard", "failed", "change")
     return next((ending for kinds, ending in _ENDINGS if isinstance(error, kinds)), INTERRUPTED)
 

@@ -15,7 +15,7 @@ _SAID = ("part_kind", "tool_name", "args", "content")
 
 
 def origin(prompt: object, history: Sequence[ModelMessage]) -> str:
-    """What a run starts from, without timestamps, generated ids or instructions."""
+    """A digest of a run's prompt and history, without timestamps, ids or instructions."""
     said = [
         [getattr(part, name, None) for name in _SAID]
         for message in history
@@ -26,6 +26,7 @@ def origin(prompt: object, history: Sequence[ModelMessage]) -> str:
 
 
 def setup(request: ModelRequestContext) -> dict[str, str]:
+    """The model's id, and digests of the request's instructions, settings and tools."""
     parameters = request.model_request_parameters
     tools = [(t.name, t.description, t.parameters_json_schema) for t in parameters.function_tools]
     system = [p.content for p in request.messages[0].parts if isinstance(p, SystemPromptPart)]

@@ -25,7 +25,7 @@ def is_result(part: object) -> bool:
 
 
 def appended(messages: list[ModelMessage], part: ModelRequestPart) -> list[ModelMessage]:
-    """Add to the request that is about to be sent, which leaves the cached prefix as it is."""
+    """Add a part to the request that is about to be sent, so the cached prefix is unchanged."""
     *earlier, last = messages
     if not isinstance(last, ModelRequest):
         return [*messages, ModelRequest([part])]
@@ -47,13 +47,13 @@ def unanswered(messages: Sequence[ModelMessage]) -> list[ModelRequestPart]:
 
 
 def last_response(messages: Sequence[ModelMessage]) -> ModelResponse:
-    """An empty one, if the model has not answered yet."""
+    """The model's last response, or an empty one if it has not answered yet."""
     responses = (message for message in reversed(messages) if isinstance(message, ModelResponse))
     return next(responses, None) or ModelResponse([])
 
 
 def swapped(message: Any, swaps: Mapping[int, Any]) -> Any:
-    """The message with other parts in place of those named by `id`; None takes one out."""
+    """The message with its parts replaced by `swaps[id(part)]`. None removes a part."""
     if not any(id(part) in swaps for part in message.parts):
         return message
     parts = [new for part in message.parts if (new := swaps.get(id(part), part)) is not None]

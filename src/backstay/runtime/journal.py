@@ -32,7 +32,7 @@ T = TypeVar("T")
 Record = dict[str, Any]
 """JSON data. A value at its top level may also be a `ModelResponse`."""
 Work = Callable[[], Awaitable[Record | None]]
-"""It returns None if there is nothing to record."""
+"""Work to be recorded. It returns None if there is nothing to record."""
 Secrets = Literal["mask", "encrypt"]
 """What is done to a record that holds a secret. Only an encrypted one comes back exact."""
 
@@ -42,7 +42,7 @@ _DONE_WITH_THEIR_STEP = ("model", "held", "guard", "tool")
 
 running_step: ContextVar["StepHandle | None"] = ContextVar("backstay_step", default=None)
 """The recorded work that the calling code is part of."""
-# A process that a tool forks is no part of that call. Its runs would get the ids of its siblings'.
+# A process that a tool forks must forget that call, or sibling processes would share run ids.
 os.register_at_fork(after_in_child=lambda: running_step.set(None))
 
 
@@ -127,7 +127,7 @@ class StepHandle:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """What happens inside is part of this work, and is not recorded separately."""
+        """Mark the calling code as part of this work, so that it is not recorded separately."""
         if not self.number:
             yield
             return
@@ -159,7 +159,7 @@ class StepHandle:
         await self.save({"error": self.error, "handled": True}, "raised")
 
     def release(self) -> None:
-        """Let the next work of this name have this place, unless later ones were taken."""
+        """Give this key back for the next work of this name, unless later keys were taken."""
         name, _, occurrence = self.key.rpartition(":")
         taken = self.journal._taken[self.step] if self.number else None
         if taken and taken[name] == int(occurrence) + 1:
@@ -194,7 +194,7 @@ class Journal:
         self._taken: dict[int, Counter[str]] = defaultdict(Counter)
 
     def step(self, at: int, name: str, secrets: Secrets = "mask") -> StepHandle:
-        """The next place for work of this name. Parallel work may ask in any order."""
+        """A handle for the next work of this name. Parallel work may ask in any order."""
         return StepHandle(Journal(), at, name, 0, None)
 
     async def once(self, ctx: RunContext[Any], name: str, work: Callable[[], Awaitable[T]]) -> T:
@@ -208,7 +208,7 @@ class Journal:
     async def decision(
         self, ctx: RunContext[Any], name: str, decide: Callable[[], Awaitable[bool]] | None = None
     ) -> bool:
-        """Whether the run changes course here. A yes stands, as does a no that it has gone past."""
+        """A recorded yes or no. A yes is final; so is a no once the run has gone past it."""
 
         async def record() -> Record | None:
             return {} if decide is None or await decide() else None
@@ -336,7 +336,7 @@ class StoredJournal(Journal):
         return self._taken[self.current_step]["model"] > 0
 
     def skip_to(self, step: int) -> None:
-        """Go on as if all had been replayed, up to the calls of this step."""
+        """Continue from the tool calls of this step, as if all before had been replayed."""
         for skipped in range(1, step + 1):
             self._unclaimed.pop(skipped, None)
         self.current_step = step
@@ -429,7 +429,7 @@ def opened_record(entry: Entry, masker: Masker) -> Record:
 
 
 def _masked(record: Record, masker: Masker) -> Record:
-    """A response is masked before it is encoded, since its calls hold JSON as text."""
+    """Mask a record. A response is masked before encoding, since its calls hold JSON text."""
     return {
         name: JSON_CODEC.dump(ModelResponse, masked(value, masker))
         if isinstance(value, ModelResponse)

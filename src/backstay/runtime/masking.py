@@ -27,7 +27,7 @@ OPAQUE = "backstay:bytes"
 T = TypeVar("T")
 Change = Callable[[str], str]
 
-# What pydantic-ai and providers need as it is, and no user or tool wrote.
+# Fields that are never masked: pydantic-ai and providers need them, and no user or tool wrote them.
 _STRUCTURE = {
     *("id", "kind", "signature", "state", "outcome", "usage", "timestamp", "finish_reason"),
     *("tool_name", "model_name", "provider_name", "provider_url", "media_type", "workspace_ref"),
@@ -38,7 +38,7 @@ _WIDE_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE
 
 
 def masked(value: T, masker: Masker) -> T:
-    """`value` with every text inside it masked. A value that cannot hold that becomes text."""
+    """`value` with every text inside it masked. An object that cannot be rebuilt becomes text."""
     result: T = value if masker is NOTHING else changed(value, masker.mask)
     return result
 
@@ -92,7 +92,7 @@ def changed(value: Any, change: Change) -> Any:
 
 
 def is_paired_item(part: TextPart | ThinkingPart) -> bool:
-    """OpenAI's Responses API wants these back in their place, but does not check their text."""
+    """Whether OpenAI's Responses API needs this part back in place. It ignores the text."""
     return (part.id or "").startswith(("rs_", "msg_"))
 
 

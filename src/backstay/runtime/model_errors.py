@@ -66,7 +66,7 @@ def is_overflow(error: Exception) -> bool:
         return False
     said = provider_message(error)
     if _NAMES_OUTPUT_LIMIT.search(said) and not (_NAMES_INPUT.search(said) or stated_window(error)):
-        return False  # it is the answer that may be too long
+        return False  # the error is about the output limit
     if isinstance(error, ai.ModelContextWindowExceededError) or _status(error) == 413:
         return True
     if _is_throttle(error):
@@ -85,7 +85,7 @@ def is_refusal(error: Exception) -> bool:
 
 
 def is_rejection(error: Exception) -> bool:
-    """Whether the provider found fault with the request itself, whatever the fault is."""
+    """Whether the provider rejected the request as invalid, for any reason."""
     return _status(last_failure(error)) in (400, 413, 422)
 
 
@@ -99,7 +99,7 @@ def may_be_size(error: Exception) -> bool:
 
 
 def may_be_window(error: Exception) -> bool:
-    """Whether it may also have met a lasting limit, as opposed to a passing shortage."""
+    """Whether the error may come from a fixed size limit, and not from a transient shortage."""
     error = last_failure(error)
     is_unsorted = type(error) is ai.ModelAPIError  # as errors inside a stream often are
     is_crash = is_unsorted or _status(error) in (500, 502)
@@ -181,7 +181,7 @@ def _with_cause(error: BaseException) -> list[str]:
 
 
 def headline(error: BaseException) -> str:
-    """One error in one line."""
+    """The error as one line."""
     match error:
         case ai.ModelAuthenticationError():
             said = provider_message(error)

@@ -19,7 +19,7 @@ _TOO_DEEP = f"These arguments were nested over {limits.ARGUMENT_DEPTH} levels de
 
 
 def void_deep_calls(response: ModelResponse) -> None:
-    """Such a call is left with arguments that are not JSON, so it goes back to the model."""
+    """Replace too deeply nested arguments with invalid JSON, so the model is asked to retry."""
     for call in response.tool_calls:
         if is_too_deep_json(call.args) if isinstance(call.args, str) else is_too_deep(call.args):
             call.args = _TOO_DEEP

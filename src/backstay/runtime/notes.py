@@ -1,4 +1,4 @@
-"""What Backstay itself says to the model. It travels as user content, marked as not the user's."""
+"""Notes from Backstay to the model. They are sent as user content, and marked in metadata."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -7,7 +7,7 @@ from pydantic_ai import framing
 from pydantic_ai.messages import TextContent, UserContent, UserPromptPart
 
 Kind = Literal["note", "outline", "attachment", "plan"]
-"""A passing remark; a stand-in for folded steps; what a tool sent beside its result; the plan."""
+"""A one-off note; an outline of folded steps; what a tool sent beside its result; the plan."""
 
 UNKNOWN_OUTCOME = (
     "The run was interrupted during this call, so its outcome is unknown: it may have taken full "

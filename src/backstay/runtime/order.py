@@ -58,7 +58,7 @@ def ordering_of(stage: str | None) -> CapabilityOrdering | None:
 
 
 def _stage_of(kind: Any) -> str | None:
-    """A capability that declares an ordering of its own has no stage, and keeps that ordering."""
+    """The stage of a class, or None if it declares an ordering of its own."""
     if hasattr(kind, "backstay_stage"):
         return kind.backstay_stage  # type: ignore[no-any-return]
     is_plain = kind.get_ordering is AbstractCapability.get_ordering

@@ -51,7 +51,7 @@ from backstay.runtime.upstream import StreamProxy
 _ARRIVED = "_backstay_arrived"
 _DOUBTED_ENDS = 2
 _BROKEN_BODY = re.compile(r"Failed to decode response|expected (a )?JSON", re.IGNORECASE)
-# Words in the finish reasons that servers have made up, which pydantic-ai passes on unsorted.
+# Patterns for servers' non-standard finish reasons, which pydantic-ai does not classify.
 _UNFINISHED: dict[FinishReason, str] = {
     "error": "error|abort|insufficient|cancel|time_?out|fail|interrupt",
     "content_filter": "sensitive|filter|safety|guardrail|refus|block",
@@ -61,7 +61,7 @@ _NO_PROGRESS = ("part_delta_kind", "tool_call_id", "provider_name")
 
 
 def run_model(model: Model) -> Model:
-    """The model as a run's hooks and tools get it."""
+    """The model wrapped in `RunModel`, as a run's hooks and tools get it."""
     # pydantic-ai knows an `InstrumentedModel` by its type, and unwraps it when the run begins.
     inner = model
     while isinstance(inner, WrapperModel) and not isinstance(inner, RunModel):
@@ -92,7 +92,7 @@ class SideRequestFeature(Feature):
 
 
 def arrived_before(error: BaseException) -> ModelResponse | None:
-    """As much of a streamed response as had come when this error ended it."""
+    """The part of a streamed response that had arrived when this error ended it."""
     return getattr(error, _ARRIVED, None)
 
 
@@ -127,7 +127,7 @@ class RunModel(ModelLayer):
 
 
 class _Watchdog(ModelLayer):
-    """Fails a response that stalls or ends early, and names each way to end alike for all servers.
+    """Fails a response that stalls or ends early, and normalises finish reasons.
 
     This is inside the journal, so a replay sees what the run saw.
     """
@@ -214,7 +214,7 @@ class _Watchdog(ModelLayer):
             raise ModelTimeoutError(self.model_name, message, phase="read") from None
 
     def check_end(self, response: ModelResponse) -> None:
-        """A connection that is closed in good order can still be closed too soon."""
+        """Raise if the stream ended before the response did, though it was closed cleanly."""
         has_reason = "finish_reason" in (response.provider_details or {})
         self._gives_finish_reasons |= has_reason
         # Chat Completions has no closing event, and a few servers never give a finish reason.
@@ -228,6 +228,8 @@ class _Watchdog(ModelLayer):
 
 
 class _WatchedStream(StreamProxy):
+    """A stream whose events must each arrive within the watchdog's time limit."""
+
     def __init__(self, source: StreamedResponse, watchdog: _Watchdog, seconds: float) -> None:
         super().__init__(source)
         self._watchdog, self._seconds = watchdog, seconds

@@ -1,4 +1,4 @@
-"""Recording an exception as data, so that replay can raise its like without unpickling."""
+"""Recording an exception as data, so that replay can raise an equivalent without unpickling."""
 
 import sys
 from contextlib import suppress

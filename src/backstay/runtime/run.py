@@ -52,7 +52,7 @@ class Feature(AbstractCapability[Any]):
         return copy(self)  # so each run has a tree of its own, on which its `Run` is kept
 
     def join(self, run: "Run") -> None:
-        """Give a new run what this capability brings to it."""
+        """Called when a `Run` is created, to set it up with what this capability provides."""
 
 
 class Run:
@@ -71,10 +71,10 @@ class Run:
         self.thread: tuple[SqlStore, str] | None = None
         """For a turn in a shared workspace, the store and the name of its thread."""
         self.waiting: list[Request] = []
-        """What people have yet to answer, here or in sub-agents. The run pauses after this step."""
+        """Open requests to people, also those of sub-agents. The run pauses after this step."""
         self.drain: Drain = self.enclosing.drain if self.enclosing else Drain()
         self.graph: Graph | None = None
-        """pydantic-ai's state of the run. Only a deep agent hands it in."""
+        """pydantic-ai's state of the run. Only a `DeepAgent` sets it."""
         self.durable_store: SqlStore | None = None
         self.skips_old_events = False
         self.on_subagent_event: EventStreamHandler[Any] | None = None
@@ -128,7 +128,7 @@ class Run:
 
     @property
     def store(self) -> SqlStore:
-        """The journal's store. Without one, the scratch store keeps the rows while this runs."""
+        """The journal's store, or else the process's scratch store, pinned for this run."""
         return self.journal.store or scratch_store().pin(self.conversation_id, self)
 
     @property
@@ -143,7 +143,7 @@ class Run:
         return cast(list[T], self._by_kind[kind])
 
     def is_first(self, feature: Feature) -> bool:
-        """Where a run has several capabilities of one stage, the first acts for them all."""
+        """Whether this is the run's first capability of its stage, which acts for them all."""
         peers = [f for f in self.all(Feature) if f.backstay_stage == feature.backstay_stage]
         return not any(peer is feature for peer in peers[1:])
 

@@ -19,7 +19,7 @@ from backstay.runtime.context_vars import bound
 from backstay.runtime.model_layer import OpenStream
 
 Kind = Literal["mask", "budget", "journal"]
-"""From the innermost to the outermost."""
+"""The kinds of wrapper, from the innermost to the outermost."""
 Layer = tuple[Kind, object]
 """A kind of wrapper, and which of that kind: a run can have several sets of secrets."""
 Wrap = Callable[[Model], Model]
@@ -53,7 +53,7 @@ def with_side_layers(model: Model, fallback: Mapping[Layer, Wrap]) -> Model:
 
 @asynccontextmanager
 async def opened(stream: OpenStream, layer: Layer) -> AsyncIterator[StreamedResponse]:
-    """Open a stream that has `passed` this layer. The caller's code, inside, is not marked."""
+    """Open a stream as having `passed` this layer. The body of the `with` is not marked."""
     async with AsyncExitStack() as stack:
         with passed(layer):
             response = await stack.enter_async_context(stream)

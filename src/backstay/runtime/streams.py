@@ -1,4 +1,4 @@
-"""Streams that stand in for a provider's own, and asking a model again from inside one."""
+"""Retrying a model request, also after its stream has begun."""
 
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -45,7 +45,7 @@ async def restarted(
 
 
 class RestartingStream(StreamProxy):
-    """After a failure it sends `ModelResponseRejectedEvent`, then the events of a new response."""
+    """A stream that after a failure sends a rejection event, then a new response's events."""
 
     def __init__(
         self,

@@ -27,7 +27,7 @@ _as_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 
 def of_text(text: str) -> int:
-    """Four ASCII characters make a token; other scripts take about one a character."""
+    """Estimate tokens: one for four ASCII characters, and about one a character otherwise."""
     return (len(text) + 3) // 4 + (size(text) - len(text)) // 2
 
 
@@ -51,7 +51,7 @@ def of_media(media: Media) -> int:
 
 
 def of_part(part: object) -> int:
-    if isinstance(content := getattr(part, "content", None), str):  # most are, at every step
+    if isinstance(content := getattr(part, "content", None), str):  # the common case, kept fast
         return PART_TOKENS + of_text(content)
     total = PART_TOKENS
     for piece in pieces(part):
@@ -68,7 +68,7 @@ def of_setup(parameters: ModelRequestParameters) -> int:
 
 
 def setup_texts(parameters: ModelRequestParameters) -> Iterator[str]:
-    """What every request carries: instructions and the definitions of tools."""
+    """The texts that every request carries: instructions and tool definitions."""
     yield from (part.content for part in parameters.instruction_parts or ())
     for tool in (*parameters.function_tools, *parameters.output_tools):
         if not tool.defer_loading or tool.name in parameters.revealed_tool_names:

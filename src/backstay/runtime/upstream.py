@@ -125,7 +125,7 @@ def missing_variable(error: Exception) -> str | None:
 
 @contextmanager
 def translate_user_errors(engine_name: str) -> Iterator[None]:
-    """pydantic-ai makes some refusals on an engine's behalf. Ours are all `NotReplayable`."""
+    """Raise `NotReplayable` for a `UserError` that pydantic-ai raises about our engine."""
     try:
         yield
     except UserError as error:
@@ -142,7 +142,7 @@ def cancel(ctx: RunContext[Any], reason: str) -> None:
 
 @contextmanager
 def translate_cancellation() -> Iterator[None]:
-    """pydantic-ai ends a cancelled run with `RunCancelled`, whatever `wrap_run` has raised."""
+    """Raise `StoppedByPerson` after `cancel`, where pydantic-ai always raises `RunCancelled`."""
     reasons: dict[str | None, str] = {}
     try:
         with bound(_stops, reasons):
@@ -226,7 +226,7 @@ class RejectedEvent(ModelResponseRejectedEvent):
 
 
 class OneToolsetAgent(WrapperAgent[Any, Any]):
-    """An agent as the durability base class must see it, to ask for no toolset ids and no model."""
+    """Shows the durability base class one toolset and a model, so it asks for nothing more."""
 
     def __init__(self, agent: AbstractAgent[Any, Any], toolset: AbstractToolset[Any]) -> None:
         super().__init__(agent)
@@ -243,12 +243,12 @@ class OneToolsetAgent(WrapperAgent[Any, Any]):
 
 @dataclass(frozen=True)
 class GraphSnapshot:
-    """What `Graph.copy` gave, read back."""
+    """The result of `Graph.copy`, read back from a checkpoint."""
 
     state: dict[str, Any]
     start: int
     transcript: list[ModelMessage]
-    """From `start` on. What comes before is the history that the run was given."""
+    """The messages from `start` on. The earlier ones are the history that the run was given."""
     rewritten: list[ModelMessage]
 
     @classmethod
@@ -281,7 +281,7 @@ class Graph:
 
     @property
     def can_be_copied(self) -> bool:
-        """A later pydantic-ai may keep state that we know nothing of."""
+        """Whether we know every field of the state. A later pydantic-ai may add some."""
         return all(field.name in _KNOWN for field in fields(self.ctx.state))
 
     @property
@@ -344,7 +344,7 @@ class Graph:
         return ModelRequestNode(request)
 
     def _find_resumed(self, index: int | None, first_new: int) -> None:
-        """Without a prompt, a run knows where its new messages begin by an object before them."""
+        """Restore where the new messages begin. A run with no prompt tracks that by an object."""
         deps, history = self.ctx.deps, self.ctx.state.message_history
         deps.resumed_request_index, deps.new_message_index = index, first_new
         last_old = history[first_new - 1] if first_new else None
@@ -355,7 +355,7 @@ class Graph:
         return {id(m): place for place, m in enumerate(self.ctx.state.appended_messages.messages)}
 
     def _note_final(self) -> None:
-        """A message may be changed for as long as it is in the history."""
+        """Count the messages that can no longer change, because they have left the history."""
         places, history = self._places(), self.ctx.state.message_history
         self._final = min((places[id(m)] for m in history if id(m) in places), default=len(places))
 
@@ -370,7 +370,7 @@ def _dump(messages: list[ModelMessage], mask: Mask) -> bytes:
 
 
 def _exact_on_replay(message: ModelMessage) -> object:
-    """What a provider adds to a response, such as OpenAI's time, is replayed from JSON too."""
+    """What must survive JSON exactly. Replay reads the rest of a response from JSON too."""
     if isinstance(message, ModelRequest):
         return message
     return message.metadata, [call.args for call in message.tool_calls]

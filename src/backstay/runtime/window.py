@@ -27,7 +27,7 @@ def room_of(ctx: RunContext[Any]) -> int:
 
 
 async def applies(ctx: RunContext[Any], rule: str) -> bool:
-    """Whether a rule shapes this step's request. One that was recorded without it stays so."""
+    """Whether a rule applies to this step: always, unless the step was recorded without it."""
 
     async def yes() -> bool:
         return True
@@ -36,5 +36,5 @@ async def applies(ctx: RunContext[Any], rule: str) -> bool:
 
 
 def result_tokens(room: int) -> int:
-    """The most that one result may take of that room."""
+    """The most tokens that one tool result may take of the history's `room`."""
     return max(_LEAST_RESULT, int(_RESULT_SHARE * room))

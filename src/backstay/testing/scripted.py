@@ -1,4 +1,4 @@
-"""A model that says what its script says."""
+"""`ScriptedModel`, which plays back a script of responses."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -131,7 +131,7 @@ class ScriptedModel(Model):
 
 
 def _opening_prompts(messages: list[ModelMessage]) -> list[str]:
-    """After a fold, pydantic-ai puts a note of its own before the first prompt."""
+    """The prompts in the first message. After a fold, a note of pydantic-ai's comes first."""
     said = (part.content for part in messages[0].parts if isinstance(part, UserPromptPart))
     return [content for content in said if isinstance(content, str)]
 

@@ -40,7 +40,7 @@ _NOTICE = "backstay_notice"
 
 
 class ApprovalHandler(Feature):
-    """What `Approvals` adds to the asking that every durable run can do."""
+    """The interface through which `Approvals` supplies a timeout and live decisions."""
 
     def timeout(self) -> float | None:
         """Seconds until a request expires."""
@@ -51,8 +51,8 @@ class ApprovalHandler(Feature):
 
 
 @dataclass
-class _Asked:
-    """A call, and the latest request about it. There are several if its defaults have changed."""
+class _PendingCall:
+    """A deferred call and its latest request. A change of defaults leads to a new request."""
 
     call: ToolCallPart
     first: Request
@@ -64,7 +64,7 @@ class _Asked:
 
 
 async def is_held(ctx: RunContext[Any], rule: Callable[[], Awaitable[bool]] | None = None) -> bool:
-    """Whether this call needs approval. Once it did it does, whatever the rule says on replay."""
+    """Whether this call needs approval. A recorded yes overrides the rule on replay."""
 
     async def decide() -> bool:
         return rule is not None and await rule()
@@ -74,21 +74,21 @@ async def is_held(ctx: RunContext[Any], rule: Callable[[], Awaitable[bool]] | No
 
 
 async def ask(ctx: RunContext[Any], deferred: DeferredToolRequests) -> DeferredToolResults | None:
-    """The answers to all approvals and questions, or to none: calls must run in their order."""
+    """Get answers to all approvals and questions, or to none, since calls must run in order."""
     calls = [c for c in (*deferred.approvals, *deferred.calls) if _is_for_people(deferred, c)]
     if not calls:
         return None
     run = Run.of(ctx)
     handlers = run.all(ApprovalHandler)
     timeout = min(filter(None, (handler.timeout() for handler in handlers)), default=None)
-    asked = unsettled = [await _first(ctx, deferred, call) for call in calls]
+    asked = unsettled = [await _first_request(ctx, deferred, call) for call in calls]
     while unsettled:
         if run.is_durable:
-            await _ask_on_record(run.stored_journal, handlers, unsettled, timeout)
+            await _ask_in_store(run.stored_journal, handlers, unsettled, timeout)
         else:
             for each in unsettled:
                 each.request = await _ask_in_memory(handlers, each.request, timeout)
-        unsettled = [each for each in unsettled if await _move_on(ctx, each)]
+        unsettled = [each for each in unsettled if await _renew_if_changed(ctx, each)]
     requests = [each.request for each in asked]
     unanswered = [request for request in requests if request.decision is None]
     for request in () if run.journal.is_past(ctx.run_step) else requests:
@@ -120,8 +120,8 @@ def outdated(ctx: RunContext[Any], deferred: DeferredToolRequests) -> set[str]:
     return changed - begun
 
 
-async def take_over(ctx: RunContext[Any]) -> None:
-    """If this run goes on from the open calls of another, as with AG-UI, that one is over."""
+async def end_continued_runs(ctx: RunContext[Any]) -> None:
+    """End any other run whose open calls this run continues from, as happens with AG-UI."""
     calls, journal = last_response(ctx.messages).tool_calls, Run.of(ctx).stored_journal
 
     def end_others(tx: Transaction) -> None:
@@ -134,7 +134,7 @@ async def take_over(ctx: RunContext[Any]) -> None:
 
 
 def announce_edits(ctx: RunContext[Any], results: DeferredToolResults | None) -> None:
-    """The history keeps the model's own arguments, so it has to be told of the reviewer's."""
+    """Tell the model of arguments that a reviewer edited, since its history keeps its own."""
     for metadata in results.metadata.values() if results else ():
         if _NOTICE in metadata:
             ctx.enqueue(notes.note(metadata[_NOTICE]))
@@ -166,13 +166,13 @@ def _args_of(call: ToolCallPart) -> dict[str, Any]:
 
 
 def _request_id(run_id: str, step: int, call: ToolCallPart) -> str:
-    """It is all that ties a decision to a call, so it covers the tool and the arguments."""
+    """The id that ties a decision to a call. It covers the tool and the arguments."""
     return digest([run_id, step, call.tool_call_id, call.tool_name, _args_of(call)])
 
 
-async def _first(
+async def _first_request(
     ctx: RunContext[Any], deferred: DeferredToolRequests, call: ToolCallPart
-) -> _Asked:
+) -> _PendingCall:
     run_id, args, shown = str(ctx.run_id), _args_of(call), Defaults("", {})
     request_id = _request_id(run_id, ctx.run_step, call)
     if is_approval := deferred.kind(call.tool_call_id) == "approval":
@@ -188,10 +188,10 @@ async def _first(
         created_at=time.time(),
         defaults=shown.by_name(),
     )
-    return _Asked(call, request, request, args, shown)
+    return _PendingCall(call, request, request, args, shown)
 
 
-async def _move_on(ctx: RunContext[Any], asked: _Asked) -> bool:
+async def _renew_if_changed(ctx: RunContext[Any], asked: _PendingCall) -> bool:
     """Follow an approval with a new request, if the call would no longer run as it was shown."""
     request, decision = asked.request, asked.request.decision
     if decision is None or decision.verdict != "approved":
@@ -235,10 +235,10 @@ async def _ask_in_memory(
     return replace(request, decision=decision)
 
 
-async def _ask_on_record(
+async def _ask_in_store(
     journal: StoredJournal,
     handlers: Sequence[ApprovalHandler],
-    asked: list[_Asked],
+    asked: list[_PendingCall],
     timeout: float | None,
 ) -> None:
     masker, requests = journal.masker, [each.request for each in asked]
@@ -278,8 +278,8 @@ async def _race(
             logger.warning("%s", lost)
 
 
-def _approved_args(ctx: RunContext[Any], asked: _Asked) -> dict[str, Any] | None:
-    """What replaces the model's arguments: edits, and shown defaults that would now be others."""
+def _approved_args(ctx: RunContext[Any], asked: _PendingCall) -> dict[str, Any] | None:
+    """The arguments to use instead of the model's: edits, and shown defaults that changed."""
     call, edits = asked.call, asked.args if asked.editor else None
     made = {each.tool_call_id: each.tool_name for each in last_response(ctx.messages).tool_calls}
     if made.get(call.tool_call_id, call.tool_name) != call.tool_name:
@@ -288,7 +288,7 @@ def _approved_args(ctx: RunContext[Any], asked: _Asked) -> dict[str, Any] | None
     return asked.shown.added_to(asked.args, moving) if moving else edits
 
 
-def _results(ctx: RunContext[Any], asked: Sequence[_Asked]) -> DeferredToolResults:
+def _results(ctx: RunContext[Any], asked: Sequence[_PendingCall]) -> DeferredToolResults:
     results, masker = DeferredToolResults(), Run.of(ctx).masker
     for each in asked:
         request, decision, call_id = each.request, each.request.decision, each.call.tool_call_id

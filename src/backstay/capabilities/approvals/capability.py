@@ -61,7 +61,7 @@ class Approvals(asking.ApprovalHandler):
     expires_after: float | timedelta | None = None
     questions: bool = True
     _held_at: int | None = field(default=None, init=False, repr=False, compare=False)
-    _is_a_childs: bool = field(default=False, init=False, repr=False, compare=False)
+    _is_subagent: bool = field(default=False, init=False, repr=False, compare=False)
     _skipped: bool = field(default=False, init=False, repr=False, compare=False)
 
     backstay_stage = "approvals"
@@ -89,7 +89,7 @@ class Approvals(asking.ApprovalHandler):
 
     def for_subagent(self, ctx: RunContext[Any]) -> Self:
         own = copy(self)
-        own._is_a_childs = True
+        own._is_subagent = True
         return own
 
     def get_toolset(self) -> AbstractToolset[Any] | None:
@@ -104,8 +104,8 @@ class Approvals(asking.ApprovalHandler):
     async def prepare_tools(
         self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]
     ) -> list[ToolDefinition]:
-        """A misspelt name would let its tool run unasked. A child may well lack some tools."""
-        if ctx.run_step == 1 and self.ask and not (callable(self.ask) or self._is_a_childs):
+        """Reject misspelt names, whose tools would run unasked. A sub-agent may lack some."""
+        if ctx.run_step == 1 and self.ask and not (callable(self.ask) or self._is_subagent):
             tool_names.check(self.ask, ctx, tool_defs)
         return tool_defs
 
@@ -134,7 +134,7 @@ class Approvals(asking.ApprovalHandler):
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
     ) -> DeferredToolResults | None:
-        """A durable run asks by itself. In any other, the first `Approvals` does it for all."""
+        """Ask people in a run that is not durable. In a durable one, `RunLifecycle` does."""
         if (run := Run.of(ctx)).is_durable or not run.is_first(self):
             return None
         results = await asking.ask(ctx, requests)

@@ -23,6 +23,8 @@ _KEY = "held:defaults:{}"
 
 
 class Defaults(NamedTuple):
+    """The default values that a tool would add to one call's arguments."""
+
     schema: str
     """A digest of the tool's schema, which holds every default but those that a factory makes."""
     values: dict[Path, Any]

@@ -18,7 +18,7 @@ from backstay.workspace import Archive, Revision, Workspace
 
 @dataclass
 class ToolUse:
-    """What one call of a tool that is not Backstay's does through a backend."""
+    """The reads and writes that one call of a user's tool makes through the backend."""
 
     backend: "ArtifactBackend"
     arguments: list[str]

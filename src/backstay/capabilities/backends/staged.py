@@ -14,6 +14,8 @@ from backstay.workspace.slow_work import SlowWork
 
 
 class StagedBackend:
+    """Reads from a folder on disk, and keeps writes in the store for review."""
+
     def __init__(self, root: str, store: SqlStore) -> None:
         self._mask: Mask = str
         self._disk = LocalBackend(root)
@@ -23,7 +25,7 @@ class StagedBackend:
         self.realpath = self._disk.realpath
 
     async def open(self, run_id: str, mask: Mask) -> None:
-        """Take up what earlier attempts of the run staged."""
+        """Load the changes that earlier attempts of the run staged."""
         self._run_id, self._mask = run_id, mask
         for change in await self._store.read(folders.having, self._run_id, "staged"):
             await self._staged.write_bytes(change.path, change.content or b"")

@@ -92,7 +92,7 @@ class StateBackend:
             }
 
     def join(self, run: Hashable) -> bool:
-        """Whether this run is new here. If not, its files are here, perhaps edited since."""
+        """Register a run, and return whether it is new. A known run's files need no restoring."""
         is_new = run not in self._runs
         self._runs.add(run)
         return is_new

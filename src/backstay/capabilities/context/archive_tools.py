@@ -1,4 +1,4 @@
-"""What capabilities that take things out of the context have in common."""
+"""What eviction and compaction share: tools to read the archive, and tracking of cut pages."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -154,10 +154,10 @@ def _mark_attachment(part: ModelRequestPart) -> ModelRequestPart:
     )
 
 
-async def take_back_pages(
+async def mark_pages_unread(
     ctx: RunContext[Any], before: Sequence[ModelMessage], after: Sequence[ModelMessage]
 ) -> None:
-    """Of the pages that were about to be sent, note those that the rewritten history lacks."""
+    """Mark as unread the file pages that a rewrite of the history cut before they were sent."""
     run = Run.of(ctx)
     if run.journal.is_replayed(ctx) or not run.all(Files) or "read" in user_tool_names(ctx):
         return

@@ -14,11 +14,11 @@ from backstay.runtime import notes
 from backstay.runtime.history import last_response
 
 USUAL_REWRITE_PRICE = 12.5
-"""For a model of unknown price. Most charge 1.25 times for a write, and 0.1 times for a read."""
+"""The usual price of a cache write (1.25) over a read (0.1), for a model of unknown price."""
 
 
 def with_cache_on(model: Model, settings: ModelSettings, *, is_folded: bool) -> ModelSettings:
-    """The settings with the prompt cache on, unless the user's say anything about it."""
+    """The settings with the prompt cache on, unless the user has configured caching."""
     if any("cach" in name for name in (*settings, *(model.settings or ()))):
         return settings
     if is_folded and model.system == "anthropic" and model.profile.get("supports_auto_cache"):
@@ -34,7 +34,7 @@ def rewrite_price(
     settings: ModelSettings | None,
     messages: Sequence[ModelMessage],
 ) -> float:
-    """What a token costs after a fold, over what it would cost without. With 1, a fold is free."""
+    """The price of a token after a fold, over its cached price. At 1, a fold is free."""
     retention, last = model.resolve_cache_retention(settings), last_response(messages)
     if retention and datetime.now(UTC) - last.timestamp.astimezone(UTC) > retention:
         return 1

@@ -1,4 +1,4 @@
-"""One rewrite of a history: as mild as will do."""
+"""Compaction: one rewrite of a history, which removes no more than it must."""
 
 from collections.abc import Awaitable, Callable, Sequence, Set
 from dataclasses import replace
@@ -31,9 +31,9 @@ Summariser = Callable[[str, int], Awaitable[str]]
 
 
 class Compaction:
-    """A `head` of the user's messages and outlines, then the steps that stay whole.
+    """A history being folded: a `head` of user messages and outlines, then whole steps.
 
-    Those are the older ones that are still needed, which are `pinned`, and the newest, `kept`.
+    The whole steps are `pinned`, the older ones that are still needed, and `kept`, the newest.
     """
 
     def __init__(
@@ -81,7 +81,7 @@ class Compaction:
     async def squeeze(self, room: int, summarise: Summariser) -> None:
         """Make the history fit in `room` tokens, with space to grow."""
         self._cut_messages(room)
-        free = room - _size(self._said())
+        free = room - _size(self._user_parts())
         if self._step_size() > _STEPS_MAY_TAKE * (free - self._outline_share(free)):
             self._cut_steps(int(_STEPS_CUT_TO * free), int(free - self._outline_share(free)))
         if _size(self._outlines()) > _OUTLINES_MAY_TAKE * free and self.size > room - free // 2:
@@ -90,7 +90,7 @@ class Compaction:
             self._cut_last_step(room)
 
     def bound_outlines(self) -> None:
-        """However large the window, each step pays in time and money for the outlines before it."""
+        """Archive the oldest outlines. Even in a large window, they cost time and money."""
         oldest = self._outlines()
         if _size(oldest) <= limits.OUTLINE_TOKENS:
             return
@@ -103,8 +103,8 @@ class Compaction:
         self._swap({**dict.fromkeys(map(id, oldest)), id(oldest[0]): pointer})
 
     def _cut_messages(self, room: int) -> None:
-        """If the user's messages alone outgrow the room, the task and the newest stay."""
-        said = [part for part in self._said() if isinstance(part, UserPromptPart)]
+        """If the user's messages alone outgrow the room, keep the first and the newest."""
+        said = [part for part in self._user_parts() if isinstance(part, UserPromptPart)]
         if not said or _size(said) <= _MESSAGES_MAY_TAKE * room:
             return
         share = int(_MESSAGES_CUT_TO * room)
@@ -148,7 +148,9 @@ class Compaction:
         """The last resort: results that the model has not seen become previews."""
         self.keep(set(self._tail[-1:]))
         unseen = [p for message in self.kept for p in message.parts if previews.is_output(p)]
-        free = room - _size(self.head) - _size([p for p in self._said() if p not in self.head])
+        free = (
+            room - _size(self.head) - _size([p for p in self._user_parts() if p not in self.head])
+        )
         if _size(unseen) > free:
             fitted = previews.fit(unseen, int(_STEPS_CUT_TO * free), self._archive)
             self._swap(dict(zip(map(id, unseen), fitted, strict=True)))
@@ -187,8 +189,8 @@ class Compaction:
     def _step_size(self) -> int:
         return sum(step.size for step in self.steps)
 
-    def _said(self) -> list[Any]:
-        """Everything that folding leaves as it is, but for outlines."""
+    def _user_parts(self) -> list[Any]:
+        """The parts that folding leaves as they are, except for outlines."""
         staying = [p for m in self.kept for p in m.parts if outlines.stays(p, m)]
         return [part for part in (*self.head, *staying) if notes.kind_of(part) is None]
 
@@ -201,7 +203,7 @@ class Compaction:
 
 
 def _without_what_stays(step: list[ModelMessage]) -> list[ModelMessage]:
-    """The user's messages in a step go to the head."""
+    """The step without the user's messages, which go to the head."""
     swaps = {id(part): None for m in step for part in m.parts if outlines.stays(part, m)}
     return [swapped(m, swaps) for m in step if any(id(part) not in swaps for part in m.parts)]
 

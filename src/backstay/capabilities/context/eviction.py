@@ -9,7 +9,7 @@ from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart
 
 from backstay.capabilities.backends.archive import FOLDER, ContextArchive
 from backstay.capabilities.context import previews
-from backstay.capabilities.context.archive_tools import READERS, ArchiveTools, take_back_pages
+from backstay.capabilities.context.archive_tools import READERS, ArchiveTools, mark_pages_unread
 from backstay.capabilities.files.paths import archive_of
 from backstay.core import limits
 from backstay.runtime import tokens
@@ -41,7 +41,7 @@ class EvictionCapability(ArchiveTools):
         self, ctx: RunContext[Any], messages: list[ModelMessage]
     ) -> list[ModelMessage]:
         start = unanswered_from(messages)
-        messages = [*messages[:start], *map(_mended, messages[start:])]
+        messages = [*messages[:start], *map(_well_formed, messages[start:])]
         archive = archive_of(ctx)
         # A front end keeps the results that it was shown, and sends them back whole.
         first = 0 if ctx.run_step == 1 else max(0, start - 1)
@@ -53,13 +53,13 @@ class EvictionCapability(ArchiveTools):
             return messages
         await archive.save(steps_back=1)
         shortened = [swapped(message, swaps) for message in messages]
-        await take_back_pages(ctx, messages, shortened)
+        await mark_pages_unread(ctx, messages, shortened)
         return shortened
 
     async def _previews(
         self, ctx: RunContext[Any], step: list[ModelMessage], archive: ContextArchive
     ) -> dict[int, Any]:
-        """By `id`, what takes the place of the results in one step."""
+        """The previews that replace one step's results, by the `id` of each result."""
         calls = step[0].tool_calls if step and isinstance(step[0], ModelResponse) else []
         pages = set(map(_id_of, filter(_reads_archive, calls)))
         outputs = (part for message in step for part in message.parts if previews.is_output(part))
@@ -83,8 +83,12 @@ class EvictionCapability(ArchiveTools):
         return {id(old): new for old, new in pairs if new is not old}
 
 
-def _mended(message: ModelMessage) -> Any:
-    swaps = {id(part): new for part in message.parts if (new := previews.mended(part)) is not part}
+def _well_formed(message: ModelMessage) -> Any:
+    swaps = {
+        id(part): new
+        for part in message.parts
+        if (new := previews.without_surrogates(part)) is not part
+    }
     return swapped(message, swaps)
 
 
@@ -102,6 +106,6 @@ def _is_read(ctx: RunContext[Any], call: ToolCallPart) -> bool:
 
 
 def _reads_archive(call: ToolCallPart) -> bool:
-    """Pages of evicted output are bounded already, and evicting them would never end."""
+    """Whether the call reads the archive. Evicting such a page again would never end."""
     name = call.tool_name
     return name in READERS and (name.startswith("archive_") or FOLDER in (path_in(call) or ""))

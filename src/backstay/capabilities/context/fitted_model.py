@@ -1,4 +1,4 @@
-"""The last changes to a request, for the limits of the provider that it goes to."""
+"""Fitting a request to its provider's limits: `max_tokens`, and the files that tools return."""
 
 import io
 import re
@@ -32,9 +32,11 @@ _REFUSED = "the provider or the model does not accept it"
 
 @dataclass(eq=False)
 class _File:
+    """A file in the history, and the form in which it is sent."""
+
     original: tokens.Media
     sent: tokens.Media | None
-    """None once it is left out."""
+    """The form that is sent, or None once the file is left out."""
     note: str = ""
     is_accepted: bool = False
     is_suspect: bool = False
@@ -49,7 +51,7 @@ class _File:
 
 
 class MediaLimits:
-    """Scales images, and names in their place the files that cannot be sent.
+    """Scales images, and replaces the files that cannot be sent with a note.
 
     The history keeps the originals. A file is sent the same way each time, until so many have
     come that the older ones are left out together, so the provider's cache is rarely lost.
@@ -118,7 +120,7 @@ class MediaRequest:
         return [swapped(message, swaps) for message in self._messages] if swaps else self._messages
 
     def try_fewer(self) -> bool:
-        """First without the files that the model has seen, then with half as many each time."""
+        """Drop files for a retry: undecodable ones, then those seen, then half each time."""
         if suspects := [file for file in self._shown if file.is_suspect and not file.is_accepted]:
             for file in suspects:
                 file.leave_out("it cannot be decoded")

@@ -24,7 +24,7 @@ from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
 
 from backstay.capabilities import planning
-from backstay.capabilities.context.archive_tools import ArchiveTools, take_back_pages
+from backstay.capabilities.context.archive_tools import ArchiveTools, mark_pages_unread
 from backstay.capabilities.context.caching import (
     USUAL_REWRITE_PRICE,
     rewrite_price,
@@ -102,7 +102,7 @@ class ContextManagerCapability(ArchiveTools):
         return usable(self._window(ctx.model, ctx.messages)) - self._setup
 
     async def before_run(self, ctx: RunContext[Any]) -> None:
-        """In a log that was appended to, the latest fold stands for all that came before it."""
+        """Drop what precedes the latest fold, which a stored history may still hold."""
         folds = [at for at, message in enumerate(ctx.messages) if any(map(_is_ours, message.parts))]
         del ctx.messages[: max(folds, default=0)]
 
@@ -122,7 +122,7 @@ class ContextManagerCapability(ArchiveTools):
         if not is_retry:
             self._fit = WindowFit(ctx.run_step, window, learned=self._windows(messages))
         fit, parameters = self._fit, request_context.model_request_parameters
-        fit.turn_to(ctx, self._key(model), window, request_context.attempt)
+        fit.begin_attempt(ctx, self._key(model), window, request_context.attempt)
         fit.sent = self._read(messages, parameters)
         self._setup = self._setup or tokens.of_setup(parameters)
         if not is_retry and _filled_window(messages, settings) and await applies(ctx, "full"):
@@ -149,7 +149,7 @@ class ContextManagerCapability(ArchiveTools):
     async def after_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
     ) -> ModelResponse:
-        """A response to a request that the server has silently cut does not count."""
+        """Ask again if the server silently truncated the request, and learn its window."""
         fit, parameters = self._fit, request_context.model_request_parameters
         self._learned |= fit.learned
         sent = fit.folds[-1].messages if fit.folds else _current(ctx.messages)
@@ -216,7 +216,7 @@ class ContextManagerCapability(ArchiveTools):
         if not planning.restated(compaction.kept):
             compaction.head += plan
         await archive.save(steps_back=sum(isinstance(m, ModelResponse) for m in messages))
-        await take_back_pages(ctx, messages, compaction.kept)
+        await mark_pages_unread(ctx, messages, compaction.kept)
         fit.sent = replace(reading, history=int(compaction.size * reading.scale))
         if all(fold.size.total != fit.sent.total for fold in fit.folds):
             await Run.of(ctx).report_change(
@@ -252,7 +252,7 @@ class ContextManagerCapability(ArchiveTools):
         return _memory(messages).windows | self._learned
 
     def _key(self, model: Model) -> str:
-        """What was learned about a window holds until the user declares another."""
+        """The key of a learned window. It changes when the user declares another window."""
         return model.model_name + (f" in {self.context_window}" if self.context_window else "")
 
 
@@ -300,7 +300,7 @@ def _without_our_marks(messages: list[ModelMessage]) -> list[ModelMessage]:
 
 
 def _without_bound_thinking(message: ModelMessage) -> ModelMessage:
-    """The newest Claude models refuse their own thinking once anything before it has changed."""
+    """Drop thinking that the newest Claude models refuse once the history before it changes."""
     if not isinstance(message, ModelResponse):
         return message
     if not upstream.claude_profile(message.model_name or "").get("anthropic_binds_thinking_blocks"):

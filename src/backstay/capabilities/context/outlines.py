@@ -31,7 +31,7 @@ _ANSWER_CHARS, _REMARK_CHARS, _ARGUMENT_CHARS, _RESULT_CHARS = 500, 120, 90, 50
 
 
 def stays(part: object, message: ModelMessage) -> bool:
-    """The user's words stay, and so does whatever we do not know to be part of a step."""
+    """Whether folding keeps this part: a user's message, an outline, or an unknown kind."""
     if not isinstance(message, ModelRequest) or is_result(part):
         return False
     return (

@@ -1,7 +1,7 @@
-"""What the attempts at one request have in common.
+"""Fitting one request into the window, over all the attempts at it.
 
 pydantic-ai keeps a fold only once its request is answered, so each attempt folds the history anew.
-A replay knows nothing of the attempts that failed, so where they led is recorded with the answer.
+Replay skips the attempts that failed, so the window they ended with is recorded with the answer.
 """
 
 from collections.abc import Sequence
@@ -28,6 +28,8 @@ _INPUT = "fitting"
 
 
 class Summary(NamedTuple):
+    """A summary that an attempt asked for, and what it was made from."""
+
     record: str
     size: int
     model: str
@@ -35,6 +37,8 @@ class Summary(NamedTuple):
 
 
 class Fold(NamedTuple):
+    """The folded history that an attempt sent."""
+
     preface: CompactionPart
     messages: list[ModelMessage]
     size: TokenCount
@@ -42,9 +46,11 @@ class Fold(NamedTuple):
 
 @dataclass
 class WindowFit:
+    """The window of one step's request, which shrinks after each overflow."""
+
     step: int
     window: int
-    """The smallest of the models that were tried, or less after an overflow."""
+    """The smallest window of the models that were tried, or less after an overflow."""
     model: str = ""
     sent: TokenCount = field(default_factory=lambda: TokenCount(0, 0, 1.0))
     is_changed: bool = False
@@ -62,8 +68,8 @@ class WindowFit:
     _journal: Journal | None = None
     """Set on a retry, whose window is recorded with the answer."""
 
-    def turn_to(self, ctx: RunContext[Any], model: str, window: int, attempt: int) -> None:
-        """Begin an attempt, which may be at a fallback model that replay never comes to."""
+    def begin_attempt(self, ctx: RunContext[Any], model: str, window: int, attempt: int) -> None:
+        """Begin an attempt. It may be at a fallback model, which replay never reaches."""
         journal = Run.of(ctx).journal
         self.model = model
         self._recorded = recorded = journal.replayed_input(_INPUT)
@@ -98,7 +104,7 @@ class WindowFit:
         return max(left, limits.LEAST_ANSWER_TOKENS)
 
     def narrow(self, error: Exception, accepted: int, *, is_final: bool) -> bool:
-        """Take the window to be smaller, if that may cure this error.
+        """Shrink the window if that may cure this error. Returns whether to try again.
 
         `accepted` is the size of the last request that the provider took. An error that does not
         name the size as its cause is taken for an overflow only if it `is_final`.
@@ -140,7 +146,7 @@ class WindowFit:
         self.learned[self.model] = stated if stated and is_near else self.window
 
     def _guess(self, accepted: int, *, may_last: bool) -> None:
-        """The refusal may have had another cause, so only a second one is remembered as a limit."""
+        """Shrink the window on suspicion. Only a second guess is remembered as a limit."""
         self._unguessed = self._unguessed or (self.window, dict(self.learned))
         has_grown = not self.overflows and accepted < self.sent.total
         smaller = self.sent.setup + int(_AFTER_GUESS * self.sent.history)
@@ -153,7 +159,7 @@ class WindowFit:
             self.learned[key] = self.window
 
     def lacks_summary(self, record: str, size: int, model: str) -> bool:
-        """Whether to ask for one. Only the last is used, also when the journal gives them."""
+        """Whether to ask for a summary. Replay asks as often as the run did, and uses the last."""
         if not self.summaries:
             return True
         if self._recorded:

@@ -86,33 +86,33 @@ def save_file(file: tokens.Media, archive: ContextArchive) -> str:
     return archive.add("file", file.data, ".text" if suffix == ".txt" else suffix)
 
 
-def mended(part: Any) -> Any:
+def without_surrogates(part: Any) -> Any:
     """The part without lone surrogates, which cannot be sent."""
     if not isinstance(part, ToolReturnPart | UserPromptPart):
         return part
-    content = _mend(part.content)
+    content = _without_surrogates(part.content)
     return part if content is part.content else replace(part, content=content)
 
 
-def _mend(value: Any) -> Any:
+def _without_surrogates(value: Any) -> Any:
     if isinstance(value, str):
         text = well_formed(value)
         return value if text == value else text
     if isinstance(value, list | tuple | set | frozenset):
-        items = list(map(_mend, value))
+        items = list(map(_without_surrogates, value))
         return value if all(new is old for new, old in zip(items, value, strict=True)) else items
     if isinstance(value, dict):
         pairs = list(value.items())
-        new = _mend(pairs)
+        new = _without_surrogates(pairs)
         return value if new is pairs else dict(new)
     if isinstance(value, TextContent):
-        text = _mend(value.content)
+        text = _without_surrogates(value.content)
         return value if text is value.content else replace(value, content=text)
     if isinstance(value, BaseModel) or (
         is_dataclass(value) and not isinstance(value, tokens.Media)
     ):
         data = _ANY.dump_python(value, by_alias=True)
-        return value if (new := _mend(data)) is data else new
+        return value if (new := _without_surrogates(data)) is data else new
     return value
 
 

@@ -70,7 +70,7 @@ async def summarise(
 
 
 def _wrapped(ctx: RunContext[Any], model: Model) -> Model:
-    """Budgets apply through model wrappers. Another engine's stand-in adds them by itself."""
+    """The model in the run's wrappers, for the budget. Another engine's model has them already."""
     if not ctx.root_capability or upstream.is_of_engine(model):
         return model
     return ctx.root_capability.get_wrapper_model(run_model(model)) or model

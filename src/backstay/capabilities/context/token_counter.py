@@ -23,6 +23,8 @@ _REPEATS = re.compile(r"(.{1,4}?)\1{3,}")
 
 @dataclass(frozen=True)
 class TokenCount:
+    """The size of a request, in the provider's tokens as far as they are known."""
+
     setup: int
     """Tokens of instructions and tool definitions."""
     history: int
@@ -35,7 +37,7 @@ class TokenCount:
 
 
 class TokenCounter:
-    """Remembers its estimates, so that each step costs only what is new."""
+    """Counts a history's tokens. It caches estimates, so each step measures only what is new."""
 
     def __init__(self) -> None:
         self._sizes: dict[int, tuple[object, int]] = {}
@@ -105,7 +107,10 @@ class TokenCounter:
 
     def _size(self, part: object) -> int:
         if id(part) not in self._sizes:
-            self._sizes[id(part)] = part, tokens.of_part(part)  # held, so that its id stays its own
+            self._sizes[id(part)] = (
+                part,
+                tokens.of_part(part),
+            )  # keep the part, so its id is not reused
         return self._sizes[id(part)][1]
 
 
@@ -128,7 +133,7 @@ def is_worth_folding(working_set: WorkingSet, keep: int, rewrite_price: float) -
 
 
 def may_be_worth_folding(steps: Sequence[HistoryStep], keep: int) -> bool:
-    """A quick test, which most steps fail."""
+    """A cheap first test for `is_worth_folding`, which most steps fail."""
     old = steps[:-keep]
     return len(old) >= _MOST_OLD_STEPS or sum(step.size for step in old) >= _LEAST_SAVING
 
@@ -147,12 +152,12 @@ def _is_flat(messages: Sequence[ModelMessage], counted: int) -> bool:
 
 
 def _fewest_tokens(messages: Sequence[ModelMessage]) -> int:
-    """An estimate without what a tokenizer may make little of, or a provider leave out."""
+    """A lower bound on tokens: without repeated text, or thinking that a provider may drop."""
     parts = (p for m in messages for p in m.parts if not isinstance(p, ThinkingPart))
     texts = (piece for part in parts for piece in tokens.pieces(part) if isinstance(piece, str))
     return sum(len(_REPEATS.sub(r"\1", text)) for text in texts) // 4
 
 
 def has_opaque_summary(message: ModelMessage) -> bool:
-    """A provider's encrypted compaction, which a rewrite of ours would drop."""
+    """Whether the message has a provider's encrypted compaction, which a fold would drop."""
     return any(getattr(part, "encrypted_content", None) for part in message.parts)

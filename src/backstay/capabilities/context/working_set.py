@@ -25,7 +25,7 @@ _ROOM_PER_REFETCH = 4  # for each token that was fetched again, since more is li
 
 
 class Need(IntEnum):
-    """The lowest is folded first."""
+    """How much the model still needs a step. The lowest is folded first."""
 
     STALE = 0
     NONE = 1
@@ -124,7 +124,7 @@ class WorkingSet:
         return kept
 
     def least_needed(self, among: Iterable[HistoryStep]) -> list[HistoryStep]:
-        """In the order in which to fold them when room is short. The newest step is left out."""
+        """The steps in the order in which to fold them, without the newest."""
         others = (step for step in among if step is not self.steps[-1])
         return sorted(others, key=lambda step: (self.needs[step], -self.ages[step]))
 
@@ -169,7 +169,7 @@ class WorkingSet:
         return needs
 
     def _stays_after_refetch(self, step: HistoryStep, fetch: Fetch, is_outdated: bool) -> bool:
-        """A copy of a file that has changed since is of less use. A large one goes sooner."""
+        """Whether a refetched result is still kept. A large, outdated copy goes sooner."""
         steps = limits.WORKING_SET_STEPS + _FOR_AN_OUTDATED_COPY // step.size
         lasts = steps if is_outdated else max(steps, limits.REFETCHED_STEPS)
         return self.ages[step] < lasts and self._is_refetch(fetch)

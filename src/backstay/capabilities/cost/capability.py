@@ -300,7 +300,7 @@ def prices_of(ctx: RunContext[Any]) -> PriceList:
 
 
 async def _trace_spend(payer: Payer) -> None:
-    """From the ledger, which has each request once: also those of sub-agents and dead attempts."""
+    """Put the run's spend on its span. The ledger includes sub-agents and earlier attempts."""
     spends = await payer.store.read(ledger.of_run, payer.run, payer.root, "model")
     amounts = {"spent_usd": Spend.total(spends.values()).usd}
     if tightest := await payer.tightest():

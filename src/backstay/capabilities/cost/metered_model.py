@@ -1,4 +1,4 @@
-"""A model that pays for each request: reserve the worst case, send, settle."""
+"""Metering a request: bound its tokens, reserve the worst case, send, settle."""
 
 import re
 import time
@@ -54,7 +54,7 @@ class AnswerRoom:
     """The `max_tokens` that a request may be sent with."""
 
     least: int
-    """With less, it is not worth sending."""
+    """The least with which the request is worth sending."""
     enough: int
     """Enough for most answers, so it is granted even where it is a large share of the budget."""
     most: int
@@ -85,7 +85,7 @@ class AnswerRoom:
 
 
 def most_input(messages: Sequence[ModelMessage], parameters: ModelRequestParameters) -> int:
-    """The provider's last count, and a token for each byte that it has not counted yet."""
+    """An upper bound on input tokens: the provider's last count, plus one for each new byte."""
     setup = sum(map(tokens.size, tokens.setup_texts(parameters)))
     usage, new = _counted(messages)
     if usage:
@@ -138,27 +138,29 @@ def _bytes(messages: Sequence[ModelMessage]) -> int:
 
 
 class MeteredModel(ModelLayer):
+    """Reserves each request's worst-case cost before it is sent, and settles it afterwards."""
+
     def __init__(self, wrapped: Model, payer: Payer, prices: PriceList) -> None:
         super().__init__(wrapped)
         self._payer, self._prices = payer, prices
 
     async def send(self, call: ModelCall) -> ModelResponse:
-        bill = _Bill(self.wrapped, self._payer, self._prices, call)
+        meter = _RequestMeter(self.wrapped, self._payer, self._prices, call)
 
         async def send() -> ModelResponse:
-            async with bill.paying() as sent:
+            async with meter.paying() as sent:
                 with passed(BUDGET):
                     sent.response = await call._replace(settings=sent.settings).send(self.wrapped)
             return sent.response
 
-        return await retried(send, bill.should_retry)
+        return await retried(send, meter.should_retry)
 
     def stream(self, call: ModelCall) -> OpenStream:
-        bill = _Bill(self.wrapped, self._payer, self._prices, call)
+        meter = _RequestMeter(self.wrapped, self._payer, self._prices, call)
 
         @asynccontextmanager
         async def send() -> AsyncIterator[StreamedResponse]:
-            async with bill.paying() as sent:
+            async with meter.paying() as sent:
                 live = call._replace(settings=sent.settings).stream(self.wrapped)
                 async with opened(live, BUDGET) as stream:
                     try:
@@ -167,7 +169,7 @@ class MeteredModel(ModelLayer):
                         sent.response = stream.get()
             stream.usage.cost = sent.response.usage.cost
 
-        return restarted(send, bill.should_retry, call.ctx.run_step if call.ctx else 0)
+        return restarted(send, meter.should_retry, call.ctx.run_step if call.ctx else 0)
 
 
 @dataclass
@@ -183,8 +185,8 @@ class _NeedsMoreRoom(Exception):
     """The answer was cut short by a `max_tokens` that only the budget had set."""
 
 
-class _Bill:
-    """Pays for the tries at one request."""
+class _RequestMeter:
+    """Reserves and settles each try at one request, and chooses its `max_tokens`."""
 
     def __init__(self, model: Model, payer: Payer, prices: PriceList, call: ModelCall) -> None:
         self._model, self._payer, self._prices = model, payer, prices
@@ -215,7 +217,7 @@ class _Bill:
         if self._stated_limit:  # only now is it known to have been the cause
             self._prices.output_limits[self._model.model_id] = self._stated_limit
         if self._was_cut_short(sent):
-            # Passing the stump on would make it the run's answer, on every later attempt too.
+            # A truncated answer would be recorded, and be the run's answer on every resume too.
             room, more = self._room, min(_MORE_ROOM * sent.max_tokens, self._room.most)
             self._room = replace(room, least=min(more, sent.max_tokens * 5 // 4 + 1), enough=more)
             self._was_cut = True

@@ -68,6 +68,8 @@ class Quote:
 
 @dataclass(frozen=True)
 class PriceList:
+    """Prices requests, from declared prices or else from list prices."""
+
     declared: Mapping[str, Price]
     output_limits: dict[str, int] = field(default_factory=dict, init=False)
     """By model, the `max_tokens` that a refusal has shown to be its limit."""
@@ -122,7 +124,7 @@ class PriceList:
         return Quote(rounded.base - saved, rounded.per_token)
 
     def _quote(self, model: Model, input_tokens: int, settings: ModelSettings) -> Quote | None:
-        """Caches expire, so the worst case writes all of the input to one."""
+        """The worst case at one size: all input is written to the cache, since caches expire."""
         quotes = []
         for member in members_of(model):
             for tier in _tiers(member, settings):

@@ -1,4 +1,4 @@
-"""The `Durable` capability."""
+"""The `Durable` capability, and the backend that records pydantic-ai's durable operations."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -66,6 +66,8 @@ Operation = DurableOperation[Any, Any, Any]
 
 
 class JournalBackend(DurableOperationBackend[dict[str, Any]]):
+    """Records the operations that pydantic-ai hands to a durable engine."""
+
     def bind(self, operation: Operation) -> BoundDurableOperation[Any, Any, Any]:
         return _RecordedOperation(operation)
 
@@ -80,6 +82,8 @@ class JournalBackend(DurableOperationBackend[dict[str, Any]]):
 
 @dataclass
 class _RecordedOperation:
+    """A tool call, workspace call or capability operation, run through the journal."""
+
     operation: Operation
 
     async def __call__(self, params: Any, *, config: object | None = None) -> Any:
@@ -203,7 +207,7 @@ class Durable(BaseDurabilityCapability[Any]):
                     f"{type(capability).__name__} has durable operations, so it needs an id and "
                     "must be given to the agent's constructor, not to the run."
                 )
-        await asking.take_over(ctx)
+        await asking.end_continued_runs(ctx)
 
     def get_default_run_id(self) -> str | None:
         """An agent that runs inside a tool call gets an id beneath that call."""

@@ -16,7 +16,7 @@ from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.toolsets import ToolsetTool
 from pydantic_ai.usage import RunUsage
 
-from backstay.capabilities.durable.inbox import Inbox
+from backstay.capabilities.durable.inbox import RunInbox
 from backstay.capabilities.durable.tool_calls import StepCalls, ToolCalls
 from backstay.core import limits
 from backstay.core.codec import digest
@@ -34,7 +34,7 @@ logger = logging.getLogger("backstay")
 
 
 class SkipOldEvents(Feature):
-    """Lets a run that streams use checkpoints: its listener does without the steps skipped."""
+    """Lets a streaming run use checkpoints. Its listener gets no events of skipped steps."""
 
     is_inherited = False
 
@@ -46,7 +46,7 @@ class Checkpoints:
     """Writes a run's checkpoints, and restores the latest when the run is resumed."""
 
     def __init__(self, run: Run) -> None:
-        self._run, self._journal, self._inbox = run, run.stored_journal, run.state(Inbox)
+        self._run, self._journal, self._inbox = run, run.stored_journal, run.state(RunInbox)
         self._obstacle = ""
         """Why this run cannot use checkpoints."""
         self._setup: dict[str, str] = {}
@@ -79,7 +79,7 @@ class Checkpoints:
         return next((f"the capability {name} has no `checkpointed`" for name in unknown), "")
 
     async def between_steps(self, ctx: RunContext[Any], node: Node) -> Node:
-        """The node to go on with."""
+        """Save or restore a checkpoint if one is due, and return the node to go on with."""
         journal, step, graph = self._journal, ctx.run_step, self._run.graph
         if self._obstacle or not (graph and graph.is_at_rest):
             return node
@@ -92,7 +92,7 @@ class Checkpoints:
         return node
 
     def _key_of(self, ctx: RunContext[Any]) -> str:
-        """A checkpoint serves only an attempt that has begun as the one that made it did."""
+        """A digest of how this attempt began. Only a checkpoint with the same key is restored."""
         others = (c for c in ctx.capabilities.values() if not isinstance(c, SkipOldEvents))
         kinds = [type(capability).__qualname__ for capability in others]
         attributes = [name for _, name in _attributes(ctx)]
@@ -106,7 +106,7 @@ class Checkpoints:
         calls = self._run.state(ToolCalls).step
         has_unrecorded = calls.raised or self._run.waiting
         if has_unrecorded or holds_secret([node.request, values], journal.masker):
-            return  # the next step may do
+            return  # try again after the next step
         try:
             kept = [JSON_CODEC.dump(type(value), value) for value in values]
             copied, segment, length = graph.copy(node.request, lambda m: masked(m, journal.masker))

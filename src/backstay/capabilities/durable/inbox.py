@@ -20,7 +20,7 @@ _MESSAGE = framing.register_tag("person_message")
 _LATE = "A message came while you were finishing. Act on it, then give your whole answer again."
 
 
-class Inbox:
+class RunInbox:
     """The messages that people have left for a run, which are events in its log."""
 
     def __init__(self, run: Run) -> None:
@@ -67,18 +67,18 @@ class Inbox:
             events.amend(tx, stream, message.seq, masked(message.data, masker))
 
     async def close(self, ctx: RunContext[Any], *, can_go_on: bool) -> None:
-        """The run is about to end. Take no more messages, or go on for those that have come."""
+        """Close the inbox as the run ends, or make the run go on if a message is waiting."""
         journal = self._journal
 
         async def has_message() -> bool:
-            await (journal.write(self._close_if_empty) if can_go_on else self.give_up())
+            await (journal.write(self._close_if_empty) if can_go_on else self.force_close())
             return not self._closed
 
         if await journal.decision(ctx, "late", has_message):
             ctx.enqueue(notes.note(_LATE))
 
-    async def give_up(self) -> None:
-        """The run ends whatever has come: its answer is streamed, or a hook has supplied one."""
+    async def force_close(self) -> None:
+        """Close the inbox even if messages wait: the answer was streamed, or a hook supplied it."""
         journal = self._journal
 
         def close(tx: Transaction) -> None:
@@ -93,7 +93,7 @@ class Inbox:
             self._closed = True
 
     async def close_early(self, step: int) -> bool:
-        """Take no more messages, unless the run has to go on after this step's response."""
+        """Close the inbox before a streamed answer. Returns False if the run has to go on."""
         journal = self._journal
         if journal.is_past(step):
             return step >= journal.answered_steps

@@ -1,4 +1,4 @@
-"""One attempt at a durable run, from claiming its lease to recording how it ended."""
+"""One attempt at a durable run: its lease, the decisions about its calls, and its ending."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -28,7 +28,7 @@ from pydantic_graph import End
 from backstay.capabilities.approvals import asking
 from backstay.capabilities.backends.state import StateBackend
 from backstay.capabilities.durable.checkpoints import Checkpoints
-from backstay.capabilities.durable.inbox import Inbox
+from backstay.capabilities.durable.inbox import RunInbox
 from backstay.capabilities.durable.model_requests import RecordedModel
 from backstay.capabilities.durable.tool_calls import (
     OuterTools,
@@ -71,7 +71,7 @@ class RunLifecycle(Feature):
     proxy: ProxyToolset
     tenant: str
     agent_name: str | None = None
-    """The name that the agent was given. One that pydantic-ai infers changes with a variable's."""
+    """The agent's explicit name. A name that pydantic-ai infers changes with the variable's."""
     id: str | None = field(default="backstay_lifecycle", kw_only=True)
 
     backstay_stage = "lifecycle"
@@ -129,7 +129,7 @@ class RunLifecycle(Feature):
             raise journal.diverged()
         status, outcome = _success(result.output, run.masker)
         if status == "done":
-            await run.state(Inbox).give_up()
+            await run.state(RunInbox).force_close()
         await journal.write(lambda tx: runs.release(tx, run.id, journal.lease, status, outcome))
         return result
 
@@ -162,7 +162,7 @@ class RunLifecycle(Feature):
         run.stored_journal.check()
         run.pause_if_waiting()  # in case a hook has swallowed the pause
         run.journal.begin_step(ctx.run_step)
-        return await run.state(Inbox).deliver(ctx, await keep_verdicts(ctx, messages))
+        return await run.state(RunInbox).deliver(ctx, await restore_results(ctx, messages))
 
     async def before_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
@@ -178,7 +178,7 @@ class RunLifecycle(Feature):
     ) -> "NodeResult[Any]":
         if isinstance(result, End) and not isinstance(result.data.output, DeferredToolRequests):
             # `run_stream` ends from another node, after its caller has got the answer.
-            await self._run.state(Inbox).close(ctx, can_go_on=isinstance(node, CallToolsNode))
+            await self._run.state(RunInbox).close(ctx, can_go_on=isinstance(node, CallToolsNode))
         elif isinstance(node, CallToolsNode) and isinstance(result, ModelRequestNode):
             return await self._run.state(Checkpoints).between_steps(ctx, result)
         return result
@@ -186,7 +186,7 @@ class RunLifecycle(Feature):
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
     ) -> DeferredToolResults | None:
-        """As the outermost this is asked first, so it asks the others and records their answers."""
+        """Ask the other capabilities, then people, and record the answers."""
         root, own = ctx.root_capability, asking.without_paused(requests)
         if id(requests) in self._asking or root is None:
             return None
@@ -206,7 +206,7 @@ class RunLifecycle(Feature):
 
 
 async def _claim(ctx: RunContext[Any], store: SqlStore, lease: str) -> None:
-    """Take the run. If it has a driver, wait only until that proves to be dead or not."""
+    """Take the run's lease. If another process has it, wait to see whether that is alive."""
     run, first = Run.of(ctx), None
     if step := _enclosing_step(store):
         caller = runs.ParentCall(step.journal.run_id, step.step, step.label.get("id"))
@@ -258,7 +258,7 @@ def _check_agent(tx: Transaction, ctx: RunContext[Any], given_name: str | None) 
     run_id, name = check_name(str(ctx.run_id), "run id"), ctx.agent and ctx.agent.name
     setup = runs.detail(tx, run_id, "setup")
     if not setup or (row := runs.get(tx, run_id)).tenant != Run.of(ctx).tenant:
-        return None  # of another tenant's run nothing is told
+        return None  # reveal nothing about another tenant's run
     owner = setup.get("agent")
     if (owner and owner != name) or (owner == "" and given_name and row.status == "waiting"):
         began, now = (repr(each) if each else "one without a name" for each in (owner, name))
@@ -298,7 +298,7 @@ def _failure(error: BaseException, masker: Masker) -> tuple[runs.Status, Mapping
 
 
 def _last_prompt(messages: Sequence[ModelMessage]) -> str | Sequence[UserContent] | None:
-    """A front end gives the prompt as the end of the history."""
+    """The user's last prompt in the history, which is where a front end puts it."""
     parts = (part for message in reversed(messages) for part in reversed(message.parts))
     return next(
         (p.content for p in parts if isinstance(p, UserPromptPart) and not notes.kind_of(p)), None
@@ -315,7 +315,7 @@ async def record_answers(
     requests: DeferredToolRequests,
     ask: Callable[[DeferredToolRequests], Awaitable[DeferredToolResults | None]],
 ) -> DeferredToolResults:
-    """The answers to deferred calls: those on record first, and then whatever handlers give."""
+    """Answer deferred calls from the journal first, since hooks may now decide otherwise."""
     run, answers = Run.of(ctx), DeferredToolResults()
 
     async def work(remaining: DeferredToolRequests) -> Record | None:
@@ -342,8 +342,8 @@ async def record_answers(
     return answers
 
 
-async def keep_verdicts(ctx: RunContext[Any], messages: list[ModelMessage]) -> list[ModelMessage]:
-    """Make the results of the last step's calls say what really happened to them."""
+async def restore_results(ctx: RunContext[Any], messages: list[ModelMessage]) -> list[ModelMessage]:
+    """Correct the last step's tool results to what happened on the attempt that made them."""
     run, step = Run.of(ctx), ctx.run_step
     ran_earlier, state = run.journal.recorded_calls(step - 1), run.state(ToolCalls)
     calls, state.step = state.step, StepCalls()
@@ -373,7 +373,7 @@ async def keep_verdicts(ctx: RunContext[Any], messages: list[ModelMessage]) -> l
 
 
 def _answers_name(ctx: RunContext[Any], requests: DeferredToolRequests) -> str:
-    """Calls that code makes ask one by one and in any order, so each has its own record."""
+    """The name of the record. Calls from code mode ask in any order, so each has its own."""
     call = (*requests.approvals, *requests.calls)[0]
     if call.tool_call_id in (made.tool_call_id for made in last_response(ctx.messages).tool_calls):
         return "answers"

@@ -26,7 +26,7 @@ _ANSWERED = ("complete", "suspended")
 
 
 class _Overflows(Counter[str]):
-    """By kind of request, the overflows since its last response. Replay has to meet as many."""
+    """Counts overflows since the last response, by kind of request. Replay raises as many."""
 
     def __init__(self, run: Run) -> None:
         super().__init__()
@@ -103,7 +103,7 @@ class RecordedModel(ModelLayer):
 
     @contextmanager
     def _noting_failure(self, step: StepHandle) -> Iterator[None]:
-        """A failed request is not a step: the retry takes its place in the journal."""
+        """Release the step if the request fails, so that the retry takes its place."""
         try:
             yield
         except Exception as error:

@@ -1,4 +1,4 @@
-"""Recording how an output was judged by validators, and what an output function made of it."""
+"""Recording the verdicts of output validators, and the results of output functions."""
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence

@@ -1,6 +1,7 @@
-"""`run_stream` takes a response for the answer at its first word, and cannot go on after it.
+"""Keeping `run_stream` from ending a run too early.
 
-It does so on a `FinalResultEvent`. Without that event it goes on as any other run does.
+It takes a response for the answer on a `FinalResultEvent`, at the first word, and cannot go on
+after that. Without the event it goes on as any other run does.
 """
 
 from collections.abc import AsyncIterable
@@ -21,7 +22,7 @@ from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.output import OutputContext
 
 from backstay.capabilities.approvals.asking import ApprovalHandler
-from backstay.capabilities.durable.inbox import Inbox
+from backstay.capabilities.durable.inbox import RunInbox
 from backstay.capabilities.recovery.capability import is_unfinished, unfinished_error
 from backstay.runtime import upstream
 from backstay.runtime.run import Feature, Run
@@ -30,7 +31,7 @@ _STARTS_AGAIN = "\n\n[The response broke off, and starts again.]\n\n"
 
 
 class NoEarlyAnswer(Feature):
-    """Keeps `run_stream` from ending before a message is heard, or a person is asked."""
+    """Holds back `FinalResultEvent` while a message waits or a person may have to be asked."""
 
     is_inherited = False
 
@@ -75,7 +76,7 @@ class NoEarlyAnswer(Feature):
         return output
 
     def _must_wait(self, ctx: RunContext[Any]) -> bool:
-        """Whether this response may be part of an answer, or one that has ended the run before."""
+        """Whether this response may be only part of the answer, or is a replayed non-final one."""
         journal = Run.of(ctx).journal
         if not journal.is_replayed(ctx):
             return self._was_cut
@@ -90,4 +91,4 @@ def _may_ask(ctx: RunContext[Any]) -> bool:
 async def _may_end(ctx: RunContext[Any]) -> bool:
     """Whether no message is waiting. If none is, later ones are refused."""
     run = Run.of(ctx)
-    return not run.is_durable or await run.state(Inbox).close_early(ctx.run_step)
+    return not run.is_durable or await run.state(RunInbox).close_early(ctx.run_step)

@@ -52,9 +52,9 @@ class StepCalls:
     given: dict[str, Any] = field(default_factory=dict)
     validated: dict[str, Any] = field(default_factory=dict)
     reached: set[str] = field(default_factory=set)
-    """No hook stopped these on the way to their tool."""
+    """The calls that no hook stopped on the way to their tool."""
     withheld: set[str] = field(default_factory=set)
-    """These were not run, as an earlier attempt had not run them and had gone on."""
+    """The calls that were skipped, because an earlier attempt went on without running them."""
     raised: list[StepHandle] = field(default_factory=list)
 
 
@@ -69,11 +69,15 @@ class ToolCalls:
 
 @dataclass(kw_only=True)
 class ProxiedCall(ToolsetTool[Any]):
+    """A tool as it is handed to the proxy, with the `body` that calls the real one."""
+
     body: Callable[[RunContext[Any]], Awaitable[Any]]
     run: Run
 
 
 class ProxyToolset(FunctionToolset[Any]):
+    """The one toolset that is registered with pydantic-ai. It runs any `ProxiedCall`."""
+
     recorded: AbstractToolset[Any]
     """This toolset as pydantic-ai wraps it. Calls on it arrive in `record_call`, then here."""
 
@@ -139,7 +143,7 @@ class OuterTools(RecordedTools):
     """Wraps all other wrappers, and so sees the tools that they add."""
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
-        """Tools that were called at this step stay callable, though the agent has lost them."""
+        """Add stand-ins for tools that were called at this step and have since been removed."""
         tools, run = await super().get_tools(ctx), Run.of(ctx)
         called = {entry.content()["name"] for entry in run.journal.unclaimed(ctx.run_step, "tool")}
         return tools | {
@@ -261,7 +265,7 @@ async def _with_grace(calls: ToolCalls, work: Coroutine[Any, Any, T]) -> T:
 def _name(
     tool: ToolDefinition, args: dict[str, Any], calls: StepCalls, call_id: str, from_code: bool
 ) -> str:
-    """A call is known by the arguments that it was given, and by what hooks made of them.
+    """A call's name in the journal: a digest of its arguments, and of hooks' changes to them.
 
     What validation added is left out, since defaults may come from the clock or from chance.
     """

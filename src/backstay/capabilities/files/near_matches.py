@@ -53,6 +53,8 @@ async def meant(workspace: Workspace, place: "Place", typed: str, *, may_be_new:
 
 @dataclass
 class _Search:
+    """Follows a typed path through the workspace's folders, caching their listings."""
+
     workspace: Workspace
     place: "Place"
     existing: list[str]
@@ -79,7 +81,7 @@ class _Search:
             entries = await self._list(posixpath.join(self.place.root, *found))
             if depth < len(parts):
                 entries = [entry for entry in entries if entry.is_dir]
-            elif self.may_be_new:  # a file BUILD is no twin of a folder build
+            elif self.may_be_new:  # a new file BUILD does not clash with a folder build
                 entries = [entry for entry in entries if not entry.is_dir]
             names = [entry.name for entry in entries]
             if not (name := part if part in names else choose(part, names)):
@@ -97,7 +99,7 @@ class _Search:
 
 
 async def _elsewhere(place: "Place", typed: list[str]) -> list[str] | None:
-    """The same name with folders added or left out, or else in the only folder that has it."""
+    """Find the file's name in another folder: one with a similar path, or the only one."""
     from backstay.capabilities.files.tree_walk import walk  # it imports this module, by `paths`
 
     found: set[tuple[str, ...]] = set()

@@ -1,4 +1,4 @@
-"""Turning a path that the model gave into a place that it may use."""
+"""Resolving a path that the model gave, and keeping it inside the working folder."""
 
 import errno
 import posixpath
@@ -32,6 +32,8 @@ from backstay.runtime.window import result_tokens, room_of
 
 
 class Tree(Protocol):
+    """The read-only file operations that a workspace and the context archive share."""
+
     async def read_bytes(self, path: str) -> bytes: ...
     async def stat(self, path: str) -> FileEntry: ...
     async def list_dir(self, path: str) -> Sequence[FileEntry]: ...
@@ -40,6 +42,8 @@ class Tree(Protocol):
 
 @dataclass(frozen=True)
 class Place:
+    """A resolved path, with the tree that holds it and the rules for showing its content."""
+
     tree: Tree
     root: str
     path: str
@@ -86,7 +90,7 @@ def backend_of(workspace: Workspace) -> WorkspaceBackend:
 
 
 def archive_of(ctx: RunContext[Any]) -> ContextArchive:
-    """Sub-agents share it, so that a path in a task or an answer leads somewhere."""
+    """The run's context archive. Sub-agents share it, so they can pass its paths around."""
     return ContextArchive(*Run.of(ctx).root.conversation, ctx.run_id, ctx.run_step)
 
 
@@ -98,7 +102,7 @@ def archive_place(ctx: RunContext[Any], path: str) -> Place | None:
 
 
 async def locate(ctx: RunContext[Any], path: str, *, may_be_new: bool = True) -> Place:
-    """The place that the model means by `path`. A new file is no twin of one that exists."""
+    """Resolve `path`. A new name that nearly matches an existing one is refused."""
     place = await _as_typed(ctx, path)
     if place.is_archive or await ctx.workspace.exists(place.path):
         return place

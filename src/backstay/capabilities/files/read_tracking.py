@@ -29,7 +29,7 @@ class Bookmark:
     def add(
         self, tx: Transaction, content: str, page: Stretch, step: str, *, is_first: bool
     ) -> list[Stretch]:
-        """Note a page of the content of this name, and give all that were shown of it."""
+        """Record a page of this version of the content, and return all the ranges shown of it."""
         if page == WHOLE and not seen.last(tx, *self._key):
             return [WHOLE]
         seen.lock(tx, *self._key)  # the reads of one response run at once
@@ -42,7 +42,7 @@ class Bookmark:
         return shown
 
     def take_back(self, tx: Transaction, start: Position) -> None:
-        """The page that begins here did not reach the model after all."""
+        """Forget the page that begins at `start`, which did not reach the model after all."""
         content, pages, _ = self._load(tx)
         pages = [page for page in pages if page[0] != start and page != WHOLE]
         if joined(pages) != [WHOLE]:
@@ -67,7 +67,7 @@ class Bookmark:
 
 
 async def mark_read(ctx: RunContext[Any], place: Place, data: bytes, page: Stretch) -> None:
-    """Of a file that has changed, only all of its pages are sure to show the model the change."""
+    """Record a page as read. A changed file counts as known only once all of it is read."""
     key, content, step = _key(ctx, place), digest(data), step_of(ctx)
 
     def mark(tx: Transaction) -> None:
@@ -89,7 +89,7 @@ async def has_unread(ctx: RunContext[Any], place: Place) -> bool:
 async def mark_written(
     ctx: RunContext[Any], place: Place, data: bytes, *, after: bytes | None
 ) -> None:
-    """After an edit, the model knows the new content as well as it knew what that came `after`."""
+    """Record a write. An edit of `after` counts as known only if the model knew `after`."""
     key = _key(ctx, place)
 
     def mark(tx: Transaction) -> None:
@@ -115,7 +115,7 @@ def step_of(ctx: RunContext[Any]) -> str:
 
 
 def step_after(messages: Sequence[ModelMessage]) -> str:
-    """Names the last response's calls, also in a later run that makes them once approved."""
+    """An id for the last response's calls. It is the same in a later run that makes them."""
     last = last_response(messages)
     return digest([last.timestamp.timestamp(), [call.tool_call_id for call in last.tool_calls]])
 

@@ -11,7 +11,7 @@ _REVEAL = "The user can allow this with `--reveal` and the name of this tool."
 
 
 def rewritten(masker: Masker, old: str, content: str) -> str:
-    """`content` with the values that the file held. No other placeholder may be in it."""
+    """`content` with the file's own secrets put back. Any other placeholder is refused."""
     if masker is NOTHING or not PLACEHOLDER.search(content):
         return content
     return _restored(masker, content, old)

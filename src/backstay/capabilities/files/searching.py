@@ -141,7 +141,7 @@ def _advice(near: list[str], skipped: list[str]) -> str:
 
 
 def _plain_disk(place: Place) -> LocalBackend | None:
-    """The folder's backend, unless a wrapper has its own say in what is read."""
+    """The `LocalBackend` under the place, unless a user's wrapper may change what is read."""
     layer: object = place.tree
     while isinstance(layer, Workspace):
         if not upstream.is_upstream(type(layer)):

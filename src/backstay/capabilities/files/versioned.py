@@ -39,7 +39,7 @@ def artifacts_of(ctx: RunContext[Any]) -> "Artifacts | None":
 
 
 def refusal(ctx: RunContext[Any], error: Rejected) -> Exception:
-    """A rejection is the model's to deal with. Once its retries are used up, the run goes on."""
+    """The error that tells the model of a rejection. It never ends the run."""
     return (ToolFailed if ctx.last_attempt else ModelRetry)(framing.neutralize_tags(str(error)))
 
 
@@ -55,7 +55,7 @@ class Artifacts:
         self._step = step_of(ctx)
 
     async def shown(self, place: Place, data: bytes, page: T, stretch: Stretch) -> T | str:
-        """Note this page. A later version becomes the base once all its changes were shown."""
+        """Record a page as read. A later version becomes the base once all its changes are."""
         path = place.path[1:]
         if version := self._backend.version_of(place.path, data):
             base = await self._store.read(views.base, *self._reader, path, "")
@@ -73,7 +73,7 @@ class Artifacts:
 
     @asynccontextmanager
     async def watching(self, args: Mapping[str, object]) -> AsyncIterator[None]:
-        """Follow a call of someone else's tool. The model is shown a file that it asked for."""
+        """Track a call of a user's tool. A file that it reads by name counts as seen."""
         texts = [value for value in args.values() if isinstance(value, str)]
         with bound(tool_use, use := ToolUse(self._backend, texts, self._base)):
             yield

@@ -115,6 +115,7 @@ async def _changing(
 
 
 async def replace_file(ctx: RunContext[Any], place: Place, old: bytes | None, new: bytes) -> None:
+    """Write a file. A durable run records the change first, for `backstay undo`."""
     run = Run.of(ctx)
     on_disk = isinstance(backend_of(ctx.workspace), LocalBackend | LocalWorkspaceBackend)
     if not run.is_durable or not on_disk or old == new:

@@ -1,4 +1,4 @@
-"""The `PatchToolCallsCapability`."""
+"""The `PatchToolCallsCapability`, and sending tool names that every provider accepts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -19,7 +19,7 @@ from pydantic_ai.settings import ModelSettings, ToolOrOutput
 from pydantic_ai.toolsets import AbstractToolset
 
 from backstay.capabilities.patching import json_arguments
-from backstay.capabilities.patching.history_repair import mend, with_unique_ids
+from backstay.capabilities.patching.history_repair import repair_history, with_unique_ids
 from backstay.core.tool_names import tool_name
 from backstay.runtime.history import is_result, swapped
 from backstay.runtime.model_layer import ModelCall, ModelLayer, OpenStream
@@ -56,14 +56,14 @@ class PatchToolCallsCapability(Feature):
         # pydantic-ai checks the history, and drops stray results, before any request.
         if isinstance(node, UserPromptNode):
             moves_on = node.user_prompt is not None and node.deferred_tool_results is None
-            ctx.messages[:] = mend(ctx.messages, ctx.model.system, close_last=moves_on)
+            ctx.messages[:] = repair_history(ctx.messages, ctx.model.system, close_last=moves_on)
         return node
 
     async def process_history(
         self, ctx: RunContext[Any], messages: list[ModelMessage]
     ) -> list[ModelMessage]:
         json_arguments.mark_step(ctx)
-        return mend(messages, ctx.model.system, close_last=True)
+        return repair_history(messages, ctx.model.system, close_last=True)
 
     async def after_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
@@ -112,7 +112,7 @@ def _was_cut_off(call: ToolCallPart, messages: Sequence[ModelMessage]) -> bool:
 
 
 class PortableNames(ModelLayer):
-    """Renames only what is sent, so that rules and hooks still know a tool by its own name."""
+    """Renames tools only in what is sent, so rules and hooks still see their own names."""
 
     async def send(self, call: ModelCall) -> ModelResponse:
         return await _renamed(call).send(self.wrapped)

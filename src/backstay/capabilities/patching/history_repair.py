@@ -1,4 +1,4 @@
-"""Mending a history so that providers accept it."""
+"""Repairing a history so that providers accept it."""
 
 import re
 from collections import defaultdict
@@ -27,18 +27,22 @@ _PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 
 @dataclass
 class _Call:
+    """A tool call in the history, with its original id and the result that was matched to it."""
+
     given_id: str
     part: ToolCallPart
     step: int
     result: Any = None
 
 
-def mend(messages: list[ModelMessage], provider: str, *, close_last: bool) -> list[ModelMessage]:
+def repair_history(
+    messages: list[ModelMessage], provider: str, *, close_last: bool
+) -> list[ModelMessage]:
     """A valid history. Without `close_last`, calls of the last response stay open, as they are."""
     end = max(0, unanswered_from(messages) - 1)
     last = messages[end] if messages else None
     if not close_last and isinstance(last, ModelResponse) and last.tool_calls:
-        return [*mend(messages[:end], provider, close_last=True), *messages[end:]]
+        return [*repair_history(messages[:end], provider, close_last=True), *messages[end:]]
     if _is_sound(messages, provider):
         return messages
 
@@ -95,7 +99,7 @@ def _is_foreign(response: ModelResponse, provider: str) -> bool:
 
 
 def with_unique_ids(response: ModelResponse, used: set[str], foreign: bool) -> ModelResponse:
-    """A provider's own ids are kept in whatever form it made them; another's may be refused."""
+    """Replace call ids that are missing or repeated, or `foreign` and in an unusual form."""
     parts, changed = list(response.parts), False
     for place, part in enumerate(parts):
         if isinstance(part, ToolCallPart):

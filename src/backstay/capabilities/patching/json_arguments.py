@@ -51,6 +51,8 @@ class DecodingToolset(WrapperToolset[Any]):
 
 @dataclass
 class _DecodingValidator:
+    """Decodes JSON strings in the arguments, then calls the tool's own validator."""
+
     ctx: RunContext[Any]
     tool: ToolsetTool[Any]
 

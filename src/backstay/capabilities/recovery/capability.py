@@ -1,4 +1,4 @@
-"""The `Recovery` capability: no unfinished answer counts, and no response ends a run twice."""
+"""The `Recovery` capability: asking again after an unfinished or unusable response."""
 
 from collections.abc import AsyncIterable
 from dataclasses import dataclass, field, replace
@@ -111,7 +111,7 @@ class Recovery(Feature):
     async def on_node_run_error(
         self, ctx: RunContext[Any], *, node: "AgentNode[Any]", error: Exception
     ) -> "NodeResult[Any]":
-        """A recorded response that has ended the run once is answered this time."""
+        """On resume, tell the model of the error that its response caused, and go on."""
         if not _is_replayed_failure(_at_current_step(ctx), error):
             raise error
         said = one_line(model_errors.headline(error), 400)
@@ -155,7 +155,7 @@ _REASONS = {
 
 
 def is_unfinished(response: ModelResponse) -> bool:
-    """A call that the output limit cut off is not counted: `PatchToolCalls` answers it."""
+    """Whether to ask again. A cut-off call is left to `PatchToolCallsCapability`."""
     is_cut_call = response.finish_reason == "length" and response.tool_calls
     return _fault(response) is not None and not is_cut_call
 
@@ -181,7 +181,7 @@ def unfinished_error(response: ModelResponse) -> UnexpectedModelBehavior:
 
 
 def _at_current_step(ctx: RunContext[Any]) -> RunContext[Any]:
-    """A node's hooks get the context from before it ran, and a request begins a new step."""
+    """The context with the current step. A node's hooks get the one from before it ran."""
     step = Run.of(ctx).journal.current_step
     return replace(ctx, run_step=step) if step > ctx.run_step else ctx
 

@@ -1,4 +1,4 @@
-"""Retrying a model request that failed for a passing reason."""
+"""Retrying a model request after a transient error."""
 
 import asyncio
 import logging
@@ -30,13 +30,13 @@ logger = logging.getLogger("backstay")
 
 
 class Retries(RetryOnModelErrors[Any]):
-    """pydantic-ai's retries with more patience. They yield to any that the user configured."""
+    """pydantic-ai's retries with higher limits. They yield to any that the user configured."""
 
     checkpointed = ()
 
     def __init__(self) -> None:
         super().__init__(
-            retry_on=is_passing,
+            retry_on=is_transient,
             max_attempts=limits.MODEL_ATTEMPTS,
             initial_delay=limits.FIRST_RETRY_SECONDS,
             max_delay=limits.RETRY_AFTER_SECONDS,
@@ -49,7 +49,7 @@ class Retries(RetryOnModelErrors[Any]):
     async def on_model_request_error(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception
     ) -> ModelResponse:
-        if is_passing(error):
+        if is_transient(error):
             _warn(ctx, error, request_context.attempt, self.max_attempts)
         return await super().on_model_request_error(
             ctx, request_context=request_context, error=error
@@ -71,7 +71,7 @@ class StreamRetries(ModelLayer):
         async def should_retry(error: Exception) -> bool:
             nonlocal attempt
             # Until the first event, pydantic-ai retries, and can turn to a fallback model too.
-            if not (opened and opened[0].has_begun and is_passing(error)):
+            if not (opened and opened[0].has_begun and is_transient(error)):
                 return False
             policy = _policy(ctx) or Retries()
             backoff = policy.initial_delay * 2 ** (attempt - 1) * random.uniform(0.5, 1)
@@ -91,12 +91,12 @@ class StreamRetries(ModelLayer):
             yield stream
 
 
-def is_passing(error: Exception) -> bool:
+def is_transient(error: Exception) -> bool:
     """Whether the same request may succeed later."""
     if model_errors.is_overflow(error):
         return False
     if isinstance(error, ExceptionGroup):  # of a FallbackModel
-        return any(map(is_passing, error.exceptions))
+        return any(map(is_transient, error.exceptions))
     is_unsorted = type(error) is ModelAPIError and error.in_stream
     return is_unsorted or isinstance(error, TRANSIENT_MODEL_ERRORS)
 
@@ -104,7 +104,7 @@ def is_passing(error: Exception) -> bool:
 def is_final(ctx: RunContext[Any], error: Exception, attempt: int) -> bool:
     """Whether the same request will not be sent again after this error."""
     policy = _policy(ctx)
-    return not (policy and is_passing(error) and attempt < policy.max_attempts)
+    return not (policy and is_transient(error) and attempt < policy.max_attempts)
 
 
 def _policy(ctx: RunContext[Any]) -> Any:

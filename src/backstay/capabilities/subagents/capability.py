@@ -138,7 +138,7 @@ class SubAgents(ToolProvider, ExternalEngineSupport):
     async def after_node_run(
         self, ctx: RunContext[Any], *, node: "AgentNode[Any]", result: "NodeResult[Any]"
     ) -> "NodeResult[Any]":
-        """Add what children used. It travels with their answers, so replay adds it too."""
+        """Add the sub-agents' usage. It is stored with their answers, so replay adds it too."""
         for part in result.request.parts if isinstance(result, ModelRequestNode) else ():
             if isinstance(part, ToolReturnPart) and isinstance(part.metadata, dict):
                 if used := part.metadata.get(_USAGE_KEY):
@@ -223,7 +223,7 @@ It sees only the prompt. Calls in one response run in parallel."""
 
 
 def _ends_the_run(error: Exception, kind: SubAgent, ctx: RunContext[Any]) -> bool:
-    """Whether the parent's model can do nothing about this. The child goes on once it is mended."""
+    """Whether a child's error ends the parent too, because no model can fix it."""
     if isinstance(error, errors.BudgetExceeded):
         own = [c.budget_usd for c in kind.capabilities if isinstance(c, CostTracking)]
         return error.budget_usd not in own

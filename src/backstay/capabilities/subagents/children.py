@@ -1,4 +1,4 @@
-"""What a child is made of: its own description, and what it inherits."""
+"""Building a sub-agent from its description and from what it inherits."""
 
 import re
 from collections.abc import Sequence
@@ -124,7 +124,7 @@ class _Child(Feature):
 def _inherited(
     capability: AbstractCapability[Any], kind: SubAgent, ctx: RunContext[Any]
 ) -> AbstractCapability[Any] | None:
-    """Whatever we do not know may be a safeguard, so a capability is inherited unless it says."""
+    """The capability for the child, or None. An unknown one is kept: it may be a safeguard."""
     if decide := getattr(capability, "for_subagent", None):
         chosen: AbstractCapability[Any] | None = decide(ctx)
         return chosen
@@ -144,7 +144,7 @@ def _inherited(
 
 
 def _owns_workspace(capability: AbstractCapability[Any], ctx: RunContext[Any]) -> bool:
-    """Such a capability may claim or tear down the workspace, which a child only borrows."""
+    """Whether the capability supplies the workspace. In a child, it might tear that down."""
     is_group = isinstance(capability, WrapperCapability) and isinstance(
         capability.wrapped, CombinedCapability
     )

@@ -128,7 +128,7 @@ class ArtifactWorkspace(WorkspaceTools):
                 return result
             except BaseException as error:
                 with suppress(BackstayError):  # the first failure is the one to report
-                    await self._break_off(ctx, turn, error)
+                    await self._record_failure(ctx, turn, error)
                 raise
             finally:
                 session.backend.workspace = idle
@@ -148,7 +148,7 @@ class ArtifactWorkspace(WorkspaceTools):
             }
         elif isinstance(node, ModelRequestNode):
             await self._log_answers(ctx, node.request.parts)
-            await self._turn.catch_up(ctx)
+            await self._turn.queue_notice(ctx)
         return node
 
     async def after_node_run(
@@ -156,7 +156,7 @@ class ArtifactWorkspace(WorkspaceTools):
     ) -> "NodeResult[Any]":
         if isinstance(node, CallToolsNode) and isinstance(result, End):
             if not isinstance(result.data.output, DeferredToolRequests):
-                await self._turn.listen(ctx)
+                await self._turn.queue_late_message(ctx)
         return result
 
     async def prepare_model_request(
@@ -199,23 +199,23 @@ class ArtifactWorkspace(WorkspaceTools):
         return result
 
     async def _log_answers(self, ctx: Context, parts: Sequence[ModelRequestPart]) -> None:
-        """A call that was denied, or answered from outside, gets its result without running."""
+        """Log the results of deferred calls that never ran: denied, or answered from outside."""
         deferred, self._deferred = self._deferred, {}
         for part in parts:
             if facts := deferred.get(getattr(part, "tool_call_id", "")):
                 ok = isinstance(part, ToolReturnPart) and part.outcome == "success"
                 await _log(ctx, "tool.returned", **facts, ok=ok)
 
-    async def _break_off(self, ctx: Context, turn: AgentTurn, error: BaseException) -> None:
-        messages = self._left_by(error)
+    async def _record_failure(self, ctx: Context, turn: AgentTurn, error: BaseException) -> None:
+        messages = self._history_after(error)
         if messages and not _has_gone_past(ctx, self._step - (not self._has_called)):
             turn.delivered(within=messages)
             await turn.save(masked(list(messages), Run.of(ctx).masker))
         kind = "run.paused" if endings.of(error).cause == "paused" else "run.failed"
         await turn.log_ending(kind, step=self._step, error=type(error).__name__)
 
-    def _left_by(self, error: BaseException) -> Sequence[ModelMessage]:
-        """The history that a run which broke off leaves to its thread."""
+    def _history_after(self, error: BaseException) -> Sequence[ModelMessage]:
+        """The history to save to the thread after the run has failed with this error."""
         if self._is_requesting and isinstance(error, GuardBlocked) and error.stage == "input":
             return error.messages  # without the message, which would block every later turn
         has_begun = self._step or self._has_called
@@ -227,7 +227,7 @@ class ArtifactWorkspace(WorkspaceTools):
 
 
 class _AppTools(Hooks[Session[Any]]):
-    """pydantic-ai lets the tools of no other kind of capability emit an application's events."""
+    """Carries a user's toolset. pydantic-ai lets only tools of `Hooks` emit custom events."""
 
     checkpointed = ()
 
@@ -258,6 +258,6 @@ def _facts(ctx: Context, call: ToolCallPart) -> dict[str, object]:
 
 
 async def _log(ctx: Context, kind: str, **data: object) -> None:
-    """Log once, however often the run is replayed. Arguments and messages may hold secrets."""
+    """Log an event once, also under replay. Give no arguments or messages: they hold secrets."""
     key = repr((ctx.deps.thread, ctx.run_id, kind, data))
     await ctx.deps.workspace.log(kind, data, key=key)

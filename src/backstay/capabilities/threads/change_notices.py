@@ -1,4 +1,4 @@
-"""What happened in the workspace while the model was not looking, in words."""
+"""Notices that tell the model what others have changed or said in the workspace."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, TypedDict
@@ -20,13 +20,17 @@ _MESSAGE = framing.register_tag("thread_message")
 _LEAST_DIFF_CHARS = 200
 
 
-class News(TypedDict):
+class ChangeNotice(TypedDict):
+    """A note on changes, and people's messages, up to the log position `until`."""
+
     until: int
     note: str
     messages: list[str]
 
 
-class Listener(NamedTuple):
+class Recipient(NamedTuple):
+    """The agent and the thread that a notice is for."""
+
     space: str
     thread: str
     actor: str
@@ -34,8 +38,8 @@ class Listener(NamedTuple):
     mask: Mask
 
 
-def gather(tx: Transaction, to: Listener, after: int, since: int) -> News:
-    """What followed `after` in the log. Changes up to `since` are no news to this model."""
+def gather(tx: Transaction, to: Recipient, after: int, since: int) -> ChangeNotice:
+    """The notice of events after `after`. Changes up to `since` are left out."""
     space, thread, actor, reader, _ = to
     focus, known = threads.focus(tx, space, thread), views.followed(tx, space, reader)
     paths = focus.union(known)
@@ -54,7 +58,7 @@ def gather(tx: Transaction, to: Listener, after: int, since: int) -> News:
         *(_change(tx, to, change, room) for change in changes[: limits.NOTE_ITEMS]),
         *_rest(changes, "artifacts were changed. Read them before you rely on them"),
     ]
-    return News(
+    return ChangeNotice(
         until=found.until,
         note=framing.wrap(_NOTE, "\n".join(lines)) if lines else "",
         messages=[
@@ -64,7 +68,7 @@ def gather(tx: Transaction, to: Listener, after: int, since: int) -> News:
     )
 
 
-def _change(tx: Transaction, to: Listener, change: Changed, room: int) -> str:
+def _change(tx: Transaction, to: Recipient, change: Changed, room: int) -> str:
     who, path = several(change.actors), change.path
     if change.archived:
         return f"{who} archived {path}."

@@ -1,4 +1,4 @@
-"""The instructions: a picture of the workspace at one moment, so that they stay cached."""
+"""A thread's instructions. They show the workspace at one moment, so that they stay cached."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -24,37 +24,41 @@ _FOCUS = "These artifacts are in focus. Each is shown at the version named; note
 
 
 @dataclass(frozen=True)
-class Moment:
+class FocusSnapshot:
     """All that the instructions depend on. It is kept with the thread's history, as JSON."""
 
     versions: dict[str, int]
-    """Of each path in focus; 0 where there is no artifact."""
+    """The version of each path in focus; 0 where there is no artifact."""
     policies: list[list[str]]
 
-    def fits(self, now: "Moment") -> bool:
+    def fits(self, now: "FocusSnapshot") -> bool:
         return (self.versions.keys(), self.policies) == (now.versions.keys(), now.policies)
 
 
 @dataclass(frozen=True)
 class Briefing:
+    """The text of the instructions."""
+
     text: str
     whole: list[Revision]
-    """What the text shows in full, exactly as it is."""
+    """The revisions that the text shows in full and unchanged."""
 
 
-def moment_of(tx: Transaction, space: str, thread: str, start: ThreadState) -> Moment:
-    """As it was when the turn first began, also if the turn is being resumed."""
+def snapshot_of(tx: Transaction, space: str, thread: str, start: ThreadState) -> FocusSnapshot:
+    """The workspace as it was when the turn first began, also if the turn is being resumed."""
     found = {path: artifacts.as_of(tx, space, path, start.seq) for path in sorted(start.focus)}
     policies = workspaces.policies(tx, space)
-    return Moment(
+    return FocusSnapshot(
         {path: r.version if r and not r.archived else 0 for path, r in found.items()},
         [[*policy] for policy in policies if policy.scope != "thread" or policy.target == thread],
     )
 
 
-def brief(tx: Transaction, space: str, moment: Moment, budget: int, mask: Mask) -> Briefing:
-    named = sorted(moment.versions)[: limits.BRIEFING_PATHS]
-    found = (artifacts.find(tx, space, path, moment.versions[path]) for path in named)
+def brief(
+    tx: Transaction, space: str, snapshot: FocusSnapshot, budget: int, mask: Mask
+) -> Briefing:
+    named = sorted(snapshot.versions)[: limits.BRIEFING_PATHS]
+    found = (artifacts.find(tx, space, path, snapshot.versions[path]) for path in named)
     live = sorted(filter(None, found), key=lambda revision: revision.size)
     shown = {path: framing.wrap(_ARTIFACT, "[There is none yet.]", path=path) for path in named}
     whole = []
@@ -65,9 +69,9 @@ def brief(tx: Transaction, space: str, moment: Moment, budget: int, mask: Mask) 
         facts: dict[str, Any] = {"version": str(revision.version), "type": revision.type}
         shown[revision.path] = framing.wrap(_ARTIFACT, body, path=revision.path, **facts)
         whole += [revision] * is_whole
-    more = len(moment.versions) - len(named)
+    more = len(snapshot.versions) - len(named)
     focus = [_FOCUS, *shown.values(), *[f"{more:,} more are in focus."] * bool(more)]
-    return Briefing("\n\n".join([_INTRODUCTION, _actions(moment), *focus * bool(named)]), whole)
+    return Briefing("\n\n".join([_INTRODUCTION, _actions(snapshot), *focus * bool(named)]), whole)
 
 
 def _body(data: bytes, room: int, mask: Mask) -> tuple[str, bool]:
@@ -78,11 +82,11 @@ def _body(data: bytes, room: int, mask: Mask) -> tuple[str, bool]:
     return text, framing.neutralize_tags(text) == text
 
 
-def _actions(moment: Moment) -> str:
-    if any(scope == "thread" for scope, _ in moment.policies):
+def _actions(snapshot: FocusSnapshot) -> str:
+    if any(scope == "thread" for scope, _ in snapshot.policies):
         return "You may read anything, but change nothing yourself: use propose for every change."
     direct = "You may read, write and edit, or propose a change for a person to review."
-    if not moment.policies:
+    if not snapshot.policies:
         return direct
-    listed = ", ".join(f"the {scope} {target}" for scope, target in moment.policies)
+    listed = ", ".join(f"the {scope} {target}" for scope, target in snapshot.policies)
     return f"{direct} These you may only propose to change: {framing.neutralize_tags(listed)}."

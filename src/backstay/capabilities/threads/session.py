@@ -1,4 +1,4 @@
-"""What a turn works with."""
+"""`Session`, the `deps` of an agent in a shared workspace."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -71,7 +71,7 @@ class Session(Generic[AppDeps]):
         return self.backend.workspace
 
     async def refocus(self, add: Iterable[str] = (), *, remove: Iterable[str] = ()) -> None:
-        """Notes follow at once. The instructions show the new focus from the next turn."""
+        """Change the focus. Notes follow it at once, and the instructions from the next turn."""
         self.focus = await self.workspace.focus(self.thread, add, remove=remove)
 
     async def messages(self) -> list[ModelMessage]:

@@ -1,4 +1,4 @@
-"""One run's hold on a thread: its history, its instructions and its place in the log."""
+"""An agent's turn in a thread."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -9,10 +9,10 @@ from pydantic_ai import RunContext
 from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter, UserPromptPart
 
 from backstay.capabilities.files.read_tracking import step_after
-from backstay.capabilities.patching.history_repair import mend
+from backstay.capabilities.patching.history_repair import repair_history
 from backstay.capabilities.threads import change_notices
-from backstay.capabilities.threads.change_notices import Listener, News
-from backstay.capabilities.threads.instructions import Moment, brief, moment_of
+from backstay.capabilities.threads.change_notices import ChangeNotice, Recipient
+from backstay.capabilities.threads.instructions import FocusSnapshot, brief, snapshot_of
 from backstay.capabilities.threads.session import Session, messages_in
 from backstay.core.diffs import Mask
 from backstay.runtime import notes
@@ -22,10 +22,12 @@ from backstay.store import threads, views, workspaces
 from backstay.store.database import Transaction
 from backstay.workspace import Turn
 
-_MOMENT = "backstay_briefing"
+_SNAPSHOT_KEY = "backstay_briefing"
 
 
 class AgentTurn:
+    """Loads and saves a thread's history, builds its instructions, and queues its notices."""
+
     def __init__(self, session: Session[Any], held: Turn, mask: Mask) -> None:
         self.session = session
         self.history = messages_in(held.start.history)
@@ -34,25 +36,26 @@ class AgentTurn:
         self.conversation = self._store, workspaces.hashed([self._space, session.thread])
         self._fetched = held.start.seen
         self._queued: dict[datetime, int] = {}
-        """How far each batch that is on its way reaches, by the time of its last part."""
-        self._moment: Moment | None = None
+        """The log position of each queued notice, by the timestamp of its last part."""
+        self._snapshot: FocusSnapshot | None = None
         self._opening: ModelMessage | None = None
         session.run_id, session.focus, session.seen = held.run, held.start.focus, held.start.seen
 
     async def brief(self, budget: int) -> str:
-        """Keep the last turn's instructions if they still fit, and with them the cache."""
-        moment = await self._store.read(
-            moment_of, self._space, self.session.thread, self._held.start
+        """Build the instructions. The last turn's are kept if they still fit, for the cache."""
+        snapshot = await self._store.read(
+            snapshot_of, self._space, self.session.thread, self._held.start
         )
-        kept = (self.history[0].metadata or {}).get(_MOMENT) if self.history else None
-        self._moment = Moment(**kept) if kept and Moment(**kept).fits(moment) else moment
-        briefing = await self._store.read(brief, self._space, self._moment, budget, self._mask)
+        kept = (self.history[0].metadata or {}).get(_SNAPSHOT_KEY) if self.history else None
+        last = FocusSnapshot(**kept) if kept else snapshot
+        self._snapshot = last if last.fits(snapshot) else snapshot
+        briefing = await self._store.read(brief, self._space, self._snapshot, budget, self._mask)
 
         def mark_known(tx: Transaction) -> None:
             for shown in briefing.whole:
                 views.know(tx, self._space, self.conversation[1], shown.path, shown.version)
 
-        if self._moment is moment and briefing.whole:
+        if self._snapshot is snapshot and briefing.whole:
             await self._store.write(mark_known)
         return briefing.text
 
@@ -61,24 +64,24 @@ class AgentTurn:
         if self.history and not answering and _has_open_calls(self.history):
             reader, step = self.conversation[1], step_after(self.history)
             await self._store.write(views.forget, self._space, reader, step)
-        return mend(self.history, provider, close_last=not answering)
+        return repair_history(self.history, provider, close_last=not answering)
 
-    async def catch_up(self, ctx: RunContext[Any]) -> None:
+    async def queue_notice(self, ctx: RunContext[Any]) -> None:
         """Queue what is new for the request that is about to be made."""
         coming = replace(ctx, run_step=ctx.run_step + 1)
-        self._queue(ctx, await Run.of(ctx).journal.input(coming, "news", self._news))
+        self._queue(ctx, await Run.of(ctx).journal.input(coming, "news", self._fetch_notice))
 
-    async def listen(self, ctx: RunContext[Any]) -> None:
-        """The model has given its answer. A message that came meanwhile gets one more request."""
+    async def queue_late_message(self, ctx: RunContext[Any]) -> None:
+        """Queue a message that came during the final answer, so that it gets one more request."""
 
-        async def if_spoken_to() -> News | None:
-            found = await self._news()
+        async def if_spoken_to() -> ChangeNotice | None:
+            found = await self._fetch_notice()
             return found if found and found["messages"] else None
 
         self._queue(ctx, await Run.of(ctx).journal.once(ctx, "late_news", if_spoken_to))
 
     def delivered(self, within: Sequence[ModelMessage] | None = None) -> None:
-        """What was queued is in the history: all of it, or what these messages hold."""
+        """Mark queued notices as delivered: all of them, or those that these messages hold."""
         if within is None:
             self.session.seen, self._queued = self._fetched, {}
             return
@@ -87,18 +90,18 @@ class AgentTurn:
                 self.session.seen = max(self.session.seen, self._queued.get(part.timestamp, 0))
 
     def skip_to(self, seq: int) -> None:
-        """Go on as if all that happened up to there had been delivered."""
+        """Treat every event up to `seq` as delivered."""
         self.session.seen = self._fetched = seq
 
     async def save(
         self, messages: Sequence[ModelMessage], *, finished: bool = False, reopen: bool = False
     ) -> None:
         first, *rest = messages
-        # A fold replaces the first message, and breaks the cache: a good time for a new picture.
+        # A fold replaces the first message, and breaks the cache: so the instructions may change.
         self._opening = self._opening or first
-        if self._moment and first.parts == self._opening.parts:
+        if self._snapshot and first.parts == self._opening.parts:
             first = replace(
-                first, metadata={**(first.metadata or {}), _MOMENT: asdict(self._moment)}
+                first, metadata={**(first.metadata or {}), _SNAPSHOT_KEY: asdict(self._snapshot)}
             )
         history = ModelMessagesTypeAdapter.dump_json([first, *rest])
         await self._held.save(history, seen=self.session.seen, finished=finished, reopen=reopen)
@@ -110,9 +113,9 @@ class AgentTurn:
         if last is None or last.kind != kind or not data.items() <= last.data.items():
             await self.session.workspace.log(kind, data)
 
-    async def _news(self) -> News | None:
+    async def _fetch_notice(self) -> ChangeNotice | None:
         session = self.session
-        to = Listener(
+        to = Recipient(
             self._space, session.thread, session.workspace.actor, self.conversation[1], self._mask
         )
         since = 0 if self.history else self._held.start.seq
@@ -122,7 +125,7 @@ class AgentTurn:
         self._fetched = found["until"]
         return None
 
-    def _queue(self, ctx: RunContext[Any], found: News | None) -> None:
+    def _queue(self, ctx: RunContext[Any], found: ChangeNotice | None) -> None:
         if found:
             self._fetched = found["until"]
             note = [notes.marked("note", [found["note"]])] if found["note"] else []

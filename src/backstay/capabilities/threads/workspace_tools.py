@@ -1,4 +1,4 @@
-"""What every run in a shared workspace has, whether it is a thread's turn or a sub-agent of one."""
+"""The proposal tools, which a thread's turn and its sub-agents both have."""
 
 from dataclasses import dataclass
 from functools import cache

@@ -77,7 +77,7 @@ class RedactBoundary(SideRequestFeature):
     async def before_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
-        """The history gets these instructions next, and is stored with them."""
+        """Mask the instructions, which are stored with the history next."""
         parameters = request_context.model_request_parameters
         parts = masked(parameters.instruction_parts, self.rules)
         if parts is not parameters.instruction_parts:
@@ -104,7 +104,7 @@ class RedactBoundary(SideRequestFeature):
         return unmask.with_model_generated(safe, own)
 
     async def values_of(self, ctx: RunContext[Any], names: set[str]) -> dict[str, str]:
-        """What those placeholders stand for that are known."""
+        """The values of those placeholders that are known."""
         given = self.rules.given() if names else {}
         found = {name: given.get(name) or await self.vault.recall(ctx, name) for name in names}
         return {name: value for name, value in found.items() if value is not None}
@@ -165,6 +165,8 @@ class _MaskedModel(ModelLayer):
 
 @dataclass
 class _MaskedTools(WrapperToolset[Any]):
+    """Puts real values into a call's arguments where allowed, and masks its result."""
+
     boundary: RedactBoundary
 
     async def call_tool(

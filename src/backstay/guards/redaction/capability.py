@@ -87,7 +87,7 @@ class Redact(Feature):
         tokens: bool = True,
         reveal: Sequence[str] = (),
     ) -> "Redact":
-        """A spec file is no place for secrets, so it names environment variables that hold them."""
+        """Read the secrets from environment variables, since a spec file is no place for them."""
         names = env.split() if isinstance(env, str) else env
         if unset := sum(name not in os.environ for name in names):  # a name may be a pasted secret
             raise ValueError(f"`env` names environment variables, and {unset} of them are not set.")
@@ -171,7 +171,7 @@ class Redact(Feature):
     async def _cleaned(
         self, ctx: RunContext[Any], messages: list[ModelMessage]
     ) -> list[ModelMessage]:
-        """The run's own are changed in place, since `result.conversation` has those objects."""
+        """Mask messages. This run's are changed in place, as `result.conversation` shares them."""
         if (safe := self._history.masked(messages)) is messages:
             return messages
         changes = [(old, new) for old, new in zip(messages, safe, strict=True) if new is not old]

@@ -16,7 +16,7 @@ from backstay.runtime.fingerprints import jsonable
 
 
 def masked_fields(value: Any, masker: Masker) -> Any:
-    """The very same object, if it has no such field. A model that has one becomes its JSON."""
+    """Mask secret-named fields. A model with one becomes JSON; a value with none is kept."""
     match value:
         case ToolReturn():
             inner = masked_fields(value.return_value, masker)

@@ -19,7 +19,7 @@ _IMMUTABLE = (str, bytes, int, float, Decimal, datetime, timedelta, type(None))
 
 
 class HistoryMasker:
-    """Remembers the messages that had nothing to mask, by a copy of what was in them.
+    """Masks a history, skipping the messages that were clean and have not changed since.
 
     A hook may change an old message in place, and a secret may be added. Both are noticed.
     """
@@ -29,7 +29,7 @@ class HistoryMasker:
         self._clean: dict[int, list[dict[str, Any]]] = {}
 
     def masked(self, messages: list[ModelMessage]) -> list[ModelMessage]:
-        """The very same list, if there is nothing to mask."""
+        """The masked messages, or the same list if there is nothing to mask."""
         if (secrets := len(self._masker.secrets())) != self._secrets:
             self._secrets, self._clean = secrets, {}
         safe = list(map(self._masked, count(), messages))

@@ -15,6 +15,8 @@ def install_log_masking() -> None:
 
 
 class _Factory:
+    """A log record factory that masks with the maskers of the active runs."""
+
     def __init__(self, wrapped: Any) -> None:
         self._wrapped = wrapped
 

@@ -53,6 +53,8 @@ class MaskedSpans(Feature):
 
 
 class _Tracer(Tracer):
+    """A tracer whose spans are masked."""
+
     def __init__(self, wrapped: Tracer, masker: Masker) -> None:
         self._wrapped, self._masker = wrapped, masker
 
@@ -71,6 +73,8 @@ class _Tracer(Tracer):
 
 
 class _Span(Span):
+    """A span that masks its name, attributes, events and status."""
+
     def __init__(self, wrapped: Span, masker: Masker) -> None:
         self._wrapped, self._masker = wrapped, masker
 
@@ -122,7 +126,7 @@ class _Span(Span):
 
 def _safe(attributes: Mapping[str, Any] | None, masker: Masker) -> Any:
     def mask(text: str) -> str:
-        """Messages are JSON, which must stay valid, and whose escapes would hide a token."""
+        """Mask JSON by its values, so that it stays valid and no escape hides a secret."""
         if text.startswith(("[", "{")):
             with suppress(ValueError, RecursionError):
                 data = json.loads(text)

@@ -20,7 +20,7 @@ from backstay.runtime.upstream import StreamProxy
 
 
 class MaskedStream(StreamProxy):
-    """Text comes a little late, and other parts come when they are whole."""
+    """A masked stream. Text is delayed a little, and other parts are sent once whole."""
 
     adds_events = True
 

@@ -1,6 +1,6 @@
-"""The rules for placeholders in a tool's arguments: which get their values, and which are refused.
+"""Placeholders in a tool's arguments: which get their values, and where those are kept.
 
-What the model made up is no secret from it, and its calls would be wrong without it.
+A value that the model generated is no secret from it, and its calls would be wrong without it.
 """
 
 import re
@@ -48,7 +48,7 @@ def with_model_generated(response: ModelResponse, names: Iterable[str]) -> Model
 
 
 def model_generated(ctx: RunContext[Any]) -> set[str]:
-    """The placeholders of what this run's model, or a parent's, has made up."""
+    """The placeholders of the values that this run's model, or a parent's, has generated."""
     responses = (message for message in ctx.messages if isinstance(message, ModelResponse))
     own = {
         name
@@ -59,7 +59,7 @@ def model_generated(ctx: RunContext[Any]) -> set[str]:
 
 
 def without_sought(tool: ToolDefinition, args: dict[str, Any]) -> dict[str, Any]:
-    """Our `edit` looks for its old text in the file as the model is shown it."""
+    """The arguments without our `edit`'s `old_string`, which is matched against masked text."""
     return {key: it for key, it in args.items() if not (key == "old_string" and is_builtin(tool))}
 
 
@@ -107,7 +107,7 @@ def _texts_in(value: object) -> list[str]:
 
 
 class Vault:
-    """In memory, and for a durable run also in its store, encrypted."""
+    """The values behind placeholders: in memory, and encrypted in a durable run's store."""
 
     def __init__(self, key: Callable[[], bytes]) -> None:
         self._key = key
@@ -121,7 +121,7 @@ class Vault:
                 self._values.popitem(last=False)
 
     async def save(self, ctx: RunContext[Any], placeholders: set[str]) -> None:
-        """Call this before the placeholders are recorded, so that no kill can come between."""
+        """Store the values. Call it before their placeholders are recorded, in case of a kill."""
         values = {name: self._values.get(name) for name in placeholders}
         if values and (store := Run.of(ctx).journal.store):
             _, conversation = Run.of(ctx).root.conversation
