@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from itertools import takewhile
 from typing import Any
 
@@ -21,7 +21,7 @@ from backstay.capabilities.external_engine import ExternalEngineSupport
 from backstay.core.codec import digest
 from backstay.core.errors import GuardBlocked
 from backstay.core.text import text_in
-from backstay.guards.verdicts import GuardFunction, Verdict, ask, check, note_block
+from backstay.guards.verdicts import Guard, Verdict, ask, note_block
 from backstay.runtime import notes
 from backstay.runtime.history import unanswered_from
 from backstay.runtime.masking import is_text, masked
@@ -33,7 +33,7 @@ _LEFT_OUT = "A message to you was blocked by a guard, and is left out."
 
 
 @dataclass
-class InputGuard(ExternalEngineSupport):
+class InputGuard(Guard, ExternalEngineSupport):
     """Judges the prompt, and each message that reaches the run later, before the model sees it.
 
     Args:
@@ -41,22 +41,16 @@ class InputGuard(ExternalEngineSupport):
         inherit: Also judge the tasks that sub-agents are given.
     """
 
-    guard: GuardFunction
     inherit: bool = field(default=True, kw_only=True)
     _passed: set[str] = field(default_factory=set, init=False, repr=False)
     """The digests of texts that need no verdict."""
 
     backstay_stage = "input_guard"
+    parameters = ("text",)
     checkpointed = ("_passed",)
-
-    def __post_init__(self) -> None:
-        check(self, self.guard, "text")
 
     def for_subagent(self, ctx: RunContext[Any]) -> "InputGuard | None":
         return self if self.inherit else None
-
-    async def for_run(self, ctx: RunContext[Any]) -> "InputGuard":
-        return replace(self)
 
     async def before_node_run(
         self, ctx: RunContext[Any], *, node: "AgentNode[Any]"

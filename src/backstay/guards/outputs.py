@@ -39,12 +39,12 @@ from backstay.capabilities.context.summaries import summarising
 from backstay.capabilities.external_engine import needs_our_journal
 from backstay.core.codec import digest
 from backstay.core.errors import GuardBlocked
-from backstay.guards.verdicts import GuardFunction, Verdict, ask, check, note_block
+from backstay.guards.verdicts import Guard, Verdict, ask, note_block
 from backstay.runtime.masking import is_paired_item, masked
 from backstay.runtime.model_layer import ModelCall, ModelLayer
 from backstay.runtime.nesting import void_deep_calls
 from backstay.runtime.notes import WITHHELD_KEY
-from backstay.runtime.run import Feature, Run
+from backstay.runtime.run import Run
 from backstay.store import events, runs
 
 T = TypeVar("T")
@@ -167,7 +167,7 @@ class _Step:
 
 
 @dataclass
-class OutputGuard(Feature):
+class OutputGuard(Guard):
     """Judges the run's output, text or structured. Nothing is shown before it has passed.
 
     Args:
@@ -175,7 +175,6 @@ class OutputGuard(Feature):
         inherit: Also judge the answers of sub-agents, if this agent's own output is text.
     """
 
-    guard: GuardFunction
     inherit: bool = field(default=True, kw_only=True)
     _ctx: RunContext[Any] | None = field(default=None, init=False, repr=False)
     _step: _Step = field(default_factory=_Step, init=False, repr=False)
@@ -183,19 +182,14 @@ class OutputGuard(Feature):
     _takes_text: bool = field(default=True, init=False, repr=False)
 
     backstay_stage = "output_guard"
+    parameters = ("output",)
     checkpointed = ("originals",)
-
-    def __post_init__(self) -> None:
-        check(self, self.guard, "output")
 
     def durable_unsupported_reason(self, spec: DurabilityEngineSpec) -> str | None:
         return needs_our_journal(spec, "what it withholds could not be replayed")
 
     def for_subagent(self, ctx: RunContext[Any]) -> "OutputGuard | None":
         return self if self.inherit and Run.of(ctx).all(OutputGuard)[0]._takes_text else None
-
-    async def for_run(self, ctx: RunContext[Any]) -> "OutputGuard":
-        return replace(self)
 
     def get_wrapper_model(self, model: Model) -> Model:
         return _HeldModel(model, self)

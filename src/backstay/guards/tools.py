@@ -1,7 +1,7 @@
 """The `ToolGuard` capability."""
 
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import ValidationError
@@ -11,30 +11,24 @@ from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.messages import ToolCallPart
 
 from backstay.core.codec import digest
-from backstay.guards.verdicts import GuardFunction, Verdict, ask, check, note_block
+from backstay.guards.verdicts import Guard, Verdict, ask, note_block
 from backstay.runtime import fingerprints, upstream
 from backstay.runtime.journal import Record
-from backstay.runtime.run import Feature, Run
+from backstay.runtime.run import Run
 
 
 @dataclass
-class ToolGuard(Feature):
+class ToolGuard(Guard):
     """Judges each tool call before it runs. The model is told of a block, and the run goes on.
 
     Args:
         guard: A plain or async function of `(tool, args)` or `(ctx, tool, args)`.
     """
 
-    guard: GuardFunction
     _passed: dict[str, str] = field(default_factory=dict, init=False, repr=False)
 
     backstay_stage = "tool_guard"
-
-    def __post_init__(self) -> None:
-        check(self, self.guard, "tool", "args")
-
-    async def for_run(self, ctx: RunContext[Any]) -> "ToolGuard":
-        return replace(self)
+    parameters = ("tool", "args")
 
     async def wrap_tool_validate(
         self,

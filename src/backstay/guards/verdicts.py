@@ -1,18 +1,17 @@
-"""What a guard decides, and how it is asked."""
+"""`Verdict`, the base class of guards, and calling a guard's function."""
 
 import asyncio
 import inspect
 import logging
 import traceback
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic_ai import RunContext
-from pydantic_ai.capabilities import AbstractCapability
 
 from backstay.core.errors import BudgetExceeded, RunDeposed, StoreError
-from backstay.runtime.run import Run
+from backstay.runtime.run import Feature, Run
 
 logger = logging.getLogger("backstay")
 
@@ -53,10 +52,22 @@ class Verdict:
 GuardFunction = Callable[..., bool | Verdict | Awaitable[bool | Verdict]]
 
 
-def check(capability: AbstractCapability[Any], guard: GuardFunction, *names: str) -> None:
-    if capability.defer_loading:
-        raise ValueError("A guard cannot be left for the model to load.")
-    _takes_context(guard, *names)
+@dataclass
+class Guard(Feature):
+    """The base of the guard capabilities, each of which calls a function of the user's."""
+
+    guard: GuardFunction
+
+    parameters: ClassVar[tuple[str, ...]]
+    """What the function takes, after an optional `ctx`."""
+
+    def __post_init__(self) -> None:
+        if self.defer_loading:
+            raise ValueError("A guard cannot be left for the model to load.")
+        _takes_context(self.guard, *self.parameters)
+
+    async def for_run(self, ctx: RunContext[Any]) -> Self:
+        return replace(self)
 
 
 def _takes_context(guard: GuardFunction, *names: str) -> bool:

@@ -4,11 +4,7 @@ pydantic-ai gives them none of the run's model wrappers, so `RunModel` adds thes
 """
 
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import (
-    AbstractContextManager,
-    AsyncExitStack,
-    asynccontextmanager,
-)
+from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager
 from contextvars import ContextVar
 from typing import Literal, get_args
 

@@ -6,9 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
 
-from pydantic_ai.messages import (
-    ModelRequestAttempt,
-)
+from pydantic_ai.messages import ModelRequestAttempt
 from pydantic_ai.models import StreamedResponse
 
 from backstay.runtime.model_layer import OpenStream

@@ -7,10 +7,7 @@ from typing import Any
 
 from pydantic_ai import RunContext
 from pydantic_ai.capabilities import CompactionRequest, CompactionResult
-from pydantic_ai.exceptions import (
-    ModelRetry,
-    RetryModelRequest,
-)
+from pydantic_ai.exceptions import ModelRetry, RetryModelRequest
 from pydantic_ai.messages import (
     CompactionPart,
     ModelMessage,

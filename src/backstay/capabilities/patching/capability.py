@@ -6,11 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from pydantic_ai import RunContext, UserPromptNode
-from pydantic_ai.capabilities import (
-    AgentNode,
-    RawOutput,
-    RawToolArgs,
-)
+from pydantic_ai.capabilities import AgentNode, RawOutput, RawToolArgs
 from pydantic_ai.exceptions import ModelRetry, ToolFailed
 from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart
 from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters
