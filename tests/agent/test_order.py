@@ -28,8 +28,8 @@ STAGES = [
     *("eviction", "budget", "context", "tool_guard", "approvals", "durable", "boundary"),
 ]
 MODELS = [
-    *("RecordedModel", "_HeldModel", "YourModel", "StreamRetries", "MeteredModel", "FittedModel"),
-    *("_MaskedModel", "ScriptedModel"),
+    *("RecordedModel", "_HeldModel", "YourModel", "StreamRetries", "PortableNames"),
+    *("MeteredModel", "FittedModel", "_MaskedModel", "ScriptedModel"),
 ]
 
 
