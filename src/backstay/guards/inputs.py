@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from itertools import takewhile
 from typing import Any
 
@@ -21,7 +21,7 @@ from backstay.capabilities.external_engine import ExternalEngineSupport
 from backstay.core.codec import digest
 from backstay.core.errors import GuardBlocked
 from backstay.core.text import text_in
-from backstay.guards.verdicts import GuardFunction, Verdict, ask, check, note_block
+from backstay.guards.verdicts import Guard, Verdict, ask, note_block
 from backstay.runtime import notes
 from backstay.runtime.history import unanswered_from
 from backstay.runtime.masking import is_text, masked
@@ -33,7 +33,7 @@ _LEFT_OUT = "A message to you was blocked by a guard, and is left out."
 
 
 @dataclass
-class InputGuard(ExternalEngineSupport):
+class InputGuard(Guard, ExternalEngineSupport):
     """Judges the prompt, and each message that reaches the run later, before the model sees it.
 
     Args:
@@ -41,22 +41,16 @@ class InputGuard(ExternalEngineSupport):
         inherit: Also judge the tasks that sub-agents are given.
     """
 
-    guard: GuardFunction
     inherit: bool = field(default=True, kw_only=True)
     _passed: set[str] = field(default_factory=set, init=False, repr=False)
     """The digests of texts that need no verdict."""
 
     backstay_stage = "input_guard"
+    parameters = ("text",)
     checkpointed = ("_passed",)
-
-    def __post_init__(self) -> None:
-        check(self, self.guard, "text")
 
     def for_subagent(self, ctx: RunContext[Any]) -> "InputGuard | None":
         return self if self.inherit else None
-
-    async def for_run(self, ctx: RunContext[Any]) -> "InputGuard":
-        return replace(self)
 
     async def before_node_run(
         self, ctx: RunContext[Any], *, node: "AgentNode[Any]"
@@ -77,7 +71,7 @@ class InputGuard(ExternalEngineSupport):
             result.request.parts = list(map(copy, result.request.parts))
         elif isinstance(node, CallToolsNode) and isinstance(result, ModelRequestNode):
             if node.model_response.tool_calls:  # what tools attached is not the user's input
-                self._pass(ctx, *(part.content for part in _said([result.request])))
+                self._pass(ctx, *(part.content for part in _new_prompts([result.request])))
         return result
 
     async def process_history(
@@ -94,7 +88,7 @@ class InputGuard(ExternalEngineSupport):
 
     async def _screen(self, ctx: RunContext[Any], messages: Sequence[ModelMessage]) -> None:
         refusals: list[Verdict] = []
-        for part in _said(messages):
+        for part in _new_prompts(messages):
             # In place, since the event that announces a queued message holds this same part.
             part.content = await self._judge(ctx, part.content, refusals.append)
         for refusal in refusals:
@@ -105,8 +99,9 @@ class InputGuard(ExternalEngineSupport):
     async def _judge(
         self, ctx: RunContext[Any], content: Content, on_refusal: Callable[[Verdict], None]
     ) -> Content:
-        """What is to stand in the place of `content`. A refusal on record is not told again."""
-        text = Run.of(ctx).masker.mask(_text_of(content))
+        """Judge `content`, and return what replaces it. A replayed refusal skips `on_refusal`."""
+        run = Run.of(ctx)
+        text = run.masker.mask(_text_of(content))
         if digest(text) in self._passed:
             return content
 
@@ -118,14 +113,12 @@ class InputGuard(ExternalEngineSupport):
                 on_refusal(verdict)
             return asdict(verdict)
 
-        verdict = Verdict(
-            **await Run.of(ctx).journal.once(ctx, f"input_guard:{digest(text)}", decide)
-        )
+        verdict = Verdict(**await run.journal.once(ctx, f"input_guard:{digest(text)}", decide))
         if not verdict.passes:
             return notes.note(_LEFT_OUT).content
         if verdict.action == "rewrite":
-            content = _with_text(content, Run.of(ctx).masker.mask(verdict.value))
-            for earlier in takewhile(lambda it: it is not self, Run.of(ctx).all(InputGuard)):
+            content = _with_text(content, run.masker.mask(verdict.value))
+            for earlier in takewhile(lambda it: it is not self, run.all(InputGuard)):
                 earlier._pass(ctx, content)  # it has had its turn
         self._pass(ctx, content)
         return content
@@ -142,8 +135,8 @@ def _blocked(
     return GuardBlocked(message, history, stage="input", reason=verdict.reason)
 
 
-def _said(messages: Sequence[ModelMessage]) -> Iterator[UserPromptPart]:
-    """What the model has not seen yet, and Backstay did not write."""
+def _new_prompts(messages: Sequence[ModelMessage]) -> Iterator[UserPromptPart]:
+    """The user's messages that the model has not seen yet, without Backstay's notes."""
     for message in messages[unanswered_from(messages) :]:
         for part in message.parts:
             if isinstance(part, UserPromptPart) and not notes.kind_of(part):

@@ -6,11 +6,13 @@ To record a new kind of step, give it a name and call `journal.step(ctx.run_step
 
 import json
 import os
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import reduce
 from itertools import count
 from typing import Any, Literal, Protocol, TypeVar, cast
 
@@ -22,7 +24,7 @@ from backstay.core.codec import pack
 from backstay.core.errors import NotReplayable, RunDeposed, RunMismatch, StoreError
 from backstay.core.masking import NOTHING, Masker
 from backstay.core.requests import RunPaused
-from backstay.runtime import recorded_errors
+from backstay.runtime.fingerprints import jsonable
 from backstay.runtime.masking import OPAQUE, holds_secret, masked, masked_error, masked_record
 from backstay.store import SqlStore, journal, runs, sealed
 from backstay.store.database import Transaction
@@ -32,7 +34,7 @@ T = TypeVar("T")
 Record = dict[str, Any]
 """JSON data. A value at its top level may also be a `ModelResponse`."""
 Work = Callable[[], Awaitable[Record | None]]
-"""It returns None if there is nothing to record."""
+"""Work to be recorded. It returns None if there is nothing to record."""
 Secrets = Literal["mask", "encrypt"]
 """What is done to a record that holds a secret. Only an encrypted one comes back exact."""
 
@@ -42,7 +44,7 @@ _DONE_WITH_THEIR_STEP = ("model", "held", "guard", "tool")
 
 running_step: ContextVar["StepHandle | None"] = ContextVar("backstay_step", default=None)
 """The recorded work that the calling code is part of."""
-# A process that a tool forks is no part of that call. Its runs would get the ids of its siblings'.
+# A process that a tool forks must forget that call, or sibling processes would share run ids.
 os.register_at_fork(after_in_child=lambda: running_step.set(None))
 
 
@@ -97,7 +99,7 @@ class StepHandle:
             return self.replay()
         if not self.is_open:
             if self.state == "raised":
-                raise recorded_errors.rebuild(self.replay()["error"])
+                raise _rebuilt_error(self.replay()["error"])
             if if_past:
                 return await if_past()
         if if_cut_off and self.state == "started":
@@ -127,7 +129,7 @@ class StepHandle:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """What happens inside is part of this work, and is not recorded separately."""
+        """Mark the calling code as part of this work, so that it is not recorded separately."""
         if not self.number:
             yield
             return
@@ -159,7 +161,7 @@ class StepHandle:
         await self.save({"error": self.error, "handled": True}, "raised")
 
     def release(self) -> None:
-        """Let the next work of this name have this place, unless later ones were taken."""
+        """Give this key back for the next work of this name, unless later keys were taken."""
         name, _, occurrence = self.key.rpartition(":")
         taken = self.journal._taken[self.step] if self.number else None
         if taken and taken[name] == int(occurrence) + 1:
@@ -171,7 +173,7 @@ class StepHandle:
         if isinstance(error, RunPaused):  # a run inside this work waits, and will go on
             await self.save({}, "paused")
         elif not isinstance(error, NotReplayable):  # then it was done, and must not be repeated
-            self.error = recorded_errors.describe(masked_error(error, self.journal.masker))
+            self.error = _error_record(masked_error(error, self.journal.masker))
             await self.save({"error": self.error}, "raised")
 
 
@@ -194,7 +196,7 @@ class Journal:
         self._taken: dict[int, Counter[str]] = defaultdict(Counter)
 
     def step(self, at: int, name: str, secrets: Secrets = "mask") -> StepHandle:
-        """The next place for work of this name. Parallel work may ask in any order."""
+        """A handle for the next work of this name. Parallel work may ask in any order."""
         return StepHandle(Journal(), at, name, 0, None)
 
     async def once(self, ctx: RunContext[Any], name: str, work: Callable[[], Awaitable[T]]) -> T:
@@ -208,7 +210,7 @@ class Journal:
     async def decision(
         self, ctx: RunContext[Any], name: str, decide: Callable[[], Awaitable[bool]] | None = None
     ) -> bool:
-        """Whether the run changes course here. A yes stands, as does a no that it has gone past."""
+        """A recorded yes or no. A yes is final; so is a no once the run has gone past it."""
 
         async def record() -> Record | None:
             return {} if decide is None or await decide() else None
@@ -336,7 +338,7 @@ class StoredJournal(Journal):
         return self._taken[self.current_step]["model"] > 0
 
     def skip_to(self, step: int) -> None:
-        """Go on as if all had been replayed, up to the calls of this step."""
+        """Continue from the tool calls of this step, as if all before had been replayed."""
         for skipped in range(1, step + 1):
             self._unclaimed.pop(skipped, None)
         self.current_step = step
@@ -429,7 +431,7 @@ def opened_record(entry: Entry, masker: Masker) -> Record:
 
 
 def _masked(record: Record, masker: Masker) -> Record:
-    """A response is masked before it is encoded, since its calls hold JSON as text."""
+    """Mask a record. A response is masked before encoding, since its calls hold JSON text."""
     return {
         name: JSON_CODEC.dump(ModelResponse, masked(value, masker))
         if isinstance(value, ModelResponse)
@@ -440,3 +442,29 @@ def _masked(record: Record, masker: Masker) -> Record:
 
 async def _nothing() -> None:
     return None
+
+
+def _error_record(error: BaseException) -> dict[str, Any]:
+    """An exception as data, so that replay can raise an equivalent without unpickling."""
+    public = {name: value for name, value in vars(error).items() if not name.startswith("_")}
+    return {
+        "types": [[kind.__module__, kind.__qualname__] for kind in type(error).__mro__],
+        "args": jsonable(error.args),
+        "attributes": jsonable(public),
+        "message": str(error),
+    }
+
+
+def _rebuilt_error(record: dict[str, Any]) -> Exception:
+    """An error of the nearest type that this process has loaded, with the same message."""
+    for module, name in record["types"]:
+        for args in (record["args"], [record["message"]]):
+            with suppress(Exception):
+                kind: Any = reduce(getattr, name.split("."), sys.modules[module])
+                if issubclass(kind, Exception):
+                    error: Exception = kind.__new__(kind)
+                    error.args = tuple(args)
+                    vars(error).update(record["attributes"])
+                    if str(error) == record["message"]:
+                        return error
+    return Exception(record["message"])

@@ -46,12 +46,12 @@ from backstay.runtime.side_requests import (
     with_side_layers,
     wrapping_side_requests,
 )
-from backstay.runtime.streams import StreamProxy
+from backstay.runtime.upstream import StreamProxy
 
 _ARRIVED = "_backstay_arrived"
 _DOUBTED_ENDS = 2
 _BROKEN_BODY = re.compile(r"Failed to decode response|expected (a )?JSON", re.IGNORECASE)
-# Words in the finish reasons that servers have made up, which pydantic-ai passes on unsorted.
+# Patterns for servers' non-standard finish reasons, which pydantic-ai does not classify.
 _UNFINISHED: dict[FinishReason, str] = {
     "error": "error|abort|insufficient|cancel|time_?out|fail|interrupt",
     "content_filter": "sensitive|filter|safety|guardrail|refus|block",
@@ -61,16 +61,13 @@ _NO_PROGRESS = ("part_delta_kind", "tool_call_id", "provider_name")
 
 
 def run_model(model: Model) -> Model:
-    """The model as a run's hooks and tools get it."""
+    """The model wrapped in `RunModel`, as a run's hooks and tools get it."""
     # pydantic-ai knows an `InstrumentedModel` by its type, and unwraps it when the run begins.
     inner = model
     while isinstance(inner, WrapperModel) and not isinstance(inner, RunModel):
         inner = inner.wrapped
-    return (
-        model
-        if isinstance(inner, RunModel) or isinstance(model, InstrumentedModel)
-        else RunModel(model)
-    )
+    is_wrapped = isinstance(inner, RunModel) or isinstance(model, InstrumentedModel)
+    return model if is_wrapped else RunModel(model)
 
 
 class SideRequestFeature(Feature):
@@ -95,7 +92,7 @@ class SideRequestFeature(Feature):
 
 
 def arrived_before(error: BaseException) -> ModelResponse | None:
-    """As much of a streamed response as had come when this error ended it."""
+    """The part of a streamed response that had arrived when this error ended it."""
     return getattr(error, _ARRIVED, None)
 
 
@@ -130,7 +127,7 @@ class RunModel(ModelLayer):
 
 
 class _Watchdog(ModelLayer):
-    """Fails a response that stalls or ends early, and names each way to end alike for all servers.
+    """Fails a response that stalls or ends early, and normalises finish reasons.
 
     This is inside the journal, so a replay sees what the run saw.
     """
@@ -170,8 +167,11 @@ class _Watchdog(ModelLayer):
             if isinstance(stream, CompletedStreamedResponse):
                 yield stream
                 return
-            with _noting_what_arrived(stream):
+            try:
                 yield _WatchedStream(stream, self, seconds)
+            except BaseException as error:
+                setattr(error, _ARRIVED, stream.get())
+                raise
 
     def refusal(self, error: Exception) -> ModelResponse:
         """Turn a refusal that came as an error into a response, and raise any other error."""
@@ -214,7 +214,7 @@ class _Watchdog(ModelLayer):
             raise ModelTimeoutError(self.model_name, message, phase="read") from None
 
     def check_end(self, response: ModelResponse) -> None:
-        """A connection that is closed in good order can still be closed too soon."""
+        """Raise if the stream ended before the response did, though it was closed cleanly."""
         has_reason = "finish_reason" in (response.provider_details or {})
         self._gives_finish_reasons |= has_reason
         # Chat Completions has no closing event, and a few servers never give a finish reason.
@@ -228,12 +228,14 @@ class _Watchdog(ModelLayer):
 
 
 class _WatchedStream(StreamProxy):
+    """A stream whose events must each arrive within the watchdog's time limit."""
+
     def __init__(self, source: StreamedResponse, watchdog: _Watchdog, seconds: float) -> None:
         super().__init__(source)
         self._watchdog, self._seconds = watchdog, seconds
         self._refusal: ModelResponse | None = None
 
-    async def _get_event_iterator(self) -> AsyncIterator[ModelResponseStreamEvent]:
+    async def events(self) -> AsyncIterator[ModelResponseStreamEvent]:
         events, waited = aiter(self.source), 0.0
         while True:
             began = time.monotonic()
@@ -268,12 +270,3 @@ def _finish_reason(response: ModelResponse) -> FinishReason | None:
     raw = str((response.provider_details or {}).get("finish_reason")).lower()
     meant = (reason for reason, words in _UNFINISHED.items() if re.search(words, raw))
     return response.finish_reason or next(meant, None)
-
-
-@contextmanager
-def _noting_what_arrived(stream: StreamedResponse) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        setattr(error, _ARRIVED, stream.get())
-        raise

@@ -1,11 +1,12 @@
 """`Run`, which the capabilities of one attempt share, and `Feature`, their base class."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from copy import copy
 from typing import Any, ClassVar, TypeVar, cast
 
+from opentelemetry.trace import get_current_span
 from pydantic_ai import RunContext
 from pydantic_ai.agent import EventStreamHandler
 from pydantic_ai.capabilities import (
@@ -17,8 +18,8 @@ from pydantic_ai.capabilities import (
 
 from backstay.core.masking import NOTHING, Masker
 from backstay.core.requests import Request, RunPaused
-from backstay.runtime import tracing
 from backstay.runtime.budget import Payer
+from backstay.runtime.context_vars import bound
 from backstay.runtime.drain import Drain
 from backstay.runtime.journal import Journal, StoredJournal, running_step
 from backstay.runtime.order import ordering_of
@@ -30,6 +31,7 @@ from backstay.workspace import Workspace
 T = TypeVar("T")
 
 _KEY = "_backstay_run"
+_CONTENT = ("what", "reason")  # these fields of an event may quote arguments or refused text
 _active: ContextVar["Run | None"] = ContextVar("backstay_run", default=None)
 
 
@@ -50,7 +52,7 @@ class Feature(AbstractCapability[Any]):
         return copy(self)  # so each run has a tree of its own, on which its `Run` is kept
 
     def join(self, run: "Run") -> None:
-        """Give a new run what this capability brings to it."""
+        """Called when a `Run` is created, to set it up with what this capability provides."""
 
 
 class Run:
@@ -69,10 +71,10 @@ class Run:
         self.thread: tuple[SqlStore, str] | None = None
         """For a turn in a shared workspace, the store and the name of its thread."""
         self.waiting: list[Request] = []
-        """What people have yet to answer, here or in sub-agents. The run pauses after this step."""
+        """Open requests to people, also those of sub-agents. The run pauses after this step."""
         self.drain: Drain = self.enclosing.drain if self.enclosing else Drain()
         self.graph: Graph | None = None
-        """pydantic-ai's state of the run. Only a deep agent hands it in."""
+        """pydantic-ai's state of the run. Only a `DeepAgent` sets it."""
         self.durable_store: SqlStore | None = None
         self.skips_old_events = False
         self.on_subagent_event: EventStreamHandler[Any] | None = None
@@ -126,7 +128,7 @@ class Run:
 
     @property
     def store(self) -> SqlStore:
-        """The journal's store. Without one, the scratch store keeps the rows while this runs."""
+        """The journal's store, or else the process's scratch store, pinned for this run."""
         return self.journal.store or scratch_store().pin(self.conversation_id, self)
 
     @property
@@ -141,7 +143,7 @@ class Run:
         return cast(list[T], self._by_kind[kind])
 
     def is_first(self, feature: Feature) -> bool:
-        """Where a run has several capabilities of one stage, the first acts for them all."""
+        """Whether this is the run's first capability of its stage, which acts for them all."""
         peers = [f for f in self.all(Feature) if f.backstay_stage == feature.backstay_stage]
         return not any(peer is feature for peer in peers[1:])
 
@@ -161,9 +163,20 @@ class Run:
         if self.waiting:
             raise RunPaused(self.id, self.waiting)
 
+    @property
+    def is_traced(self) -> bool:
+        return bool(self.all(Instrumentation)) and get_current_span().is_recording()
+
+    def trace(self, kind: str, **data: Any) -> None:
+        """Add an event to the current span, if pydantic-ai's instrumentation is on."""
+        if self.is_traced:
+            with_content = self.all(Instrumentation)[0].settings.include_content
+            shown = {name: it for name, it in data.items() if with_content or name not in _CONTENT}
+            get_current_span().add_event(f"backstay.{kind}", shown)
+
     async def report(self, kind: str, **data: object) -> None:
         """Add an event to the run's log, and to the current span."""
-        tracing.add_event(self.all(Instrumentation), kind, data)
+        self.trace(kind, **data)
         await self.journal.log(kind, data)
 
     async def report_change(self, ctx: RunContext[Any], kind: str, **data: object) -> None:
@@ -177,13 +190,8 @@ def active_run() -> Run | None:
     return _active.get()
 
 
-@contextmanager
-def activated(run: Run | None) -> Iterator[None]:
-    token = _active.set(run)
-    try:
-        yield
-    finally:
-        _active.reset(token)
+def activated(run: Run | None) -> AbstractContextManager[None]:
+    return bound(_active, run)
 
 
 def capabilities_of_type(root: AbstractCapability[Any] | None, kind: Callable[..., T]) -> list[T]:

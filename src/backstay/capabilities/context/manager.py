@@ -7,10 +7,7 @@ from typing import Any
 
 from pydantic_ai import RunContext
 from pydantic_ai.capabilities import CompactionRequest, CompactionResult
-from pydantic_ai.exceptions import (
-    ModelRetry,
-    RetryModelRequest,
-)
+from pydantic_ai.exceptions import ModelRetry, RetryModelRequest
 from pydantic_ai.messages import (
     CompactionPart,
     ModelMessage,
@@ -20,12 +17,11 @@ from pydantic_ai.messages import (
     ThinkingPart,
 )
 from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters, infer_model
-from pydantic_ai.profiles.anthropic import anthropic_model_profile
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
 
 from backstay.capabilities import planning
-from backstay.capabilities.context.archive_tools import ArchiveTools
+from backstay.capabilities.context.archive_tools import ArchiveTools, mark_pages_unread
 from backstay.capabilities.context.caching import (
     USUAL_REWRITE_PRICE,
     rewrite_price,
@@ -33,8 +29,7 @@ from backstay.capabilities.context.caching import (
     with_cache_points,
 )
 from backstay.capabilities.context.compaction import Compaction
-from backstay.capabilities.context.fitted_model import FittedModel
-from backstay.capabilities.context.media import MediaLimits
+from backstay.capabilities.context.fitted_model import FittedModel, MediaLimits
 from backstay.capabilities.context.overflow import Fold, Summary, WindowFit
 from backstay.capabilities.context.summaries import summarise, summarising
 from backstay.capabilities.context.token_counter import (
@@ -45,12 +40,11 @@ from backstay.capabilities.context.token_counter import (
     may_be_worth_folding,
 )
 from backstay.capabilities.context.working_set import Memory, WorkingSet
-from backstay.capabilities.files.evicted_pages import take_back_pages
 from backstay.capabilities.files.paths import archive_of
 from backstay.capabilities.recovery.retries import is_final
 from backstay.core import limits
 from backstay.core.errors import ContextOverflow
-from backstay.runtime import notes, tokens
+from backstay.runtime import notes, tokens, upstream
 from backstay.runtime.history import appended, last_response
 from backstay.runtime.run import Run
 from backstay.runtime.window import CONTEXT_ID, applies, usable
@@ -105,7 +99,7 @@ class ContextManagerCapability(ArchiveTools):
         return usable(self._window(ctx.model, ctx.messages)) - self._setup
 
     async def before_run(self, ctx: RunContext[Any]) -> None:
-        """In a log that was appended to, the latest fold stands for all that came before it."""
+        """Drop what precedes the latest fold, which a stored history may still hold."""
         folds = [at for at, message in enumerate(ctx.messages) if any(map(_is_ours, message.parts))]
         del ctx.messages[: max(folds, default=0)]
 
@@ -125,7 +119,7 @@ class ContextManagerCapability(ArchiveTools):
         if not is_retry:
             self._fit = WindowFit(ctx.run_step, window, learned=self._windows(messages))
         fit, parameters = self._fit, request_context.model_request_parameters
-        fit.turn_to(ctx, self._key(model), window, request_context.attempt)
+        fit.begin_attempt(ctx, self._key(model), window, request_context.attempt)
         fit.sent = self._read(messages, parameters)
         self._setup = self._setup or tokens.of_setup(parameters)
         if not is_retry and _filled_window(messages, settings) and await applies(ctx, "full"):
@@ -145,15 +139,14 @@ class ContextManagerCapability(ArchiveTools):
         async def price() -> float:  # it depends on the clock and the model, so it is recorded
             return rewrite_price(ctx, request.model, request.model_settings, messages)
 
-        recorded = (
-            await Run.of(ctx).journal.input(ctx, "rewrite_price", price) or USUAL_REWRITE_PRICE
-        )
-        return is_worth_folding(WorkingSet(steps, _memory(messages)), self.keep_steps, recorded)
+        recorded = await Run.of(ctx).journal.input(ctx, "rewrite_price", price)
+        working_set = WorkingSet(steps, _memory(messages))
+        return is_worth_folding(working_set, self.keep_steps, recorded or USUAL_REWRITE_PRICE)
 
     async def after_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
     ) -> ModelResponse:
-        """A response to a request that the server has silently cut does not count."""
+        """Ask again if the server silently truncated the request, and learn its window."""
         fit, parameters = self._fit, request_context.model_request_parameters
         self._learned |= fit.learned
         sent = fit.folds[-1].messages if fit.folds else _current(ctx.messages)
@@ -162,24 +155,24 @@ class ContextManagerCapability(ArchiveTools):
         if any("context_management" in name for name in request_context.model_settings or ()):
             return response  # the provider was asked to leave things out
         size = self._counter.truncation(sent, parameters, response, has_grown=not fit.folds)
-        if size is None or not await Run.of(ctx).journal.decision(ctx, "truncated"):
+        run = Run.of(ctx)
+        if size is None or not await run.journal.decision(ctx, "truncated"):
             return response
         window = response.usage.input_tokens
         said = f"The server read only {window:,} of the {size:,} tokens that were sent."
         if usable(window) > self._setup + window // 10:
             self._learned[fit.model] = window
-        elif not Run.of(ctx).journal.is_replayed(ctx):
+        elif not run.journal.is_replayed(ctx):
             raise ContextOverflow(f"{said} That is too few. Give the server a larger window.")
-        await Run.of(ctx).report_change(ctx, "truncated", read=window, sent=size)
+        await run.report_change(ctx, "truncated", read=window, sent=size)
         raise ModelRetry(f"{said} So that response does not count. Give it again.")
 
     async def on_model_request_error(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception
     ) -> ModelResponse:
         accepted = last_response(ctx.messages).usage.input_tokens
-        if self._fit.narrow(
-            error, accepted, is_final=is_final(ctx, error, request_context.attempt)
-        ):
+        is_last_try = is_final(ctx, error, request_context.attempt)
+        if self._fit.narrow(error, accepted, is_final=is_last_try):
             raise RetryModelRequest
         raise error
 
@@ -220,7 +213,7 @@ class ContextManagerCapability(ArchiveTools):
         if not planning.restated(compaction.kept):
             compaction.head += plan
         await archive.save(steps_back=sum(isinstance(m, ModelResponse) for m in messages))
-        await take_back_pages(ctx, messages, compaction.kept)
+        await mark_pages_unread(ctx, messages, compaction.kept)
         fit.sent = replace(reading, history=int(compaction.size * reading.scale))
         if all(fold.size.total != fit.sent.total for fold in fit.folds):
             await Run.of(ctx).report_change(
@@ -256,7 +249,7 @@ class ContextManagerCapability(ArchiveTools):
         return _memory(messages).windows | self._learned
 
     def _key(self, model: Model) -> str:
-        """What was learned about a window holds until the user declares another."""
+        """The key of a learned window. It changes when the user declares another window."""
         return model.model_name + (f" in {self.context_window}" if self.context_window else "")
 
 
@@ -304,10 +297,9 @@ def _without_our_marks(messages: list[ModelMessage]) -> list[ModelMessage]:
 
 
 def _without_bound_thinking(message: ModelMessage) -> ModelMessage:
-    """The newest Claude models refuse their own thinking once anything before it has changed."""
-    if not isinstance(message, ModelResponse) or "claude" not in (name := message.model_name or ""):
+    """Drop thinking that the newest Claude models refuse once the history before it changes."""
+    if not isinstance(message, ModelResponse):
         return message
-    profile = anthropic_model_profile(name[name.index("claude") :].replace(".", "-")) or {}
-    if not profile.get("anthropic_binds_thinking_blocks"):
+    if not upstream.claude_profile(message.model_name or "").get("anthropic_binds_thinking_blocks"):
         return message
     return replace(message, parts=[p for p in message.parts if not isinstance(p, ThinkingPart)])

@@ -20,6 +20,7 @@ from backstay.core.paging import head
 from backstay.core.text import TextFile, well_formed
 from backstay.runtime import notes, tokens
 from backstay.runtime.history import is_result
+from backstay.runtime.upstream import loads_tools
 
 _PREVIEW_TOKENS = 600
 _MARKER_TOKENS = 70
@@ -28,15 +29,12 @@ _ANY: TypeAdapter[Any] = TypeAdapter(Any)
 
 def is_output(part: object) -> bool:
     """Whether a tool produced this part, and pydantic-ai does not depend on its shape."""
-    if getattr(part, "tool_kind", None) in ("tool-search", "capability-load"):
-        return False
-    return is_result(part) or notes.kind_of(part) == "attachment"
+    return not loads_tools(part) and (is_result(part) or notes.kind_of(part) == "attachment")
 
 
-def fit(
-    parts: Sequence[Any], sizes: Sequence[int], room: int, archive: ContextArchive
-) -> list[Any]:
+def fit(parts: Sequence[Any], room: int, archive: ContextArchive) -> list[Any]:
     """Shorten the largest parts until all take at most `room` tokens, or none can shrink."""
+    sizes = list(map(tokens.of_part, parts))
     fitted, total = list(parts), sum(sizes)
     share = room // (2 * max(1, len(parts)))
     for place in sorted(range(len(parts)), key=lambda place: -sizes[place]):
@@ -88,33 +86,33 @@ def save_file(file: tokens.Media, archive: ContextArchive) -> str:
     return archive.add("file", file.data, ".text" if suffix == ".txt" else suffix)
 
 
-def mended(part: Any) -> Any:
+def without_surrogates(part: Any) -> Any:
     """The part without lone surrogates, which cannot be sent."""
     if not isinstance(part, ToolReturnPart | UserPromptPart):
         return part
-    content = _mend(part.content)
+    content = _without_surrogates(part.content)
     return part if content is part.content else replace(part, content=content)
 
 
-def _mend(value: Any) -> Any:
+def _without_surrogates(value: Any) -> Any:
     if isinstance(value, str):
         text = well_formed(value)
         return value if text == value else text
     if isinstance(value, list | tuple | set | frozenset):
-        items = list(map(_mend, value))
+        items = list(map(_without_surrogates, value))
         return value if all(new is old for new, old in zip(items, value, strict=True)) else items
     if isinstance(value, dict):
         pairs = list(value.items())
-        new = _mend(pairs)
+        new = _without_surrogates(pairs)
         return value if new is pairs else dict(new)
     if isinstance(value, TextContent):
-        text = _mend(value.content)
+        text = _without_surrogates(value.content)
         return value if text is value.content else replace(value, content=text)
     if isinstance(value, BaseModel) or (
         is_dataclass(value) and not isinstance(value, tokens.Media)
     ):
         data = _ANY.dump_python(value, by_alias=True)
-        return value if (new := _mend(data)) is data else new
+        return value if (new := _without_surrogates(data)) is data else new
     return value
 
 

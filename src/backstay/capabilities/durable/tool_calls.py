@@ -12,6 +12,7 @@ import logging
 import uuid
 from base64 import b64decode, b64encode
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -28,11 +29,13 @@ from backstay.core.codec import digest
 from backstay.core.errors import NotReplayable
 from backstay.core.requests import RunPaused
 from backstay.runtime import fingerprints
+from backstay.runtime.context_vars import bound
 from backstay.runtime.journal import Record, StepHandle, running_step
 from backstay.runtime.masking import OPAQUE
 from backstay.runtime.nesting import flattened
 from backstay.runtime.notes import UNKNOWN_OUTCOME
 from backstay.runtime.run import Run
+from backstay.runtime.upstream import loads_tools, runs_code
 
 T = TypeVar("T")
 logger = logging.getLogger("backstay")
@@ -49,9 +52,9 @@ class StepCalls:
     given: dict[str, Any] = field(default_factory=dict)
     validated: dict[str, Any] = field(default_factory=dict)
     reached: set[str] = field(default_factory=set)
-    """No hook stopped these on the way to their tool."""
+    """The calls that no hook stopped on the way to their tool."""
     withheld: set[str] = field(default_factory=set)
-    """These were not run, as an earlier attempt had not run them and had gone on."""
+    """The calls that were skipped, because an earlier attempt went on without running them."""
     raised: list[StepHandle] = field(default_factory=list)
 
 
@@ -66,11 +69,15 @@ class ToolCalls:
 
 @dataclass(kw_only=True)
 class ProxiedCall(ToolsetTool[Any]):
+    """A tool as it is handed to the proxy, with the `body` that calls the real one."""
+
     body: Callable[[RunContext[Any]], Awaitable[Any]]
     run: Run
 
 
 class ProxyToolset(FunctionToolset[Any]):
+    """The one toolset that is registered with pydantic-ai. It runs any `ProxiedCall`."""
+
     recorded: AbstractToolset[Any]
     """This toolset as pydantic-ai wraps it. Calls on it arrive in `record_call`, then here."""
 
@@ -136,7 +143,7 @@ class OuterTools(RecordedTools):
     """Wraps all other wrappers, and so sees the tools that they add."""
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
-        """Tools that were called at this step stay callable, though the agent has lost them."""
+        """Add stand-ins for tools that were called at this step and have since been removed."""
         tools, run = await super().get_tools(ctx), Run.of(ctx)
         called = {entry.content()["name"] for entry in run.journal.unclaimed(ctx.run_step, "tool")}
         return tools | {
@@ -153,17 +160,13 @@ class OuterTools(RecordedTools):
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
         run = Run.of(ctx)
-        if name in run.state(ToolCalls).inner_tools or not _runs_code(tool.tool_def):
+        is_code = name not in run.state(ToolCalls).inner_tools and runs_code(tool.tool_def)
+        with bound(_in_code, run) if is_code else nullcontext():
             return await super().call_tool(name, tool_args, ctx, tool)
-        token = _in_code.set(run)
-        try:
-            return await super().call_tool(name, tool_args, ctx, tool)
-        finally:
-            _in_code.reset(token)
 
     def _records(self, tool: ToolDefinition, calls: ToolCalls) -> bool:
         # These only call other tools or change the run's own state, which replay must rebuild.
-        drives_the_run = tool.tool_kind in ("tool-search", "capability-load") or _runs_code(tool)
+        drives_the_run = loads_tools(tool) or runs_code(tool)
         is_inner = tool.name in calls.inner_tools
         return super()._records(tool, calls) and not drives_the_run and not is_inner
 
@@ -262,7 +265,7 @@ async def _with_grace(calls: ToolCalls, work: Coroutine[Any, Any, T]) -> T:
 def _name(
     tool: ToolDefinition, args: dict[str, Any], calls: StepCalls, call_id: str, from_code: bool
 ) -> str:
-    """A call is known by the arguments that it was given, and by what hooks made of them.
+    """A call's name in the journal: a digest of its arguments, and of hooks' changes to them.
 
     What validation added is left out, since defaults may come from the clock or from chance.
     """
@@ -275,7 +278,3 @@ def _name(
 
 def _may_repeat(tool: ToolDefinition) -> bool:
     return bool(tool.annotations and (tool.annotations.read_only or tool.annotations.idempotent))
-
-
-def _runs_code(tool: ToolDefinition) -> bool:
-    return tool.tool_kind is not None and "code_arg_name" in (tool.metadata or {})

@@ -20,6 +20,7 @@ from backstay.core.masking import NOTHING
 from backstay.core.paging import UNREAD, WHOLE, Position, Stretch, show_changes
 from backstay.core.rejections import EditFailed, Rejected, VersionConflict
 from backstay.core.text import TextFile, counted
+from backstay.runtime.context_vars import bound
 from backstay.runtime.journal import effect_key
 from backstay.runtime.run import Run
 from backstay.store import views
@@ -38,7 +39,7 @@ def artifacts_of(ctx: RunContext[Any]) -> "Artifacts | None":
 
 
 def refusal(ctx: RunContext[Any], error: Rejected) -> Exception:
-    """A rejection is the model's to deal with. Once its retries are used up, the run goes on."""
+    """The error that tells the model of a rejection. It never ends the run."""
     return (ToolFailed if ctx.last_attempt else ModelRetry)(framing.neutralize_tags(str(error)))
 
 
@@ -54,7 +55,7 @@ class Artifacts:
         self._step = step_of(ctx)
 
     async def shown(self, place: Place, data: bytes, page: T, stretch: Stretch) -> T | str:
-        """Note this page. A later version becomes the base once all its changes were shown."""
+        """Record a page as read. A later version becomes the base once all its changes are."""
         path = place.path[1:]
         if version := self._backend.version_of(place.path, data):
             base = await self._store.read(views.base, *self._reader, path, "")
@@ -72,13 +73,10 @@ class Artifacts:
 
     @asynccontextmanager
     async def watching(self, args: Mapping[str, object]) -> AsyncIterator[None]:
-        """Follow a call of someone else's tool. The model is shown a file that it asked for."""
+        """Track a call of a user's tool. A file that it reads by name counts as seen."""
         texts = [value for value in args.values() if isinstance(value, str)]
-        token = tool_use.set(use := ToolUse(self._backend, texts, self._base))
-        try:
+        with bound(tool_use, use := ToolUse(self._backend, texts, self._base)):
             yield
-        finally:
-            tool_use.reset(token)
         for path in filter(use.names, use.read):
             await self._store.write(views.learn, *self._reader, path, use.read[path], self._step)
         for made in use.written:

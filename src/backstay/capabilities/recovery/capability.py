@@ -1,4 +1,4 @@
-"""The `Recovery` capability: no unfinished answer counts, and no response ends a run twice."""
+"""The `Recovery` capability: asking again after an unfinished or unusable response."""
 
 from collections.abc import AsyncIterable
 from dataclasses import dataclass, field, replace
@@ -60,9 +60,6 @@ class Recovery(Feature):
     backstay_stage = "recovery"
     checkpointed = ()  # all three are empty after a step that reaches a checkpoint
 
-    async def for_run(self, ctx: RunContext[Any]) -> "Recovery":
-        return replace(self)
-
     async def before_run(self, ctx: RunContext[Any]) -> None:
         self._ctx = ctx
 
@@ -86,7 +83,7 @@ class Recovery(Feature):
     async def _ask_again(
         self, ctx: RunContext[Any], response: ModelResponse
     ) -> ModelRequestNode[Any, Any]:
-        reason = str(_fault(response))
+        run, reason = Run.of(ctx), str(_fault(response))
         can_continue = reason == "length" and _is_plain_answer(response)
         is_refusal = reason == "content_filter"
         self._unfinished += 1
@@ -94,12 +91,12 @@ class Recovery(Feature):
         tries = (
             limits.ANSWER_PARTS if can_continue else 1 if is_refusal and not response.parts else 2
         )
-        if self._unfinished >= tries:
-            if not Run.of(ctx).journal.is_replayed(ctx):
+        if not run.journal.is_replayed(ctx):
+            if self._unfinished >= tries:
                 raise unfinished_error(response)
+            await run.report("asked_again", reason=_REASONS[reason], step=ctx.run_step)
+        elif self._unfinished >= tries:
             self._unfinished = 0
-        if not Run.of(ctx).journal.is_replayed(ctx):
-            await Run.of(ctx).report("asked_again", reason=_REASONS[reason], step=ctx.run_step)
         if can_continue:
             self._beginning = _joined(self._beginning, response)
             return _request(_THE_REST)
@@ -114,7 +111,7 @@ class Recovery(Feature):
     async def on_node_run_error(
         self, ctx: RunContext[Any], *, node: "AgentNode[Any]", error: Exception
     ) -> "NodeResult[Any]":
-        """A recorded response that has ended the run once is answered this time."""
+        """On resume, tell the model of the error that its response caused, and go on."""
         if not _is_replayed_failure(_at_current_step(ctx), error):
             raise error
         said = one_line(model_errors.headline(error), 400)
@@ -158,7 +155,7 @@ _REASONS = {
 
 
 def is_unfinished(response: ModelResponse) -> bool:
-    """A call that the output limit cut off is not counted: `PatchToolCalls` answers it."""
+    """Whether to ask again. A cut-off call is left to `PatchToolCallsCapability`."""
     is_cut_call = response.finish_reason == "length" and response.tool_calls
     return _fault(response) is not None and not is_cut_call
 
@@ -184,16 +181,15 @@ def unfinished_error(response: ModelResponse) -> UnexpectedModelBehavior:
 
 
 def _at_current_step(ctx: RunContext[Any]) -> RunContext[Any]:
-    """A node's hooks get the context from before it ran, and a request begins a new step."""
+    """The context with the current step. A node's hooks get the one from before it ran."""
     step = Run.of(ctx).journal.current_step
     return replace(ctx, run_step=step) if step > ctx.run_step else ctx
 
 
 def _is_replayed_failure(ctx: RunContext[Any], error: Exception) -> bool:
-    is_the_models = isinstance(error, UnexpectedModelBehavior) and not isinstance(
-        error, ModelAPIError
-    )
-    return is_the_models and Run.of(ctx).journal.is_replayed(ctx)
+    if isinstance(error, ModelAPIError):
+        return False
+    return isinstance(error, UnexpectedModelBehavior) and Run.of(ctx).journal.is_replayed(ctx)
 
 
 def _is_plain_answer(response: ModelResponse) -> bool:

@@ -65,7 +65,8 @@ class ArtifactWorkspace(WorkspaceTools):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._turn: AgentTurn | None = None
+        self._turn: AgentTurn  # set by `wrap_run`
+        self._instructions: str | None = None
         self._latest: Context | None = None  # the run's own context has a stale list of messages
         self._is_requesting = False
         self._has_called = False
@@ -78,20 +79,15 @@ class ArtifactWorkspace(WorkspaceTools):
 
     @property
     def _seen(self) -> int:
-        assert self._turn is not None
         return self._turn.session.seen
 
     @_seen.setter
     def _seen(self, seq: int) -> None:
-        assert self._turn is not None
         self._turn.skip_to(seq)
 
     def for_agent(self, agent: AbstractAgent[Any, Any]) -> AbstractCapability[Session[Any]]:
-        files = (
-            [Files()]
-            if self.file_tools and not capabilities_of_type(agent.root_capability, Files)
-            else []
-        )
+        has_files = capabilities_of_type(agent.root_capability, Files)
+        files = [Files()] if self.file_tools and not has_files else []
         return CombinedCapability([self, *files, *map(_AppTools, self.toolsets)])
 
     async def for_run(self, ctx: Context) -> "ArtifactWorkspace":
@@ -101,7 +97,7 @@ class ArtifactWorkspace(WorkspaceTools):
 
     def get_instructions(self) -> Any:
         async def instructions(ctx: Context) -> str | None:
-            return self._turn.instructions if self._turn else None
+            return self._instructions
 
         return instructions
 
@@ -122,7 +118,7 @@ class ArtifactWorkspace(WorkspaceTools):
             turn = self._turn = AgentTurn(session, held, mask)
             Run.of(ctx).thread = turn.conversation
             try:
-                await turn.brief(self.briefing_chars)
+                self._instructions = await turn.brief(self.briefing_chars)
                 await _log(ctx, "run.started")
                 result = await handler()
                 paused = isinstance(result.output, DeferredToolRequests)
@@ -132,13 +128,12 @@ class ArtifactWorkspace(WorkspaceTools):
                 return result
             except BaseException as error:
                 with suppress(BackstayError):  # the first failure is the one to report
-                    await self._break_off(ctx, turn, error)
+                    await self._record_failure(ctx, turn, error)
                 raise
             finally:
                 session.backend.workspace = idle
 
     async def before_node_run(self, ctx: Context, *, node: "AgentNode[Any]") -> "AgentNode[Any]":
-        assert self._turn is not None
         self._latest, self._is_requesting = ctx, isinstance(node, ModelRequestNode)
         if isinstance(node, UserPromptNode) and not ctx.messages:
             answering = node.deferred_tool_results is not None
@@ -153,21 +148,20 @@ class ArtifactWorkspace(WorkspaceTools):
             }
         elif isinstance(node, ModelRequestNode):
             await self._log_answers(ctx, node.request.parts)
-            await self._turn.catch_up(ctx)
+            await self._turn.queue_notice(ctx)
         return node
 
     async def after_node_run(
         self, ctx: Context, *, node: "AgentNode[Any]", result: "NodeResult[Any]"
     ) -> "NodeResult[Any]":
-        if self._turn and isinstance(node, CallToolsNode) and isinstance(result, End):
+        if isinstance(node, CallToolsNode) and isinstance(result, End):
             if not isinstance(result.data.output, DeferredToolRequests):
-                await self._turn.listen(ctx)
+                await self._turn.queue_late_message(ctx)
         return result
 
     async def prepare_model_request(
         self, ctx: Context, request_context: ModelRequestContext
     ) -> ModelRequestContext:
-        assert self._turn is not None
         self._latest, self._has_called, self._step = ctx, False, ctx.run_step
         self._turn.delivered()
         if not _has_gone_past(ctx, ctx.run_step - 1):
@@ -184,7 +178,6 @@ class ArtifactWorkspace(WorkspaceTools):
         args: ValidatedToolArgs,
         handler: WrapToolExecuteHandler,
     ) -> Any:
-        assert self._turn is not None
         run = partial(super().wrap_tool_execute, ctx, call=call, tool_def=tool_def, args=args)
         if _has_gone_past(ctx, ctx.run_step):
             return await run(handler=handler)
@@ -206,23 +199,23 @@ class ArtifactWorkspace(WorkspaceTools):
         return result
 
     async def _log_answers(self, ctx: Context, parts: Sequence[ModelRequestPart]) -> None:
-        """A call that was denied, or answered from outside, gets its result without running."""
+        """Log the results of deferred calls that never ran: denied, or answered from outside."""
         deferred, self._deferred = self._deferred, {}
         for part in parts:
             if facts := deferred.get(getattr(part, "tool_call_id", "")):
                 ok = isinstance(part, ToolReturnPart) and part.outcome == "success"
                 await _log(ctx, "tool.returned", **facts, ok=ok)
 
-    async def _break_off(self, ctx: Context, turn: AgentTurn, error: BaseException) -> None:
-        messages = self._left_by(error)
+    async def _record_failure(self, ctx: Context, turn: AgentTurn, error: BaseException) -> None:
+        messages = self._history_after(error)
         if messages and not _has_gone_past(ctx, self._step - (not self._has_called)):
             turn.delivered(within=messages)
             await turn.save(masked(list(messages), Run.of(ctx).masker))
         kind = "run.paused" if endings.of(error).cause == "paused" else "run.failed"
         await turn.log_ending(kind, step=self._step, error=type(error).__name__)
 
-    def _left_by(self, error: BaseException) -> Sequence[ModelMessage]:
-        """The history that a run which broke off leaves to its thread."""
+    def _history_after(self, error: BaseException) -> Sequence[ModelMessage]:
+        """The history to save to the thread after the run has failed with this error."""
         if self._is_requesting and isinstance(error, GuardBlocked) and error.stage == "input":
             return error.messages  # without the message, which would block every later turn
         has_begun = self._step or self._has_called
@@ -234,7 +227,7 @@ class ArtifactWorkspace(WorkspaceTools):
 
 
 class _AppTools(Hooks[Session[Any]]):
-    """pydantic-ai lets the tools of no other kind of capability emit an application's events."""
+    """Carries a user's toolset. pydantic-ai lets only tools of `Hooks` emit custom events."""
 
     checkpointed = ()
 
@@ -265,6 +258,6 @@ def _facts(ctx: Context, call: ToolCallPart) -> dict[str, object]:
 
 
 async def _log(ctx: Context, kind: str, **data: object) -> None:
-    """Log once, however often the run is replayed. Arguments and messages may hold secrets."""
+    """Log an event once, also under replay. Give no arguments or messages: they hold secrets."""
     key = repr((ctx.deps.thread, ctx.run_id, kind, data))
     await ctx.deps.workspace.log(kind, data, key=key)

@@ -14,11 +14,10 @@ from pydantic_ai.capabilities import (
     AgentNode,
     CombinedCapability,
     NodeResult,
-    ValidatedToolArgs,
     WrapRunHandler,
     WrapToolExecuteHandler,
 )
-from pydantic_ai.messages import AgentStreamEvent, ModelMessage, ToolCallPart
+from pydantic_ai.messages import AgentStreamEvent, ModelMessage
 from pydantic_ai.output import OutputContext
 
 from backstay.capabilities import tool_names
@@ -28,7 +27,7 @@ from backstay.guards.redaction.fields import masked_fields
 from backstay.guards.redaction.history import HistoryMasker
 from backstay.guards.redaction.logs import install_log_masking
 from backstay.guards.redaction.spans import MaskedSpans
-from backstay.guards.redaction.vault import Vault
+from backstay.guards.redaction.unmask import Vault
 from backstay.runtime.masking import holds_secret, masked, masked_error
 from backstay.runtime.run import Feature, Run, activated
 from backstay.store import sealed
@@ -88,7 +87,7 @@ class Redact(Feature):
         tokens: bool = True,
         reveal: Sequence[str] = (),
     ) -> "Redact":
-        """A spec file is no place for secrets, so it names environment variables that hold them."""
+        """Read the secrets from environment variables, since a spec file is no place for them."""
         names = env.split() if isinstance(env, str) else env
         if unset := sum(name not in os.environ for name in names):  # a name may be a pasted secret
             raise ValueError(f"`env` names environment variables, and {unset} of them are not set.")
@@ -172,7 +171,7 @@ class Redact(Feature):
     async def _cleaned(
         self, ctx: RunContext[Any], messages: list[ModelMessage]
     ) -> list[ModelMessage]:
-        """The run's own are changed in place, since `result.conversation` has those objects."""
+        """Mask messages. This run's are changed in place, as `result.conversation` shares them."""
         if (safe := self._history.masked(messages)) is messages:
             return messages
         changes = [(old, new) for old, new in zip(messages, safe, strict=True) if new is not old]
@@ -186,13 +185,7 @@ class Redact(Feature):
         return await self._boundary().keep(ctx, value)
 
     async def wrap_tool_execute(
-        self,
-        ctx: RunContext[Any],
-        *,
-        call: ToolCallPart,
-        tool_def: ToolDefinition,
-        args: ValidatedToolArgs,
-        handler: WrapToolExecuteHandler,
+        self, ctx: RunContext[Any], *, args: Any, handler: WrapToolExecuteHandler, **_: Any
     ) -> Any:
         try:  # for what hooks, and the tools of wrapper toolsets, have to say
             return self.mask(await handler(args))

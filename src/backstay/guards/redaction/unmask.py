@@ -1,10 +1,12 @@
-"""The rules for placeholders in a tool's arguments: which get their values, and which are refused.
+"""Placeholders in a tool's arguments: which get their values, and where those are kept.
 
-What the model made up is no secret from it, and its calls would be wrong without it.
+A value that the model generated is no secret from it, and its calls would be wrong without it.
 """
 
 import re
-from collections.abc import Iterable
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,9 +16,11 @@ from pydantic_ai.messages import ModelResponse
 from pydantic_ai.tools import ToolAnnotations
 
 from backstay.capabilities.builtin_tools import is_builtin
+from backstay.core import limits
 from backstay.core.masking import PLACEHOLDER, Rules
 from backstay.runtime.masking import changed
 from backstay.runtime.run import Run
+from backstay.store import vault
 
 # In a response's metadata: the placeholders of values that the model itself put in its calls.
 _MODEL_GENERATED = "backstay_own_values"
@@ -44,7 +48,7 @@ def with_model_generated(response: ModelResponse, names: Iterable[str]) -> Model
 
 
 def model_generated(ctx: RunContext[Any]) -> set[str]:
-    """The placeholders of what this run's model, or a parent's, has made up."""
+    """The placeholders of the values that this run's model, or a parent's, has generated."""
     responses = (message for message in ctx.messages if isinstance(message, ModelResponse))
     own = {
         name
@@ -55,7 +59,7 @@ def model_generated(ctx: RunContext[Any]) -> set[str]:
 
 
 def without_sought(tool: ToolDefinition, args: dict[str, Any]) -> dict[str, Any]:
-    """Our `edit` looks for its old text in the file as the model is shown it."""
+    """The arguments without our `edit`'s `old_string`, which is matched against masked text."""
     return {key: it for key, it in args.items() if not (key == "old_string" and is_builtin(tool))}
 
 
@@ -100,3 +104,31 @@ def _texts_in(value: object) -> list[str]:
 
     changed(value, note)
     return texts
+
+
+class Vault:
+    """The values behind placeholders: in memory, and encrypted in a durable run's store."""
+
+    def __init__(self, key: Callable[[], bytes]) -> None:
+        self._key = key
+        self._values: OrderedDict[str, str] = OrderedDict()
+
+    def remember(self, placeholder: str, value: str) -> None:
+        self._values[placeholder] = value
+        with suppress(KeyError):  # another thread may have been quicker
+            self._values.move_to_end(placeholder)
+            if len(self._values) > limits.REMEMBERED_VALUES:
+                self._values.popitem(last=False)
+
+    async def save(self, ctx: RunContext[Any], placeholders: set[str]) -> None:
+        """Store the values. Call it before their placeholders are recorded, in case of a kill."""
+        values = {name: self._values.get(name) for name in placeholders}
+        if values and (store := Run.of(ctx).journal.store):
+            _, conversation = Run.of(ctx).root.conversation
+            await store.write(vault.keep, self._key(), conversation, values)
+
+    async def recall(self, ctx: RunContext[Any], placeholder: str) -> str | None:
+        value, store = self._values.get(placeholder), Run.of(ctx).journal.store
+        if value is None and store is not None:
+            return await store.read(vault.recall, self._key(), placeholder)
+        return value
