@@ -10,7 +10,7 @@ from pydantic_ai.messages import ModelMessage, ModelResponse, UserPromptPart
 from backstay.core import limits
 from backstay.core.codec import digest
 from backstay.core.errors import StuckLoopError
-from backstay.core.repeats import Cycles, Failures, Outcome, Streak
+from backstay.core.repeats import CallOutcome, Cycles, Failures, Streak
 from backstay.core.text import one_line, well_formed
 from backstay.runtime import fingerprints, notes, tokens
 from backstay.runtime.history import appended, is_result, last_response, unanswered
@@ -101,7 +101,7 @@ class StuckLoopDetection(Feature):
         await run.report_change(ctx, "loop_warning", what=what)
         return appended(messages, notes.note(_WARNING.format(what)))
 
-    def _count(self, outcomes: list[Outcome], parts: Sequence[Any]) -> list[_Repetition]:
+    def _count(self, outcomes: list[CallOutcome], parts: Sequence[Any]) -> list[_Repetition]:
         """Count this step. Anything new that the model is shown, such as a hint, ends a loop."""
         prompts = [(notes.kind_of(p), _text(p)) for p in parts if isinstance(p, UserPromptPart)]
         shown = [text for kind, text in prompts if kind != "note"]
@@ -148,11 +148,11 @@ class StuckLoopDetection(Feature):
         return [call for step in self._recent[-steps:] for call in step]
 
 
-def _outcomes(response: ModelResponse, parts: Sequence[Any]) -> Iterator[Outcome]:
+def _outcomes(response: ModelResponse, parts: Sequence[Any]) -> Iterator[CallOutcome]:
     results = {part.tool_call_id: part for part in parts if is_result(part)}
     for call in response.tool_calls:
         if result := results.get(call.tool_call_id):
-            yield Outcome(
+            yield CallOutcome(
                 call.tool_name,
                 call.args_as_dict(),
                 _text(result),
@@ -167,6 +167,6 @@ def _text(part: object) -> str:
     )
 
 
-def _describe(outcome: Outcome) -> str:
+def _describe(outcome: CallOutcome) -> str:
     args = ", ".join(f"{name}={one_line(repr(value), 60)}" for name, value in outcome.args.items())
     return well_formed(f"{outcome.tool}({one_line(args, 120)})")

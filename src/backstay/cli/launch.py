@@ -80,7 +80,7 @@ def load(tx: Transaction, run_id: str) -> Launch | None:
     return Launch(**fields) if fields else None
 
 
-def find_run(tx: Transaction, run_id: str | None) -> runs.Run:
+def find_run(tx: Transaction, run_id: str | None) -> runs.RunRow:
     """The run of that id. With none, the latest that was launched in the current folder."""
     if run_id is not None:
         return runs.get(tx, run_id)

@@ -46,7 +46,7 @@ class Access:
             name, actor=caller.actor, tenant=caller.tenant, types=self.types
         )
 
-    async def run(self, run_id: str) -> runs.Run:
+    async def run(self, run_id: str) -> runs.RunRow:
         """Get a run. Another tenant's gets the same error as one that does not exist."""
         try:
             run = await self.store.read(runs.get, run_id)

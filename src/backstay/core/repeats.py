@@ -38,7 +38,7 @@ _TREND = 8  # values in a row that chance is unlikely to put in order
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CallOutcome:
     """A tool call and its result. `signature`, `gist` and `lesson` are ever looser digests."""
 
     tool: str
@@ -173,7 +173,7 @@ class Failures:
 
     latest: dict[str, _Failure] = field(default_factory=dict)
 
-    def add(self, outcome: Outcome) -> tuple[str, str]:
+    def add(self, outcome: CallOutcome) -> tuple[str, str]:
         """The outcome's gist and lesson, or those of the failure that it repeats."""
         if not outcome.reports_error or len(outcome.result) > _COMPARED_CHARS:
             return outcome.gist, outcome.lesson

@@ -296,7 +296,7 @@ class StoredJournal(Journal):
     def __init__(
         self,
         store: SqlStore,
-        row: runs.Run,
+        row: runs.RunRow,
         lease: str,
         entries: Iterable[Entry],
         masker: Masker,

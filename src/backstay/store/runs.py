@@ -18,7 +18,7 @@ _CHANGES_OF_STATUS = {"started", "resumed", "killed", *get_args(Status)}
 
 
 @dataclass(frozen=True)
-class Run:
+class RunRow:
     """A run's row in the store."""
 
     id: str
@@ -50,17 +50,17 @@ def status_sql(live: str) -> str:
     return f"CASE WHEN status <> 'running' OR {live} THEN status ELSE 'interrupted' END"
 
 
-def _select(tx: Transaction, live: str, clauses: str, *values: object) -> list[Run]:
+def _select(tx: Transaction, live: str, clauses: str, *values: object) -> list[RunRow]:
     rows = tx.rows(
         f"SELECT r.id, title, {status_sql(live)}, attempts, steps, created_at, updated_at, tenant, "
         "root, parent, parent_step, parent_call "
         f"FROM backstay_runs r LEFT JOIN backstay_leases l ON l.id = r.lease WHERE {clauses}",
         *values,
     )
-    return [well_typed(Run(*row)) for row in rows]
+    return [well_typed(RunRow(*row)) for row in rows]
 
 
-def _find(tx: Transaction, clauses: str, *values: object) -> list[Run]:
+def _find(tx: Transaction, clauses: str, *values: object) -> list[RunRow]:
     """Select runs. It takes a second query only if a lease may be overdue."""
     found = _select(tx, leases.ON_TIME, clauses, *values)
     if any(run.status == "interrupted" for run in found):
@@ -68,7 +68,7 @@ def _find(tx: Transaction, clauses: str, *values: object) -> list[Run]:
     return found
 
 
-def recent(tx: Transaction, limit: int, *, status: Status | None = None) -> list[Run]:
+def recent(tx: Transaction, limit: int, *, status: Status | None = None) -> list[RunRow]:
     """The newest top-level runs."""
     live = leases.live(tx)
     only, values = (f"AND {status_sql(live)} = ?", [status]) if status else ("", [])
@@ -76,25 +76,25 @@ def recent(tx: Transaction, limit: int, *, status: Status | None = None) -> list
     return _select(tx, live, clauses, *values, limit)
 
 
-def orphaned(tx: Transaction) -> list[Run]:
+def orphaned(tx: Transaction) -> list[RunRow]:
     """The top-level runs whose driver died or timed out, oldest first. Reads only running ones."""
     found = _find(tx, "status = 'running' AND parent IS NULL ORDER BY created_at")
     return [run for run in found if run.status == "interrupted"]
 
 
-def descendants(tx: Transaction, run_id: str) -> list[Run]:
+def descendants(tx: Transaction, run_id: str) -> list[RunRow]:
     """The runs inside this one at any depth, oldest first."""
     family = {
         run.id: run for run in _find(tx, "root = ? ORDER BY created_at", get(tx, run_id).root)
     }
 
-    def is_inside(run: Run) -> bool:
+    def is_inside(run: RunRow) -> bool:
         return run.parent is not None and (run.parent == run_id or is_inside(family[run.parent]))
 
     return list(filter(is_inside, family.values()))
 
 
-def get(tx: Transaction, run_id: str) -> Run:
+def get(tx: Transaction, run_id: str) -> RunRow:
     check_name(run_id, "run id")
     found = _find(tx, "r.id = ?", run_id)
     if not found:
@@ -115,7 +115,7 @@ def set_detail(
     tx.execute(f"UPDATE backstay_runs SET {name} = ? WHERE id = ?", pack(value), run_id)
 
 
-def task_of(tx: Transaction, run: Run) -> str:
+def task_of(tx: Transaction, run: RunRow) -> str:
     """The whole task, with its line breaks. The title is cut to one line."""
     return str(tx.value("SELECT text FROM backstay_long_tasks WHERE run = ?", run.id) or run.title)
 
@@ -246,14 +246,14 @@ def release(
     leases.revoke(tx, lease)
 
 
-def lock(tx: Transaction, run_id: str) -> Run:
+def lock(tx: Transaction, run_id: str) -> RunRow:
     """Lock the run until the commit, and return it."""
     check_name(run_id, "run id")
     tx.execute("SELECT 1 FROM backstay_runs WHERE id = ? {for_update}", run_id)
     return get(tx, run_id)
 
 
-def send(tx: Transaction, run_id: str, text: str, *, by: str) -> Run:
+def send(tx: Transaction, run_id: str, text: str, *, by: str) -> RunRow:
     """Leave a message that the run gives to its model with the next request."""
     message = {"text": check_message(text, "message"), "by": check_name(by, "sender's name")}
     run = lock(tx, run_id)

@@ -62,7 +62,8 @@ class Checkpoints:
         if self._obstacle:
             if ctx.run_step == limits.CHECKPOINT_STEPS:
                 said = "Run %r has no checkpoints, so a resume replays all of it: %s."
-                logger.warning(said, self._run.id, self._obstacle)
+                level = logging.INFO if self._journal.parent else logging.WARNING
+                logger.log(level, said, self._run.id, self._obstacle)
         elif request.streaming and not self._run.skips_old_events:
             self._obstacle = "it streams, and lacks SkipOldEvents"
         elif tools.keys() != self._tools:

@@ -12,11 +12,11 @@ from backstay.core.money import format_usd
 from backstay.core.text import one_line
 from backstay.store import SqlStore, ledger
 from backstay.store.database import Transaction
-from backstay.store.runs import Run, Status, descendants, recent
+from backstay.store.runs import RunRow, Status, descendants, recent
 
 SHOWN_SUBAGENTS = 5
 
-Family = list[tuple[Run, Decimal | None]]
+Family = list[tuple[RunRow, Decimal | None]]
 """A run, and then its sub-agents. The cost of each includes that of those inside it."""
 
 
@@ -48,7 +48,7 @@ def runs(limit: int, status: Status | None, store: SqlStore, as_json: bool) -> N
         say('No runs yet. Start one with: backstay run "your task"')
 
 
-def summary(run: Run) -> dict[str, Any]:
+def summary(run: RunRow) -> dict[str, Any]:
     fields = asdict(run)
     times = {"created_at": iso_time(run.created_at), "updated_at": iso_time(run.updated_at)}
     return {"id": run.id, "task": fields.pop("title"), **fields, **times}
@@ -61,7 +61,7 @@ def _families(tx: Transaction, limit: int, status: Status | None) -> list[Family
     ]
 
 
-def _with_cost(run: Run, usd: Decimal | None) -> dict[str, Any]:
+def _with_cost(run: RunRow, usd: Decimal | None) -> dict[str, Any]:
     return {**summary(run), "usd": usd if usd is None else float(usd)}
 
 

@@ -111,7 +111,7 @@ def _gather(tx: Transaction, run_id: str | None, last: int) -> _Report:
         inside[each.parent].append(each)
     spent = ledger.of_run(tx, run.root, run.root, "run")
 
-    def report_on(run: runs.Run) -> _Report:
+    def report_on(run: runs.RunRow) -> _Report:
         launch = launches.load(tx, run.id)
         first = max(0, run.steps - last + 1) if last else 0
         facts = {

@@ -12,6 +12,7 @@ from pydantic_ai.messages import ToolReturn
 
 from backstay.core.masking import Masker
 from backstay.core.secret_names import needs
+from backstay.runtime import upstream
 from backstay.runtime.fingerprints import jsonable
 
 
@@ -31,8 +32,9 @@ def masked_fields(value: Any, masker: Masker) -> Any:
         case list() | tuple():
             items = [masked_fields(item, masker) for item in value]
             return value if all(a is b for a, b in zip(items, value, strict=True)) else items
-    is_record = isinstance(value, BaseModel) or is_dataclass(value)
-    is_internal = type(value).__module__.startswith(("pydantic_ai.", "backstay.", "builtins"))
+    kind = type(value)
+    is_record = isinstance(value, BaseModel) or is_dataclass(kind)
+    is_internal = upstream.is_upstream(kind) or kind.__module__.startswith("backstay.")
     if is_record and not is_internal:
         try:
             data = jsonable(value)
