@@ -43,7 +43,7 @@ class ToolProvider(Feature):
         owners = [self] if self._offers_for is None else self._offers_for
         return _Offered([owner._toolset for owner in owners]) if owners else None
 
-    async def for_run(self, ctx: RunContext[Any]) -> Self:
+    def copy_for_run(self, ctx: RunContext[Any]) -> Self:
         # A provider that is wrapped, or that the run adds or replaces, keeps its own toolset.
         built_with = _providers_in(ctx.agent.root_capability if ctx.agent else None)
         peers = [it for key, it in _providers_in(ctx.root_capability).items() if key in built_with]

@@ -97,7 +97,7 @@ class ExternalEngineAdapter(Feature):
         if self.is_recording:
             run.journal = EngineJournal(self)
 
-    async def for_run(self, ctx: RunContext[Any]) -> "ExternalEngineAdapter":
+    def copy_for_run(self, ctx: RunContext[Any]) -> "ExternalEngineAdapter":
         return replace(self, is_recording=ctx.in_durable_context)
 
     async def before_run(self, ctx: RunContext[Any]) -> None:

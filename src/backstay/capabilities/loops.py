@@ -70,7 +70,7 @@ class StuckLoopDetection(Feature):
         self._recent: list[list[tuple[str, bool]]] = []
         """For each of the newest steps: what its calls were, and whether they wait."""
 
-    async def for_run(self, ctx: RunContext[Any]) -> "StuckLoopDetection":
+    def copy_for_run(self, ctx: RunContext[Any]) -> "StuckLoopDetection":
         return replace(self)
 
     async def process_history(

@@ -1,7 +1,7 @@
 """The `ToolGuard` capability."""
 
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic import ValidationError
@@ -25,8 +25,6 @@ class ToolGuard(Guard):
         guard: A plain or async function of `(tool, args)` or `(ctx, tool, args)`.
     """
 
-    _passed: dict[str, str] = field(default_factory=dict, init=False, repr=False)
-
     backstay_stage = "tool_guard"
     parameters = ("tool", "args")
 
@@ -40,20 +38,31 @@ class ToolGuard(Guard):
         handler: WrapToolValidateHandler,
     ) -> ValidatedToolArgs:
         """Judge this early, so that nobody is asked to approve a call that would be blocked."""
-        validated = await handler(args)
-        if Run.of(ctx).is_first(self):
-            validated = await _judge(ctx, call, validated)
-            self._passed[call.tool_call_id] = digest(fingerprints.stable(validated))
-        return validated
+        Run.of(ctx).state(_Passed).pop(call.tool_call_id, None)
+        return await _unless_passed(ctx, call, await handler(args))
 
     async def before_tool_execute(
         self, ctx: RunContext[Any], *, call: ToolCallPart, args: ValidatedToolArgs, **_: Any
     ) -> ValidatedToolArgs:
         """Judge again if a hook has changed the arguments since."""
-        if not Run.of(ctx).is_first(self):
-            return args
-        is_same = self._passed.pop(call.tool_call_id, None) == digest(fingerprints.stable(args))
-        return args if is_same else await _judge(ctx, call, args)
+        return await _unless_passed(ctx, call, args)
+
+
+class _Passed(dict[str, str]):
+    """By call id, the digest of the arguments that all of a run's guards have passed."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+
+
+async def _unless_passed(
+    ctx: RunContext[Any], call: ToolCallPart, args: ValidatedToolArgs
+) -> ValidatedToolArgs:
+    passed = Run.of(ctx).state(_Passed)
+    if passed.get(call.tool_call_id) != digest(fingerprints.stable(args)):
+        args = await _judge(ctx, call, args)
+        passed[call.tool_call_id] = digest(fingerprints.stable(args))
+    return args
 
 
 async def _judge(

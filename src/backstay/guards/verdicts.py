@@ -66,7 +66,7 @@ class Guard(Feature):
             raise ValueError("A guard cannot be left for the model to load.")
         _takes_context(self.guard, *self.parameters)
 
-    async def for_run(self, ctx: RunContext[Any]) -> Self:
+    def copy_for_run(self, ctx: RunContext[Any]) -> Self:
         return replace(self)
 
 

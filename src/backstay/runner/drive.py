@@ -70,7 +70,7 @@ async def drive(spec: RunSpec, drain: Drain | None = None) -> Outcome:
     """
     drain = drain or Drain()
     added = [*spec.capabilities, _Driven(spec, drain)]
-    if not capabilities_of_type(spec.agent.root_capability, Durable):
+    if not any(capabilities_of_type(c, Durable) for c in (spec.agent.root_capability, *added)):
         added.append(Durable(spec.store))
     with capture_run_messages() as messages:
         try:

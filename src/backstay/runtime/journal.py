@@ -431,13 +431,13 @@ def opened_record(entry: Entry, masker: Masker) -> Record:
 
 
 def _masked(record: Record, masker: Masker) -> Record:
-    """Mask a record. A response is masked before encoding, since its calls hold JSON text."""
-    return {
+    """A response is masked before it is encoded, since its calls hold JSON as text."""
+    responses = {
         name: JSON_CODEC.dump(ModelResponse, masked(value, masker))
-        if isinstance(value, ModelResponse)
-        else masked_record(value, masker)
         for name, value in record.items()
+        if isinstance(value, ModelResponse)
     }
+    return {**masked_record(record, masker), **responses}
 
 
 async def _nothing() -> None:

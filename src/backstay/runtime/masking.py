@@ -6,6 +6,7 @@ errors.
 
 import codecs
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import suppress
 from copy import copy
@@ -110,8 +111,17 @@ def masked_record(data: Any, masker: Masker) -> Any:
     if isinstance(data, list | tuple):
         return [masked_record(item, masker) for item in data]
     if isinstance(data, Mapping) and data.get("kind") != "binary":
-        return {k: v if _is_structure(k) else masked_record(v, masker) for k, v in data.items()}
+        return {
+            _masked_key(key, masker): value if _is_structure(key) else masked_record(value, masker)
+            for key, value in data.items()
+        }
     return data
+
+
+def _masked_key(key: Any, masker: Masker) -> Any:
+    """A plain word is taken for a field's name, without which the record could not be read."""
+    is_field = not isinstance(key, str) or key == OPAQUE or re.fullmatch("[a-z_]+", key)
+    return key if is_field else masker.mask(key)
 
 
 def masked_error(error: BaseException, masker: Masker) -> BaseException:

@@ -6,12 +6,14 @@ pydantic-ai does the sorting, from the constraints that `ordering_of` derives fr
 
 from abc import ABC
 from collections.abc import Callable
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 from pydantic_ai.capabilities import (
     AbstractCapability,
     CapabilityOrdering,
+    CombinedCapability,
+    DynamicCapability,
     Instrumentation,
     WrapperCapability,
 )
@@ -39,30 +41,64 @@ ORDER = (
 )
 _OUTERMOST = ORDER[: ORDER.index("redact")]
 _INNERMOST = ORDER[ORDER.index("tool_guard") :]
+_ALWAYS_WRAPS = {
+    "redact": ("thread", "eviction", "context"),  # these store the history
+    "input_guard": ("eviction", "context"),
+    "recovery": ("budget",),  # each try at a request is paid for
+}
+Kinds = frozenset[type]
 
 
-@cache
-def ordering_of(stage: str | None) -> CapabilityOrdering | None:
+def users_kinds(tree: AbstractCapability[Any] | None, *, is_whole: bool) -> Kinds | None:
+    """The classes of the stage "yours" in a tree, or None if the whole order cannot be imposed.
+
+    pydantic-ai sorts a wrapped or dynamic group as one, and orderings name classes, not instances.
+    So a group, or a user's own relative ordering, could contradict the table.
+    """
+    members: list[AbstractCapability[Any]] = []
+    if tree:
+        tree.apply(members.append)
+    plain, placed = set[type](), set[type]()
+    for member in members:
+        inner = member.wrapped if isinstance(member, WrapperCapability) else member
+        if isinstance(inner, CombinedCapability | DynamicCapability):
+            return None
+        if _stage_of(type(member)) == "yours":
+            ordering = member.get_ordering()
+            if ordering and not ordering.position and (ordering.wraps or ordering.wrapped_by):
+                return None
+            (placed if ordering and ordering.position else plain).add(type(member))
+    return None if plain & placed else frozenset(plain if is_whole else ())
+
+
+@lru_cache(maxsize=1_000)
+def ordering_of(stage: str | None, yours: Kinds | None) -> CapabilityOrdering | None:
+    """The constraints of a stage. With None for `yours`, only those that safety needs."""
     if stage == "yours":
         return None
-    later = ORDER[ORDER.index(stage) + 1 :] if stage else ()
-    wraps = _matching(lambda kind: _stage_of(kind) in later)
     if stage in _OUTERMOST:
         outer = AbstractCapability if stage == "lifecycle" else Instrumentation
         return CapabilityOrdering(position="outermost", wraps=[outer])
+    later = ORDER[ORDER.index(stage) + 1 :] if stage else ()
+    if yours is None and stage not in _INNERMOST:
+        later = _ALWAYS_WRAPS.get(str(stage), ())
+    ours = _matching(lambda kind: _stage_of(kind) in {*later} - {"yours"})
     if stage in _INNERMOST:
         engine = [BaseDurabilityCapability] * (stage == "boundary")  # of any kind, such as DBOS
-        return CapabilityOrdering(position="innermost", wraps=[wraps], wrapped_by=engine)
-    yours = [_matching(lambda kind: _stage_of(kind) == "yours")] * ("yours" not in later)
-    return CapabilityOrdering(wraps=[wraps], wrapped_by=yours)
+        return CapabilityOrdering(position="innermost", wraps=[ours], wrapped_by=engine)
+    users = _matching((yours or frozenset()).__contains__)
+    if "yours" in later:
+        return CapabilityOrdering(wraps=[ours, users])
+    return CapabilityOrdering(wraps=[ours], wrapped_by=[users])
 
 
-def _stage_of(kind: Any) -> str | None:
-    """The stage of a class, or None if it declares an ordering of its own."""
-    if hasattr(kind, "backstay_stage"):
-        return kind.backstay_stage  # type: ignore[no-any-return]
-    is_plain = kind.get_ordering is AbstractCapability.get_ordering
-    return "yours" if is_plain and not issubclass(kind, WrapperCapability) else None
+def _stage_of(kind: type) -> str | None:
+    """A subclass of one of ours keeps its stage, unless it declares an ordering of its own."""
+    source = next(base for base in kind.__mro__ if "get_ordering" in vars(base))
+    is_ours = source.__module__.startswith("backstay.") or issubclass(
+        kind, BaseDurabilityCapability
+    )
+    return getattr(kind, "backstay_stage", "yours") if is_ours else "yours"
 
 
 def _matching(test: Callable[[type], bool]) -> Any:

@@ -22,7 +22,7 @@ from backstay.runtime.budget import Payer
 from backstay.runtime.context_vars import bound
 from backstay.runtime.drain import Drain
 from backstay.runtime.journal import Journal, StoredJournal, running_step
-from backstay.runtime.order import ordering_of
+from backstay.runtime.order import Kinds, ordering_of, users_kinds
 from backstay.runtime.upstream import Graph
 from backstay.store import SqlStore
 from backstay.store.store import scratch_store
@@ -45,10 +45,19 @@ class Feature(AbstractCapability[Any]):
     is_inherited: ClassVar[bool] = True
     """Whether sub-agents get it too."""
 
+    _yours: Kinds | None = None
+
     def get_ordering(self) -> CapabilityOrdering | None:
-        return ordering_of(self.backstay_stage)
+        return ordering_of(self.backstay_stage, self._yours)
 
     async def for_run(self, ctx: RunContext[Any]) -> AbstractCapability[Any]:
+        # pydantic-ai shows the capabilities of the run here only if one can give a workspace.
+        tree = ctx.root_capability or (ctx.agent.root_capability if ctx.agent else None)
+        own = self.copy_for_run(ctx)
+        vars(own)["_yours"] = users_kinds(tree, is_whole=ctx.root_capability is not None)
+        return own
+
+    def copy_for_run(self, ctx: RunContext[Any]) -> AbstractCapability[Any]:
         return copy(self)  # so each run has a tree of its own, on which its `Run` is kept
 
     def join(self, run: "Run") -> None:
@@ -80,6 +89,12 @@ class Run:
         self.on_subagent_event: EventStreamHandler[Any] | None = None
         self._tree = ctx.root_capability
         self._capabilities: list[Any] = capabilities_of_type(self._tree, AbstractCapability)
+        self._deferred = {
+            id(leaf)
+            for member in getattr(self._tree, "capabilities", ())
+            if member.defer_loading
+            for leaf in capabilities_of_type(member, Feature)
+        }
         self._by_kind: dict[object, Any] = {}
         self._states: dict[object, Any] = {}
         for feature in self.all(Feature):
@@ -145,6 +160,7 @@ class Run:
     def is_first(self, feature: Feature) -> bool:
         """Whether this is the run's first capability of its stage, which acts for them all."""
         peers = [f for f in self.all(Feature) if f.backstay_stage == feature.backstay_stage]
+        peers.sort(key=lambda peer: id(peer) in self._deferred)  # its hooks may never be called
         return not any(peer is feature for peer in peers[1:])
 
     def state(self, kind: Callable[["Run"], T]) -> T:

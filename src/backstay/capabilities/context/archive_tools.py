@@ -57,7 +57,7 @@ class ArchiveTools(ExternalEngineSupport):
 
     _may_offer = True
 
-    async def for_run(self, ctx: RunContext[Any]) -> Self:
+    def copy_for_run(self, ctx: RunContext[Any]) -> Self:
         own = replace(self)
         vars(own)["_readers"] = self._readers  # durable engines want the very same toolset
         # A toolset costs time at every step, even one that offers nothing.

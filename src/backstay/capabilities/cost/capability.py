@@ -136,7 +136,7 @@ class CostTracking(ExternalEngineSupport):
     def combine(cls, capabilities: Sequence[AbstractCapability[Any]]) -> AbstractCapability[Any]:
         raise ValueError("An agent takes one CostTracking for its runs, and one for each account.")
 
-    async def for_run(self, ctx: RunContext[Any]) -> "Meter":
+    def copy_for_run(self, ctx: RunContext[Any]) -> "Meter":
         return Meter(self, id=self.id)
 
     def _of_run(self, run_id: str, by: Literal["id", "model"]) -> dict[str, Spend]:

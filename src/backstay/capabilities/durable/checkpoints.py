@@ -49,6 +49,7 @@ class Checkpoints:
         self._run, self._journal, self._inbox = run, run.stored_journal, run.state(RunInbox)
         self._obstacle = ""
         """Why this run cannot use checkpoints."""
+        self._has_told = False
         self._setup: dict[str, str] = {}
         self._tools: set[str] = set()
         self._key = ""
@@ -60,8 +61,9 @@ class Checkpoints:
             self._setup, self._tools = fingerprints.setup(request), set(tools)
             self._obstacle = self._lasting_obstacle(ctx)
         if self._obstacle:
-            if ctx.run_step == limits.CHECKPOINT_STEPS:
-                said = "Run %r has no checkpoints, so a resume replays all of it: %s."
+            if ctx.run_step >= limits.CHECKPOINT_STEPS and not self._has_told:
+                self._has_told = True
+                said = "Run %r writes no checkpoints, so a resume replays its steps: %s."
                 level = logging.INFO if self._journal.parent else logging.WARNING
                 logger.log(level, said, self._run.id, self._obstacle)
         elif request.streaming and not self._run.skips_old_events:
@@ -112,8 +114,7 @@ class Checkpoints:
             kept = [JSON_CODEC.dump(type(value), value) for value in values]
             copied, segment, length = graph.copy(node.request, lambda m: masked(m, journal.masker))
         except ValueError as error:  # the run can do without, and is replayed from further back
-            self._obstacle = str(error)
-            logger.warning("Run %r writes no more checkpoints. %s", self._run.id, error)
+            self._obstacle = str(error).rstrip(".")
             return
         reached, mail = sorted(calls.reached), self._inbox.scanned
         state = {"graph": copied, "kept": kept, "reached": reached, "mail": mail}

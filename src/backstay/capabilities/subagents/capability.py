@@ -99,9 +99,9 @@ class SubAgents(ToolProvider, ExternalEngineSupport):
     def get_workspace(self, ctx: RunContext[Any], *, ref: WorkspaceRef | None) -> None:
         """Offer no workspace. Having this hook makes `ctx.root_capability` whole in `for_run`."""
 
-    async def for_run(self, ctx: RunContext[Any]) -> Self:
+    def copy_for_run(self, ctx: RunContext[Any]) -> Self:
         assert ctx.root_capability is not None
-        own = await super().for_run(ctx)
+        own = super().copy_for_run(ctx)
         own._begin(ParentConfig(ctx.model, ctx.root_capability))
         return own
 

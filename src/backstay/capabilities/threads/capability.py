@@ -90,7 +90,7 @@ class ArtifactWorkspace(WorkspaceTools):
         files = [Files()] if self.file_tools and not has_files else []
         return CombinedCapability([self, *files, *map(_AppTools, self.toolsets)])
 
-    async def for_run(self, ctx: Context) -> "ArtifactWorkspace":
+    def copy_for_run(self, ctx: Context) -> "ArtifactWorkspace":
         own = copy(self)
         own._deferred = {}
         return own

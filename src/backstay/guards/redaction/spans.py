@@ -36,12 +36,12 @@ class MaskedSpans(Feature):
     backstay_stage = "spans"
     is_inherited = False  # the `Redact` that a child inherits brings its own
 
-    async def for_run(self, ctx: RunContext[Any]) -> AbstractCapability[Any]:
+    def copy_for_run(self, ctx: RunContext[Any]) -> AbstractCapability[Any]:
         # Even an idle capability costs time at every step. A dynamic one may yet start tracing.
         is_off = isinstance(ctx.tracer, NoOpTracer)
         if is_off and not capabilities_of_type(ctx.root_capability, DynamicCapability):
             return CombinedCapability([])
-        return self
+        return copy(self)
 
     async def wrap_run(
         self, ctx: RunContext[Any], *, handler: WrapRunHandler
