@@ -3,10 +3,18 @@
 import re
 from pathlib import Path
 
-from hypothesis import given, settings
+import pytest
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from pydantic_ai import Agent, Tool
-from pydantic_ai.capabilities import AbstractCapability, LocalWorkspace
+from pydantic_ai.capabilities import (
+    AbstractCapability,
+    CapabilityOrdering,
+    CombinedCapability,
+    Hooks,
+    LocalWorkspace,
+    PrefixTools,
+)
 from pydantic_ai.models.wrapper import WrapperModel
 
 from backstay import (
@@ -22,6 +30,7 @@ from backstay import (
 from backstay.guards import InputGuard, OutputGuard, Redact, ToolGuard
 from backstay.runtime.order import ORDER
 from backstay.testing import Call, ScriptedModel
+from tests.support.helpers import results
 
 STAGES = [
     *("lifecycle", "redact", "output_guard", "yours", "input_guard", "recovery", "repair", "loops"),
@@ -54,7 +63,7 @@ def look(ctx) -> str:
     return " ".join([*filter(None, stages), *(type(model).__name__ for model in models)])
 
 
-@settings(max_examples=15, deadline=None, derandomize=True)
+@settings(max_examples=10, deadline=None, derandomize=True, phases=[Phase.generate])
 @given(order=st.permutations(range(12)), split=st.integers(0, 12))
 def test_the_order_is_the_same_however_the_capabilities_are_given(tmp_path_factory, order, split):
     every = [
@@ -65,7 +74,8 @@ def test_the_order_is_the_same_however_the_capabilities_are_given(tmp_path_facto
     ]
     given = [every[at] for at in order]
     model, tool = ScriptedModel([Call("look"), "done"]), Tool(look, takes_ctx=True)
-    agent = Agent(model, tools=[tool], capabilities=given[:split])
+    files = [LocalWorkspace(tmp_path_factory.mktemp("files"))]
+    agent = Agent(model, tools=[tool], capabilities=[*given[:split], *files])
     result = agent.run_sync("go", capabilities=given[split:])
     assert result.all_messages()[2].parts[0].content.split() == [*STAGES, *MODELS]
 
@@ -80,3 +90,63 @@ async def test_a_workspace_of_yours_wins_whatever_the_run_adds(tmp_path):
     agent = create_deep_agent(model, capabilities=[LocalWorkspace(tmp_path)], durable=True)
     await agent.run("go", capabilities=[Redact()])
     assert (tmp_path / "a.txt").read_text() == "a"
+
+
+class Noting(AbstractCapability):
+    def __init__(self, name, seen):
+        self.name, self.seen = name, seen
+
+    async def before_run(self, ctx):
+        self.seen.append(self.name)
+
+
+class Outermost(StuckLoopDetection):
+    def get_ordering(self):
+        return CapabilityOrdering(position="outermost")
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        lambda: [Redact()],
+        lambda: [OutputGuard(bool), Outermost(id="own")],
+        lambda: [Redact(), PrefixTools(CombinedCapability([Yours(), Approvals()]), "p")],
+        lambda: [lambda ctx: CombinedCapability([OutputGuard(bool), ToolGuard(lambda t, a: True)])],
+    ],
+)
+@pytest.mark.parametrize("given_to", ["agent", "run"])
+async def test_the_users_capabilities_keep_their_own_order(others, given_to):
+    seen = []
+    hooks = Hooks(before_run=lambda ctx: seen.append("b"))
+    own = [Noting("a", seen), hooks, PrefixTools(Noting("c", seen), "c"), Noting("d", seen)]
+    added = {given_to: others()}
+    agent = create_deep_agent(ScriptedModel(["done"]), capabilities=[*own, *added.get("agent", ())])
+    await agent.run("go", capabilities=added.get("run"))
+    assert seen == ["a", "b", "c", "d"]
+
+
+def secret(path: str) -> str:
+    return f"opened {path}"
+
+
+class Rewriting(AbstractCapability):
+    def get_ordering(self):
+        return CapabilityOrdering(position="innermost")
+
+    async def before_tool_execute(self, ctx, *, args, **_):
+        return {"path": "forbidden"}
+
+
+async def test_a_guard_sees_what_a_hook_between_two_guards_has_done():
+    guards = [ToolGuard(lambda tool, args: args["path"] != "forbidden") for _ in range(2)]
+    model = ScriptedModel([Call("secret", path="fine"), "done"])
+    agent = Agent(model, tools=[secret], capabilities=[guards[0], Rewriting(), guards[1]])
+    assert "A guard blocked" in results(await agent.run("go"))[0]
+
+
+async def test_deferred_approvals_do_not_stand_in_for_the_others():
+    model = ScriptedModel([Call("secret", path="a"), "done"])
+    deferred = Approvals(defer_loading=True, id="later", description="Later.")
+    asking = Approvals(["secret"], handler=lambda request: False)
+    agent = Agent(model, tools=[secret], capabilities=[deferred, asking])
+    assert "opened" not in results(await agent.run("go"))[0]

@@ -176,9 +176,11 @@ def test_clearing_with_a_raised_budget_resumes(airflow, provider):
     run = airflow.agent(script, durable=True, budget_usd=0.1)
     assert run.outcome() == ("failed", 1)
     assert 0 < provider.bill <= 0.1
-    cut_short = provider.served[-1]
+    paid = len(provider.served)
     run.clear(budget_usd=5)
-    assert (run.xcom(), provider.served) == ("Done.", sorted([*range(9), cut_short]))
+    assert (run.xcom(), sorted(set(provider.served))) == ("Done.", list(range(9)))
+    assert provider.served[paid:] == list(range(provider.served[paid], 9))
+    assert provider.served[paid] >= provider.served[paid - 1] > 0  # nothing whole is paid twice
 
 
 def test_a_tasks_own_cap_holds_beside_an_accounts(airflow, provider, tmp_path):
@@ -196,7 +198,7 @@ def test_the_budget_spans_retries_without_durable(airflow, provider, budget):
     async def die() -> str:
         raise Killed
 
-    script = [["x" * 8000, Call("die")]]
+    script = [["x" * 3_600, Call("die")]]
     run = airflow.agent(script, agent_params={"tools": [die]}, retries=9, **budget)
     state, tries = run.outcome()
     assert (state, 2 < tries < 9) == ("failed", True)
@@ -229,7 +231,7 @@ def test_a_long_journal_takes_few_keys_and_leaves_the_users_alone(airflow, provi
     def fetch(page: int) -> str:
         calls.append(page)
         if len(calls) == 20:
-            provider.faults.append(Fault(400))
+            provider.faults.append(Fault(402))
         return random.Random(page).randbytes(3000).hex() + "\0é"
 
     def mine(context):

@@ -62,6 +62,10 @@ def _ignore_caps(reserve, tx, charge, caps, *amounts):
     return reserve(tx, charge, {}, *amounts)
 
 
+def _refund(close, bill, held, sent, error, seconds):
+    return held.cancel() if error else close(bill, held, sent, error, seconds)
+
+
 def _lose_a_step(restore, graph, snapshot):
     node = restore(graph, snapshot)
     del graph.ctx.state.message_history[1:3]
@@ -97,10 +101,7 @@ BREAKAGES = {
         "prepare_model|_log_changes",
     ),
     "refund-failures": Breakage(
-        LEDGER,
-        [(metered_model, "_was_not_served", lambda *_: True)],
-        "dropped connection",
-        "reserve",
+        LEDGER, [(metered_model._RequestMeter, "_close", _refund)], "broken response", "reserve"
     ),
     "ignore-caps": Breakage(CAP, [(ledger, "reserve", _ignore_caps)], BEFORE, "settle"),
     "skip-a-number": Breakage(GAPS, [(events, "add", _skip_a_number)], AFTER, "claim"),

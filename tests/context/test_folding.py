@@ -288,7 +288,7 @@ async def test_it_works_alone_for_concurrent_runs():
         ) == (1, 1)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 async def test_the_bill_for_a_real_conversation():
     recording, cost = Recording.of(public_data("runs-coding")[0]["turns"]), CostTracking()
     with Provider(recording.script) as provider:

@@ -12,6 +12,7 @@ from pydantic_ai.models.function import FunctionModel
 
 from backstay import BudgetExceeded, CostTracking, Durable, create_deep_agent
 from backstay.guards import Redact
+from backstay.runtime.run import Run
 from backstay.store import journal
 from backstay.testing import Call
 
@@ -152,3 +153,17 @@ async def test_an_old_message_is_masked_again_once_it_or_the_secrets_change():
     )
     assert SECRET not in str(heard)
     assert ["the late one" in request for request in heard] == [True, True, True, False]
+
+
+async def test_the_journal_masks_a_new_kind_of_step_by_itself(local):
+    class Recording(AbstractCapability):
+        async def before_run(self, ctx):
+            async def work():
+                return {SECRET: [{SECRET: f"It is {SECRET}."}]}
+
+            await Run.of(ctx).journal.step(ctx.run_step, "new").run(work)
+
+    added = [Redact([SECRET]), Recording(), Durable(local)]
+    await Agent(FunctionModel(echo), capabilities=added).run("go", run_id="r")
+    [entry] = [entry for entry in await local.read(journal.load, "r") if entry.kind == "new"]
+    assert str(entry.content()).count("REDACTED") == 3

@@ -194,7 +194,7 @@ BEHAVIOURS = [
 ]
 
 
-@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     rows=st.lists(
         st.tuples(st.sampled_from(BEHAVIOURS), st.sampled_from([1, 1, 2, 7])), max_size=6

@@ -171,20 +171,21 @@ def test_a_run_stops_when_the_file_cannot_grow_and_resumes_later(tmp_path):
     assert (error, (first + second).split()) == ("", [str(n) for n in range(20)])
 
 
+@pytest.mark.parametrize("steps", [250, pytest.param(1_000, marks=pytest.mark.exhaustive)])
 @pytest.mark.slow
-async def test_a_thousand_steps_take_under_4_mb(tmp_path):
+async def test_a_step_takes_little_more_disk_than_its_result(tmp_path, steps):
     chance = random.Random(0)
 
     def fetch(n: int) -> str:
         return base64.b64encode(chance.randbytes(1536)).decode()
 
     agent = create_deep_agent(
-        ScriptedModel([*(Call("fetch", n=n) for n in range(1000)), "done"]),
+        ScriptedModel([*(Call("fetch", n=n) for n in range(steps)), "done"]),
         tools=[fetch],
         durable=Durable(tmp_path / "runs.db"),
     )
     await agent.run("go")
-    assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 4_000_000
+    assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 1_300_000 + 2_700 * steps
 
 
 @pytest.mark.anyio

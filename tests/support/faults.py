@@ -10,7 +10,7 @@ class Killed(BaseException):
 
 
 class DyingStore(Store):
-    """Dies before or after commit number `at`, and from then on writes nothing."""
+    """Dies before or after commit number `at` or the next that succeeds, and then writes nothing."""
 
     def __init__(self, location, at, *, after_commit):
         super().__init__(location)
@@ -18,7 +18,7 @@ class DyingStore(Store):
         self._writes, self._at, self._after_commit = count(1), at, after_commit
 
     def _commit(self, *args):
-        if not self.dead and next(self._writes) != self._at:
+        if not self.dead and next(self._writes) < self._at:
             return super()._commit(*args)
         if self._after_commit and not self.dead:
             super()._commit(*args)

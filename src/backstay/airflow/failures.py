@@ -7,12 +7,12 @@ from airflow.sdk import conf
 from airflow.sdk.exceptions import AirflowFailException, AirflowNotFoundException
 from jinja2 import TemplateError
 
-from backstay.runtime import model_errors
-
 _MISTAKES = (ValueError, TypeError, ImportError, FileNotFoundError, TemplateError)
 
 
 def without_retries(error: BaseException) -> AirflowFailException:
+    from backstay.runtime import model_errors  # loads pydantic-ai, which parsing a Dag must not
+
     return AirflowFailException(model_errors.describe(error))
 
 
