@@ -10,7 +10,7 @@ class Killed(BaseException):
 
 
 class DyingStore(Store):
-    """Dies before or after commit number `at` or the next that succeeds, and then writes nothing."""
+    """Dies before or after commit number `at`, or the next to succeed. It then writes nothing."""
 
     def __init__(self, location, at, *, after_commit):
         super().__init__(location)
