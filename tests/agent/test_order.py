@@ -1,6 +1,7 @@
 """The order around a request and a tool call, which docs/architecture.md draws."""
 
 import re
+from abc import ABC
 from pathlib import Path
 
 import pytest
@@ -150,3 +151,8 @@ async def test_deferred_approvals_do_not_stand_in_for_the_others():
     asking = Approvals(["secret"], handler=lambda request: False)
     agent = Agent(model, tools=[secret], capabilities=[deferred, asking])
     assert "opened" not in results(await agent.run("go"))[0]
+
+
+async def test_the_ordering_leaves_other_classes_alone():
+    await create_deep_agent(ScriptedModel(["done"]), capabilities=[Redact()]).run("go")
+    assert not issubclass(type("Unrelated", (), {}), ABC)

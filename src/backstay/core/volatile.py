@@ -5,6 +5,9 @@ Counts, percentages and countdowns are progress, and stay.
 
 import re
 from collections.abc import Callable
+from functools import cache
+
+from backstay.core.credentials import prefilter
 
 _NUMBER = r"\d{1,20}(?:\.\d{1,20})?"
 _DURATION = rf"{_NUMBER} ?(?:[nµum]?s|secs?|(?:milli)?seconds?)\b"
@@ -20,6 +23,11 @@ _TIMES = re.compile(
     )
     """,
     re.VERBOSE | re.IGNORECASE,
+)
+# Every match of `_TIMES` has one of these in ASCII text, which RE2 rules out much sooner.
+_TIMES_HINT = (
+    r"(?i)\d:\d|\b(?:eta|ts)|remaining|left|time|elapsed|duration|took|latency"
+    r"|\d ?(?:[num]?s|milli)"
 )
 _NO_COUNT = r"(?!\d|\ ?(?:%|/|of\b|fail|pass|left|remain|[a-z]{1,20}s\b))"
 # Values that differ in every process, and never make a result new.
@@ -96,7 +104,14 @@ def are_random_names(one: str, other: str) -> bool:
     return len(one) == len(other) >= _SHORTEST_NAME and len(changes) >= 3 and has_letters
 
 
+@cache
+def _times_prefilter() -> Callable[[bytes], bool]:
+    return prefilter(_TIMES_HINT)
+
+
 def _no_times(text: str) -> str:
+    if text.isascii() and not _times_prefilter()(text.encode()):
+        return text
     return _TIMES.sub(lambda match: match["countdown"] or "", text)
 
 

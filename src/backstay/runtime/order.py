@@ -4,7 +4,7 @@ An earlier stage is further out: it sees a request or a tool call first, and its
 pydantic-ai does the sorting, from the constraints that `ordering_of` derives from this table.
 """
 
-from abc import ABC
+from abc import ABCMeta
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -104,7 +104,7 @@ def _stage_of(kind: type) -> str | None:
 def _matching(test: Callable[[type], bool]) -> Any:
     """A class whose subclasses are those that pass the test. An ordering can name only classes."""
 
-    class Matching(ABC):  # noqa: B024
+    class Matching(metaclass=ABCMeta):  # noqa: B024
         @classmethod
         def __subclasshook__(cls, kind: type) -> bool:
             return test(kind)
