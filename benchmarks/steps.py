@@ -16,7 +16,7 @@ from statistics import median
 
 from benchmarks.speed_drivers import fetch as page
 
-MODEL, ROUNDS = "anthropic:claude-sonnet-4-6", 5
+MODEL, ROUNDS = "anthropic:claude-sonnet-4-6", 3
 clock = []
 
 
