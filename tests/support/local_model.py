@@ -43,7 +43,7 @@ def play(task, url, folder, *, streamed):
     store = ("--store", folder.with_suffix(".db"))
     options = {"env": {"OPENAI_BASE_URL": url, "OPENAI_API_KEY": "none"}, "cwd": folder}
     spec = folder.with_suffix(".yaml")
-    spec.write_text("model_settings: {max_tokens: 150}")  # a weak model may never end an answer
+    spec.write_text("model_settings: {max_tokens: 80}")  # a weak model may never end an answer
     flags = ("--json", *store, *["-v"] * streamed)
     start = ("run", task.prompt, "--id", "r", "-m", "openai-chat:local", "--no-ask", *flags)
     start += ("--budget", "0.04", "--price", "1,5", "--spec", spec)
