@@ -1,9 +1,12 @@
 """`drive`, which the command, the chat, the console and Airflow share."""
 
 import asyncio
+import gc
 import os
+import weakref
 
 import pytest
+from pydantic_ai import RunContext
 from pydantic_ai.exceptions import ModelAuthenticationError
 
 from backstay import Approvals, CostTracking, Durable, Store, create_deep_agent
@@ -87,3 +90,18 @@ async def test_only_a_drained_cancellation_is_an_outcome(is_drained):
         assert task.result().ending.status == "interrupted"
         assert task.result().messages[1].tool_calls
     assert (await drive(spec)).result.output == "Done."
+
+
+async def test_a_run_lets_go_of_its_earlier_steps():
+    managers, alive = [], []
+
+    async def act(ctx: RunContext, n: int) -> int:
+        managers.append(weakref.ref(ctx.tool_manager))
+        if n == 11:
+            gc.collect()
+            alive.extend(filter(None, (manager() for manager in managers)))
+        return n
+
+    script = [*(Call("act", n=n) for n in range(12)), "Done."]
+    await drive(spec_of(Store(), script=script, tools=[act]))
+    assert 0 < len(alive) <= 3

@@ -20,7 +20,7 @@ from backstay.core.tool_names import tool_name
 from backstay.runtime.history import is_result, swapped
 from backstay.runtime.model_layer import ModelCall, ModelLayer, OpenStream
 from backstay.runtime.nesting import flattened, void_deep_calls
-from backstay.runtime.run import Feature
+from backstay.runtime.run import Feature, Run
 
 CUT_OFF = (
     "This call was not run: your response reached the output limit before its arguments were "
@@ -91,7 +91,7 @@ class PatchToolCallsCapability(Feature):
             return output
         if _was_cut_off(call, ctx.messages):
             raise ModelRetry(CUT_OFF)
-        return json_arguments.decoded(ctx, output, tool.parameters_json_schema)
+        return json_arguments.decoded(Run.of(ctx), output, tool.parameters_json_schema)
 
 
 def _was_cut_off(call: ToolCallPart, messages: Sequence[ModelMessage]) -> bool:

@@ -26,9 +26,10 @@ def mark_step(ctx: RunContext[Any]) -> None:
         journal.set_input(_STEP_DECODES, True)
 
 
-def decoded(ctx: RunContext[Any], args: RawToolArgs, schema: Schema) -> RawToolArgs:
+def decoded(run: Run, args: RawToolArgs, schema: Schema) -> RawToolArgs:
     """Return the arguments with such strings parsed, as text if they came as text."""
-    if (journal := Run.of(ctx).journal).is_replayed(ctx) and not journal.has_input(_STEP_DECODES):
+    journal = run.journal
+    if 0 < journal.current_step <= journal.answered_steps and not journal.has_input(_STEP_DECODES):
         return args
     given = _parsed(args) if isinstance(args, str) else args
     if not isinstance(given, dict):
@@ -44,7 +45,7 @@ class DecodingToolset(WrapperToolset[Any]):
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         return {
-            name: replace(tool, args_validator=_DecodingValidator(ctx, tool))
+            name: replace(tool, args_validator=_DecodingValidator(Run.of(ctx), tool))
             for name, tool in (await super().get_tools(ctx)).items()
         }
 
@@ -53,7 +54,7 @@ class DecodingToolset(WrapperToolset[Any]):
 class _DecodingValidator:
     """Decodes JSON strings in the arguments, then calls the tool's own validator."""
 
-    ctx: RunContext[Any]
+    run: Run  # a context would keep the tools of every earlier step in memory
     tool: ToolsetTool[Any]
 
     def validate_json(self, input: Any, **options: Any) -> Any:
@@ -63,7 +64,7 @@ class _DecodingValidator:
         return self.tool.args_validator.validate_python(self._decoded(input), **options)
 
     def _decoded(self, args: Any) -> Any:
-        return decoded(self.ctx, args, self.tool.tool_def.parameters_json_schema)
+        return decoded(self.run, args, self.tool.tool_def.parameters_json_schema)
 
 
 def _decoded(value: Any, schemas: list[Any], root: Schema) -> Any:
