@@ -6,13 +6,11 @@ To record a new kind of step, give it a name and call `journal.step(ctx.run_step
 
 import json
 import os
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import reduce
 from itertools import count
 from typing import Any, Literal, Protocol, TypeVar, cast
 
@@ -24,7 +22,7 @@ from backstay.core.codec import pack
 from backstay.core.errors import NotReplayable, RunDeposed, RunMismatch, StoreError
 from backstay.core.masking import NOTHING, Masker
 from backstay.core.requests import RunPaused
-from backstay.runtime.fingerprints import jsonable
+from backstay.runtime.error_records import error_record, rebuilt_error
 from backstay.runtime.masking import OPAQUE, holds_secret, masked, masked_error, masked_record
 from backstay.store import SqlStore, journal, runs, sealed
 from backstay.store.database import Transaction
@@ -99,7 +97,7 @@ class StepHandle:
             return self.replay()
         if not self.is_open:
             if self.state == "raised":
-                raise _rebuilt_error(self.replay()["error"])
+                raise rebuilt_error(self.replay()["error"])
             if if_past:
                 return await if_past()
         if if_cut_off and self.state == "started":
@@ -173,7 +171,7 @@ class StepHandle:
         if isinstance(error, RunPaused):  # a run inside this work waits, and will go on
             await self.save({}, "paused")
         elif not isinstance(error, NotReplayable):  # then it was done, and must not be repeated
-            self.error = _error_record(masked_error(error, self.journal.masker))
+            self.error = error_record(masked_error(error, self.journal.masker))
             await self.save({"error": self.error}, "raised")
 
 
@@ -442,29 +440,3 @@ def _masked(record: Record, masker: Masker) -> Record:
 
 async def _nothing() -> None:
     return None
-
-
-def _error_record(error: BaseException) -> dict[str, Any]:
-    """An exception as data, so that replay can raise an equivalent without unpickling."""
-    public = {name: value for name, value in vars(error).items() if not name.startswith("_")}
-    return {
-        "types": [[kind.__module__, kind.__qualname__] for kind in type(error).__mro__],
-        "args": jsonable(error.args),
-        "attributes": jsonable(public),
-        "message": str(error),
-    }
-
-
-def _rebuilt_error(record: dict[str, Any]) -> Exception:
-    """An error of the nearest type that this process has loaded, with the same message."""
-    for module, name in record["types"]:
-        for args in (record["args"], [record["message"]]):
-            with suppress(Exception):
-                kind: Any = reduce(getattr, name.split("."), sys.modules[module])
-                if issubclass(kind, Exception):
-                    error: Exception = kind.__new__(kind)
-                    error.args = tuple(args)
-                    vars(error).update(record["attributes"])
-                    if str(error) == record["message"]:
-                        return error
-    return Exception(record["message"])

@@ -1,7 +1,9 @@
-"""The order of Backstay's capabilities, which is the same however they were given.
+"""The order of Backstay's capabilities.
 
 An earlier stage is further out: it sees a request or a tool call first, and its result last.
 pydantic-ai does the sorting, from the constraints that `ordering_of` derives from this table.
+So the order in which they were given does not matter, except in a run with a wrapped or dynamic
+group, or with a user's own `wraps`: there only the constraints that safety needs are kept.
 """
 
 from abc import ABCMeta

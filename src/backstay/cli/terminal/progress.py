@@ -27,7 +27,6 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from backstay.capabilities.cost.capability import COST_ID, Meter
 from backstay.cli.terminal import prose
 from backstay.cli.terminal.output import DIFF_COLOURS
 from backstay.core import limits, plans
@@ -210,9 +209,8 @@ class Progress:
     async def _update_usage(self, ctx: RunContext[Any]) -> None:
         if (used := ctx.context_window_used) is not None:
             self.context = f"context {used:.0%}"
-        meters = Run.of(ctx).all(Meter)
-        meter = min(meters, key=lambda it: it.id != COST_ID, default=None)  # the run's own
-        if payer := meter and meter.payer:
+        if budget := Run.of(ctx).budget:
+            payer = next((it for it in budget.chain() if it.account is None), budget)
             by_model = await payer.store.read(ledger.of_run, payer.run, payer.root, "model")
             spend = Spend.total(by_model.values())
             # What is reserved for a request in flight is its worst case, far above its cost.
