@@ -18,8 +18,10 @@ from backstay.core.errors import (
     StoppedByPerson,
     StoreError,
     StuckLoopError,
+    TimedOut,
     ToolsetUnavailable,
     UnpricedModel,
+    Unverified,
 )
 from backstay.core.rejections import Rejected, VersionConflict
 from backstay.core.requests import AlreadyDecided, Decision, NobodyToAsk, Request, RunPaused
@@ -38,6 +40,8 @@ if TYPE_CHECKING:
     from backstay.capabilities.specs import capability_types
     from backstay.capabilities.subagents import SubAgent, SubAgents
     from backstay.capabilities.threads import ArtifactWorkspace, Session
+    from backstay.capabilities.timeout import Timeout
+    from backstay.capabilities.verify import Verify
     from backstay.workspace import Artifact, Store
 
 __all__ = [
@@ -81,8 +85,12 @@ __all__ = [
     "StuckLoopError",
     "SubAgent",
     "SubAgents",
+    "TimedOut",
+    "Timeout",
     "ToolsetUnavailable",
     "UnpricedModel",
+    "Unverified",
+    "Verify",
     "VersionConflict",
     "capability_types",
     "create_deep_agent",
@@ -103,6 +111,8 @@ _MODULES = {
     "capabilities.specs": "capability_types",
     "capabilities.subagents": "SubAgent SubAgents",
     "capabilities.threads": "ArtifactWorkspace Session",
+    "capabilities.timeout": "Timeout",
+    "capabilities.verify": "Verify",
     "workspace": "Artifact Store",
 }
 

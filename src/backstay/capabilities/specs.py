@@ -36,6 +36,8 @@ _OURS = {
         "Redact",
         "StuckLoopDetection",
         "SubAgents",
+        "Timeout",
+        "Verify",
     )
 }
 _SLIPS = {

@@ -88,6 +88,22 @@ class StuckLoopError(RunStopped):
     code = "stuck_loop"
 
 
+class TimedOut(RunStopped):
+    """The run has used the time that `Timeout` gave it. Running it again starts a new clock."""
+
+    code = "timed_out"
+
+
+class Unverified(RunStopped):
+    """The model says that it is done, but the check still fails. `output` is its last answer."""
+
+    code = "unverified"
+
+    def __init__(self, message: str, messages: Sequence[Any] = (), output: Any = None) -> None:
+        super().__init__(message, messages)
+        self.output = output
+
+
 class StoppedByPerson(RunStopped):
     """Someone asked for the run to stop. Running it again resumes it."""
 

@@ -42,6 +42,8 @@ class RunSpec:
     on_event: EventStreamHandler[Any] | None = None
     """Gets the run's events, but not those of steps that a checkpoint skips."""
     on_subagent_event: EventStreamHandler[Any] | None = None
+    on_report: Callable[[str, dict[str, Any]], None] | None = None
+    """Gets the kind and the data of what capabilities add to the run's log, such as a check."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,7 @@ class _Driven(Feature):
 
     def join(self, run: Run) -> None:
         run.durable_store, run.drain, run.skips_old_events = self.spec.store, self.drain, True
-        run.on_subagent_event = self.spec.on_subagent_event
+        run.on_subagent_event, run.on_report = self.spec.on_subagent_event, self.spec.on_report
 
     async def before_run(self, ctx: RunContext[Any]) -> None:
         if self.spec.on_start:

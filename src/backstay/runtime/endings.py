@@ -19,6 +19,7 @@ from backstay.store import runs
 Cause = Literal[
     "done", "paused", "budget", "price", "person", "loop", "guard", "usage_limit", "window",
     "taken", "refused", "setup", "store", "key", "provider", "interrupted", "error",
+    "timeout", "unverified",
 ]  # fmt: skip
 WayOn = Literal["retry", "resume", "answer", "budget", "price", "hint", "change"]
 """What lets the run go on: a later retry; a person resuming it; an answer to its requests; a
@@ -45,6 +46,8 @@ _ENDINGS: list[tuple[Any, Ending]] = [
     (errors.UnpricedModel, Ending("price", "failed", "price", True)),
     (errors.StoppedByPerson, Ending("person", "stopped", "resume", True)),
     (errors.StuckLoopError, Ending("loop", "stopped", "hint")),
+    (errors.TimedOut, Ending("timeout", "stopped", "resume")),
+    (errors.Unverified, Ending("unverified", "unverified", "resume")),
     (errors.RunStopped, Ending("guard", "stopped", "change")),
     (UsageLimitExceeded, Ending("usage_limit", "stopped", "change", True)),
     (errors.ContextOverflow, Ending("window", "failed", "change")),

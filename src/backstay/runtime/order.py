@@ -28,6 +28,7 @@ ORDER = (
     "redact",  #     masks the prompt and the history        masks what hooks return
     "output_guard",  # holds the response until it passes
     "yours",  #      the user's capabilities, in the order in which they were given
+    "verify",  #     sends an answer back if its check fails
     "input_guard",  # judges the prompt and later messages
     "thread",  #     others' changes; saves the thread       logs the call
     "recovery",  #   asks again after a broken response

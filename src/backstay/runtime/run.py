@@ -31,7 +31,8 @@ from backstay.workspace import Workspace
 T = TypeVar("T")
 
 _KEY = "_backstay_run"
-_CONTENT = ("what", "reason")  # these fields of an event may quote arguments or refused text
+# These fields of an event may quote arguments, output or refused text.
+_CONTENT = ("what", "reason", "name", "result", "output", "altered")
 _active: ContextVar["Run | None"] = ContextVar("backstay_run", default=None)
 
 
@@ -87,6 +88,7 @@ class Run:
         self.durable_store: SqlStore | None = None
         self.skips_old_events = False
         self.on_subagent_event: EventStreamHandler[Any] | None = None
+        self.on_report: Callable[[str, dict[str, Any]], None] | None = None
         self._tree = ctx.root_capability
         self._capabilities: list[Any] = capabilities_of_type(self._tree, AbstractCapability)
         self._deferred = {
@@ -194,6 +196,8 @@ class Run:
         """Add an event to the run's log, and to the current span."""
         self.trace(kind, **data)
         await self.journal.log(kind, data)
+        if self.on_report:
+            self.on_report(kind, self.masker.mask_json(data))
 
     async def report_change(self, ctx: RunContext[Any], kind: str, **data: object) -> None:
         """Report a change to this step's request, unless the step is being replayed."""

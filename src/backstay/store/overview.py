@@ -7,7 +7,7 @@ from backstay.core import limits
 from backstay.core.codec import Damaged, unpack
 from backstay.core.money import to_usd
 from backstay.core.text import printable, well_formed
-from backstay.store import leases, ledger, runs
+from backstay.store import checks, leases, ledger, runs
 from backstay.store.database import Transaction
 
 _STATUS = "<status>"  # stands for `runs.status_sql`, which differs from moment to moment
@@ -19,8 +19,8 @@ _LISTED = f"""
         LEFT JOIN backstay_balances b ON b.scope = '{ledger.run_scope("")}' || r.id
 """
 _STALLED = f"""
-    AND r.status IN ('failed', 'stopped', 'interrupted', 'running') AND {_STATUS} <> 'running'
-    AND r.parent IS NULL AND NOT EXISTS
+    AND r.status IN ('failed', 'stopped', 'unverified', 'interrupted', 'running')
+    AND {_STATUS} <> 'running' AND r.parent IS NULL AND NOT EXISTS
         (SELECT 1 FROM backstay_dismissals d WHERE d.run = r.id AND d.attempts = r.attempts)
 """
 
@@ -41,6 +41,7 @@ class Listed:
     parent_call: str | None
     usd: float | None
     error: str | None
+    check: checks.Check | None
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,7 @@ def staging(tx: Transaction, tenant: str, limit: int) -> list[Listed]:
 def dismiss(tx: Transaction, run_id: str, *, by: str) -> None:
     """Take a run out of the inbox, until it is resumed and ends early again."""
     run = runs.lock(tx, run_id)
-    if run.status in ("failed", "stopped", "interrupted") and tx.changed(
+    if run.status in ("failed", "stopped", "unverified", "interrupted") and tx.changed(
         "INSERT INTO backstay_dismissals VALUES (?, ?) ON CONFLICT (run) DO UPDATE "
         "SET attempts = excluded.attempts WHERE backstay_dismissals.attempts <> excluded.attempts",
         *(run_id, run.attempts),
@@ -184,6 +185,6 @@ def _listed(tx: Transaction, clauses: str, *values: object, by_id: bool = False)
             error = outcome and unpack(outcome).get("error")
         except Damaged as damage:  # one such run must not hide all the others
             error = str(damage)
-        fields += [usd, error and well_formed(error)]
+        fields += [usd, error and well_formed(error), checks.latest(tx, fields[0])]
         found.append(Listed(*fields))
     return found

@@ -12,9 +12,11 @@ from backstay.core.text import one_line, printable
 from backstay.store import events, fences, leases, secret_digests
 from backstay.store.database import Transaction
 
-Status = Literal["new", "running", "interrupted", "failed", "stopped", "waiting", "done"]
+Status = Literal[
+    "new", "running", "interrupted", "failed", "stopped", "unverified", "waiting", "done"
+]
 
-_CHANGES_OF_STATUS = {"started", "resumed", "killed", *get_args(Status)}
+CHANGES_OF_STATUS = {"started", "resumed", "killed", *get_args(Status)}
 
 
 @dataclass(frozen=True)
@@ -168,8 +170,8 @@ def claim(
     if conversation is not None:
         check_name(conversation, "conversation id")
     create(tx, run_id, tenant=tenant)
-    [(held, status, known_origin, attempts, steps, owner)] = tx.rows(
-        "SELECT lease, status, origin, attempts, steps, tenant FROM backstay_runs "
+    [(held, status, known_origin, attempts, steps, owner, last_write)] = tx.rows(
+        "SELECT lease, status, origin, attempts, steps, tenant, updated_at FROM backstay_runs "
         "WHERE id = ? {for_update}",
         run_id,
     )
@@ -189,7 +191,7 @@ def claim(
     )
     if status != "done":
         if status == "running":
-            log(tx, run_id, "killed", {"step": steps}, tenant)
+            log(tx, run_id, "killed", {"step": steps, "last_write": last_write}, tenant)
         log(tx, run_id, "resumed" if attempts else "started", {"step": steps}, tenant)
         tx.execute(
             "UPDATE backstay_runs SET status = 'running', attempts = attempts + 1, outcome = NULL, "
@@ -293,7 +295,7 @@ def log(
 ) -> None:
     """Add an event to the run's stream. Giving the run's `tenant` can save a query."""
     events.add(tx, stream(run_id), kind, data)
-    if kind in _CHANGES_OF_STATUS:
+    if kind in CHANGES_OF_STATUS:
         tenant = tenant or tx.value("SELECT tenant FROM backstay_runs WHERE id = ?", run_id)
         events.add(tx, tenant_stream(tenant), kind, {"run": run_id})
 

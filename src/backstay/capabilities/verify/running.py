@@ -1,0 +1,122 @@
+"""Running one check: a command, or a function."""
+
+import asyncio
+import inspect
+import os
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from pydantic_ai import RunContext
+from pydantic_ai.exceptions import ModelRetry
+from pydantic_ai.workspaces import (
+    SupportsCommands,
+    Workspace,
+    WorkspaceOutputLimitError,
+    WorkspaceTimeoutError,
+)
+
+from backstay.capabilities.backends.local import LocalBackend
+from backstay.capabilities.files.paths import backend_of
+from backstay.core.durations import format_duration
+from backstay.core.errors import InvalidConfig
+from backstay.core.text import well_formed
+from backstay.runtime import endings
+
+_CANNOT_RUN = (126, 127)  # the shell's exit codes
+_NOT_RUN = re.compile(
+    r"([^\s:]+): (?:(?:command )?not found|No such file|Permission denied|Is a directory)"
+)
+
+
+class Ran(NamedTuple):
+    """What came of running a check."""
+
+    failure: str
+    """Such as "failed with exit code 1". Empty if it passed."""
+    output: str = ""
+    missing: str = ""
+    """The word of the command that the shell could not run."""
+
+
+def check_command(command: str) -> None:
+    if not command.strip() or "\0" in command or well_formed(command) != command:
+        raise ValueError(f"A check is a command or a function, not {command!a}.")
+
+
+def workspace_for(ctx: RunContext[Any], folder: str | os.PathLike[str] | None) -> Workspace:
+    """Where a check's command runs: in `folder`, the run's workspace, or the current folder."""
+    if folder is not None or not ctx.workspace.attached:
+        return Workspace(LocalBackend(folder or ".", commands=True))
+    if isinstance(backend := backend_of(ctx.workspace), LocalBackend):
+        return Workspace(LocalBackend(backend.root, commands=True))
+    if not isinstance(backend, SupportsCommands):
+        raise InvalidConfig(
+            f"Verify cannot run a command on this run's files, which a {type(backend).__name__} "
+            "keeps off the disk. Run the agent with deps=DeepAgentDeps(LocalBackend(folder)), or "
+            "give Verify a function or a folder."
+        )
+    return ctx.workspace
+
+
+async def run_command(
+    ctx: RunContext[Any], command: str, seconds: float, folder: str | os.PathLike[str] | None
+) -> Ran:
+    try:
+        done = await workspace_for(ctx, folder).run(command, shell=True, timeout=seconds)
+    except WorkspaceTimeoutError as cut:
+        return Ran(_timed_out(seconds), cut.stdout + cut.stderr)
+    except WorkspaceOutputLimitError as cut:
+        return Ran(f"was killed for printing over {cut.limit:,} bytes", cut.stdout + cut.stderr)
+    output = "\n".join(filter(None, (done.stdout.rstrip(), done.stderr)))
+    if done.exit_code == 0:
+        return Ran("", output)
+    named = _NOT_RUN.findall(output[-2_000:]) if done.exit_code in _CANNOT_RUN else []
+    missing = next((word for word in named if word in re.split(r"""[\s;&|()'"]+""", command)), "")
+    return Ran(f"failed with exit code {done.exit_code}", output, missing)
+
+
+def parameters_of(function: Callable[..., Any]) -> tuple[str, ...]:
+    """What a check's function takes, out of `ctx` and `output`."""
+    if not callable(function):
+        raise TypeError(f"A check is a command or a function, not {type(function).__name__}.")
+    signature = inspect.signature(function)
+    first = next(iter(signature.parameters.values()), None)
+    has_context = first and (first.name == "ctx" or "RunContext" in str(first.annotation))
+    for names in ((), ("ctx" if has_context else "output",), ("ctx", "output")):
+        try:
+            signature.bind(*names)
+        except TypeError:
+            continue
+        return names
+    raise TypeError(f"A check takes (), (output), (ctx) or (ctx, output), not {signature}.")
+
+
+async def run_function(
+    ctx: RunContext[Any], function: Callable[..., Any], seconds: float, output: object
+) -> Ran:
+    arguments = [ctx if name == "ctx" else output for name in parameters_of(function)]
+    try:
+        async with asyncio.timeout(seconds) as timer:
+            answer = await asyncio.to_thread(function, *arguments)
+            answer = await answer if inspect.isawaitable(answer) else answer
+    except (AssertionError, ModelRetry) as error:
+        return Ran("failed", str(error))
+    except Exception as error:
+        if timer.expired():
+            return Ran(_timed_out(seconds))
+        if endings.of(error).is_external:  # such as the budget, or a judging model's provider
+            raise
+        return Ran(f"failed with {type(error).__name__}", str(error))
+    if not isinstance(answer, bool | str | None):  # an exit code of 0 would read as False
+        raise InvalidConfig(
+            f"The check returned {type(answer).__name__}. Return True or None if it passes, and "
+            "False or text that says what is wrong if it fails."
+        )
+    if isinstance(answer, str) and answer:
+        return Ran("failed", answer)
+    return Ran("failed" * (answer is False))
+
+
+def _timed_out(seconds: float) -> str:
+    return f"timed out after {format_duration(seconds)}"
