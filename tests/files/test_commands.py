@@ -1,13 +1,10 @@
-"""`execute`, and the patterns that allow a command."""
+"""`execute`: the shell, its output and its jobs."""
 
 import os
 import signal
 import subprocess
 
-import pytest
-
 from backstay import LocalBackend, StateBackend
-from backstay.core.commands import is_allowed
 from backstay.testing import Call
 from tests.support.helpers import play, wait_until
 
@@ -63,52 +60,3 @@ async def test_commands_get_no_keys(tmp_path, monkeypatch):
     [said] = await play(backend, Call("execute", command="env"))
     assert "hush-hush" not in said
     assert "MODE=test" in said
-
-
-@pytest.mark.parametrize(
-    "command",
-    [
-        "pytest",
-        "pytest -q tests/test_*.py",
-        "pytest -k 'a; b' \"c | d\"",
-        "pytest -q 2>&1 | tail -5",
-        "git status && pytest -x",
-    ],
-)
-def test_allowed(command):
-    assert is_allowed(command, ["pytest *", "tail *", "git status"])
-
-
-@pytest.mark.parametrize(
-    "command",
-    [
-        "pytest; rm x",
-        "pytest x; rm x",
-        "pytest x && rm x",
-        "pytest x || rm x",
-        "pytest x | sh",
-        "pytest x & rm x",
-        "pytest x\nrm x",
-        "pytest $(rm x)",
-        'pytest "$(rm x)"',
-        "pytest `rm x`",
-        "pytest <(rm x)",
-        "pytest > x",
-        "pytest 2>/dev/nullx",
-        "pytest \\'; rm x; echo \\'",
-        "pytest # '\nrm x\n'",
-        "pytest 'unclosed",
-        "pytest-evil",
-        "'pytest x/../evil'",
-        "PATH=. pytest",
-        "git status --porcelain",
-        "",
-    ],
-)
-def test_not_allowed(command):
-    assert not is_allowed(command, ["pytest *", "git status"])
-
-
-@pytest.mark.parametrize("command", ["python=1 rm x", "X=/pytest rm x", "./bin/../../bin/rm x"])
-def test_a_wildcard_in_the_program_does_not_let_another_run(command):
-    assert not is_allowed(command, ["python* *", "*/pytest *", "./bin/* *"])

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from backstay.cli.exits import UsageError
-from backstay.core.commands import is_allowed
+from backstay.core.commands import denied, unallowed
 from backstay.store import runs
 from backstay.store.database import Transaction
 
@@ -29,6 +29,13 @@ class Launch:
     import_from: str = field(default_factory=os.getcwd)
     allow: list[str] = field(default_factory=list)
     allow_all: bool = False
+    deny: list[str] = field(default_factory=list)
+    sandbox: bool | None = None
+    """True allows any command, confined. False confines none. None confines where it can."""
+    network: bool = False
+    writable: list[str] = field(default_factory=list)
+    env: list[str] = field(default_factory=list)
+    """The names of variables for commands. Their values may be secret, so are not stored."""
     reveal: list[str] = field(default_factory=list)
     ask: bool = True
     review: bool = False
@@ -45,15 +52,24 @@ class Launch:
     """The chat that the run is a turn of."""
 
     def __post_init__(self) -> None:
-        if self.review and (self.allow or self.allow_all):
+        if self.review and (self.allow or self.allows_any):
             raise UsageError("Commands would change the folder, so --review cannot allow any.")
 
     @property
+    def allows_any(self) -> bool:
+        return self.allow_all or bool(self.sandbox)
+
+    @property
     def may_run_commands(self) -> bool:
-        return self.ask or self.allow_all or bool(self.allow)
+        return self.ask or self.allows_any or bool(self.allow)
 
     def allows(self, command: str) -> bool:
-        return self.allow_all or is_allowed(command, self.allow)
+        return self.unallowed_part(command) is None and denied(command, self.deny) is None
+
+    def unallowed_part(self, command: str) -> str | None:
+        if self.allows_any:
+            return None
+        return unallowed(command, self.allow, self.folder, os.path.realpath)
 
 
 def register(tx: Transaction, run_id: str, launch: Launch) -> None:

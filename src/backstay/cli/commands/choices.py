@@ -1,7 +1,6 @@
 """The options of `run`, `resume` and `chat`, and what they change in a launch."""
 
 import os
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +12,7 @@ from backstay.cli.commands.options import number, together
 from backstay.cli.exits import UsageError
 from backstay.cli.inputs import read_text
 from backstay.cli.launch import Launch
+from backstay.core.commands import check_pattern
 from backstay.core.money import parse_usd
 
 start_options = together(
@@ -39,13 +39,23 @@ resume_options = together(
         "--price", metavar="IN,OUT", help="USD per million tokens, for a model of unknown price."
     ),
     number("--context-window", 1_000, 10**8, None, "The model's window in tokens, if not its own."),
+    click.option("--sandbox", is_flag=True, help="Allow any command, confined to the folder."),
     click.option(
         "--allow",
         metavar="PATTERN",
         multiple=True,
         help="Allow commands like this: 'pytest *'. Repeatable.",
     ),
-    click.option("--allow-all", is_flag=True, help="Allow any command. Commands are not confined."),
+    click.option("--allow-all", is_flag=True, help="Allow any command, confined where possible."),
+    click.option(
+        "--deny", metavar="PATTERN", multiple=True, help="Never run these: 'git push'. Repeatable."
+    ),
+    click.option("--network", is_flag=True, help="Let confined commands reach the network."),
+    click.option(
+        "--writable", metavar="DIR", multiple=True, help="Let confined commands write here too."
+    ),
+    click.option("--no-sandbox", is_flag=True, help="Do not confine commands."),
+    click.option("--env", metavar="NAME", multiple=True, help="Pass this variable to commands."),
     click.option(
         "--reveal", metavar="TOOL", multiple=True, help="Give this tool the real values of secrets."
     ),
@@ -75,6 +85,12 @@ class Choices:
     allow_all: bool
     reveal: Sequence[str]
     mcp: Sequence[str]
+    deny: Sequence[str] = ()
+    sandbox: bool = False
+    no_sandbox: bool = False
+    network: bool = False
+    writable: Sequence[str] = ()
+    env: Sequence[str] = ()
     no_ask: bool = False
     spec: Path | None = None
     agent: str | None = None
@@ -83,6 +99,8 @@ class Choices:
         """A new or stored launch, with the options that are given now."""
         if self.spec and self.agent:
             raise UsageError("Give --spec or --agent, not both.")
+        if self.sandbox and self.no_sandbox:
+            raise UsageError("Give --sandbox or --no-sandbox, not both.")
         if self.spec or self.agent:
             text = read_text(self.spec) if self.spec else None
             launch = replace(launch, spec=text, agent=self.agent, import_from=os.getcwd())
@@ -97,8 +115,13 @@ class Choices:
             budget=launch.budget if self.budget is None else _usd(self.budget, "--budget"),
             price=_prices(self.price) or (launch.price if is_same else None),
             context_window=self.context_window or (launch.context_window if is_same else None),
-            allow=[*launch.allow, *map(_pattern, self.allow)],
+            allow=[*launch.allow, *(_pattern(each, "--allow") for each in self.allow)],
             allow_all=self.allow_all or launch.allow_all,
+            deny=[*launch.deny, *(_pattern(each, "--deny") for each in self.deny)],
+            sandbox=self.sandbox if self.sandbox or self.no_sandbox else launch.sandbox,
+            network=self.network or launch.network,
+            writable=[*launch.writable, *map(_writable, self.writable)],
+            env=[*launch.env, *map(_variable, self.env)],
             reveal=[*launch.reveal, *self.reveal],
             ask=launch.ask and not self.no_ask,
             endpoints=launch.endpoints | providers.endpoints(),
@@ -121,9 +144,21 @@ def _prices(text: str | None) -> list[str] | None:
     return [_usd(part, "--price") for part in text.split(",")]
 
 
-def _pattern(pattern: str) -> str:
+def _pattern(pattern: str, option: str) -> str:
     try:
-        shlex.split(pattern)
+        check_pattern(pattern)
     except ValueError as error:
-        raise UsageError(f"--allow {pattern!r}: {error}") from error
+        raise UsageError(f"{option} {pattern!r} can never match. {error}") from error
     return pattern
+
+
+def _writable(path: str) -> str:
+    if not os.path.exists(os.path.expanduser(path)):
+        raise UsageError(f"--writable {path!r} does not exist. Create it first.")
+    return os.path.realpath(os.path.expanduser(path))
+
+
+def _variable(name: str) -> str:
+    if not name.isidentifier() or name not in os.environ:  # it may be a pasted secret: do not quote
+        raise UsageError("--env takes the name of a variable that is set, as in: --env NPM_TOKEN")
+    return name
