@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from backstay import Rejected
-from backstay.core.editor_text import editable, retyped, side_by_side
+from backstay.core.editor_text import editable, retyped
 from backstay.core.text import as_text
 
 texts = st.lists(st.sampled_from(["a", "b", "é", "\n", "\n", "\r\n", "\r"])).map("".join)
@@ -25,13 +25,3 @@ def test_only_the_changed_lines_get_the_usual_ending():
 def test_a_character_that_the_encoding_cannot_hold_is_named():
     with pytest.raises(Rejected, match="cp1252"):
         retyped("café au lait\n".encode("cp1252"), "雪\n")
-
-
-@given(texts.map(editable), texts.map(editable), texts.map(editable))
-def test_each_side_keeps_its_own_lines(base, yours, theirs):
-    alone = side_by_side(base, yours, base)
-    assert "".join(each.theirs for each in alone) == yours
-    both = side_by_side(base, yours, theirs)
-    for side, text in (("yours", yours), ("theirs", theirs)):
-        joined = "".join(getattr(each, side) for each in both)
-        assert all(line in joined for line in set(text.splitlines()) - set(base.splitlines()))

@@ -1,7 +1,7 @@
-"""Text from an editor: restoring its file's encoding and line endings, and showing conflicts."""
+"""Text from an editor: restoring its file's encoding and line endings."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from backstay.core.hunks import Hunk, Lines, hunks, lines_of
 from backstay.core.names import utf8
@@ -10,14 +10,6 @@ from backstay.core.text import as_text, ending_of
 
 _BOM = "\ufeff"
 _ENDING = re.compile(r"\r\n?")
-
-
-@dataclass(frozen=True)
-class Passage:
-    """A stretch of text as each side would have it. They differ only where the two clash."""
-
-    yours: str
-    theirs: str
 
 
 def editable(text: str) -> str:
@@ -36,7 +28,7 @@ def retyped(base: bytes, text: str) -> bytes:
         old = file.text.removeprefix(mark).encode().splitlines(keepends=True)
         new, ending = lines_of(text.encode()), ending_of(file.text).encode()
         typed = [line.replace(b"\n", ending) for line in new]
-        text = _applied(old, typed, hunks(_lines(file.text), new), 0, len(old))
+        text = _applied(old, typed, hunks(lines_of(editable(file.text).encode()), new))
     try:
         return replace(file, text=mark + text).encode()
     except UnicodeEncodeError as error:
@@ -45,34 +37,9 @@ def retyped(base: bytes, text: str) -> bytes:
         ) from None
 
 
-def side_by_side(base: str, yours: str, theirs: str) -> list[Passage]:
-    """Merge both changes to `base`. Where they touch, a passage holds both versions."""
-    old, sides = _lines(base), (_lines(yours), _lines(theirs))
-    changes = [(hunk, side) for side in (0, 1) for hunk in hunks(old, sides[side])]
-    groups: list[tuple[int, int, tuple[list[Hunk], list[Hunk]]]] = []
-    for hunk, side in sorted(changes, key=lambda change: change[0].start):
-        touches = groups and hunk.start <= groups[-1][1]
-        start, end, members = groups.pop() if touches else (hunk.start, hunk.end, ([], []))
-        members[side].append(hunk)
-        groups.append((start, max(end, hunk.end), members))
-
-    passages, at = [], 0
-    for start, end, members in groups:
-        between = b"".join(old[at:start]).decode()
-        texts = [_applied(old, sides[n], members[n], start, end) for n in (0, 1) if members[n]]
-        passages += [Passage(between, between), Passage(texts[0], texts[-1])]
-        at = end
-    rest = b"".join(old[at:]).decode()
-    return [each for each in (*passages, Passage(rest, rest)) if each.yours or each.theirs]
-
-
-def _lines(text: str) -> Lines:
-    return lines_of(editable(text).encode())
-
-
-def _applied(old: Lines, new: Lines, changes: list[Hunk], start: int, end: int) -> str:
-    lines: list[bytes] = []
+def _applied(old: Lines, new: Lines, changes: list[Hunk]) -> str:
+    lines, start = list[bytes](), 0
     for hunk in changes:
         lines += [*old[start : hunk.start], *new[hunk.new_start : hunk.new_end]]
         start = hunk.end
-    return b"".join([*lines, *old[start:end]]).decode()
+    return b"".join([*lines, *old[start:]]).decode()

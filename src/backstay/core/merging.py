@@ -2,16 +2,18 @@
 
 import codecs
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
 from typing import TypeVar
 
-from backstay.core.hunks import Hunk, Lines, lines_of, readings
+from backstay.core.hunks import Hunk, Lines, hunks, lines_of, readings
 from backstay.core.text import TextFile
 
 T = TypeVar("T")
 
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_PAIRED_LINES = 2_500  # old lines times new lines, which bounds the time to pair them up
 
 
 class Clash(ValueError):
@@ -70,6 +72,70 @@ def merge_lines(base: Lines, ours: Lines, theirs: Lines, *, keep_both: bool = Fa
     if any(result != results[0] for result in results[1:]):
         raise Clash("a passage of repeated lines")
     return results[0]
+
+
+def both_ways(base: Lines, ours: Lines, theirs: Lines) -> Iterator[tuple[Lines, Lines]]:
+    """The merged lines, stretch by stretch, as ours and as theirs. Only a clash has two forms."""
+    sides = {True: ours, False: theirs}
+
+    def change(is_ours: bool, hunk: Hunk) -> _Change:
+        return _Change(is_ours, hunk, sides[is_ours][hunk.new_start : hunk.new_end], *hunk[:2])
+
+    def forms(group: list[_Change], low: int, high: int) -> tuple[Lines, Lines]:
+        owners = ([c for c in group if c.ours is is_ours] or group for is_ours in sides)
+        mine, other = (_applied(base, changes, low, high) for changes in owners)
+        return mine, other
+
+    def stretches(changes: list[_Change], at: int, end: int) -> Iterator[tuple[Lines, Lines]]:
+        for group in _overlapping(changes):
+            yield base[at : group[0].low], base[at : group[0].low]
+            yield forms(group, group[0].low, at := max(c.high for c in group))
+        yield base[at:end], base[at:end]
+
+    at = 0
+    for group in _groups([change(s, hunk) for s in sides for hunk in hunks(base, sides[s])]):
+        yield base[at : (low := group[0].low)], base[at:low]
+        mine, other = forms(group, low, at := max(c.high for c in group))
+        with suppress(Clash):
+            mine = other = merge_lines(base[low:at], mine, other)
+        if mine != other:
+            # One line that clashes must not take its neighbours with it.
+            parts = [change(c.ours, h) for c in group for h in _split(base, sides[c.ours], c.hunk)]
+            finer = list(stretches(parts, low, at))
+            if any(a != b for a, b in finer):
+                yield from finer
+                continue
+        yield mine, other
+    yield base[at:], base[at:]
+
+
+def _split(old: Lines, new: Lines, hunk: Hunk) -> list[Hunk]:
+    """A hunk in its smallest parts. Each old line goes with the new one that is most like it."""
+    from rapidfuzz.fuzz import ratio
+
+    was, now = range(*hunk[:2]), range(*hunk[2:])
+    if 0 < len(was) * len(now) <= _PAIRED_LINES:
+        a, b = max(product(was, now), key=lambda pair: ratio(old[pair[0]], new[pair[1]]))
+        if ratio(old[a], new[b]) > (75 if len(was) == len(now) else 50):
+            above, below = Hunk(was.start, a, now.start, b), Hunk(a + 1, was.stop, b + 1, now.stop)
+            return [*_split(old, new, above), Hunk(a, a + 1, b, b + 1), *_split(old, new, below)]
+    if hunk.growth:
+        return [hunk]
+    return [Hunk(a, a + 1, b, b + 1) for a, b in zip(was, now, strict=True)]
+
+
+def _overlapping(changes: list[_Change]) -> Iterator[list[_Change]]:
+    """Runs of changes that share a line, or that insert at one place."""
+    group: list[_Change] = []
+    high = 0
+    for change in sorted(changes, key=lambda change: (change.low, change.high)):
+        if group and change.low >= high and change.hunk[:2] != group[-1].hunk[:2]:
+            yield group
+            group = []
+        group.append(change)
+        high = max(high, change.high)
+    if group:
+        yield group
 
 
 def _changes(base: Lines, side: Lines, found: list[Hunk], *, ours: bool) -> Iterator[_Change]:

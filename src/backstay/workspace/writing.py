@@ -8,7 +8,7 @@ from itertools import starmap
 
 from backstay.core import limits, notebooks
 from backstay.core.diffs import unified
-from backstay.core.documents import merge_values, render
+from backstay.core.documents import merge_values, render, repeated_field
 from backstay.core.edits import EditRefused, apply_edit
 from backstay.core.merging import Clash, merge
 from backstay.core.names import check_name, check_path, several, utf8
@@ -20,7 +20,7 @@ from backstay.core.rejections import (
     ProposeOnly,
     VersionConflict,
 )
-from backstay.core.text import Unencodable
+from backstay.core.text import Unencodable, one_line, text_in
 from backstay.store import artifacts, workspaces
 from backstay.store.artifacts import Action, Revision
 from backstay.store.database import Transaction
@@ -125,6 +125,8 @@ def validated(
         raise InvalidInput(f"Content is text, bytes or an Artifact, not {given}.")
     check_size(path, data, kind)
     if kind and (model is None or kind in scope.types):
+        if model is None and (name := repeated_field((text_in(data) or "").lstrip("\ufeff"))):
+            raise InvalidDocument(f"{path} has the field {one_line(name, 200)} twice. Keep one.")
         model = scope.types.named(kind, path)
         data = dump((scope.types.load if stored else parse)(model, data, path), path)
     return Draft(path, base, data, kind, model, action)

@@ -1,6 +1,8 @@
 """The API for artifacts and proposals. Each route is one call on a workspace's handle."""
 
+import json
 from base64 import b64decode
+from contextlib import suppress
 from typing import Annotated, Literal, Self
 from urllib.parse import quote
 
@@ -13,7 +15,8 @@ from backstay.console.access import CallerAccess, InWorkspace
 from backstay.console.api.common import Body, Diff, Key, Number, Problem, api_router
 from backstay.console.middleware import HEADERS
 from backstay.console.rendering import image_type
-from backstay.core.editor_text import Passage, retyped, side_by_side
+from backstay.core.clashes import Passage, in_document, in_text
+from backstay.core.editor_text import editable, retyped
 from backstay.core.rejections import InvalidInput, NotFound, VersionConflict
 from backstay.core.text import text_in
 from backstay.store.proposals import Status
@@ -61,12 +64,16 @@ class Rejecting(Body):
 
 
 class ClashProblem(Problem):
-    """Join one side of each of `passages`, and write that with `current` as its base."""
+    """Join one side of each of `passages`, and write that with `current` as its base.
+
+    If the artifact is `archived` there are none: restore it, and repeat the request.
+    """
 
     current: int
     actors: list[str]
     diff: str
     passages: list[Passage]
+    archived: bool
 
 
 @routes.get("/workspaces")
@@ -211,16 +218,26 @@ async def _stored_form(ws: Workspace, path: str, base: int | None, text: str) ->
 
 async def _clash(ws: Workspace, conflict: VersionConflict, yours: str | None) -> Response:
     base = text_in(await _data(ws, conflict.path, conflict.base))
-    theirs = text_in(await _data(ws, conflict.path, conflict.current))
-    passages: list[Passage] = []
-    if base is not None and yours is not None and theirs is not None:
-        passages = await run_in_threadpool(side_by_side, base, yours, theirs)
+    head = await ws.read(conflict.path, version=conflict.current)
+    theirs, passages = text_in(head.data), []
+    if base is not None and yours is not None and theirs is not None and not head.archived:
+        passages = await run_in_threadpool(_passages, bool(head.type), base, yours, theirs)
+    archived = f"{head.actor} archived {head.path}, so nothing was saved. Restore it first."
     clash = ClashProblem(
-        error=str(conflict),
+        error=archived if head.archived else str(conflict),
         code=conflict.code,
         current=conflict.current,
         actors=conflict.actors,
         diff=conflict.diff,
         passages=passages,
+        archived=head.archived,
     )
     return JSONResponse(clash.model_dump(), 409)
+
+
+def _passages(is_typed: bool, *texts: str) -> list[Passage]:
+    base, yours, theirs = map(editable, texts)
+    if is_typed:
+        with suppress(ValueError, RecursionError):  # the base may be older than its type
+            return in_document(*map(json.loads, (base or "{}", yours, theirs)))
+    return in_text(base, yours, theirs)
