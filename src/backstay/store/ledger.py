@@ -12,6 +12,7 @@ from decimal import Decimal
 from typing import Any, Literal
 
 from backstay.core import limits
+from backstay.core.days import EVERY_DAY, Days
 from backstay.core.money import Spend, to_usd
 from backstay.store import leases, runs
 from backstay.store.database import Transaction
@@ -240,27 +241,38 @@ def _scopes_from(
 
 
 def totals(
-    tx: Transaction, by: Grouping, *, since: str = "", tenant: str | None = None
+    tx: Transaction,
+    by: Grouping,
+    *,
+    days: Days = EVERY_DAY,
+    tenant: str | None = None,
+    limit: int = 2**62,
 ) -> dict[str, Spend]:
+    """What was spent on these days. Runs come dearest first, and the others latest first."""
     column = "root" if by == "run" else by
+    dearest = "coalesce(sum(amount * confirmed), 0) DESC, " * (by == "run")
     rows = tx.rows(
         f"SELECT {column}, {_SUMS} FROM backstay_charges "
-        "WHERE day >= ? AND tenant = coalesce(?, tenant) "
-        f"GROUP BY {column} ORDER BY max(at) DESC",
-        since,
-        tenant,
+        "WHERE day BETWEEN ? AND ? AND tenant = coalesce(?, tenant) "
+        f"GROUP BY {column} ORDER BY {dearest}max(at) DESC LIMIT ?",
+        *(str(days.first), str(days.last), tenant, limit),
     )
     return {name: _spend(*sums) for name, *sums in rows}
 
 
 def of_run(
-    tx: Transaction, run: str, root: str, by: Literal["id", "model", "run"], *, since: str = ""
+    tx: Transaction,
+    run: str,
+    root: str,
+    by: Literal["id", "model", "run"],
+    *,
+    days: Days = EVERY_DAY,
 ) -> dict[str, Spend]:
     """What a run spent. A top-level run's total includes its sub-agents."""
     rows = tx.rows(
         f"SELECT {by}, {_SUMS} FROM backstay_charges WHERE root = ? AND ? IN (root, run) "
-        f"AND day >= ? GROUP BY {by} ORDER BY min(at)",
-        *(root, run, since),
+        f"AND day BETWEEN ? AND ? GROUP BY {by} ORDER BY min(at)",
+        *(root, run, str(days.first), str(days.last)),
     )
     return {name: _spend(*sums) for name, *sums in rows}
 

@@ -9,18 +9,19 @@ from backstay.cli.commands import options
 from backstay.cli.commands.runs import SHOWN_SUBAGENTS
 from backstay.cli.exits import UsageError
 from backstay.cli.terminal.output import format_spend, print_json, print_table, say, spend_fields
+from backstay.core.days import Days
 from backstay.core.money import Spend, format_usd
 from backstay.store import SqlStore, ledger
 from backstay.store.database import Transaction
 
 _SHOWN = 10
+_DAY = click.DateTime(["%Y-%m-%d"])
 
 
 @click.command()
 @click.option("--by", type=click.Choice(get_args(ledger.Grouping)), help="One grouping, in full.")
-@click.option(
-    "--since", metavar="YYYY-MM-DD", type=click.DateTime(["%Y-%m-%d"]), help="From this UTC day on."
-)
+@click.option("--since", metavar="YYYY-MM-DD", type=_DAY, help="From this UTC day on.")
+@click.option("--until", metavar="YYYY-MM-DD", type=_DAY, help="Up to and including this UTC day.")
 @click.option(
     "--release", is_flag=True, help="Count what is unconfirmed as not spent, and free it."
 )
@@ -29,14 +30,15 @@ _SHOWN = 10
 def cost(
     by: ledger.Grouping | None,
     since: datetime | None,
+    until: datetime | None,
     release: bool,
     run_id: str | None,
     store: SqlStore,
     as_json: bool,
 ) -> None:
-    """Show what was spent, by run, model and day."""
-    if (run_id is not None and not release) or (release and (by or since)):
-        raise UsageError("--release goes with --run, and with neither --by nor --since.")
+    """Show what was spent, by run (the dearest first), model and day."""
+    if (run_id is not None and not release) or (release and (by or since or until)):
+        raise UsageError("--release goes with --run, and not with --by, --since or --until.")
     if release:
         usd = store.write_sync(ledger.release, run_id)
         said = (
@@ -46,14 +48,14 @@ def cost(
         )
         print_json({"released_usd": float(usd)}) if as_json else say(said)
         return
-    day = since.date().isoformat() if since else ""
+    days = Days.between(since.date() if since else None, until.date() if until else None)
     groupings: list[ledger.Grouping] = [by] if by else ["run", "model", "day"]
     tables = store.read_sync(
-        lambda tx: {name: ledger.totals(tx, name, since=day) for name in groupings}
+        lambda tx: {name: ledger.totals(tx, name, days=days) for name in groupings}
     )
     total = Spend.total(tables[groupings[-1]].values())
     roots = list(tables.get("run", ()))[: None if by or as_json else _SHOWN]
-    inside = store.read_sync(lambda tx: {root: _subagents(tx, root, day) for root in roots})
+    inside = store.read_sync(lambda tx: {root: _subagents(tx, root, days) for root in roots})
     if as_json:
         listed = {
             f"by_{name}": [{name: key, **spend_fields(spend)} for key, spend in table.items()]
@@ -86,8 +88,8 @@ def cost(
         )
 
 
-def _subagents(tx: Transaction, root: str, since: str) -> dict[str, Spend]:
-    spent = ledger.of_run(tx, root, root, "run", since=since)
+def _subagents(tx: Transaction, root: str, days: Days) -> dict[str, Spend]:
+    spent = ledger.of_run(tx, root, root, "run", days=days)
     return {run: spend for run, spend in spent.items() if run != root}
 
 

@@ -1,6 +1,7 @@
 """What several parts of the API take and give."""
 
 from dataclasses import is_dataclass, replace
+from datetime import date
 from typing import Annotated, Any, TypeVar, cast
 
 from fastapi import APIRouter, Depends, Header, Query, Request
@@ -15,6 +16,8 @@ from backstay.core.text import well_formed
 T = TypeVar("T")
 Number = Annotated[int, Field(ge=0, lt=2**31)]
 Limit = Annotated[int, Query(ge=1, le=limits.LISTED_ROWS)]
+Since = Annotated[date | None, Query(description="The first UTC day.")]
+Until = Annotated[date | None, Query(description="The last UTC day.")]
 
 
 class Body(BaseModel):
