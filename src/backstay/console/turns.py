@@ -16,7 +16,8 @@ from pydantic_ai.messages import (
     TextPartDelta,
 )
 
-from backstay.capabilities.threads import ArtifactWorkspace, Session
+from backstay.capabilities.threads import Session
+from backstay.capabilities.threads.adopting import for_threads
 from backstay.core import limits
 from backstay.core.errors import StoreError
 from backstay.core.text import well_formed
@@ -38,9 +39,8 @@ class TurnWorker:
     def __init__(
         self, store: Store, agent: Agent[Any, Any], app: object, types: TypesGiven
     ) -> None:
-        self._store, self._agent, self._app, self._types = store, agent, app, types
-        has_thread = capabilities_of_type(agent.root_capability, ArtifactWorkspace)
-        self._added = [] if has_thread else [ArtifactWorkspace()]
+        self._store, self._app, self._types = store, app, types
+        self._agent, self._added = for_threads(agent)
         self._driving: dict[Address, asyncio.Task[None]] = {}
         self._said: dict[Address, str] = {}
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from copy import copy
 from dataclasses import dataclass, fields
 from datetime import datetime
 from functools import lru_cache
@@ -12,7 +13,7 @@ from typing import Any, cast
 
 from pydantic_ai import Agent, ModelRequestNode, RunContext, ToolDefinition
 from pydantic_ai.agent import AbstractAgent, WrapperAgent
-from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.capabilities import AbstractCapability, CombinedCapability
 from pydantic_ai.durable_exec import JSON_CODEC
 from pydantic_ai.exceptions import RunCancelled, UserError
 from pydantic_ai.messages import (
@@ -223,6 +224,18 @@ class RejectedEvent(ModelResponseRejectedEvent):
     """A rejection that a model's stream can send: pydantic-ai sets `origin` on all its events."""
 
     origin: object = None
+
+
+def with_root(
+    agent: Agent[Any, Any], members: Sequence[AbstractCapability[Any]]
+) -> Agent[Any, Any]:
+    """A copy of the agent with other capabilities, which are taken as bound already.
+
+    A durable run takes its workspace only from the capabilities that its agent was built with.
+    """
+    twin = copy(agent)
+    twin._root_capability = CombinedCapability(members)
+    return twin
 
 
 class OneToolsetAgent(WrapperAgent[Any, Any]):

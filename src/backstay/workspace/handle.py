@@ -318,10 +318,16 @@ class Workspace:
         return int(await self._call(posts.log, tags, kind, data or {}))
 
     async def post(
-        self, thread: str, text: str, *, key: str | None = None, run: str | None = None
+        self,
+        thread: str,
+        text: str,
+        *,
+        viewing: str | None = None,
+        key: str | None = None,
+        run: str | None = None,
     ) -> int:
-        """Post a message to a thread, and return its `seq`."""
-        return int(await self._call(posts.post, Tags(key=key, run=run), thread, text))
+        """Post a message to a thread, and return its `seq`. The sender has `viewing` open."""
+        return int(await self._call(posts.post, Tags(key=key, run=run), thread, text, viewing))
 
     async def focus(
         self,

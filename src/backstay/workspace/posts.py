@@ -31,8 +31,10 @@ def log(tx: Transaction, scope: Scope, kind: str, data: Mapping[str, object]) ->
     return scope.log(tx, kind, data)
 
 
-def post(tx: Transaction, scope: Scope, thread: str, text: str) -> int:
+def post(tx: Transaction, scope: Scope, thread: str, text: str, viewing: str | None) -> int:
     data = {"thread": check_name(thread, "thread"), "text": check_message(text, "message")}
+    if viewing is not None:
+        data["viewing"] = check_path(viewing)
     seq = scope.log(tx, "thread.message", data)
     if not (scope.agent and scope.thread == thread):  # an agent does not steer itself
         notes.deliver(tx, scope.space, thread, seq)

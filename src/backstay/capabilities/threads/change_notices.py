@@ -62,8 +62,8 @@ def gather(tx: Transaction, to: Recipient, after: int, since: int) -> ChangeNoti
         until=found.until,
         note=framing.wrap(_NOTE, "\n".join(lines)) if lines else "",
         messages=[
-            framing.wrap(_MESSAGE, event.data["text"], by=event.data["actor"])
-            for event in found.messages
+            framing.wrap(_MESSAGE, said["text"], by=said["actor"], viewing=said.get("viewing"))
+            for said in (event.data for event in found.messages)
         ],
     )
 
