@@ -123,6 +123,23 @@ def hand_over(tx: Transaction, run_id: str, *, to: str) -> None:
             runs.log(tx, to, "message", {**message.data, "step": 0})
 
 
+def stop_waiting(tx: Transaction, run_id: str, *, by: str) -> None:
+    """Stop a top-level run that waits. What it asked is denied, so that nobody answers in vain."""
+    run = runs.lock(tx, run_id)
+    if run.status != "waiting" or run.parent is not None:
+        return
+    for request in pending(tx, run_id):
+        decide(tx, request.id, Decision("denied", by, "The run was stopped."))
+    error = f"{by} stopped the run."
+    for each in (run, *runs.descendants(tx, run_id)):
+        if tx.changed(
+            "UPDATE backstay_runs SET status = 'stopped', outcome = ?, updated_at = {now} "
+            "WHERE id = ? AND status = 'waiting'",
+            *(pack({"error": error}), each.id),
+        ):
+            runs.log(tx, each.id, "stopped", {"step": each.steps, "error": error})
+
+
 def _unread_messages(tx: Transaction, run_id: str) -> list[events.Event]:
     """The run's messages that no recorded response lists among its inputs."""
     inputs = (e.content()["inputs"] for e in journal.load(tx, run_id) if e.kind == "model")

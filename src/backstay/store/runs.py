@@ -222,7 +222,8 @@ def check_lease(tx: Transaction, run_id: str, lease: str, *, steps: int = 0) -> 
     if leases.is_inherited(lease):
         raise fences.deposed(run_id)
     tx.execute(
-        "UPDATE backstay_runs SET updated_at = {now}, "
+        "UPDATE backstay_runs SET "  # the replay of a finished run leaves its times alone
+        "updated_at = CASE WHEN status = 'done' THEN updated_at ELSE {now} END, "
         "steps = CASE WHEN steps < ? THEN ? ELSE steps END WHERE id = ? AND lease = ?",
         *(steps, steps, run_id, lease),
     )
@@ -255,10 +256,15 @@ def lock(tx: Transaction, run_id: str) -> RunRow:
     return get(tx, run_id)
 
 
-def send(tx: Transaction, run_id: str, text: str, *, by: str) -> RunRow:
-    """Leave a message that the run gives to its model with the next request."""
+def send(tx: Transaction, run_id: str, text: str, *, by: str, key: str | None = None) -> RunRow:
+    """Leave a message that the run gives to its model with the next request, once for a `key`."""
     message = {"text": check_message(text, "message"), "by": check_name(by, "sender's name")}
     run = lock(tx, run_id)
+    if key is not None:
+        sent = events.of_kind(tx, stream(run_id), "message", after=0)
+        if any(event.data.get("key") == key for event in sent):
+            return run
+        message["key"] = key
     # Its lease may have lapsed, but a driver that is only slow would still end the run.
     finishing = "SELECT finishing FROM backstay_runs WHERE id = ? AND status = 'running'"
     if run.status == "done" or tx.value(finishing, run_id):

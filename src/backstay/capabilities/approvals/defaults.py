@@ -10,6 +10,7 @@ from pydantic_ai import RunContext
 from pydantic_ai.exceptions import ModelRetry, ToolFailed
 from pydantic_ai.toolsets import ToolsetTool
 
+from backstay.capabilities.approvals.previews import preview
 from backstay.core.codec import digest
 from backstay.runtime import fingerprints, upstream
 from backstay.runtime.masking import holds_secret
@@ -79,7 +80,9 @@ async def when_asked(
         return known
     now = Defaults.of(ctx, tool, args)
     step = Run.of(ctx).journal.step(ctx.run_step, _KEY.format(request_id))
-    await step.save({"schema": now.schema, "values": list(now.values.items())})
+    with step.running():  # so that reading a file is no step of its own
+        shown = await preview(ctx, tool, args) if Run.of(ctx).is_durable else {}
+    await step.save({"schema": now.schema, "values": list(now.values.items()), **shown})
     return now
 
 

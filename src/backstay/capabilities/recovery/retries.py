@@ -50,7 +50,7 @@ class Retries(RetryOnModelErrors[Any]):
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception
     ) -> ModelResponse:
         if is_transient(error):
-            _warn(ctx, error, request_context.attempt, self.max_attempts)
+            await _warn(ctx, error, request_context.attempt, self.max_attempts)
         return await super().on_model_request_error(
             ctx, request_context=request_context, error=error
         )
@@ -78,7 +78,7 @@ class StreamRetries(ModelLayer):
             delay = getattr(error, "retry_after", None) or min(backoff, policy.max_delay)
             if attempt >= policy.max_attempts or delay > policy.max_delay:
                 return False
-            _warn(ctx, error, attempt, policy.max_attempts)
+            await _warn(ctx, error, attempt, policy.max_attempts)
             await asyncio.sleep(delay)
             await Run.of(ctx).drain.admit()
             attempt += 1
@@ -111,7 +111,10 @@ def _policy(ctx: RunContext[Any]) -> Any:
     return next(iter(Run.of(ctx).all(RetryOnModelErrors)), None)
 
 
-def _warn(ctx: RunContext[Any], error: Exception, attempt: int, attempts: int) -> None:
+async def _warn(ctx: RunContext[Any], error: Exception, attempt: int, attempts: int) -> None:
     """Say why nothing is happening, since the waits can add up to minutes."""
     said = Run.of(ctx).masker.mask(model_errors.headline(model_errors.last_failure(error)))
     logger.warning("Attempt %d of %d: %s", attempt, attempts, printable(said))
+    if attempt < attempts:
+        facts = {"attempt": attempt, "attempts": attempts, "reason": said}
+        await Run.of(ctx).report("retrying", step=max(ctx.run_step - 1, 0), **facts)
