@@ -19,6 +19,27 @@ class UnknownRun(BackstayError, LookupError):
     code = "unknown_run"
 
 
+class UnknownStep(BackstayError, LookupError):
+    code = "unknown_step"
+
+    @classmethod
+    def of(cls, run_id: str, step: object, steps: int) -> "UnknownStep":
+        has = f"Its steps are 1 to {steps:,}." if steps else "It has made none."
+        return cls(f"Run {run_id!r} has no step {step!r}. {has}")
+
+
+class NotForkable(BackstayError, ValueError):
+    """A run cannot be forked at this step, or continued."""
+
+    code = "not_forkable"
+
+
+class InvalidExport(BackstayError, ValueError):
+    """A file is not a run that `backstay export` wrote, or is damaged."""
+
+    code = "invalid_export"
+
+
 class RunFinished(BackstayError, ValueError):
     """The run has its answer, so nothing more can be said to it."""
 

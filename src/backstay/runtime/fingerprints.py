@@ -1,7 +1,10 @@
-"""Digests that tell whether two attempts are about the same thing."""
+"""Digests and snapshots that tell whether two things are the same, or one has changed."""
 
 from collections.abc import Mapping, Sequence, Set
+from copy import copy
 from dataclasses import fields, is_dataclass
+from datetime import datetime, timedelta
+from decimal import Decimal
 from typing import Any
 
 from pydantic import BaseModel
@@ -10,7 +13,9 @@ from pydantic_ai.models import ModelRequestContext
 from pydantic_core import to_jsonable_python
 
 from backstay.core.codec import digest
+from backstay.runtime import upstream
 
+_IMMUTABLE = (str, bytes, int, float, Decimal, datetime, timedelta, type(None))
 _SAID = ("part_kind", "tool_name", "args", "content")
 
 
@@ -74,3 +79,18 @@ def difference(before: Any, after: Any) -> Any:
 
 def jsonable(value: object) -> Any:
     return to_jsonable_python(value, bytes_mode="base64", fallback=repr, inf_nan_mode="strings")
+
+
+def snapshot(value: Any) -> Any:
+    """A copy that no later change reaches. Raises `TypeError` if equality would not show one."""
+    if isinstance(value, _IMMUTABLE):
+        return value
+    if isinstance(value, dict):
+        return {key: snapshot(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(snapshot, value))
+    if is_dataclass(value) and upstream.is_upstream(type(value)):
+        twin = copy(value)
+        vars(twin).update(snapshot(vars(value)))
+        return twin
+    raise TypeError

@@ -309,6 +309,8 @@ class StoredJournal(Journal):
         # Runs that share files in memory keep one record of them, or one would restore stale ones.
         self._keeper: StoredJournal = parent._keeper if parent and parent._files is files else self
         self._failure: Exception | None = None
+        self.recent: list[Entry] = []
+        """What was saved since the last request. The next one's record refers to its content."""
         last = 0
         for entry in entries:
             self._unclaimed[entry.step][entry.key], last = entry, entry.number
@@ -335,6 +337,10 @@ class StoredJournal(Journal):
         """Whether this step's request got a response through the journal."""
         return self._taken[self.current_step]["model"] > 0
 
+    def preload(self, step: int, key: str, record: Record) -> None:
+        """Have a record replayed as if an earlier attempt had made it. It is not stored."""
+        self._unclaimed[step][key] = Entry(next(self._numbers), step, key, "done", pack(record))
+
     def skip_to(self, step: int) -> None:
         """Continue from the tool calls of this step, as if all before had been replayed."""
         for skipped in range(1, step + 1):
@@ -353,6 +359,8 @@ class StoredJournal(Journal):
         )
         if entry.state == "started":
             await self.store.flush()
+        else:
+            self.recent.append(entry)
 
     async def write(
         self, work: Callable[[Transaction], object], *, steps: int = 0, is_small: bool = False

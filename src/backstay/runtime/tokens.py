@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 
+from pydantic_ai import ToolDefinition
 from pydantic_ai.messages import (
     AudioUrl,
     BaseToolCallPart,
@@ -70,11 +71,16 @@ def of_setup(parameters: ModelRequestParameters) -> int:
 def setup_texts(parameters: ModelRequestParameters) -> Iterator[str]:
     """The texts that every request carries: instructions and tool definitions."""
     yield from (part.content for part in parameters.instruction_parts or ())
-    for tool in (*parameters.function_tools, *parameters.output_tools):
-        if not tool.defer_loading or tool.name in parameters.revealed_tool_names:
-            yield f"{tool.name} {tool.description or ''} {tool.parameters_json_schema}"
+    for tool in offered_tools(parameters):
+        yield f"{tool.name} {tool.description or ''} {tool.parameters_json_schema}"
     if parameters.output_object:
         yield json.dumps(parameters.output_object.json_schema)
+
+
+def offered_tools(parameters: ModelRequestParameters) -> list[ToolDefinition]:
+    """The tools that the model is shown. Deferred ones are not, until they are revealed."""
+    tools = (*parameters.function_tools, *parameters.output_tools)
+    return [t for t in tools if not t.defer_loading or t.name in parameters.revealed_tool_names]
 
 
 def pieces(part: object) -> Iterator[str | Media]:

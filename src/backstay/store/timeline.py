@@ -1,24 +1,31 @@
 """A run's journal and events, as steps that a person can read."""
 
 import json
+import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from backstay.core import limits, plans
+from backstay.core.codec import digest
+from backstay.core.errors import UnknownStep
 from backstay.core.requests import Request, refusal
 from backstay.core.text import counted, one_line
-from backstay.store import journal, requests
+from backstay.store import journal, requests, runs
 from backstay.store.database import Transaction
 from backstay.store.events import Event
-from backstay.store.journal import Entry
+from backstay.store.journal import Entry, State
 
 _WIDTH = 100
+_MENTIONS = 3
 _LAST_STEP = 2**31 - 1
 _EVENTS = {
     "started": "Started.",
     "resumed": "Resumed.",
+    "forked": "Forked from run {run}, whose steps it shares up to here.",
+    "continues": "Goes on from run {run}.",
     "killed": "The process was killed.",
     "interrupted": "Interrupted.",
     "failed": "Failed. {error}",
@@ -51,11 +58,47 @@ _EVENTS = {
 
 
 def load(
-    tx: Transaction, run_id: str, *, from_step: int = 0, to_step: int = _LAST_STEP
+    tx: Transaction,
+    run_id: str,
+    *,
+    from_step: int = 0,
+    to_step: int = _LAST_STEP,
+    whole: bool = False,
 ) -> list[dict[str, Any]]:
+    """A run's steps. Unless they are to be `whole`, a long result is cut, and says so."""
     # Why a call was not run is recorded with the next step.
     entries = journal.load(tx, run_id, from_step=from_step, to_step=min(to_step + 1, _LAST_STEP))
-    steps = [step for step in steps_of(entries) if step["step"] <= to_step]
+    steps = with_answers(tx, run_id, [s for s in steps_of(entries) if s["step"] <= to_step])
+    for call in () if whole else (call for step in steps for call in step["calls"]):
+        if (size := len(call.get("result", ""))) > limits.SHOWN_RESULT_CHARS:
+            mark = f"\n[Cut: it has {size:,} characters.]"
+            call["result"] = call["result"][: limits.SHOWN_RESULT_CHARS - len(mark)] + mark
+    return steps
+
+
+def one(tx: Transaction, run_id: str, step: int) -> dict[str, Any]:
+    """One step, with its results whole."""
+    if not 0 < step <= (steps := runs.get(tx, run_id).steps):
+        raise UnknownStep.of(run_id, step, steps)
+    return load(tx, run_id, from_step=step, to_step=step, whole=True)[0]
+
+
+def mentions(step: dict[str, Any], text: str) -> list[str]:
+    """The lines of a step that have `text` in them, whatever its case, each cut to show it."""
+    said = [*step["messages"], step["text"]]
+    for call in step["calls"]:
+        said += [call["tool"], *_strings(parsed(call.get("args"))), call.get("result", "")]
+    pattern = re.compile(re.escape(text), re.IGNORECASE)
+    excerpts = []
+    for each in said:
+        for found in islice(pattern.finditer(each), _MENTIONS):
+            before = each[max(0, found.start() - _WIDTH // 3) : found.start()].rpartition("\n")[2]
+            after = each[found.end() : found.end() + _WIDTH].partition("\n")[0]
+            excerpts.append(one_line(before + found[0] + after, _WIDTH))
+    return list(dict.fromkeys(excerpts))[:_MENTIONS]
+
+
+def with_answers(tx: Transaction, run_id: str, steps: list[dict[str, Any]]) -> list[dict[str, Any]]:
     calls = {step["step"]: step["calls"] for step in steps}
     for request in requests.of_run(tx, run_id):
         if request.run_id == run_id:
@@ -64,10 +107,11 @@ def load(
 
 
 def steps_of(entries: Iterable[Entry]) -> list[dict[str, Any]]:
-    steps: dict[int, dict[str, Any]] = defaultdict(lambda: {"text": "", "calls": {}})
+    steps: dict[int, dict[str, Any]] = defaultdict(lambda: {"text": "", "calls": {}, "said": []})
     for entry in entries:
         if entry.kind == "model":
             step, content = steps[entry.step], entry.content()
+            step["said"] = [text for _, text in content["inputs"].get("messages", ())]
             earlier = steps[entry.step - 1]["calls"] if entry.step - 1 in steps else {}
             for id, (_, reason) in content["inputs"].get("verdicts", {}).items():
                 if earlier.get(id, {}).get("outcome") == "not run":
@@ -81,10 +125,11 @@ def steps_of(entries: Iterable[Entry]) -> list[dict[str, Any]]:
         elif entry.kind == "tool":
             content = entry.content()
             call = steps[entry.step]["calls"].setdefault(content["id"], {"tool": content["name"]})
-            call.update(_outcome(entry, content))
+            call.update(outcome_of(entry.state, content))
     return [
         {
             "step": number,
+            "messages": step["said"],
             "text": step["text"],
             "calls": [{"id": id, **call} for id, call in step["calls"].items()],
         }
@@ -154,21 +199,43 @@ def _readable(reason: str) -> str:
 
 
 def _result(outcome: str, text: str) -> dict[str, str]:
-    shown = text[: limits.SHOWN_RESULT_CHARS]
-    return {"outcome": outcome, "summary": describe_result(text), "result": shown}
+    return {"outcome": outcome, "summary": describe_result(text), "result": text}
 
 
-def _outcome(entry: Entry, content: dict[str, Any]) -> dict[str, str]:
-    if entry.state in ("started", "paused"):
-        return {"outcome": entry.state}
-    if entry.state == "raised":
-        said = content["error"]["message"]
-        return {"outcome": "raised", "result": said[: limits.SHOWN_RESULT_CHARS]}
+def _strings(value: object) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)
+    elif value is not None:
+        yield str(value)
+
+
+def outcome_of(state: State, content: dict[str, Any]) -> dict[str, str]:
+    """How a call went, from its record."""
+    if state in ("started", "paused"):
+        return {"outcome": state}
+    if state == "raised":
+        return {"outcome": "raised", "result": content["error"]["message"]}
     value = content["value"]
-    result = value.get("result", value.get("message", ""))
+    result: Any = value.get("result", value.get("message", ""))
+    attached = None
     if isinstance(result, dict) and result.get("kind") == "tool-return":
-        result = result.get("return_value")  # a ToolReturn, whose metadata the model never saw
-    text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
+        # A ToolReturn, whose metadata the model never saw.
+        result, attached = result.get("return_value"), result.get("content")
     outcome = "ok" if "result" in value else value["kind"].replace("_", " ")
     outcome = "asked" if outcome in ("call deferred", "approval required") else outcome
-    return _result(outcome, text)
+    return _result(outcome, text_of(result) + (f"\n{text_of(attached)}" if attached else ""))
+
+
+def text_of(content: object) -> str:
+    """A result or a prompt as text. A file in it is named by its type, size and digest."""
+    if isinstance(content, dict) and content.get("kind") == "binary":
+        data = str(content.get("data"))
+        size = counted(len(data.rstrip("=")) * 3 // 4, "byte")
+        return f"[{content.get('media_type')}, {size}, {digest(data)[:8]}]"
+    if isinstance(content, dict) and content.get("kind") == "text-content":
+        return str(content.get("content"))
+    items = content if isinstance(content, list) else []
+    if any(isinstance(it, dict) and it.get("kind") in ("binary", "text-content") for it in items):
+        return "\n".join(map(text_of, items))
+    return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from pydantic_ai import RunContext
+from pydantic_ai import AgentRunResult, RunContext
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.capabilities import (
     AbstractCapability,
@@ -17,6 +18,7 @@ from pydantic_ai.capabilities import (
     ValidatedToolArgs,
     WrapModelRequestHandler,
     WrapOutputProcessHandler,
+    WrapRunHandler,
 )
 from pydantic_ai.durable_exec import (
     JSON_CODEC,
@@ -42,6 +44,7 @@ from backstay.capabilities.approvals import asking
 from backstay.capabilities.durable import outputs
 from backstay.capabilities.durable.lifecycle import RunLifecycle
 from backstay.capabilities.durable.model_requests import RecordedModel
+from backstay.capabilities.durable.sent_requests import NotedModel, SentRequests
 from backstay.capabilities.durable.tool_calls import (
     InnerTools,
     ProxiedCall,
@@ -53,9 +56,9 @@ from backstay.capabilities.external_engine import OUR_ENGINE
 from backstay.capabilities.recovery.capability import Recovery
 from backstay.capabilities.recovery.retries import Retries
 from backstay.core.codec import digest
-from backstay.core.errors import NotReplayable
+from backstay.core.errors import BackstayError, NotReplayable
 from backstay.core.names import check_name
-from backstay.runtime import fingerprints, upstream
+from backstay.runtime import endings, fingerprints, upstream
 from backstay.runtime.journal import Record, Secrets, running_step
 from backstay.runtime.provider import run_model
 from backstay.runtime.run import Run, capabilities_of_type
@@ -221,6 +224,23 @@ class Durable(BaseDurabilityCapability[Any]):
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
         return InnerTools(toolset, self._proxy)
+
+    def get_wrapper_model(self, model: Model) -> Model:
+        return NotedModel(model)
+
+    async def wrap_run(
+        self, ctx: RunContext[Any], *, handler: WrapRunHandler
+    ) -> AgentRunResult[Any]:
+        run = Run.of(ctx)
+        try:
+            result = await super().wrap_run(ctx, handler=handler)
+        except Exception:
+            with suppress(BackstayError):  # the first failure is the one to report
+                await run.state(SentRequests).save_unanswered()
+            raise
+        if not (run.stored_journal.parent or run.waiting or endings.awaited_by(result.output)):
+            await run.state(SentRequests).save_history(result.all_messages())
+        return result
 
     # The base class would hold a stream back until it is complete, and takes only models that it
     # was told of. `RecordedModel` does its work instead.

@@ -16,6 +16,7 @@ from pydantic_ai.models import (
     StreamedResponse,
 )
 
+from backstay.capabilities.durable.sent_requests import SentRequests
 from backstay.runtime.journal import StepHandle
 from backstay.runtime.model_layer import ModelCall, ModelLayer
 from backstay.runtime.nesting import void_deep_calls
@@ -52,6 +53,7 @@ class RecordedModel(ModelLayer):
         return super().prepare_messages(messages, model_request_parameters)
 
     async def send(self, call: ModelCall) -> ModelResponse:
+        self._note(call)
         return await self.answer(lambda: call.send(self.wrapped))
 
     async def compact_messages(
@@ -77,6 +79,7 @@ class RecordedModel(ModelLayer):
             async with call.stream(self.wrapped) as stream:
                 yield stream
             return
+        self._note(call)
         if (step := self._step()).found:
             _, prepared = self.wrapped.prepare_request(call.settings, call.parameters)
             yield CompletedStreamedResponse(
@@ -94,6 +97,10 @@ class RecordedModel(ModelLayer):
                 await self._save(step, response)
         if is_whole:  # a guard has held it, so it is recorded before a listener can drop it
             yield stream
+
+    def _note(self, call: ModelCall) -> None:
+        if self._kind == "model" and not self._journal.inside_work:
+            self._run.state(SentRequests).unrestored = call.messages
 
     def _step(self) -> StepHandle:
         step = self._journal.step(self._journal.current_step, self._kind)
@@ -113,8 +120,10 @@ class RecordedModel(ModelLayer):
 
     async def _save(self, step: StepHandle, response: ModelResponse) -> None:
         void_deep_calls(response)
-        overflows = self._overflows.pop(self._kind, 0)
-        await step.save({"overflows": overflows, "value": response}, inputs=True)
+        record = {"overflows": self._overflows.pop(self._kind, 0), "value": response}
+        if self._kind == "model":
+            record |= await self._run.state(SentRequests).take(step.number, response)
+        await step.save(record, inputs=True)
 
     def _replay(self, step: StepHandle) -> ModelResponse:
         record = step.replay()

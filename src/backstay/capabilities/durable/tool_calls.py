@@ -15,6 +15,7 @@ from collections.abc import Awaitable, Callable, Collection, Coroutine, Sequence
 from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import anyio
@@ -30,7 +31,7 @@ from backstay.core.errors import NotReplayable
 from backstay.core.requests import RunPaused
 from backstay.runtime import fingerprints
 from backstay.runtime.context_vars import bound
-from backstay.runtime.journal import Record, StepHandle, running_step
+from backstay.runtime.journal import Record, StepHandle, Work, running_step
 from backstay.runtime.masking import OPAQUE
 from backstay.runtime.nesting import flattened
 from backstay.runtime.notes import UNKNOWN_OUTCOME
@@ -65,6 +66,8 @@ class ToolCalls:
         self.step = StepCalls()
         self.inner_tools: Collection[str] = ()
         self.running: set[asyncio.Task[Any]] = set()
+        self.stand_in: Callable[[StepHandle, Work], Awaitable[Record | None]] | None = None
+        """Does the work of each call, for a test that replays an exported run."""
 
 
 @dataclass(kw_only=True)
@@ -213,7 +216,12 @@ async def record_call(
     async def outcome() -> object:
         if_cut_off = None if _may_repeat(tool) else unknown
         try:
-            record = await step.run(work, if_cut_off=if_cut_off, if_past=withheld, keep_errors=True)
+            record = await step.run(
+                partial(calls.stand_in, step, work) if calls.stand_in else work,
+                if_cut_off=if_cut_off,
+                if_past=withheld,
+                keep_errors=True,
+            )
         except RunPaused as paused:
             # A run inside this call waits. Deferring the call lets its siblings finish first.
             run.waiting += paused.requests

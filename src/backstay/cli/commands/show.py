@@ -11,7 +11,8 @@ import click
 from backstay.cli import launch as launches
 from backstay.cli.commands import options
 from backstay.cli.commands.runs import summary
-from backstay.cli.terminal import advice
+from backstay.cli.exits import UsageError
+from backstay.cli.terminal import advice, step_view
 from backstay.cli.terminal.output import (
     format_spend,
     iso_time,
@@ -22,7 +23,7 @@ from backstay.cli.terminal.output import (
 )
 from backstay.core.money import Spend
 from backstay.core.text import counted, one_line
-from backstay.store import SqlStore, events, ledger, runs, timeline
+from backstay.store import SqlStore, events, ledger, runs, sent, timeline
 from backstay.store.database import Transaction
 
 _MARGIN = " " * 6
@@ -31,12 +32,43 @@ _MARGIN = " " * 6
 @click.command()
 @options.optional_run_id
 @options.number("--last", 0, 10**9, 100, "How many steps; 0 shows all.")
+@click.option("--step", type=int, metavar="N", help="Only this step, with its results whole.")
+@click.option("--request", is_flag=True, help="With --step: what the model was sent for it.")
+@click.option("--grep", metavar="TEXT", help="Find the steps that mention this, or changed it.")
 @options.store_and_json
-def show(run_id: str | None, last: int, store: SqlStore, as_json: bool) -> None:
+def show(
+    run_id: str | None,
+    last: int,
+    step: int | None,
+    request: bool,
+    grep: str | None,
+    store: SqlStore,
+    as_json: bool,
+) -> None:
     """Explain a run: what it did, and how it stands.
 
     With no ID it is this folder's latest run.
     """
+    if request and step is None:
+        raise UsageError("--request needs --step N.")
+    if grep is not None and (step is not None or not grep):
+        raise UsageError("--grep takes some text, and searches all steps, so give no --step.")
+    run_id = store.read_sync(launches.find_run, run_id).id
+    if step is None and grep is None:
+        _print_run(store, run_id, last, as_json)
+        return
+    from backstay.workspace import looking
+
+    if step is None:
+        matches = store.read_sync(looking.search, run_id, grep or "")
+        step_view.print_matches(matches, run_id, as_json)
+    elif request:
+        step_view.print_request(store.read_sync(sent.request, run_id, step), as_json)
+    else:
+        step_view.print_step(store.read_sync(looking.step, run_id, step), as_json)
+
+
+def _print_run(store: SqlStore, run_id: str, last: int, as_json: bool) -> None:
     report = store.read_sync(_gather, run_id, last)
     if as_json:
         print_json(report.as_fields())
@@ -102,7 +134,8 @@ class _Report:
                 yield from child.lines()
             if not inside:
                 outcome = "" if call["outcome"] == "ok" else f"({call['outcome']}) "
-                yield f"  {outcome}{call.get('summary') or call.get('result', '')}".rstrip()
+                summary = call.get("summary") or one_line(call.get("result", ""), 300)
+                yield f"  {outcome}{summary}".rstrip()
 
 
 def _gather(tx: Transaction, run_id: str | None, last: int) -> _Report:
@@ -120,7 +153,7 @@ def _gather(tx: Transaction, run_id: str | None, last: int) -> _Report:
             "folder": launch and launch.folder,
             "model": (runs.detail(tx, run.id, "setup") or {}).get("model"),
             **{"output": None, "error": None, **(runs.detail(tx, run.id, "outcome") or {})},
-            "timeline": timeline.load(tx, run.id, from_step=first),
+            "timeline": timeline.load(tx, run.id, from_step=first, whole=True),
         }
         log = [e for e in events.read(tx, runs.stream(run.id)) if e.data["step"] >= first - 1]
         children = list(map(report_on, inside[run.id]))

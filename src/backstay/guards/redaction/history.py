@@ -2,20 +2,14 @@
 
 import operator
 from contextlib import suppress
-from copy import copy
-from dataclasses import is_dataclass
-from datetime import datetime, timedelta
-from decimal import Decimal
 from itertools import count
 from typing import Any
 
 from pydantic_ai.messages import ModelMessage
 
 from backstay.core.masking import Masker
-from backstay.runtime import upstream
+from backstay.runtime import fingerprints
 from backstay.runtime.masking import masked
-
-_IMMUTABLE = (str, bytes, int, float, Decimal, datetime, timedelta, type(None))
 
 
 class HistoryMasker:
@@ -42,20 +36,5 @@ class HistoryMasker:
                 return message
         if (safe := masked(message, self._masker)) is message:
             with suppress(TypeError):
-                self._clean[place] = _copied(fields)
+                self._clean[place] = fingerprints.snapshot(fields)
         return safe
-
-
-def _copied(value: Any) -> Any:
-    """A copy that no later change reaches. Raises `TypeError` if equality would not show one."""
-    if isinstance(value, _IMMUTABLE):
-        return value
-    if isinstance(value, dict):
-        return {key: _copied(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(map(_copied, value))
-    if is_dataclass(value) and upstream.is_upstream(type(value)):
-        twin = copy(value)
-        vars(twin).update(_copied(vars(value)))
-        return twin
-    raise TypeError

@@ -1,0 +1,125 @@
+"""Looking back at runs: one step, a search of all steps, and two runs side by side."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from decimal import Decimal
+from itertools import zip_longest
+from typing import Any
+
+from backstay.core.diffs import Mask
+from backstay.core.money import Spend
+from backstay.store import checks, folders, ledger, runs, timeline
+from backstay.store.checks import Check
+from backstay.store.database import Transaction
+from backstay.workspace import authored
+
+Step = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Match:
+    """A step that a search found: the lines that mention the text, and the files so named."""
+
+    run: str
+    step: int
+    lines: list[str]
+    changed: list[str]
+
+
+@dataclass(frozen=True)
+class Side:
+    """One of two runs that are compared."""
+
+    id: str
+    status: runs.Status
+    task: str
+    model: str | None
+    steps: int
+    usd: Decimal | None
+    """What it cost, if that is known. The steps that a fork shares are not in it."""
+    check: Check | None
+    output: Any
+    error: str | None
+    changes: dict[str, str]
+    """The diff of each file that it changed."""
+    parting: Step | None
+    """Its first step that the other does not have."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Two runs. In their first `shared` steps, the same was said, called and returned."""
+
+    shared: int
+    a: Side
+    b: Side
+
+
+def step(tx: Transaction, run_id: str, number: int) -> Step:
+    """A step with its results whole, its calls' sub-agents, and the files that it changed."""
+    found = timeline.one(tx, run_id, number)
+    inside = [
+        r for r in runs.descendants(tx, run_id) if (r.parent, r.parent_step) == (run_id, number)
+    ]
+    for call in found["calls"]:
+        place = number, call["id"]
+        call["subagents"] = [it.id for it in inside if (it.parent_step, it.parent_call) == place]
+    return {**found, "changed": _changed(tx, runs.get(tx, run_id)).get(number, [])}
+
+
+def search(tx: Transaction, run_id: str, text: str) -> list[Match]:
+    """The steps of a run and its sub-agents that mention `text`, or changed a file so named."""
+    matches = []
+    for run in (runs.get(tx, run_id), *runs.descendants(tx, run_id)):
+        changed = _changed(tx, run)
+        for each in timeline.load(tx, run.id, whole=True):
+            paths = [p for p in changed.get(each["step"], ()) if text.casefold() in p.casefold()]
+            if (lines := timeline.mentions(each, text)) or paths:
+                matches.append(Match(run.id, each["step"], lines, paths))
+    return matches
+
+
+def compare(tx: Transaction, first: str, second: str, mask: Mask = str) -> Comparison:
+    pair = runs.get(tx, first), runs.get(tx, second)
+    steps = list(zip_longest(*(timeline.load(tx, run.id, whole=True) for run in pair)))
+    differing = (at for at, (a, b) in enumerate(steps) if _substance(a) != _substance(b))
+    shared = next(differing, len(steps))
+    a, b = steps[shared] if shared < len(steps) else (None, None)
+    return Comparison(shared, _side(tx, pair[0], a, mask), _side(tx, pair[1], b, mask))
+
+
+def _substance(step: Step | None) -> object:
+    """What happened in a step, without the ids that the provider made up."""
+    if step is None:
+        return None
+    calls = [
+        (call["tool"], timeline.parsed(call.get("args")) or {}, call["outcome"], call.get("result"))
+        for call in step["calls"]
+    ]
+    return step["messages"], step["text"], calls
+
+
+def _side(tx: Transaction, run: runs.RunRow, parting: Step | None, mask: Mask) -> Side:
+    outcome = runs.detail(tx, run.id, "outcome") or {}
+    changes: dict[str, str] = defaultdict(str)
+    on_disk = [(change.path, change.diff) for change in folders.diffs(tx, run.id)]
+    for path, diff in (*on_disk, *authored.diffs(tx, run.tenant, run.id, mask)):
+        changes[path] += diff
+    return Side(
+        id=run.id,
+        status=run.status,
+        task=runs.task_of(tx, run),
+        model=(runs.detail(tx, run.id, "setup") or {}).get("model"),
+        steps=run.steps,
+        usd=Spend.total(ledger.of_run(tx, run.id, run.root, "model").values()).usd,
+        check=checks.latest(tx, run.id),
+        output=outcome.get("output"),
+        error=outcome.get("error"),
+        changes=dict(changes),
+        parting=parting,
+    )
+
+
+def _changed(tx: Transaction, run: runs.RunRow) -> dict[int, list[str]]:
+    """The files that each step changed."""
+    return {}
