@@ -28,10 +28,11 @@ def anyio_backend():
 
 @pytest.fixture(autouse=True)
 def _private_environment(monkeypatch, tmp_path_factory):
-    """No test may reach a real provider, or the user's own store."""
+    """No test may reach a real provider, or the user's own store and settings."""
     for name in list(os.environ):
         if name.endswith(("_API_KEY", "_BASE_URL", "_AUTH_TOKEN")) or name.startswith("BACKSTAY_"):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.getbasetemp() / "no-config"))
     monkeypatch.setenv("BACKSTAY_REDACT_KEY", "the-key-of-all-tests")
     monkeypatch.setenv("BACKSTAY_STORE", str(tmp_path_factory.mktemp("store") / "default.db"))
 

@@ -49,6 +49,9 @@ def test_shell_examples(page, provider, tmp_path, monkeypatch):
     provider.script = [turn, "Done."]
     monkeypatch.chdir(tmp_path)
     (tmp_path / "project").mkdir()
+    for folder in (tmp_path, tmp_path / "project"):  # for `--verify 'pytest -q'` and `trust`
+        (folder / f"test_{folder.name[:4]}.py").write_text("def test_it(): pass")
+        (folder / "backstay.toml").touch()
     (tmp_path / "mcp.json").write_text(
         json.dumps({"mcpServers": {"s": {"command": sys.executable, "args": MCP_SERVER}}})
     )

@@ -85,11 +85,15 @@ async def test_what_hangs_is_cut_off(build, hangs):
     turn = Call("forever") if "tool" in hangs else "a" if hangs == "check" else lambda _: forever()
     added = [Timeout(0.1), Verify(forever)]
     agent = build(ScriptedModel([turn]), tools=[forever], capabilities=added)
-    with pytest.raises(TimedOut):
+
+    async def run():
         if hangs == "streamed tool":
             async with agent.run_stream("go"):
-                pass
+                return
         await agent.run("go", event_stream_handler=drain if hangs == "stream" else None)
+
+    with pytest.raises(TimedOut):
+        await run()
 
 
 async def test_a_tools_own_timeout_is_not_the_runs():

@@ -1,6 +1,7 @@
 """`Verify`: a run is done only when its check passes."""
 
 import asyncio
+import re
 from functools import partial
 
 import pytest
@@ -62,7 +63,7 @@ async def test_a_failure_goes_back_with_its_output_and_the_outcome_is_recorded(s
     result = await run_in(tmp_path, ["Done.", FIX, "Really done."], Verify(CHECK), store=store)
     [note] = told(result)
     assert result.output == "Really done."
-    assert "exit code 3" in note and "2 tests failed\nin red" in note
+    assert re.search("(?s)exit code 3.*2 tests failed.*in red", note)
     assert CHECK in result.all_messages()[0].instructions
     assert await store.read(checks.latest, "r") == checks.Check(CHECK, True, "passed", "", [], 3)
 

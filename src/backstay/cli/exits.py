@@ -2,7 +2,7 @@
 
 import signal
 
-DONE, FAILED, USAGE, WAITING, STOPPED = range(5)
+DONE, FAILED, USAGE, WAITING, STOPPED, UNVERIFIED = range(6)
 
 
 class UsageError(ValueError):

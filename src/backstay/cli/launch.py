@@ -1,10 +1,11 @@
 """How a run was started. It is stored with the run, which is why `resume` needs only an id."""
 
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from backstay.cli.exits import UsageError
+from backstay.core import limits
 from backstay.core.commands import denied, unallowed
 from backstay.store import runs
 from backstay.store.database import Transaction
@@ -41,6 +42,11 @@ class Launch:
     review: bool = False
     always: list[str] = field(default_factory=list)
     """What a person has answered with "always"."""
+    verify: str | None = None
+    """The command that has to pass. Like `spec`, it is stored encrypted if it holds a secret."""
+    verify_retries: int = limits.CHECK_RETRIES
+    verify_timeout: float = limits.CHECK_SECONDS
+    timeout: float | None = None
     budget: str | None = None
     price: list[str] | None = None
     """USD per million tokens of input and of output."""
@@ -54,6 +60,17 @@ class Launch:
     def __post_init__(self) -> None:
         if self.review and (self.allow or self.allows_any):
             raise UsageError("Commands would change the folder, so --review cannot allow any.")
+        if self.review and self.verify:
+            raise UsageError("--review leaves the folder alone, so --verify has nothing to check.")
+
+    def with_bounds_of(self, known: "Launch") -> "Launch":
+        """This launch of an existing run. Leaving an option out drops no cap or check."""
+        return replace(
+            self,
+            budget=self.budget or known.budget,
+            timeout=self.timeout or known.timeout,
+            verify=self.verify or known.verify,
+        )
 
     @property
     def allows_any(self) -> bool:
@@ -67,7 +84,7 @@ class Launch:
         return self.unallowed_part(command) is None and denied(command, self.deny) is None
 
     def unallowed_part(self, command: str) -> str | None:
-        if self.allows_any:
+        if self.allows_any or command.strip() == self.verify:  # the check runs anyway
             return None
         return unallowed(command, self.allow, self.folder, os.path.realpath)
 

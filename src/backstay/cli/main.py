@@ -13,6 +13,7 @@ from backstay.cli.commands import (
     changes,
     chat,
     cost,
+    defaults,
     prune,
     run,
     runs,
@@ -28,7 +29,7 @@ from backstay.cli.terminal.output import complain, print_json
 from backstay.core.errors import BackstayError, StoreError
 
 _SECTIONS: dict[str, list[click.Command]] = {
-    "Work": [demo, run.run, run.resume, chat.chat, say.send, say.stop],
+    "Work": [demo, run.run, run.resume, chat.chat, say.send, say.stop, defaults.trust],
     "Answer": [approve.pending, approve.approve, approve.deny, approve.answer],
     "Look": [runs.runs, show.show, changes.diff, cost.cost],
     "Settle changes": [changes.undo, changes.accept, changes.discard],
@@ -72,7 +73,7 @@ class _App(click.Group):
     commands=[command for commands in _SECTIONS.values() for command in commands],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Exit codes: 0 done, 1 failed, 2 usage, 3 waiting for a person, "
-    "4 stopped by a person, budget, loop or guard.",
+    "4 stopped by a person, budget, timeout, loop or guard, 5 unverified.",
 )
 @click.version_option(package_name="backstay")
 def app() -> None:

@@ -116,13 +116,14 @@ class TimedOut(RunStopped):
 
 
 class Unverified(RunStopped):
-    """The model says that it is done, but the check still fails. `output` is its last answer."""
+    """The model says that it is done, but the check does not pass."""
 
     code = "unverified"
 
-    def __init__(self, message: str, messages: Sequence[Any] = (), output: Any = None) -> None:
-        super().__init__(message, messages)
-        self.output = output
+    output: Any = None
+    """The model's last answer."""
+    is_broken = False
+    """Whether the check could not even start, as after a typo in its command."""
 
 
 class StoppedByPerson(RunStopped):

@@ -58,6 +58,12 @@ def around(folder: Path) -> Iterator[Repository]:
     return filter(None, map(at, (folder, *folder.parents)))
 
 
+def folders_down_to(folder: Path) -> list[Path]:
+    """The folders from the top of its repository down to this one. Outside any, only itself."""
+    top = next((repository.top for repository in around(folder)), folder)
+    return [each for each in (*reversed(folder.parents), folder) if each.is_relative_to(top)]
+
+
 def config_of(repository: Repository | None) -> Config:
     """The system's, the user's and the repository's settings, with all that they include."""
     config = Config([], [])

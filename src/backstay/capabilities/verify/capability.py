@@ -117,7 +117,9 @@ class Verify(Feature):
             return result
         self._failures = record["failures"]
         if record["is_last"]:
-            raise _unverified(check, self._failures, ctx, output)
+            error = Unverified(_reason(check, self._failures), ctx.messages)
+            error.output, error.is_broken = output, record["is_typo"]
+            raise error
         shown = [framing.wrap(_OUTPUT, check.output)] * bool(check.output)
         note = notes.note(f"The check `{check.name}` {check.result}. {_FIX_IT} {_NO_CHEATING}")
         return ModelRequestNode(ModelRequest([notes.marked("note", [*note.content, *shown])]))
@@ -175,6 +177,7 @@ class Verify(Feature):
             "names": names,
             "check": asdict(check),
             "failures": self._failures + bool(ran.failure),
+            "is_typo": bool(is_typo),
             "is_last": bool(is_last),
         }
 
@@ -188,8 +191,8 @@ def _excerpt(text: str, room: int) -> str:
     return f"{start}\n[… {len(text) - size:,} characters left out …]\n{end}"
 
 
-def _unverified(check: Check, failures: int, ctx: RunContext[Any], output: object) -> Unverified:
+def _reason(check: Check, failures: int) -> str:
     lines = [one_line(line, 200) for line in check.output.splitlines() if line.strip()]
     tries = f", after {failures} tries" * (failures > 1)
     said = f"The check `{one_line(check.name, 200)}` {check.result}{tries}."
-    return Unverified("\n  ".join([said, *lines[-limits.ERROR_LINES :]]), ctx.messages, output)
+    return "\n  ".join([said, *lines[-limits.ERROR_LINES :]])

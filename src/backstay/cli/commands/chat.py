@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from backstay.cli import launch as launches
-from backstay.cli.commands import choices, options
+from backstay.cli.commands import choices, defaults, options
 from backstay.cli.exits import UsageError
 from backstay.cli.launch import Launch
 from backstay.core.names import check_name
@@ -25,6 +25,7 @@ from backstay.store.database import Transaction
 @choices.start_options
 @choices.resume_options
 @options.store_or_new
+@defaults.from_config
 def chat(
     message: str | None,
     go_on: bool,

@@ -13,6 +13,7 @@ from backstay.cli.exits import UsageError
 from backstay.cli.inputs import read_text
 from backstay.cli.launch import Launch
 from backstay.core.commands import check_pattern
+from backstay.core.durations import parse_duration
 from backstay.core.money import parse_usd
 
 start_options = together(
@@ -64,6 +65,10 @@ resume_options = together(
     ),
 )
 unattended_options = together(
+    click.option("--verify", metavar="COMMAND", help="The run is done only if this passes."),
+    number("--verify-retries", 0, 1_000, None, "How often a failure goes back to the model."),
+    click.option("--verify-timeout", metavar="TIME", help="How long the check may take."),
+    click.option("--timeout", metavar="TIME", help="Stop after working this long: 45m, 8h."),
     click.option(
         "--no-ask", is_flag=True, help="Never wait for a person: refuse what is not allowed."
     ),
@@ -91,6 +96,10 @@ class Choices:
     network: bool = False
     writable: Sequence[str] = ()
     env: Sequence[str] = ()
+    verify: str | None = None
+    verify_retries: int | None = None
+    verify_timeout: str | None = None
+    timeout: str | None = None
     no_ask: bool = False
     spec: Path | None = None
     agent: str | None = None
@@ -101,6 +110,9 @@ class Choices:
             raise UsageError("Give --spec or --agent, not both.")
         if self.sandbox and self.no_sandbox:
             raise UsageError("Give --sandbox or --no-sandbox, not both.")
+        verify = launch.verify if self.verify is None else self.verify.strip() or None
+        if launch.verify and not verify:
+            raise UsageError("A run keeps its check. Give another, such as --verify true")
         if self.spec or self.agent:
             text = read_text(self.spec) if self.spec else None
             launch = replace(launch, spec=text, agent=self.agent, import_from=os.getcwd())
@@ -123,6 +135,13 @@ class Choices:
             writable=[*launch.writable, *map(_writable, self.writable)],
             env=[*launch.env, *map(_variable, self.env)],
             reveal=[*launch.reveal, *self.reveal],
+            verify=verify,
+            verify_retries=launch.verify_retries
+            if self.verify_retries is None
+            else self.verify_retries,
+            verify_timeout=_seconds(self.verify_timeout, "--verify-timeout")
+            or launch.verify_timeout,
+            timeout=_seconds(self.timeout, "--timeout") or launch.timeout,
             ask=launch.ask and not self.no_ask,
             endpoints=launch.endpoints | providers.endpoints(),
             mcp={str(Path(path).expanduser().absolute()): None for path in self.mcp} or launch.mcp,
@@ -132,6 +151,13 @@ class Choices:
 def _usd(text: str, option: str) -> str:
     try:
         return str(parse_usd(text.strip(), option))
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+
+
+def _seconds(text: str | None, option: str) -> float | None:
+    try:
+        return None if text is None else parse_duration(text, option)
     except ValueError as error:
         raise UsageError(str(error)) from error
 

@@ -1,7 +1,6 @@
 """`backstay run` and `backstay resume`."""
 
 import sys
-from dataclasses import replace
 from secrets import token_hex
 from typing import Any
 
@@ -9,7 +8,7 @@ import click
 
 from backstay.cli import exits, inputs, providers
 from backstay.cli import launch as launches
-from backstay.cli.commands import choices, options
+from backstay.cli.commands import choices, defaults, options
 from backstay.cli.exits import UsageError
 from backstay.cli.launch import Launch
 from backstay.cli.terminal import advice
@@ -32,6 +31,7 @@ from backstay.store import SqlStore, runs
 @choices.unattended_options
 @options.store_or_new
 @options.as_json
+@defaults.from_config
 def run(
     task: str | None,
     file: str | None,
@@ -46,7 +46,7 @@ def run(
     """Give an agent a task, as TASK or on standard input.
 
     \b
-      backstay run "Make the tests pass" --allow 'pytest *' --budget 2
+      backstay run "Make the tests pass" --sandbox --verify 'pytest -q' --budget 2
       git diff | backstay run "Review this change" --file -
     """
     launch = Launch(task=inputs.read_task(task, file), folder=folder, review=review)
@@ -55,8 +55,8 @@ def run(
         complain("Standard input is not part of the task. To add it, give --file -")
     run_id = token_hex(4) if run_id is None else check_name(run_id, "run id")
     opened = SqlStore(store)
-    if launch.budget is None and (known := opened.read_sync(launches.load, run_id)):
-        launch = replace(launch, budget=known.budget)  # leaving the option out lifts no cap
+    if known := opened.read_sync(launches.load, run_id):
+        launch = launch.with_bounds_of(known)
     _drive(launch, Reporter(opened, run_id, as_json), verbose)
 
 

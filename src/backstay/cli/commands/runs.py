@@ -10,13 +10,14 @@ from backstay.cli.commands import options
 from backstay.cli.terminal.output import iso_time, local_time, print_json, print_table, say
 from backstay.core.money import format_usd
 from backstay.core.text import one_line
-from backstay.store import SqlStore, ledger
+from backstay.store import SqlStore, checks, ledger
+from backstay.store.checks import Check
 from backstay.store.database import Transaction
 from backstay.store.runs import RunRow, Status, descendants, recent
 
 SHOWN_SUBAGENTS = 5
 
-Family = list[tuple[RunRow, Decimal | None]]
+Family = list[tuple[RunRow, Decimal | None, Check | None]]
 """A run, and then its sub-agents. The cost of each includes that of those inside it."""
 
 
@@ -48,34 +49,37 @@ def runs(limit: int, status: Status | None, store: SqlStore, as_json: bool) -> N
         say('No runs yet. Start one with: backstay run "your task"')
 
 
-def summary(run: RunRow) -> dict[str, Any]:
-    fields = asdict(run)
+def summary(run: RunRow, check: Check | None) -> dict[str, Any]:
+    fields = asdict(run) | {"check": check and asdict(check)}
     times = {"created_at": iso_time(run.created_at), "updated_at": iso_time(run.updated_at)}
     return {"id": run.id, "task": fields.pop("title"), **fields, **times}
 
 
 def _families(tx: Transaction, limit: int, status: Status | None) -> list[Family]:
     return [
-        [(each, ledger.run_usd(tx, each.id)) for each in (run, *descendants(tx, run.id))]
+        [
+            (each, ledger.run_usd(tx, each.id), checks.latest(tx, each.id))
+            for each in (run, *descendants(tx, run.id))
+        ]
         for run in recent(tx, limit, status=status)
     ]
 
 
-def _with_cost(run: RunRow, usd: Decimal | None) -> dict[str, Any]:
-    return {**summary(run), "usd": usd if usd is None else float(usd)}
+def _with_cost(run: RunRow, usd: Decimal | None, check: Check | None) -> dict[str, Any]:
+    return {**summary(run, check), "usd": usd if usd is None else float(usd)}
 
 
 def _rows(family: Family) -> list[list[str]]:
     rows = [
         [
             "  " * bool(run.parent) + run.id,
-            run.status,
+            run.status + ", checked" * bool(run.status == "done" and check and check.passed),
             str(run.steps),
             "-" if usd is None and not run.steps else format_usd(usd),
             local_time(run.created_at),
             one_line(run.title, 50),
         ]
-        for run, usd in family[: 1 + SHOWN_SUBAGENTS]
+        for run, usd, check in family[: 1 + SHOWN_SUBAGENTS]
     ]
     if more := len(family) - len(rows):
         rows.append([f"  ({more:,} more)", *[""] * 5])

@@ -23,7 +23,7 @@ from backstay.cli.terminal.output import (
 )
 from backstay.core.money import Spend
 from backstay.core.text import counted, one_line
-from backstay.store import SqlStore, events, ledger, runs, sent, timeline
+from backstay.store import SqlStore, checks, events, ledger, runs, sent, timeline
 from backstay.store.database import Transaction
 
 _MARGIN = " " * 6
@@ -77,6 +77,8 @@ def _print_run(store: SqlStore, run_id: str, last: int, as_json: bool) -> None:
     for name in ("id", "parent", "status", "task", "folder", "model", "steps", "attempts"):
         if facts[name] is not None:
             say(f"{name.capitalize():9} {one_line(str(facts[name]), 300)}")
+    if facts["check"]:
+        say(f"Check     {one_line(checks.Check(**facts['check']).describe(), 1_000)}")
     if report.spend.requests:
         say(f"Cost      {format_spend(report.spend)}")
     say("\n".join(["", *report.lines()]))
@@ -148,7 +150,7 @@ def _gather(tx: Transaction, run_id: str | None, last: int) -> _Report:
         launch = launches.load(tx, run.id)
         first = max(0, run.steps - last + 1) if last else 0
         facts = {
-            **summary(run),
+            **summary(run, checks.latest(tx, run.id)),
             "task": launch.task if launch else runs.task_of(tx, run),
             "folder": launch and launch.folder,
             "model": (runs.detail(tx, run.id, "setup") or {}).get("model"),

@@ -1,7 +1,7 @@
 """Building the agent that a launch describes."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,6 +24,8 @@ from backstay.capabilities.cost import CostTracking, Price
 from backstay.capabilities.cost.capability import COST_ID
 from backstay.capabilities.durable import Durable
 from backstay.capabilities.files import DeepAgentDeps, LocalBackend
+from backstay.capabilities.timeout import Timeout
+from backstay.capabilities.verify import Verify
 from backstay.cli import inputs, providers
 from backstay.cli.driving import project
 from backstay.cli.driving.permissions import Permissions
@@ -39,7 +41,7 @@ from backstay.runtime import upstream
 from backstay.runtime.run import Feature, Run, capabilities_of_type
 from backstay.store import SqlStore, sealed
 
-_SPEC = "its spec file"
+_SPEC, _CHECK = "its spec file", "its check"
 
 
 @dataclass
@@ -102,6 +104,7 @@ def prepare(launch: Launch, store: SqlStore, prompt: Prompt) -> PreparedLaunch:
     model = _resolve(model) if isinstance(model, str) else model
 
     added += _with_budget(agent, launch, model)
+    added += _check_and_timeout(launch, redact.masker)
     if launch.context_window:
         managers = capabilities_of_type(agent.root_capability, ContextManagerCapability)
         manager = managers[0] if managers else ContextManagerCapability()
@@ -122,6 +125,14 @@ def prepare(launch: Launch, store: SqlStore, prompt: Prompt) -> PreparedLaunch:
     return PreparedLaunch(
         _masked(replace(launch, model=name, mcp=digests), masker), spec, toolsets, masker
     )
+
+
+def _check_and_timeout(launch: Launch, masker: Masker) -> Iterator[Feature]:
+    if launch.verify:
+        command = sealed.from_envelope(launch.verify, _CHECK, masker)
+        yield Verify(command, retries=launch.verify_retries, timeout=launch.verify_timeout)
+    if launch.timeout:
+        yield Timeout(launch.timeout)
 
 
 def _load_mcp(launch: Launch) -> tuple[list[AbstractToolset[Any]], dict[str, str | None]]:
@@ -162,12 +173,16 @@ def _with_budget(agent: Agent[Any, Any], launch: Launch, model: Model) -> list[C
 
 
 def _masked(launch: Launch, masker: Masker) -> Launch:
-    """The launch as it may be stored. A spec is needed exactly, and so is encrypted instead."""
-    spec = launch.spec
+    """The launch as it may be stored. What is needed exactly is encrypted instead."""
+
+    def exact(text: str | None, name: str) -> str | None:
+        return sealed.enveloped(text, name, masker) if text and masker.spans(text) else text
+
     return replace(
         launch,
         task=masker.mask(launch.task),
-        spec=sealed.enveloped(spec, _SPEC, masker) if spec and masker.spans(spec) else spec,
+        spec=exact(launch.spec, _SPEC),
+        verify=exact(launch.verify, _CHECK),
         allow=list(map(masker.mask, launch.allow)),
         endpoints={name: url for name, url in launch.endpoints.items() if not masker.spans(url)},
     )

@@ -20,7 +20,7 @@ from backstay.cli.terminal.output import complain
 from backstay.cli.terminal.progress import Progress
 from backstay.cli.terminal.prompt import Prompt
 from backstay.core import limits
-from backstay.core.errors import RunBusy
+from backstay.core.errors import RunBusy, Unverified
 from backstay.runner import Outcome, drive
 from backstay.runtime import endings
 from backstay.runtime.drain import Drain
@@ -63,6 +63,8 @@ def exit_for(outcome: Outcome, signals: list[int]) -> Exit:
     if way_on == "price":  # the error's own advice is for Python
         reason = f"{reason.partition(' Declare')[0]} Give it in USD per million tokens."
         return Exit(status, reason, exits.USAGE, "--price IN,OUT")
+    if isinstance(outcome.error, Unverified):
+        return Exit(status, reason, exits.UNVERIFIED, "--verify COMMAND" * outcome.error.is_broken)
     account = getattr(outcome.error, "account", None) or CHAT_ACCOUNT
     needs = {"budget": "--budget MORE" * account.startswith(CHAT_ACCOUNT), "hint": '"a hint"'}
     code = {"waiting": exits.WAITING, "stopped": exits.STOPPED}.get(status, exits.FAILED)
@@ -88,6 +90,7 @@ async def attempt(
         on_start=lambda: prepared.spec.store.write(adopt, run_id, launch),
         on_event=follow,
         on_subagent_event=follow,
+        on_report=progress.show_report if progress else None,
     )
     with _cancelled_by_signals(signals, patient=not launch.chat) as drain:
         try:

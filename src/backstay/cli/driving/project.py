@@ -91,11 +91,10 @@ class ProjectNotes(Feature):
 
 
 def notes_in(folder: str) -> ProjectNotes:
-    root = Path(folder).resolve()
-    top = next((repository.top for repository in repositories.around(root)), root)
-    above = [each for each in reversed(root.parents) if each.is_relative_to(top)]
+    folders = repositories.folders_down_to(Path(folder).resolve())
+    top, root = folders[0], folders[-1]
     sections: dict[str, str] = {}
-    for file in filter(None, map(_file_in, [*above, root])):
+    for file in filter(None, map(_file_in, folders)):
         try:
             sections.setdefault(_read(file, root, top), well_formed(os.path.relpath(file, root)))
         except UsageError as error:

@@ -2,14 +2,14 @@
 
 import json
 import sys
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from backstay.cli.exits import DONE
 from backstay.cli.terminal import advice, request_view
 from backstay.cli.terminal.output import complain, format_spend, print_json, say, spend_fields
 from backstay.core.money import Spend
 from backstay.core.text import counted
-from backstay.store import SqlStore, folders, ledger, requests, runs
+from backstay.store import SqlStore, checks, folders, ledger, requests, runs
 from backstay.store.database import Transaction
 
 
@@ -42,6 +42,8 @@ class Reporter:
             print(text)  # a pipe or a file gets the answer exactly
         elif not (already_shown and isinstance(output, str)):
             say(text)
+        if (check := self.store.read_sync(checks.latest, self.run_id)) and check.altered:
+            complain(f"The check {check.describe()}")
         if staged:
             complain(advice.how_to_review(self.run_id, self.store))
         return DONE
@@ -75,6 +77,8 @@ class Reporter:
 
     def _print_json(self, status: runs.Status, **facts: object) -> None:
         cost = spend_fields(self.store.read_sync(spent_by, self.run_id))
+        if check := self.store.read_sync(checks.latest, self.run_id):
+            facts["check"] = asdict(check)
         print_json({"id": self.run_id, "status": status, **facts, "cost": cost})
 
 

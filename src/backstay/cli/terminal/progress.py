@@ -94,6 +94,16 @@ class Progress:
                 self._show_response(event)
             await self._show_call(ctx, event)
 
+    def show_report(self, kind: str, data: dict[str, Any]) -> None:
+        if kind == "checking":
+            self._print(self._prose.finish())
+            self._status = "checking"
+            self.note(f"● check {one_line(data['name'], 100)}", "cyan")
+        elif kind == "checked":
+            self.note(f"  The check {data['result']}.", "green" if data["passed"] else "yellow")
+        elif kind == "time_low":
+            self.note(f"Told the model to wrap up, with {data['left']} left.", "yellow")
+
     def note(self, text: str, style: str = "dim") -> None:
         self._print([Text(printable(text), style)])
 
