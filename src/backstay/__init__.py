@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from backstay.capabilities.loops import StuckLoopDetection
     from backstay.capabilities.patching import PatchToolCallsCapability
     from backstay.capabilities.planning import Planning
+    from backstay.capabilities.shell.sandbox import Sandbox
     from backstay.capabilities.specs import capability_types
     from backstay.capabilities.subagents import SubAgent, SubAgents
     from backstay.capabilities.threads import ArtifactWorkspace, Session
@@ -75,6 +76,7 @@ __all__ = [
     "RunMismatch",
     "RunPaused",
     "RunStopped",
+    "Sandbox",
     "Session",
     "SkipOldEvents",
     "StateBackend",
@@ -108,6 +110,7 @@ _MODULES = {
     "capabilities.loops": "StuckLoopDetection",
     "capabilities.patching": "PatchToolCallsCapability",
     "capabilities.planning": "Planning",
+    "capabilities.shell.sandbox": "Sandbox",
     "capabilities.specs": "capability_types",
     "capabilities.subagents": "SubAgent SubAgents",
     "capabilities.threads": "ArtifactWorkspace Session",

@@ -26,7 +26,7 @@ EVERY_TOOL = [
 def backend(request, tmp_path):
     (root := tmp_path / "root").mkdir()
     if request.param == "ours":
-        return LocalBackend(root, commands=True)
+        return LocalBackend(root, commands=True, sandbox=False)
     return LocalWorkspaceBackend(root)
 
 

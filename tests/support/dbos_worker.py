@@ -39,7 +39,8 @@ agent = backstay.create_deep_agent(
 
 @DBOS.workflow()
 async def work() -> dict:
-    deps = backstay.DeepAgentDeps(backstay.LocalBackend(folder / "files", commands=True))
+    backend = backstay.LocalBackend(folder / "files", commands=True, sandbox=False)  # to be killed
+    deps = backstay.DeepAgentDeps(backend)
     try:
         ending = (await agent.run("go", deps=deps)).output
     except backstay.RunStopped as error:

@@ -306,5 +306,11 @@ def log(
         events.add(tx, tenant_stream(tenant), kind, {"run": run_id})
 
 
+def sandbox_of(tx: Transaction, run_id: str) -> dict[str, Any] | None:
+    """How the run's commands are confined: its latest `level`, and a `text` that says it."""
+    found = events.select(tx, stream(run_id), "kind = 'sandbox' ORDER BY seq DESC LIMIT 1")
+    return found[0].data if found else None
+
+
 def was_pruned(tx: Transaction, run_id: str) -> bool:
     return tx.row("SELECT 1 FROM backstay_pruned WHERE id = ?", run_id) is not None

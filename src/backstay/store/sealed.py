@@ -32,7 +32,11 @@ _ENVELOPE = "backstay:sealed:"
 
 def private_key() -> bytes:
     given = os.environ.get(KEY_VARIABLE, "").strip()
-    return os.fsencode(given) or _key_in(user_data_path("backstay") / "redact.key")
+    return os.fsencode(given) or _key_in(key_file())
+
+
+def key_file() -> Path:
+    return user_data_path("backstay") / "redact.key"
 
 
 @cache

@@ -41,8 +41,13 @@ def is_store_file(path: str) -> bool:
 
     Closing any other handle on such a file would drop the locks on it.
     """
-    stem = path.removesuffix("-wal").removesuffix("-shm").removesuffix(holders.SUFFIX)
-    return any(database.name == stem for database in _values(_databases))
+    return path in store_files()
+
+
+def store_files() -> set[str]:
+    """The paths of the stores that this process has, and of the files beside each."""
+    suffixes = ("", "-wal", "-shm", holders.SUFFIX)
+    return {database.name + suffix for database in _values(_databases) for suffix in suffixes}
 
 
 class SQLiteConnection(sqlite3.Connection):

@@ -24,6 +24,8 @@ _LAST_STEP = 2**31 - 1
 _EVENTS = {
     "started": "Started.",
     "resumed": "Resumed.",
+    "sandbox": "{text}",
+    "undone": "Undid a command's change to {paths}. {kept_in}",
     "forked": "Forked from run {run}, whose steps it shares up to here.",
     "continues": "Goes on from run {run}.",
     "killed": "The process was killed.",

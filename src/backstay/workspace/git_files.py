@@ -69,7 +69,7 @@ def among(root: str, paths: Collection[str]) -> set[str]:
 
     @cache
     def prefixes(repository: Repository | None, hook: str) -> tuple[str, ...]:
-        return tuple(_folded(os.path.realpath(own)) + "/" for own in _named_by(repository, hook))
+        return tuple(_folded(os.path.realpath(own)) + "/" for own in named_by(repository, hook))
 
     under_root = cache(lambda: list(_repositories_under(root)))
 
@@ -84,7 +84,7 @@ def among(root: str, paths: Collection[str]) -> set[str]:
     return {str(file) for file in files if is_in_git_dir(file) or is_named(file)}
 
 
-def _named_by(repository: Repository | None, hook: str) -> Iterator[Path]:
+def named_by(repository: Repository | None, hook: str) -> Iterator[Path]:
     """The files and folders that git takes settings and hooks from, wherever they are."""
     config = repositories.config_of(repository)
     top = repository.top if repository else Path("/")

@@ -13,6 +13,7 @@ from pydantic_ai.tools import DeferredToolRequests, DeferredToolResults, ToolApp
 
 from backstay.capabilities.approvals import defaults
 from backstay.capabilities.approvals.defaults import Defaults
+from backstay.capabilities.approvals.handler import ApprovalHandler
 from backstay.core import limits
 from backstay.core.codec import digest
 from backstay.core.requests import (
@@ -28,7 +29,7 @@ from backstay.runtime import fingerprints, notes
 from backstay.runtime.history import last_response
 from backstay.runtime.journal import StoredJournal
 from backstay.runtime.masking import masked
-from backstay.runtime.run import Feature, Run
+from backstay.runtime.run import Run
 from backstay.store import requests as stored
 from backstay.store.database import Transaction
 
@@ -37,17 +38,6 @@ logger = logging.getLogger("backstay")
 PAUSED = "backstay_paused"
 """Marks a deferred call that only waits for a run inside it."""
 _NOTICE = "backstay_notice"
-
-
-class ApprovalHandler(Feature):
-    """The interface through which `Approvals` supplies a timeout and live decisions."""
-
-    def timeout(self) -> float | None:
-        """Seconds until a request expires."""
-        raise NotImplementedError
-
-    async def decide(self, request: Request) -> Decision | None:
-        raise NotImplementedError
 
 
 @dataclass

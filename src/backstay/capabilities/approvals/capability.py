@@ -20,6 +20,7 @@ from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 
 from backstay.capabilities import tool_names
 from backstay.capabilities.approvals import asking
+from backstay.capabilities.approvals.handler import ASKS_WITH, ApprovalHandler, can_ask
 from backstay.capabilities.builtin_tools import READ_ONLY, user_tool_names
 from backstay.capabilities.external_engine import needs_our_journal
 from backstay.core.requests import Decision, Request
@@ -43,7 +44,7 @@ async def ask_user(question: str) -> str:
 
 
 @dataclass
-class Approvals(asking.ApprovalHandler):
+class Approvals(ApprovalHandler):
     """Has a person approve tool calls before they run, and answer the model's questions.
 
     Args:
@@ -118,6 +119,8 @@ class Approvals(asking.ApprovalHandler):
             return args
 
         async def rule() -> bool:
+            if (flag := (tool_def.metadata or {}).get(ASKS_WITH)) and args.get(flag):
+                return True
             return any([await each.needs_approval(tool_def, args) for each in run.all(Approvals)])
 
         # A held call runs last in its response, and sequential ones must not overtake it.
@@ -155,12 +158,10 @@ class Approvals(asking.ApprovalHandler):
 
     def _offers_questions(self, ctx: RunContext[Any], tool: ToolDefinition) -> bool:
         run = Run.of(ctx)
-        everyone = run.all(Approvals)
-        can_answer = run.is_durable or any(each.handler for each in everyone)
         return bool(
             run.is_first(self)
-            and can_answer
-            and all(each.questions for each in everyone)
+            and can_ask(run)
+            and all(each.questions for each in run.all(Approvals))
             and tool.name not in user_tool_names(ctx)
         )
 

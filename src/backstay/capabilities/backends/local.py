@@ -3,21 +3,26 @@
 import asyncio
 import errno
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from functools import cached_property
 from pathlib import Path
 
-from pydantic_ai.workspaces import FileEntry, LocalWorkspaceBackend
+from pydantic_ai.workspaces import CommandResult, FileEntry, LocalWorkspaceBackend, WorkspaceCommand
 
 from backstay.capabilities.backends.state import path_error
+from backstay.capabilities.shell import environment, layout
+from backstay.capabilities.shell.sandbox import Sandbox
+from backstay.capabilities.shell.session import Session, current_session, in_shell
 from backstay.core import limits
 from backstay.runtime.context_vars import bound
-from backstay.store.sqlite import is_store_file
+from backstay.store.sealed import key_file
+from backstay.store.sqlite import is_store_file, store_files
 from backstay.workspace import disk, git_files
 
-# Passed to commands beside pydantic-ai's own PATH, HOME and locale. No other variable is.
-_HARMLESS = ("CONDA_PREFIX", "LOGNAME", "SSL_CERT_FILE", "TMPDIR", "TZ", "USER", "VIRTUAL_ENV")
+_HAS_PROC = os.path.isdir("/proc/self/fd")
 
 _expected: ContextVar[tuple[str, bytes | None]] = ContextVar("expected", default=("", None))
 
@@ -32,8 +37,9 @@ class LocalBackend:
 
     Args:
         root: The folder, which must exist.
-        commands: Let the agent run shell commands. They start in `root`, but are not confined.
-        env: Variables for commands, which inherit little more than PATH and HOME.
+        commands: Let the agent run shell commands. They start in `root`.
+        env: Variables for commands, which inherit this process's settings but not its secrets.
+        sandbox: What commands may reach, unless a person approves one. False does not confine them.
     """
 
     def __init__(
@@ -42,21 +48,52 @@ class LocalBackend:
         *,
         commands: bool = False,
         env: Mapping[str, str] | None = None,
+        sandbox: Sandbox | bool = True,
     ) -> None:
         self.root = Path(root).expanduser().resolve()
         if not self.root.is_dir():
             raise NotADirectoryError(f"{self.root} is not a folder.")
-        inherited = {name: os.environ[name] for name in _HARMLESS if name in os.environ}
-        self._host = LocalWorkspaceBackend(self.root, env={**inherited, **(env or {})})
+        if not isinstance(sandbox, Sandbox | bool):
+            raise TypeError(f"sandbox is True, False or a Sandbox(...), not {sandbox!r}.")
+        self.sandbox = Sandbox() if sandbox is True else sandbox or None
+        self._env = {**environment.inherited(), **(env or {})}
+        self._host = LocalWorkspaceBackend(self.root)
         self._prefix = os.path.join(self.root, "")
         self.ref = self._host.ref
         if not isinstance(commands, bool):  # such as "false", from a variable
             raise TypeError(f"commands is True or False, not {commands!r}.")
         if commands:
-            self.run = self._host.run  # pydantic-ai takes a backend with `run` to have commands
+            self.run = self.run_own  # pydantic-ai takes a backend with `run` to have commands
 
     def __repr__(self) -> str:
         return f"LocalBackend({str(self.root)!r})"
+
+    async def run_own(
+        self,
+        command: WorkspaceCommand,
+        *,
+        shell: bool = False,
+        env: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+    ) -> CommandResult:
+        """Run a command. The program's own, such as a check, can run even if the agent's cannot."""
+        if isinstance(command, str) != shell:
+            raise TypeError("A command is a string with shell=True, or else a list of arguments.")
+        arguments = in_shell(command) if isinstance(command, str) else list(command)
+        variables = {**self._env, **(env or {})}
+        if "\0" in "".join([*arguments, *variables, *variables.values()]):
+            raise ValueError("A command and its variables cannot contain NUL.")
+        session = current_session.get() or self._session
+        await self._host.working_dir()  # which raises if the folder is gone
+        done = await session.run(str(self.root), self.sandbox, arguments, variables, timeout)
+        await self._host.working_dir()
+        return done
+
+    @cached_property
+    def _session(self) -> Session:
+        """For commands outside any run. Their jobs end with this object, or with the process."""
+        weakref.finalize(self, (session := Session()).close)
+        return session
 
     async def working_dir(self) -> str:
         return str(self.root)
@@ -73,8 +110,11 @@ class LocalBackend:
         def write() -> None:
             if not self.root.is_dir():  # or the write would create it again
                 raise path_error(errno.ENOENT, str(self.root))
-            git_files.check(str(self.root), real)
-            disk.replace(real, data, content if real == watched else ...)
+            self._check_change(real)
+            if not os.path.lexists(folder := os.path.dirname(real)):
+                os.makedirs(folder, exist_ok=True)
+            with self._held(real) as held:
+                disk.replace(held, data, content if real == watched else ...)
 
         await asyncio.to_thread(write)
 
@@ -94,7 +134,7 @@ class LocalBackend:
         if self.root.is_relative_to(os.path.join(folder, name)):
             raise ValueError("The root cannot be removed.")
         entry = os.path.join(self._inside(folder), name)
-        await asyncio.to_thread(git_files.check, str(self.root), entry)
+        await asyncio.to_thread(self._check_change, entry)
         await self._host.remove(entry)
 
     async def exists(self, path: str) -> bool:
@@ -103,7 +143,8 @@ class LocalBackend:
     def read_sync(self, path: str) -> bytes:
         """`read_bytes` for a worker thread, where a search reads thousands of files in one go."""
         # Opening a named pipe would otherwise wait for a writer.
-        descriptor = os.open(self._inside(path), os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+        with self._held(self._inside(path)) as held:
+            descriptor = os.open(held, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
         try:
             status = os.fstat(descriptor)
             disk.require_file(status, path)
@@ -120,4 +161,37 @@ class LocalBackend:
             raise PermissionError(errno.EACCES, "Outside the working folder", path)
         if is_store_file(real):
             raise PermissionError(errno.EACCES, "This is the run's own store", path)
+        if self._hidden and layout.is_within(real, self._hidden):
+            raise PermissionError(errno.EACCES, "This holds credentials", path)
         return real
+
+    @cached_property
+    def _hidden(self) -> list[str]:
+        """What the sandbox hides in the folder, since file tools must be no way around it."""
+        root, sandbox = str(self.root), self.sandbox
+        paths = layout.hidden_paths([root, *sandbox.writable_from(root)]) if sandbox else set()
+        paths = {*paths, os.path.realpath(key_file())}
+        return [path for path in paths if layout.is_within(path, [root])]
+
+    def _check_change(self, real: str) -> None:
+        """Refuse to change a protected path, or to remove or move a folder that holds one."""
+        git_files.check(str(self.root), real)
+        fixed = [os.path.realpath(path) for path in self.sandbox.read_only] if self.sandbox else []
+        kept = (path for path in (*fixed, *self._hidden, *store_files()) if os.path.lexists(path))
+        if layout.is_within(real, fixed) or any(layout.is_within(path, [real]) for path in kept):
+            raise PermissionError(errno.EACCES, "This is read-only, or holds what is", real)
+
+    @contextmanager
+    def _held(self, real: str) -> Iterator[str]:
+        """A name for a checked path that a background job cannot lead elsewhere with a link."""
+        folder, name = os.path.split(real)
+        if not (_HAS_PROC and hasattr(self, "run") and name):
+            yield real
+            return
+        descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+        try:
+            if os.readlink(held := f"/proc/self/fd/{descriptor}").casefold() != folder.casefold():
+                raise disk.ChangedMeanwhile
+            yield f"{held}/{name}"
+        finally:
+            os.close(descriptor)

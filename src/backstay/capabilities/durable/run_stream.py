@@ -21,7 +21,7 @@ from pydantic_ai.messages import (
 from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.output import OutputContext
 
-from backstay.capabilities.approvals.asking import ApprovalHandler
+from backstay.capabilities.approvals.handler import ApprovalHandler
 from backstay.capabilities.durable.inbox import RunInbox
 from backstay.capabilities.recovery.capability import is_unfinished, unfinished_error
 from backstay.runtime import upstream

@@ -5,19 +5,21 @@ from functools import cache
 from os import PathLike
 from typing import Any
 
-from pydantic_ai import RunContext, Tool, ToolDefinition
-from pydantic_ai.workspaces import SupportsCommands, WorkspaceBackend, WorkspaceRef
+from pydantic_ai import AgentRunResult, RunContext, Tool, ToolDefinition
+from pydantic_ai.capabilities import WrapRunHandler
+from pydantic_ai.messages import ModelMessage
+from pydantic_ai.workspaces import WorkspaceBackend, WorkspaceRef
 
 from backstay.capabilities.backends.state import StateBackend
 from backstay.capabilities.builtin_tools import IDEMPOTENT, READ_ONLY, ToolProvider
 from backstay.capabilities.external_engine import ExternalEngineSupport
-from backstay.capabilities.files import versioned
-from backstay.capabilities.files.commands import execute
-from backstay.capabilities.files.paths import backend_of
+from backstay.capabilities.files import commands, versioned
 from backstay.capabilities.files.reading import ls, read
 from backstay.capabilities.files.searching import glob, grep
+from backstay.capabilities.files.surroundings import Surroundings, announce
 from backstay.capabilities.files.writing import edit, write
 from backstay.core.errors import RunMismatch
+from backstay.runtime.run import Run
 
 TOOLSET_ID = "backstay_files"
 
@@ -48,6 +50,20 @@ class Files(ToolProvider, ExternalEngineSupport):
     def own_tools(self) -> list[Tool[Any]]:
         return _tools()
 
+    async def wrap_run(
+        self, ctx: RunContext[Any], *, handler: WrapRunHandler
+    ) -> AgentRunResult[Any]:
+        async with commands.commands_of(ctx):
+            return await handler()
+
+    async def before_run(self, ctx: RunContext[Any]) -> None:
+        await announce(ctx)
+
+    async def process_history(
+        self, ctx: RunContext[Any], messages: list[ModelMessage]
+    ) -> list[ModelMessage]:
+        return await Run.of(ctx).state(Surroundings).added_to(ctx, messages)
+
     def get_workspace(
         self, ctx: RunContext[Any], *, ref: WorkspaceRef | None
     ) -> WorkspaceBackend | None:
@@ -69,7 +85,7 @@ def _tools() -> list[Tool[Any]]:
         *(Tool(function, annotations=READ_ONLY) for function in (ls, read, glob, grep)),
         Tool(write, sequential=True, annotations=IDEMPOTENT, prepare=_offer_change),
         Tool(edit, sequential=True, prepare=_offer_change),
-        Tool(execute, sequential=True, prepare=_offer_commands),
+        Tool(commands.execute, sequential=True, prepare=commands.offer),
     ]
 
 
@@ -78,8 +94,3 @@ async def _offer_change(ctx: RunContext[Any], tool: ToolDefinition) -> ToolDefin
         return None
     # A change to an artifact has a key, so a call that a kill cut off can be made again.
     return replace(tool, annotations=IDEMPOTENT) if versioned.artifacts_of(ctx) else tool
-
-
-async def _offer_commands(ctx: RunContext[Any], tool: ToolDefinition) -> ToolDefinition | None:
-    can_run = isinstance(backend_of(ctx.workspace), SupportsCommands)
-    return tool if can_run and not ctx.workspace.read_only else None

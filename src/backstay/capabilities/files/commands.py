@@ -1,53 +1,217 @@
-"""The `execute` tool."""
+"""The `execute` tool, and the one way in which a run's commands are run and reported."""
 
+import asyncio
+import os
+import re
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from pydantic import Field
-from pydantic_ai import RunContext
+from pydantic_ai import RunContext, ToolDefinition
 from pydantic_ai.exceptions import ToolFailed
-from pydantic_ai.workspaces import WorkspaceOutputLimitError, WorkspaceTimeoutError
+from pydantic_ai.workspaces import (
+    CommandResult,
+    SupportsCommands,
+    WorkspaceOutputLimitError,
+    WorkspaceTimeoutError,
+)
 
-from backstay.capabilities.files.paths import explaining_errors
+from backstay.capabilities.approvals.handler import ASKS_WITH, can_ask
+from backstay.capabilities.backends.local import LocalBackend
+from backstay.capabilities.files.paths import backend_of, explaining_errors
+from backstay.capabilities.shell.sandbox import level_for
+from backstay.capabilities.shell.session import (
+    Call,
+    Session,
+    current_call,
+    current_session,
+    in_shell,
+)
 from backstay.core import limits
+from backstay.core.codec import digest
+from backstay.core.terminal_text import last_frame
 from backstay.core.text import one_line, well_formed
+from backstay.runtime.context_vars import bound
+from backstay.runtime.run import Run
 
 Seconds = Annotated[float, Field(gt=0, le=limits.MAX_COMMAND_SECONDS)]
 
-_ARGUMENT_BYTES = 100_000  # Linux takes 128 KiB in one argument, and about 2 MB in all
+OUTSIDE = "ask_outside"
+
+_SEARCHED_CHARS = 20_000
+_NOT_WRITABLE = r"read-only file system|EROFS|resource busy|could not (?:lock|write) config"
+_NOT_ALLOWED = r"permission denied|operation not permitted|EACCES|EPERM"
+_NO_NETWORK = (
+    r"network is unreachable|name resolution|resolve host|name or service not known|dial tcp"
+    r"|ENETUNREACH|EAI_AGAIN|ENOTFOUND|ECONNREFUSED|connection refused|(?:n.t|not|to) connect"
+    r"|ProxyError|(?-i:ConnectionError|ConnectError|URLError)"
+)
+_PATH = re.compile(r"""(?<![\w.:/-])(?:~|\$HOME)?/[^\s'"`:;&|<>()]+""")
+
+
+@dataclass(frozen=True)
+class Ran:
+    """What came of a command."""
+
+    output: str
+    exit_code: int | None
+    """None if it was killed."""
+    ending: str
+
+    @property
+    def text(self) -> str:
+        return "\n".join(filter(None, (self.output, f"[{self.ending}]")))
+
+
+class RunCommands:
+    """What a top-level run and its sub-agents share for their commands."""
+
+    def __init__(self, run: Run) -> None:
+        self.session: Session | None = None
+        self.unseen: set[tuple[str | None, str | None]] = set()
+        """The run and id of each call that counts as approved, though nobody has looked at it."""
+
+    @classmethod
+    def of(cls, ctx: RunContext[Any]) -> "RunCommands":
+        return Run.of(ctx).root.state(cls)
 
 
 async def execute(
-    ctx: RunContext[Any], command: str, timeout: Seconds = limits.COMMAND_SECONDS
+    ctx: RunContext[Any],
+    command: str,
+    timeout: Seconds = limits.COMMAND_SECONDS,
+    ask_outside: bool = False,
 ) -> str:
-    """Run a shell command in the working folder. Each call has a new shell, and no input.
+    """Run a bash command in the working folder. Each call has a new shell, and no input. End a
+    server's command with & to keep it running.
 
     Args:
         timeout: Seconds until the command is killed.
+        ask_outside: Wait for a person to let it run outside the sandbox. A last resort.
     """
     if "\0" in command or well_formed(command) != command:
         raise ToolFailed("A command cannot contain NUL or broken Unicode.")
-    is_short = len(command.encode()) <= _ARGUMENT_BYTES
+    is_unseen = (ctx.run_id, ctx.tool_call_id) in RunCommands.of(ctx).unseen
+    is_approved = ctx.tool_call_approved and not is_unseen
+    if ask_outside and not is_approved and _is_confined(ctx):
+        raise ToolFailed("Nobody can be asked in this run to lift the sandbox. Nothing was run.")
     with explaining_errors(one_line(command, 80)):
+        return (await run_command(ctx, command, timeout=timeout, is_approved=is_approved)).text
+
+
+async def offer(ctx: RunContext[Any], tool: ToolDefinition) -> ToolDefinition | None:
+    """`execute`, if the workspace runs commands, and with `ask_outside` if that can be granted."""
+    if ctx.workspace.read_only or not isinstance(backend_of(ctx.workspace), SupportsCommands):
+        return None
+    if _is_confined(ctx) and can_ask(Run.of(ctx)):
+        return replace(tool, metadata={**(tool.metadata or {}), ASKS_WITH: OUTSIDE})
+    schema = tool.parameters_json_schema
+    others = {name: it for name, it in schema["properties"].items() if name != OUTSIDE}
+    return replace(tool, parameters_json_schema={**schema, "properties": others})
+
+
+async def run_command(
+    ctx: RunContext[Any],
+    command: str,
+    *,
+    timeout: float,
+    backend: LocalBackend | None = None,
+    is_approved: bool = False,
+) -> Ran:
+    """Run a command in the run's workspace, or in `backend`, even if the model may run none.
+
+    Args:
+        is_approved: A person has looked at it, so it is not confined.
+    """
+    call = Call(is_approved)
+    async with commands_of(ctx):
         try:
-            result = await ctx.workspace.run(
-                command if is_short else _in_pieces(command), shell=is_short, timeout=timeout
-            )
+            with bound(current_call, call):
+                done = await _start(ctx, command, timeout, backend)
+            streams, code = (done.stdout, done.stderr), done.exit_code
+            ran = Ran("", code, f"Exit code {code}")
         except WorkspaceTimeoutError as cut:
-            return _report(cut.stdout, cut.stderr, f"Timed out after {timeout:g} s, and was killed")
+            streams = cut.stdout, cut.stderr
+            ran = Ran("", None, f"Timed out after {timeout:g} s, and was killed")
         except WorkspaceOutputLimitError as cut:
-            ending = f"Killed for printing over {cut.limit:,} bytes; send such output to a file"
-            return _report(cut.stdout, cut.stderr, ending)
-    return _report(result.stdout, result.stderr, f"Exit code {result.exit_code}")
+            streams = cut.stdout, cut.stderr
+            said = f"Killed for printing over {cut.limit:,} bytes; send such output to a file"
+            ran = Ran("", None, said)
+    stdout, stderr = await asyncio.to_thread(lambda: [last_frame(each) for each in streams])
+    if call.undone:
+        undone = [well_formed(path) for path in call.undone]
+        await Run.of(ctx).report("undone", paths=undone, kept_in=call.kept_in)
+        call.notices.append(f"The sandbox undid changes to {one_line(', '.join(undone), 300)}")
+    tails = f"{stdout[-_SEARCHED_CHARS:]}\n{stderr[-_SEARCHED_CHARS:]}"
+    if cause := next(_likely_causes(call, command, tails, ran.exit_code), None):
+        way = f"call again with {OUTSIDE}" if can_ask(Run.of(ctx)) else "say so in your answer"
+        call.notices.append(f"The sandbox may be the cause: {cause}. If you need that, {way}")
+    parts = [stdout, stderr and f"[stderr]\n{stderr}", *(f"[{it}]" for it in call.notices)]
+    return replace(ran, output=well_formed("\n".join(p.removesuffix("\n") for p in parts if p)))
 
 
-def _in_pieces(command: str) -> list[str]:
-    """Arguments for a shell that joins the pieces of a long command, and runs it."""
-    size = _ARGUMENT_BYTES // 4  # a character takes up to four bytes
-    pieces = [command[at : at + size] for at in range(0, len(command), size)]
-    joined = "".join(f"${{{number}}}" for number in range(1, len(pieces) + 1))
-    return ["/bin/sh", "-c", f'eval "set --; {joined}"', "/bin/sh", *pieces]
+@asynccontextmanager
+async def commands_of(ctx: RunContext[Any]) -> AsyncIterator[None]:
+    """The scope of a run's commands. Their jobs end with the outermost such scope."""
+    shared, root = RunCommands.of(ctx), Run.of(ctx).root
+    if shared.session:
+        with bound(current_session, shared.session):
+            yield
+        return
+    store = root.journal.store if root.is_durable else None
+    shared.session = session = Session(digest([store.name, root.id])[:12] if store else None)
+    is_done = False
+    try:
+        with bound(current_session, session):
+            yield
+        is_done = True
+    finally:
+        shared.session = None
+        session.close(keep_temp=not is_done)
 
 
-def _report(stdout: str, stderr: str, ending: str) -> str:
-    parts = [stdout, stderr and f"[stderr]\n{stderr}", f"[{ending}]"]
-    return "\n".join(part.removesuffix("\n") for part in parts if part)
+def jobs_are_running(ctx: RunContext[Any]) -> bool:
+    """Whether a background job of the run, or of one of its sub-agents, is alive."""
+    return bool((session := RunCommands.of(ctx).session) and session.has_jobs)
+
+
+async def _start(
+    ctx: RunContext[Any], command: str, timeout: float, backend: LocalBackend | None
+) -> CommandResult:
+    workspace, own = ctx.workspace, backend or backend_of(ctx.workspace)
+    if isinstance(own, LocalBackend) and (backend or not isinstance(own, SupportsCommands)):
+        return await own.run_own(command, shell=True, timeout=timeout)
+    if isinstance(own, LocalBackend) or workspace.platform == "windows":
+        return await workspace.run(command, shell=True, timeout=timeout)
+    return await workspace.run(in_shell(command), timeout=timeout)
+
+
+def _is_confined(ctx: RunContext[Any]) -> bool:
+    backend = backend_of(ctx.workspace)
+    if not (isinstance(backend, LocalBackend) and backend.sandbox):
+        return False
+    return level_for(str(backend.root)) != "none"
+
+
+def _likely_causes(call: Call, command: str, output: str, code: int | None) -> Iterator[str]:
+    if (rules := call.rules) is None:
+        return
+    # A line with several commands can end well although one of them has failed.
+    output = output if code != 0 or re.search(r"[|;&\n]", command) else ""
+    for typed in _PATH.findall(f"{command[:_SEARCHED_CHARS]} {output}")[:100]:
+        path = os.path.normpath(os.path.expanduser(typed.replace("$HOME", "~"))).replace("//", "/")
+        is_hidden = rules.access(path) == "none" and path.count("/") > 1
+        if is_hidden and os.path.exists(path):
+            yield f"it hides {one_line(path, 200)}"
+    if call.undone:
+        yield "git's hooks and config are read-only"
+    is_landlock = call.level == "landlock"
+    writes = "it lets commands write only in the working folder and $TMPDIR, and not git's config"
+    if not rules.network and re.search(_NO_NETWORK, output, re.IGNORECASE):
+        yield "it has no network"
+    if re.search(_NOT_WRITABLE, output, re.IGNORECASE):
+        yield writes
+    if is_landlock and code != 126 and re.search(_NOT_ALLOWED, output, re.IGNORECASE):
+        yield writes + ", and has no network" * (not rules.network)

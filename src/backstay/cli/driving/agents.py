@@ -23,12 +23,12 @@ from backstay.capabilities.context import ContextManagerCapability
 from backstay.capabilities.cost import CostTracking, Price
 from backstay.capabilities.cost.capability import COST_ID
 from backstay.capabilities.durable import Durable
-from backstay.capabilities.files import DeepAgentDeps, LocalBackend
+from backstay.capabilities.files import DeepAgentDeps
 from backstay.capabilities.timeout import Timeout
 from backstay.capabilities.verify import Verify
 from backstay.cli import inputs, providers
 from backstay.cli.driving import project
-from backstay.cli.driving.permissions import Permissions
+from backstay.cli.driving.permissions import Permissions, backend_for, passed_secrets
 from backstay.cli.exits import UsageError
 from backstay.cli.launch import CHAT_ACCOUNT, Launch
 from backstay.cli.terminal.prompt import Prompt
@@ -75,12 +75,8 @@ class Review(Feature):
 
 def prepare(launch: Launch, store: SqlStore, prompt: Prompt) -> PreparedLaunch:
     os.environ.update(launch.endpoints)  # an --agent may build its model as it is imported
-    backend: WorkspaceBackend
-    try:
-        backend = LocalBackend(launch.folder, commands=launch.may_run_commands)
-    except NotADirectoryError as error:
-        raise UsageError(str(error)) from error
-    redact = Redact(providers.keys(), reveal=launch.reveal)
+    backend: WorkspaceBackend = backend_for(launch)
+    redact = Redact([*providers.keys(), *passed_secrets(launch)], reveal=launch.reveal)
     if launch.agent:
         agent = import_agent(launch.agent, launch.import_from)
     else:
@@ -91,9 +87,10 @@ def prepare(launch: Launch, store: SqlStore, prompt: Prompt) -> PreparedLaunch:
 
     added: list[AbstractCapability[Any]] = [redact, Permissions(launch, store, prompt)]
     added.append(project.notes_in(launch.folder))
+    if capabilities_of_type(agent.root_capability, LocalWorkspace):
+        if option := "--review" * launch.review or "--sandbox" * bool(launch.sandbox):
+            raise UsageError(f"This agent has its own workspace, so {option} cannot be used.")
     if launch.review:
-        if capabilities_of_type(agent.root_capability, LocalWorkspace):
-            raise UsageError("This agent has its own workspace, so --review cannot be used.")
         added.append(Review(backend := StagedBackend(launch.folder, store)))
     engines: list[Any] = capabilities_of_type(agent.root_capability, BaseDurabilityCapability)
     if not all(isinstance(engine, Durable) for engine in engines):

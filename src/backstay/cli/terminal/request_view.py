@@ -22,15 +22,16 @@ def command_of(request: Request) -> str | None:
 def describe(request: Request) -> str:
     """The whole request as text. The model's words stand behind a bar, so cannot pose as ours."""
     who = "The agent" if request.run_id == request.root_id else "A sub-agent"
-    shown = dict(request.args)
+    shown, defaults = dict(request.args), dict(request.defaults)
     if request.kind == "question":
         title, lines = f"{who} asks:", [shown.pop("question")] if "question" in shown else []
     elif command_of(request) is not None:
-        title, lines = f"{who} wants to run:", [shown.pop("command")]
+        title, lines = f"{who} wants to run, outside any sandbox:", [shown.pop("command")]
+        defaults.pop("ask_outside", None)  # the title says it, whoever has asked
     else:
         title, lines = f"{who} wants to call {json.dumps(request.tool)[1:-1]}:", []
     lines += [f"{_bare(name)}: {_value(value)}" for name, value in shown.items()]
-    lines += [f"{_bare(name)} (default): {_value(it)}" for name, it in request.defaults.items()]
+    lines += [f"{_bare(name)} (default): {_value(it)}" for name, it in defaults.items()]
     body = printable("\n".join(map(str, lines)) or "(no arguments)")
     return "\n".join([title, *(f"  │ {line}" for line in body.split("\n"))])
 

@@ -1,0 +1,197 @@
+"""Keeping git's hooks and config as the person left them.
+
+Git runs what those name, outside any sandbox. Where they can be mounted read-only, they are. All
+else is compared after each command and put back: everything under Landlock, files that did not
+exist, and the repositories that a command has made.
+"""
+
+import os
+import re
+import shutil
+import stat
+import tempfile
+from collections import deque
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from backstay.capabilities.shell.layout import is_within
+from backstay.core import limits
+from backstay.workspace import git_files, repositories
+from backstay.workspace.repositories import Repository
+
+Entry = tuple[int, bytes]
+"""A mode, and a file's content or a link's target."""
+
+# The lines that `git init`, `git clone` and the like write, none of which names a program.
+_PLAIN_CONFIG = re.compile(
+    rb"""(?:[ \t]*(?:
+        \[(?:core|user|init|pull|extensions|(?:remote|branch|submodule)\ "[\w./-]+")\]
+      | (?: repositoryformatversion | filemode | bare | logallrefupdates | ignorecase | symlinks
+          | precomposeunicode | autocrlf | worktree | objectformat | refstorage | name | email
+          | defaultbranch | rebase | url | fetch | remote | merge | active
+        )\ =\ (?!ext::)[^\n\\]*
+    )?\n)*+""",
+    re.VERBOSE | re.IGNORECASE,
+)
+_UNSEARCHED = {".git", "node_modules", "site-packages", "__pycache__"}
+
+
+class GitGuard:
+    """Watches the git files of one folder, and the `others` that commands must not change."""
+
+    def __init__(self, root: str, writable: Collection[str], others: Collection[str]) -> None:
+        self._root, self._writable, self._others = root, [root, *writable], others
+        self._listings: dict[str, tuple[int, bool, list[str]]] = {}
+        self._known: set[Repository] = set()
+        self._saved: dict[str, tuple[int | None, dict[str, Entry]]] = {}
+        self.git_dirs: set[str] = set()
+        """Where commands may commit, which for a linked work tree is outside the folder."""
+
+    @property
+    def paths(self) -> list[str]:
+        return [path for path in self._saved if os.path.realpath(path) == path]
+
+    def remember(self) -> None:
+        """Take the files as they are now for the person's."""
+        above = next(repositories.around(Path(self._root)), None)
+        self._known = {*self._inside(), *filter(None, [above])}
+        folders = {os.path.realpath(each.common_dir) for each in self._known}
+        self.git_dirs = {folder for folder in folders if is_within(folder, self._writable)}
+        self.git_dirs.update(_own_git_dir(above) if above else ())
+        named = [*self._others, *(str(p) for each in self._known for p in _files_of(each))]
+        self._saved = {
+            path: (_inode(os.path.dirname(path)), dict(_entries(path)))
+            for path in sorted(filter(self._is_writable, _with_targets(named)))
+        }
+
+    def restore(self, mounted: Collection[str]) -> tuple[list[str], str]:
+        """Undo changes to the files. Returns their paths, and where the changed ones are now."""
+        wrong: dict[str, Entry | None] = {}
+        for path, (parent, saved) in self._saved.items():
+            # Only a person can have changed a read-only file, unless its folder was swapped.
+            if not (path in mounted and _inode(os.path.dirname(path)) == parent):
+                now = dict(_entries(path))
+                wrong |= {p: saved.get(p) for p in now | saved if now.get(p) != saved.get(p)}
+        for repository in set(self._inside()) - self._known:
+            planted = _with_targets(list(map(str, _planted_in(repository))))
+            wrong |= {p: None for p in planted if self._is_writable(p) and not self._has_saved(p)}
+        aside, undone = "", []
+        for number, (path, entry) in enumerate(sorted(wrong.items())):
+            folder, name = os.path.split(path)
+            if os.path.realpath(folder) != folder or not os.path.isdir(folder):
+                continue  # the repository is gone, or the path would lead elsewhere
+            if not os.access(folder, os.W_OK | os.X_OK):
+                os.chmod(folder, stat.S_IMODE(os.stat(folder).st_mode) | 0o700)
+            if os.path.lexists(path) and not (entry and _is_folder(entry) and _is_real_dir(path)):
+                aside = aside or tempfile.mkdtemp(prefix="backstay-undone-")
+                shutil.move(path, os.path.join(aside, f"{number}-{name}"))
+            if entry:
+                _create(path, entry)
+            undone.append(path)
+        return undone, aside
+
+    def _is_writable(self, path: str) -> bool:
+        return is_within(path, [*self._writable, *self.git_dirs])
+
+    def _has_saved(self, path: str) -> bool:
+        return is_within(path, self._saved)
+
+    def _inside(self) -> Iterator[Repository]:
+        """The repositories in the folder. Only folders that have changed are listed again."""
+        queue = deque([self._root])
+        for _ in range(limits.SEARCHED_FOLDERS):
+            if not queue:
+                return
+            with suppress(OSError):
+                changed = os.stat(folder := queue.popleft()).st_ctime_ns
+                if self._listings.get(folder, (None,))[0] != changed:
+                    entries = list(os.scandir(folder))
+                    inner = (e for e in entries if e.is_dir(follow_symlinks=False))
+                    paths = [e.path for e in inner if e.name not in _UNSEARCHED]
+                    self._listings[folder] = changed, any(e.name == ".git" for e in entries), paths
+                _, has_git, paths = self._listings[folder]
+                queue += paths
+                if has_git and (found := repositories.at(Path(folder))):
+                    yield found
+
+
+def _own_git_dir(repository: Repository) -> list[str]:
+    """The git directory, if it owns this work tree. A command can make `.git` name any folder."""
+    link, git_dir = repository.top / ".git", Path(os.path.realpath(repository.git_dir))
+    if git_dir == link:
+        return [str(git_dir)] if (git_dir / "HEAD").is_file() else []
+    back = repositories.read(git_dir / "gitdir").strip()
+    if back and git_dir.parent.name == "worktrees" and not git_dir.is_relative_to(repository.top):
+        return [str(git_dir.parent.parent)] * (Path(os.path.realpath(git_dir / back)) == link)
+    config = repositories.config_of(Repository(repository.top, git_dir, git_dir))
+    tops = map(os.path.realpath, config.paths("core.worktree", git_dir))  # as for a submodule
+    return [str(git_dir)] * (str(repository.top) in tops)
+
+
+def _files_of(repository: Repository) -> Iterator[Path]:
+    yield from git_files.named_by(repository, "")
+    for git_dir in (repository.git_dir, *repository.common_dir.glob("worktrees/*")):
+        yield from (git_dir / "commondir", git_dir / "config.worktree")
+    yield repository.common_dir / "commondir"
+    if not _is_real_dir(link := repository.top / ".git"):
+        yield link
+
+
+def _planted_in(repository: Repository) -> Iterator[Path]:
+    """The hooks of a new repository, and its config if that may name a program."""
+    hooks = repository.common_dir / "hooks"
+    with suppress(OSError):
+        found = [hooks] if hooks.is_symlink() else list(hooks.iterdir())
+        yield from (hook for hook in found if hook.suffix != ".sample")
+    for file in (repository.common_dir / "config", repository.git_dir / "config.worktree"):
+        text = os.fsencode(repositories.read(file))
+        if text and not _PLAIN_CONFIG.fullmatch(text):
+            yield file
+
+
+def _with_targets(paths: list[str]) -> set[str]:
+    """Each path with its folders resolved, and also what it links to."""
+    entries = {os.path.join(os.path.realpath(f), name) for f, name in map(os.path.split, paths)}
+    return entries | {*map(os.path.realpath, paths)}
+
+
+def _entries(path: str) -> Iterator[tuple[str, Entry]]:
+    with suppress(OSError):
+        mode = os.lstat(path).st_mode
+        if stat.S_ISLNK(mode):
+            yield path, (mode, os.readlink(os.fsencode(path)))
+        elif stat.S_ISREG(mode) and os.access(path, os.R_OK):
+            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+                yield path, (mode, file.read(limits.FILE_BYTES))
+        else:
+            yield path, (mode, b"")
+            for name in os.listdir(path):
+                yield from _entries(os.path.join(path, name))
+
+
+def _create(path: str, entry: Entry) -> None:
+    mode, data = entry
+    if stat.S_ISLNK(mode):
+        os.symlink(data, path)
+    elif _is_folder(entry):
+        os.makedirs(path, exist_ok=True)
+        os.chmod(path, stat.S_IMODE(mode))
+    else:
+        with open(path, "xb") as file:
+            os.fchmod(file.fileno(), stat.S_IMODE(mode))
+            file.write(data)
+
+
+def _is_folder(entry: Entry) -> bool:
+    return stat.S_ISDIR(entry[0])
+
+
+def _is_real_dir(path: str | Path) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def _inode(path: str) -> int | None:
+    with suppress(OSError):
+        return os.stat(path).st_ino
+    return None
