@@ -45,6 +45,7 @@ _EVENTS = {
     "dismissed": "{by} dismissed this from the inbox.",
     "folded": "Folded the context from {before:,} to about {after:,} tokens.",
     "asked_again": "Asked the model again, as its response {reason}.",
+    "retrying": "Attempt {attempt} of {attempts} failed, so the model is asked again. {reason}",
     "truncated": "The server read only {read:,} of {sent:,} tokens, so the model was asked again.",
     "blocked": "A guard blocked {what}. {reason}",
     "checking": "Checking: {name}",
