@@ -80,7 +80,7 @@ async def test_undo_follows_no_link(plan, tmp_path_factory):
     await run(edit("item 1", "done"))
     outside = plan.rename(tmp_path_factory.mktemp("outside") / "plan.md")
     plan.symlink_to(outside)
-    with pytest.raises(VersionConflict, match="link"):
+    with pytest.raises(VersionConflict, match="now a link"):
         command("undo", "r")
     assert outside.read_text().startswith("done")
 
@@ -91,12 +91,6 @@ async def test_a_running_run_cannot_be_undone():
             command("undo", "r")
 
     await run(edit("item 1", "done"), then(too_early, Call("ls")))
-
-
-async def test_commands_are_mentioned():
-    await run(edit("item 1", "done"), Call("execute", command="touch other"))
-    assert "executed 1 command" in command("diff", "r").stderr
-    assert "executed 1 command" in command("undo", "r").stderr
 
 
 async def test_diffs_are_masked_and_undo_is_exact(plan):

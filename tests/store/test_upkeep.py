@@ -13,6 +13,7 @@ from backstay import (
     CostTracking,
     DeepAgentDeps,
     Durable,
+    LocalBackend,
     RunMismatch,
     Session,
     Store,
@@ -24,6 +25,7 @@ from backstay.guards import Redact
 from backstay.store import chats, ledger, migration_2, overview, runs, turn_queue, workspaces
 from backstay.store.database import Transaction
 from backstay.testing import Call, ScriptedModel
+from backstay.workspace import worktrees
 from tests.support import postgres, specimen
 from tests.support.helpers import Crash, command, crash_once, results
 from tests.support.leaks import PLACEHOLDER
@@ -98,7 +100,7 @@ def age(store, *run_ids):
         store.write_sync(Transaction.execute, sql, run_id)
 
 
-async def test_every_table_is_emptied_or_known_to_stay(store, monkeypatch):
+async def test_every_table_is_emptied_or_known_to_stay(store, monkeypatch, tmp_path):
     """A new table fails here until it is filled, and either pruned or named in `KEPT`."""
     monkeypatch.setattr(limits, "CHECKPOINT_STEPS", 10)
     await specimen.fill(store)
@@ -122,6 +124,10 @@ async def test_every_table_is_emptied_or_known_to_stay(store, monkeypatch):
         ledger.reserve(tx, killed, {"run:failed": 10**12}, ledger.Ask(1, 1, 1, 1))
 
     store.write_sync(the_rest)
+    (tmp_path / "a.txt").write_text("a")
+    commands = agent(store, Call("execute", command="rm a.txt"), "done")
+    await commands.run("go", deps=DeepAgentDeps(LocalBackend(tmp_path, commands=True)))
+    store.write_sync(worktrees.save, "failed", worktrees.Worktree(*"abcde"))
     before = tables(store)
     assert [name for name, rows in before.items() if not rows] == ["pruned"]
     prune(store, "--days", "0", "--unfinished")

@@ -19,9 +19,12 @@ from backstay import (
     Store,
     create_deep_agent,
 )
+from backstay.core.masking import NOTHING
 from backstay.store import tokens
 from backstay.testing import Call, ScriptedModel
-from backstay.workspace import Edit, folders
+from backstay.workspace import Edit
+from backstay.workspace.disk import Node
+from backstay.workspace.recording import Recorder
 
 SCRIPTS = {
     "finished": [Call("report"), Call("task", prompt="Look around."), "Done."],
@@ -67,8 +70,8 @@ async def fill(store):
     for name in ("finished", "waiting", "long"):
         with suppress(RunPaused):
             await agent(store, name, []).run("go", run_id=name)
-    change = "written", ("/project", "/project/a.txt"), b"old\n", b"new\n", str
-    await store.write(folders.record, "finished", *change)
+    change = Node("file", data=b"old\n"), Node("file", data=b"new\n")
+    Recorder(store, "finished", "/project", b"").log({"/project/a.txt": change}, NOTHING)
 
     alice = store.workspace("launch", actor="alice", tenant="acme")
     await alice.write("plan.md", "one\ntwo\nthree\n")

@@ -39,6 +39,8 @@ _NOT_COPIED = re.compile(r"\s*(SELECT\b|(INSERT INTO|UPDATE|DELETE FROM) backsta
 class MirroredStore(Store):
     """A store that is copied to the task's state. If `held`, only when `send` is called."""
 
+    keeps_copies = False  # no command can undo from the task's state, and a folder would flood it
+
     def __init__(self, state: TaskState, prefix: str, *, held: bool = False) -> None:
         self.prefix = prefix
         self.is_held = held

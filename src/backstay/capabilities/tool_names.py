@@ -16,7 +16,7 @@ from backstay.runtime.run import Run
 logger = logging.getLogger("backstay")
 
 # Whether these are offered depends on the backend, which may differ from run to run.
-_OURS = {"write", "edit", "execute", "propose"}
+_OURS = {"write", "edit", "delete", "move", "execute", "propose"}
 
 
 def check(patterns: Iterable[str], ctx: RunContext[Any], offered: Sequence[ToolDefinition]) -> None:

@@ -40,6 +40,8 @@ class Launch:
     reveal: list[str] = field(default_factory=list)
     ask: bool = True
     review: bool = False
+    origin: str | None = None
+    """For a run in a worktree of its own, the folder that it was started for."""
     always: list[str] = field(default_factory=list)
     """What a person has answered with "always"."""
     verify: str | None = None
@@ -97,6 +99,8 @@ def register(tx: Transaction, run_id: str, launch: Launch) -> None:
         save(tx, run_id, launch)
     elif known and known.task != launch.task:
         raise runs.mismatch(run_id)
+    elif known and known.origin and not launch.origin:
+        raise UsageError(f"Run {run_id!r} began with --worktree. Go on so, or use a new id.")
     elif known and known.folder != launch.folder:
         raise UsageError(f"Run {run_id!r} works in {known.folder}. Use that --dir, or a new id.")
     elif known and known.review != launch.review:
@@ -119,6 +123,6 @@ def find_run(tx: Transaction, run_id: str | None) -> runs.RunRow:
         return runs.get(tx, run_id)
     here = os.path.realpath(".")
     for run in runs.recent(tx, _SEARCHED_RUNS):
-        if (launch := load(tx, run.id)) and launch.folder == here:
+        if (launch := load(tx, run.id)) and here in (launch.folder, launch.origin):
             return run
     raise UsageError(f"No recent run worked in {here}. Give an ID: `backstay runs` lists them.")

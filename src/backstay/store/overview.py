@@ -7,7 +7,7 @@ from backstay.core import limits
 from backstay.core.codec import Damaged, unpack
 from backstay.core.money import to_usd
 from backstay.core.text import printable, well_formed
-from backstay.store import checks, leases, ledger, runs
+from backstay.store import checks, folders, leases, ledger, runs
 from backstay.store.database import Transaction
 
 _STATUS = "<status>"  # stands for `runs.status_sql`, which differs from moment to moment
@@ -122,7 +122,7 @@ def paused(tx: Transaction, tenant: str, limit: int) -> list[Listed]:
 
 def staging(tx: Transaction, tenant: str, limit: int) -> list[Listed]:
     """Runs whose changes to a folder wait for review."""
-    staged = "SELECT run FROM backstay_folder_changes WHERE state = 'staged'"
+    staged = folders.AWAITING_REVIEW
     clauses = f"AND r.id IN ({staged}) AND {_STATUS} <> 'running' ORDER BY r.updated_at LIMIT ?"
     return _listed(tx, clauses, tenant, limit, by_id=True)
 

@@ -7,10 +7,13 @@ from backstay.store import (
     SqlStore,
     archive,
     chats,
+    copies,
     events,
+    folders,
     leases,
     ledger,
     runs,
+    scans,
     seen,
     threads,
     vault,
@@ -25,15 +28,17 @@ _BY_RUN = (
     "transcripts",
     "run_files",
     "requests",
-    "folder_changes",
+    "folder_log",
+    "copy_holders",
+    "watches",
+    "worktrees",
     "dismissals",
     "long_tasks",
 )
 _OLD = """
     SELECT r.id FROM backstay_runs r WHERE parent IS NULL AND updated_at < {now} - ?
-    AND (? = 1 OR status = 'done' AND NOT EXISTS (
-        SELECT 1 FROM backstay_folder_changes c WHERE c.run = r.id AND state = 'staged'))
-"""
+    AND (? = 1 OR status = 'done' AND r.id NOT IN ({awaiting_review}))
+""".replace("{awaiting_review}", folders.AWAITING_REVIEW)
 _EVENTS_PER_COMMIT = 500
 _PAUSE_SECONDS = 0.1
 
@@ -54,6 +59,9 @@ def prune(store: SqlStore, seconds: float, *, unfinished: bool) -> list[str]:
     removed = [
         run for run in old if _write_then_pause(store, _remove, run, seconds, unfinished=unfinished)
     ]
+    _write_then_pause(store, scans.drop_unused)
+    while _write_then_pause(store, copies.sweep):
+        pass
     for space, thread in store.read_sync(threads.with_pruned_turns):
         _write_then_pause(store, threads.drop_pruned_turns, space, thread)
     for stream in store.read_sync(events.streams, runs.tenant_stream("")):

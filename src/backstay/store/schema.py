@@ -1,7 +1,7 @@
 """Bringing a store to the current format, by numbered migrations."""
 
 from backstay.core.errors import StoreError
-from backstay.store import migration_1, migration_2, migration_3
+from backstay.store import migration_1, migration_2, migration_3, migration_3_changes
 from backstay.store.database import Transaction
 
 MIGRATIONS = [migration_1.SQL, migration_2.SQL, migration_3.SQL]
@@ -19,6 +19,8 @@ def migrate(tx: Transaction) -> None:
     for number, script in enumerate(MIGRATIONS[version:], start=version + 1):
         for statement in script.split(";"):
             tx.execute(statement)
+        if number == 3:
+            migration_3_changes.convert(tx)
         tx.execute("INSERT INTO backstay_format VALUES (?)", number)
 
 

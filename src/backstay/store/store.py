@@ -44,6 +44,9 @@ class SqlStore:
     loops. Instances with the same location and timeouts share their connections and threads.
     """
 
+    keeps_copies = True
+    """Whether runs log their changes to folders here, for `diff` and `undo`."""
+
     def __init__(
         self,
         location: str | os.PathLike[str] | None = None,

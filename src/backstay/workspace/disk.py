@@ -1,19 +1,47 @@
-"""Replacing a file on disk atomically."""
+"""Reading what a path on disk holds, and replacing a file atomically."""
 
 import errno
 import fcntl
 import os
+import re
 import stat
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from secrets import token_hex
 from types import EllipsisType
+from typing import NamedTuple
+
+from backstay.core import limits
+from backstay.core.entries import Entry, Kind, Unkept
+from backstay.store.sqlite import is_store_file
 
 Expected = bytes | None | EllipsisType
 """What a file must hold to be replaced: `None` for no file, `...` for anything."""
 
 _LOCK_POLLS, _LOCK_POLL_SECONDS = 200, 0.005
+_DRAFT = re.compile(r"(?:.*/)?\.backstay-[0-9a-f]{12}\.tmp", re.DOTALL)
+_KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFLNK: "link", stat.S_IFDIR: "folder"}
+
+
+class Node(NamedTuple):
+    """An `Entry` with its content in place of a digest. A link's content is its target."""
+
+    kind: Kind
+    mode: int | None = None
+    data: bytes = b""
+    unkept: Unkept = ""
+    identity: int = 0
+
+    def entry(self, copy: str) -> Entry:
+        return Entry(self.kind, self.mode, len(self.data), copy, self.unkept, self.identity)
+
+    @property
+    def has_data(self) -> bool:
+        return self.kind in ("file", "link") and not self.unkept
+
+
+FOLDER = Node("folder")
 
 
 class ChangedMeanwhile(OSError):
@@ -23,6 +51,40 @@ class ChangedMeanwhile(OSError):
         super().__init__(errno.EAGAIN, "Someone changed it just now, and it was left as it is")
 
 
+def node_at(path: str, status: os.stat_result, unkept: Unkept = "") -> Node:
+    """What is at a path that has this `lstat`. With `unkept`, its content is not read."""
+    kind = _KINDS.get(stat.S_IFMT(status.st_mode), "other")
+    mode = None if kind == "link" else stat.S_IMODE(status.st_mode)
+    if unkept := "special" if kind == "other" else unkept:
+        # A cache and git's own folder change all the time, and are known by their names.
+        return Node(kind, mode, b"", unkept, 0 if unkept in ("cache", "git") else identity(status))
+    if kind != "file":
+        return Node(kind, mode, os.readlink(os.fsencode(path)) if kind == "link" else b"")
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb", 0) as file:
+        return Node(kind, mode, file.readall())
+
+
+def identity(status: os.stat_result) -> int:
+    """A number that a rename keeps. An inode alone would not do, as it is soon used again."""
+    return hash((status.st_ino, status.st_size, status.st_mtime_ns)) or 1
+
+
+def tree(top: str) -> Iterator[tuple[str, Node]]:
+    """A path and all that is under it, without following links."""
+    status = os.lstat(top)
+    if is_store_file(top):
+        raise PermissionError(errno.EACCES, "This is, or holds, the run's own store", top)
+    if status.st_size > limits.FILE_BYTES:
+        raise OSError(errno.EFBIG, f"File too large: over {limits.FILE_BYTES:,} bytes", top)
+    yield top, (node := node_at(top, status))
+    for name in sorted(os.listdir(top)) if node.kind == "folder" else ():
+        yield from tree(os.path.join(top, name))
+
+
+def is_draft(path: str) -> bool:
+    return path.endswith(".tmp") and bool(_DRAFT.fullmatch(path))
+
+
 def require_file(status: os.stat_result, path: str) -> None:
     if stat.S_ISDIR(status.st_mode):
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
@@ -30,8 +92,8 @@ def require_file(status: os.stat_result, path: str) -> None:
         raise OSError(errno.EINVAL, "Not a regular file", path)
 
 
-def replace(path: str, data: bytes, expected: Expected = ...) -> None:
-    """Swap in a complete new file, with the old one's mode and owner."""
+def replace(path: str, data: bytes, expected: Expected = ..., mode: int | None = None) -> None:
+    """Swap in a complete new file, with the old one's owner, and its mode unless one is given."""
     folder = os.path.dirname(path)
     try:
         old = os.stat(path)
@@ -40,10 +102,13 @@ def replace(path: str, data: bytes, expected: Expected = ...) -> None:
         os.makedirs(folder, exist_ok=True)
     if old is not None:
         require_file(old, path)
-        if not os.access(path, os.W_OK):  # a rename would not ask
+        if mode is None and not os.access(path, os.W_OK):  # a rename would not ask
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
+        mode = stat.S_IMODE(old.st_mode) if mode is None else mode
     draft = os.path.join(folder, f".backstay-{token_hex(6)}.tmp")
-    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666)
+    descriptor = os.open(
+        draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if mode is None else 0o600
+    )
     try:
         with open(descriptor, "wb") as file:
             file.write(data)
@@ -51,9 +116,10 @@ def replace(path: str, data: bytes, expected: Expected = ...) -> None:
             if old is not None:
                 with suppress(PermissionError):
                     os.fchown(descriptor, old.st_uid, old.st_gid)
-                os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
+            if mode is not None:
+                os.fchmod(descriptor, mode)
             os.fsync(descriptor)
-        with _folder_lock(folder):  # after the slow part, so that little can come between these two
+        with folder_lock(folder):  # after the slow part, so that little can come between these two
             if expected is not ... and not _holds(path, expected):
                 raise ChangedMeanwhile
             os.replace(draft, path)
@@ -72,7 +138,7 @@ def _holds(path: str, expected: bytes | None) -> bool:
 
 
 @contextmanager
-def _folder_lock(folder: str) -> Iterator[None]:
+def folder_lock(folder: str) -> Iterator[None]:
     """Lock a folder against Backstay's other processes. After a short wait, go on without."""
     with ExitStack() as held:
         with suppress(OSError):  # not every file system has locks

@@ -1,22 +1,26 @@
-"""A run's changes to a folder on disk: recording them, accepting them and taking them back."""
+"""What can be done with a run's changes to a folder: undo, redo, accept, discard and fork."""
 
 import os
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from itertools import groupby, takewhile
+import shutil
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 
-from backstay.core.codec import pack
-from backstay.core.diffs import Mask, unified
-from backstay.core.merging import Clash, merge
-from backstay.core.rejections import NotAllowed, NotFound, VersionConflict
-from backstay.store import SqlStore, folders, runs
+from backstay.core.entries import Entry, Unkept
+from backstay.core.rejections import InvalidInput, NotAllowed, NotFound
+from backstay.store import SqlStore, copies, folders, runs, sealed
+from backstay.store.copies import Copies
 from backstay.store.database import Transaction
-from backstay.store.folders import FileChange, Packed, State
-from backstay.workspace import disk, git_files
-from backstay.workspace.slow_work import SlowWork
+from backstay.store.folders import Change, State
+from backstay.store.sqlite import is_store_file
+from backstay.workspace import git_files, worktrees
+from backstay.workspace.disk import Node
+from backstay.workspace.recording import catch_up
+from backstay.workspace.restoring import OnClash, Restoration, Wish, is_same, merged
 
-Content = bytes | None
+__all__ = ["Settled", "accept", "catch_up", "discard", "loader", "redo", "undo", "write_as_of"]
+
+Loader = Callable[[Entry | None], Node | None]
 
 _WHERE_THEY_ARE: dict[State, str] = {
     "staged": "They wait to be accepted or discarded.",
@@ -26,165 +30,292 @@ _WHERE_THEY_ARE: dict[State, str] = {
 }
 
 
-def record(
-    tx: Transaction,
+class Settled(list[str]):
+    """The paths that changed. `left` has sentences on what did not, or may not be the run's."""
+
+    def __init__(self, paths: Iterable[str] = (), left: Iterable[str] = ()) -> None:
+        super().__init__(paths)
+        self.left = list(left)
+
+
+def undo(
+    store: SqlStore,
     run_id: str,
-    state: State,
-    file: tuple[str, str],
-    old: Content,
-    new: Content,
-    mask: Mask,
-    slow: SlowWork | None = None,
-) -> None:
-    """Note that the run replaces `old` by `new`. `file` is a folder, and a path under it."""
-    folder, path = file
-    last = folders.last(tx, run_id, path)
+    *,
+    to: int = 0,
+    paths: Collection[str] = (),
+    on_clash: OnClash = "refuse",
+) -> Settled:
+    """Take back what a run changed, keeping what others did between its steps and since.
 
-    def prepared(_: Transaction) -> tuple[Packed, bytes]:
-        change, original = _continued(last, state, old) or (_begun(path, last, state, old), old)
-        diff = unified(original, new, os.path.relpath(path, folder), mask=mask)
-        return change._replace(content=folders.encode(new, original)), pack(diff)
-
-    size = len(old or b"") + len(new or b"") + (last.size if last else 0)
-    folders.save(tx, run_id, *(slow or SlowWork()).result(tx, last, prepared, size))
-
-
-def _continued(last: Packed | None, state: State, old: Content) -> tuple[Packed, Content] | None:
-    """The last change and its original, unless someone else has written since."""
-    if last and last.state == state:
-        original = folders.decode(last.original)
-        # Deltas are compared, to save memory. If another zstd made them, a new change begins.
-        if (previous := folders.encode(old, original)) in (last.content, last.previous):
-            return last._replace(previous=previous), original
-    return None
-
-
-def _begun(path: str, last: Packed | None, state: State, old: Content) -> Packed:
-    missing = list(takewhile(lambda parent: not parent.exists(), Path(path).parents))
-    number = last.number + 1 if last else 1
-    contents = folders.encode(old), folders.encode(old, old), None
-    return Packed(os.fsencode(path), number, state, len(missing), *contents)
-
-
-def undo(store: SqlStore, run_id: str) -> list[str]:
-    """Take back what a run wrote, keeping later edits, and return the paths that changed."""
-    return _settle(store, run_id, "written", "undone", _undone)
+    Args:
+        to: Keep the changes up to and including this step.
+        paths: Take back only these and what is under them. Each is full, or relative to the folder.
+    """
+    log = _log_of(store, run_id)
+    chosen = _having(log, "written", run_id, "in its folder to take back")
+    if to and any(not change.step for change in chosen):
+        raise NotAllowed(f"Run {run_id!r} is from a release that did not record steps.")
+    if not (chosen := [change for change in chosen if change.step > to or not to]):
+        raise NotFound(f"Run {run_id!r} has no changes to take back after step {to}.")
+    for path in paths:
+        if not any(folders.is_under(change, path) for change in chosen):
+            raise NotFound(f"Run {run_id!r} has no change to {path} to take back.")
+    chosen = [change for change in chosen if folders.is_among(change, paths)]
+    restoration = _backwards(store, chosen, log, on_clash)
+    chosen = [change for change in chosen if change.full_path not in restoration.clashes]
+    number = max(change.undo for change in log) + 1
+    _apply_logged(
+        store,
+        run_id,
+        restoration,
+        log,
+        number,
+        lambda tx: folders.mark(tx, run_id, chosen, "undone", number),
+    )
+    caveats = store.read_sync(folders.caveats, run_id, chosen)
+    return Settled(_named(restoration), [*restoration.left, *caveats])
 
 
-def accept(store: SqlStore, run_id: str) -> list[str]:
-    """Merge what a run staged into the folder, and return the paths that changed."""
-    return _settle(store, run_id, "staged", "written", _accepted)
+def redo(store: SqlStore, run_id: str, *, on_clash: OnClash = "refuse") -> Settled:
+    """Take back the last undo that still stands."""
+    log = _log_of(store, run_id)
+    standing = (it for it in log if it.state == ("written" if it.by == "undo" else "undone"))
+    if not (number := max((change.undo for change in standing), default=0)):
+        raise NotFound(f"Run {run_id!r} has no undo to take back.")
+    undos = [it for it in log if (it.by, it.state, it.undo) == ("undo", "written", number)]
+    undone = [it for it in log if it.by != "undo" and it.undo == number]
+    restoration = _backwards(store, undos, log, on_clash)
+
+    def mark(tx: Transaction) -> None:
+        folders.mark(tx, run_id, undos, "undone", number)
+        folders.mark(tx, run_id, undone, "written")
+
+    _apply_logged(store, run_id, restoration, log, 0, mark)
+    return Settled(_named(restoration), restoration.left)
+
+
+def accept(store: SqlStore, run_id: str, *, on_clash: OnClash = "refuse") -> Settled:
+    """Merge what a run staged, or did in its worktree, into the folder."""
+    log, load = _log_of(store, run_id), loader(store)
+    if worktree := store.read_sync(worktrees.load, run_id):
+        chosen = [change for change in log if change.by != "undo" and change.state == "written"]
+        steps = {path: [pair] for path, pair in worktree.changes(chosen).items()}
+    else:
+        chosen = _having(log, "staged", run_id, "that wait for a review")
+        steps = {
+            path: [(load(own[0].old), load(own[-1].new)) for own in of_path]
+            for path, of_path in folders.series(chosen).items()
+        }
+    wishes = {path: Wish(partial(_merged_forwards, own), own[-1][1]) for path, own in steps.items()}
+    renamed = {
+        source.full_path: (target.full_path, load(source.old))
+        for target, source in folders.renames(it for it, _ in folders.net_changes(chosen)).items()
+    }
+    restoration = Restoration(wishes, on_clash, renamed=renamed)
+    _refuse_git_files(list(restoration.plan))
+
+    def mark(tx: Transaction) -> None:
+        if worktree:
+            folders.move_log(tx, run_id, worktree.folder, worktree.origin)
+            worktrees.forget(tx, run_id)
+        numbers = {change.number for change in chosen}
+        for change in folders.log(tx, run_id):
+            has_copies = not any(side and side.unkept for side in (change.old, change.new))
+            is_merged = has_copies and change.full_path not in restoration.clashes
+            if change.number in numbers and is_merged:
+                folders.mark(tx, run_id, [change], "written")
+            elif change.number in numbers or (worktree and change.undo):
+                folders.mark(tx, run_id, [change], "discarded")
+
+    # What is overwritten by force has no other copy, so that merge is logged like an undo.
+    if on_clash == "overwrite":
+        _apply_logged(store, run_id, restoration, log, max([0, *(it.undo for it in log)]) + 1, mark)
+    else:
+        restoration.apply(lambda: store.write_sync(mark))
+    notes = worktree.remove(keep_commits=True) if worktree else []
+    return Settled(_named(restoration), [*restoration.left, *notes])
 
 
 def discard(store: SqlStore, run_id: str) -> None:
-    _settle(store, run_id, "staged", "discarded", lambda changes, current: None)
+    """Drop what a run staged, or its worktree and branch."""
+    log = _log_of(store, run_id)
+    if worktree := store.read_sync(worktrees.load, run_id):
+        worktree.remove(keep_commits=False)
+    chosen = log if worktree else _having(log, "staged", run_id, "that wait for a review")
+
+    def mark(tx: Transaction) -> None:
+        folders.mark(tx, run_id, chosen, "discarded")
+        worktrees.forget(tx, run_id)
+
+    store.write_sync(mark)
 
 
-def _settle(
-    store: SqlStore,
-    run_id: str,
-    old: State,
-    new: State,
-    outcome: Callable[[list[FileChange], Content], Content],
-) -> list[str]:
+def write_as_of(store: SqlStore, run_id: str, step: int, source: str, target: str) -> None:
+    """Make `target` a copy of the run's folder `source`, with its changes up to `step` only.
+
+    What the run never changed is copied as it is now.
+    """
+    catch_up(store, run_id)
+    log = store.read_sync(folders.own_changes, run_id)
+    source, target = log[0].folder if log else source, os.path.realpath(target)
+    if os.path.lexists(target) and (not os.path.isdir(target) or os.listdir(target)):
+        raise InvalidInput(f"{target} exists already. Name a new or empty folder.")
+    if not os.path.isdir(source):
+        raise NotFound(f"The run's folder {source} is not on this machine.")
+
+    def skipped(folder: str, names: list[str]) -> list[str]:
+        def is_skipped(path: Path) -> bool:
+            is_special = not (path.is_symlink() or path.is_dir() or path.is_file())
+            is_shared = path == Path(source, ".git") and path.is_file()  # a worktree's HEAD
+            return is_special or is_shared or str(path) == target or is_store_file(str(path))
+
+        return [name for name in names if is_skipped(Path(folder, name))]
+
+    shutil.copytree(source, target, symlinks=True, ignore=skipped, dirs_exist_ok=True)
+    then: dict[str, Entry | None] = {}
+    for change in log:
+        if change.folder == source and change.state in ("written", "undone"):
+            if change.step <= step or change.path not in then:
+                then[change.path] = change.new if change.step <= step else change.old
+    load, last = loader(store), {change.path: change.new for change in log}
+    wishes = {
+        os.path.join(target, path): Wish(
+            partial(_regardless, node := load(entry)), node, _unkept(last[path])
+        )
+        for path, entry in then.items()
+    }
+    Restoration(wishes, "overwrite").apply()
+
+
+def _log_of(store: SqlStore, run_id: str) -> list[Change]:
     run = store.read_sync(runs.get, run_id)
     if run.root != run_id:
         raise NotAllowed(f"Run {run_id!r} is part of run {run.root!r}, which has its changes.")
     if run.status == "running":
         raise NotAllowed(f"Run {run_id!r} is still running. Stop it first.")
-    changes = store.read_sync(folders.having, run_id, old)
-    if not changes:
-        what = "in its folder to take back" if old == "written" else "that wait for a review"
-        states = sorted({each.state for each in store.read_sync(folders.diffs, run_id)})
-        why = [_WHERE_THEY_ARE[state] for state in states]
+    catch_up(store, run_id)
+    return store.read_sync(folders.log, run_id)
+
+
+def _having(log: Sequence[Change], state: State, run_id: str, what: str) -> list[Change]:
+    own = [change for change in log if change.by != "undo"]
+    if not (chosen := [change for change in own if change.state == state]):
+        why = [_WHERE_THEY_ARE[each] for each in sorted({change.state for change in own})]
         raise NotFound(" ".join([f"Run {run_id!r} has no changes {what}.", *why]))
-    plan = _plan(changes, outcome) if new != "discarded" else {}
-    if plan and new == "written":  # an undo only puts back what was there
-        _refuse_git_files(list(plan))
-    with ExitStack() as on_failure:
-        for path, (current, wanted) in plan.items():
-            _put(path, current, wanted)
-            on_failure.callback(_put, path, wanted, current)
-        store.write_sync(folders.move, run_id, old, new)
-        on_failure.pop_all()
-    if new == "undone":
-        _remove_new_folders(changes)
-    return list(plan)
+    return chosen
 
 
-def _plan(
-    changes: list[FileChange], outcome: Callable[[list[FileChange], Content], Content]
-) -> dict[str, tuple[Content, Content]]:
-    plan, clashes = {}, []
-    for path, own in groupby(changes, lambda change: change.path):
-        try:
-            current = _read(path)
-            if (wanted := outcome(list(own), current)) != current:
-                plan[path] = current, wanted
-        except (Clash, OSError) as clash:
-            clashes.append(f"  {path}: {getattr(clash, 'strerror', clash)}")
-    if clashes:
-        told = "Nothing was changed, because the run and someone else both changed:"
-        raise VersionConflict("\n".join([told, *clashes]))
-    return plan
+def _backwards(
+    store: SqlStore, chosen: Sequence[Change], log: Sequence[Change], on_clash: OnClash
+) -> Restoration:
+    load = loader(store)
+
+    def undone(series: list[list[Change]], now: Node | None) -> Node | None:
+        for own in reversed(series):
+            first, last = own[0], own[-1]
+            was_prevented = last.by == "tool" and is_same(now, load(last.old))
+            now = merged(load(last.old if was_prevented else last.new), load(first.old), now)
+        return now
+
+    series = folders.series(chosen)
+    wishes = {
+        path: Wish(partial(undone, own), load(own[0][0].old), _unkept(own[-1][-1].new))
+        for path, own in series.items()
+    }
+    renamed = {
+        target.full_path: (source.full_path, load(series[target.full_path][-1][-1].new))
+        for target, source in folders.renames(chosen).items()
+    }
+    modes = {it.full_path: it.old.mode for it in log if it.old and it.old.kind == "folder"}
+    return Restoration(wishes, on_clash, modes, renamed)
+
+
+def _merged_forwards(
+    steps: Iterable[tuple[Node | None, Node | None]], now: Node | None
+) -> Node | None:
+    for old, new in steps:
+        now = merged(old, new, now)
+    return now
+
+
+def _regardless(wanted: Node | None, now: Node | None) -> Node | None:
+    return wanted
+
+
+def _unkept(entry: Entry | None) -> Unkept:
+    return entry.unkept if entry else ""
+
+
+def loader(store: SqlStore) -> Loader:
+    """A function that fetches the contents of entries, each once."""
+    content = cache(lambda digest: store.read_sync(copies.load, digest))
+
+    def load(entry: Entry | None) -> Node | None:
+        if entry is None:
+            return None
+        data = content(entry.copy) if entry.copy else b""
+        return Node(entry.kind, entry.mode, data, entry.unkept, entry.identity)
+
+    return load
+
+
+def _apply_logged(
+    store: SqlStore,
+    run_id: str,
+    restoration: Restoration,
+    log: Sequence[Change],
+    number: int,
+    then: Callable[[Transaction], object],
+) -> None:
+    """Apply a plan as the undo of this number. What it replaces is stored before it is touched."""
+    kept = Copies(store, sealed.private_key())
+    known: Mapping[str, list[list[Change]]] = folders.series(log)
+    load = loader(store)
+
+    def entry(path: str, node: Node | None) -> Entry | None:
+        if node is None or not node.has_data:
+            return node and node.entry("")
+        ends = (side for own in known.get(path, ()) for side in (own[0].old, own[-1].new))
+        alike = (end for end in ends if end and end.copy and end.size == len(node.data))
+        stored = (end.copy for end in alike if (it := load(end)) and it.data == node.data)
+        return node.entry(next(stored, "") or kept.add(node.data))
+
+    state: State = "written" if number else "undone"
+    changes = [
+        Change(
+            *os.path.split(path), entry(path, now), entry(path, wanted), "undo", state, undo=number
+        )
+        for path, (now, wanted) in restoration.plan.items()
+    ]
+
+    def append(tx: Transaction) -> None:
+        folders.append(tx, run_id, changes)
+        kept.save(tx)
+
+    kept.pack()
+    store.write_sync(append)
+    try:
+        restoration.apply(lambda: store.write_sync(then))
+    except NotAllowed:
+        added = store.read_sync(folders.log, run_id)[len(log) :]
+        store.write_sync(folders.mark, run_id, added, "discarded")
+        raise
+
+
+def _named(restoration: Restoration) -> list[str]:
+    """The paths of a plan, but for caches, and folders that came or went with their contents."""
+    parents = set(map(os.path.dirname, restoration.plan))
+    return [
+        path
+        for path, sides in restoration.plan.items()
+        if (all(sides) or path not in parents)
+        and not any(side and side.unkept == "cache" for side in sides)
+    ]
 
 
 def _refuse_git_files(paths: list[str]) -> None:
     """Refuse git's own files again, since its settings may have changed after staging."""
-    root = os.path.commonpath(list(map(os.path.dirname, paths)))
+    root = os.path.commonpath(list(map(os.path.dirname, paths))) if paths else ""
     if own := git_files.among(root, paths):
         raise NotAllowed(f"Nothing was changed. {min(own)} is one of git's own files.")
-
-
-def _undone(changes: list[FileChange], current: Content) -> Content:
-    for change in reversed(changes):
-        is_untouched = current == change.previous
-        current = (
-            change.original if is_untouched else _merge(change.content, change.original, current)
-        )
-    return current
-
-
-def _accepted(changes: list[FileChange], current: Content) -> Content:
-    for change in changes:
-        current = _merge(change.original, change.content, current)
-    return current
-
-
-def _merge(base: Content, ours: Content, theirs: Content) -> Content:
-    if ours in (base, theirs):
-        return theirs
-    if theirs == base:
-        return ours
-    if base is None or ours is None or theirs is None:
-        raise Clash("whether it exists" if theirs is None else "a file that the run created")
-    return merge(base, ours, theirs)
-
-
-def _read(path: str) -> Content:
-    if os.path.realpath(path) != path:
-        raise Clash("the path, which now leads through a link")
-    try:
-        disk.require_file(os.stat(path), path)
-    except FileNotFoundError:
-        return None
-    return Path(path).read_bytes()
-
-
-def _put(path: str, expected: Content, wanted: Content) -> None:
-    try:
-        if _read(path) != expected:
-            raise VersionConflict(f"Nothing was changed, because {path} is being edited.")
-        if wanted is None:
-            os.unlink(path)
-        else:
-            disk.replace(path, wanted, expected)
-    except OSError as error:
-        raise NotAllowed(f"Nothing was changed. {path}: {error.strerror}") from error
-
-
-def _remove_new_folders(changes: list[FileChange]) -> None:
-    made = {folder for each in changes for folder in Path(each.path).parents[: each.new_folders]}
-    for folder in sorted(made, reverse=True):
-        with suppress(OSError):  # it holds something else
-            folder.rmdir()

@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -45,7 +46,7 @@ class IgnoreRules:
             rules = cls()
             for start, file in files:
                 below = [str(each.relative_to(start)) for each in sparing if start in each.parents]
-                rules = rules._with(str(start), _text(file), sparing=below)
+                rules = rules._with(str(start), _text(file), sparing=tuple(below))
             return rules
 
         rules = load([])
@@ -83,22 +84,24 @@ class IgnoreRules:
         is_installed = is_marked or os.path.basename(folder) in _DEPENDENCIES
         return is_installed and self.verdict(folder, is_dir=True) is None
 
-    def _with(self, folder: str, text: str, sparing: Collection[str] = ()) -> "IgnoreRules":
-        from pathspec import GitIgnoreSpec
+    def _with(self, folder: str, text: str, sparing: tuple[str, ...] = ()) -> "IgnoreRules":
+        spec = _compiled(text, sparing) if text else None
+        return IgnoreRules(((os.path.join(folder, ""), spec), *self.files)) if spec else self
 
-        def is_kept(line: str) -> bool:
-            try:
-                pattern = GitIgnoreSpec.from_lines([line], backend="simple")
-            except ValueError:
-                return False  # git skips a malformed line and keeps the rest
-            return not any(pattern.match_file(_ended(path, is_dir=True)) for path in sparing)
 
-        patterns = filter(None, map(_exact, well_formed(text).splitlines()))
-        if not (lines := list(filter(is_kept, patterns))):
-            return self
-        return IgnoreRules(
-            ((os.path.join(folder, ""), GitIgnoreSpec.from_lines(lines)), *self.files)
-        )
+@lru_cache(maxsize=1_024)  # a folder is scanned twice for each command
+def _compiled(text: str, sparing: tuple[str, ...]) -> "GitIgnoreSpec | None":
+    from pathspec import GitIgnoreSpec
+
+    def is_kept(line: str) -> bool:
+        try:
+            pattern = GitIgnoreSpec.from_lines([line], backend="simple")
+        except ValueError:
+            return False  # git skips a malformed line and keeps the rest
+        return not any(pattern.match_file(_ended(path, is_dir=True)) for path in sparing)
+
+    lines = list(filter(is_kept, filter(None, map(_exact, well_formed(text).splitlines()))))
+    return GitIgnoreSpec.from_lines(lines) if lines else None
 
 
 def _exact(line: str) -> str | None:

@@ -64,6 +64,18 @@ def folders_down_to(folder: Path) -> list[Path]:
     return [each for each in (*reversed(folder.parents), folder) if each.is_relative_to(top)]
 
 
+def head_of(repository: Repository) -> str:
+    """The branch and the commit that HEAD names, as far as git's plain files tell."""
+    head = read(repository.git_dir / "HEAD").strip()
+    if (ref := head.removeprefix("ref: ")) == head:
+        return head[:10]
+    commit = read(repository.common_dir / ref)
+    if not commit:
+        packed = read(repository.common_dir / "packed-refs").partition(f" {ref}\n")
+        commit = packed[0].rpartition("\n")[2] if packed[1] else ""
+    return f"{ref.removeprefix('refs/heads/')} at {commit[:10] or 'no commit'}"
+
+
 def config_of(repository: Repository | None) -> Config:
     """The system's, the user's and the repository's settings, with all that they include."""
     config = Config([], [])

@@ -21,7 +21,7 @@ from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 from backstay.capabilities import tool_names
 from backstay.capabilities.approvals import asking
 from backstay.capabilities.approvals.handler import ASKS_WITH, ApprovalHandler, can_ask
-from backstay.capabilities.builtin_tools import READ_ONLY, user_tool_names
+from backstay.capabilities.builtin_tools import READ_ONLY, is_builtin, user_tool_names
 from backstay.capabilities.external_engine import needs_our_journal
 from backstay.core.requests import Decision, Request
 from backstay.runtime.run import Run
@@ -98,7 +98,10 @@ class Approvals(ApprovalHandler):
 
     async def needs_approval(self, tool: ToolDefinition, args: dict[str, Any]) -> bool:
         if not callable(self.ask):
-            return any(fnmatchcase(tool.name, name) for name in self.ask)
+            # Whoever is asked before a file is replaced would not have it deleted unasked.
+            is_write = tool.name in ("delete", "move") and is_builtin(tool)
+            names = [tool.name, *["write"] * is_write]
+            return any(fnmatchcase(name, pattern) for name in names for pattern in self.ask)
         verdict = self.ask(tool.name, args)
         return bool(await verdict if isawaitable(verdict) else verdict)
 

@@ -130,12 +130,10 @@ class LocalBackend:
         await self._host.make_dir(self._inside(path))
 
     async def remove(self, path: str) -> None:
-        folder, name = os.path.split(os.path.normpath(os.path.join(self.root, path)))
-        if self.root.is_relative_to(os.path.join(folder, name)):
-            raise ValueError("The root cannot be removed.")
-        entry = os.path.join(self._inside(folder), name)
-        await asyncio.to_thread(self._check_change, entry)
-        await self._host.remove(entry)
+        await self._host.remove(await self._entry(path))
+
+    async def move(self, src: str, dst: str) -> None:
+        await self._host.move(await self._entry(src), await self._entry(dst))
 
     async def exists(self, path: str) -> bool:
         return await self._host.exists(self._inside(path))
@@ -154,6 +152,15 @@ class LocalBackend:
                 return file.readall()
         finally:
             os.close(descriptor)
+
+    async def _entry(self, path: str) -> str:
+        """A path that may be removed or renamed. A link at its end is meant itself."""
+        folder, name = os.path.split(os.path.normpath(os.path.join(self.root, path)))
+        if self.root.is_relative_to(os.path.join(folder, name)):
+            raise ValueError("The root cannot be removed.")
+        entry = os.path.join(self._inside(folder), name)
+        await asyncio.to_thread(self._check_change, entry)
+        return entry
 
     def _inside(self, path: str) -> str:
         real = os.path.realpath(os.path.join(self._prefix, path))

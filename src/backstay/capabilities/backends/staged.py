@@ -1,71 +1,165 @@
 """A folder as it would be with a run's changes, which are kept in the store until accepted."""
 
+import asyncio
 import errno
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from pydantic_ai.workspaces import FileEntry
 
 from backstay.capabilities.backends.local import LocalBackend
-from backstay.capabilities.backends.state import StateBackend
-from backstay.core.diffs import Mask
+from backstay.capabilities.backends.state import path_error
+from backstay.core.masking import NOTHING, Masker
 from backstay.store import SqlStore, folders
-from backstay.workspace.folders import record
-from backstay.workspace.slow_work import SlowWork
+from backstay.workspace import disk
+from backstay.workspace.disk import FOLDER, Node
+from backstay.workspace.folders import loader
+from backstay.workspace.recording import Plan, Recorder
+
+_MOST_LINKS = 40  # as in Linux
 
 
 class StagedBackend:
-    """Reads from a folder on disk, and keeps writes in the store for review."""
+    """Reads from a folder on disk, and keeps changes in the store for review."""
 
     def __init__(self, root: str, store: SqlStore) -> None:
-        self._mask: Mask = str
-        self._disk = LocalBackend(root)
-        self._store, self._run_id = store, ""
-        self._staged = StateBackend()
+        self._masker = NOTHING
+        self._disk, self._store, self._run_id = LocalBackend(root), store, ""
+        self._root = str(self._disk.root)
+        self._staged: dict[str, Node | None] = {}
         self.ref, self.working_dir = self._disk.ref, self._disk.working_dir
-        self.realpath = self._disk.realpath
 
-    async def open(self, run_id: str, mask: Mask) -> None:
+    async def open(self, run_id: str, masker: Masker) -> None:
         """Load the changes that earlier attempts of the run staged."""
-        self._run_id, self._mask = run_id, mask
-        for change in await self._store.read(folders.having, self._run_id, "staged"):
-            await self._staged.write_bytes(change.path, change.content or b"")
+        self._run_id, self._masker = run_id, masker
+        log, load = await self._store.read(folders.log, run_id), loader(self._store)
+        last = {change.full_path: change.new for change in log if change.state == "staged"}
+        self._staged = await asyncio.to_thread(lambda: {p: load(it) for p, it in last.items()})
+
+    async def realpath(self, path: str) -> str:
+        """Follow links as they would be, since some may have been moved or deleted."""
+        real, parts, links = "/", os.path.join(self._root, path).split("/")[::-1], 0
+        while parts:
+            real = os.path.normpath(os.path.join(real, parts.pop()))
+            if links < _MOST_LINKS and (target := self._target_of(real)):
+                real, links = "/" if target[0] == "/" else os.path.dirname(real), links + 1
+                parts += target.split("/")[::-1]
+        return real
 
     async def read_bytes(self, path: str) -> bytes:
-        return await (await self._holder(path)).read_bytes(await self.realpath(path))
+        if (real := await self._inside(path)) not in self._staged:
+            return await self._disk.read_bytes(real)
+        if not (node := self._staged[real]) or node.kind != "file":
+            raise path_error(errno.EISDIR if node else errno.ENOENT, path)
+        return node.data
 
     async def write_bytes(self, path: str, data: bytes) -> None:
-        real = await self.realpath(path)
-        try:
-            old = await self.read_bytes(real)
-        except FileNotFoundError:
-            old = None
-        await self._staged.write_bytes(real, data)
-        store, file, slow = self._store, (str(self._disk.root), real), SlowWork()
-        await slow.write(
-            store,
-            lambda: store.write(record, self._run_id, "staged", file, old, data, self._mask, slow),
-        )
+        real, old = await self._inside(path), None
+        if await self.exists(real):
+            await self.read_bytes(real)  # refuses what is not a file
+            _, old = await asyncio.to_thread(lambda: next(self.tree(real)))
+        await self._stage({real: (old, Node("file", old.mode if old else None, data))})
 
     async def stat(self, path: str) -> FileEntry:
-        holder = await self._holder(path)
-        return await holder.stat(path if holder is self._disk else await self.realpath(path))
+        real, name = await self._inside(path), os.path.basename(path)
+        if real in self._staged:
+            if not (node := self._staged[real]):
+                raise path_error(errno.ENOENT, path)
+            is_dir, size = node.kind == "folder", len(node.data)
+        else:
+            found = await self._disk.stat(real)
+            is_dir, size = found.is_dir, found.size or 0
+        full = os.path.join(self._root, path)
+        return FileEntry(name=name, path=full, is_dir=is_dir, size=None if is_dir else size)
 
     async def list_dir(self, path: str) -> Sequence[FileEntry]:
-        real = await self.realpath(path)
-        layers = [layer for layer in (self._disk, self._staged) if await layer.exists(real)]
-        found = {e.name: e for layer in layers or [self._disk] for e in await layer.list_dir(real)}
-        return [found[name] for name in sorted(found)]
+        if not (await self.stat(real := await self._inside(path))).is_dir:
+            raise path_error(errno.ENOTDIR, path)
+        on_disk = await self._disk.list_dir(real) if self._shows_disk(real) else []
+        found = {entry.path: entry for entry in on_disk if entry.path not in self._staged}
+        for child, node in self._staged.items():
+            if node and os.path.dirname(child) == real:
+                is_dir, name = node.kind == "folder", os.path.basename(child)
+                size = None if is_dir else len(node.data)
+                found[child] = FileEntry(name=name, path=child, is_dir=is_dir, size=size)
+        return [found[child] for child in sorted(found)]
 
     async def make_dir(self, path: str) -> None:
         if not await self.exists(path):
-            await self._staged.make_dir(await self.realpath(path))
+            await self._stage({await self._inside(path): (None, FOLDER)})
 
     async def remove(self, path: str) -> None:
-        raise OSError(errno.EPERM, "Nothing can be removed in a run that is reviewed", path)
+        nodes = await self._nodes_under(await self._entry(path))
+        await self._stage({each: (node, None) for each, node in nodes.items()})
+
+    async def move(self, src: str, dst: str) -> None:
+        source, target = await self._entry(src), await self._entry(dst)
+        nodes = await self._nodes_under(source)
+        replaced = await self._nodes_under(target) if await self.exists(target) else {}
+        moved = {target + each.removeprefix(source): node for each, node in nodes.items()}
+        await self._stage(
+            {each: (node, None) for each, node in nodes.items()}
+            | {each: (replaced.get(each), node) for each, node in moved.items()}
+        )
 
     async def exists(self, path: str) -> bool:
-        return await (await self._holder(path)).exists(await self.realpath(path))
+        real = await self._inside(path)
+        return bool(self._staged[real]) if real in self._staged else await self._disk.exists(real)
 
-    async def _holder(self, path: str) -> LocalBackend | StateBackend:
-        await self._disk.exists(path)  # refuses a path outside the folder
-        return self._staged if await self._staged.exists(await self.realpath(path)) else self._disk
+    def tree(self, top: str) -> Iterator[tuple[str, Node]]:
+        """A path and all that is under it, without following links."""
+        node = self._staged[top] if top in self._staged else next(disk.tree(top))[1]
+        if node is None:
+            raise path_error(errno.ENOENT, top)
+        yield top, node
+        if node.kind == "folder":
+            names = os.listdir(top) if self._shows_disk(top) else []
+            children = {os.path.join(top, name) for name in names}
+            children |= {path for path in self._staged if os.path.dirname(path) == top}
+            for child in sorted(children):
+                yield from self.tree(child) if self._staged.get(child, FOLDER) else ()
+
+    def _shows_disk(self, folder: str) -> bool:
+        return os.path.isdir(folder) and os.path.realpath(folder) == folder
+
+    def _target_of(self, path: str) -> str:
+        if path not in self._staged:
+            is_link = os.path.islink(path) and self._shows_disk(os.path.dirname(path))
+            return os.readlink(path) if is_link else ""
+        node = self._staged[path]
+        return os.fsdecode(node.data) if node and node.kind == "link" else ""
+
+    async def _inside(self, path: str) -> str:
+        real = await self.realpath(path)
+        for parent in map(str, Path(real).parents):
+            if parent in self._staged and not (self._staged[parent] and self._shows_disk(parent)):
+                self._staged.setdefault(real, None)  # whatever the disk has there is out of sight
+        if not Path(real).is_relative_to(self._root):
+            raise PermissionError(errno.EACCES, "Outside the working folder", path)
+        return real
+
+    async def _entry(self, path: str) -> str:
+        """The path with its folder resolved. A link at its end is meant itself."""
+        folder, name = os.path.split(os.path.normpath(os.path.join(self._root, path)))
+        return os.path.join(await self._inside(folder), name)
+
+    async def _nodes_under(self, top: str) -> dict[str, Node]:
+        return await asyncio.to_thread(dict, self.tree(top))
+
+    async def _stage(self, plan: Plan) -> None:
+        made: dict[str, tuple[None, Node]] = {}
+        parents = {
+            parent for path, (_, new) in plan.items() if new for parent in Path(path).parents
+        }
+        for parent in sorted(
+            {str(it) for it in parents if Path(self._root) in it.parents} - plan.keys()
+        ):
+            if not await self.exists(parent):
+                made[parent] = None, FOLDER
+            elif not (await self.stat(parent)).is_dir:
+                raise path_error(errno.ENOTDIR, parent)
+        plan = {**made, **plan}
+        recorder = Recorder(self._store, self._run_id, self._root, self._masker.private_key())
+        await asyncio.to_thread(recorder.log, plan, self._masker, "staged")
+        self._staged = self._staged | {path: new for path, (_, new) in plan.items()}

@@ -14,7 +14,9 @@ from backstay.capabilities.backends.state import StateBackend
 from backstay.capabilities.builtin_tools import IDEMPOTENT, READ_ONLY, ToolProvider
 from backstay.capabilities.external_engine import ExternalEngineSupport
 from backstay.capabilities.files import commands, versioned
+from backstay.capabilities.files.moving import delete, move
 from backstay.capabilities.files.reading import ls, read
+from backstay.capabilities.files.recording import recorded_run
 from backstay.capabilities.files.searching import glob, grep
 from backstay.capabilities.files.surroundings import Surroundings, announce
 from backstay.capabilities.files.writing import edit, write
@@ -53,7 +55,7 @@ class Files(ToolProvider, ExternalEngineSupport):
     async def wrap_run(
         self, ctx: RunContext[Any], *, handler: WrapRunHandler
     ) -> AgentRunResult[Any]:
-        async with commands.commands_of(ctx):
+        async with recorded_run(ctx), commands.commands_of(ctx):
             return await handler()
 
     async def before_run(self, ctx: RunContext[Any]) -> None:
@@ -85,6 +87,7 @@ def _tools() -> list[Tool[Any]]:
         *(Tool(function, annotations=READ_ONLY) for function in (ls, read, glob, grep)),
         Tool(write, sequential=True, annotations=IDEMPOTENT, prepare=_offer_change),
         Tool(edit, sequential=True, prepare=_offer_change),
+        *(Tool(function, sequential=True, prepare=_offer_moving) for function in (delete, move)),
         Tool(commands.execute, sequential=True, prepare=commands.offer),
     ]
 
@@ -94,3 +97,7 @@ async def _offer_change(ctx: RunContext[Any], tool: ToolDefinition) -> ToolDefin
         return None
     # A change to an artifact has a key, so a call that a kill cut off can be made again.
     return replace(tool, annotations=IDEMPOTENT) if versioned.artifacts_of(ctx) else tool
+
+
+async def _offer_moving(ctx: RunContext[Any], tool: ToolDefinition) -> ToolDefinition | None:
+    return None if ctx.workspace.read_only else tool

@@ -29,6 +29,7 @@ from backstay.capabilities.shell.session import (
     current_session,
     in_shell,
 )
+from backstay.capabilities.files.recording import recording
 from backstay.core import limits
 from backstay.core.codec import digest
 from backstay.core.terminal_text import last_frame
@@ -126,7 +127,7 @@ async def run_command(
         is_approved: A person has looked at it, so it is not confined.
     """
     call = Call(is_approved)
-    async with commands_of(ctx):
+    async with commands_of(ctx), recording(ctx, timeout, lambda: jobs_are_running(ctx)):
         try:
             with bound(current_call, call):
                 done = await _start(ctx, command, timeout, backend)

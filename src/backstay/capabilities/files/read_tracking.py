@@ -1,7 +1,7 @@
 """Remembering which content of each file the model has seen, across turns and restarts."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,6 +98,20 @@ async def mark_written(
             seen.mark(tx, *key, digest(data), "")
         elif (last := seen.last(tx, *key)) and last[0] == digest(after):
             seen.mark(tx, *key, digest(data), last[1])
+
+    await Run.of(ctx).store.write(mark)
+
+
+async def mark_moved(ctx: RunContext[Any], names: Mapping[str, str]) -> None:
+    """Let what the model knew of each file go with it to its new path."""
+    conversation = str(ctx.conversation_id)
+
+    def mark(tx: Transaction) -> None:
+        for paths in names.items():
+            files = [digest(path) for path in paths]
+            for old, new in (files, [Bookmark(conversation, file)._key[1] for file in files]):
+                if (known := seen.last(tx, conversation, old)) or seen.last(tx, conversation, new):
+                    seen.mark(tx, conversation, new, *known or ("", ""))
 
     await Run.of(ctx).store.write(mark)
 

@@ -24,7 +24,7 @@ from backstay.runtime.context_vars import bound
 from backstay.runtime.journal import effect_key
 from backstay.runtime.run import Run
 from backstay.store import views
-from backstay.workspace import Edit, Revision, Write, authored
+from backstay.workspace import Archive, Edit, Revision, Write, authored
 from backstay.workspace.changes import ShownEdit
 
 T = TypeVar("T")
@@ -93,6 +93,46 @@ class Artifacts:
         with self._refusing():
             made = await self._edit(place, old, new, replace_all, self._commit)
         return f"Edited {made.path}, now at version {made.version}" + _MERGED * made.merged
+
+    async def delete(self, place: Place) -> str:
+        """Archive what is at a path, unless it has changed since the model read it."""
+        changes = []
+        for path in await self._paths_under(place):
+            if not (base := await self._base(path)):
+                raise ToolFailed(f"{path} was left as it is. Read all of it, and then decide.")
+            if await self._store.read(self._bookmark(path).has_unread, self._step):
+                raise ToolFailed(f"{path} {UNREAD}")
+            changes.append(Archive(path, base=base))
+        with self._refusing():
+            for made in await self._workspace.commit(changes):
+                await self._store.write(views.know, *self._reader, made.path, made.version)
+        return f"Deleted {place.path[1:]}. Its history is kept."
+
+    async def move(self, source: Place, target: Place) -> str:
+        """Write each artifact under its new path and archive the old, in one commit."""
+        old, new = source.path[1:], target.path[1:]
+        changes: list[Write | Archive] = []
+        known = set()
+        with self._refusing():
+            for path in await self._paths_under(source):
+                found, moved = await self._workspace.read(path), new + path.removeprefix(old)
+                content = found.document if found.type else found.data
+                changes += [Archive(path, base=found.version), Write(moved, content)]
+                is_unread = await self._store.read(self._bookmark(path).has_unread, self._step)
+                known |= (
+                    {moved} if await self._base(path) == found.version and not is_unread else set()
+                )
+            for made in await self._workspace.commit(changes):
+                is_known = made.archived or made.path in known
+                await self._store.write(
+                    views.know, *self._reader, made.path, made.version * is_known
+                )
+        return f"Moved {old} to {new}"
+
+    async def _paths_under(self, place: Place) -> list[str]:
+        if not (await place.tree.stat(place.path)).is_dir:
+            return [place.path[1:]]
+        return [found.path for found in await self._workspace.list(f"{place.path[1:]}/")]
 
     async def propose(self, place: Place, rationale: str, old: str | None, new: str) -> int:
         async def propose(change: Write | Edit) -> int:

@@ -1,7 +1,9 @@
 """The `write` and `edit` tools."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import os
+import stat
+from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
@@ -9,20 +11,18 @@ from weakref import WeakValueDictionary
 
 from pydantic_ai import RunContext
 from pydantic_ai.exceptions import ToolFailed
-from pydantic_ai.workspaces import LocalWorkspaceBackend, WorkspaceError
 
 from backstay.capabilities.backends.archive import FOLDER
-from backstay.capabilities.backends.local import LocalBackend, expecting
+from backstay.capabilities.backends.local import expecting
 from backstay.capabilities.files import read_tracking, redacted_edits, versioned
-from backstay.capabilities.files.paths import Place, backend_of, explaining_errors, locate
+from backstay.capabilities.files.paths import Place, explaining_errors, locate
+from backstay.capabilities.files.recording import recorded
 from backstay.core import limits, notebooks
 from backstay.core.edits import EditRefused
 from backstay.core.paging import UNREAD
 from backstay.core.text import TextFile, counted
-from backstay.runtime.run import Run
-from backstay.store.database import Transaction
-from backstay.workspace import disk, folders, git_files
-from backstay.workspace.slow_work import SlowWork
+from backstay.workspace import disk, git_files
+from backstay.workspace.disk import Node
 
 _READ_FIRST = "Read all of it, and then decide."
 _locks: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
@@ -41,8 +41,8 @@ async def write(ctx: RunContext[Any], file_path: str, content: str) -> str:
         unmask = partial(redacted_edits.rewritten, place.masker)
         data = file.rewritten(notebooks.rewritten(place.path, file.text, content, unmask))
         if old and old != data:
-            await _check_known(ctx, place, file_path, old)
-        await replace_file(ctx, place, old, data)
+            await check_known(ctx, place, file_path, old)
+        await _replace(ctx, place, old, data)
         await read_tracking.mark_written(ctx, place, data, after=None)
     return f"Wrote {counted(len(data), 'byte')} to {file_path}"
 
@@ -69,7 +69,7 @@ async def edit(
             )
         except EditRefused as error:
             raise ToolFailed(f"{changed if current is False else file_path}: {error}") from error
-        await replace_file(ctx, place, old, data)
+        await _replace(ctx, place, old, data)
         await read_tracking.mark_written(ctx, place, data, after=old)
     done = f"Replaced {counted(count, 'occurrence')} in {file_path}"
     done += " (its outputs are still those of the last run)" * notebooks.is_named(place.path)
@@ -85,7 +85,7 @@ def _edited(place: Place, data: bytes, old: str, new: str, every: bool) -> tuple
     return file.edited(text), count
 
 
-async def _check_known(ctx: RunContext[Any], place: Place, name: str, data: bytes) -> None:
+async def check_known(ctx: RunContext[Any], place: Place, name: str, data: bytes) -> None:
     if not (current := await read_tracking.is_current(ctx, place, data)):
         problem = "exists already" if current is None else "has changed since you read it"
         raise ToolFailed(f"{name} {problem}, and was left as it is. {_READ_FIRST}")
@@ -102,46 +102,40 @@ async def _changing(
         place = await locate(ctx, file_path, may_be_new=may_be_new)
         if file_path.endswith("/"):
             raise ToolFailed(f"{file_path} names a folder. Writing a file creates its folders.")
-        if place.relative(place.path).count("/") >= limits.FOLDER_DEPTH:
-            raise ToolFailed(f"A path has at most {limits.FOLDER_DEPTH} parts.")
-        if place.is_archive:
-            raise ToolFailed(f"{FOLDER}/ is read-only.")
-        if place.is_on_disk:
-            await asyncio.to_thread(git_files.check, place.root, place.path)
-        elif git_files.has_dot_git(place.path):
-            raise git_files.GitFile(place.path)
-        async with _locks.setdefault((asyncio.get_running_loop(), place.path), asyncio.Lock()):
+        await check_writable(place, [place.path])
+        async with lock_of(place):
             yield place
 
 
-async def replace_file(ctx: RunContext[Any], place: Place, old: bytes | None, new: bytes) -> None:
-    """Write a file. A durable run records the change first, for `backstay undo`."""
-    run = Run.of(ctx)
-    on_disk = isinstance(backend_of(ctx.workspace), LocalBackend | LocalWorkspaceBackend)
-    if not run.is_durable or not on_disk or old == new:
-        return await _write_unless_changed(ctx, place, old, new)
-    journal = run.stored_journal
-    file, mask = (place.root, place.path), place.masker.mask
-
-    async def record(content: bytes | None) -> None:
-        def save(tx: Transaction) -> None:
-            folders.record(tx, journal.root_id, "written", file, old, content, mask, slow)
-
-        slow = SlowWork()
-        await slow.write(journal.store, lambda: journal.write(save))
-
-    await record(new)  # first, so that no kill can lose what the file held
-    try:
-        if old != (await place.read() if await ctx.workspace.exists(place.path) else None):
-            raise disk.ChangedMeanwhile  # not every backend heeds `expecting`
-        await _write_unless_changed(ctx, place, old, new)
-    except (OSError, WorkspaceError):
-        await record(old)
-        raise
+async def check_writable(place: Place, paths: Collection[str]) -> None:
+    """Refuse the context archive, git's own files, and paths that are too deep."""
+    if any(place.relative(path).count("/") >= limits.FOLDER_DEPTH for path in paths):
+        raise ToolFailed(f"A path has at most {limits.FOLDER_DEPTH} parts.")
+    if place.is_archive:
+        raise ToolFailed(f"{FOLDER}/ is read-only.")
+    own = set(filter(git_files.has_dot_git, paths))
+    if place.is_on_disk:
+        own = await asyncio.to_thread(git_files.among, place.root, paths)
+    if own:
+        raise git_files.GitFile(min(own))
 
 
-async def _write_unless_changed(
-    ctx: RunContext[Any], place: Place, old: bytes | None, new: bytes
-) -> None:
-    with expecting(place.path, old):
-        await ctx.workspace.write_bytes(place.path, new)
+def lock_of(place: Place) -> asyncio.Lock:
+    return _locks.setdefault((asyncio.get_running_loop(), place.path), asyncio.Lock())
+
+
+async def _replace(ctx: RunContext[Any], place: Place, old: bytes | None, new: bytes) -> None:
+    """Write a file, unless someone has changed it since it was read as `old`."""
+    before, after = None, Node("file", data=new)
+    if old is not None:
+        is_here = place.is_on_disk and os.path.exists(place.path)
+        before = Node("file", stat.S_IMODE(os.stat(place.path).st_mode) if is_here else None, old)
+        after = before._replace(data=new)
+    async with recorded(ctx, {place.path: (before, after)} if old != new else {}) as is_recorded:
+        # Recording takes a moment, and not every backend heeds `expecting`.
+        if is_recorded and old != (
+            await place.read() if await ctx.workspace.exists(place.path) else None
+        ):
+            raise disk.ChangedMeanwhile
+        with expecting(place.path, old):
+            await ctx.workspace.write_bytes(place.path, new)

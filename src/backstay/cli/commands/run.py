@@ -1,6 +1,7 @@
 """`backstay run` and `backstay resume`."""
 
 import sys
+from contextlib import nullcontext
 from secrets import token_hex
 from typing import Any
 
@@ -9,6 +10,7 @@ import click
 from backstay.cli import exits, inputs, providers
 from backstay.cli import launch as launches
 from backstay.cli.commands import choices, defaults, options
+from backstay.cli.commands.worktree import in_worktree
 from backstay.cli.exits import UsageError
 from backstay.cli.launch import Launch
 from backstay.cli.terminal import advice
@@ -26,6 +28,7 @@ from backstay.store import SqlStore, runs
 )
 @click.option("--id", "run_id", metavar="ID", help="Names the run. The same id again resumes it.")
 @click.option("--review", is_flag=True, help="Leave the folder alone until you accept the changes.")
+@click.option("--worktree", is_flag=True, help="Work on a git branch and worktree of its own.")
 @choices.start_options
 @choices.resume_options
 @choices.unattended_options
@@ -37,6 +40,7 @@ def run(
     file: str | None,
     run_id: str | None,
     review: bool,
+    worktree: bool,
     folder: str,
     verbose: bool,
     store: str | None,
@@ -57,7 +61,8 @@ def run(
     opened = SqlStore(store)
     if known := opened.read_sync(launches.load, run_id):
         launch = launch.with_bounds_of(known)
-    _drive(launch, Reporter(opened, run_id, as_json), verbose)
+    with in_worktree(launch, opened, run_id) if worktree else nullcontext(launch) as launch:
+        _drive(launch, Reporter(opened, run_id, as_json), verbose)
 
 
 @click.command()

@@ -70,7 +70,7 @@ class Review(Feature):
         return self.backend
 
     async def before_run(self, ctx: RunContext[Any]) -> None:
-        await self.backend.open(str(ctx.run_id), Run.of(ctx).masker.mask)
+        await self.backend.open(str(ctx.run_id), Run.of(ctx).masker)
 
 
 def prepare(launch: Launch, store: SqlStore, prompt: Prompt) -> PreparedLaunch:

@@ -8,8 +8,8 @@ from backstay.core.errors import StoreError
 from backstay.store import SqlStore, requests, runs
 
 
-def command(verb: str, id: str, store: SqlStore) -> str:
-    options = _store_option(store)
+def command(verb: str, id: str, store: SqlStore, *flags: str) -> str:
+    options = [*flags, *_store_option(store)]
     words = [*options, "--", id] if id.startswith("-") else [id, *options]
     return shlex.join(["backstay", verb, *words])
 

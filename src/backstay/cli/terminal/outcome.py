@@ -44,7 +44,7 @@ class Reporter:
             say(text)
         if (check := self.store.read_sync(checks.latest, self.run_id)) and check.altered:
             complain(f"The check {check.describe()}")
-        if staged:
+        if self.store.read_sync(folders.awaits_review, self.run_id):
             complain(advice.how_to_review(self.run_id, self.store))
         return DONE
 
@@ -72,8 +72,7 @@ class Reporter:
         return text
 
     def _files(self, state: folders.State) -> list[str]:
-        diffs = self.store.read_sync(folders.diffs, self.run_id)
-        return sorted({each.path for each in diffs if each.state == state})
+        return self.store.read_sync(folders.changed_paths, self.run_id, state)
 
     def _print_json(self, status: runs.Status, **facts: object) -> None:
         cost = spend_fields(self.store.read_sync(spent_by, self.run_id))

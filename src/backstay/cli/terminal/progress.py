@@ -278,7 +278,7 @@ async def _write_diff(
 ) -> list[Text]:
     """A write's diff, from the run's record of the file, which is masked."""
     given = os.path.realpath(os.path.join(folder, str(args.get("file_path"))))
-    found = await store.read(folders.diffs, run_id)
+    found = await store.read(folders.diffs, run_id, os.path.relpath(given, folder))
     diffs = [each.diff for each in found if os.path.join(folder, each.path) == given]
     return _coloured(diffs[-1].split("\n")[2:-1]) if diffs else []
 

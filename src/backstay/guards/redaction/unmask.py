@@ -68,7 +68,9 @@ def check_model_generated(
 ) -> None:
     """Refuse a call in which what passed for a secret might be part of a command, path or query."""
     if is_builtin(tool):  # their other arguments are only text
-        could_act = name in placeholders_in([args.get(k) for k in ("command", *_PATH_ARGUMENTS)])
+        could_act = name in placeholders_in(
+            [args.get(k) for k in ("command", "new_path", *_PATH_ARGUMENTS)]
+        )
     else:
         could_act = name.startswith(("[REDACTED:secret:", "[REDACTED:password:"))
     if could_act and not _PLAIN_WORD.fullmatch(value):

@@ -1,0 +1,146 @@
+"""The `delete` and `move` tools."""
+
+import asyncio
+import posixpath
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from pydantic_ai import RunContext
+from pydantic_ai.exceptions import ToolFailed
+
+from backstay.capabilities.backends.staged import StagedBackend
+from backstay.capabilities.files import read_tracking, versioned
+from backstay.capabilities.files.paths import Place, backend_of, explaining_errors, locate
+from backstay.capabilities.files.recording import recorded
+from backstay.capabilities.files.writing import check_known, check_writable, lock_of
+from backstay.core import limits
+from backstay.core.text import counted
+from backstay.workspace import disk
+from backstay.workspace.disk import FOLDER, Node
+
+
+async def delete(ctx: RunContext[Any], file_path: str) -> str:
+    """Delete a file that you have read, or a folder of such files."""
+    with explaining_errors(file_path):
+        place = await _entry(ctx, file_path, may_be_new=False)
+        if artifacts := versioned.artifacts_of(ctx):
+            await check_writable(place, [place.path])
+            return await artifacts.delete(place)
+        async with lock_of(place):
+            nodes = await _nodes_under(ctx, place)
+            await check_writable(place, nodes)
+            for path, node in nodes.items():
+                is_compiled = posixpath.dirname(path).endswith("/__pycache__")
+                if node.kind == "file" and node.data and not is_compiled:
+                    await check_known(
+                        ctx, replace(place, path=path), place.relative(path), node.data
+                    )
+            async with recorded(ctx, {path: (node, None) for path, node in nodes.items()}):
+                if nodes != await _nodes_under(ctx, place):
+                    raise disk.ChangedMeanwhile
+                await ctx.workspace.remove(place.path)
+    return f"Deleted {file_path}{_contents(nodes)}"
+
+
+async def move(ctx: RunContext[Any], file_path: str, new_path: str) -> str:
+    """Move or rename a file or folder. new_path must not exist."""
+    with explaining_errors(new_path):
+        target = await _entry(ctx, new_path, may_be_new=True)
+        await check_writable(target, [target.path])
+        await _check_free(ctx, target, new_path)
+    with explaining_errors(file_path):
+        source = await _entry(ctx, file_path, may_be_new=False)
+        await check_writable(source, [source.path])
+        if f"{target.path}/".startswith(f"{source.path}/"):
+            raise ToolFailed(f"{file_path} cannot be moved into itself.")
+        if new_path.endswith("/") and not (await ctx.workspace.stat(source.path)).is_dir:
+            raise ToolFailed(f"{new_path} names a folder. Give the file's whole new path.")
+        if artifacts := versioned.artifacts_of(ctx):
+            return await artifacts.move(source, target)
+        async with lock_of(min(source, target, key=_path)), lock_of(max(source, target, key=_path)):
+            nodes = await _nodes_under(ctx, source)
+            names = {path: target.path + path.removeprefix(source.path) for path in nodes}
+            await check_writable(source, [*names, *names.values()])
+            plan: dict[str, tuple[Node | None, Node | None]] = {}
+            for path, node in nodes.items():
+                plan[path], plan[names[path]] = (node, None), (None, node)
+            async with recorded(ctx, plan):
+                if await ctx.workspace.exists(target.path):
+                    raise disk.ChangedMeanwhile
+                try:
+                    await ctx.workspace.move(source.path, target.path)
+                except ValueError as error:  # such as into itself, on a system that ignores case
+                    raise OSError(str(error)) from error
+            await read_tracking.mark_moved(ctx, names)
+    return f"Moved {file_path}{_contents(nodes)} to {new_path}"
+
+
+async def _entry(ctx: RunContext[Any], path: str, *, may_be_new: bool) -> Place:
+    """Locate a path without following a link at its end, since the link itself is meant."""
+    folder, name = posixpath.split(path.rstrip("/"))
+    if name not in ("", ".", "..") and "\0" not in name:
+        parent = await locate(ctx, folder or ("/" if path.startswith("/") else "."))
+        entry = posixpath.join(parent.path, name)
+        if not parent.is_archive and await ctx.workspace.realpath(entry) != entry:
+            return replace(parent, path=entry)
+    place = await locate(ctx, path, may_be_new=may_be_new)
+    if place.path == place.root:
+        raise ToolFailed("The working folder itself cannot be deleted, moved or replaced.")
+    return place
+
+
+async def _check_free(ctx: RunContext[Any], place: Place, name: str) -> None:
+    is_link = await ctx.workspace.realpath(place.path) != place.path
+    if is_link or await ctx.workspace.exists(place.path):
+        raise ToolFailed(
+            f"{name} exists already, so nothing was moved. Give the whole new path, and delete "
+            "first what it is to replace."
+        )
+
+
+async def _nodes_under(ctx: RunContext[Any], place: Place) -> dict[str, Node]:
+    """A path and all that is under it."""
+    backend = backend_of(ctx.workspace)
+    if place.is_on_disk:
+        tree = backend.tree if isinstance(backend, StagedBackend) else disk.tree
+        return await asyncio.to_thread(_within_limits, tree(place.path))
+    nodes, pending = {}, [place.path]
+    while pending:
+        path = pending.pop()
+        if await place.tree.realpath(path) != path:
+            nodes[path] = Node("link")
+        elif (await place.tree.stat(path)).is_dir:
+            nodes[path] = FOLDER
+            pending += [entry.path for entry in await place.tree.list_dir(path)]
+        else:
+            nodes[path] = Node("file", data=await replace(place, path=path).read())
+        if len(nodes) > limits.MOVED_PATHS:
+            raise _too_large()
+    return nodes
+
+
+def _within_limits(found: Iterator[tuple[str, Node]]) -> dict[str, Node]:
+    nodes, size = {}, 0
+    for path, node in found:
+        nodes[path], size = node, size + len(node.data)
+        if len(nodes) > limits.MOVED_PATHS or size > limits.FILE_BYTES:
+            raise _too_large()
+    return nodes
+
+
+def _too_large() -> ToolFailed:
+    return ToolFailed(
+        f"The folder holds over {limits.MOVED_PATHS:,} paths or {limits.FILE_BYTES:,} bytes, and "
+        "was left as it is. Take it in parts."
+    )
+
+
+def _contents(nodes: dict[str, Node]) -> str:
+    top, *rest = nodes.values()
+    files = sum(node.kind != "folder" for node in rest)
+    return f" with {counted(files, 'file')}" if top.kind == "folder" else ""
+
+
+def _path(place: Place) -> str:
+    return place.path

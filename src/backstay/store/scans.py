@@ -1,0 +1,101 @@
+"""Each folder as it was last scanned, and the commands that are being watched in it.
+
+The runs of a folder share its scan. So only the first copies it, and a change is logged once.
+"""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from backstay.core.entries import Entry
+from backstay.store.copies import batches, insert, marks
+from backstay.store.database import Transaction
+
+Masking = Literal["", "secrets", "pii"]
+Watcher = Literal["command", "job"]
+Stamped = tuple[int, Entry]
+"""An entry, after a number that changes whenever the path's status on disk does."""
+
+
+class Outdated(Exception):
+    """Another process has changed the folder's scan since it was read."""
+
+
+@dataclass
+class Watch:
+    """A time in which a folder's changes are a run's: a command, or its background jobs."""
+
+    id: str
+    run: str
+    scan: str
+    folder: str
+    by: Watcher
+    masking: Masking
+    until: float
+    """The time by which the command has surely ended."""
+    attempt: int = 0
+    step: int = 0
+    heads: dict[str, str] = field(default_factory=dict)
+    """Git's HEAD at the start, by repository."""
+    caveats: list[str] = field(default_factory=list)
+
+
+def version(tx: Transaction, scan: str) -> str:
+    return tx.value("SELECT version FROM backstay_scans WHERE id = ?", scan) or ""
+
+
+def load(tx: Transaction, scan: str) -> dict[str, Stamped]:
+    rows = tx.rows(
+        "SELECT path, stamp, kind, mode, size, digest, unkept, mark FROM backstay_scanned "
+        "WHERE scan = ?",
+        scan,
+    )
+    return {os.fsdecode(row[0]): (row[1], Entry(*row[2:])) for row in rows}
+
+
+def update(
+    tx: Transaction, scan: str, versions: tuple[str, str], paths: Mapping[str, Stamped | None]
+) -> None:
+    """Take the scan from one version to the next, or raise `Outdated`."""
+    old, new = versions
+    if not old:
+        tx.execute("INSERT INTO backstay_scans VALUES (?, '') ON CONFLICT DO NOTHING", scan)
+    moving = "UPDATE backstay_scans SET version = ? WHERE id = ? AND version = ?"
+    if not tx.changed(moving, new, scan, old):
+        raise Outdated
+    for some in batches(list(map(os.fsencode, paths))):
+        removing = f"DELETE FROM backstay_scanned WHERE scan = ? AND path IN ({marks(some)})"
+        tx.execute(removing, scan, *some)
+    rows = [(scan, os.fsencode(path), it[0], *it[1][:-1]) for path, it in paths.items() if it]
+    insert(tx, "backstay_scanned", rows)
+
+
+def save_watch(tx: Transaction, watch: Watch, *, is_open: bool) -> None:
+    tx.execute(
+        "INSERT INTO backstay_watches VALUES (?, ?, ?, ?, ?) ON CONFLICT (run, id) "
+        "DO UPDATE SET is_open = excluded.is_open, data = excluded.data",
+        *(watch.run, watch.id, watch.scan, int(is_open), json.dumps(vars(watch))),
+    )
+
+
+def open_in(tx: Transaction, scan: str) -> list[Watch]:
+    return _watches(tx, "scan = ? AND is_open = 1", scan)
+
+
+def of_run(tx: Transaction, run_id: str, *, only_open: bool = False) -> list[Watch]:
+    return _watches(tx, "run = ? AND is_open >= ?", run_id, int(only_open))
+
+
+def drop_unused(tx: Transaction) -> None:
+    """Remove the scans of folders in which no run is left."""
+    unused = "SELECT id FROM backstay_scans WHERE id NOT IN (SELECT scan FROM backstay_watches)"
+    for (scan,) in tx.rows(unused + " {for_update}"):  # a first scan under way then starts again
+        tx.execute("DELETE FROM backstay_scanned WHERE scan = ?", scan)
+        tx.execute("DELETE FROM backstay_scans WHERE id = ?", scan)
+
+
+def _watches(tx: Transaction, condition: str, *values: object) -> list[Watch]:
+    rows = tx.rows(f"SELECT data FROM backstay_watches WHERE {condition}", *values)
+    return sorted((Watch(**json.loads(data)) for (data,) in rows), key=lambda it: it.step)

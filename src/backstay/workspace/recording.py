@@ -1,0 +1,346 @@
+"""Logging what a run changes in a folder: a file tool says so, and a command is found out.
+
+The folder is scanned before and after each command. What changes while a watch is open is the
+run's. What changes at other times is a person's, and only brings the scan up to date. A watch is
+committed before its command starts, so whoever scans next can close one that a kill left open.
+"""
+
+import os
+import socket
+import stat
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePath
+from secrets import token_hex
+
+from backstay.core import limits
+from backstay.core.codec import digest
+from backstay.core.entries import Entry, is_same
+from backstay.core.masking import NOTHING, Masker, Rules, combined
+from backstay.core.text import text_in
+from backstay.store import SqlStore, copies, fences, folders, runs, scans, sealed, secret_digests
+from backstay.store.copies import Copies
+from backstay.store.database import Transaction
+from backstay.store.folders import Author, Change, State
+from backstay.store.scans import Masking, Stamped, Watch
+from backstay.workspace import disk, repositories, scanning
+from backstay.workspace.disk import Node
+from backstay.workspace.scanning import Found, Scan
+
+Plan = Mapping[str, tuple[Node | None, Node | None]]
+"""By full path, what is there and what is to be."""
+
+_BYTES_A_COMMIT, _PATHS_A_COMMIT = 8_000_000, 4_000
+_CLOSING_SECONDS = 10  # a command that is killed at its time limit may write for a moment more
+
+
+@dataclass(frozen=True)
+class _Owner:
+    """Whose the changes are that a scan finds."""
+
+    watch: Watch
+    by: Author
+    step: int
+    masker: Masker
+
+
+class Recorder:
+    """Logs one top-level run's changes to one folder. Its methods block, and take turns."""
+
+    def __init__(self, store: SqlStore, run_id: str, folder: str, key: bytes) -> None:
+        self._store, self._run, self.folder, self._key = store, run_id, folder, key
+        self._scan = _scan_id(folder, key)
+        self._version = ""
+        self._known: dict[str, Stamped] = {}
+        self._room = limits.COPIED_BYTES
+        self._turn = threading.Lock()
+
+    def begin(self, masker: Masker, seconds: float) -> Watch:
+        """Scan the folder, and open a watch for a command that runs for `seconds` at most."""
+        watch = self._new_watch("command", masker, seconds)
+        self.scan(masker, opening=watch)
+        return watch
+
+    def scan(
+        self,
+        masker: Masker | None,
+        *,
+        opening: Watch | None = None,
+        closing: Watch | None = None,
+        has_jobs: bool | None = None,
+    ) -> None:
+        """Log what has changed under the open watches, and close those whose runs have died.
+
+        Args:
+            masker: The run's, if this is its process.
+            has_jobs: Whether the folder is still to be watched for background jobs, if known.
+        """
+        if has_jobs and masker:
+            opening = self._new_watch("job", masker, limits.MAX_COMMAND_SECONDS)
+
+        def is_over(watch: Watch) -> bool:
+            is_job = has_jobs is not None and (watch.run, watch.by) == (self._run, "job")
+            return is_job or (closing is not None and watch.id == closing.id)
+
+        with self._turn, disk.folder_lock(self.folder):
+            while True:
+                with suppress(scans.Outdated):
+                    return self._scan_once(masker, opening, is_over)
+
+    def log(self, plan: Plan, masker: Masker, state: State = "written") -> None:
+        """Log what a file tool is about to do, with the folders that it creates on the way."""
+        while True:
+            is_watched = state == "written" and self._store.read_sync(scans.open_in, self._scan)
+            if is_watched:
+                self.scan(masker)  # what a command has done so far comes first
+            with self._turn, suppress(scans.Outdated):
+                batch = _Batch(self._store, self._key, _Shown(limits.FILE_BYTES * 2))
+                for full_path, nodes in plan.items():
+                    path = os.path.relpath(full_path, self.folder)
+                    old, new = map(batch.entry, nodes)
+                    batch.log(Change(self.folder, path, old, new, state=state), masker)
+                    if is_watched and not self._is_closed_off(path):
+                        batch.scanned[path] = new and (scanning.UNSURE, new)
+                return self._commit(batch, self._run, None, is_scan=bool(is_watched))
+
+    def _new_watch(self, by: scans.Watcher, masker: Masker, seconds: float) -> Watch:
+        place = self._run, self._scan, self.folder
+        return Watch(token_hex(6), *place, by, _masking_of(masker), seconds)
+
+    def _is_closed_off(self, path: str) -> bool:
+        parents = (self._known.get(str(parent)) for parent in PurePath(path).parents)
+        return any(parent[1].unkept for parent in parents if parent)
+
+    def _scan_once(
+        self, masker: Masker | None, opening: Watch | None, is_over: Callable[[Watch], bool]
+    ) -> None:
+        watches, dead, owner = self._store.read_sync(self._load, masker)
+        scan = Scan(self.folder, self._known, is_watched=bool(watches))
+        late: list[str] = []
+        shown = _Shown(limits.MASKED_BYTES)
+        batch = _Batch(self._store, self._key, shown)
+        run_id, step = (owner.watch.run, owner.step) if owner else (self._run, 0)
+        for path, found, node in self._read_changes(scan):
+            was = self._known.get(path)
+            old, new = was and was[1], batch.entry(node, known=was and was[1])
+            batch.scanned[path] = (found.stamp, new) if found and new else None
+            if owner and not is_same(old, new):
+                if owner.by == "cut off" and _is_later(found, owner.watch.until):
+                    late.append(path)
+                else:
+                    batch.log(Change(self.folder, path, old, new, owner.by), owner.masker)
+            if batch.copies.size > _BYTES_A_COMMIT or len(batch.scanned) >= _PATHS_A_COMMIT:
+                self._commit(batch, run_id, step)
+                batch = _Batch(self._store, self._key, shown)
+        heads = self._heads(scan)
+        over = [watch for watch in watches if watch in dead or is_over(watch)]
+
+        def save_watches(tx: Transaction) -> None:
+            for watch in over:
+                caveats = list(_caveats(watch, scan, heads, late * (watch in dead)))
+                scans.save_watch(tx, replace(watch, heads={}, caveats=caveats), is_open=False)
+            if opening:
+                run, until = runs.get(tx, self._run), time.time() + opening.until
+                start = replace(opening, attempt=run.attempts, step=run.steps, heads=heads)
+                scans.save_watch(tx, replace(start, until=until + _CLOSING_SECONDS), is_open=True)
+
+        self._commit(batch, run_id, step, then=save_watches)
+
+    def _load(
+        self, tx: Transaction, masker: Masker | None
+    ) -> tuple[list[Watch], list[Watch], _Owner | None]:
+        """Bring the scan up to date. Returns the open watches, the dead ones, and who writes."""
+        if (version := scans.version(tx, self._scan)) != self._version:
+            self._known, self._version = scans.load(tx, self._scan), version
+        if not (watches := scans.open_in(tx, self._scan)):
+            return [], [], None
+        rows = {watch.run: runs.get(tx, watch.run) for watch in watches}
+        dead = [
+            watch
+            for watch in watches
+            if (rows[watch.run].status, rows[watch.run].attempts) != ("running", watch.attempt)
+        ]
+        watch = min(watches, key=lambda it: (it not in dead, it.by == "job", it.run != self._run))
+        if masker is None or watch.run != self._run:
+            masker = combined(masker or NOTHING, _masker_from_outside(tx, watch))
+        if watch in dead:
+            return watches, dead, _Owner(watch, "cut off", watch.step, masker)
+        by: Author = "overlap" if len(rows) > 1 else watch.by
+        return watches, dead, _Owner(watch, by, rows[watch.run].steps, masker)
+
+    def _read_changes(self, scan: Scan) -> Iterator[tuple[str, Found | None, Node | None]]:
+        """Each path that may have changed, with what it holds. Small files get room first."""
+        room = self._room
+        if not scan.is_watched and scan.changed:
+            kept = (it[1].size for path, it in self._known.items() if path not in scan.changed)
+            room = limits.COPIED_BYTES - sum(kept)
+        excess = set()
+        for size, path in sorted((it.status.st_size, path) for path, it in scan.changed.items()):
+            if not scan.changed[path].unkept and size > limits.ALWAYS_COPIED_BYTES:
+                room -= size
+                excess.update([path] * (room < 0))
+        if scan.is_watched:
+            self._room = max(room, 0)
+        yield from ((path, None, None) for path in sorted(scan.gone))
+        for path, found in scan.changed.items():
+            full_path = os.path.join(self.folder, path)
+            is_excess = path in excess and not stat.S_ISDIR(found.status.st_mode)
+            try:
+                node = disk.node_at(
+                    full_path, found.status, "excess" if is_excess else found.unkept
+                )
+            except FileNotFoundError:
+                node = None
+            except OSError:
+                node = disk.node_at(full_path, found.status, "unreadable")
+            yield path, found, node
+
+    def _heads(self, scan: Scan) -> dict[str, str]:
+        found = [repositories.at(Path(self.folder, path)) for path in scan.repositories]
+        found.append(next(repositories.around(Path(self.folder)), None))
+        return {str(each.top): repositories.head_of(each) for each in found if each}
+
+    def _commit(
+        self,
+        batch: "_Batch",
+        run_id: str,
+        step: int | None,
+        *,
+        is_scan: bool = True,
+        then: Callable[[Transaction], None] = lambda tx: None,
+    ) -> None:
+        version = token_hex(8)
+
+        def write(tx: Transaction) -> None:
+            if batch.changes:  # first, as the run's other writes lock its row before all else
+                at = runs.lock(tx, run_id).steps if step is None else step
+                folders.append(tx, run_id, [replace(it, step=at) for it in batch.changes])
+            batch.copies.save(tx)
+            if is_scan:
+                scans.update(tx, self._scan, (self._version, version), batch.scanned)
+            then(tx)
+
+        batch.copies.pack()
+        self._store.write_sync(fences.around(write))
+        if is_scan:
+            self._version = version
+            for path, stamped in batch.scanned.items():
+                if stamped:
+                    self._known[path] = stamped
+                else:
+                    self._known.pop(path, None)
+
+
+@dataclass
+class _Shown:
+    """The digests of masked contents by those of the exact ones, and how much more to mask."""
+
+    room: int
+    digests: dict[str, str] = field(default_factory=dict)
+
+
+class _Batch:
+    """What goes into one commit."""
+
+    def __init__(self, store: SqlStore, key: bytes, shown: _Shown) -> None:
+        self.copies, self._shown = Copies(store, key), shown
+        self.changes: list[Change] = []
+        self.scanned: dict[str, Stamped | None] = {}
+
+    def entry(self, node: Node | None, known: Entry | None = None) -> Entry | None:
+        if node is None or not node.has_data:
+            return node and node.entry("")
+        copy = self.copies.digest(node.data)
+        if not (known and known.copy == copy):
+            self.copies.add(node.data, copy)
+        return node.entry(copy)
+
+    def log(self, change: Change, masker: Masker) -> None:
+        old = self._with_shown(change.old, masker, like=None)
+        new = self._with_shown(change.new, masker, like=old)
+        self.changes.append(replace(change, old=old, new=new))
+
+    def _with_shown(self, entry: Entry | None, masker: Masker, like: Entry | None) -> Entry | None:
+        """Add the masked content, so that whoever shows a diff needs neither masker nor key."""
+        if entry is None or not entry.copy:
+            return entry
+        digests = self._shown.digests
+        if entry.copy not in digests:
+            self._shown.room -= 0 if masker is NOTHING else entry.size
+            is_shown = self._shown.room >= 0
+            data = _masked(self.copies.read(entry.copy), masker) if is_shown else None
+            base = like.shown if like else ""
+            digests[entry.copy] = "" if data is None else self.copies.add_shown(data, base)
+        return entry._replace(shown=digests[entry.copy])
+
+
+def catch_up(store: SqlStore, run_id: str, masker: Masker | None = None) -> None:
+    """Log what a command did that a kill cut off, if the folder is here."""
+    run = store.read_sync(runs.get, run_id)
+    for watch in store.read_sync(scans.of_run, run_id, only_open=True):
+        is_live = (run.status, run.attempts) == ("running", watch.attempt)
+        if is_live or not os.path.isdir(watch.folder):
+            continue
+        key = sealed.private_key() if watch.masking else b""
+        if not watch.scan.endswith(_key_print(key)):
+            raise copies.wrong_key()
+        recorder = Recorder(store, run_id, watch.folder, key)
+        recorder._scan = watch.scan  # the folder may now be mounted in another container
+        recorder.scan(masker if masker and masker.private_key() == key else None)
+
+
+def _masked(data: bytes, masker: Masker) -> bytes | None:
+    """The content that may be shown. What is not text cannot be masked, and has none."""
+    if masker is NOTHING:
+        return data
+    if (text := text_in(data)) is None:
+        return None
+    masked = masker.mask(text)
+    return data if masked == text else masked.encode(errors="replace")
+
+
+def _masking_of(masker: Masker) -> Masking:
+    return "" if masker is NOTHING else "pii" if masker.spans("mail ann@corp.org") else "secrets"
+
+
+def _masker_from_outside(tx: Transaction, watch: Watch) -> Masker:
+    """As much of a run's masker as another process can rebuild."""
+    if not watch.masking:
+        return NOTHING
+    formats = Rules(tuple, tokens=True, pii=watch.masking == "pii", private_key=sealed.private_key)
+    return combined(formats, secret_digests.masker_for(tx, watch.run))
+
+
+def _scan_id(folder: str, key: bytes) -> str:
+    """Machines that share a store may have different folders at one path."""
+    inode = os.stat(folder).st_ino if os.path.isdir(folder) else 0
+    return digest([socket.gethostname(), folder, inode])[:12] + _key_print(key)
+
+
+def _key_print(key: bytes) -> str:
+    return digest(b"scan:" + key)[:4]
+
+
+def _is_later(found: Found | None, moment: float) -> bool:
+    """Whether a file was last changed after that time. A folder's time says nothing of itself."""
+    is_file = found is not None and not stat.S_ISDIR(found.status.st_mode)
+    return is_file and found is not None and found.status.st_ctime > moment
+
+
+def _caveats(
+    watch: Watch, scan: Scan, heads: Mapping[str, str], late: Collection[str]
+) -> Iterator[str]:
+    for top, was in watch.heads.items():
+        if (now := heads.get(top, was)) != was:
+            yield f"Git's HEAD in {top} moved from {was} to {now}. Undo leaves git's history alone."
+    closed = [f"{path}/" for path, why in scan.closed.items() if why not in ("cache", "git")]
+    if closed:
+        yield f"What commands did inside these is not on record: {folders.listed(closed)}."
+    if late:
+        yield (
+            "These last changed after a cut-off command must have ended, and do not count as "
+            f"the run's: {folders.listed(late)}."
+        )

@@ -1,0 +1,339 @@
+"""What commands do to a folder is shown by `diff`, and taken back by `undo`."""
+
+import asyncio
+import json
+import os
+import shutil
+import subprocess
+import time
+from itertools import count as numbers
+from pathlib import Path
+
+import pytest
+
+from backstay import Store
+from backstay.core import limits
+from backstay.core.codec import pack
+from backstay.core.rejections import NotAllowed, NotFound, VersionConflict
+from backstay.guards import Redact
+from backstay.store import copies, folders, runs, schema
+from backstay.core import deltas
+from backstay.testing import Call
+from backstay.workspace.folders import undo, write_as_of
+from backstay.workspace.recording import Recorder
+from tests.changes.support import count, execute, person, run, sh, state
+from tests.support.faults import DyingStore, Killed, lapse_leases
+from tests.support.helpers import command
+
+LINES = "".join(f"line {n}\n" for n in range(1, 21))
+SECRET = "s3cr3t-Value-of-the-db"
+
+
+@pytest.fixture(autouse=True)
+def before(tmp_path):
+    Path("a.txt").write_text(LINES)
+    sh("mkdir -p src empty; echo 'x = 1' > src/old.py; echo mine > mine.txt; chmod 600 mine.txt")
+    return state()
+
+
+async def test_diff_is_a_patch_of_all_that_commands_did(store, before, tmp_path_factory):
+    shutil.copytree(".", copy := tmp_path_factory.mktemp("copy") / "folder")
+    await run(
+        execute("mv src/old.py src/new.py; rm mine.txt; ln -s a.txt link; touch blank"),
+        Call("edit", file_path="a.txt", old_string="line 1\n", new_string="one\n"),
+        execute("sed -i s/one/uno/ a.txt; chmod +x a.txt; echo hi > 'odd\"\nname'"),
+        store=store,
+    )
+    shown = command("diff", "r", "--store", store.location)
+    assert ("one" in shown.stdout, shown.stderr) == (False, "")
+    assert "src/old.py was renamed to src/new.py" in shown.stdout
+    subprocess.run(["git", "apply"], input=shown.stdout_bytes, cwd=copy, check=True)
+    assert state(copy) == state()
+    assert store.read_sync(folders.steps_touching, "r", "a.txt") == [2, 3]
+    command("undo", "r", "--store", store.location)
+    assert state() == before
+
+
+async def test_a_persons_changes_between_commands_and_since_are_kept():
+    await run(
+        execute("sed -i 's/line 1$/one/' a.txt; mv src/old.py new.py; mkdir made; touch made/x"),
+        person("sed -i s/'line 10'/ten/ a.txt; echo p > p.txt", execute("echo end >> a.txt")),
+    )
+    sh("sed -i s/'line 5'/five/ a.txt; echo 'y = 2' >> new.py; touch made/mine")
+    assert "p.txt" not in (shown := command("diff", "r").stdout)
+    assert "+ten" not in shown
+    command("undo", "r")
+    assert Path("a.txt").read_text() == LINES.replace("line 10", "ten").replace("line 5", "five")
+    assert Path("src/old.py").read_text() == "x = 1\ny = 2\n"
+    assert (os.listdir("made"), Path("p.txt").exists()) == (["mine"], True)
+
+
+async def test_undo_takes_a_step_or_paths_and_can_be_undone(before, monkeypatch):
+    await run(execute("echo 1 > one"), execute("chmod 700 src"), execute("rm -r src; echo 3 > one"))
+    after = state()
+    assert "old.py" not in command("diff", "r", "one").stdout
+    assert "mode of src" in command("diff", "r", "--step", "2").stdout
+    monkeypatch.chdir("empty")
+    assert "--redo" in command("undo", "r", "../src/old.py").stderr
+    monkeypatch.chdir("..")
+    assert (Path("one").read_text(), os.stat("src").st_mode & 0o777) == ("3\n", 0o700)
+    command("undo", "r", "--to", "1")
+    assert Path("one").read_text() == "1\n"
+    for arguments, error in [(["--to", "1"], "after step 1"), (["a.txt"], "no change to a.txt")]:
+        with pytest.raises(NotFound, match=error):
+            command("undo", "r", *arguments)
+    command("undo", "r")
+    assert state() == before
+    for _ in range(3):
+        command("undo", "r", "--redo")
+    assert state() == after
+    with pytest.raises(NotFound, match="no undo"):
+        command("undo", "r", "--redo")
+
+
+async def test_a_clash_has_two_ways_on_and_neither_loses_anything(before):
+    await run(execute("echo theirs > a.txt; rm mine.txt"))
+    Path("a.txt").write_text("my own\n")
+    with pytest.raises(VersionConflict, match=r"(?s)a\.txt.*--keep-mine"):
+        command("undo", "r")
+    assert "a.txt was left" in command("undo", "r", "--keep-mine").stderr
+    assert (Path("a.txt").read_text(), Path("mine.txt").exists()) == ("my own\n", True)
+    command("undo", "r", "--force")
+    assert state() == before
+    command("undo", "r", "--redo")
+    assert Path("a.txt").read_text() == "my own\n"
+
+
+async def test_undo_writes_through_no_link_and_keeps_a_folder_that_a_person_filled(
+    tmp_path_factory,
+):
+    await run(execute("rm src/old.py mine.txt; mkdir mine.txt"))
+    sh(f"rmdir src; ln -s {(outside := tmp_path_factory.mktemp('outside'))} src; touch mine.txt/p")
+    with pytest.raises(VersionConflict, match=r"(?s)holds other files.*a link"):
+        command("undo", "r")
+    assert os.listdir(outside) == []
+
+
+async def test_what_has_no_copy_is_named_and_never_deleted(monkeypatch):
+    monkeypatch.setattr(limits, "COPIED_FILE_BYTES", 1_000)
+    sh("echo build/ > .gitignore; mkdir build; echo b > build/b; seq 999 > big; seq 998 > big2")
+    before = state()
+    await run(
+        execute("mv build out; mv big src/huge; rm big2; seq 997 > new"),
+        execute("mkdir -p pkg/__pycache__; touch pkg/__pycache__/x.pyc"),
+    )
+    shown = command("diff", "r")
+    assert "big2 was deleted. No copy was kept: it is too large" in shown.stdout
+    assert "pycache" not in shown.output
+    assert "not on record: out/" in shown.stderr
+    said = command("undo", "r").stderr
+    assert "big2 could not be brought back" in said
+    assert "new was left as it is" in said
+    del before["big2"]
+    assert state() == before | {"new": state()["new"]}
+
+
+async def test_ignoring_a_folder_does_not_hide_what_is_done_to_it(before):
+    await run(execute("echo src/ > .gitignore; rm src/old.py"))
+    command("undo", "r")
+    assert state() == before
+
+
+async def test_nested_repositories_are_recorded_and_a_moved_head_is_named():
+    sh("git init -q -b main; git init -q src; git -C src add .; git -C src commit -qm a")
+    sh("git add a.txt; git commit -qm a; git pack-refs --all")
+    before, was = state(), sh("git rev-parse HEAD")[:10]
+    await run(execute("rm src/old.py a.txt; git -c user.name=a -c user.email=a@b commit -qam b"))
+    assert f"moved from main at {was} to main at " in command("undo", "r").stderr
+    assert state() == before
+
+
+async def test_secrets_come_back_exact_and_are_not_readable(store, monkeypatch):
+    sh(f"echo .env > .gitignore; printf 'DB_PASSWORD={SECRET}\\r\\nDEBUG=0\\r\\n' > .env")
+    sh(f"printf '\\0{SECRET}' > key.bin; echo API_TOKEN={SECRET}2 > untouched.env")
+    before = state()
+    script = execute("sed -i s/=0/=1/ .env; rm key.bin"), execute("cp .env b.txt")
+    await run(*script, store=store, capabilities=[Redact()])
+    sh("sed -i s/-db/-mine/ b.txt")
+    monkeypatch.setenv("BACKSTAY_REDACT_KEY", "another")
+    shown = command("diff", "r", "--store", store.location).stdout
+    assert "+DEBUG=1" in shown
+    with pytest.raises(NotAllowed, match="BACKSTAY_REDACT_KEY"):
+        undo(store, "r")
+    monkeypatch.setenv("BACKSTAY_REDACT_KEY", "the-key-of-all-tests")
+    undo(store, "r", on_clash="overwrite")
+    assert state() == before
+
+    def readable(tx):
+        found = tx.rows("SELECT digest FROM backstay_copies WHERE sealed = 0")
+        return b"".join(copies.load(tx, digest) for (digest,) in found)
+
+    assert "s3cr3t" not in shown + store.read_sync(readable).decode()
+
+
+async def test_a_store_in_the_folder_is_left_alone(before):
+    await run(execute("rm a.txt"), execute("true"), store=(store := Store("runs.db")))
+    assert undo(store, "r") == [os.path.abspath("a.txt")]
+    assert {path for path in state() if not path.startswith("runs.db")} == before.keys()
+
+
+@pytest.mark.parametrize("after_commit", [False, True])
+async def test_a_kill_at_any_commit_leaves_it_undoable(before, tmp_path_factory, after_commit):
+    script = execute(f"rm -r src; echo TOKEN=ghp_{'a1B2' * 9} >> a.txt".replace("ghp_", "gh''p_"))
+    for at in numbers(3):
+        store = Store(tmp_path_factory.mktemp("store") / "runs.db")
+        dying = DyingStore(store.name, at, after_commit=after_commit)
+        try:
+            await run(script, store=dying, capabilities=[Redact()])
+        except* Killed:
+            lapse_leases(store)
+        if state() != before:
+            shown = command("diff", "r", "--store", store.name).stdout
+            assert ("-x = 1" in shown, "ghp_" in shown) == (True, False)
+            undo(store, "r")
+        assert state() == before
+        if not dying.dead:
+            break
+
+
+@pytest.fixture
+async def cut_off(monkeypatch):
+    """A run that was killed in a command, which had deleted a file."""
+    store, scan = DyingStore(None, 10**6, after_commit=False), Recorder.scan
+
+    def dying(*args, **options):
+        store.dead = store.dead or bool(options.get("closing"))
+        scan(*args, **options)
+
+    with monkeypatch.context() as then:
+        then.setattr(Recorder, "scan", dying)
+        with pytest.raises(BaseException, check=lambda _: store.dead):
+            await run(execute("rm mine.txt"), store=store)
+    lapse_leases(Store())
+
+
+async def test_a_cut_off_command_is_the_runs_after_a_resume(cut_off, before):
+    await run(execute("rm mine.txt"), person("touch p", execute("touch more")))
+    assert "a kill cut off, and count as the run's" in command("undo", "r").stderr
+    assert state().keys() == {*before, "p"}
+
+
+async def test_a_later_run_is_not_blamed_on_the_cut_off_one(cut_off, before):
+    await run(Call("write", file_path="w", content=""), execute("touch x"), run_id="later")
+    command("undo", "r")
+    assert state().keys() == {*before, "w", "x"}
+
+
+async def test_what_changes_long_after_a_kill_is_not_the_runs(cut_off, before):
+    def shorten(tx):
+        watch = json.loads(tx.value("SELECT data FROM backstay_watches"))
+        tx.execute(
+            "UPDATE backstay_watches SET data = ?", json.dumps(watch | {"until": time.time() - 1})
+        )
+
+    Store().write_sync(shorten)
+    Path("p").touch()
+    assert "do not count as the run's: p" in command("undo", "r").stderr
+    assert state().keys() == {*before, "p"}
+
+
+async def test_parallel_sub_agents_log_each_change_once_at_their_parents_step(before):
+    wait = "until [ -e {} ]; do sleep 0.01; done"
+    edit = Call("edit", file_path="a.txt", old_string="line 1\n", new_string="one\n")
+    scripts = {
+        "go": [Call("ls"), [Call("task", prompt=name) for name in "AB"], "done"],
+        "A": [execute(f"echo end >> a.txt; touch began; {wait.format('w')}; rm mine.txt"), "a"],
+        "B": [execute(wait.format("began")), edit, Call("write", file_path="w", content=""), "b"],
+    }
+
+    def turn(messages):
+        prompt = next(p.content for p in messages[0].parts if p.part_kind == "user-prompt")
+        return scripts[prompt][len(messages) // 2]
+
+    await run(*[turn] * 5)
+    log = Store().read_sync(folders.log, "r")
+    assert sorted((it.path, it.step) for it in log) == [
+        (path, 2) for path in ("a.txt", "a.txt", "began", "mine.txt", "w")
+    ]
+    command("undo", "r")
+    assert state() == before
+
+
+async def test_two_live_runs_in_a_folder_are_warned_of(caplog):
+    async def second():
+        while not Path("began").exists():
+            await asyncio.sleep(0.01)
+        await run(execute("touch go"), run_id="second")
+
+    await asyncio.gather(run(execute("touch began; until [ -e go ]; do sleep .01; done")), second())
+    assert f"Another run is live in {os.getcwd()}: r." in caplog.text
+    said = command("diff", "r").stderr + command("diff", "second").stderr
+    assert "another run's command was running too" in said
+
+
+async def test_copies_are_stored_once_and_pruned_with_their_runs(store, before, tmp_path_factory):
+    def prune(*run_ids):
+        for run_id in run_ids:
+            aging = "UPDATE backstay_runs SET updated_at = 0 WHERE id = ?"
+            store.write_sync(lambda tx, run_id=run_id, sql=aging: tx.execute(sql, run_id))
+        command("prune", "--store", store.location, "--days", "1", "--unfinished")
+
+    sh("seq 30000 | shuf > long; cp long same")
+    long = Path("long").read_text()
+    await run(*(execute(f"echo {n} >> long") for n in "abc"), store=store)
+    size = "SELECT sum(length(data)) FROM backstay_copies"
+    assert store.read_sync(lambda tx: tx.value(size)) < len(long)
+    copied = count(store, "copies")
+    await run(execute("cp a.txt b.txt; rm long"), store=store, run_id="later")
+    assert count(store, "copies") == copied
+
+    write_as_of(store, "r", 2, ".", fork := str(tmp_path_factory.mktemp("fork")))
+    store.write_sync(runs.create, "fork")
+    store.write_sync(folders.copy_log, "r", "fork", 2, fork)
+    prune("r")
+    assert Path(fork, "long").read_text() == long + "a\nb\n"
+    for run_id in ("fork", "later"):
+        undo(store, run_id)
+    assert (Path(fork, "long").read_text(), Path("long").read_text()) == (long, long + "a\nb\nc\n")
+    prune("fork", "later")
+    assert count(store, "copies") == count(store, "scanned") == 0
+
+
+async def test_a_large_folder_is_copied_up_to_a_limit_smallest_first(monkeypatch):
+    monkeypatch.setattr(limits, "COPIED_BYTES", 20_000)
+    sh("seq 2000 > small; seq 4000 > large")
+    await run(execute("rm small large"))
+    assert "large could not be brought back" in command("undo", "r").stderr
+    assert Path("small").exists()
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_records_of_earlier_formats_diff_and_undo(store, before, version, monkeypatch):
+    def record(tx, path, made, original, previous, content, diff):
+        later = (it and deltas.encode(it, original or b"") for it in (previous, content))
+        tx.execute(
+            "INSERT INTO backstay_folder_changes VALUES ('r', ?, 1, 'written', ?, ?, ?, ?, ?)",
+            *(os.path.abspath(path).encode(), made, original and deltas.encode(original, b"")),
+            *(*later, pack(diff)),
+        )
+
+    def fill(tx):
+        tx.execute(
+            "INSERT INTO backstay_runs (id, tenant, title, status, created_at, updated_at, root) "
+            "VALUES ('r', 'default', '', 'done', 1, 1, 'r')"
+        )
+        record(tx, "d/e/new", 2, None, None, b"new\n", diffs[1])
+        record(tx, "a.txt", 0, old := LINES.encode(), b"1\n" + old, b"1\n2\n" + old, diffs[0])
+
+    diffs = ["--- a/a.txt\n+++ b/a.txt\n@@ masked\n", "--- /dev/null\n+++ b/d/e/new\n@@ new\n"]
+    with monkeypatch.context() as then:
+        then.setattr(schema, "MIGRATIONS", schema.MIGRATIONS[:version])
+        store.read_sync(lambda tx: tx.database).attempt(fill, "migrate")
+    sh("mkdir -p d/e; echo new > d/e/new")
+    Path("a.txt").write_text("1\n" + LINES)  # a kill prevented the last write
+    assert command("diff", "r", "--store", store.location).stdout == "".join(diffs)
+    with pytest.raises(NotAllowed, match="did not record steps"):
+        command("undo", "r", "--to", "1", "--store", store.location)
+    command("undo", "r", "d/e/new", "--store", store.location)
+    command("undo", "r", "--store", store.location)
+    assert state() == before
