@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from backstay.core import deltas
-from backstay.core.codec import Damaged
+from backstay.core.codec import Damaged, zstd
 from backstay.core.rejections import NotAllowed
 from backstay.store import SqlStore, sealed
 from backstay.store.database import Transaction
@@ -19,6 +19,10 @@ _ROWS_A_STATEMENT = 250
 _SWEPT_A_COMMIT = 5_000
 _LONGEST_CHAIN = 30
 _WORTH_A_DELTA_BYTES = 4_000
+_QUICK: dict[int, int] = {
+    zstd.CompressionParameter.compression_level: 1,
+    zstd.CompressionParameter.checksum_flag: 1,
+}
 
 
 class _Row(NamedTuple):
@@ -46,9 +50,10 @@ class Copies:
         self._pending: dict[str, _Pending] = {}
         self._packed: dict[str, _Row] = {}
         self._bases: set[str] = set()
+        self._compressor = zstd.ZstdCompressor(options=_QUICK)
 
     def digest(self, data: bytes) -> str:
-        return hashlib.blake2b(data, digest_size=16, key=self._hash_key).hexdigest()
+        return hashlib.sha256(self._hash_key + data).hexdigest()[:32]
 
     def add(self, data: bytes, digest: str = "") -> str:
         """Keep content that may hold a secret, and return its digest."""
@@ -102,7 +107,10 @@ class Copies:
             if digest not in self._packed:
                 data, is_sealed, base = self._pending[digest]
                 base = base if depths.get(base, _LONGEST_CHAIN) < _LONGEST_CHAIN else ""
-                data = deltas.encode(data, self._pending[base].data if base else b"")
+                if base:
+                    data = deltas.encode(data, self._pending[base].data)
+                else:
+                    data = self._compressor.compress(data, zstd.ZstdCompressor.FLUSH_FRAME)
                 data = sealed.seal(self._key, digest, data) if is_sealed else data
                 depth = depths[base] + 1 if base else 0
                 self._packed[digest] = _Row(digest, base, depth, int(is_sealed), data)

@@ -18,6 +18,8 @@ Watcher = Literal["command", "job"]
 Stamped = tuple[int, Entry]
 """An entry, after a number that changes whenever the path's status on disk does."""
 
+_COLUMNS = ("stamp", "kind", "mode", "size", "digest", "unkept", "mark")
+
 
 class Outdated(Exception):
     """Another process has changed the folder's scan since it was read."""
@@ -47,11 +49,7 @@ def version(tx: Transaction, scan: str) -> str:
 
 
 def load(tx: Transaction, scan: str) -> dict[str, Stamped]:
-    rows = tx.rows(
-        "SELECT path, stamp, kind, mode, size, digest, unkept, mark FROM backstay_scanned "
-        "WHERE scan = ?",
-        scan,
-    )
+    rows = tx.rows(f"SELECT path, {', '.join(_COLUMNS)} FROM backstay_scanned WHERE scan = ?", scan)
     return {os.fsdecode(row[0]): (row[1], Entry(*row[2:])) for row in rows}
 
 
@@ -65,11 +63,12 @@ def update(
     moving = "UPDATE backstay_scans SET version = ? WHERE id = ? AND version = ?"
     if not tx.changed(moving, new, scan, old):
         raise Outdated
-    for some in batches(list(map(os.fsencode, paths))):
+    for some in batches([os.fsencode(path) for path, stamped in paths.items() if not stamped]):
         removing = f"DELETE FROM backstay_scanned WHERE scan = ? AND path IN ({marks(some)})"
         tx.execute(removing, scan, *some)
     rows = [(scan, os.fsencode(path), it[0], *it[1][:-1]) for path, it in paths.items() if it]
-    insert(tx, "backstay_scanned", rows)
+    columns = ", ".join(f"{name} = excluded.{name}" for name in _COLUMNS)
+    insert(tx, "backstay_scanned", rows, f"ON CONFLICT (scan, path) DO UPDATE SET {columns}")
 
 
 def save_watch(tx: Transaction, watch: Watch, *, is_open: bool) -> None:

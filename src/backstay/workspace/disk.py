@@ -60,8 +60,14 @@ def node_at(path: str, status: os.stat_result, unkept: Unkept = "") -> Node:
         return Node(kind, mode, b"", unkept, 0 if unkept in ("cache", "git") else identity(status))
     if kind != "file":
         return Node(kind, mode, os.readlink(os.fsencode(path)) if kind == "link" else b"")
-    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb", 0) as file:
-        return Node(kind, mode, file.readall())
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+    try:  # a file object would cost twice as many system calls, for each of a folder's files
+        data = os.read(descriptor, status.st_size + 1)
+        while len(data) != status.st_size and (more := os.read(descriptor, len(data) + 1)):
+            data += more
+    finally:
+        os.close(descriptor)
+    return Node(kind, mode, data)
 
 
 def identity(status: os.stat_result) -> int:

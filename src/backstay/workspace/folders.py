@@ -214,8 +214,10 @@ def _backwards(
     def undone(series: list[list[Change]], now: Node | None) -> Node | None:
         for own in reversed(series):
             first, last = own[0], own[-1]
-            was_prevented = last.by == "tool" and is_same(now, load(last.old))
-            now = merged(load(last.old if was_prevented else last.new), load(first.old), now)
+            # A kill may have prevented a tool's change, and an earlier undo made a folder again.
+            may_be_void = last.by == "tool" or (now is not None and now.kind == "folder")
+            is_void = may_be_void and is_same(now, load(last.old))
+            now = merged(load(last.old if is_void else last.new), load(first.old), now)
         return now
 
     series = folders.series(chosen)

@@ -79,10 +79,11 @@ class IgnoreRules:
 
     def is_dependency(self, folder: str, names: Collection[str]) -> bool:
         """Whether tools installed this folder, which holds `names`, and no rule keeps it."""
-        is_project = any(name.endswith(".py") or name == "pyproject.toml" for name in names)
-        is_marked = not _MARKERS.isdisjoint(names) and not is_project
-        is_installed = is_marked or os.path.basename(folder) in _DEPENDENCIES
-        return is_installed and self.verdict(folder, is_dir=True) is None
+        if os.path.basename(folder) not in _DEPENDENCIES:
+            is_project = (name.endswith(".py") or name == "pyproject.toml" for name in names)
+            if _MARKERS.isdisjoint(names) or any(is_project):
+                return False
+        return self.verdict(folder, is_dir=True) is None
 
     def _with(self, folder: str, text: str, sparing: tuple[str, ...] = ()) -> "IgnoreRules":
         spec = _compiled(text, sparing) if text else None

@@ -28,7 +28,7 @@ from backstay.store.folders import Author, Change, State
 from backstay.store.scans import Masking, Stamped, Watch
 from backstay.workspace import disk, repositories, scanning
 from backstay.workspace.disk import Node
-from backstay.workspace.scanning import Found, Scan
+from backstay.workspace.scanning import Found, Listing, Scan
 
 Plan = Mapping[str, tuple[Node | None, Node | None]]
 """By full path, what is there and what is to be."""
@@ -55,6 +55,7 @@ class Recorder:
         self._scan = _scan_id(folder, key)
         self._version = ""
         self._known: dict[str, Stamped] = {}
+        self._listings: dict[str, Listing] = {}
         self._room = limits.COPIED_BYTES
         self._turn = threading.Lock()
 
@@ -118,7 +119,7 @@ class Recorder:
         self, masker: Masker | None, opening: Watch | None, is_over: Callable[[Watch], bool]
     ) -> None:
         watches, dead, owner = self._store.read_sync(self._load, masker)
-        scan = Scan(self.folder, self._known, is_watched=bool(watches))
+        scan = Scan(self.folder, self._known, self._listings, is_watched=bool(watches))
         late: list[str] = []
         shown = _Shown(limits.MASKED_BYTES)
         batch = _Batch(self._store, self._key, shown)
@@ -186,7 +187,7 @@ class Recorder:
             self._room = max(room, 0)
         yield from ((path, None, None) for path in sorted(scan.gone))
         for path, found in scan.changed.items():
-            full_path = os.path.join(self.folder, path)
+            full_path = f"{self.folder}/{path}"
             is_excess = path in excess and not stat.S_ISDIR(found.status.st_mode)
             try:
                 node = disk.node_at(

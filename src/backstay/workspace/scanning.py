@@ -6,14 +6,18 @@ import time
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import filterfalse
+from operator import attrgetter
 from pathlib import PurePath
+from typing import NamedTuple
 
 from backstay.core import limits
 from backstay.core.entries import Unkept
 from backstay.store.scans import Stamped
 from backstay.store.sqlite import is_store_file
 from backstay.workspace import disk
-from backstay.workspace.ignores import IgnoreRules
+from backstay.workspace.ignores import IgnoreRules, may_be_dependency
 
 UNSURE = 0
 """The stamp of what must be read again next time."""
@@ -21,6 +25,7 @@ UNSURE = 0
 _CACHES = {"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"}
 # A second change within one tick of the file system's clock would leave the same times.
 _FINE_TICK_NS, _COARSE_TICK_NS = 50 * 10**6, 2 * 10**9
+_facts = attrgetter("st_mode", "st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
 
 
 @dataclass(slots=True)
@@ -32,12 +37,22 @@ class Found:
     unkept: Unkept
 
 
+class Listing(NamedTuple):
+    """What is in a folder. It holds for as long as the folder's own stamp does."""
+
+    stamp: int
+    names: list[str]
+    paths: list[str]
+
+
 @dataclass
 class Scan:
     """One walk over a folder. Paths are relative to it."""
 
     root: str
     known: Mapping[str, Stamped]
+    listings: dict[str, Listing]
+    """Kept from one scan to the next, to save listing each folder again."""
     is_watched: bool
     """Whether a command has been at work. What was kept or left out before it then stays so."""
     changed: dict[str, Found] = field(default_factory=dict)
@@ -47,22 +62,19 @@ class Scan:
     repositories: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._began = time.time_ns()
+        self._began, self._prefix = time.time_ns(), os.path.join(self.root, "")
         self._seen: set[str] = set()
         self._pending: deque[tuple[str, os.stat_result | None, IgnoreRules]] = deque()
         self._pending.append(("", None, IgnoreRules.above(self.root)))
-        self._left_out = {
-            entry.identity: entry.unkept for _, entry in self.known.values() if entry.identity
-        }
         while self._pending:
             self._visit(*self._pending.popleft())
         locked = {path for path, why in self.closed.items() if why == "unreadable"}
-        for path in self.known.keys() - self._seen:
+        for path in filterfalse(self._seen.__contains__, self.known):
             parents = map(str, PurePath(path).parents) if locked else ()
             self.gone += [path] * locked.isdisjoint(parents)
 
     def _visit(self, folder: str, status: os.stat_result | None, rules: IgnoreRules) -> None:
-        full = os.path.join(self.root, folder) if folder else self.root
+        full = self._prefix + folder if folder else self.root
         was = self.known.get(folder) if self.is_watched else None
         is_decided = status is None or bool(was and was[1].kind == "folder")
         why: Unkept = ""
@@ -100,48 +112,61 @@ class Scan:
         """What had no copy gets none under a new name, or an undo would delete it as new."""
         return self._left_out.get(disk.identity(status), "") if self.is_watched else ""
 
+    @cached_property
+    def _left_out(self) -> dict[int, Unkept]:
+        return {entry.identity: entry.unkept for _, entry in self.known.values() if entry.identity}
+
     def _enter(self, folder: str, full: str, rules: IgnoreRules, *, may_close: bool) -> Unkept:
         descriptor = os.open(full, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         try:
-            names = os.listdir(descriptor)
-            if may_close and rules.is_dependency(full, names):
+            listing = self._listing(folder, descriptor)
+            if may_close and rules.is_dependency(full, listing.names):
                 return "ignored"
-            if ".git" in names:
+            if ".git" in listing.names:
                 self.repositories.append(folder)
-            if ".git" in names or ".gitignore" in names:
+            if ".git" in listing.names or ".gitignore" in listing.names:
                 rules = rules.entering(full)
-            self._compare(f"{folder}/" if folder else "", descriptor, names, rules)
+            self._compare(listing, descriptor, rules)
         finally:
             os.close(descriptor)
         return ""
 
-    def _compare(self, prefix: str, folder: int, names: list[str], rules: IgnoreRules) -> None:
-        known, see, lstat, is_folder = self.known.get, self._seen.add, os.lstat, stat.S_ISDIR
-        for name in names:  # nearly all the time of a scan is spent here
-            try:
-                it = lstat(name, dir_fd=folder)
-            except FileNotFoundError:
-                continue
-            see(path := prefix + name)
-            stamp = hash(
-                (mode := it.st_mode, it.st_size, it.st_mtime_ns, it.st_ctime_ns, it.st_ino)
-            )
-            if is_folder(mode):
-                self._pending.append((path, it, rules))
-            elif not (was := known(path)) or was[0] != stamp:
-                self._note(path, it, stamp, rules)
+    def _listing(self, folder: str, descriptor: int) -> Listing:
+        stamp = self._stamp(os.fstat(descriptor))
+        if stamp == UNSURE or not (found := self.listings.get(folder)) or found.stamp != stamp:
+            names, prefix = os.listdir(descriptor), f"{folder}/" if folder else ""
+            found = self.listings[folder] = Listing(stamp, names, [prefix + it for it in names])
+        return found
 
-    def _note(self, path: str, status: os.stat_result, stamp: int, rules: IgnoreRules) -> None:
-        full = f"{self.root.rstrip('/')}/{path}"
+    def _compare(self, listing: Listing, folder: int, rules: IgnoreRules) -> None:
+        """Nearly all the time of a scan is spent here."""
+        known, lstat = self.known.get, os.lstat
+        self._seen.update(listing.paths)
+        for name, path in zip(listing.names, listing.paths, strict=True):
+            try:
+                status = lstat(name, dir_fd=folder)
+            except FileNotFoundError:
+                self._seen.remove(path)
+                continue
+            if (was := known(path)) and was[0] == hash(_facts(status)):
+                continue
+            if stat.S_ISDIR(status.st_mode):
+                self._pending.append((path, status, rules))
+            else:
+                self._note(path, status, rules)
+
+    def _stamp(self, status: os.stat_result) -> int:
+        tick = _FINE_TICK_NS if status.st_ctime_ns % 10**9 else _COARSE_TICK_NS
+        return UNSURE if status.st_ctime_ns > self._began - tick else hash(_facts(status))
+
+    def _note(self, path: str, status: os.stat_result, rules: IgnoreRules) -> None:
+        full, size = self._prefix + path, status.st_size
         if is_store_file(full) or disk.is_draft(path):
             return
-        why = self._why_moved(status) if self._left_out else ""
+        why = self._why_moved(status)
+        is_ignored = size > limits.COPIED_IGNORED_BYTES and rules.verdict(full, is_dir=False)
         if not (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
             why = "special"
-        elif status.st_size > limits.COPIED_FILE_BYTES or (
-            status.st_size > limits.COPIED_IGNORED_BYTES and rules.verdict(full, is_dir=False)
-        ):
+        elif is_ignored or size > limits.COPIED_FILE_BYTES:
             why = "large"
-        tick = _FINE_TICK_NS if status.st_ctime_ns % 10**9 else _COARSE_TICK_NS
-        is_recent = status.st_ctime_ns > self._began - tick
-        self.changed[path] = Found(status, UNSURE if is_recent else stamp, why)
+        self.changed[path] = Found(status, self._stamp(status), why)
