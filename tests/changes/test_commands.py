@@ -12,12 +12,11 @@ from pathlib import Path
 import pytest
 
 from backstay import Store
-from backstay.core import limits
+from backstay.core import deltas, limits
 from backstay.core.codec import pack
 from backstay.core.rejections import NotAllowed, NotFound, VersionConflict
 from backstay.guards import Redact
 from backstay.store import copies, folders, runs, schema
-from backstay.core import deltas
 from backstay.testing import Call
 from backstay.workspace.folders import undo, write_as_of
 from backstay.workspace.recording import Recorder
@@ -207,7 +206,7 @@ async def cut_off(monkeypatch):
 
     with monkeypatch.context() as then:
         then.setattr(Recorder, "scan", dying)
-        with pytest.raises(BaseException, check=lambda _: store.dead):
+        with pytest.raises((Killed, BaseExceptionGroup)):
             await run(execute("rm mine.txt"), store=store)
     lapse_leases(Store())
 

@@ -16,10 +16,8 @@ COMMIT = "git add -A; git -c user.name=a -c user.email=a@b commit -qm work"
 
 @pytest.fixture(autouse=True)
 def _repository():
-    sh(
-        "git init -q -b main; seq 20 > a.txt; mkdir src; echo x > src/old.py; echo .env > .gitignore"
-    )
-    sh(COMMIT)
+    sh("seq 20 > a.txt; mkdir src; echo x > src/old.py; echo .env > .gitignore")
+    sh(f"git init -q -b main; {COMMIT}")
 
 
 def start(provider, *script, run_id="r", options=()):

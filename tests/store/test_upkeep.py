@@ -125,7 +125,7 @@ async def test_every_table_is_emptied_or_known_to_stay(store, monkeypatch, tmp_p
 
     store.write_sync(the_rest)
     (tmp_path / "a.txt").write_text("a")
-    commands = agent(store, Call("execute", command="rm a.txt"), "done")
+    commands = agent(store, Call("execute", command="mv a.txt b.txt"), "done")
     await commands.run("go", deps=DeepAgentDeps(LocalBackend(tmp_path, commands=True)))
     store.write_sync(worktrees.save, "failed", worktrees.Worktree(*"abcde"))
     before = tables(store)

@@ -9,7 +9,7 @@ import os
 import secrets
 import tempfile
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -119,6 +119,7 @@ def from_envelope(text: str, name: str, masker: Masker) -> str:
     return str(unpack(opened(masker.private_key(), name, data)))
 
 
+@lru_cache(maxsize=4)
 def _cipher(key: bytes) -> "AESGCM":
     from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 

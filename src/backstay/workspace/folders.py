@@ -320,4 +320,4 @@ def _refuse_git_files(paths: list[str]) -> None:
     """Refuse git's own files again, since its settings may have changed after staging."""
     root = os.path.commonpath(list(map(os.path.dirname, paths))) if paths else ""
     if own := git_files.among(root, paths):
-        raise NotAllowed(f"Nothing was changed. {min(own)} is one of git's own files.")
+        raise NotAllowed(f"Nothing was changed. {max(own)} is one of git's own files.")

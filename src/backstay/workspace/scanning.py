@@ -15,9 +15,9 @@ from typing import NamedTuple
 from backstay.core import limits
 from backstay.core.entries import Unkept
 from backstay.store.scans import Stamped
-from backstay.store.sqlite import is_store_file
+from backstay.store.sqlite import store_files
 from backstay.workspace import disk
-from backstay.workspace.ignores import IgnoreRules, may_be_dependency
+from backstay.workspace.ignores import IgnoreRules
 
 UNSURE = 0
 """The stamp of what must be read again next time."""
@@ -64,6 +64,7 @@ class Scan:
     def __post_init__(self) -> None:
         self._began, self._prefix = time.time_ns(), os.path.join(self.root, "")
         self._seen: set[str] = set()
+        self._store_files = store_files()
         self._pending: deque[tuple[str, os.stat_result | None, IgnoreRules]] = deque()
         self._pending.append(("", None, IgnoreRules.above(self.root)))
         while self._pending:
@@ -161,7 +162,7 @@ class Scan:
 
     def _note(self, path: str, status: os.stat_result, rules: IgnoreRules) -> None:
         full, size = self._prefix + path, status.st_size
-        if is_store_file(full) or disk.is_draft(path):
+        if full in self._store_files or disk.is_draft(path):
             return
         why = self._why_moved(status)
         is_ignored = size > limits.COPIED_IGNORED_BYTES and rules.verdict(full, is_dir=False)

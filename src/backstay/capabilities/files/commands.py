@@ -21,6 +21,7 @@ from pydantic_ai.workspaces import (
 from backstay.capabilities.approvals.handler import ASKS_WITH, can_ask
 from backstay.capabilities.backends.local import LocalBackend
 from backstay.capabilities.files.paths import backend_of, explaining_errors
+from backstay.capabilities.files.recording import recording
 from backstay.capabilities.shell.sandbox import level_for
 from backstay.capabilities.shell.session import (
     Call,
@@ -29,7 +30,6 @@ from backstay.capabilities.shell.session import (
     current_session,
     in_shell,
 )
-from backstay.capabilities.files.recording import recording
 from backstay.core import limits
 from backstay.core.codec import digest
 from backstay.core.terminal_text import last_frame

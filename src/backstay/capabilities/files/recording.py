@@ -50,7 +50,7 @@ class _Folder:
             self.after_jobs = asyncio.create_task(self._scan_after_jobs(run))
 
     async def _scan_after_jobs(self, run: Run) -> None:
-        while self.has_jobs():  # noqa: ASYNC110
+        while self.has_jobs():
             await asyncio.sleep(_JOB_POLL_SECONDS)
         self.after_jobs = None
         with suppress(BackstayError):  # the watch then stays open, for the next scan
