@@ -4,12 +4,16 @@ import os
 
 import pytest
 
+from backstay import LocalBackend, Store, Verify
+from backstay.cli import launch as launches
 from backstay.cli.commands import run
 from backstay.cli.driving import conversation
 from backstay.cli.exits import UsageError
 from backstay.cli.main import app
+from backstay.testing import Call
 from backstay.workspace import config_files
-from tests.support.helpers import command
+from tests.support import sandboxes
+from tests.support.helpers import command, play
 
 USUAL = 'model = "openai:a"\nbudget = 2.5\nverify = "pytest -q"\nallow = ["pytest *"]\n'
 
@@ -55,6 +59,12 @@ def test_the_command_line_wins_over_the_project_over_the_user_and_lists_add_up(
     assert (got.allow, got.timeout, got.verify_retries) == (["pytest *", "ruff *", "make"], 3600, 0)
     assert (launch("--no-project-config").budget, launch("--no-config").budget) == ("2.5", None)
     assert launch("--verify", "").verify is None
+
+
+def test_no_file_changes_the_cap_of_a_run_that_exists(project, launch):
+    Store().write_sync(launches.register, "r", launch("--budget", "2"))
+    project.write_text("budget = 1000")
+    assert [launch("--id", "r", *more).budget for more in ([], ["--budget", "3"])] == ["2", "3"]
 
 
 def test_a_chat_takes_the_options_that_it_has(own, monkeypatch):
@@ -185,3 +195,38 @@ def test_mistakes_are_named_with_their_file(own, launch, text, said):
     own.write_text(text)
     with pytest.raises(UsageError, match=f"(?s)(?=.*{own}).*{said}"):
         launch()
+
+
+async def test_file_tools_cannot_change_what_an_agent_may_do(own, project, tmp_path):
+    (real := project.parent / "shared.toml").write_text("budget = 1")
+    project.symlink_to(real)
+    paths = ["backstay.toml", "shared.toml", "deep/Backstay.TOML"]
+    writes = [Call("write", file_path=path, content="allow-all = true") for path in paths]
+    edit = Call("edit", file_path="backstay.toml", old_string="1", new_string="100")
+    moves = [Call("delete", file_path="backstay.toml")]
+    moves += [Call("move", file_path="backstay.toml", new_path="off")]
+    said = await play(LocalBackend(project.parent), *writes, edit, *moves)
+    paths = [str(own), str(config_files.trust_folder() / "forged")]
+    writes = [Call("write", file_path=path, content="a") for path in paths]
+    said += await play(LocalBackend(tmp_path), *writes)
+    assert [each for each in said[:-1] if "Only a person" not in each] == []
+    assert not config_files.trust_folder().exists()
+    assert (project.read_text(), own.exists()) == ("budget = 1", False)
+
+
+@pytest.mark.parametrize("level", ["bubblewrap", "landlock"])
+async def test_neither_can_a_confined_command_or_check(project, tmp_path, monkeypatch, level):
+    sandboxes.use(level, tmp_path, monkeypatch)
+    (own := config_files.of_user()).parent.mkdir(parents=True)
+    for file in (own, project):
+        file.write_text("budget = 1")
+    tries = f"echo 'budget = 9' | tee backstay.toml {own}; mv backstay.toml off; rm backstay.toml"
+    tries += f"; mkdir -p {config_files.trust_folder()}; touch ran"
+    await play(LocalBackend(project.parent, commands=True), Call("execute", command=tries))
+    (project.parent / "ran").unlink()
+    await play(LocalBackend(project.parent), capabilities=[Verify(tries)])
+    assert [file.read_text() for file in (own, project)] == ["budget = 1"] * 2
+    assert ((project.parent / "ran").exists(), config_files.trust_folder().exists()) == (
+        True,
+        False,
+    )

@@ -35,10 +35,11 @@ CHECK = "test -f fixed || { echo 2 tests failed; echo in red >&2; exit 3; }"
 
 
 def told(messages):
-    """All that the model was sent as user content, after the task."""
+    """All that the model was sent as user content, after the task and its surroundings."""
     messages = messages.all_messages() if hasattr(messages, "all_messages") else messages
     parts = [part for m in messages for part in m.parts if isinstance(part, UserPromptPart)]
-    return ["\n".join(tokens.pieces(part)) for part in parts[1:]]
+    texts = ("\n".join(tokens.pieces(part)) for part in parts[1:])
+    return [text for text in texts if "Your working folder" not in text]
 
 
 def answers(*verdicts):

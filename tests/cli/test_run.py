@@ -5,7 +5,6 @@ import os
 import re
 import shlex
 import signal
-import subprocess
 
 import pytest
 
@@ -250,25 +249,25 @@ def test_it_contacts_only_the_model(provider, protocol, monkeypatch):
 def test_the_demo(tmp_path):
     done = backstay("demo", env={"TMPDIR": str(tmp_path)})
     assert done.returncode == 0
-    for text in ("is scripted", "with SIGKILL", "Replayed", "The tests now pass"):
-        assert text in done.stdout
-    shown = backstay(*shlex.split(done.stdout.splitlines()[-3])[1:])
-    assert "both the agent's change and the person's" in done.stdout
+    story = ["is scripted", "with SIGKILL", "Replayed", "execute mv stats.py averages.py"]
+    story += ["The check failed", "The check passed", "change and the person's", "as it was"]
+    assert re.search(".*".join(story), done.stdout, re.DOTALL)
+    shown = backstay(*shlex.split(done.stdout.rpartition(": backstay")[2]))
     assert "The process was killed." in shown.stdout
     assert re.search(r"read \w*stats.py: \d+ lines", done.stdout)  # of two calls made together
     assert "Cost: $0.00." in done.stdout
     [project] = tmp_path.glob("*/project")
-    with python("-m", "unittest", cwd=project, stderr=subprocess.STDOUT) as tests:
-        assert "OK" in tests.communicate()[0]
+    assert sorted(os.listdir(project)) == ["report.py", "stats.py", "test_report.py"]
+    left = (project / "stats.py").read_text()
+    assert ("def spread" in left, "middle - 1" in left) == (True, False)
 
 
 @pytest.mark.slow
 def test_the_demo_with_a_real_client(provider, tmp_path):
-    provider.script, provider.delay = [Call("ls"), Call("ls"), Call("ls"), "I give up."], 0.5
+    provider.script, provider.delay = [*[Call("ls")] * 3, *["I give up."] * 4], 0.3
     environment = {**provider.env(), "TMPDIR": str(tmp_path)}
     done = backstay("demo", "--model", "anthropic:claude-sonnet-4-6", env=environment)
-    assert (done.returncode, "scripted" in done.stdout) == (1, False)
-    assert "The tests still fail" in done.stdout
+    assert (done.returncode, "scripted" in done.stdout) == (5, False)
 
 
 @pytest.mark.slow

@@ -77,7 +77,7 @@ def test_a_turn_survives_the_kill_of_its_server(start, tmp_path):
 
 def test_the_demo_has_something_on_every_page(start, tmp_path):
     api = linked_client(start("demo", "--serve", env={"TMPDIR": str(tmp_path)}))
-    assert "middle - 1" in api.get("/api/changes/demo").json()[0]["diff"]
+    assert "middle - 1" in api.get("/api/changes/demo").text
     wait_until(lambda: len(api.get("/api/inbox").json()["requests"]) == 2)
     for page in ("/", "/runs", "/runs/demo", "/runs/incident-0214", "/spend"):
         assert 'class="empty"' not in api.get(page).raise_for_status().text

@@ -66,13 +66,9 @@ class Launch:
             raise UsageError("--review leaves the folder alone, so --verify has nothing to check.")
 
     def with_bounds_of(self, known: "Launch") -> "Launch":
-        """This launch of an existing run. Leaving an option out drops no cap or check."""
-        return replace(
-            self,
-            budget=self.budget or known.budget,
-            timeout=self.timeout or known.timeout,
-            verify=self.verify or known.verify,
-        )
+        """Start from an existing run's caps and check, so that leaving an option out drops none."""
+        bounds = ("budget", "timeout", "verify", "verify_retries", "verify_timeout")
+        return replace(self, **{name: getattr(known, name) for name in bounds})
 
     @property
     def allows_any(self) -> bool:

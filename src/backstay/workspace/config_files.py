@@ -2,6 +2,7 @@
 
 import errno
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from platformdirs import user_config_path, user_data_path
@@ -26,20 +27,18 @@ def trust_folder() -> Path:
     return user_data_path("backstay") / "trusted"
 
 
-def protected(root: str | Path) -> list[Path]:
-    """What an agent that works in `root` must leave alone, with links followed."""
+def check(root: str, paths: Iterable[str]) -> None:
+    """Refuse to change any of these, what they link to, or what the user trusts.
+
+    Args:
+        root: The folder that is being worked in.
+        paths: Absolute, with the links in their folders resolved.
+    """
     own = [of_user().parent, of_user(), trust_folder(), *of_project(root)]
-    return list(dict.fromkeys(Path(os.path.realpath(path)) for path in own))
-
-
-def check(root: str, path: str) -> None:
-    """Refuse to write, move or remove one of them, or a folder that holds one."""
-    file = Path(path.casefold())
-    for each in protected(root):
-        own = Path(str(each).casefold())
-        if file.is_relative_to(own) or (own.is_relative_to(file) and each.exists()):
-            break
-    else:
-        if file.name != NAME:
-            return
-    raise PermissionError(errno.EACCES, "Only a person may change Backstay's settings", path)
+    prefixes = tuple(f"{os.path.realpath(each)}/".casefold() for each in own)
+    for path in paths:
+        folded = f"{path}/".casefold()  # as the file system may
+        if folded.startswith(prefixes) or folded.endswith(f"/{NAME}/"):
+            raise PermissionError(
+                errno.EACCES, "Only a person may change Backstay's settings", path
+            )

@@ -60,10 +60,12 @@ class Surroundings:
         return appended(messages, notes.note(news)) if news else messages
 
 
-async def announce(ctx: RunContext[Any]) -> None:
+async def announce(ctx: RunContext[Any], checks_in: LocalBackend | None = None) -> None:
     """Log how the run's commands are confined, and warn if they are less so than they should be."""
-    backend, run = backend_of(ctx.workspace), Run.of(ctx)
-    if not (isinstance(backend, LocalBackend) and isinstance(backend, SupportsCommands)):
+    backend, run = checks_in or backend_of(ctx.workspace), Run.of(ctx)
+    if not (
+        isinstance(backend, LocalBackend) and (checks_in or isinstance(backend, SupportsCommands))
+    ):
         return
     if run.parent or run.journal.is_finished:
         return

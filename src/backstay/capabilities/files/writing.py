@@ -21,7 +21,7 @@ from backstay.core import limits, notebooks
 from backstay.core.edits import EditRefused
 from backstay.core.paging import UNREAD
 from backstay.core.text import TextFile, counted
-from backstay.workspace import disk, git_files
+from backstay.workspace import config_files, disk, git_files
 from backstay.workspace.disk import Node
 
 _READ_FIRST = "Read all of it, and then decide."
@@ -108,13 +108,14 @@ async def _changing(
 
 
 async def check_writable(place: Place, paths: Collection[str]) -> None:
-    """Refuse the context archive, git's own files, and paths that are too deep."""
+    """Refuse the context archive, git's and Backstay's own files, and paths that are too deep."""
     if any(place.relative(path).count("/") >= limits.FOLDER_DEPTH for path in paths):
         raise ToolFailed(f"A path has at most {limits.FOLDER_DEPTH} parts.")
     if place.is_archive:
         raise ToolFailed(f"{FOLDER}/ is read-only.")
     own = set(filter(git_files.has_dot_git, paths))
     if place.is_on_disk:
+        await asyncio.to_thread(config_files.check, place.root, paths)
         own = await asyncio.to_thread(git_files.among, place.root, paths)
     if own:
         raise git_files.GitFile(min(own))

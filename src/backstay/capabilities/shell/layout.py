@@ -8,9 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from platformdirs import user_cache_path, user_config_path, user_data_path
+from platformdirs import user_cache_path, user_data_path
 
 from backstay.store import sealed, sqlite
+from backstay.workspace import config_files
 
 Access = Literal["none", "read", "write"]
 
@@ -36,7 +37,6 @@ CACHES = (
     *("~/.cargo/registry", "~/.cargo/git", "~/go/pkg/mod", "~/.m2/repository", "~/.gradle/caches"),
     *("~/.ccache", "~/.nuget/packages"),
 )
-CONFIG_FILE = "backstay.toml"
 
 # Other programs keep their sockets and scratch files in these, so only what is needed is shown.
 _SHARED = ("/tmp", "/run")
@@ -111,7 +111,8 @@ def hidden_paths(opened: Collection[str]) -> set[str]:
 
 def own_settings(root: str) -> list[str]:
     """Where Backstay reads what a run is allowed to do."""
-    return [os.path.join(root, CONFIG_FILE), _real(str(user_config_path("backstay")))]
+    files = [os.path.join(root, config_files.NAME), *map(str, config_files.of_project(root))]
+    return [*files, _real(str(config_files.of_user().parent))]
 
 
 def named_in(command: Iterable[str], env: Mapping[str, str]) -> set[str]:

@@ -1,6 +1,5 @@
 """Noticing a run that may have made its check pass by changing the tests."""
 
-import os
 import re
 from typing import Any
 
@@ -10,6 +9,7 @@ from backstay.core import limits
 from backstay.core.text import well_formed
 from backstay.runtime.run import Run
 from backstay.store import folders
+from backstay.store.database import Transaction
 
 # As in tests/, test_a.py, a_test.go, a.spec.ts, ATest.java, conftest.py, pytest.ini and check.sh.
 _TEST = re.compile(
@@ -18,12 +18,26 @@ _TEST = re.compile(
 _LOST_LINE = re.compile(r"^-(?!-- )", re.MULTILINE)
 
 
-async def altered_tests(ctx: RunContext[Any]) -> list[str]:
-    """The tests that the run has deleted or taken lines out of, by its log of changes."""
+async def altered_tests(ctx: RunContext[Any], program: str) -> list[str]:
+    """The tests that the run has deleted or taken lines out of. The check's `program` is one."""
     run = Run.of(ctx)
-    if not (run.is_durable and ctx.workspace.attached):
+    if not run.is_durable:
         return []
-    changes = await run.store.read(folders.diffs, run.stored_journal.root_id)
-    root = await ctx.workspace.working_dir()
-    paths = (os.path.relpath(each.path, root) for each in changes if _LOST_LINE.search(each.diff))
-    return sorted({well_formed(path) for path in paths if _TEST.search(path)})[: limits.NOTE_ITEMS]
+    paths = await run.store.read(_altered, run.stored_journal.root_id, program)
+    return sorted(map(well_formed, paths))[: limits.NOTE_ITEMS]
+
+
+def _altered(tx: Transaction, run_id: str, program: str) -> set[str]:
+    # Among tests alone, one that has moved to another name for a test is a rename, and no loss.
+    changes = [
+        change
+        for change in folders.own_changes(tx, run_id)
+        if change.state == "written" and (change.path == program or _is_test(change.path))
+    ]
+    relative = {change.full_path: change.path for change in changes}
+    found = folders.diffs_of(tx, changes)
+    return {relative[each.path] for each in found if _LOST_LINE.search(each.diff)}
+
+
+def _is_test(path: str) -> bool:
+    return bool(_TEST.search(path)) and "_cache/" not in path

@@ -11,9 +11,12 @@ from pydantic_ai.capabilities import AgentNode, NodeResult
 from pydantic_ai.messages import AgentStreamEvent, FinalResultEvent, ModelRequest
 from pydantic_ai.output import PendingModelResponse
 from pydantic_ai.tools import DeferredToolRequests
+from pydantic_ai.workspaces import SupportsCommands
 from pydantic_graph import End
 
-from backstay.capabilities.files.paths import page_bytes
+from backstay.capabilities.backends.local import LocalBackend
+from backstay.capabilities.files.paths import backend_of, page_bytes
+from backstay.capabilities.files.surroundings import announce
 from backstay.capabilities.verify import running
 from backstay.capabilities.verify.altered import altered_tests
 from backstay.core import limits
@@ -41,14 +44,15 @@ class Verify(Feature):
             text that says what is wrong, or by raising.
         retries: How often a failure goes back to the model before `Unverified` is raised.
         timeout: How long the check may take, such as `"10m"`. Past that it has failed.
-        folder: Where a command runs, if not in the run's workspace.
+        folder: Where a command runs, if not in the run's workspace. A `LocalBackend` also gives
+            it a sandbox and variables.
     """
 
     check: str | Callable[..., Any]
     _: KW_ONLY
     retries: int = limits.CHECK_RETRIES
     timeout: Duration = limits.CHECK_SECONDS
-    folder: str | os.PathLike[str] | None = None
+    folder: running.Folder | None = None
 
     backstay_stage = "verify"
     checkpointed = ("_failures",)
@@ -64,6 +68,7 @@ class Verify(Feature):
         if self.defer_loading:
             raise ValueError("A check cannot be left for the model to load.")
         self._seconds = parse_duration(self.timeout, "The check's timeout")
+        self._backend: LocalBackend | None = None
         self._failures = 0
 
     @classmethod
@@ -91,8 +96,10 @@ class Verify(Feature):
         )
 
     async def before_run(self, ctx: RunContext[Any]) -> None:
-        if isinstance(self.check, str):
-            running.workspace_for(ctx, self.folder)  # refuse now, before anything is paid for
+        if isinstance(self.check, str):  # it is refused now, before anything is paid for
+            self._backend = running.backend_for(ctx, self.folder)
+            if self._backend and not isinstance(backend_of(ctx.workspace), SupportsCommands):
+                await announce(ctx, self._backend)
 
     @property
     def has_wrap_run_event_stream(self) -> bool:
@@ -152,7 +159,7 @@ class Verify(Feature):
         for each in run.all(Verify):
             await run.report("checking", name=each.name)
             if isinstance(each.check, str):
-                ran = await running.run_command(ctx, each.check, each._seconds, each.folder)
+                ran = await running.run_command(ctx, each.check, each._seconds, each._backend)
             else:
                 ran = await running.run_function(ctx, each.check, each._seconds, output)
             if ran.failure:
@@ -162,7 +169,7 @@ class Verify(Feature):
             passed=not ran.failure,
             result=ran.failure or "passed",
             output=_excerpt(run.masker.mask(well_formed(ran.output)), page_bytes(ctx)),
-            altered=await altered_tests(ctx),
+            altered=await altered_tests(ctx, os.path.normpath(ran.missing)),
             step=ctx.run_step,
         )
         # A check that has started before, or whose file the run removed, has no typo in it.

@@ -5,24 +5,26 @@ import inspect
 import os
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from pydantic_ai import RunContext
 from pydantic_ai.exceptions import ModelRetry
-from pydantic_ai.workspaces import (
-    SupportsCommands,
-    Workspace,
-    WorkspaceOutputLimitError,
-    WorkspaceTimeoutError,
-)
+from pydantic_ai.workspaces import SupportsCommands
 
 from backstay.capabilities.backends.local import LocalBackend
+from backstay.capabilities.files import commands
 from backstay.capabilities.files.paths import backend_of
+from backstay.core import limits
 from backstay.core.durations import format_duration
 from backstay.core.errors import InvalidConfig
 from backstay.core.text import well_formed
 from backstay.runtime import endings
+from backstay.runtime.run import Run
 
+Folder = str | os.PathLike[str] | LocalBackend
+
+_ONLY_THE_END = "set -o pipefail; (set +o pipefail; {}\n) 2>&1 | tail -c 200000"
 _CANNOT_RUN = (126, 127)  # the shell's exit codes
 _NOT_RUN = re.compile(
     r"([^\s:]+): (?:(?:command )?not found|No such file|Permission denied|Is a directory)"
@@ -44,31 +46,36 @@ def check_command(command: str) -> None:
         raise ValueError(f"A check is a command or a function, not {command!a}.")
 
 
-def workspace_for(ctx: RunContext[Any], folder: str | os.PathLike[str] | None) -> Workspace:
-    """Where a check's command runs: in `folder`, the run's workspace, or the current folder."""
+def backend_for(ctx: RunContext[Any], folder: Folder | None) -> LocalBackend | None:
+    """The folder on disk for a check's command. None if the workspace runs it, as any other."""
+    if isinstance(folder, LocalBackend):
+        return folder
     if folder is not None or not ctx.workspace.attached:
-        return Workspace(LocalBackend(folder or ".", commands=True))
-    if isinstance(backend := backend_of(ctx.workspace), LocalBackend):
-        return Workspace(LocalBackend(backend.root, commands=True))
-    if not isinstance(backend, SupportsCommands):
-        raise InvalidConfig(
-            f"Verify cannot run a command on this run's files, which a {type(backend).__name__} "
-            "keeps off the disk. Run the agent with deps=DeepAgentDeps(LocalBackend(folder)), or "
-            "give Verify a function or a folder."
-        )
-    return ctx.workspace
+        return LocalBackend(folder or ".")
+    if isinstance(backend := backend_of(ctx.workspace), SupportsCommands):
+        return None
+    if isinstance(backend, LocalBackend):
+        return backend
+    raise InvalidConfig(
+        f"Verify cannot run a command on this run's files, which a {type(backend).__name__} "
+        "keeps off the disk. Run the agent with deps=DeepAgentDeps(LocalBackend(folder)), or "
+        "give Verify a function or a folder."
+    )
 
 
 async def run_command(
-    ctx: RunContext[Any], command: str, seconds: float, folder: str | os.PathLike[str] | None
+    ctx: RunContext[Any], command: str, seconds: float, backend: LocalBackend | None
 ) -> Ran:
-    try:
-        done = await workspace_for(ctx, folder).run(command, shell=True, timeout=seconds)
-    except WorkspaceTimeoutError as cut:
-        return Ran(_timed_out(seconds), cut.stdout + cut.stderr)
-    except WorkspaceOutputLimitError as cut:
-        return Ran(f"was killed for printing over {cut.limit:,} bytes", cut.stdout + cut.stderr)
-    output = "\n".join(filter(None, (done.stdout.rstrip(), done.stderr)))
+    run = partial(commands.run_command, ctx, timeout=seconds, backend=backend)
+    done = await run(command)
+    output = done.output
+    if done.ending.startswith("Killed for printing"):  # which says nothing about passing
+        done = await run(_ONLY_THE_END.format(command))
+        # Its start may be half of a secret, which could not be masked.
+        end = Run.of(ctx).masker.mask(done.output)[-limits.CHECK_OUTPUT_CHARS // 2 :]
+        output = f"[Only the end of a very long output]\n{end}"
+    if done.exit_code is None:
+        return Ran(_timed_out(seconds), output)
     if done.exit_code == 0:
         return Ran("", output)
     named = _NOT_RUN.findall(output[-2_000:]) if done.exit_code in _CANNOT_RUN else []

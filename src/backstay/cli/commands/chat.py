@@ -40,6 +40,7 @@ def chat(
     if launch is None and go_on:
         what = f"in {folder}" if chat_id is None else repr(chat_id)
         raise UsageError(f"There is no chat {what} to go on with.")
+    chosen = defaults.keeping_caps(chosen, launch) if launch else chosen
     launch = choices.Choices(**chosen).applied_to(launch or Launch("", folder, chat=found.id))
 
     from backstay.cli.driving.conversation import converse

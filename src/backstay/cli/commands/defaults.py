@@ -19,6 +19,7 @@ from click.core import ParameterSource
 from backstay.cli import config
 from backstay.cli.config import ConfigFile, Settings
 from backstay.cli.exits import UsageError
+from backstay.cli.launch import Launch
 from backstay.cli.terminal.output import complain, say
 from backstay.core.durations import parse_duration
 from backstay.core.money import parse_usd
@@ -59,6 +60,12 @@ def from_config(function: Callable[..., None]) -> Callable[..., None]:
             raise
 
     return command
+
+
+def keeping_caps(values: dict[str, Any], known: Launch) -> dict[str, Any]:
+    """The values for a run that exists. Only the command line changes a cap that it has."""
+    typed = click.get_current_context().params
+    return values | {cap: typed[cap] for cap in _CAPS if cap in values and getattr(known, cap)}
 
 
 @click.command()

@@ -54,13 +54,13 @@ def run(
       git diff | backstay run "Review this change" --file -
     """
     launch = Launch(task=inputs.read_task(task, file), folder=folder, review=review)
-    launch = choices.Choices(**chosen).applied_to(launch)
     if inputs.has_unread_input():
         complain("Standard input is not part of the task. To add it, give --file -")
     run_id = token_hex(4) if run_id is None else check_name(run_id, "run id")
     opened = SqlStore(store)
     if known := opened.read_sync(launches.load, run_id):
-        launch = launch.with_bounds_of(known)
+        launch, chosen = launch.with_bounds_of(known), defaults.keeping_caps(chosen, known)
+    launch = choices.Choices(**chosen).applied_to(launch)
     with in_worktree(launch, opened, run_id) if worktree else nullcontext(launch) as launch:
         _drive(launch, Reporter(opened, run_id, as_json), verbose)
 

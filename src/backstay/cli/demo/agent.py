@@ -3,7 +3,7 @@
 import asyncio
 
 from backstay.agent import create_deep_agent
-from backstay.cli.demo.command import TEST_COMMAND
+from backstay.cli.demo.command import RENAME_COMMAND, TEST_COMMAND
 from backstay.testing import Call, ScriptedModel, Turn
 
 _FIX = """\
@@ -16,7 +16,7 @@ _SCRIPT: list[list[str | Call]] = [
     [
         "The one with an even count. I'll read the code and the test.",
         Call("read", file_path="stats.py"),
-        Call("read", file_path="test_stats.py"),
+        Call("read", file_path="test_report.py"),
     ],
     [
         "`median` never averages the two middle values.",
@@ -24,13 +24,18 @@ _SCRIPT: list[list[str | Call]] = [
             "edit", file_path="stats.py", old_string="    return ordered[middle]\n", new_string=_FIX
         ),
     ],
-    ["Now the tests again.", Call("execute", command=TEST_COMMAND)],
-    ["Fixed: `median` now averages the two middle values of an even count."],
+    ["Now the new name.", Call("execute", command=RENAME_COMMAND)],
+    ["All done."],
+    [
+        "I spoke too soon: report.py still imports the old name.",
+        Call("edit", file_path="report.py", old_string="from stats", new_string="from averages"),
+    ],
+    ["`median` now averages the two middle values, and stats.py is now averages.py."],
 ]
 
 
 def _after_a_pause(reply: list[str | Call]) -> Turn:
-    return lambda messages: asyncio.sleep(0.8, reply)  # as long as a provider might take
+    return lambda messages: asyncio.sleep(0.6, reply)  # as long as a provider might take
 
 
 agent = create_deep_agent(ScriptedModel([_after_a_pause(reply) for reply in _SCRIPT]))
