@@ -70,7 +70,7 @@ def measure(base, count):
     again = timed(lambda: Recorder(store, "next", str(root), masker.private_key()).scan(masker))
 
     def command(changes):
-        watch = recorder.begin(masker, 60)
+        recorder.scan(masker, opening=(watch := recorder.new_watch("command", masker, 60)))
         for file in random.sample(files, changes):
             file.write_bytes(file.read_bytes() + b"# more\n")
         recorder.scan(masker, closing=watch)

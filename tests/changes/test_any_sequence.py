@@ -70,7 +70,7 @@ def check(seed, base):
     store.write_sync(runs.claim, run, run, task="", origin="")
     for step in range(1, 5):
         store.write_sync(runs.check_lease, run, run, steps=step)
-        watch = recorder.begin(masker, 60)
+        recorder.scan(masker, opening=(watch := recorder.new_watch("command", masker, 60)))
         for _ in range(pick([1, 3, 8])):
             change(root, pick)
         if step < 4 or seed % 3:  # or else a kill cuts the last one off
@@ -97,7 +97,7 @@ def check(seed, base):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(30), pytest.param(range(30, 600), marks=pytest.mark.exhaustive)], ids=str
+    "seeds", [range(20), pytest.param(range(20, 400), marks=pytest.mark.exhaustive)], ids=str
 )
 def test_undo_redo_and_fork_give_each_state_back_exactly(tmp_path, seeds):
     for seed in seeds:

@@ -1,7 +1,6 @@
 """What commands do to a folder is shown by `diff`, and taken back by `undo`."""
 
 import asyncio
-import json
 import os
 import shutil
 import subprocess
@@ -16,13 +15,15 @@ from backstay.core import deltas, limits
 from backstay.core.codec import pack
 from backstay.core.rejections import NotAllowed, NotFound, VersionConflict
 from backstay.guards import Redact
-from backstay.store import copies, folders, runs, schema
+from backstay.store import copies, folders, runs, scans, schema
+from backstay.store.database import Transaction
 from backstay.testing import Call
 from backstay.workspace.folders import undo, write_as_of
 from backstay.workspace.recording import Recorder
 from tests.changes.support import count, execute, person, run, sh, state
 from tests.support.faults import DyingStore, Killed, lapse_leases
-from tests.support.helpers import command
+from tests.support.helpers import backstay, command, python, wait_until
+from tests.support.sessions import then
 
 LINES = "".join(f"line {n}\n" for n in range(1, 21))
 SECRET = "s3cr3t-Value-of-the-db"
@@ -176,7 +177,7 @@ async def test_a_store_in_the_folder_is_left_alone(before):
     assert {path for path in state() if not path.startswith("runs.db")} == before.keys()
 
 
-@pytest.mark.parametrize("after_commit", [False, True])
+@pytest.mark.parametrize("after_commit", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 async def test_a_kill_at_any_commit_leaves_it_undoable(before, tmp_path_factory, after_commit):
     script = execute(f"rm -r src; echo TOKEN=ghp_{'a1B2' * 9} >> a.txt".replace("ghp_", "gh''p_"))
     for at in numbers(3):
@@ -204,8 +205,8 @@ async def cut_off(monkeypatch):
         store.dead = store.dead or bool(options.get("closing"))
         scan(*args, **options)
 
-    with monkeypatch.context() as then:
-        then.setattr(Recorder, "scan", dying)
+    with monkeypatch.context() as patch:
+        patch.setattr(Recorder, "scan", dying)
         with pytest.raises((Killed, BaseExceptionGroup)):
             await run(execute("rm mine.txt"), store=store)
     lapse_leases(Store())
@@ -223,17 +224,92 @@ async def test_a_later_run_is_not_blamed_on_the_cut_off_one(cut_off, before):
     assert state().keys() == {*before, "w", "x"}
 
 
-async def test_what_changes_long_after_a_kill_is_not_the_runs(cut_off, before):
-    def shorten(tx):
-        watch = json.loads(tx.value("SELECT data FROM backstay_watches"))
-        tx.execute(
-            "UPDATE backstay_watches SET data = ?", json.dumps(watch | {"until": time.time() - 1})
-        )
+@pytest.mark.slow
+@pytest.mark.parametrize("is_resumed", [pytest.param(False, marks=pytest.mark.exhaustive), True])
+def test_a_real_kill_is_undone_but_not_what_a_person_did_after_it(provider, before, is_resumed):
+    provider.script = [execute("rm -r src; echo x >> a.txt; touch began; sleep 60"), "done"]
+    with python(
+        "-m", "backstay", "run", "go", "--id", "r", "--allow-all", env=provider.env()
+    ) as it:
+        wait_until(Path("began").exists)
+        it.kill()
+    time.sleep(0.02)  # past the tick of the file system's clock
+    last_seen = time.time() - limits.LAST_WRITE_SECONDS
+    Store().write_sync(Transaction.execute, "UPDATE backstay_leases SET renewed_at = ?", last_seen)
+    time.sleep(0.05)
+    Path("mine.txt").write_text("mended\n")
+    if is_resumed:
+        assert backstay("resume", "r", env=provider.env()).returncode == 0
+    assert "only an undo that names them takes them back: mine.txt" in command("undo", "r").stderr
+    assert state() == before | {"mine.txt": (0o100600, b"mended\n")}
+    command("undo", "r", "mine.txt")
+    assert state() == before
 
-    Store().write_sync(shorten)
-    Path("p").touch()
-    assert "do not count as the run's: p" in command("undo", "r").stderr
-    assert state().keys() == {*before, "p"}
+
+@pytest.mark.parametrize("outlives_the_run", [False, True])
+async def test_a_background_job_is_the_runs_for_as_long_as_it_lives(before, outlives_the_run):
+    signal = Path("empty/go")
+    wait = f"until [ -e {signal} ]; do sleep 0.01; done"
+
+    async def meanwhile():
+        signal.touch()
+        await asyncio.to_thread(wait_until, lambda: not Path("mine.txt").exists())
+        if not outlives_the_run:
+            await asyncio.to_thread(
+                wait_until, lambda: not Store().read_sync(scans.of_run, "r", only_open=True)
+            )
+            Path("p").touch()
+
+    job = execute(f"({wait}; rm mine.txt; sleep {60 * outlives_the_run}) &")
+    await run(job, then(meanwhile, Call("ls")))
+    assert "while a background job was running" in command("undo", "r").stderr
+    assert state().keys() - before.keys() == (set() if outlives_the_run else {"p"})
+    assert Path("mine.txt").exists()
+
+
+def test_what_a_command_locks_is_restored_for_an_ordinary_user():
+    script = """
+import os, tempfile
+from tests.changes.support import sh, state
+from backstay import Store
+from backstay.core.masking import NOTHING
+from backstay.store import runs
+from backstay.workspace.folders import undo
+from backstay.workspace.recording import Recorder
+import cryptography.hazmat.primitives.ciphers.aead, pathspec
+os.getuid() or os.setuid(65534)
+with tempfile.TemporaryDirectory() as top:
+    store = Store(f"{top}/store.db")
+    os.mkdir(root := os.path.realpath(f"{top}/root"))
+    os.chdir(root)
+    sh("mkdir a b c; echo 1 | tee a/f b/f c/f f g")
+    before, recorder = state(), Recorder(store, "r", root, b"")
+    store.write_sync(runs.create, "r")
+    recorder.scan(NOTHING, opening=recorder.new_watch("command", NOTHING, 60))
+    sh("echo 2 | tee a/f a/new g; mkdir -p d/e; chmod -R a-w a d g; chmod 0 b f; chmod 644 c")
+    undo(store, "r")
+    assert state() == before
+"""
+    with python("-c", script) as process:
+        assert (process.communicate()[1], process.returncode) == ("", 0)
+
+
+async def test_a_persons_edits_follow_a_file_back_through_its_renames():
+    await run(
+        execute("mv a.txt b.txt"),
+        execute("mv b.txt c.txt"),
+        person("sed -i 's/line 10/ten/' c.txt", execute("echo end >> c.txt")),
+    )
+    sh("sed -i 's/line 5/five/' c.txt")
+    command("undo", "r")
+    assert Path("a.txt").read_text() == LINES.replace("line 10", "ten").replace("line 5", "five")
+
+
+async def test_a_fork_has_nothing_of_later_steps_or_later_runs(before, tmp_path_factory):
+    await run(Call("ls"), execute("mkdir node_modules; touch node_modules/x; rm mine.txt"))
+    await run(execute("rm -r src; touch later"), run_id="later")
+    write_as_of(Store(), "r", 1, ".", fork := str(tmp_path_factory.mktemp("fork")))
+    assert state(fork) == before
 
 
 async def test_parallel_sub_agents_log_each_change_once_at_their_parents_step(before):
@@ -274,7 +350,7 @@ async def test_copies_are_stored_once_and_pruned_with_their_runs(store, before, 
     def prune(*run_ids):
         for run_id in run_ids:
             aging = "UPDATE backstay_runs SET updated_at = 0 WHERE id = ?"
-            store.write_sync(lambda tx, run_id=run_id, sql=aging: tx.execute(sql, run_id))
+            store.write_sync(Transaction.execute, aging, run_id)
         command("prune", "--store", store.location, "--days", "1", "--unfinished")
 
     sh("seq 30000 | shuf > long; cp long same")
@@ -325,8 +401,8 @@ def test_the_records_of_earlier_formats_diff_and_undo(store, before, version, mo
         record(tx, "a.txt", 0, old := LINES.encode(), b"1\n" + old, b"1\n2\n" + old, diffs[0])
 
     diffs = ["--- a/a.txt\n+++ b/a.txt\n@@ masked\n", "--- /dev/null\n+++ b/d/e/new\n@@ new\n"]
-    with monkeypatch.context() as then:
-        then.setattr(schema, "MIGRATIONS", schema.MIGRATIONS[:version])
+    with monkeypatch.context() as patch:
+        patch.setattr(schema, "MIGRATIONS", schema.MIGRATIONS[:version])
         store.read_sync(lambda tx: tx.database).attempt(fill, "migrate")
     sh("mkdir -p d/e; echo new > d/e/new")
     Path("a.txt").write_text("1\n" + LINES)  # a kill prevented the last write

@@ -32,12 +32,13 @@ def worktree():
 
 def test_two_runs_and_a_person_work_on_one_repository(provider):
     sh("sed -i s/^10$/ten/ a.txt")
-    before = state()
     first = execute(f"sed -i s/^1$/one/ a.txt; mv src lib; {COMMIT}"), execute("echo e > .env")
     done = start(provider, *first)
     assert done.returncode == 0, done.stderr
     assert "without your uncommitted changes" in done.stderr
     assert "backstay accept r" in done.stderr
+    sh("echo mine >> src/old.py")
+    before = state()
     Path(worktree(), "by-hand").write_text("fixed up\n")
     assert "Another run" not in start(provider, execute("echo x > a.txt"), run_id="s").stderr
     assert state() == before
@@ -47,6 +48,7 @@ def test_two_runs_and_a_person_work_on_one_repository(provider):
     assert "stay on the branch backstay/r" in command("accept", "r").stderr
     assert Path("a.txt").read_text().split()[:10:9] == ["one", "ten"]
     assert sorted(os.listdir()) == [".env", ".git", ".gitignore", "a.txt", "by-hand", "lib"]
+    assert Path("lib/old.py").read_text() == "x\nmine\n"
     with pytest.raises(VersionConflict, match=r"a\.txt"):
         command("accept", "s")
     assert "backstay discard s" in command("pending").stdout

@@ -5,13 +5,16 @@ Under `Redact` digests are keyed, and a copy is encrypted until it is known to h
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from backstay.core import deltas
 from backstay.core.codec import Damaged, zstd
 from backstay.core.rejections import NotAllowed
-from backstay.store import SqlStore, sealed
+from backstay.store import sealed
 from backstay.store.database import Transaction
+
+if TYPE_CHECKING:
+    from backstay.store.store import SqlStore
 
 T = TypeVar("T")
 
@@ -43,7 +46,7 @@ class _Pending(NamedTuple):
 class Copies:
     """Contents on their way into the store. `pack` does the slow work, and `save` the writing."""
 
-    def __init__(self, store: SqlStore, key: bytes) -> None:
+    def __init__(self, store: "SqlStore", key: bytes) -> None:
         self.size = 0
         self._store, self._key = store, key
         self._hash_key = key and hashlib.sha256(b"copies:" + key).digest()

@@ -17,7 +17,8 @@ from backstay.store import copies, journal, runs, scans
 from backstay.store.database import Transaction
 
 State = Literal["staged", "written", "undone", "discarded"]
-Author = Literal["tool", "command", "job", "cut off", "overlap", "undo"]
+Author = Literal["tool", "command", "job", "cut off", "overlap", "late", "undo"]
+"""A late change was found after a kill, but made once the run had died. It is not the run's."""
 
 AWAITING_REVIEW = (
     "SELECT run FROM backstay_folder_log WHERE state = 'staged' "
@@ -50,6 +51,10 @@ class Change:
     """The undo that took it back, or that it is part of. They are numbered from 1."""
     diff: str | None = None
     """For a row from format 1 or 2, the masked diff. Its contents may not be shown."""
+
+    @property
+    def is_own(self) -> bool:
+        return self.by not in ("late", "undo")
 
     @property
     def full_path(self) -> str:
@@ -105,7 +110,18 @@ def log(tx: Transaction, run_id: str, path: str | None = None) -> list[Change]:
 
 
 def own_changes(tx: Transaction, run_id: str, path: str | None = None) -> list[Change]:
-    return [change for change in log(tx, run_id, path) if change.by != "undo"]
+    return [change for change in log(tx, run_id, path) if change.is_own]
+
+
+def later_changes(tx: Transaction, run_id: str, folder: str) -> list[Change]:
+    """What the runs that began after this one have changed in a folder, in order."""
+    later = tx.rows(
+        "SELECT id FROM backstay_runs r WHERE created_at > ? AND EXISTS (SELECT 1 FROM "
+        "backstay_folder_log WHERE run = r.id AND folder = ?) ORDER BY created_at",
+        *(runs.get(tx, run_id).created_at, os.fsencode(folder)),
+    )
+    changes = (change for (run,) in later for change in own_changes(tx, run))
+    return [change for change in changes if (change.folder, change.state) == (folder, "written")]
 
 
 def mark(
@@ -219,7 +235,13 @@ def caveats(tx: Transaction, run_id: str, changes: Collection[Change] | None = N
     """Sentences on what the log does not hold, and on which of its changes may be another's."""
     watches = scans.of_run(tx, run_id)
     said = list(dict.fromkeys(caveat for watch in watches for caveat in watch.caveats))
-    changes = own_changes(tx, run_id) if changes is None else changes
+    whole = log(tx, run_id)
+    if late := {it.path for it in whole if (it.by, it.state) == ("late", "written")}:
+        said.append(
+            "These last changed after the run was killed, so they count as someone else's, and "
+            f"only an undo that names them takes them back: {listed(late)}."
+        )
+    changes = [change for change in whole if change.is_own] if changes is None else changes
     visible = {change.full_path for change, _ in net_changes(changes)}
     for by, when in _MAY_BE_ANOTHERS.items():
         if paths := {it.path for it in changes if it.by == by and it.full_path in visible}:

@@ -9,7 +9,7 @@ from backstay.core.codec import pack, unpack, well_typed
 from backstay.core.errors import RunFinished, RunMismatch, UnknownRun
 from backstay.core.names import check_message, check_name
 from backstay.core.text import one_line, printable
-from backstay.store import events, fences, leases, secret_digests
+from backstay.store import events, fences, leases, scans, secret_digests
 from backstay.store.database import Transaction
 
 Status = Literal[
@@ -183,6 +183,8 @@ def claim(
         return seen
     if known_origin is None and task:
         set_task(tx, run_id, task)
+    if attempts:
+        scans.note_death(tx, run_id)
     if held:
         _revoke_leases(tx, run_id)
     tx.execute(

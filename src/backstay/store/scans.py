@@ -5,10 +5,12 @@ The runs of a folder share its scan. So only the first copies it, and a change i
 
 import json
 import os
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from backstay.core import limits
 from backstay.core.entries import Entry
 from backstay.store.copies import batches, insert, marks
 from backstay.store.database import Transaction
@@ -77,6 +79,26 @@ def save_watch(tx: Transaction, watch: Watch, *, is_open: bool) -> None:
         "DO UPDATE SET is_open = excluded.is_open, data = excluded.data",
         *(watch.run, watch.id, watch.scan, int(is_open), json.dumps(vars(watch))),
     )
+
+
+def note_death(tx: Transaction, run_id: str) -> None:
+    """Bring the open watches of a run without a driver to an end soon after its last sign of life.
+
+    Commands die with their run. Call this before the run is claimed again, which wipes that sign.
+    """
+    for watch in of_run(tx, run_id, only_open=True):
+        silence = tx.value(
+            "SELECT {now} - CASE WHEN status = 'running' THEN renewed_at ELSE updated_at END "
+            "FROM backstay_runs r LEFT JOIN backstay_leases l ON l.id = r.lease "
+            "WHERE r.id = ? AND attempts = ?",
+            *(run_id, watch.attempt),
+        )
+        if silence is not None:
+            until = min(watch.until, time.time() - float(silence) + limits.LAST_WRITE_SECONDS)
+            tx.execute(
+                "UPDATE backstay_watches SET data = ? WHERE run = ? AND id = ? AND is_open = 1",
+                *(json.dumps(vars(replace(watch, until=until))), run_id, watch.id),
+            )
 
 
 def open_in(tx: Transaction, scan: str) -> list[Watch]:

@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from backstay.store import SqlStore, copies, folders, runs, sealed
 from backstay.store.copies import Copies
 from backstay.store.database import Transaction
 from backstay.store.folders import Change, State
-from backstay.store.sqlite import is_store_file
+from backstay.store.sqlite import store_files
 from backstay.workspace import git_files, worktrees
 from backstay.workspace.disk import Node
 from backstay.workspace.recording import catch_up
@@ -53,7 +54,8 @@ def undo(
         paths: Take back only these and what is under them. Each is full, or relative to the folder.
     """
     log = _log_of(store, run_id)
-    chosen = _having(log, "written", run_id, "in its folder to take back")
+    named = [replace(it, by="cut off") if paths and it.by == "late" else it for it in log]
+    chosen = _having(named, "written", run_id, "in its folder to take back")
     if to and any(not change.step for change in chosen):
         raise NotAllowed(f"Run {run_id!r} is from a release that did not record steps.")
     if not (chosen := [change for change in chosen if change.step > to or not to]):
@@ -99,7 +101,7 @@ def accept(store: SqlStore, run_id: str, *, on_clash: OnClash = "refuse") -> Set
     """Merge what a run staged, or did in its worktree, into the folder."""
     log, load = _log_of(store, run_id), loader(store)
     if worktree := store.read_sync(worktrees.load, run_id):
-        chosen = [change for change in log if change.by != "undo" and change.state == "written"]
+        chosen = [change for change in log if change.is_own and change.state == "written"]
         steps = {path: [pair] for path, pair in worktree.changes(chosen).items()}
     else:
         chosen = _having(log, "staged", run_id, "that wait for a review")
@@ -108,10 +110,13 @@ def accept(store: SqlStore, run_id: str, *, on_clash: OnClash = "refuse") -> Set
             for path, of_path in folders.series(chosen).items()
         }
     wishes = {path: Wish(partial(_merged_forwards, own), own[-1][1]) for path, own in steps.items()}
-    renamed = {
-        source.full_path: (target.full_path, load(source.old))
-        for target, source in folders.renames(it for it, _ in folders.net_changes(chosen)).items()
-    }
+    renamed = {}
+    for target, source in folders.renames(chosen).items():
+        old, new = (
+            os.path.join(worktree.origin if worktree else it.folder, it.path)
+            for it in (source, target)
+        )
+        renamed[old] = new, partial(merged, steps[old][0][0] if old in steps else None)
     restoration = Restoration(wishes, on_clash, renamed=renamed)
     _refuse_git_files(list(restoration.plan))
 
@@ -154,30 +159,34 @@ def discard(store: SqlStore, run_id: str) -> None:
 def write_as_of(store: SqlStore, run_id: str, step: int, source: str, target: str) -> None:
     """Make `target` a copy of the run's folder `source`, with its changes up to `step` only.
 
-    What the run never changed is copied as it is now.
+    What neither it nor a later run changed is copied as it is now.
     """
     catch_up(store, run_id)
     log = store.read_sync(folders.own_changes, run_id)
-    source, target = log[0].folder if log else source, os.path.realpath(target)
+    source, target = map(os.path.realpath, (log[0].folder if log else source, target))
     if os.path.lexists(target) and (not os.path.isdir(target) or os.listdir(target)):
         raise InvalidInput(f"{target} exists already. Name a new or empty folder.")
     if not os.path.isdir(source):
         raise NotFound(f"The run's folder {source} is not on this machine.")
 
-    def skipped(folder: str, names: list[str]) -> list[str]:
-        def is_skipped(path: Path) -> bool:
-            is_special = not (path.is_symlink() or path.is_dir() or path.is_file())
-            is_shared = path == Path(source, ".git") and path.is_file()  # a worktree's HEAD
-            return is_special or is_shared or str(path) == target or is_store_file(str(path))
-
-        return [name for name in names if is_skipped(Path(folder, name))]
-
-    shutil.copytree(source, target, symlinks=True, ignore=skipped, dirs_exist_ok=True)
     then: dict[str, Entry | None] = {}
     for change in log:
         if change.folder == source and change.state in ("written", "undone"):
             if change.step <= step or change.path not in then:
                 then[change.path] = change.new if change.step <= step else change.old
+    log += (later := store.read_sync(folders.later_changes, run_id, source))
+    then = {change.path: change.old for change in reversed(later)} | then
+
+    def is_skipped(path: Path) -> bool:
+        is_special = not (path.is_symlink() or path.is_dir() or path.is_file())
+        is_shared = path == Path(source, ".git") and path.is_file()  # a worktree's HEAD
+        is_newer = then.get(str(path.relative_to(source)), True) is None
+        return is_special or is_shared or is_newer or str(path) in (target, *store_files())
+
+    def skipped(folder: str, names: list[str]) -> list[str]:
+        return [name for name in names if is_skipped(Path(folder, name))]
+
+    shutil.copytree(source, target, symlinks=True, ignore=skipped, dirs_exist_ok=True)
     load, last = loader(store), {change.path: change.new for change in log}
     wishes = {
         os.path.join(target, path): Wish(
@@ -199,7 +208,7 @@ def _log_of(store: SqlStore, run_id: str) -> list[Change]:
 
 
 def _having(log: Sequence[Change], state: State, run_id: str, what: str) -> list[Change]:
-    own = [change for change in log if change.by != "undo"]
+    own = [change for change in log if change.is_own]
     if not (chosen := [change for change in own if change.state == state]):
         why = [_WHERE_THEY_ARE[each] for each in sorted({change.state for change in own})]
         raise NotFound(" ".join([f"Run {run_id!r} has no changes {what}.", *why]))
@@ -211,22 +220,21 @@ def _backwards(
 ) -> Restoration:
     load = loader(store)
 
-    def undone(series: list[list[Change]], now: Node | None) -> Node | None:
+    def undone(series: list[list[Change]], start: Node | None, now: Node | None) -> Node | None:
         for own in reversed(series):
-            first, last = own[0], own[-1]
+            last, old = own[-1], start if own is series[0] else load(own[0].old)
             # A kill may have prevented a tool's change, and an earlier undo made a folder again.
             may_be_void = last.by == "tool" or (now is not None and now.kind == "folder")
             is_void = may_be_void and is_same(now, load(last.old))
-            now = merged(load(last.old if is_void else last.new), load(first.old), now)
+            now = merged(load(last.old if is_void else last.new), old, now)
         return now
 
-    series = folders.series(chosen)
-    wishes = {
-        path: Wish(partial(undone, own), load(own[0][0].old), _unkept(own[-1][-1].new))
-        for path, own in series.items()
-    }
+    series, wishes = folders.series(chosen), {}
+    for path, own in series.items():
+        start = load(own[0][0].old)
+        wishes[path] = Wish(partial(undone, own, start), start, _unkept(own[-1][-1].new))
     renamed = {
-        target.full_path: (source.full_path, load(series[target.full_path][-1][-1].new))
+        target.full_path: (source.full_path, partial(undone, series[target.full_path]))
         for target, source in folders.renames(chosen).items()
     }
     modes = {it.full_path: it.old.mode for it in log if it.old and it.old.kind == "folder"}

@@ -10,7 +10,7 @@ import socket
 import stat
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
@@ -34,7 +34,6 @@ Plan = Mapping[str, tuple[Node | None, Node | None]]
 """By full path, what is there and what is to be."""
 
 _BYTES_A_COMMIT, _PATHS_A_COMMIT = 8_000_000, 4_000
-_CLOSING_SECONDS = 10  # a command that is killed at its time limit may write for a moment more
 
 
 @dataclass(frozen=True)
@@ -59,11 +58,10 @@ class Recorder:
         self._room = limits.COPIED_BYTES
         self._turn = threading.Lock()
 
-    def begin(self, masker: Masker, seconds: float) -> Watch:
-        """Scan the folder, and open a watch for a command that runs for `seconds` at most."""
-        watch = self._new_watch("command", masker, seconds)
-        self.scan(masker, opening=watch)
-        return watch
+    def new_watch(self, by: scans.Watcher, masker: Masker, seconds: float) -> Watch:
+        """A watch for `scan` to open, on what runs for `seconds` at most."""
+        place = self._run, self._scan, self.folder
+        return Watch(token_hex(6), *place, by, _masking_of(masker), seconds)
 
     def scan(
         self,
@@ -80,7 +78,7 @@ class Recorder:
             has_jobs: Whether the folder is still to be watched for background jobs, if known.
         """
         if has_jobs and masker:
-            opening = self._new_watch("job", masker, limits.MAX_COMMAND_SECONDS)
+            opening = self.new_watch("job", masker, limits.MAX_COMMAND_SECONDS)
 
         def is_over(watch: Watch) -> bool:
             is_job = has_jobs is not None and (watch.run, watch.by) == (self._run, "job")
@@ -107,10 +105,6 @@ class Recorder:
                         batch.scanned[path] = new and (scanning.UNSURE, new)
                 return self._commit(batch, self._run, None, is_scan=bool(is_watched))
 
-    def _new_watch(self, by: scans.Watcher, masker: Masker, seconds: float) -> Watch:
-        place = self._run, self._scan, self.folder
-        return Watch(token_hex(6), *place, by, _masking_of(masker), seconds)
-
     def _is_closed_off(self, path: str) -> bool:
         parents = (self._known.get(str(parent)) for parent in PurePath(path).parents)
         return any(parent[1].unkept for parent in parents if parent)
@@ -119,8 +113,11 @@ class Recorder:
         self, masker: Masker | None, opening: Watch | None, is_over: Callable[[Watch], bool]
     ) -> None:
         watches, dead, owner = self._store.read_sync(self._load, masker)
+        if dead:
+            for run_id in {watch.run for watch in dead}:
+                self._store.write_sync(scans.note_death, run_id)
+            watches, dead, owner = self._store.read_sync(self._load, masker)
         scan = Scan(self.folder, self._known, self._listings, is_watched=bool(watches))
-        late: list[str] = []
         shown = _Shown(limits.MASKED_BYTES)
         batch = _Batch(self._store, self._key, shown)
         run_id, step = (owner.watch.run, owner.step) if owner else (self._run, 0)
@@ -129,10 +126,9 @@ class Recorder:
             old, new = was and was[1], batch.entry(node, known=was and was[1])
             batch.scanned[path] = (found.stamp, new) if found and new else None
             if owner and not is_same(old, new):
-                if owner.by == "cut off" and _is_later(found, owner.watch.until):
-                    late.append(path)
-                else:
-                    batch.log(Change(self.folder, path, old, new, owner.by), owner.masker)
+                is_late = owner.by == "cut off" and _is_later(found, owner.watch.until)
+                by: Author = "late" if is_late else owner.by
+                batch.log(Change(self.folder, path, old, new, by), owner.masker)
             if batch.copies.size > _BYTES_A_COMMIT or len(batch.scanned) >= _PATHS_A_COMMIT:
                 self._commit(batch, run_id, step)
                 batch = _Batch(self._store, self._key, shown)
@@ -141,12 +137,14 @@ class Recorder:
 
         def save_watches(tx: Transaction) -> None:
             for watch in over:
-                caveats = list(_caveats(watch, scan, heads, late * (watch in dead)))
+                caveats = list(_caveats(watch, scan, heads))
                 scans.save_watch(tx, replace(watch, heads={}, caveats=caveats), is_open=False)
             if opening:
                 run, until = runs.get(tx, self._run), time.time() + opening.until
                 start = replace(opening, attempt=run.attempts, step=run.steps, heads=heads)
-                scans.save_watch(tx, replace(start, until=until + _CLOSING_SECONDS), is_open=True)
+                scans.save_watch(
+                    tx, replace(start, until=until + limits.LAST_WRITE_SECONDS), is_open=True
+                )
 
         self._commit(batch, run_id, step, then=save_watches)
 
@@ -331,17 +329,10 @@ def _is_later(found: Found | None, moment: float) -> bool:
     return is_file and found is not None and found.status.st_ctime > moment
 
 
-def _caveats(
-    watch: Watch, scan: Scan, heads: Mapping[str, str], late: Collection[str]
-) -> Iterator[str]:
+def _caveats(watch: Watch, scan: Scan, heads: Mapping[str, str]) -> Iterator[str]:
     for top, was in watch.heads.items():
         if (now := heads.get(top, was)) != was:
             yield f"Git's HEAD in {top} moved from {was} to {now}. Undo leaves git's history alone."
     closed = [f"{path}/" for path, why in scan.closed.items() if why not in ("cache", "git")]
     if closed:
         yield f"What commands did inside these is not on record: {folders.listed(closed)}."
-    if late:
-        yield (
-            "These last changed after a cut-off command must have ended, and do not count as "
-            f"the run's: {folders.listed(late)}."
-        )

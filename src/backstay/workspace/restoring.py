@@ -21,6 +21,9 @@ from backstay.workspace.disk import FOLDER, Node
 OnClash = Literal["refuse", "skip", "overwrite"]
 """What to do about a path that someone else has changed too."""
 
+Carry = Callable[[Node, Node], Node | None]
+"""Merges what a file is to be under its other name with what it is now, or raises `Clash`."""
+
 _DISPOSABLE = ("cache", "special")
 
 
@@ -44,8 +47,8 @@ class Restoration:
     on_clash: OnClash
     folder_modes: Mapping[str, int | None] = field(default_factory=dict)
     """For folders that have to be made on the way."""
-    renamed: Mapping[str, tuple[str, Node | None]] = field(default_factory=dict)
-    """For a file that is to get another name, that name and the content that is expected."""
+    renamed: Mapping[str, tuple[str, Carry]] = field(default_factory=dict)
+    """For a file that is to get another name, that name and a way to take edits along."""
 
     def __post_init__(self) -> None:
         self.clashes: dict[str, str] = {}
@@ -77,11 +80,15 @@ class Restoration:
 
     def _follow_renames(self) -> None:
         """Take someone's edits of a renamed file along to its other name."""
-        for path, (other, expected) in self.renamed.items():
-            now, wanted = self._now.get(path), self._wanted.get(other)
-            if path in self.clashes and now and wanted and not self._now[other]:
+        for path in sorted(self.clashes.keys() & self.renamed.keys()):
+            (other, carry), now, passed = self.renamed[path], self._now[path], {path}
+            while not self._wanted.get(other) and other in self.renamed.keys() - passed:
+                passed.add(other)
+                other = self.renamed[other][0]
+            is_free = not (self.wishes[path].forced or self._now.get(other))
+            if is_free and now and (wanted := self._wanted.get(other)):
                 with suppress(Clash):
-                    self._wanted[other], self._wanted[path] = merged(expected, wanted, now), None
+                    self._wanted[other], self._wanted[path] = carry(wanted, now), None
                     del self.clashes[path]
 
     def _settle_clashes(self) -> None:

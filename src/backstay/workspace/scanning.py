@@ -115,7 +115,8 @@ class Scan:
 
     @cached_property
     def _left_out(self) -> dict[int, Unkept]:
-        return {entry.identity: entry.unkept for _, entry in self.known.values() if entry.identity}
+        entries = (entry for _, entry in self.known.values() if entry.identity)
+        return {entry.identity: entry.unkept for entry in entries if entry.unkept != "unreadable"}
 
     def _enter(self, folder: str, full: str, rules: IgnoreRules, *, may_close: bool) -> Unkept:
         descriptor = os.open(full, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)

@@ -104,7 +104,10 @@ async def _nodes_under(ctx: RunContext[Any], place: Place) -> dict[str, Node]:
     backend = backend_of(ctx.workspace)
     if place.is_on_disk:
         tree = backend.tree if isinstance(backend, StagedBackend) else disk.tree
-        return await asyncio.to_thread(_within_limits, tree(place.path))
+        found = await asyncio.to_thread(_within_limits, tree(place.path))
+        for path in (path for path, node in found.items() if node.kind != "link"):
+            await place.tree.stat(path)  # the backend refuses what it hides
+        return found
     nodes, pending = {}, [place.path]
     while pending:
         path = pending.pop()

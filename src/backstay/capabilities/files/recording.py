@@ -37,6 +37,7 @@ class _Folder:
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     """Held from a file tool's record to its change, so that no scan comes between."""
     has_jobs: Callable[[], bool] = bool
+    looks_left: int = 2
     after_jobs: asyncio.Task[None] | None = None
 
     async def scan(self, run: Run, closing: Watch | None = None) -> None:
@@ -48,6 +49,20 @@ class _Folder:
                 await asyncio.to_thread(scan, run.masker, closing=closing, has_jobs=has_jobs)
         if has_jobs and not self.after_jobs:
             self.after_jobs = asyncio.create_task(self._scan_after_jobs(run))
+
+    async def warn_of_others(self, run: Run) -> None:
+        """Look at the start and at the first change. A Python run shows only by its changes."""
+        if not self.looks_left:
+            return
+        self.looks_left -= 1
+        live = await run.store.read(folders.live_runs_in, self.recorder.folder)
+        if others := set(live) - {run.stored_journal.root_id}:
+            self.looks_left = 0
+            logger.warning(
+                "Another run is live in %s: %s. They can get in each other's way, and a command's "
+                "changes may be logged as the other's. `backstay run --worktree` keeps runs apart.",
+                *(self.recorder.folder, folders.listed(others)),
+            )
 
     async def _scan_after_jobs(self, run: Run) -> None:
         while self.has_jobs():
@@ -89,10 +104,11 @@ async def recording(
     if not (folder := await _folder_of(ctx)):
         yield
         return
-    async with folder.turn:
-        watch = await asyncio.to_thread(folder.recorder.begin, run.masker, seconds)
-    await run.store.flush()
+    watch = folder.recorder.new_watch("command", run.masker, seconds)
     try:
+        async with folder.turn:
+            await asyncio.to_thread(folder.recorder.scan, run.masker, opening=watch)
+        await folder.warn_of_others(run)
         yield
     finally:
         folder.has_jobs = has_jobs
@@ -114,6 +130,7 @@ async def recorded(ctx: RunContext[Any], plan: Plan) -> AsyncIterator[bool]:
         missing = {str(it) for path in parents for it in takewhile(_is_missing, path.parents)}
         plan = {**dict.fromkeys(sorted(missing), (None, disk.FOLDER)), **plan}
         await asyncio.to_thread(folder.recorder.log, plan, masker)
+        await folder.warn_of_others(Run.of(ctx))
         try:
             yield True
         except (OSError, WorkspaceError):
@@ -138,13 +155,7 @@ async def recorded_run(ctx: RunContext[Any]) -> AsyncIterator[None]:
     if journal.run_id == journal.root_id and not journal.is_finished:
         if journal.answered_steps:
             await asyncio.to_thread(catch_up, journal.store, run.id, run.masker)
-        live = await journal.store.read(folders.live_runs_in, folder.recorder.folder)
-        if others := sorted(set(live) - {run.id}):
-            logger.warning(
-                "Another run is live in %s: %s. They can get in each other's way, and a command's "
-                "changes may be logged as the other's. `backstay run --worktree` keeps runs apart.",
-                *(folder.recorder.folder, folders.listed(others)),
-            )
+        await folder.warn_of_others(run)
     try:
         yield
     finally:

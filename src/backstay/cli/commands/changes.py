@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 
 _REMARKS = {
     "staged": "These changes are not in the folder yet. Accept or discard them.",
-    "undone": "Changes that were undone are shown too.",
-    "discarded": "Changes that were discarded are shown too.",
+    "undone": "These changes were undone.",
+    "discarded": "These changes were discarded.",
 }
 
 _paths = click.argument("paths", metavar="[PATH]...", nargs=-1)
@@ -56,6 +56,10 @@ def diff(
     changes = store.read_sync(folders.own_changes, root)
     paths = _located(paths, changes)
     changes = [it for it in changes if step in (None, it.step) and folders.is_among(it, paths)]
+    standing = [change for change in changes if change.state in ("staged", "written")]
+    if standing and not as_json and len(standing) < len(changes):
+        complain("Changes that were undone or discarded are left out.")
+        changes = standing
     found = store.read_sync(folders.diffs_of, changes)
     caveats = store.read_sync(folders.caveats, root, changes)
     if as_json:
@@ -109,7 +113,7 @@ def undo(
             _report("Brought back", redo(store, run_id, on_clash=on_clash), as_json)
             return
         catch_up(store, run_id)
-        paths = _located(paths, store.read_sync(folders.own_changes, run_id))
+        paths = _located(paths, store.read_sync(folders.log, run_id))
         try:
             settled = undo(store, run_id, to=to, paths=paths, on_clash=on_clash)
         except NotFound as error:
