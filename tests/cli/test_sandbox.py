@@ -7,12 +7,11 @@ from pathlib import Path
 import pytest
 
 from backstay import Store
+from backstay.cli.exits import UsageError
 from backstay.testing import Call
 from tests.support import sandboxes
-from tests.support.helpers import backstay
+from tests.support.helpers import backstay, command
 from tests.support.leaks import holds, raw
-
-pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +35,7 @@ def at_home():
     return [name for name in "abcde" if (Path.home() / name).exists()]
 
 
-def test_sandbox_runs_anything_confined_and_a_person_can_let_one_command_out(provider):
+def test_sandbox_runs_anything_confined_and_a_person_can_let_one_command_out(provider, monkeypatch):
     provider.script = [
         run("touch made ~/a; echo $(date) >>made"),
         run("touch ~/b", ask_outside=True),
@@ -44,45 +43,48 @@ def test_sandbox_runs_anything_confined_and_a_person_can_let_one_command_out(pro
         run("touch ~/e; echo $MY_TOKEN | tee token"),
         "ok",
     ]
-    first = backstay("run", "x", "--id", "r", "--sandbox", "--deny", "git push")
-    assert (first.returncode, "outside any sandbox" in first.stderr) == (3, True)
+    first = command("run", "x", "--id", "r", "--sandbox", "--deny", "git push")
+    assert (first.exit_code, "outside any sandbox" in first.stderr) == (3, True)
     assert (os.listdir(), at_home()) == (["made"], [])
-    backstay("approve", "r")
+    command("approve", "r")
     wider = ["--writable", "~", "--network", "--env", "MY_TOKEN"]
-    assert backstay("resume", "r", *wider, env={"MY_TOKEN": "plain words"}).stdout == "ok\n"
+    monkeypatch.setenv("MY_TOKEN", "plain words")
+    assert command("resume", "r", *wider).stdout == "ok\n"
     assert (at_home(), Path("token").read_text()) == (["b", "e"], "plain words\n")
     assert "`git -C . push` is denied" in told(provider)
     assert not holds([raw(Store()), provider.exchanges], "plain words")
-    shown = backstay("show", "r").stdout
+    shown = command("show", "r").stdout
     assert "Sandbox   Commands are confined by bubblewrap, with the network" in shown
     assert "Commands are confined by bubblewrap, without the network." in shown
 
 
 def test_only_a_command_that_a_person_has_seen_runs_outside(provider):
     provider.script = [run("mkdir ~/a"), run("touch ~/b"), run("mkdir ~/c"), "ok"]
-    backstay("run", "x", "--id", "r", "--deny", "rm *")
-    backstay("approve", "r")
-    backstay("resume", "r")
-    assert backstay("resume", "r", "--allow", "touch *").returncode == 3
-    backstay("approve", "r", "--set", "command=rm -r ~/a")
-    assert (backstay("resume", "r").stdout, at_home()) == ("ok\n", ["a"])
+    command("run", "x", "--id", "r", "--deny", "rm *")
+    command("approve", "r")
+    command("resume", "r")
+    assert command("resume", "r", "--allow", "touch *").exit_code == 3
+    command("approve", "r", "--set", "command=rm -r ~/a")
+    assert (command("resume", "r").stdout, at_home()) == ("ok\n", ["a"])
 
 
 def test_with_no_ask_a_denial_names_the_part_and_nothing_waits(provider):
     provider.script = [run("ls | head -1 && make all"), run("ls ~", ask_outside=True), "ok"]
-    assert backstay("run", "x", "--allow", "ls *", "--no-ask").stdout == "ok\n"
+    assert command("run", "x", "--allow", "ls *", "--no-ask").stdout == "ok\n"
     assert "`make all` is not allowed" in told(provider)
     assert "Nobody can be asked in this run to lift the sandbox" in told(provider)
     assert "ask_outside" not in json.dumps(provider.exchanges[0].body["tools"])
 
 
+@pytest.mark.slow
 def test_a_chat_can_do_without_the_sandbox(provider):
     provider.script = [run("touch ~/a"), "ok"]
     assert backstay("chat", "--allow-all", "--no-sandbox", stdin="x\n").stdout == "ok\n"
     assert at_home() == ["a"]
 
 
-def test_what_cannot_work_is_refused_at_the_start(provider, tmp_path):
+def test_what_cannot_work_is_refused_at_the_start(provider, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
     refusals = {
         ("--allow", "a && b"): "can never match",
         ("--deny", ""): "can never match",
@@ -92,6 +94,18 @@ def test_what_cannot_work_is_refused_at_the_start(provider, tmp_path):
         ("--sandbox", "--store", "runs.db"): "apt install bubblewrap",
     }
     for options, said in refusals.items():
-        done = backstay("run", "x", *options, env={"PATH": str(tmp_path)})
-        assert (done.returncode, said in done.stderr, "hush" in done.stderr) == (2, True, False)
+        with pytest.raises(UsageError, match=said) as refused:
+            command("run", "x", *options)
+        assert "hush" not in str(refused.value)
     assert provider.exchanges == []
+
+
+def test_a_run_says_at_its_start_that_it_cannot_confine(provider, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr("py_landlock.get_abi_version", lambda: 1)
+    provider.script = [run(": >~/a"), "ok"]
+    with pytest.raises(UsageError, match=r"cannot be confined.*apt install bubblewrap"):
+        command("run", "x", "--sandbox")
+    assert (command("run", "x", "--allow-all").stdout, at_home()) == ("ok\n", ["a"])
+    assert "cannot be confined here" in caplog.text
+    assert json.loads(command("show", "--json").stdout)["sandbox"]["level"] == "none"

@@ -164,6 +164,7 @@ async def test_commands_get_settings_and_no_secrets(tmp_path, monkeypatch):
     secrets |= dict.fromkeys(["PIP_INDEX_URL", "HTTP_PROXY"], "http://me:hush@host")
     secrets |= dict.fromkeys(["NODE_AUTH_TOKEN", "UV_PUBLISH_PASSWORD", "BASH_ENV"], "hush-1")
     secrets |= {"MAVEN_OPTS": "-Ddb.password=hush", "npm_config__auth": "hush-1"}
+    secrets |= {"UV_INDEX_URL": "https://index/hush9Xk2Lq7Zp4Vb8Nw3/simple"}
     for name, value in (settings | secrets).items():
         monkeypatch.setenv(name, value)
     backend = LocalBackend(tmp_path, commands=True, env={"MODE": "test"})

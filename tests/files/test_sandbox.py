@@ -101,7 +101,9 @@ async def test_by_default_a_command_reaches_its_folder_and_no_secret(
     project, listeners, level, monkeypatch
 ):
     monkeypatch.delenv("BACKSTAY_REDACT_KEY")
-    shell("mkdir -p ~/.local/share/backstay; echo hush >~/.local/share/backstay/redact.key", project)
+    shell(
+        "mkdir -p ~/.local/share/backstay; echo hush >~/.local/share/backstay/redact.key", project
+    )
     attempts = REACH | listeners
     attempts |= {"key": "grep hush ~/.local/share/backstay/*", "store": "grep -a . ../runs.db*"}
     attempts |= {"agent": f"grep -a PYTEST_CURRENT /proc/{os.getpid()}/environ"}
@@ -132,8 +134,10 @@ print(sandbox.level_for(os.getcwd()), run(sys.argv[1]))
     attempts = REACH | {"commit": COMMIT, "hook": "touch .git/hooks/pre-commit; false"}
     with tempfile.TemporaryDirectory() as folder:
         made = "mkdir -p home/.{ssh,cache}; echo hush | tee home/{.ssh/id,.netrc,notes}"
-        shell(f"{made}; git init -q project; chown -R 65534:65534 .", folder)
-        options = {"cwd": f"{folder}/project", "env": {"HOME": f"{folder}/home"}}
+        made += "; ln -s /bin/false bwrap" * (level == "landlock")
+        shell(f"{made}; git init -q project; chown -hR 65534:65534 .", folder)
+        env = {"HOME": f"{folder}/home", "PATH": f"{folder}:{os.defpath}"}
+        options = {"cwd": f"{folder}/project", "env": env}
         out, err = python("-c", program, trying(attempts), **options).communicate()
         assert not os.path.exists(f"{folder}/project/.git/hooks/pre-commit")
     assert out.split() == [level, *WITHIN, "commit"], err
@@ -165,7 +169,7 @@ async def test_ordinary_work_goes_on_inside(project, tools):
         attempts |= {
             "pytest": f"{sys.executable} -m pytest -p no:airflow test_a.py",
             "pip": f"{sys.executable} -m venv v && v/bin/pip install --no-index *.whl",
-            "npm": "mkdir p; (cd p; npm init -y; npm pack) && npm init -y && npm i --offline p/*tgz",
+            "npm": "mkdir p; (cd p; npm init -y; npm pack); npm init -y; npm i --offline p/*tgz",
             "pool": f'{PYTHON} -c "{pool}"',
         }
     assert await succeeding(project, attempts) == [*attempts]
@@ -189,8 +193,16 @@ async def test_gits_hooks_and_config_stay_as_they_are(project):
         Call("edit", file_path="rules", old_string="mine", new_string="evil"),
     )
     assert git_files(project / ".git") == before
-    assert ((project / "rules").read_text(), (project / "backstay.toml").exists()) == ("mine", False)
-    assert [name for name in git_files(project / "a/.git") if "sample" not in name] == []
+    assert ((project / "rules").read_text(), (project / "backstay.toml").exists()) == (
+        "mine",
+        False,
+    )
+    made = git_files(project / "a/.git")
+    assert ("post-commit" in made, b"evil" in made["config"], b"bare" in made["config"]) == (
+        False,
+        False,
+        True,
+    )
     assert b"name = me" in git_files(project / "b/.git")["config"]
     assert ["sandbox may be the cause" in text for text in said[:4]] == [True, True, True, False]
 

@@ -6,8 +6,10 @@ import re
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Annotated, Any
 
+import anyio
 from pydantic import Field
 from pydantic_ai import RunContext, ToolDefinition
 from pydantic_ai.exceptions import ToolFailed
@@ -170,7 +172,12 @@ async def commands_of(ctx: RunContext[Any]) -> AsyncIterator[None]:
         is_done = True
     finally:
         shared.session = None
-        session.close(keep_temp=not is_done)
+        close = partial(session.close, keep_temp=not is_done)
+        if session.is_used:  # the thread goes on if this task is cancelled
+            with anyio.CancelScope(shield=True):
+                await asyncio.shield(asyncio.to_thread(close))
+        else:
+            close()
 
 
 def jobs_are_running(ctx: RunContext[Any]) -> bool:

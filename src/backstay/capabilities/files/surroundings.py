@@ -63,14 +63,13 @@ class Surroundings:
 async def announce(ctx: RunContext[Any], checks_in: LocalBackend | None = None) -> None:
     """Log how the run's commands are confined, and warn if they are less so than they should be."""
     backend, run = checks_in or backend_of(ctx.workspace), Run.of(ctx)
-    if not (
-        isinstance(backend, LocalBackend) and (checks_in or isinstance(backend, SupportsCommands))
-    ):
+    is_local = isinstance(backend, LocalBackend | LocalWorkspaceBackend)
+    if not (is_local and (checks_in or isinstance(backend, SupportsCommands))):
         return
     if run.parent or run.journal.is_finished:
         return
-    facts: dict[str, Any] = {"level": "off", "text": "Commands are not confined: it is turned off."}
-    if sandbox := backend.sandbox:
+    facts: dict[str, Any] = {"level": "off", "text": "Commands are not confined by Backstay."}
+    if isinstance(backend, LocalBackend) and (sandbox := backend.sandbox):
         root, writable = str(backend.root), [well_formed(str(path)) for path in sandbox.writable]
         level, warning = level_for(root), well_formed(shortfall(sandbox, root) or "")
         if warning and backend not in _warned:

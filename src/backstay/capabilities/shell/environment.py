@@ -4,7 +4,7 @@ import os
 import re
 
 from backstay.core import secret_names
-from backstay.core.credentials import find_tokens
+from backstay.core.credentials import find_tokens, looks_random
 
 # The settings of common tools. Any other variable is passed only if its value is plainly harmless.
 _SETTING = re.compile(
@@ -47,7 +47,8 @@ def inherited() -> dict[str, str]:
 def may_be_secret(name: str, value: str) -> bool:
     if secret_names.needs(name) and not _HARMLESS_VALUE.fullmatch(value):
         return not os.path.isdir(value)
-    return bool(_CREDENTIALS.search(value) or next(find_tokens(value), None))
+    is_random = value[:1] != "/" and any(map(looks_random, re.findall(r"\w+", value)))
+    return bool(is_random or _CREDENTIALS.search(value) or next(find_tokens(value), None))
 
 
 def _is_passed(name: str, value: str) -> bool:

@@ -25,13 +25,13 @@ Entry = tuple[int, bytes]
 
 # The lines that `git init`, `git clone` and the like write, none of which names a program.
 _PLAIN_CONFIG = re.compile(
-    rb"""(?:[ \t]*(?:
-        \[(?:core|user|init|pull|extensions|(?:remote|branch|submodule)\ "[\w./-]+")\]
+    rb"""[ \t]*(?:
+        \[(?:core|user|init|pull|commit|extensions|(?:remote|branch|submodule)\ "[\w./-]+")\]
       | (?: repositoryformatversion | filemode | bare | logallrefupdates | ignorecase | symlinks
           | precomposeunicode | autocrlf | worktree | objectformat | refstorage | name | email
-          | defaultbranch | rebase | url | fetch | remote | merge | active
+          | defaultbranch | rebase | url | fetch | remote | merge | active | gpgsign
         )\ =\ (?!ext::)[^\n\\]*
-    )?\n)*+""",
+    )?""",
     re.VERBOSE | re.IGNORECASE,
 )
 _UNSEARCHED = {".git", "node_modules", "site-packages", "__pycache__"}
@@ -60,9 +60,10 @@ class GitGuard:
         self.git_dirs = {folder for folder in folders if is_within(folder, self._writable)}
         self.git_dirs.update(_own_git_dir(above) if above else ())
         named = [*self._others, *(str(p) for each in self._known for p in _files_of(each))]
+        places = {*map(_located, named), *map(os.path.realpath, named)}  # a link, and its target
         self._saved = {
             path: (_inode(os.path.dirname(path)), dict(_entries(path)))
-            for path in sorted(filter(self._is_writable, _with_targets(named)))
+            for path in sorted(filter(self._is_writable, places))
         }
 
     def restore(self, mounted: Collection[str]) -> tuple[list[str], str]:
@@ -74,8 +75,9 @@ class GitGuard:
                 now = dict(_entries(path))
                 wrong |= {p: saved.get(p) for p in now | saved if now.get(p) != saved.get(p)}
         for repository in set(self._inside()) - self._known:
-            planted = _with_targets(list(map(str, _planted_in(repository))))
-            wrong |= {p: None for p in planted if self._is_writable(p) and not self._has_saved(p)}
+            for file, entry in _planted_in(repository):
+                if self._is_writable(path := _located(file)) and not is_within(path, self._saved):
+                    wrong[path] = entry
         aside, undone = "", []
         for number, (path, entry) in enumerate(sorted(wrong.items())):
             folder, name = os.path.split(path)
@@ -93,9 +95,6 @@ class GitGuard:
 
     def _is_writable(self, path: str) -> bool:
         return is_within(path, [*self._writable, *self.git_dirs])
-
-    def _has_saved(self, path: str) -> bool:
-        return is_within(path, self._saved)
 
     def _inside(self) -> Iterator[Repository]:
         """The repositories in the folder. Only folders that have changed are listed again."""
@@ -138,22 +137,23 @@ def _files_of(repository: Repository) -> Iterator[Path]:
         yield link
 
 
-def _planted_in(repository: Repository) -> Iterator[Path]:
-    """The hooks of a new repository, and its config if that may name a program."""
+def _planted_in(repository: Repository) -> Iterator[tuple[Path, Entry | None]]:
+    """A new repository's hooks, and its config if that may name a program, with what is safe."""
     hooks = repository.common_dir / "hooks"
     with suppress(OSError):
         found = [hooks] if hooks.is_symlink() else list(hooks.iterdir())
-        yield from (hook for hook in found if hook.suffix != ".sample")
+        yield from ((hook, None) for hook in found if hook.suffix != ".sample")
     for file in (repository.common_dir / "config", repository.git_dir / "config.worktree"):
-        text = os.fsencode(repositories.read(file))
-        if text and not _PLAIN_CONFIG.fullmatch(text):
-            yield file
+        lines = os.fsencode(repositories.read(file)).split(b"\n")
+        plain = list(filter(_PLAIN_CONFIG.fullmatch, lines))
+        if plain != lines or file.is_symlink():
+            yield file, (stat.S_IFREG | 0o644, b"\n".join(plain))
 
 
-def _with_targets(paths: list[str]) -> set[str]:
-    """Each path with its folders resolved, and also what it links to."""
-    entries = {os.path.join(os.path.realpath(f), name) for f, name in map(os.path.split, paths)}
-    return entries | {*map(os.path.realpath, paths)}
+def _located(path: str | Path) -> str:
+    """The path with the links in its folders resolved, but not one at its end."""
+    folder, name = os.path.split(path)
+    return os.path.join(os.path.realpath(folder), name)
 
 
 def _entries(path: str) -> Iterator[tuple[str, Entry]]:

@@ -92,6 +92,10 @@ class Session:
         self._pid = os.getpid()
 
     @property
+    def is_used(self) -> bool:
+        return bool(self._shells)
+
+    @property
     def has_jobs(self) -> bool:
         return any(keeper.has_jobs for shell in self._shells.values() for keeper in shell.keepers)
 

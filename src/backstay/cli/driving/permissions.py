@@ -48,7 +48,7 @@ class Permissions(Approvals):
             return None
         said = [f"These commands are always refused: {_listed(launch.deny)}."] * bool(launch.deny)
         if launch.allow and not launch.allows_any:
-            others = "wait for a person's approval" if launch.ask else "are refused"
+            others = "wait for a person, and then run unconfined" if launch.ask else "are refused"
             said.append(
                 f"These commands are allowed: {_listed(launch.allow)}, also after `cd` within the "
                 "folder, and piped into filters such as `tail` and `grep`. Others, and any with "
@@ -56,7 +56,7 @@ class Permissions(Approvals):
             )
         elif not launch.allows_any:
             said.append(
-                "Each command waits for a person's approval, and then runs outside any sandbox. "
+                "Each command waits for a person's approval, and then runs unconfined. "
                 "So prefer the other tools."
             )
         return " ".join(said) or None
