@@ -77,6 +77,8 @@ def _print_run(store: SqlStore, run_id: str, last: int, as_json: bool) -> None:
     for name in ("id", "parent", "status", "task", "folder", "model", "steps", "attempts"):
         if facts[name] is not None:
             say(f"{name.capitalize():9} {one_line(str(facts[name]), 300)}")
+    if facts["sandbox"]:
+        say(f"Sandbox   {one_line(facts['sandbox']['text'], 1_000)}")
     if facts["check"]:
         say(f"Check     {one_line(checks.Check(**facts['check']).describe(), 1_000)}")
     if report.spend.requests:
@@ -153,6 +155,7 @@ def _gather(tx: Transaction, run_id: str | None, last: int) -> _Report:
             **summary(run, checks.latest(tx, run.id)),
             "task": launch.task if launch else runs.task_of(tx, run),
             "folder": launch and launch.folder,
+            "sandbox": runs.sandbox_of(tx, run.id),
             "model": (runs.detail(tx, run.id, "setup") or {}).get("model"),
             **{"output": None, "error": None, **(runs.detail(tx, run.id, "outcome") or {})},
             "timeline": timeline.load(tx, run.id, from_step=first, whole=True),

@@ -31,6 +31,7 @@ from backstay.cli.driving import project
 from backstay.cli.driving.permissions import Permissions, backend_for, passed_secrets
 from backstay.cli.exits import UsageError
 from backstay.cli.launch import CHAT_ACCOUNT, Launch
+from backstay.cli.terminal.output import complain
 from backstay.cli.terminal.prompt import Prompt
 from backstay.core.codec import digest
 from backstay.core.errors import InvalidConfig
@@ -90,6 +91,8 @@ def prepare(launch: Launch, store: SqlStore, prompt: Prompt) -> PreparedLaunch:
     if capabilities_of_type(agent.root_capability, LocalWorkspace):
         if option := "--review" * launch.review or "--sandbox" * bool(launch.sandbox):
             raise UsageError(f"This agent has its own workspace, so {option} cannot be used.")
+        if launch.sandbox is None and (launch.allow or launch.allow_all):
+            complain("This agent has its own workspace, so Backstay does not confine its commands.")
     if launch.review:
         added.append(Review(backend := StagedBackend(launch.folder, store)))
     engines: list[Any] = capabilities_of_type(agent.root_capability, BaseDurabilityCapability)
