@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 from pydantic import BaseModel
 from pydantic_ai import Agent, ModelRetry, RunContext, Tool
+from pydantic_ai.capabilities import LocalWorkspace
 from pydantic_ai.messages import UserPromptPart
 from pydantic_ai.tools import DeferredToolRequests
 
@@ -26,7 +27,7 @@ from backstay import (
 from backstay.core import limits
 from backstay.guards import OutputGuard, Redact
 from backstay.runtime import tokens
-from backstay.store import checks, events, journal, runs
+from backstay.store import checks, events, folders, journal, runs
 from backstay.testing import Call, ScriptedModel
 from tests.support.helpers import Crash, crash_once, drain
 
@@ -325,3 +326,17 @@ async def test_what_the_model_cannot_mend_ends_the_run(tmp_path, check, kind):
 def test_bad_arguments_are_refused(bad):
     with pytest.raises((TypeError, ValueError), match=r"check|retries"):
         Verify(**bad)
+
+
+async def test_a_real_client_takes_the_history_after_a_structured_answer(provider, protocol):
+    provider.script = [Call("final_result", total=3), Call("final_result", total=4)]
+    check = Verify(lambda output: output.total == 4)
+    agent = Agent(provider.model(protocol), output_type=Sum, capabilities=[check])
+    async with agent.run_stream("go") as result:
+        assert await result.get_output() == Sum(total=4)
+
+
+async def test_what_a_check_writes_is_recorded_on_a_plain_agent_too(local, tmp_path):
+    added = [LocalWorkspace(tmp_path), Durable(local), Verify("echo a > made")]
+    await Agent(ScriptedModel(["a"]), capabilities=added).run("go", run_id="r")
+    assert [each.path for each in await local.read(folders.diffs, "r")] == [str(tmp_path / "made")]
