@@ -6,12 +6,13 @@ import signal
 import pytest
 
 from backstay import Store
+from backstay.cli.exits import UsageError
 from backstay.core import limits
 from backstay.store import runs
 from backstay.testing import Call
 from tests.checks.test_verify import CHECK, FIX
 from tests.support.console import Console
-from tests.support.helpers import backstay, command, python, wait_until
+from tests.support.helpers import command, python, wait_until
 
 
 @pytest.fixture(autouse=True)
@@ -124,5 +125,5 @@ def test_a_run_out_of_time_stops_and_can_be_given_more(provider):
     [(["--timeout", "8x"], "such as 90s"), (["--review", "--verify", "true"], "nothing to check")],
 )
 def test_bad_options_are_usage_errors(options, said):
-    done = backstay("run", "x", *options)
-    assert (done.returncode, said in done.stderr) == (2, True)
+    with pytest.raises(UsageError, match=said):
+        command("run", "x", *options)

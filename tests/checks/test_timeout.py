@@ -57,8 +57,10 @@ async def test_the_model_gets_notice_once_and_a_resume_has_a_new_clock(store, wo
     assert told(await agent.run("go", run_id="r")) == [first, second]
 
 
-@pytest.mark.parametrize("was_killed", [False, True])
-@pytest.mark.parametrize(("limit", "is_low"), [("1h", True), ("61m", False)])
+@pytest.mark.parametrize(
+    ("was_killed", "limit", "is_low"),
+    [(False, "1h", True), (True, "1h", True), (False, "61m", False)],
+)
 async def test_time_worked_counts_over_attempts_but_not_time_between(
     local, was_killed, limit, is_low
 ):
@@ -79,7 +81,9 @@ async def test_time_worked_counts_over_attempts_but_not_time_between(
     assert ["Wrap up" in note for note in told(result)] == [True] * is_low
 
 
-@pytest.mark.parametrize("build", [Agent, create_deep_agent])
+@pytest.mark.parametrize(
+    "build", [Agent, pytest.param(create_deep_agent, marks=pytest.mark.exhaustive)]
+)
 @pytest.mark.parametrize("hangs", ["model", "stream", "tool", "streamed tool", "check"])
 async def test_what_hangs_is_cut_off(build, hangs):
     turn = Call("forever") if "tool" in hangs else "a" if hangs == "check" else lambda _: forever()

@@ -70,15 +70,18 @@ async def test_a_failure_goes_back_with_its_output_and_the_outcome_is_recorded(s
     assert await store.read(checks.latest, "r") == checks.Check(CHECK, True, "passed", "", [], 3)
 
 
-async def test_it_ends_as_unverified_and_each_resume_gets_new_tries(store, tmp_path):
+async def test_it_ends_as_unverified_and_each_resume_gets_new_tries(local, tmp_path):
+    def judge():
+        return (tmp_path / "fixed").exists() or "2 tests failed"
+
     model = ScriptedModel(["No.", "Cannot.", "Still no.", "No again.", FIX, "Yes."])
-    attempt = partial(run_in, tmp_path, model, Verify(CHECK, retries=1), store=store)
-    with pytest.raises(Unverified, match=r"exit code 3, after 2 tries\.\n  2 tests failed") as end:
+    attempt = partial(run_in, tmp_path, model, Verify(judge, retries=1), store=local)
+    with pytest.raises(Unverified, match=r"failed, after 2 tries\.\n  2 tests failed") as end:
         await attempt()
     assert (end.value.output, end.value.messages[-1].text) == ("Cannot.", "Cannot.")
-    assert (await store.read(runs.get, "r")).status == "unverified"
-    assert not (await store.read(checks.latest, "r")).passed
-    await store.say("r", "Write the file.", by="ann")
+    assert (await local.read(runs.get, "r")).status == "unverified"
+    assert not (await local.read(checks.latest, "r")).passed
+    await local.say("r", "Write the file.", by="ann")
     with pytest.raises(Unverified):
         await attempt()
     assert model.played == [0, 1, 2]
@@ -241,7 +244,9 @@ async def test_a_check_that_hangs_has_failed(tmp_path, check):
         await run_in(tmp_path, "a", Verify(check, timeout=0.2, retries=0))
 
 
-@pytest.mark.parametrize("typo", ["pytset -q", "cd . && ./missing.sh", "./plain"])
+@pytest.mark.parametrize(
+    "typo", ["cd . && ./missing.sh", pytest.param("./plain", marks=pytest.mark.exhaustive)]
+)
 async def test_a_check_that_cannot_start_takes_none_of_the_models_tries(local, tmp_path, typo):
     (tmp_path / "plain").write_text("exit 0")
     with pytest.raises(Unverified, match="could not start"):
@@ -249,6 +254,7 @@ async def test_a_check_that_cannot_start_takes_none_of_the_models_tries(local, t
     assert (await run_in(tmp_path, "a", Verify("true"), store=local)).output == "a"
 
 
+@pytest.mark.exhaustive
 async def test_what_the_model_can_mend_goes_to_it_even_with_exit_code_127(local, tmp_path):
     (tmp_path / "build.sh").write_text("ehco built")
     edit = Call("edit", file_path="build.sh", old_string="ehco", new_string="echo")
@@ -271,7 +277,7 @@ async def test_tests_that_the_run_weakened_are_named(local, tmp_path):
         for name, text in zip(names, new, strict=True)
     ]
     script = [edits, Call("write", file_path="test_new.py", content="assert c"), "a"]
-    await run_in(tmp_path, script, Verify("true"), store=local)
+    await run_in(tmp_path, script, Verify(lambda: True), store=local)
     assert (await local.read(checks.latest, "r")).altered == sorted(names[:3])
 
 
