@@ -59,6 +59,7 @@ class Permissions(Approvals):
                 "Each command waits for a person's approval, and then runs unconfined. "
                 "So prefer the other tools."
             )
+        said += ["The check's exact command is allowed too."] * bool(said and launch.verify)
         return " ".join(said) or None
 
     async def before_tool_execute(
