@@ -20,6 +20,7 @@ from backstay.core.errors import (
     StuckLoopError,
     TimedOut,
     ToolsetUnavailable,
+    UnknownRun,
     UnpricedModel,
     Unverified,
 )
@@ -29,6 +30,7 @@ from backstay.core.requests import AlreadyDecided, Decision, NobodyToAsk, Reques
 if TYPE_CHECKING:
     from backstay.agent import create_deep_agent
     from backstay.capabilities.approvals.capability import Approvals
+    from backstay.capabilities.approvals.deferrals import Sleep, WaitFor
     from backstay.capabilities.backends.artifacts import ArtifactBackend
     from backstay.capabilities.context import ContextManagerCapability, EvictionCapability
     from backstay.capabilities.cost import CostTracking, Price
@@ -43,6 +45,9 @@ if TYPE_CHECKING:
     from backstay.capabilities.threads import ArtifactWorkspace, Session
     from backstay.capabilities.timeout import Timeout
     from backstay.capabilities.verify import Verify
+    from backstay.capabilities.waits import Waits
+    from backstay.runner.worker import Worker
+    from backstay.store.run_info import RunInfo
     from backstay.workspace import Artifact, Store
 
 __all__ = [
@@ -73,12 +78,14 @@ __all__ = [
     "RunBusy",
     "RunDeposed",
     "RunFinished",
+    "RunInfo",
     "RunMismatch",
     "RunPaused",
     "RunStopped",
     "Sandbox",
     "Session",
     "SkipOldEvents",
+    "Sleep",
     "StateBackend",
     "StoppedByPerson",
     "Store",
@@ -90,10 +97,14 @@ __all__ = [
     "TimedOut",
     "Timeout",
     "ToolsetUnavailable",
+    "UnknownRun",
     "UnpricedModel",
     "Unverified",
     "Verify",
     "VersionConflict",
+    "WaitFor",
+    "Waits",
+    "Worker",
     "capability_types",
     "create_deep_agent",
     "idempotency_key",
@@ -102,6 +113,7 @@ __all__ = [
 _MODULES = {
     "agent": "create_deep_agent",
     "capabilities.approvals.capability": "Approvals",
+    "capabilities.approvals.deferrals": "Sleep WaitFor",
     "capabilities.backends.artifacts": "ArtifactBackend",
     "capabilities.context": "ContextManagerCapability EvictionCapability",
     "capabilities.cost": "CostTracking Price",
@@ -116,6 +128,9 @@ _MODULES = {
     "capabilities.threads": "ArtifactWorkspace Session",
     "capabilities.timeout": "Timeout",
     "capabilities.verify": "Verify",
+    "capabilities.waits": "Waits",
+    "runner.worker": "Worker",
+    "store.run_info": "RunInfo",
     "workspace": "Artifact Store",
 }
 

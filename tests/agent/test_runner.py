@@ -11,7 +11,7 @@ from pydantic_ai.exceptions import ModelAuthenticationError
 
 from backstay import Approvals, CostTracking, Durable, Store, create_deep_agent
 from backstay.guards import InputGuard, OutputGuard
-from backstay.runner import RunSpec, drive
+from backstay.runner.drive import RunSpec, drive
 from backstay.runtime.drain import Drain
 from backstay.store import runs
 from backstay.testing import Call, ScriptedModel

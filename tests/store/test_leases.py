@@ -85,7 +85,7 @@ def is_live(store):
         "inbox": not store.read_sync(overview.stalled, "default", 9),
         "ledger": store.read_sync(ledger.standings, {"run:r": 9})[0].reserved == 1,
         "prune": not store.read_sync(pruning.old_runs, 0, unfinished=True),
-        "orphaned": not store.read_sync(runs.orphaned),
+        "orphaned": not store.read_sync(runs.recent, 9, status="interrupted"),
     }
     assert len(set(views.values())) == 1, views
     return views["runs"]
@@ -93,7 +93,7 @@ def is_live(store):
 
 def has_lapsed(store):
     make_overdue(store)
-    return bool(store.read_sync(runs.orphaned))
+    return bool(store.read_sync(runs.recent, 9, status="interrupted"))
 
 
 async def take_turn(store):
@@ -152,7 +152,7 @@ def test_a_process_with_the_dead_drivers_id_is_not_the_driver(store, drive):
 @pytest.mark.slow
 def test_the_timeout_is_the_drivers_own(store, drive):
     drive(store.location, env={"BACKSTAY_LEASE_TIMEOUT": "1"})
-    wait_until(lambda: store.read_sync(runs.orphaned), 10)
+    wait_until(lambda: store.read_sync(runs.recent, 9, status="interrupted"), 10)
 
 
 @pytest.mark.parametrize("store", ["sqlite"], indirect=True)

@@ -35,9 +35,9 @@ NOISE = "".join(f"{hash((n, 1)):x}" for n in range(20_000))
 SONNET = "anthropic:claude-sonnet-4-6"
 KEPT = {
     *("format", "charges", "tokens", "workspaces", "artifacts", "revisions", "proposals"),
-    *("policies", "keys", "threads", "inbox", "chats"),
+    *("policies", "keys", "threads", "inbox", "chats", "signals", "workers"),
 }
-THINNED = {"balances", "streams", "events", "turns", "histories", "views"}
+THINNED = {"balances", "streams", "events", "turns", "histories", "views", "subscriptions"}
 """These also hold rows of accounts, workspaces and threads."""
 
 
@@ -200,7 +200,8 @@ async def test_the_console_still_answers_in_a_thread_whose_turn_was_pruned(store
     for _ in range(2):
         await store.write(turn_queue.ask, address, await alice.post("t1", "Hello"))
         assert await store.read(turn_queue.ready) == [address]
-        asked.append(await store.write(turn_queue.next_run, address, str))
+        await store.write(turn_queue.schedule_turn, address, str)
+        asked += [run.id for run in await store.runs()]
         assert prune(store, "--days", "0", "--unfinished") == asked[-1:]
 
 

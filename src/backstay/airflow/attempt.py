@@ -23,7 +23,7 @@ from backstay.airflow.toolsets import TaskToolsets
 from backstay.capabilities.files import DeepAgentDeps
 from backstay.capabilities.threads import Session
 from backstay.core.requests import RunPaused
-from backstay.runner import RunSpec, drive
+from backstay.runner.drive import RunSpec, drive
 from backstay.runtime import endings
 from backstay.workspace import Store
 

@@ -77,6 +77,9 @@ class StuckLoopDetection(Feature):
         self, ctx: RunContext[Any], messages: list[ModelMessage]
     ) -> list[ModelMessage]:
         response, parts = last_response(messages), unanswered(messages)
+        if any(map(_has_waited, parts)):  # the world has moved on, so it is right to look again
+            self.__post_init__()
+            return messages
         outcomes = [o for o in _outcomes(response, parts) if o.tool not in self.ignore]
         if not outcomes:
             return messages
@@ -159,6 +162,11 @@ def _outcomes(response: ModelResponse, parts: Sequence[Any]) -> Iterator[CallOut
                 raised=getattr(result, "outcome", None) != "success",
                 only_looks=call.tool_name in _LOOKING,
             )
+
+
+def _has_waited(part: object) -> bool:
+    metadata = getattr(part, "metadata", None)
+    return isinstance(metadata, dict) and metadata.get(notes.WAITED_KEY) is True
 
 
 def _text(part: object) -> str:

@@ -38,6 +38,7 @@ _OURS = {
         "SubAgents",
         "Timeout",
         "Verify",
+        "Waits",
     )
 }
 _SLIPS = {

@@ -12,7 +12,7 @@ from backstay.workspace import Store, Workspace
 from backstay.workspace.typed import TypesGiven
 
 if TYPE_CHECKING:
-    from backstay.console.turns import TurnWorker
+    from backstay.console.turns import TurnDriver
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Access:
     store: Store
     caller: Caller
     types: TypesGiven
-    turns: "TurnWorker | None"
+    turns: "TurnDriver | None"
     root: str
     """The path that the console is mounted at."""
 

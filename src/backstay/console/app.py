@@ -17,6 +17,7 @@ from backstay.console.auth import TokenAuth, token_holder
 from backstay.console.middleware import SafeRoute, check_origin, refusal
 from backstay.console.rendering import STATIC
 from backstay.core.rejections import NotAllowed, NotFound
+from backstay.runner.scheduler import Scheduler
 from backstay.workspace import Store
 from backstay.workspace.typed import Types, TypesGiven
 
@@ -33,6 +34,7 @@ def router(
     agent: "Agent[Any, Any] | None" = None,
     app: object = None,
     types: TypesGiven = (),
+    worker: Scheduler | None = None,
 ) -> APIRouter:
     """The pages and the API, for `FastAPI.include_router`.
 
@@ -42,13 +44,16 @@ def router(
         agent: Answers in threads. Without one there is no chat.
         app: Your own dependencies, which the agent's tools find in `ctx.deps.app`.
         types: The types of documents, as for `Store.workspace`.
+        worker: A `Worker` to run for as long as the console does. It also drives the chat.
     """
     Types(types, {})  # so that a wrong one is refused now, and not on each page
     turns = None
     if agent is not None:
-        from backstay.console.turns import TurnWorker  # only chat needs pydantic-ai
+        from backstay.console.turns import TurnDriver  # only chat needs pydantic-ai
 
-        turns = TurnWorker(store, agent, app, types)
+        turns = TurnDriver(store, agent, app, types)
+        worker = worker or Scheduler(store)
+        worker.drivers[turns.name] = turns
     anchor = f"backstay_{token_hex(4)}"  # an application may mount more than one console
 
     async def admit(request: Request, caller: Annotated[Caller, Depends(auth)]) -> None:
@@ -62,7 +67,7 @@ def router(
 
     @asynccontextmanager
     async def lifespan(_: object) -> AsyncIterator[None]:
-        async with turns.running() if turns else nullcontext():
+        async with worker or nullcontext():
             yield
 
     console = APIRouter(route_class=SafeRoute, lifespan=lifespan)

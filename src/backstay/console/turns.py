@@ -1,9 +1,6 @@
-"""Running the console agent's turns. Their queue is in the store, so a restart loses none."""
+"""The console agent's turns, as runs for a worker. Their queue is in the store."""
 
-import asyncio
-import logging
-from collections.abc import AsyncIterable, AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterable
 from typing import Any
 
 from pydantic_ai import Agent, RunContext
@@ -19,29 +16,28 @@ from pydantic_ai.messages import (
 from backstay.capabilities.threads import Session
 from backstay.capabilities.threads.adopting import for_threads
 from backstay.core import limits
-from backstay.core.errors import StoreError
 from backstay.core.text import well_formed
-from backstay.guards import Redact
-from backstay.runner import RunSpec, drive
-from backstay.runtime.model_errors import describe
-from backstay.runtime.run import capabilities_of_type
-from backstay.store import turn_queue
+from backstay.runner.drive import RunSpec
+from backstay.runner.scheduler import Driver
+from backstay.runner.worker import attempt, masker_of
+from backstay.runtime.drain import Drain
+from backstay.store import schedule, turn_queue
 from backstay.store.turn_queue import Address
 from backstay.workspace import Store, Workspace
 from backstay.workspace.typed import TypesGiven
 
-logger = logging.getLogger("backstay")
 
+class TurnDriver(Driver):
+    """Schedules a turn for each thread that is owed a reply, and drives it."""
 
-class TurnWorker:
-    """Polls the queue, and runs a turn for each thread that is owed a reply."""
+    name = turn_queue.DRIVER
 
     def __init__(
         self, store: Store, agent: Agent[Any, Any], app: object, types: TypesGiven
     ) -> None:
         self._store, self._app, self._types = store, app, types
         self._agent, self._added = for_threads(agent)
-        self._driving: dict[Address, asyncio.Task[None]] = {}
+        self._masker = masker_of(self._agent)
         self._said: dict[Address, str] = {}
 
     def typing(self, ws: Workspace) -> dict[str, str]:
@@ -53,37 +49,15 @@ class TurnWorker:
         }
 
     def mask(self, text: str) -> str:
-        for redact in capabilities_of_type(self._agent.root_capability, Redact):
-            text = redact.mask(text)
-        return text
+        return self._masker.mask(text)
 
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        watching = asyncio.create_task(self._watch())
-        try:
-            yield
-        finally:
-            tasks = [watching, *self._driving.values()]
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
-
-    async def _watch(self) -> None:
-        while True:
-            try:
-                await self._start_queued()
-            except Exception:
-                logger.exception("Turns could not be started. This is tried again.")
-                await asyncio.sleep(limits.RECONNECT_SECONDS)
-            await asyncio.sleep(limits.STREAM_POLL_SECONDS * 2)
-
-    async def _start_queued(self) -> None:
+    async def poll(self) -> None:
         for address in await self._store.read(turn_queue.ready):
-            if address not in self._driving and len(self._driving) < limits.CHAT_TURNS:
-                if run_id := await self._store.write(turn_queue.next_run, address, self.mask):
-                    self._driving[address] = asyncio.create_task(self._drive(address, run_id))
+            await self._store.write(turn_queue.schedule_turn, address, self.mask)
 
-    async def _drive(self, address: Address, run_id: str) -> None:
+    async def drive(self, run_id: str, ticket: str, drain: Drain) -> str | None:
+        address = Address(*await self._store.read(schedule.start_of, run_id))
+
         async def listen(_: RunContext[Any], stream: AsyncIterable[AgentStreamEvent]) -> None:
             before = self._said.get(address, "")
             async for event in stream:
@@ -96,28 +70,21 @@ class TurnWorker:
                     said = before
                 self._said[address] = said[-limits.TYPING_CHARS :]
 
-        try:
+        async def spec() -> RunSpec:
             ws = self._store.workspace(
                 address.workspace, actor="agent", tenant=address.tenant, types=self._types
             )
-            deps = await Session.start(ws, thread=address.thread, app=self._app)
-            outcome = await drive(
-                RunSpec(
-                    agent=self._agent,
-                    run_id=run_id,
-                    store=self._store,
-                    deps=deps,
-                    capabilities=self._added,
-                    on_event=listen,
-                )
+            return RunSpec(
+                agent=self._agent,
+                run_id=run_id,
+                store=self._store,
+                deps=await Session.start(ws, thread=address.thread, app=self._app),
+                capabilities=self._added,
+                ticket=ticket,
+                on_event=listen,
             )
-            # After these two, a person or another server has the next move.
-            if outcome.error and outcome.ending.cause not in ("paused", "taken"):
-                raise outcome.error
-        except Exception as error:
-            logger.warning("Run %r ended early. Its page says why.", run_id)
-            with suppress(StoreError):
-                await self._store.write(turn_queue.give_up, run_id, self.mask(describe(error)))
+
+        try:
+            return await attempt(spec, self._masker, drain)
         finally:
             self._said.pop(address, None)
-            del self._driving[address]

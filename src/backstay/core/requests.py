@@ -1,7 +1,8 @@
-"""What a run asks of a person, and what the person decides."""
+"""What a run waits for, whether a person, a signal or a time, and how the wait ends."""
 
 import json
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import Any, Literal
 
 from backstay.core import limits
@@ -11,7 +12,8 @@ from backstay.core.nesting import is_too_deep
 from backstay.core.rejections import InvalidInput
 from backstay.core.text import one_line
 
-Kind = Literal["approval", "question"]
+Kind = Literal["approval", "question", "signal", "sleep"]
+FOR_PEOPLE = ("approval", "question")
 Verdict = Literal["approved", "denied", "answered", "expired"]
 
 
@@ -25,6 +27,11 @@ class Decision:
     args: dict[str, Any] | None = None
     at: float | None = None
     """When it was recorded, in Unix seconds."""
+
+    @property
+    def payload(self) -> Any:
+        """What a signal has brought, or what a person has answered in its place."""
+        return self.text if self.args is None else self.args["payload"]
 
     def __str__(self) -> str:
         if self.verdict == "expired":
@@ -48,6 +55,14 @@ class Request:
     decision: Decision | None = None
     defaults: dict[str, Any] = field(default_factory=dict)
     """What the tool adds to `args`. A nested argument has a name such as `lines.0.fee`."""
+    key: str | None = None
+    """The key of the signal that it waits for."""
+    key_id: str | None = field(default=None, repr=False)
+    """A digest of that key. It is what a signal is matched by, since `key` may be masked."""
+
+    @property
+    def is_for_people(self) -> bool:
+        return self.kind in FOR_PEOPLE
 
     @property
     def question(self) -> str:
@@ -57,7 +72,7 @@ class Request:
 
 
 class RunPaused(BackstayError):
-    """The run waits for people. Answer its `requests`, and run it again under the same id."""
+    """The run waits. Once its `requests` are settled, run it again under the same id."""
 
     code = "run_paused"
 
@@ -67,8 +82,9 @@ class RunPaused(BackstayError):
         self.requests = requests
 
     def __str__(self) -> str:
-        tools = ", ".join(dict.fromkeys(request.tool for request in self.requests))
-        return f"The run waits for an answer to: {tools}."
+        tools = ", ".join(dict.fromkeys(it.tool for it in self.requests if it.is_for_people))
+        waits = [describe_wait(it) for it in self.requests if not it.is_for_people]
+        return " ".join([f"The run waits for an answer to: {tools}."] * bool(tools) + waits)
 
 
 class AlreadyDecided(BackstayError):
@@ -96,21 +112,32 @@ class NobodyToAsk(BackstayError, ValueError):
     code = "nobody_to_ask"
 
 
+def describe_wait(request: Request) -> str:
+    """A wait for a signal or a time, as a sentence."""
+    at = request.expires_at and datetime.fromtimestamp(request.expires_at, UTC)
+    until = f" until {at:%F %T} UTC" if at else ""
+    what = "sleeps" if request.kind == "sleep" else f"waits for the signal {request.key!r}"
+    return f"The run {what}{until}."
+
+
 def checked(request: Request, decision: Decision) -> Decision:
     """Validate a decision for this request, and return it as it is stored."""
-    fitting = "approved" if request.kind == "approval" else "answered"
-    if decision.verdict not in (fitting, "denied"):
+    fitting = {"approval": ["approved"], "sleep": []}.get(request.kind, ["answered"])
+    fitting.append("denied")
+    if decision.verdict not in fitting:
         raise InvalidInput(
-            f"Request {request.id} ({request.tool}) can be {fitting} or denied, "
+            f"Request {request.id} ({request.tool}) can be {' or '.join(fitting)}, "
             f"not {decision.verdict}."
         )
     check_name(decision.by, "name of who decides")
+    if request.kind == "signal" and decision.args is not None:
+        return decision  # `signals.send` has checked it
     if decision.verdict == "answered":
         check_message(decision.text, "answer")
     text = decision.text.strip() and check_message(decision.text, "reason")
     if decision.args is not None and decision.verdict != "approved":
         raise InvalidInput("Only an approval can change arguments.")
-    args = None if decision.args is None else _as_json(decision.args)
+    args = None if decision.args is None else as_json(decision.args, "arguments")
     is_edited = json.dumps(args, sort_keys=True) != json.dumps(request.args, sort_keys=True)
     return Decision(decision.verdict, decision.by, text, args if is_edited else None)
 
@@ -118,7 +145,9 @@ def checked(request: Request, decision: Decision) -> Decision:
 def refusal(request: Request, decision: Decision) -> str:
     """What the model is told of a request that was denied or has expired."""
     if decision.verdict == "expired":
-        said = "Nobody answered in time."
+        said = "No signal came in time." if request.key else "Nobody answered in time."
+    elif not request.is_for_people:
+        said = f"{decision.by} ended the wait."
     elif request.kind == "question":
         said = f"No answer: declined by {decision.by}."
     else:
@@ -136,16 +165,19 @@ def edit_notice(request: Request, decision: Decision) -> str:
     )
 
 
-def _as_json(args: object) -> dict[str, Any]:
+def as_json(args: object, what: str) -> dict[str, Any]:
+    """A copy of a JSON object from outside, within the limits of size and depth."""
     try:
         data = json.dumps(args, ensure_ascii=False, allow_nan=False).encode()
     except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidInput(f"The arguments must be JSON data: {error}") from None
+        raise InvalidInput(f"The {what} must be JSON data: {error}") from None
     if not isinstance(args, dict) or len(data) > limits.EVENT_BYTES:
         raise InvalidInput(
-            f"The arguments must be a JSON object of at most {limits.EVENT_BYTES:,} bytes."
+            f"The {what} must be a JSON object of at most {limits.EVENT_BYTES:,} bytes."
         )
     plain = dict(json.loads(data))
     if is_too_deep(plain):
-        raise InvalidInput(f"The arguments are nested over {limits.ARGUMENT_DEPTH} levels deep.")
+        raise InvalidInput(
+            f"The {what} must not be nested over {limits.ARGUMENT_DEPTH} levels deep."
+        )
     return plain

@@ -1,5 +1,1 @@
-"""Driving a run to its outcome, for the command, the chat, the console and Airflow."""
-
-from backstay.runner.drive import Outcome, RunSpec, drive
-
-__all__ = ["Outcome", "RunSpec", "drive"]
+"""Driving runs: one attempt to its outcome, and the workers that make attempts when due."""

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic_ai import Agent, AgentRunResult, RunContext, capture_run_messages
@@ -28,6 +28,8 @@ class RunSpec:
     run_id: str
     store: SqlStore
     """Where the run is recorded, whichever store the agent's own `Durable` has."""
+    tenant: str | None = None
+    """Whose run it is, if not the tenant of the agent's own `Durable`."""
     prompt: str | Sequence[UserContent] | None = None
     history: Sequence[ModelMessage] | None = None
     conversation_id: str | None = None
@@ -37,6 +39,11 @@ class RunSpec:
     """For this run only. One with the id of one of the agent's takes its place."""
     usage: RunUsage | None = None
     usage_limits: UsageLimits | None = None
+    metadata: dict[str, Any] | None = None
+    ticket: str | None = None
+    """From a worker that has taken the run. The attempt is refused if the run is no longer due."""
+    needs: dict[str, int] = field(default_factory=dict)
+    """From the run's `Start`. The attempt is refused if it lacks any of them."""
     on_start: Callable[[], Awaitable[object]] | None = None
     """Called once the attempt holds the run's lease, and so not if it is refused."""
     on_event: EventStreamHandler[Any] | None = None
@@ -85,6 +92,7 @@ async def drive(spec: RunSpec, drain: Drain | None = None) -> Outcome:
                     deps=spec.deps,
                     model=spec.model,
                     capabilities=added,
+                    metadata=spec.metadata,
                     usage=spec.usage,
                     usage_limits=spec.usage_limits,
                     event_stream_handler=spec.on_event,
@@ -111,6 +119,8 @@ class _Driven(Feature):
 
     def join(self, run: Run) -> None:
         run.durable_store, run.drain, run.skips_old_events = self.spec.store, self.drain, True
+        run.is_driven, run.ticket, run.needs = True, self.spec.ticket, self.spec.needs
+        run.tenant = self.spec.tenant or run.tenant
         run.on_subagent_event, run.on_report = self.spec.on_subagent_event, self.spec.on_report
 
     async def before_run(self, ctx: RunContext[Any]) -> None:

@@ -4,19 +4,22 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import Any
 
 
 class Drain:
-    """Counts the model requests in flight, in a run and in the runs inside it."""
+    """Counts the requests and calls in flight, in a run and in the runs inside it."""
 
     def __init__(self) -> None:
         self.is_closed = False
         self.requests = 0
+        self.calls: set[asyncio.Task[Any]] = set()
+        """The running calls of tools that must not be repeated."""
 
-    async def close(self, seconds: float) -> None:
-        """Let nothing more begin, and wait for the requests in flight. Cancel the run next."""
+    async def close(self, seconds: float, *, with_calls: bool = False) -> None:
+        """Let nothing more begin, and wait for what is in flight. Cancel the run next."""
         self.is_closed, deadline = True, time.monotonic() + seconds
-        while self.requests and time.monotonic() < deadline:
+        while (self.requests or (with_calls and self.calls)) and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
 
     async def admit(self) -> None:

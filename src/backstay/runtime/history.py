@@ -12,6 +12,7 @@ from pydantic_ai.messages import (
     ModelRequestPart,
     ModelResponse,
     ToolReturnPart,
+    UserContent,
     UserPromptPart,
 )
 
@@ -82,3 +83,8 @@ def path_in(call: BaseToolCallPart) -> str | None:
     named = (args.get(name) for name in ("file_path", "path", "filename", "file"))
     path = next((value for value in named if isinstance(value, str)), None)
     return posixpath.normpath(path) if path else None
+
+
+def text_of(prompt: str | Sequence[UserContent] | None) -> str:
+    items = [prompt] if isinstance(prompt, str) else prompt or []
+    return " ".join(item for item in items if isinstance(item, str))

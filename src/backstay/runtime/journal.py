@@ -335,7 +335,11 @@ class StoredJournal(Journal):
 
     def has_answered(self) -> bool:
         """Whether this step's request got a response through the journal."""
-        return self._taken[self.current_step]["model"] > 0
+        return self.responses() > 0
+
+    def responses(self) -> int:
+        """How many responses this step has had. Each poll of a provider's job is one."""
+        return self._taken[self.current_step]["model"]
 
     def preload(self, step: int, key: str, record: Record) -> None:
         """Have a record replayed as if an earlier attempt had made it. It is not stored."""

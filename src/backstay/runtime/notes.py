@@ -14,6 +14,8 @@ UNKNOWN_OUTCOME = (
     "effect, some, or none. It was not repeated. Check what happened before you try it again."
 )
 
+WAITED_KEY = "backstay_waited"
+"""In the metadata of a wait's result: whether a signal came, or much time has passed."""
 WITHHELD_KEY = "backstay_withheld"
 """Marks a response that `OutputGuard` took something out of, and names the input that has it."""
 

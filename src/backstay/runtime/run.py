@@ -81,11 +81,19 @@ class Run:
         self.thread: tuple[SqlStore, str] | None = None
         """For a turn in a shared workspace, the store and the name of its thread."""
         self.waiting: list[Request] = []
-        """Open requests to people, also those of sub-agents. The run pauses after this step."""
+        """What the run waits for, also in sub-agents. It pauses after this step."""
         self.drain: Drain = self.enclosing.drain if self.enclosing else Drain()
         self.graph: Graph | None = None
         """pydantic-ai's state of the run. Only a `DeepAgent` sets it."""
         self.durable_store: SqlStore | None = None
+        self.is_driven = False
+        """Whether `runner.drive` has started it, rather than a program's own `agent.run`."""
+        self.ticket: str | None = None
+        """For an attempt by a worker, the lease under which that has reserved the run."""
+        self.needs: dict[str, int] = {}
+        """What the run's first call added to its agent, and this attempt must have too."""
+        self.failed_request: Exception | None = None
+        """The error of the latest request, until the next is made."""
         self.skips_old_events = False
         self.on_subagent_event: EventStreamHandler[Any] | None = None
         self.on_report: Callable[[str, dict[str, Any]], None] | None = None

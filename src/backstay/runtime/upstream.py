@@ -27,6 +27,7 @@ from pydantic_ai.messages import (
     ModelResponseStreamEvent,
 )
 from pydantic_ai.models import Model, StreamedResponse
+from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.profiles.anthropic import anthropic_model_profile
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, ToolsetTool
@@ -99,6 +100,22 @@ def user_of(ctx: RunContext[Any]) -> dict[str, Any]:
 def tools_of(ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
     """The tools of the current step, by name."""
     return (ctx.tool_manager and ctx.tool_manager.tools) or {}
+
+
+def can_return_deferred(ctx: RunContext[Any]) -> bool:
+    """Whether the run's output can be `DeferredToolRequests`. The run may have been given that."""
+    submitter: Any = ctx._output_submitter
+    return bool(submitter.deps().output_schema.allows_deferred_tools)
+
+
+def is_same_model(given: Model | str, used: Any) -> bool:
+    """Whether a run uses this model, under whatever wrappers."""
+    given, used = map(_innermost, (given, used))
+    return given.endswith(used.model_name) if isinstance(given, str) else given is used
+
+
+def _innermost(model: Any) -> Any:
+    return _innermost(model.wrapped) if isinstance(model, WrapperModel) else model
 
 
 def loads_tools(tool_or_part: object) -> bool:

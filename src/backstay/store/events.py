@@ -17,13 +17,17 @@ class Event:
     data: dict[str, Any]
 
 
-def add(tx: Transaction, stream: str, kind: str, data: Mapping[str, object]) -> None:
-    # The counter's row stays locked until the commit, so events become visible in order.
+def advance(tx: Transaction, stream: str) -> None:
+    """Count up. The counter stays locked until the commit, so events become visible in order."""
     tx.execute(
         "INSERT INTO backstay_streams VALUES (?, 1) "
         "ON CONFLICT (name) DO UPDATE SET seq = backstay_streams.seq + 1",
         stream,
     )
+
+
+def add(tx: Transaction, stream: str, kind: str, data: Mapping[str, object]) -> None:
+    advance(tx, stream)
     tx.execute(
         "INSERT INTO backstay_events SELECT name, seq, {now}, ?, ? FROM backstay_streams "
         "WHERE name = ?",

@@ -4,9 +4,10 @@ import os
 from urllib.parse import quote
 
 PORT = 8470
+VARIABLE = "BACKSTAY_CONSOLE_URL"
 
 
 def run_url(run_id: str, base: str | None = None) -> str:
     """The run's page under `base`, which is by default `BACKSTAY_CONSOLE_URL`."""
-    base = base or os.environ.get("BACKSTAY_CONSOLE_URL") or f"http://127.0.0.1:{PORT}"
+    base = base or os.environ.get(VARIABLE) or f"http://127.0.0.1:{PORT}"
     return f"{base.rstrip('/')}/runs/{quote(run_id, safe='')}"

@@ -3,12 +3,12 @@
 On PostgreSQL each connection also counts its writes, to tell whether an unanswered commit was made.
 An unconfirmed charge names the balances that it counts towards, so that it can be released.
 A folder's changes are a log by step, over copies that are stored once.
+For workers there are the starts and schedule of runs, signals, and the outbox of notices.
 """
 
 SQL = """
     ALTER TABLE backstay_leases ADD COLUMN holder TEXT;
     ALTER TABLE backstay_leases ADD COLUMN renewed_at DOUBLE PRECISION NOT NULL DEFAULT 0;
-    CREATE INDEX backstay_runs_running ON backstay_runs (created_at) WHERE status = 'running';
     CREATE TABLE backstay_commits (
         connection TEXT PRIMARY KEY,
         number BIGINT NOT NULL,
@@ -64,4 +64,69 @@ SQL = """
     CREATE INDEX backstay_watches_open ON backstay_watches (scan) WHERE is_open = 1;
     CREATE TABLE backstay_worktrees (run TEXT PRIMARY KEY, data TEXT NOT NULL);
     ALTER TABLE backstay_charges ADD COLUMN scopes TEXT
+    ALTER TABLE backstay_charges ADD COLUMN scopes TEXT;
+    ALTER TABLE backstay_requests ADD COLUMN key TEXT;
+    ALTER TABLE backstay_requests ADD COLUMN key_id TEXT;
+    ALTER TABLE backstay_requests ADD COLUMN is_told INTEGER NOT NULL DEFAULT 0;
+    CREATE INDEX backstay_requests_by_key ON backstay_requests (key_id) WHERE verdict IS NULL;
+    CREATE TABLE backstay_signals (
+        tenant TEXT NOT NULL,
+        id TEXT NOT NULL,
+        number BIGINT NOT NULL,
+        key_id TEXT NOT NULL,
+        sent_by TEXT NOT NULL,
+        sent_at DOUBLE PRECISION NOT NULL,
+        payload TEXT,
+        PRIMARY KEY (tenant, id)
+    );
+    CREATE INDEX backstay_signals_kept ON backstay_signals (key_id, number)
+        WHERE payload IS NOT NULL;
+    CREATE TABLE backstay_starts (
+        run TEXT PRIMARY KEY,
+        context {blob} NOT NULL,
+        data {blob} NOT NULL
+    );
+    CREATE TABLE backstay_schedule (
+        run TEXT PRIMARY KEY,
+        driver TEXT NOT NULL,
+        wakes_on TEXT NOT NULL,
+        due_at DOUBLE PRECISION,
+        awaits TEXT,
+        ticket TEXT,
+        taken_at DOUBLE PRECISION NOT NULL DEFAULT 0,
+        progress INTEGER NOT NULL DEFAULT 0,
+        deaths INTEGER NOT NULL DEFAULT 0,
+        tries INTEGER NOT NULL DEFAULT 0
+    );
+    CREATE INDEX backstay_schedule_due ON backstay_schedule (due_at) WHERE due_at IS NOT NULL;
+    CREATE TABLE backstay_workers (
+        id TEXT NOT NULL,
+        topic TEXT NOT NULL,
+        process TEXT NOT NULL,
+        seen_at DOUBLE PRECISION NOT NULL,
+        PRIMARY KEY (id, topic)
+    );
+    CREATE TABLE backstay_subscriptions (
+        topic TEXT NOT NULL,
+        target TEXT NOT NULL,
+        owner TEXT,
+        sealed {blob},
+        renewed_at DOUBLE PRECISION NOT NULL,
+        PRIMARY KEY (topic, target)
+    );
+    CREATE TABLE backstay_outbox (
+        id TEXT NOT NULL,
+        target TEXT NOT NULL,
+        run TEXT NOT NULL,
+        owner TEXT,
+        sealed {blob},
+        kind TEXT NOT NULL,
+        data {blob} NOT NULL,
+        created_at DOUBLE PRECISION NOT NULL,
+        due_at DOUBLE PRECISION NOT NULL,
+        tries INTEGER NOT NULL,
+        PRIMARY KEY (id, target)
+    );
+    CREATE INDEX backstay_outbox_due ON backstay_outbox (due_at);
+    CREATE INDEX backstay_outbox_by_run ON backstay_outbox (run)
 """

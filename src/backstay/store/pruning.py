@@ -12,9 +12,11 @@ from backstay.store import (
     folders,
     leases,
     ledger,
+    notices,
     runs,
     scans,
     seen,
+    signals,
     threads,
     vault,
     views,
@@ -34,6 +36,9 @@ _BY_RUN = (
     "worktrees",
     "dismissals",
     "long_tasks",
+    "starts",
+    "schedule",
+    "outbox",
 )
 _OLD = """
     SELECT r.id FROM backstay_runs r WHERE parent IS NULL AND updated_at < {now} - ?
@@ -71,6 +76,7 @@ def prune(store: SqlStore, seconds: float, *, unfinished: bool) -> list[str]:
     # By then, nobody still waits to learn whether such a commit was made.
     forgetting = "DELETE FROM backstay_commits WHERE at < {now} - ?"
     store.write_sync(Transaction.execute, forgetting, 2 * limits.MAX_TIMEOUT_SECONDS)
+    store.write_sync(signals.drop_old)
     store.free_space()
     return removed
 
@@ -98,6 +104,7 @@ def _remove(tx: Transaction, root: str, seconds: float, *, unfinished: bool) -> 
         for table in _BY_RUN:
             tx.execute(f"DELETE FROM backstay_{table} WHERE run = ?", run_id)
         events.drop(tx, runs.stream(run_id))
+        tx.execute("DELETE FROM backstay_subscriptions WHERE topic = ?", notices.of_run(run_id))
         tx.execute("DELETE FROM backstay_leases WHERE id = ?", lease)
         tx.execute("DELETE FROM backstay_balances WHERE scope = ?", ledger.run_scope(run_id))
         tx.execute("INSERT INTO backstay_pruned VALUES (?)", run_id)

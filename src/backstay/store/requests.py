@@ -1,57 +1,65 @@
-"""Requests for approval and questions. The first decision on each one stands.
+"""What runs wait for: approvals, answers, signals and times. The first decision stands.
 
 If the run masks secrets, its decisions are stored masked. What the person typed is kept beside
 them, sealed with a public key that comes with the request.
 """
 
+import time
 from dataclasses import replace
 from typing import Any
 from weakref import WeakValueDictionary
 
-from backstay.core.codec import pack, unpack, well_typed
+from backstay.core.codec import digest, pack, unpack, well_typed
 from backstay.core.masking import NOTHING, Masker, Rules, combined
-from backstay.core.requests import AlreadyDecided, Decision, Request, UnknownRequest, checked
+from backstay.core.requests import (
+    FOR_PEOPLE,
+    AlreadyDecided,
+    Decision,
+    Request,
+    UnknownRequest,
+    checked,
+)
 from backstay.core.text import one_line
-from backstay.store import events, journal, runs, sealed, secret_digests
+from backstay.store import events, journal, runs, schedule, sealed, secret_digests
 from backstay.store.database import Transaction
 
 _SELECT = """
     SELECT q.id, q.run, q.root, q.step, q.kind, q.tool, q.args, q.created_at, q.expires_at,
         CASE WHEN q.verdict IS NULL AND q.expires_at <= {now} THEN 'expired' ELSE q.verdict END,
-        q.decided_by, q.decided_at, q.details
+        q.decided_by, q.decided_at, q.details, q.key, q.key_id
     FROM backstay_requests q
 """
 _OPEN = "verdict IS NULL AND (expires_at IS NULL OR expires_at > {now})"
 _ORDER = " ORDER BY q.created_at, q.place"
 
-_FORMATS = Rules(tuple, tokens=True, pii=False, private_key=sealed.private_key)
+FORMATS = Rules(tuple, tokens=True, pii=False, private_key=sealed.private_key)
 # For an answer from the process that asked, which knows all of the run's secrets.
 _maskers: WeakValueDictionary[str, Masker] = WeakValueDictionary()
 
 
-def create(
-    tx: Transaction, new: Request, place: int, expires_after: float | None, masker: Masker = NOTHING
-) -> None:
-    """Store a request, unless it exists. `masker` is the run's."""
-    if tx.changed(
+def create(tx: Transaction, new: Request, place: int, masker: Masker = NOTHING) -> bool:
+    """Store a request, unless it exists. `masker` is the run's. Returns whether it is new."""
+    if is_new := tx.changed(
         "INSERT INTO backstay_requests "
-        "(id, run, root, step, place, kind, tool, args, created_at, expires_at) "
-        "VALUES (?, ?, ?, ?, ?, ?, ?, ?, {now}, {now} + ?) ON CONFLICT (id) DO NOTHING",
+        "(id, run, root, step, place, kind, tool, args, created_at, expires_at, key, key_id) "
+        "VALUES (?, ?, ?, ?, ?, ?, ?, ?, {now}, {now} + ?, ?, ?) ON CONFLICT (id) DO NOTHING",
         *(new.id, new.run_id, new.root_id, new.step, place, new.kind, new.tool),
         pack([new.args, new.defaults] if new.defaults else new.args),
-        expires_after,
+        new.expires_at and new.expires_at - time.time(),  # on the database's clock
+        *(new.key, new.key_id),
     ):
-        _log(tx, new, "asked")
-    request = settled(tx, new.id)
+        _log(tx, new, "asked" if new.is_for_people else "waits")
+    request = get(tx, new.id) if is_new else settled(tx, new.id)
     _maskers.pop(request.id, None)
     if masker is NOTHING:
-        return
+        return bool(is_new)
     public = sealed.public_key(masker.private_key())
     tx.execute("UPDATE backstay_requests SET public_key = ? WHERE id = ?", public, request.id)
     if request.decision is None:
         _maskers[request.id] = masker
     else:
         _mask_late(tx, request, request.decision, masker)
+    return bool(is_new)
 
 
 def settled(tx: Transaction, request_id: str) -> Request:
@@ -61,7 +69,8 @@ def settled(tx: Transaction, request_id: str) -> Request:
         "WHERE id = ? AND verdict IS NULL AND expires_at <= {now}",
         request_id,
     ):
-        _log(tx, get(tx, request_id), "expired")
+        request = get(tx, request_id)
+        _log(tx, request, "expired" if request.is_for_people else "woke")
     return get(tx, request_id)
 
 
@@ -84,10 +93,14 @@ def of_run(tx: Transaction, run_id: str) -> list[Request]:
 
 
 def pending(
-    tx: Transaction, run_id: str | None = None, *, tenant: str | None = None
+    tx: Transaction, run_id: str | None = None, *, tenant: str | None = None, of_people: bool = True
 ) -> list[Request]:
-    """What waits for an answer, oldest first: in one run and its sub-agents, or in all."""
+    """What waits for an answer, oldest first: in one run and its sub-agents, or in all.
+
+    Without `of_people`, waits for signals and times are listed too.
+    """
     sql = f"{_SELECT} JOIN backstay_runs r ON r.id = q.root WHERE {_OPEN} AND r.status <> 'done'"
+    sql += f" AND q.kind IN {FOR_PEOPLE}" * of_people
     values: list[str] = []
     if run_id is not None:
         runs.get(tx, run_id)
@@ -96,6 +109,15 @@ def pending(
         # An expression, so that SQLite starts from the few open requests, not from all the runs.
         sql, values = f"{sql} AND r.tenant || '' = ?", [*values, tenant]
     return [_request(row) for row in tx.rows(sql + _ORDER, *values)]
+
+
+def waiting_for(tx: Transaction, key: str, tenant: str) -> list[Request]:
+    """The open waits for a signal with this key."""
+    sql = f"{_SELECT} JOIN backstay_runs r ON r.id = q.root WHERE key_id = ? AND {_OPEN} "
+    rows = tx.rows(
+        f"{sql} AND r.status <> 'done' AND r.tenant || '' = ?{_ORDER}", digest(key), tenant
+    )
+    return [_request(row) for row in rows]
 
 
 def open_beside(tx: Transaction, run_id: str) -> list[Request]:
@@ -148,7 +170,7 @@ def _unread_messages(tx: Transaction, run_id: str) -> list[events.Event]:
 
 
 def decide(
-    tx: Transaction, request_id: str, decision: Decision, masker: Masker = _FORMATS
+    tx: Transaction, request_id: str, decision: Decision, masker: Masker = FORMATS
 ) -> Request:
     """Record the decision, unless another came first. Repeating one's own is harmless."""
     request = get(tx, request_id)
@@ -164,9 +186,12 @@ def decide(
     )
     request = get(tx, request_id)
     if is_first:
-        is_edited = decision.args is not None
+        is_signal = request.kind == "signal" and decision.verdict == "answered"
+        is_edited = decision.args is not None and not is_signal
         text = decision.text or ("The arguments were edited." if is_edited else "")
-        _log(tx, request, decision.verdict, by=decision.by, text=text, edited=is_edited)
+        kind = "signalled" if is_signal else decision.verdict
+        _log(tx, request, kind, by=decision.by, text=text, edited=is_edited)
+        schedule.wake(tx, request.root_id)
     elif request.decision is None or replace(request.decision, at=None) != decision:
         raise AlreadyDecided(request)
     return request
@@ -182,7 +207,7 @@ def as_typed(tx: Transaction, request_id: str, masker: Masker) -> Request:
         text, args = unpack(details)
         return replace(request, decision=replace(request.decision, text=text, args=args))
     if request.decision.args is not None:
-        raise sealed.wrong_key("a reviewer's edit")
+        raise sealed.wrong_key("a signal's payload" if request.key else "a reviewer's edit")
     return request  # a text is for the model, which does without the secret
 
 
@@ -224,9 +249,9 @@ def _log(tx: Transaction, request: Request, kind: str, **data: object) -> None:
 
 
 def _request(row: tuple[Any, ...]) -> Request:
-    id_, run, root, step, kind, tool, args, created_at, expires_at, verdict, by, at, details = row
+    *head, args, created_at, expires_at, verdict, by, at, details, key, key_id = row
     text, edited = ("", None) if details is None else unpack(details)
     decision = verdict and Decision(verdict, by or "", text, edited, at or expires_at)
     args, defaults = call if isinstance(call := unpack(args), list) else (call, {})
-    times = created_at, expires_at
-    return well_typed(Request(id_, run, root, step, kind, tool, args, *times, decision, defaults))
+    fields: list[Any] = [*head, args, created_at, expires_at, decision, defaults, key, key_id]
+    return well_typed(Request(*fields))

@@ -52,7 +52,7 @@ def status_sql(live: str) -> str:
     return f"CASE WHEN status <> 'running' OR {live} THEN status ELSE 'interrupted' END"
 
 
-def _select(tx: Transaction, live: str, clauses: str, *values: object) -> list[RunRow]:
+def select(tx: Transaction, live: str, clauses: str, *values: object) -> list[RunRow]:
     rows = tx.rows(
         f"SELECT r.id, title, {status_sql(live)}, attempts, steps, created_at, updated_at, tenant, "
         "root, parent, parent_step, parent_call "
@@ -64,9 +64,9 @@ def _select(tx: Transaction, live: str, clauses: str, *values: object) -> list[R
 
 def _find(tx: Transaction, clauses: str, *values: object) -> list[RunRow]:
     """Select runs. It takes a second query only if a lease may be overdue."""
-    found = _select(tx, leases.ON_TIME, clauses, *values)
+    found = select(tx, leases.ON_TIME, clauses, *values)
     if any(run.status == "interrupted" for run in found):
-        return _select(tx, leases.live(tx), clauses, *values)
+        return select(tx, leases.live(tx), clauses, *values)
     return found
 
 
@@ -75,13 +75,7 @@ def recent(tx: Transaction, limit: int, *, status: Status | None = None) -> list
     live = leases.live(tx)
     only, values = (f"AND {status_sql(live)} = ?", [status]) if status else ("", [])
     clauses = f"parent IS NULL {only} ORDER BY created_at DESC LIMIT ?"
-    return _select(tx, live, clauses, *values, limit)
-
-
-def orphaned(tx: Transaction) -> list[RunRow]:
-    """The top-level runs whose driver died or timed out, oldest first. Reads only running ones."""
-    found = _find(tx, "status = 'running' AND parent IS NULL ORDER BY created_at")
-    return [run for run in found if run.status == "interrupted"]
+    return select(tx, live, clauses, *values, limit)
 
 
 def descendants(tx: Transaction, run_id: str) -> list[RunRow]:
@@ -156,6 +150,19 @@ def create(
     )
 
 
+def submit(tx: Transaction, run_id: str, origin: str, task: str, tenant: str) -> bool:
+    """Create a run for a worker to begin. False if it exists, with the same prompt and history."""
+    create(tx, run_id, tenant=tenant)
+    run = lock(tx, run_id)
+    known = tx.value("SELECT origin FROM backstay_runs WHERE id = ?", run_id)
+    if known not in (None, origin) or run.tenant != tenant or detail(tx, run_id, "launch"):
+        raise mismatch(run_id)
+    if known is None:
+        tx.execute("UPDATE backstay_runs SET origin = ? WHERE id = ?", origin, run_id)
+        set_task(tx, run_id, task)
+    return known is None
+
+
 def claim(
     tx: Transaction,
     run_id: str,
@@ -165,8 +172,13 @@ def claim(
     origin: str,
     tenant: str = "default",
     conversation: str | None = None,
+    is_from_store: bool = False,
 ) -> float | None:
-    """Take the run's lease. If a live process has it, return its `leases.last_seen` instead."""
+    """Take the run's lease. If a live process has it, return its `leases.last_seen` instead.
+
+    A prompt and history that come from the store are the run's own, though JSON may have changed
+    their digest.
+    """
     if conversation is not None:
         check_name(conversation, "conversation id")
     create(tx, run_id, tenant=tenant)
@@ -177,6 +189,7 @@ def claim(
     )
     if known_origin is not None and owner != tenant:
         raise RunMismatch(f"The run id {run_id!r} is taken by another tenant. Use a new one.")
+    origin = known_origin if known_origin and is_from_store else origin
     if known_origin not in (None, origin):
         raise mismatch(run_id)
     if seen := leases.last_seen(tx, held):
@@ -234,10 +247,10 @@ def check_lease(tx: Transaction, run_id: str, lease: str, *, steps: int = 0) -> 
 
 def release(
     tx: Transaction, run_id: str, lease: str, status: Status, outcome: Mapping[str, object]
-) -> None:
-    """Record how the run ended, and give up its lease. A finished run keeps its outcome."""
+) -> bool:
+    """Record how the run ended, and give up its lease. False if it was done, and stays so."""
     if leases.is_inherited(lease):
-        return
+        return False
     state = "SELECT status, steps, tenant FROM backstay_runs WHERE id = ?"
     [(was, steps, tenant)] = tx.rows(state, run_id)
     if was != "done":
@@ -249,12 +262,26 @@ def release(
         log(tx, run_id, status, {"step": steps, "error": outcome.get("error")}, tenant)
     tx.execute("UPDATE backstay_runs SET lease = NULL WHERE id = ? AND lease = ?", run_id, lease)
     leases.revoke(tx, lease)
+    return bool(was != "done")
+
+
+def end_undriven(
+    tx: Transaction, run_id: str, status: Status, outcome: Mapping[str, object]
+) -> bool:
+    """Like `release`, for a run that has no live driver."""
+    _revoke_leases(tx, run_id)
+    tx.execute("UPDATE backstay_runs SET lease = 'none' WHERE id = ?", run_id)
+    return release(tx, run_id, "none", status, outcome)
+
+
+def hold(tx: Transaction, run_id: str) -> None:
+    """Lock the run's row until the commit."""
+    tx.execute("SELECT 1 FROM backstay_runs WHERE id = ? {for_update}", run_id)
 
 
 def lock(tx: Transaction, run_id: str) -> RunRow:
     """Lock the run until the commit, and return it."""
-    check_name(run_id, "run id")
-    tx.execute("SELECT 1 FROM backstay_runs WHERE id = ? {for_update}", run_id)
+    hold(tx, check_name(run_id, "run id"))
     return get(tx, run_id)
 
 

@@ -4,9 +4,12 @@ The key is never in the store: it is `BACKSTAY_REDACT_KEY`, or a file in the use
 """
 
 import hashlib
+import hmac
+import json
 import logging
 import os
 import secrets
+import socket
 import tempfile
 from contextlib import suppress
 from functools import cache, lru_cache
@@ -37,6 +40,18 @@ def private_key() -> bytes:
 
 def key_file() -> Path:
     return user_data_path("backstay") / "redact.key"
+
+
+def owner_key() -> bytes:
+    """A key that only this user has, on this machine. Unlike the one above, it is never shared."""
+    key = _key_in(user_data_path("backstay") / "owner.key")
+    return hmac.digest(key, socket.gethostname().encode(), "sha256")
+
+
+def signature(value: object) -> str:
+    """Proof that this user, on this machine, has vouched for a JSON value."""
+    text = json.dumps(value, sort_keys=True).encode()
+    return hmac.digest(owner_key(), text, "sha256")[:16].hex()
 
 
 @cache

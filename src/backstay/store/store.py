@@ -71,6 +71,11 @@ class SqlStore:
         return self._opened.database.name
 
     @property
+    def address(self) -> str:
+        """The location with any password, for another process to open."""
+        return str(self._location)
+
+    @property
     def heartbeat(self) -> Heartbeat:
         return self._pool.heartbeat
 

@@ -1,10 +1,12 @@
 """The queue of replies that the console's agent owes in threads. It outlives the server."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
-from backstay.store import leases, requests, runs, threads, workspaces
+from backstay.store import leases, runs, schedule, threads, workspaces
 from backstay.store.database import Transaction
+
+DRIVER = "threads"
 
 _THREAD = "WHERE space = ? AND thread = ?"
 _RUN = "(SELECT id FROM backstay_runs WHERE id = run)"  # none, once it has been pruned
@@ -35,13 +37,13 @@ def ask(tx: Transaction, thread: Address, seq: int) -> None:
 
 
 def ready(tx: Transaction) -> list[Address]:
-    """The threads that are owed a reply, unless their turn is running or waits for a person."""
+    """The threads that are owed a reply, unless a turn of theirs is under way."""
     rows = tx.rows(f"SELECT tenant, workspace, thread, {_RUN} FROM backstay_chats WHERE owed = 1")
-    return [Address(*names) for *names, run in rows if run is None or not _is_occupied(tx, run)]
+    return [Address(*names) for *names, run in rows if not (run and _is_under_way(tx, run))]
 
 
-def next_run(tx: Transaction, thread: Address, mask: Callable[[str], str]) -> str | None:
-    """The run to drive now: the one that was left unfinished, or a new one for unseen messages."""
+def schedule_turn(tx: Transaction, thread: Address, mask: Callable[[str], str]) -> None:
+    """Schedule a new turn, if the thread has messages that no turn has seen."""
     row = tx.row(
         f"SELECT asked, asked_at, {_RUN}, began FROM backstay_chats {_THREAD} {{for_update}}",
         *thread.key,
@@ -52,10 +54,10 @@ def next_run(tx: Transaction, thread: Address, mask: Callable[[str], str]) -> st
         return None
     asked, asked_at, run_id, began = row
     run = None if run_id is None else runs.get(tx, run_id)
-    if run and _is_occupied(tx, run.id):
+    if run and _is_under_way(tx, run.id):
         return None
-    if run and run.status in _UNFINISHED:
-        return run.id
+    if run and run.status in _UNFINISHED and not schedule.driver_of(tx, run.id):
+        return _schedule(tx, thread, run.id)  # formats 1 and 2 had no schedule
     # What was said before a turn was stopped must not start the next one.
     is_moot = run and run.status != "done" and asked_at < run.updated_at
     if is_moot or asked <= max(seen, began):
@@ -65,17 +67,13 @@ def next_run(tx: Transaction, thread: Address, mask: Callable[[str], str]) -> st
     runs.create(tx, run_id, tenant=thread.tenant)
     runs.set_task(tx, run_id, mask(threads.messages(tx, *thread.key, limit=1)[0].data["text"]))
     tx.execute(f"UPDATE backstay_chats SET run = ?, began = asked {_THREAD}", run_id, *thread.key)
-    return str(run_id)
+    return _schedule(tx, thread, run_id)
 
 
-def give_up(tx: Transaction, run_id: str, error: str) -> None:
-    """Fail a run whose agent raised before claiming it, and so recorded no ending."""
-    if runs.lock(tx, run_id).status in _UNFINISHED:
-        leases.revoke(tx, tx.value("SELECT lease FROM backstay_runs WHERE id = ?", run_id))
-        tx.execute("UPDATE backstay_runs SET lease = 'none' WHERE id = ?", run_id)
-        runs.release(tx, run_id, "none", "failed", {"error": error})
+def _schedule(tx: Transaction, thread: Address, run_id: str) -> None:
+    schedule.add(tx, run_id, DRIVER, astuple(thread))
+    schedule.resume(tx, run_id)
 
 
-def _is_occupied(tx: Transaction, run_id: str) -> bool:
-    status = runs.get(tx, run_id).status
-    return status == "running" or (status == "waiting" and bool(requests.pending(tx, run_id)))
+def _is_under_way(tx: Transaction, run_id: str) -> bool:
+    return schedule.is_active(tx, run_id) or runs.get(tx, run_id).status == "running"

@@ -6,7 +6,9 @@ from typing import Any
 
 from backstay.core.names import check_name
 from backstay.core.requests import Decision, Request
-from backstay.store import SqlStore, ledger, requests, runs, workspaces
+from backstay.store import SqlStore, ledger, requests, run_info, runs, schedule, signals, workspaces
+from backstay.store.run_info import RunInfo
+from backstay.store.runs import Status
 from backstay.workspace.handle import Workspace
 from backstay.workspace.scope import Scope
 from backstay.workspace.typed import Artifact, Types, TypesGiven, Upgrade
@@ -40,6 +42,24 @@ class Store(SqlStore):
     async def workspaces(self, *, tenant: str = "default") -> list[str]:
         return await self.read(workspaces.names, check_name(tenant, "tenant"))
 
+    async def run(self, run_id: str) -> RunInfo:
+        """How a run stands. Raises `UnknownRun` if there is none."""
+        return await self.read(run_info.get, run_id)
+
+    async def runs(
+        self,
+        *,
+        status: Status | None = None,
+        agent: str | None = None,
+        tenant: str | None = None,
+        before: str | None = None,
+        limit: int = 100,
+    ) -> list[RunInfo]:
+        """Top-level runs, newest first. For the next page, give the last one's id as `before`."""
+        return await self.read(
+            run_info.search, status=status, agent=agent, tenant=tenant, before=before, limit=limit
+        )
+
     async def pending(self, run_id: str | None = None) -> list[Request]:
         """What waits for a person, oldest first: in one run and its sub-agents, or in all."""
         return await self.read(requests.pending, run_id)
@@ -66,8 +86,28 @@ class Store(SqlStore):
         await self.write(runs.send, run_id, text, by=by)
 
     async def stop(self, run_id: str, *, by: str) -> bool:
-        """Ask a run to stop, in whichever process it is. False if it is not running."""
-        return await self.write(runs.stop, run_id, by=by)
+        """Stop a run, wherever it is. False if it is not running, and would not go on by itself."""
+        return await self.write(schedule.stop, run_id, by=by)
+
+    async def resume(self, run_id: str) -> None:
+        """Ask a worker to go on with a run, however it has ended."""
+        await self.write(schedule.resume, run_id)
+
+    async def signal(
+        self,
+        key: str,
+        payload: object = None,
+        *,
+        id: str | None = None,
+        by: str = "signal",
+        tenant: str = "default",
+    ) -> list[str]:
+        """Wake the runs that wait for `key`, and return their ids. With none, the next one gets it.
+
+        `payload` is JSON data. A signal with an `id` that was sent before is ignored.
+        """
+        ended = await self.write(signals.send, key, payload, by=by, tenant=tenant, signal_id=id)
+        return list(dict.fromkeys(wait.root_id for wait in ended))
 
     async def release(self, run_id: str | None = None) -> Decimal:
         """Count unconfirmed spend as not spent: one run's, or all. Returns the USD freed."""

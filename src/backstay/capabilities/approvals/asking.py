@@ -1,17 +1,18 @@
-"""Getting people's answers to deferred calls: from a handler, from the store, or by pausing."""
+"""Getting answers to deferred calls: from a handler, from the store, or by pausing."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
+from math import inf
 from typing import Any
 
 from pydantic_ai import RunContext
 from pydantic_ai.messages import ToolCallPart
 from pydantic_ai.tools import DeferredToolRequests, DeferredToolResults, ToolApproved, ToolDenied
 
-from backstay.capabilities.approvals import defaults
+from backstay.capabilities.approvals import defaults, deferrals
 from backstay.capabilities.approvals.defaults import Defaults
 from backstay.capabilities.approvals.handler import ApprovalHandler
 from backstay.core import limits
@@ -30,6 +31,7 @@ from backstay.runtime.history import last_response
 from backstay.runtime.journal import StoredJournal
 from backstay.runtime.masking import masked
 from backstay.runtime.run import Run
+from backstay.store import notices, signals
 from backstay.store import requests as stored
 from backstay.store.database import Transaction
 
@@ -64,11 +66,16 @@ async def is_held(ctx: RunContext[Any], rule: Callable[[], Awaitable[bool]] | No
 
 
 async def ask(ctx: RunContext[Any], deferred: DeferredToolRequests) -> DeferredToolResults | None:
-    """Get answers to all approvals and questions, or to none, since calls must run in order."""
-    calls = [c for c in (*deferred.approvals, *deferred.calls) if _is_for_people(deferred, c)]
+    """Get answers to all of a step's requests, or to none, since calls must run in order."""
+    run = Run.of(ctx)
+    calls = [
+        call
+        for call in (*deferred.approvals, *deferred.calls)
+        if deferred.kind(call.tool_call_id) != "external"
+        or (run.is_durable and deferrals.is_wait(ctx, deferred, call))
+    ]
     if not calls:
         return None
-    run = Run.of(ctx)
     handlers = run.all(ApprovalHandler)
     timeout = min(filter(None, (handler.timeout() for handler in handlers)), default=None)
     asked = unsettled = [await _first_request(ctx, deferred, call) for call in calls]
@@ -86,7 +93,8 @@ async def ask(ctx: RunContext[Any], deferred: DeferredToolRequests) -> DeferredT
         run.trace("asked", tool=request.tool, outcome=outcome, step=ctx.run_step)
     if not unanswered:
         return _results(ctx, asked)
-    if run.is_durable and (run.waiting or not _returns_deferred(ctx)):
+    must_pause = run.waiting or not all(request.is_for_people for request in unanswered)
+    if run.is_durable and (must_pause or not _returns_deferred(ctx)):
         run.waiting += unanswered
     elif not _returns_deferred(ctx):
         raise NobodyToAsk(
@@ -136,8 +144,20 @@ def without_paused(deferred: DeferredToolRequests) -> DeferredToolRequests | Non
     return deferred.remaining(DeferredToolResults(calls=dict.fromkeys(paused)))
 
 
-def _is_for_people(deferred: DeferredToolRequests, call: ToolCallPart) -> bool:
-    return deferred.kind(call.tool_call_id) != "external"
+async def file(journal: StoredJournal, requests: Sequence[Request]) -> list[Request]:
+    """Store those of the requests that are new, and return all as they now stand."""
+    masker = journal.masker
+
+    def work(tx: Transaction) -> None:
+        for place, request in enumerate(requests):
+            is_new = stored.create(tx, replace(request, root_id=journal.root_id), place, masker)
+            if is_new and request.key:
+                signals.receive(tx, request, journal.tenant)
+        found[:] = (stored.as_typed(tx, request.id, masker) for request in requests)
+
+    found: list[Request] = []
+    await journal.write(work)
+    return found
 
 
 def _returns_deferred(ctx: RunContext[Any]) -> bool:
@@ -178,6 +198,8 @@ async def _first_request(
         created_at=time.time(),
         defaults=shown.by_name(),
     )
+    if deferred.kind(call.tool_call_id) == "external":
+        request = deferrals.as_wait(request, deferred, call)
     return _PendingCall(call, request, request, args, shown)
 
 
@@ -231,21 +253,17 @@ async def _ask_in_store(
     asked: list[_PendingCall],
     timeout: float | None,
 ) -> None:
-    masker, requests = journal.masker, [each.request for each in asked]
-
-    def file(tx: Transaction) -> None:
-        for place, request in enumerate(requests):
-            stored.create(tx, replace(request, root_id=journal.root_id), place, timeout, masker)
-
-    await journal.write(file)
-    for request in requests if handlers else ():
-        request = await journal.store.read(stored.get, request.id)
-        if request.decision is None:
-            await _race(journal, handlers, request)
-    if handlers:
-        await journal.write(file)  # makes final what has expired meanwhile
-    for each in asked:
-        each.request = await journal.store.read(stored.as_typed, each.request.id, masker)
+    expires_at = timeout and time.time() + timeout
+    requests = [each.request for each in asked]
+    requests = [replace(it, expires_at=expires_at) if it.is_for_people else it for it in requests]
+    found = await file(journal, requests)
+    if unanswered := [it for it in found if handlers and it.is_for_people and not it.decision]:
+        for request in unanswered:
+            if (await journal.store.read(stored.get, request.id)).decision is None:
+                await _race(journal, handlers, request)
+        found = await file(journal, requests)  # makes final what has expired meanwhile
+    for each, request in zip(asked, found, strict=True):
+        each.request = request
 
 
 async def _race(
@@ -254,10 +272,14 @@ async def _race(
     """Ask the handlers, until someone else answers or the request expires."""
     store = journal.store
     asking = asyncio.create_task(_decide(handlers, request))
+    tell_at = time.monotonic() + limits.UNANSWERED_SECONDS
     try:
         while not (await asyncio.wait([asking], timeout=limits.ANSWER_POLL_SECONDS))[0]:
             if (await store.read(stored.get, request.id)).decision:
                 return
+            if time.monotonic() > tell_at:  # whoever was asked, on a terminal for one, is away
+                tell_at = inf
+                await journal.write(lambda tx: notices.announce_requests(tx, journal.root_id))
     finally:
         if asking.cancel():
             await asyncio.gather(asking, return_exceptions=True)
@@ -290,6 +312,8 @@ def _results(ctx: RunContext[Any], asked: Sequence[_PendingCall]) -> DeferredToo
                 edit = replace(decision, by=each.editor, args=each.args)
                 notice = edit_notice(masked(each.first, masker), masked(edit, masker))
                 results.metadata[call_id] = {_NOTICE: notice}
+        elif not request.is_for_people:
+            results.calls[call_id] = deferrals.result_of(request, decision, masker)
         elif request.kind == "approval":
             results.approvals[call_id] = ToolDenied(refusal(request, decision))
         elif decision.verdict == "answered":

@@ -41,7 +41,7 @@ from pydantic_ai.output import OutputContext
 from pydantic_ai.toolsets import AbstractToolset
 
 from backstay.capabilities.approvals import asking
-from backstay.capabilities.durable import outputs
+from backstay.capabilities.durable import outputs, timers
 from backstay.capabilities.durable.lifecycle import RunLifecycle
 from backstay.capabilities.durable.model_requests import RecordedModel
 from backstay.capabilities.durable.sent_requests import NotedModel, SentRequests
@@ -212,6 +212,12 @@ class Durable(BaseDurabilityCapability[Any]):
                 )
         await asking.end_continued_runs(ctx)
 
+    async def durable_sleep(self, seconds: float) -> None:
+        await timers.sleep(seconds)
+
+    def external_event_waiter(self) -> timers.SignalWaiter:
+        return timers.SignalWaiter()
+
     def get_default_run_id(self) -> str | None:
         """An agent that runs inside a tool call gets an id beneath that call."""
         if (step := running_step.get()) is None:
@@ -257,7 +263,7 @@ class Durable(BaseDurabilityCapability[Any]):
         journal.begin_step(ctx.run_step)
         if request_context.streaming:  # it is opened in the listener's task, outside this span
             record_durable_unit(executed=not journal.is_replayed(ctx))
-        request_context.model = run_model(request_context.model)
+        request_context.model, run.failed_request = run_model(request_context.model), None
         response = await handler(request_context)
         if journal.has_answered():
             return response
@@ -266,6 +272,12 @@ class Durable(BaseDurabilityCapability[Any]):
             return response
 
         return await RecordedModel(request_context.model, run, "model").answer(supplied)
+
+    async def on_model_request_error(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception
+    ) -> ModelResponse:
+        Run.of(ctx).failed_request = error
+        raise error
 
     async def before_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext

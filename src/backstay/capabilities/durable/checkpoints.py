@@ -88,10 +88,14 @@ class Checkpoints:
             return node
         if not self._key:
             self._key = self._key_of(ctx)
-            if journal.answered_steps >= limits.CHECKPOINT_STEPS:
+            if journal.answered_steps >= limits.RESUMED_CHECKPOINT_STEPS:
                 return await self._restore(ctx, graph) or node
-        elif step > journal.answered_steps and step >= self._step + limits.CHECKPOINT_STEPS:
-            await self._save(ctx, graph, node)
+        elif not journal.is_past(step):
+            # A run that has paused is likely to pause again, so it saves the step that it woke in.
+            has_woken = step == journal.answered_steps
+            gap = limits.RESUMED_CHECKPOINT_STEPS if has_woken else limits.CHECKPOINT_STEPS
+            if step >= self._step + gap:
+                await self._save(ctx, graph, node)
         return node
 
     def _key_of(self, ctx: RunContext[Any]) -> str:

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from pydantic_ai import AgentRunResult, CallToolsNode, ModelRequestNode, RunContext
 from pydantic_ai.capabilities import AgentNode, NodeResult, WrapRunHandler
-from pydantic_ai.durable_exec import JSON_CODEC, replay_scope
+from pydantic_ai.durable_exec import JSON_CODEC, external_event_scope, replay_scope
 from pydantic_ai.exceptions import RunCancelled, UserError
 from pydantic_ai.messages import ModelMessage, ToolReturnPart, UserContent, UserPromptPart
 from pydantic_ai.models import Model, ModelRequestContext
@@ -30,6 +30,8 @@ from backstay.capabilities.backends.state import StateBackend
 from backstay.capabilities.durable.checkpoints import Checkpoints
 from backstay.capabilities.durable.inbox import RunInbox
 from backstay.capabilities.durable.model_requests import RecordedModel
+from backstay.capabilities.durable.starts import Start, check_needs
+from backstay.capabilities.durable.timers import SignalWaiter
 from backstay.capabilities.durable.tool_calls import (
     OuterTools,
     ProxyToolset,
@@ -37,13 +39,15 @@ from backstay.capabilities.durable.tool_calls import (
     ToolCalls,
     drain_calls,
 )
+from backstay.capabilities.recovery.retries import is_transient
 from backstay.core.codec import digest
 from backstay.core.errors import BackstayError, RunBusy, RunMismatch, StoppedByPerson
 from backstay.core.masking import Masker
 from backstay.core.names import check_name
+from backstay.core.requests import RunPaused
 from backstay.core.text import well_formed
 from backstay.runtime import endings, fingerprints, model_errors, notes, upstream
-from backstay.runtime.history import last_response, swapped, unanswered
+from backstay.runtime.history import last_response, swapped, text_of, unanswered
 from backstay.runtime.journal import (
     Journal,
     Record,
@@ -55,9 +59,10 @@ from backstay.runtime.journal import (
 from backstay.runtime.masking import masked
 from backstay.runtime.run import Feature, Run, activated
 from backstay.runtime.side_requests import JOURNAL, wrapping_side_requests
-from backstay.store import SqlStore, fences, runs
+from backstay.store import SqlStore, fences, runs, schedule
 from backstay.store import journal as entries
 from backstay.store.database import Transaction
+from backstay.store.run_info import AGENT
 
 _ANSWERS = dict[str, DeferredToolResult]
 _RAN_EARLIER = "This call was made, but its result is now withheld: {}"
@@ -93,8 +98,9 @@ class RunLifecycle(Feature):
 
         # Check before claiming the run, so that a refused one keeps its status.
         await store.read_inline(_check_agent, ctx, self.agent_name)
+        check_needs(ctx, run.needs)
         with store.heartbeat.lease(on_stop) as lease, replay_scope(), activated(run):
-            await _claim(ctx, store, lease)
+            await _claim(ctx, store, lease, self.agent_name)
             try:
                 run.journal = journal = await _open(ctx, store, lease)
                 return await self._complete(journal, handler)
@@ -102,8 +108,7 @@ class RunLifecycle(Feature):
                 # Cancellation comes here before it reaches the tools, which still need the lease.
                 await drain_calls(list(run.state(ToolCalls).running))
                 with suppress(BackstayError):  # the first failure is the one to report
-                    status, outcome = _failure(error, run.masker)
-                    await store.write(runs.release, run.id, lease, status, outcome)
+                    await store.write(_release, run, lease, *_failure(error, run))
                 raise
             finally:
                 run.journal = Journal()  # hooks that come after the lease record nothing
@@ -116,6 +121,7 @@ class RunLifecycle(Feature):
             with (
                 fences.fenced(fences.Fence(journal.store.name, run.id, journal.lease)),
                 wrapping_side_requests(JOURNAL, lambda model: RecordedModel(model, run, "aside")),
+                external_event_scope(SignalWaiter()),  # pydantic-ai 2.81 does not ask for it
             ):
                 result = await handler()
         except (asyncio.CancelledError, RunCancelled):
@@ -130,7 +136,8 @@ class RunLifecycle(Feature):
         status, outcome = _success(result.output, run.masker)
         if status == "done":
             await run.state(RunInbox).force_close()
-        await journal.write(lambda tx: runs.release(tx, run.id, journal.lease, status, outcome))
+        ending = status, outcome, schedule.Next()
+        await journal.write(lambda tx: _release(tx, run, journal.lease, *ending))
         return result
 
     def _stop(self, ctx: RunContext[Any], by: str) -> None:
@@ -205,20 +212,35 @@ class RunLifecycle(Feature):
         return answers
 
 
-async def _claim(ctx: RunContext[Any], store: SqlStore, lease: str) -> None:
+async def _claim(ctx: RunContext[Any], store: SqlStore, lease: str, agent_name: str | None) -> None:
     """Take the run's lease. If another process has it, wait to see whether that is alive."""
     run, first = Run.of(ctx), None
     if step := _enclosing_step(store):
         caller = runs.ParentCall(step.journal.run_id, step.step, step.label.get("id"))
         await store.write(runs.create, run.id, caller, tenant=step.journal.tenant)
-    claim = partial(
+    take_lease = partial(
         runs.claim,
-        task=run.masker.mask(_text_of(ctx.prompt or _last_prompt(ctx.messages))),
+        task=run.masker.mask(text_of(ctx.prompt or _last_prompt(ctx.messages))),
         origin=fingerprints.origin(ctx.prompt, ctx.messages),
         tenant=run.tenant,
         conversation=ctx.conversation_id,
+        is_from_store=run.ticket is not None,
     )
-    while seen := await store.write(claim, run.id, lease):
+    start = None
+    if agent_name and not (run.is_driven or run.enclosing):  # a worker may have to go on with it
+        with suppress(ValueError):  # a history that JSON cannot hold is left to its program
+            start = Start.of(ctx).stored(run.masker)
+
+    def claim(tx: Transaction) -> float | None:
+        if run.ticket:
+            schedule.check_ticket(tx, run.id, run.ticket)
+        if not (seen := take_lease(tx, run.id, lease)) and not step:
+            if start:
+                schedule.add(tx, run.id, f"{AGENT}{agent_name}", *start)
+            schedule.begin(tx, run.id, run.ticket)
+        return seen
+
+    while seen := await store.write(claim):
         if seen != (first := first or seen):
             raise RunBusy(
                 f"Run {run.id!r} is being driven by another live process. If that has fallen "
@@ -289,12 +311,33 @@ def _success(output: object, masker: Masker) -> tuple[runs.Status, Mapping[str, 
     return "done", {"output": masked(fingerprints.jsonable(output), masker)}
 
 
-def _failure(error: BaseException, masker: Masker) -> tuple[runs.Status, Mapping[str, object]]:
-    status = endings.of(error).status
+def _failure(
+    error: BaseException, run: Run
+) -> tuple[runs.Status, Mapping[str, object], schedule.Next]:
+    status, then = endings.of(error).status, schedule.Next()
     if status == "interrupted":
-        return status, {}
+        return status, {}, schedule.Next(is_handed_over=bool(run.ticket and run.drain.is_closed))
     reason = str(error) if status == "waiting" else model_errors.describe(error)
-    return status, {"error": masker.mask(reason)}
+    if isinstance(error, RunPaused):
+        then = schedule.Next(awaits=[request.id for request in error.requests])
+    elif isinstance(error, Exception) and is_transient(error):
+        then = schedule.Next(retry_after=getattr(error, "retry_after", None) or 0)
+        status = "waiting" if run.ticket else status  # any other caller gets the error
+    return status, {"error": run.masker.mask(reason)}, then
+
+
+def _release(
+    tx: Transaction,
+    run: Run,
+    lease: str,
+    status: runs.Status,
+    outcome: Mapping[str, object],
+    then: schedule.Next,
+) -> None:
+    if run.is_durable and run.stored_journal.parent:
+        runs.release(tx, run.id, lease, status, outcome)
+    else:
+        schedule.release(tx, run.id, lease, status, outcome, then)
 
 
 def _last_prompt(messages: Sequence[ModelMessage]) -> str | Sequence[UserContent] | None:
@@ -303,11 +346,6 @@ def _last_prompt(messages: Sequence[ModelMessage]) -> str | Sequence[UserContent
     return next(
         (p.content for p in parts if isinstance(p, UserPromptPart) and not notes.kind_of(p)), None
     )
-
-
-def _text_of(prompt: str | Sequence[UserContent] | None) -> str:
-    items = [prompt] if isinstance(prompt, str) else prompt or []
-    return " ".join(item for item in items if isinstance(item, str))
 
 
 async def record_answers(

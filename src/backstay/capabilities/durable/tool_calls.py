@@ -236,7 +236,7 @@ async def record_call(
     if not (step.found or from_code) and call_id in journal.recorded_calls(ctx.run_step):
         logger.warning("Run %r calls %s again, with changed arguments.", run.id, tool.name)
         await run.report("arguments_changed", tool=tool.name, step=ctx.run_step)
-    return await (outcome() if _may_repeat(tool) else _with_grace(calls, outcome()))
+    return await (outcome() if _may_repeat(tool) else _with_grace(run, outcome()))
 
 
 def idempotency_key(ctx: RunContext[Any]) -> str:
@@ -259,10 +259,11 @@ async def drain_calls(calls: Sequence[asyncio.Task[Any]]) -> None:
         await asyncio.gather(*calls, return_exceptions=True)
 
 
-async def _with_grace(calls: ToolCalls, work: Coroutine[Any, Any, T]) -> T:
+async def _with_grace(run: Run, work: Coroutine[Any, Any, T]) -> T:
     task = asyncio.create_task(work)
-    calls.running.add(task)
-    task.add_done_callback(calls.running.discard)
+    for running in (run.state(ToolCalls).running, run.drain.calls):
+        running.add(task)
+        task.add_done_callback(running.discard)
     try:
         return await asyncio.shield(task)
     except asyncio.CancelledError:

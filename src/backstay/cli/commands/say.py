@@ -11,7 +11,7 @@ from backstay.cli.exits import FAILED
 from backstay.cli.terminal import advice
 from backstay.cli.terminal.output import complain, print_json, say
 from backstay.core import limits
-from backstay.store import SqlStore, runs
+from backstay.store import SqlStore, runs, schedule
 
 
 @click.command("say")
@@ -37,7 +37,7 @@ def send(run_id: str, text: str, actor: str, store: SqlStore, as_json: bool) -> 
 @options.store_and_json
 def stop(run_id: str, actor: str, store: SqlStore, as_json: bool) -> None:
     """Stop a run, wherever it is running, and wait until it has. It can be resumed."""
-    was_running = store.write_sync(runs.stop, run_id, by=actor)
+    was_running = store.write_sync(schedule.stop, run_id, by=actor)
     deadline = time.monotonic() + limits.STOP_WAIT_SECONDS
     while (run := store.read_sync(runs.get, run_id)).status == "running":
         if time.monotonic() > deadline:

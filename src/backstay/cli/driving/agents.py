@@ -37,7 +37,7 @@ from backstay.core.codec import digest
 from backstay.core.errors import InvalidConfig
 from backstay.core.masking import Masker, combined
 from backstay.guards import Redact
-from backstay.runner import RunSpec
+from backstay.runner.drive import RunSpec
 from backstay.runtime import upstream
 from backstay.runtime.run import Feature, Run, capabilities_of_type
 from backstay.store import SqlStore, sealed

@@ -21,7 +21,7 @@ from backstay.cli.terminal.progress import Progress
 from backstay.cli.terminal.prompt import Prompt
 from backstay.core import limits
 from backstay.core.errors import RunBusy, Unverified
-from backstay.runner import Outcome, drive
+from backstay.runner.drive import Outcome, drive
 from backstay.runtime import endings
 from backstay.runtime.drain import Drain
 from backstay.store import runs

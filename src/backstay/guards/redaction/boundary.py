@@ -26,7 +26,6 @@ from pydantic_ai.usage import RequestUsage
 
 from backstay.core.masking import Masker, Rules, Trickle, restore
 from backstay.guards.redaction import unmask
-from backstay.guards.redaction.fields import masked_fields
 from backstay.guards.redaction.history import HistoryMasker
 from backstay.guards.redaction.unmask import Vault, placeholders_in
 from backstay.runtime.history import unanswered_from
@@ -35,6 +34,7 @@ from backstay.runtime.model_layer import ModelCall, ModelLayer
 from backstay.runtime.nesting import flattened, void_deep_calls
 from backstay.runtime.provider import SideRequestFeature
 from backstay.runtime.run import Run
+from backstay.runtime.secret_fields import masked_fields
 from backstay.runtime.side_requests import Layer, opened, passed
 from backstay.runtime.upstream import StreamProxy
 

@@ -23,13 +23,13 @@ from pydantic_ai.output import OutputContext
 from backstay.capabilities import tool_names
 from backstay.core.masking import Rules, combined
 from backstay.guards.redaction.boundary import RedactBoundary
-from backstay.guards.redaction.fields import masked_fields
 from backstay.guards.redaction.history import HistoryMasker
 from backstay.guards.redaction.logs import install_log_masking
 from backstay.guards.redaction.spans import MaskedSpans
 from backstay.guards.redaction.unmask import Vault
 from backstay.runtime.masking import holds_secret, masked, masked_error
 from backstay.runtime.run import Feature, Run, activated
+from backstay.runtime.secret_fields import masked_fields
 from backstay.store import sealed
 
 T = TypeVar("T")

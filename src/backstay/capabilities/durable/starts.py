@@ -1,0 +1,139 @@
+"""A run's start: what a worker needs to make the call of `agent.run` again."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic_ai import RunContext
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.durable_exec import JSON_CODEC
+from pydantic_ai.messages import ModelMessage, ModelRequest, UserContent, UserPromptPart
+from pydantic_ai.usage import UsageLimits
+
+from backstay.core.errors import RunMismatch
+from backstay.core.masking import NOTHING, Masker
+from backstay.core.requests import as_json
+from backstay.runtime import fingerprints, upstream
+from backstay.runtime.masking import holds_secret, masked
+from backstay.runtime.run import Feature, Run, capabilities_of_type
+from backstay.runtime.secret_fields import masked_fields
+from backstay.store import sealed
+
+_SEALED = "its prompt, history or context"
+_HARMLESS = {"Instrumentation", "NoEarlyAnswer", "SkipOldEvents"}  # to a run that loses them
+_MESSAGES = list[ModelMessage]
+
+
+@dataclass
+class GivenOptions(Feature):
+    """Names the arguments of `agent.run` that shape a run, and that no store can hold."""
+
+    names: Sequence[str]
+
+    backstay_stage = None
+    is_inherited = False
+
+
+@dataclass(frozen=True)
+class Start:
+    """The arguments with which a run began."""
+
+    prompt: str | Sequence[UserContent] | None
+    history: Sequence[ModelMessage] = ()
+    metadata: dict[str, Any] = field(default_factory=dict)
+    conversation_id: str | None = None
+    usage_limits: UsageLimits | None = None
+    needs: dict[str, int] = field(default_factory=dict)
+    """What the call added to the agent, such as a guard. A worker must not go on without it."""
+
+    @classmethod
+    def of(cls, ctx: RunContext[Any]) -> "Start":
+        own = Counter(map(_label, _agents_own(ctx)))
+        needs = {name: count for name, count in _parts(ctx).items() if count > own[name]}
+        given = ctx.prompt, list(ctx.messages), ctx.metadata or {}
+        return cls(*given, ctx.conversation_id, ctx.usage_limits, needs)
+
+    @property
+    def context(self) -> dict[str, Any]:
+        context = self.metadata.get("context")
+        return context if isinstance(context, dict) else {}
+
+    def stored(self, masker: Masker) -> tuple[object, object]:
+        """This start as the store may hold it, and its context as people may see it.
+
+        It has to come back exact, so one that holds a secret is encrypted rather than masked.
+        """
+        prompt = [] if self.prompt is None else [ModelRequest([UserPromptPart(self.prompt)])]
+        data: Any = {
+            "prompt": JSON_CODEC.dump(_MESSAGES, prompt),
+            "history": JSON_CODEC.dump(_MESSAGES, list(self.history)),
+            "metadata": fingerprints.jsonable(self.metadata),
+            "conversation_id": self.conversation_id,
+            "usage_limits": JSON_CODEC.dump(UsageLimits | None, self.usage_limits),
+            "needs": self.needs,
+        }
+        metadata = data["metadata"]
+        shown = masked(masked_fields(metadata, masker), masker)
+        if masker is not NOTHING:
+            if shown != metadata or holds_secret([self.prompt, self.history], masker):
+                data = sealed.enveloped(json.dumps(data), _SEALED, masker)
+        return data, Start(None, metadata=shown).context
+
+    @classmethod
+    def read(cls, data: Any, masker: Masker) -> "Start":
+        if isinstance(data, str):
+            data = json.loads(sealed.from_envelope(data, _SEALED, masker))
+        prompts = JSON_CODEC.load(_MESSAGES, data["prompt"])
+        return cls(
+            prompts[0].parts[0].content if prompts else None,
+            JSON_CODEC.load(_MESSAGES, data["history"]),
+            data["metadata"],
+            data["conversation_id"],
+            JSON_CODEC.load(UsageLimits | None, data["usage_limits"]),
+            data["needs"],
+        )
+
+
+def with_context(context: object) -> dict[str, Any]:
+    """The metadata of a run that has this context."""
+    return {} if context is None else {"context": as_json(context, "context")}
+
+
+def check_needs(ctx: RunContext[Any], needs: dict[str, int]) -> None:
+    """Refuse an attempt that lacks what the run's first call added to its agent."""
+    if lacking := sorted(Counter(needs) - _parts(ctx)) if needs else ():
+        raise RunMismatch(
+            f"Run {ctx.run_id!r} began with more than its agent has: {', '.join(lacking)}. Make "
+            "the same call again to resume it. For a worker to do that, build the agent with "
+            "these, or give the Worker its `deps` and `capabilities`."
+        )
+
+
+def _parts(ctx: RunContext[Any]) -> Counter[str]:
+    """Names for what this attempt is made of."""
+    run, own = Run.of(ctx), {id(capability) for capability in _agents_own(ctx)}
+    parts = Counter(name for given in run.all(GivenOptions) for name in given.names)
+    capability: object
+    for capability in run.all(AbstractCapability):
+        tracking = getattr(capability, "tracking", capability)  # a meter stands for its budget
+        if getattr(tracking, "budget_usd", None) is not None and id(tracking) not in own:
+            parts["a budget of its own"] += 1
+        if not isinstance(capability, GivenOptions) and not upstream.is_of_engine(capability):
+            parts[_label(tracking)] += 1
+    if ctx.deps is not None:
+        parts[f"deps of the type {_label(ctx.deps)}"] += 1
+    model = ctx.agent.model if ctx.agent else None
+    if model is None or not upstream.is_same_model(model, ctx.model):
+        parts[f"the model {ctx.model.model_name}"] += 1
+    return Counter({name: count for name, count in parts.items() if name not in _HARMLESS})
+
+
+def _agents_own(ctx: RunContext[Any]) -> list[AbstractCapability[Any]]:
+    assert ctx.agent is not None
+    return capabilities_of_type(ctx.agent.root_capability, AbstractCapability)
+
+
+def _label(value: object) -> str:
+    return type(value).__name__

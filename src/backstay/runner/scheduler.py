@@ -1,0 +1,175 @@
+"""The loop of every worker: take the runs that are due, and hand each to its driver."""
+
+import asyncio
+import logging
+import signal
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from contextlib import suppress
+from contextvars import Context
+from secrets import token_hex
+from typing import Self
+
+from backstay.core import limits
+from backstay.core.errors import StoreError
+from backstay.runner.notifier import Notifier
+from backstay.runtime.drain import Drain
+from backstay.store import SqlStore, notices, schedule, workers
+from backstay.store.database import Transaction
+
+logger = logging.getLogger("backstay")
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SPARE_ROWS = 100  # for due runs that have to be passed over
+
+
+class Driver(ABC):
+    """Drives one kind of run: those of an agent, the command's, or a console's chat turns."""
+
+    name: str
+    """What those runs have as their driver in the schedule."""
+
+    async def poll(self) -> None:  # noqa: B027
+        """Schedule new runs, for a driver that has a source of its own."""
+
+    async def accepts(self, run_id: str) -> bool:
+        return True
+
+    @abstractmethod
+    async def drive(self, run_id: str, ticket: str, drain: Drain) -> str | None:
+        """Make one attempt. If that failed, return why, masked: it may not have recorded that."""
+
+
+class Scheduler:
+    """Keeps its drivers' runs going, and sends their notifications. `Worker` is the public one."""
+
+    def __init__(
+        self,
+        store: SqlStore,
+        drivers: Iterable[Driver] = (),
+        notifier: Notifier | None = None,
+        *,
+        concurrency: int = limits.WORKER_RUNS,
+        handover_seconds: float = limits.HANDOVER_SECONDS,
+        only: str | None = None,
+    ) -> None:
+        if concurrency < 1:
+            raise ValueError(f"`concurrency` must be at least 1, not {concurrency!r}.")
+        self.store, self.drivers = store, {driver.name: driver for driver in drivers}
+        self.notifier = notifier or Notifier(store)
+        self._concurrency, self._handover_seconds, self._only = concurrency, handover_seconds, only
+        self._id = token_hex(8)
+        self._attempts: dict[str, asyncio.Task[None]] = {}
+        self._loop: asyncio.Task[None] | None = None
+        self._nudged = asyncio.Event()
+        self._next_suspect = 0.0
+
+    async def __aenter__(self) -> Self:
+        if self._loop:
+            raise RuntimeError("This worker is running already.")
+        await self.store.write(self._check_in)
+        self._drain, self._nudged = Drain(), asyncio.Event()
+        # Its runs are no part of whatever request, span or run has started it.
+        self._loop = asyncio.create_task(self._watch(), context=Context())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        """Let the steps in flight finish, and leave the rest of their runs to the next worker."""
+        assert self._loop is not None
+        self._loop.cancel()
+        try:
+            await self._drain.close(self._handover_seconds, with_calls=True)
+        finally:
+            tasks, self._loop = [self._loop, *self._attempts.values()], None
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+        with suppress(StoreError):
+            await self.store.write(workers.check_in, self._id, ())
+            await self.notifier.finish()
+
+    async def run(self) -> None:
+        """Work until SIGTERM, Ctrl-C or cancellation, and then hand over."""
+        loop, ended = asyncio.get_running_loop(), asyncio.Event()
+        heard = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        for number in heard:
+            loop.add_signal_handler(number, ended.set)
+        async with self:
+            try:
+                await ended.wait()
+            finally:
+                for number in heard:  # so a second one ends the process at once
+                    loop.remove_signal_handler(number)
+
+    def nudge(self) -> None:
+        """Look for due runs now, rather than at the next poll."""
+        self._nudged.set()
+
+    async def _watch(self) -> None:
+        loop, checked_in = asyncio.get_running_loop(), time.monotonic()
+        while True:
+            self._nudged.clear()
+            pause = limits.WORKER_POLL_SECONDS
+            try:
+                if time.monotonic() > checked_in + limits.PRESENCE_SECONDS:
+                    await self.store.write(self._check_in)
+                    checked_in = time.monotonic()
+                await self._start_due()
+                await self.notifier.poll()
+            except StoreError as error:
+                logger.warning("The worker waits for the store. %s", error)
+                pause = limits.LEASE_SECONDS
+            except Exception:
+                logger.exception("The worker could not look for runs. It tries again.")
+                pause = limits.RECONNECT_SECONDS
+            timer = loop.call_later(pause, self.nudge)
+            await self._nudged.wait()
+            timer.cancel()
+
+    def _check_in(self, tx: Transaction) -> None:
+        topics = [notices.of_run(self._only)] if self._only else list(self.drivers)
+        workers.check_in(tx, self._id, topics if self.drivers else ())
+        for topic in topics:
+            for target in self.notifier.targets:
+                notices.subscribe(tx, topic, target)
+
+    async def _start_due(self) -> None:
+        for driver in self.drivers.values():
+            await driver.poll()
+        if not self.drivers or len(self._attempts) >= self._concurrency:
+            return
+        most = self._concurrency + _SPARE_ROWS
+        due = await self.store.read_inline(schedule.due, self.drivers, most, self._only)
+        # A run that kills its process takes the others with it. So after some deaths they start
+        # one by one, the last started first, and the blame falls on the right one.
+        suspects = sorted(
+            (run for run in due if run.deaths >= limits.SUSPECT_DEATHS), key=lambda r: -r.taken_at
+        )
+        for run in [*suspects, *(run for run in due if run not in suspects)]:
+            driver, is_suspect = self.drivers[run.driver], run in suspects
+            if len(self._attempts) >= self._concurrency:
+                return
+            if run.run in self._attempts or (is_suspect and time.monotonic() < self._next_suspect):
+                continue
+            if await driver.accepts(run.run):
+                if is_suspect:
+                    self._next_suspect = time.monotonic() + limits.SUSPECT_SECONDS
+                attempt = self._attempt(driver, run.run, is_suspect)
+                self._attempts[run.run] = asyncio.create_task(attempt)
+
+    async def _attempt(self, driver: Driver, run_id: str, is_suspect: bool) -> None:
+        try:
+            with self.store.heartbeat.lease() as ticket:
+                if await self.store.write_inline(schedule.take, run_id, ticket):
+                    if reason := await driver.drive(run_id, ticket, self._drain):
+                        await self.store.write(schedule.refuse, run_id, ticket, reason)
+                        logger.warning("Run %r ended early. %s", run_id, reason)
+                    self.nudge()
+        except StoreError as error:  # its lease lapses, and then it is due again
+            logger.warning("Run %r waits for the store. %s", run_id, error)
+        finally:
+            del self._attempts[run_id]
+            self._next_suspect *= not is_suspect
+            self.notifier.nudge()

@@ -1,0 +1,27 @@
+"""Which workers are alive, so that people can be told whether a due run will go on."""
+
+from collections.abc import Iterable
+
+from backstay.core import limits
+from backstay.store import holders
+from backstay.store.database import Transaction
+
+_SILENCE = f"{{now}} - {3 * limits.PRESENCE_SECONDS}"
+
+
+def check_in(tx: Transaction, worker: str, topics: Iterable[str]) -> None:
+    """Say that a worker is there for these drivers, or single runs. Repeat it now and then."""
+    tx.execute(f"DELETE FROM backstay_workers WHERE id = ? OR seen_at < {_SILENCE}", worker)
+    for topic in topics:
+        adding = "INSERT INTO backstay_workers VALUES (?, ?, ?, {now})"
+        tx.execute(adding, worker, topic, holders.this_process())
+
+
+def is_alive(tx: Transaction, *topics: str) -> bool:
+    """Whether a worker is there for any of these."""
+    rows = tx.rows(
+        f"SELECT process FROM backstay_workers WHERE seen_at > {_SILENCE} "
+        f"AND topic IN ({', '.join('?' * len(topics))})",
+        *topics,
+    )
+    return any(not holders.has_died(process) for (process,) in rows)
