@@ -35,8 +35,8 @@ def test_the_stream_of_all_runs_is_the_tenants_and_ends_with_its_token(one):
     secret = one.token()
     with client(one.url).stream("GET", "/api/events", params={"token": secret}) as response:
         stream = frames(response)
-        seen = [(f["data"]["kind"], f["data"]["data"]["run"]) for f in islice(stream, 2)]
-        assert seen == [("started", "ours"), ("done", "ours")]
+        seen = [(f["data"]["kind"], f["data"]["data"]["run"]) for f in islice(stream, 3)]
+        assert seen == [("started", "ours"), ("done", "ours"), ("run.done", "ours")]
         one.store.write_sync(tokens.revoke, secret)
         run(one.store, "later")
         assert list(stream) == []

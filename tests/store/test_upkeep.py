@@ -22,7 +22,17 @@ from backstay import (
 )
 from backstay.core import limits
 from backstay.guards import Redact
-from backstay.store import chats, ledger, migration_2, overview, runs, turn_queue, workspaces
+from backstay.store import (
+    chats,
+    ledger,
+    migration_2,
+    notices,
+    overview,
+    runs,
+    turn_queue,
+    workers,
+    workspaces,
+)
 from backstay.store.database import Transaction
 from backstay.testing import Call, ScriptedModel
 from backstay.workspace import worktrees
@@ -105,8 +115,11 @@ async def test_every_table_is_emptied_or_known_to_stay(store, monkeypatch, tmp_p
     monkeypatch.setattr(limits, "CHECKPOINT_STEPS", 10)
     await specimen.fill(store)
     await mail(store, "mail", "It is ann@corp.org.\nKeep it.", [])
+    await store.write(notices.subscribe, "agent:a", "a worker's target")
+    await store.write(notices.subscribe, notices.of_run("failed"), "a run's target")
+    await store.signal("unawaited")
     with suppress(Crash):
-        await agent(store, crash_once("done")).run("go", run_id="failed")
+        await agent(store, crash_once("done"), name="a").run("go", run_id="failed")
     alice = store.workspace("launch", actor="alice", tenant="acme")
     await alice.propose_only(path="legal/**")
     reader = agent(store, Call("read", file_path="plan.md"), "done")
@@ -117,6 +130,7 @@ async def test_every_table_is_emptied_or_known_to_stay(store, monkeypatch, tmp_p
         turn_queue.ask(tx, turn_queue.Address("acme", "launch", "t1"), 1)
         chats.begin_turn(tx, chats.Chat("talk"), "/project")
         runs.create(tx, "talk.1")
+        workers.check_in(tx, "w", ["agent:a"])
         tx.execute("INSERT INTO backstay_commits VALUES ('long closed', 1, 0)")
         killed = ledger.Charge(
             "killed", "failed", "failed", None, "2026-01-01", "m", ["run:failed"]

@@ -200,9 +200,7 @@ async def test_an_outage_parks_the_run_until_the_provider_is_back(
     assert (run.output, run.attempts) == ("Back.", len(provider.exchanges))
 
 
-async def test_a_plain_run_that_an_outage_ended_is_tried_and_then_given_up(
-    local, monkeypatch
-):
+async def test_a_plain_run_that_an_outage_ended_is_tried_and_then_given_up(local, monkeypatch):
     def overloaded(_):
         raise ModelConnectionError("m", "It is down.")
 

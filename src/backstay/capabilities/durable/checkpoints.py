@@ -88,7 +88,7 @@ class Checkpoints:
             return node
         if not self._key:
             self._key = self._key_of(ctx)
-            if journal.answered_steps >= limits.RESUMED_CHECKPOINT_STEPS:
+            if journal.answered_steps > step:
                 return await self._restore(ctx, graph) or node
         elif not journal.is_past(step):
             # A run that has paused is likely to pause again, so it saves the step that it woke in.

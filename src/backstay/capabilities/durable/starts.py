@@ -115,8 +115,8 @@ def _parts(ctx: RunContext[Any]) -> Counter[str]:
     """Names for what this attempt is made of."""
     run, own = Run.of(ctx), {id(capability) for capability in _agents_own(ctx)}
     parts = Counter(name for given in run.all(GivenOptions) for name in given.names)
-    capability: object
-    for capability in run.all(AbstractCapability):
+    capabilities: list[object] = run.all(AbstractCapability)
+    for capability in capabilities:
         tracking = getattr(capability, "tracking", capability)  # a meter stands for its budget
         if getattr(tracking, "budget_usd", None) is not None and id(tracking) not in own:
             parts["a budget of its own"] += 1
