@@ -9,5 +9,10 @@ class UsageError(ValueError):
     """The command was given something that it cannot work with."""
 
 
+def of_status(status: str) -> int:
+    codes = {"done": DONE, "waiting": WAITING, "stopped": STOPPED, "unverified": UNVERIFIED}
+    return codes.get(status, FAILED)
+
+
 def by_signal(number: int = signal.SIGINT) -> int:
     return 128 + number

@@ -7,7 +7,7 @@ from typing import Any
 from backstay.cli.exits import UsageError
 from backstay.core import limits
 from backstay.core.commands import denied, unallowed
-from backstay.store import runs
+from backstay.store import runs, schedule, sealed
 from backstay.store.database import Transaction
 
 CHAT_ACCOUNT = "chat "
@@ -56,6 +56,10 @@ class Launch:
     endpoints: dict[str, str] = field(default_factory=dict)
     mcp: dict[str, str | None] = field(default_factory=dict)
     """The path of each `mcpServers` file and, once it has been read, its digest."""
+    waits: bool = False
+    detach: bool = False
+    notify: list[str] = field(default_factory=list)
+    """URLs to subscribe to the run. They are secrets, so are not stored with the launch."""
     chat: str | None = None
     """The chat that the run is a turn of."""
 
@@ -105,12 +109,36 @@ def register(tx: Transaction, run_id: str, launch: Launch) -> None:
 
 
 def save(tx: Transaction, run_id: str, launch: Launch) -> None:
-    runs.set_detail(tx, run_id, "launch", asdict(launch))
+    fields = asdict(launch)
+    signed = {**fields, "signature": sealed.signature([run_id, fields])}
+    runs.set_detail(tx, run_id, "launch", signed)
+    if not launch.chat:
+        schedule.add(tx, run_id, driver())
+
+
+def driver() -> str:
+    """The name under which this user, on this machine, drives the command's runs."""
+    return schedule.COMMAND + sealed.signature("driver")
 
 
 def load(tx: Transaction, run_id: str) -> Launch | None:
     fields: dict[str, Any] | None = runs.detail(tx, run_id, "launch")
-    return Launch(**fields) if fields else None
+    return Launch(**_unsigned(fields)) if fields else None
+
+
+def load_own(tx: Transaction, run_id: str) -> Launch:
+    """A launch that is safe to run unasked. Whoever can write to the store can write others."""
+    fields = runs.detail(tx, run_id, "launch") or {}
+    if fields.get("signature") != sealed.signature([run_id, _unsigned(fields)]):
+        raise UsageError(
+            f"The options of run {run_id!r} were not set by this user on this machine. If you "
+            "trust them, use `backstay resume`."
+        )
+    return Launch(**_unsigned(fields))
+
+
+def _unsigned(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name != "signature"}
 
 
 def find_run(tx: Transaction, run_id: str | None) -> runs.RunRow:

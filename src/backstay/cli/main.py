@@ -21,6 +21,7 @@ from backstay.cli.commands import (
     serve,
     show,
     tokens,
+    worker,
     workspaces,
 )
 from backstay.cli.demo.command import demo
@@ -29,8 +30,17 @@ from backstay.cli.terminal.output import complain, print_json
 from backstay.core.errors import BackstayError, StoreError
 
 _SECTIONS: dict[str, list[click.Command]] = {
-    "Work": [demo, run.run, run.resume, chat.chat, say.send, say.stop, defaults.trust],
-    "Answer": [approve.pending, approve.approve, approve.deny, approve.answer],
+    "Work": [
+        demo,
+        run.run,
+        run.resume,
+        chat.chat,
+        say.send,
+        say.stop,
+        worker.worker,
+        defaults.trust,
+    ],
+    "Answer": [approve.pending, approve.approve, approve.deny, approve.answer, worker.signal],
     "Look": [runs.runs, show.show, changes.diff, cost.cost],
     "Settle changes": [changes.undo, changes.accept, changes.discard],
     "Share": [serve.serve, tokens.token, workspaces.workspace, serve.mcp],

@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from contextvars import Context
 from secrets import token_hex
@@ -90,16 +90,20 @@ class Scheduler:
             await self.store.write(workers.check_in, self._id, ())
             await self.notifier.finish()
 
-    async def run(self) -> None:
-        """Work until SIGTERM, Ctrl-C or cancellation, and then hand over."""
-        loop, ended = asyncio.get_running_loop(), asyncio.Event()
+    async def run(self, until: Callable[[], Awaitable[object]] = asyncio.Future) -> None:
+        """Work until SIGTERM, Ctrl-C, cancellation or the end of `until`, and then hand over."""
+        loop = asyncio.get_running_loop()
         heard = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
-        for number in heard:
-            loop.add_signal_handler(number, ended.set)
         async with self:
+            working = asyncio.ensure_future(until())
+            for number in heard:
+                loop.add_signal_handler(number, working.cancel)
             try:
-                await ended.wait()
+                await asyncio.wait([working])
+                if not working.cancelled():
+                    working.result()
             finally:
+                working.cancel()
                 for number in heard:  # so a second one ends the process at once
                     loop.remove_signal_handler(number)
 
@@ -163,6 +167,7 @@ class Scheduler:
         try:
             with self.store.heartbeat.lease() as ticket:
                 if await self.store.write_inline(schedule.take, run_id, ticket):
+                    logger.info("Run %r is due, and goes on here.", run_id)
                     if reason := await driver.drive(run_id, ticket, self._drain):
                         await self.store.write(schedule.refuse, run_id, ticket, reason)
                         logger.warning("Run %r ended early. %s", run_id, reason)

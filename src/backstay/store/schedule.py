@@ -15,7 +15,7 @@ from backstay.core import limits
 from backstay.core.codec import pack, unpack
 from backstay.core.errors import RunBusy, RunFinished
 from backstay.core.rejections import InvalidInput
-from backstay.store import leases, notices, runs
+from backstay.store import leases, notices, runs, workers
 from backstay.store.database import Transaction
 
 COMMAND = "command:"
@@ -249,6 +249,12 @@ def is_active(tx: Transaction, run_id: str) -> bool:
             run_id,
         )
     )
+
+
+def has_worker(tx: Transaction, run_id: str) -> bool:
+    """Whether a worker is alive that would drive the run when it is due."""
+    driver = driver_of(tx, run_id)
+    return driver is not None and workers.is_alive(tx, driver, notices.of_run(run_id))
 
 
 def refuse(tx: Transaction, run_id: str, ticket: str, reason: str) -> None:

@@ -22,8 +22,8 @@ def send(
     by: str,
     tenant: str = "default",
     signal_id: str | None = None,
-) -> list[Request]:
-    """Send a signal, unless one with this id was sent before. Returns the waits that it ends."""
+) -> list[str]:
+    """Send a signal, unless one with this id was sent before. Returns the runs that it wakes."""
     for name, kind in ((key, "signal's key"), (by, "sender's name"), (tenant, "tenant")):
         check_name(name, kind)
     signal_id = token_hex(8) if signal_id is None else check_name(signal_id, "signal's id")
@@ -42,7 +42,7 @@ def send(
         "INSERT INTO backstay_signals VALUES (?, ?, ?, ?, ?, {now}, ?)",
         *(tenant, signal_id, number, digest(key), by, kept),
     )
-    return ended
+    return list(dict.fromkeys(wait.root_id for wait in ended))
 
 
 def receive(tx: Transaction, wait: Request, tenant: str) -> None:

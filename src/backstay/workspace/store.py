@@ -106,8 +106,7 @@ class Store(SqlStore):
 
         `payload` is JSON data. A signal with an `id` that was sent before is ignored.
         """
-        ended = await self.write(signals.send, key, payload, by=by, tenant=tenant, signal_id=id)
-        return list(dict.fromkeys(wait.root_id for wait in ended))
+        return await self.write(signals.send, key, payload, by=by, tenant=tenant, signal_id=id)
 
     async def release(self, run_id: str | None = None) -> Decimal:
         """Count unconfirmed spend as not spent: one run's, or all. Returns the USD freed."""

@@ -26,24 +26,25 @@ id_argument = click.argument("target", metavar="ID")
 @options.optional_run_id
 @options.store_and_json
 def pending(run_id: str | None, store: SqlStore, as_json: bool) -> None:
-    """List what waits for a person.
+    """List what waits: for a person, a signal or a time.
 
-    That is in run ID and its sub-agents, or else in all runs. JSON has the requests only.
+    That is in run ID and its sub-agents, or else in all runs.
     """
-    found = store.read_sync(requests.pending, run_id)
-    if as_json:
-        print_json(list(map(request_view.as_fields, found)))
-        return
-    staged = store.read_sync(folders.staging)
+    found = store.read_sync(requests.pending, run_id, of_people=False)
+    staged = [id for id in store.read_sync(folders.staging) if run_id in (None, id)]
     paused = {run.id for run in store.read_sync(runs.recent, _PAUSED_RUNS, status="waiting")}
-    answered = sorted(paused - {request.root_id for request in found})
-    blocks = [request_view.listing(found, store)] if found else []
-    blocks += [advice.how_to_review(id, store) for id in staged if run_id in (None, id)]
-    blocks += [
-        f"Run {id} has its answers. {advice.how_to_resume(id, store)}"
-        for id in answered
-        if run_id in (None, id) and store.read_sync(requests.of_run, id)
-    ]
+    others = [("review", id, advice.how_to_review(id, store)) for id in staged]
+    for id in sorted(paused - {request.root_id for request in found}):
+        if run_id in (None, id) and store.read_sync(requests.of_run, id):
+            said = f"Run {id} has its answers. {advice.how_to_resume(id, store)}"
+            others.append(("resume", id, said))
+    if as_json:
+        rest = [
+            {"id": id, "run_id": id, "root_id": id, "kind": k, "advice": it} for k, id, it in others
+        ]
+        print_json([*map(request_view.as_fields, found), *rest])
+        return
+    blocks = [request_view.listing(found, store)] * bool(found) + [said for *_, said in others]
     say("\n\n".join(blocks) or "Nothing waits for an answer.")
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from backstay.cli import providers
-from backstay.cli.commands.options import number, together
+from backstay.cli.commands.options import notify, number, together
 from backstay.cli.exits import UsageError
 from backstay.cli.inputs import read_text
 from backstay.cli.launch import Launch
@@ -65,6 +65,9 @@ resume_options = together(
     ),
 )
 unattended_options = together(
+    click.option("--detach", is_flag=True, help="Return at once, and leave it running."),
+    notify,
+    click.option("--waits", is_flag=True, help="Let the model sleep, and wait for signals."),
     click.option("--verify", metavar="COMMAND", help="The run is done only if this passes."),
     number("--verify-retries", 0, 1_000, None, "How often a failure goes back to the model."),
     click.option("--verify-timeout", metavar="TIME", help="How long the check may take."),
@@ -101,6 +104,9 @@ class Choices:
     verify_timeout: str | None = None
     timeout: str | None = None
     no_ask: bool = False
+    detach: bool = False
+    notify: Sequence[str] = ()
+    waits: bool = False
     spec: Path | None = None
     agent: str | None = None
 
@@ -143,6 +149,9 @@ class Choices:
             or launch.verify_timeout,
             timeout=_seconds(self.timeout, "--timeout") or launch.timeout,
             ask=launch.ask and not self.no_ask,
+            waits=self.waits or launch.waits,
+            detach=self.detach,
+            notify=list(self.notify),
             endpoints=launch.endpoints | providers.endpoints(),
             mcp={str(Path(path).expanduser().absolute()): None for path in self.mcp} or launch.mcp,
         )

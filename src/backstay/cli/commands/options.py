@@ -74,4 +74,7 @@ tenant = click.option("--tenant", metavar="NAME", default="default", help="The t
 types = click.option(
     "--type", "types", multiple=True, metavar="MODULE:CLASS", help="A document type. Repeatable."
 )
+notify = click.option(
+    "--notify", metavar="URL", multiple=True, help="Tell this URL when a run waits or ends."
+)
 read_only = click.option("--read-only", is_flag=True, help="Allow no changes.")

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from backstay.cli.commands import options
+from backstay.cli.commands import options, worker
 from backstay.cli.exits import UsageError
 from backstay.cli.inputs import load, user_name
 from backstay.cli.terminal.output import complain, say
@@ -38,6 +38,7 @@ port_option = options.number(
     help="A further name that it is reached by.",
 )
 @click.option("--agent", metavar="MODULE:NAME", help="The agent that answers in threads.")
+@options.notify
 @options.types
 @options.actor
 @options.tenant
@@ -48,6 +49,7 @@ def serve(
     host: str,
     hosts: Sequence[str],
     agent: str | None,
+    notify: Sequence[str],
     types: Sequence[str],
     actor: str,
     tenant: str,
@@ -60,11 +62,12 @@ def serve(
     from backstay.console.auth import LOOPBACK
     from backstay.workspace import Store
 
-    opened = Store(store)
+    opened, served = Store(store), _chat_agent(agent) if agent else None
     app = create_app(
         opened,
         hosts=[host, *hosts],
-        agent=_chat_agent(agent) if agent else None,
+        agent=served,
+        worker=worker.build(opened, [], notify=notify),
         types=list(map(load, types)),
     )
     try:

@@ -1,8 +1,10 @@
 """`backstay show`."""
 
+import sys
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +13,8 @@ import click
 from backstay.cli import launch as launches
 from backstay.cli.commands import options
 from backstay.cli.commands.runs import summary
-from backstay.cli.exits import UsageError
-from backstay.cli.terminal import advice, step_view
+from backstay.cli.exits import UsageError, by_signal
+from backstay.cli.terminal import advice, following, step_view
 from backstay.cli.terminal.output import (
     format_spend,
     iso_time,
@@ -35,6 +37,7 @@ _MARGIN = " " * 6
 @click.option("--step", type=int, metavar="N", help="Only this step, with its results whole.")
 @click.option("--request", is_flag=True, help="With --step: what the model was sent for it.")
 @click.option("--grep", metavar="TEXT", help="Find the steps that mention this, or changed it.")
+@click.option("--follow", "-f", is_flag=True, help="Go on printing until the run has ended.")
 @options.store_and_json
 def show(
     run_id: str | None,
@@ -42,6 +45,7 @@ def show(
     step: int | None,
     request: bool,
     grep: str | None,
+    follow: bool,
     store: SqlStore,
     as_json: bool,
 ) -> None:
@@ -54,6 +58,12 @@ def show(
     if grep is not None and (step is not None or not grep):
         raise UsageError("--grep takes some text, and searches all steps, so give no --step.")
     run_id = store.read_sync(launches.find_run, run_id).id
+    if follow:
+        if as_json or step is not None or grep:
+            raise UsageError("--follow goes with none of --json, --step and --grep.")
+        with suppress(KeyboardInterrupt):
+            sys.exit(following.follow(store, run_id, last))
+        sys.exit(by_signal())
     if step is None and grep is None:
         _print_run(store, run_id, last, as_json)
         return

@@ -22,10 +22,12 @@ from backstay.capabilities.backends.staged import StagedBackend
 from backstay.capabilities.context import ContextManagerCapability
 from backstay.capabilities.cost import CostTracking, Price
 from backstay.capabilities.cost.capability import COST_ID
+from backstay.capabilities.cost.prices import PriceList
 from backstay.capabilities.durable import Durable
 from backstay.capabilities.files import DeepAgentDeps
 from backstay.capabilities.timeout import Timeout
 from backstay.capabilities.verify import Verify
+from backstay.capabilities.waits import Waits
 from backstay.cli import inputs, providers
 from backstay.cli.driving import project
 from backstay.cli.driving.permissions import Permissions, backend_for, passed_secrets
@@ -54,6 +56,20 @@ class PreparedLaunch:
     """The run, still without its id and prompt."""
     toolsets: Sequence[AbstractToolset[Any]]
     masker: Masker
+    model: Model
+
+    @property
+    def has_budget(self) -> bool:
+        return any(meter.budget_usd is not None for meter in self._meters)
+
+    @property
+    def has_price(self) -> bool:
+        declared = {name: price for meter in self._meters for name, price in meter.prices.items()}
+        return PriceList(declared).quote(self.model, 0, {}) is not None
+
+    @property
+    def _meters(self) -> list[CostTracking]:
+        return [each for each in self.spec.capabilities if isinstance(each, CostTracking)]
 
 
 @dataclass
@@ -104,6 +120,7 @@ def prepare(launch: Launch, store: SqlStore, prompt: Prompt) -> PreparedLaunch:
     model = _resolve(model) if isinstance(model, str) else model
 
     added += _with_budget(agent, launch, model)
+    added += [Waits()] * launch.waits
     added += _check_and_timeout(launch, redact.masker)
     if launch.context_window:
         managers = capabilities_of_type(agent.root_capability, ContextManagerCapability)
@@ -123,7 +140,7 @@ def prepare(launch: Launch, store: SqlStore, prompt: Prompt) -> PreparedLaunch:
         usage_limits=UsageLimits(request_limit=None),
     )
     return PreparedLaunch(
-        _masked(replace(launch, model=name, mcp=digests), masker), spec, toolsets, masker
+        _masked(replace(launch, model=name, mcp=digests), masker), spec, toolsets, masker, model
     )
 
 
@@ -183,6 +200,7 @@ def _masked(launch: Launch, masker: Masker) -> Launch:
         task=masker.mask(launch.task),
         spec=exact(launch.spec, _SPEC),
         verify=exact(launch.verify, _CHECK),
+        notify=[],
         allow=list(map(masker.mask, launch.allow)),
         endpoints={name: url for name, url in launch.endpoints.items() if not masker.spans(url)},
     )

@@ -9,9 +9,10 @@ from dataclasses import replace
 
 from pydantic_ai.messages import ModelMessage
 
-from backstay.cli import exits
+from backstay.cli import background, exits
 from backstay.cli import launch as launches
 from backstay.cli.driving import agents
+from backstay.cli.driving.detaching import detach
 from backstay.cli.driving.permissions import adopt
 from backstay.cli.launch import CHAT_ACCOUNT, Launch
 from backstay.cli.terminal import advice
@@ -21,17 +22,27 @@ from backstay.cli.terminal.progress import Progress
 from backstay.cli.terminal.prompt import Prompt
 from backstay.core import limits
 from backstay.core.errors import RunBusy, Unverified
+from backstay.core.requests import RunPaused
 from backstay.runner.drive import Outcome, drive
+from backstay.runner.notifier import Target
 from backstay.runtime import endings
 from backstay.runtime.drain import Drain
-from backstay.store import runs
+from backstay.store import notices, runs
 
 
-def execute(launch: Launch, reporter: Reporter, *, verbose: bool) -> int:
+def execute(launch: Launch, reporter: Reporter, *, verbose: bool, ticket: str | None = None) -> int:
+    """Make an attempt, or with `--detach` leave that to a keeper. A worker gives its `ticket`."""
     store, run_id, prompt = reporter.store, reporter.run_id, Prompt()
+    targets = list(map(Target.of, launch.notify))
     prepared = agents.prepare(launch, store, prompt)
     store.write_sync(launches.register, run_id, prepared.launch)
+    prepared.spec = replace(prepared.spec, ticket=ticket)
+    for target in targets:
+        own = launches.driver(), target.sealed()
+        store.write_sync(notices.subscribe, notices.of_run(run_id), target.id, *own)
     was_done = store.read_sync(runs.get, run_id).status == "done"
+    if launch.detach and not (ticket or was_done):
+        return detach(prepared, reporter)
     on_terminal = sys.stdout.isatty() and not reporter.as_json
     progress = Progress(run_id, live=on_terminal) if on_terminal or verbose else None
     if progress:
@@ -42,6 +53,8 @@ def execute(launch: Launch, reporter: Reporter, *, verbose: bool) -> int:
         outcome = asyncio.run(attempt(prepared, run_id, progress, signals))
     except KeyboardInterrupt:
         outcome = Outcome(endings.INTERRUPTED, [])
+    if not ticket:
+        background.await_notifications(store, run_id)
     if outcome.error and outcome.ending.cause in ("taken", "refused"):
         if isinstance(outcome.error, RunBusy):
             outcome.error.add_note(f"To end that: {advice.command('stop', run_id, store)}")
@@ -67,8 +80,9 @@ def exit_for(outcome: Outcome, signals: list[int]) -> Exit:
         return Exit(status, reason, exits.UNVERIFIED, "--verify COMMAND" * outcome.error.is_broken)
     account = getattr(outcome.error, "account", None) or CHAT_ACCOUNT
     needs = {"budget": "--budget MORE" * account.startswith(CHAT_ACCOUNT), "hint": '"a hint"'}
-    code = {"waiting": exits.WAITING, "stopped": exits.STOPPED}.get(status, exits.FAILED)
-    return Exit(status, reason, code, needs.get(str(way_on), ""))
+    if isinstance(paused := outcome.error, RunPaused):
+        needs["answer"] = "--detach" * any(not it.is_for_people for it in paused.requests)
+    return Exit(status, reason, exits.of_status(status), needs.get(str(way_on), ""))
 
 
 async def attempt(
@@ -80,19 +94,26 @@ async def attempt(
 ) -> Outcome:
     """Run until the end, or until a signal, which is added to `signals`."""
     launch, follow = prepared.launch, progress.follow if progress else None
+    store, ticket = prepared.spec.store, prepared.spec.ticket
+
+    async def on_start() -> None:
+        # Only with the lease: a refused attempt must not change what the run may do.
+        await store.write(adopt, run_id, launch)
+        if not ticket and await store.read(notices.has_own_targets, run_id, launches.driver()):
+            background.start_keeper(store, run_id, "notify")
+
     spec = replace(
         prepared.spec,
         run_id=run_id,
         prompt=launch.task,
         history=history,
         conversation_id=launch.chat,
-        # Only with the lease: a refused attempt must not change what the run may do.
-        on_start=lambda: prepared.spec.store.write(adopt, run_id, launch),
+        on_start=on_start,
         on_event=follow,
         on_subagent_event=follow,
         on_report=progress.show_report if progress else None,
     )
-    with _cancelled_by_signals(signals, patient=not launch.chat) as drain:
+    with _cancelled_by_signals(signals, patient=not launch.chat, hands_over=bool(ticket)) as drain:
         try:
             if progress:
                 progress.start()
@@ -103,7 +124,9 @@ async def attempt(
 
 
 @contextmanager
-def _cancelled_by_signals(signals: list[int], *, patient: bool) -> Iterator[Drain]:
+def _cancelled_by_signals(
+    signals: list[int], *, patient: bool, hands_over: bool
+) -> Iterator[Drain]:
     """Cancel the task on a signal, once requests in flight end. Ctrl-C waits if `patient`."""
     task, loop, drain = asyncio.current_task(), asyncio.get_running_loop(), Drain()
     assert task is not None
@@ -113,7 +136,8 @@ def _cancelled_by_signals(signals: list[int], *, patient: bool) -> Iterator[Drai
         waits = drain.requests and (patient or number != signal.SIGINT)
         if waits and sys.stderr.isatty():
             complain("Letting the requests in flight land. Ctrl-C again ends at once.")
-        await drain.close(limits.DRAIN_SECONDS if waits else 0)
+        seconds = limits.HANDOVER_SECONDS if hands_over else limits.DRAIN_SECONDS * bool(waits)
+        await drain.close(seconds, with_calls=hands_over)
         task.cancel()
 
     def stop(number: int) -> None:

@@ -164,5 +164,4 @@ def _listed(patterns: list[str]) -> str:
 
 
 def _keep_always(tx: Transaction, run_id: str, always: list[str]) -> None:
-    if launch := launches.load(tx, run_id):
-        launches.save(tx, run_id, replace(launch, always=always))
+    launches.save(tx, run_id, replace(launches.load_own(tx, run_id), always=always))

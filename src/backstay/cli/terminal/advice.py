@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from backstay.cli import launch as launches
 from backstay.core.errors import StoreError
-from backstay.store import SqlStore, requests, runs
+from backstay.store import SqlStore, requests, run_info, runs, schedule
 
 
 def command(verb: str, id: str, store: SqlStore, *flags: str) -> str:
@@ -28,7 +28,15 @@ def how_to_resume(run_id: str, store: SqlStore) -> str:
         return f"Run {run_id} needs no resuming."
     if left := store.read_sync(requests.pending, run_id):
         return f"{len(left)} to answer: {command('pending', run_id, store)}"
+    is_due = store.read_sync(run_info.get, run_id).due_at is not None
+    if is_due and store.read_sync(schedule.has_worker, run_id):
+        return f"A worker goes on with it: {command('show', run_id, store, '--follow')}"
+    for wait in store.read_sync(requests.pending, run_id, of_people=False):
+        if wait.key:
+            return f"To wake it: {command('signal', wait.key, store)}"
     launch = store.read_sync(launches.load, run_id)
+    if launch is None and is_due:
+        return "No worker for its agent is alive. Start one, or make the same call again."
     if launch is None:
         return f"To go on, run {run_id} again from the program that started it."
     again = chat_command(launch.chat, store) if launch.chat else command("resume", run_id, store)

@@ -51,7 +51,7 @@ class Reporter:
     def ended(self, ending: Exit) -> int:
         command, more = advice.command("resume", self.run_id, self.store), {}
         if ending.status == "waiting":
-            pending = self.store.read_sync(requests.pending, self.run_id)
+            pending = self.store.read_sync(requests.pending, self.run_id, of_people=False)
             more = {"requests": list(map(request_view.as_fields, pending))}
             if pending:
                 complain(request_view.listing(pending, self.store) + "\n")

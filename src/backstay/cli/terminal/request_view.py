@@ -9,7 +9,7 @@ from typing import Any
 from backstay.cli.exits import UsageError
 from backstay.cli.terminal import advice
 from backstay.cli.terminal.output import iso_time, local_time
-from backstay.core.requests import Request
+from backstay.core.requests import Request, describe_wait
 from backstay.core.text import printable
 from backstay.store import SqlStore
 
@@ -57,6 +57,10 @@ def listing(found: Sequence[Request], store: SqlStore) -> str:
     """Each request in full, with the commands that answer it."""
     blocks = []
     for request in found:
+        if not request.is_for_people:
+            wake = f"\n  {advice.command('signal', request.key, store)}" if request.key else ""
+            blocks.append(f"Run {request.root_id}: {describe_wait(request)}{wake}")
+            continue
         yes, no = (
             advice.command(verb, request.id, store)
             for verb in ("approve" if request.kind == "approval" else "answer", "deny")
@@ -73,6 +77,7 @@ def as_fields(request: Request) -> dict[str, Any]:
         "created_at": iso_time(request.created_at),
         "expires_at": iso_time(request.expires_at),
     }
+    del fields["key_id"]
     if request.decision:
         fields["decision"]["at"] = iso_time(request.decision.at)
     return fields

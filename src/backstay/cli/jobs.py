@@ -1,0 +1,34 @@
+"""What runs in the processes that `background` starts. People do not call it."""
+
+import asyncio
+import os
+import sys
+from contextlib import suppress
+
+from backstay.cli import background, exits
+from backstay.cli import launch as launches
+from backstay.cli.terminal.outcome import Reporter
+from backstay.core.errors import BackstayError
+from backstay.store import SqlStore
+
+
+def main(job: str, run_id: str, ticket: str | None = None) -> int:
+    store = SqlStore(os.environ.pop(background.STORE_VARIABLE))
+    if job != "attempt":
+        asyncio.run(background.keep(store, run_id, drives=job == "keep"))
+        return exits.DONE
+    launch = store.read_sync(launches.load_own, run_id)
+    with suppress(OSError):  # an --agent may read files from there
+        os.chdir(launch.import_from)
+
+    from backstay.cli.driving.execution import execute
+
+    return execute(launch, Reporter(store, run_id, as_json=False), verbose=False, ticket=ticket)
+
+
+if __name__ == "__main__":
+    os.environ["PYDANTIC_AI_NO_VERSION_CHECK"] = os.environ["PYDANTIC_AI_NO_BANNER"] = "1"
+    try:
+        sys.exit(main(*sys.argv[1:]))
+    except (BackstayError, exits.UsageError) as error:
+        sys.exit(str(error))
