@@ -63,7 +63,6 @@ SQL = """
     );
     CREATE INDEX backstay_watches_open ON backstay_watches (scan) WHERE is_open = 1;
     CREATE TABLE backstay_worktrees (run TEXT PRIMARY KEY, data TEXT NOT NULL);
-    ALTER TABLE backstay_charges ADD COLUMN scopes TEXT
     ALTER TABLE backstay_charges ADD COLUMN scopes TEXT;
     ALTER TABLE backstay_requests ADD COLUMN key TEXT;
     ALTER TABLE backstay_requests ADD COLUMN key_id TEXT;

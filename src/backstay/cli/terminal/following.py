@@ -62,7 +62,8 @@ class _Watcher:
     def _steps(self, tx: Transaction) -> Iterator[tuple[int, int, str]]:
         for step in timeline.load(tx, self._run_id, from_step=self._step):
             number, said = step["step"], step["text"].strip()
-            lines = {("text",): one_line(said, 200) if step["calls"] else said} if said else {}
+            shown = one_line(said, 200) if step["calls"] else said
+            lines = {("text", ""): shown} if said else {}
             for call in step["calls"]:
                 lines["call", call["id"]] = (
                     f"● {timeline.describe_call(call['tool'], call.get('args'))}"
