@@ -1,5 +1,6 @@
 """Runs and calls that the console's tests share."""
 
+import base64
 from contextlib import suppress
 
 from backstay import (
@@ -13,6 +14,8 @@ from tests.support.console import now
 from tests.support.helpers import Crash
 
 PRICED = "anthropic:claude-sonnet-4-6"
+PLAN = "# Plan\n\nShip on Friday\n\nOwner: nobody\n\nBudget: none\n"
+DOT = base64.b64decode("R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7")
 W = {"workspace": "launch"}
 
 

@@ -1,81 +1,17 @@
 """The console in real Chromium."""
 
-import base64
-import shutil
-
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from backstay import Approvals, Durable, RunPaused, Store, create_deep_agent
+from backstay import Approvals, Durable, RunPaused, create_deep_agent
 from backstay.testing import Call, ScriptedModel
 from backstay.workspace import Archive, Edit, Write
-from tests.support.console import Console, Hold, later, now
-from tests.support.helpers import missing, results
+from tests.console.browsing import IN_A_BROWSER, WORKSPACE, go, press, retype, update
+from tests.console.support import DOT, PLAN
+from tests.support.console import Hold, later, now
+from tests.support.helpers import results
 
-pytestmark = pytest.mark.slow
-
-PLAN = "# Plan\n\nShip on Friday\n\nOwner: nobody\n\nBudget: none\n"
-DOT = base64.b64decode("R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7")
-WORKSPACE = "/workspace?name=launch&path=plan.md"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    if program is None:
-        missing("Chromium is not installed")
-    expect.set_options(timeout=30_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
-
-
-@pytest.fixture
-def store(tmp_path):
-    return Store(tmp_path / "runs.db")
-
-
-@pytest.fixture
-def ws(store):
-    ws = store.workspace("launch", actor="bob")
-    now(ws.write("plan.md", PLAN))
-    return ws
-
-
-@pytest.fixture
-def visit(browser, store):
-    """Opens a page of a new console. No script may fail, and nothing may come from elsewhere."""
-    context, consoles, faults = browser.new_context(reduced_motion="reduce"), [], []
-
-    def visit(path, **options):
-        consoles.append(console := Console(store, **options).__enter__())
-        page = context.new_page()
-        page.on("pageerror", faults.append)
-        page.on("request", lambda r: console.url in r.url[:40] or faults.append(r.url))
-        page.on("console", lambda m: "Content Security" in m.text and faults.append(m.text))
-        page.goto(f"{console.url}{path}{'&' if '?' in path else '?'}token={console.token()}")
-        page.wait_for_selector("#rail")
-        page.console = console
-        return page
-
-    yield visit
-    context.close()
-    for console in consoles:
-        console.__exit__()
-    assert faults == []
-
-
-def go(page, path):
-    page.goto(page.console.url + path)
-    page.wait_for_selector("#rail")
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
-
-
-def retype(page, old, new):
-    editor = page.get_by_label("Text of plan.md")
-    editor.fill(editor.input_value().replace(old, new))
+pytestmark = IN_A_BROWSER
 
 
 def test_watching_and_steering_a_live_run(visit, store):
@@ -115,6 +51,7 @@ def test_deciding_from_the_inbox(visit, store):
     expect(page.get_by_text("Nothing needs you")).to_be_visible()
     with pytest.raises(RunPaused) as paused:
         now(agent.run("Pay", run_id="r"))
+    update(page)
     one, two, three, question = (page.locator(f"#request-{r.id}") for r in paused.value.requests)
     press(one, "Approve")
     two.get_by_text("Edit arguments").click()
@@ -123,7 +60,7 @@ def test_deciding_from_the_inbox(visit, store):
     expect(two).to_contain_text("That is not JSON")
     two.get_by_label("Arguments").fill(f'{{"amount": {2**53 + 1}}}')
     press(two, "Approve with edits")
-    three.get_by_text("Deny").click()
+    three.get_by_text("Deny", exact=True).click()
     three.get_by_label("Reason").fill("Too much.")
     press(three, "Send denial")
     question.get_by_label("Your answer").fill("Blue.")
@@ -178,11 +115,12 @@ def test_accepting_proposals_and_reverting(visit, ws):
     first, second = (page.locator("article", has_text=f"{day} is") for day in ("Monday", "Sunday"))
     expect(first.locator(".added")).to_contain_text("Ship on Monday")
     press(first, "Accept")
-    expect(first).to_be_hidden()
+    expect(first).to_contain_text("Accepted by alice")
     press(second, "Accept")
     second.get_by_label("Keep both").check()
     press(second, "Accept with these choices")
     expect(page.get_by_text("Nothing needs you")).to_be_visible()
+    expect(second.locator(".diff .added, .diff .removed")).to_have_text("3Ship on Sunday")
     assert "Ship on Sunday\nShip on Monday\n" in now(ws.read("plan.md")).text
     go(page, f"{WORKSPACE}&view=history&version=1")
     press(page, "Revert to this")
@@ -253,7 +191,8 @@ def test_signing_in_and_out_with_no_cookie(visit, ws):
 
     other = page.context.new_page()
     other.goto(f"{page.console.url}/?token=wrong")
-    other.get_by_label("Token").fill(page.console.token("carol", tenant="acme"))
+    link = f"{page.console.url}/?token={page.console.token('carol', tenant='acme')}"
+    other.get_by_label("Token").fill(link)
     press(other, "Sign in")
     expect(other.locator(".who")).to_contain_text("acme")
 
@@ -263,7 +202,8 @@ def test_signing_in_and_out_with_no_cookie(visit, ws):
     assert download.value.path().read_bytes() == b"\0\1"
     page.on("dialog", lambda dialog: dialog.accept())
     press(page, "Sign out")
-    expect(page.get_by_text("Sign in with a token")).to_be_visible()
+    for tab in (page, other):
+        expect(tab.get_by_text("Sign in with a token")).to_be_visible()
 
 
 def test_an_image_is_reviewed_by_its_pictures(visit, ws):

@@ -3,34 +3,68 @@
 import json
 import time
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, date, datetime, timedelta
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Response
+from fastapi import Request as HTTPRequest
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import RedirectResponse
+from pydantic import BeforeValidator
 
-from backstay.console.access import Access, CallerAccess
+from backstay.console import advice
+from backstay.console.access import Access, CallerAccess, InWorkspace
 from backstay.console.api import inbox, runs, spend, threads, workspaces
-from backstay.console.api.common import Number
+from backstay.console.api.common import Limit, Number, Skip
 from backstay.console.middleware import SafeRoute
 from backstay.console.rendering import page, query
 from backstay.core import limits
 from backstay.core.editor_text import editable
-from backstay.core.rejections import NotFound
+from backstay.core.rejections import InvalidInput, NotFound
+from backstay.core.requests import Request
 from backstay.core.text import text_in
+from backstay.store import overview, requests
+from backstay.store.database import Transaction
 from backstay.store.runs import Status
-from backstay.workspace import Workspace
+from backstay.workspace import Proposal, Workspace
 
 routes = APIRouter(route_class=SafeRoute, include_in_schema=False)
 
 Days = Annotated[int, Query(ge=0, le=366)]
+Day = Annotated[date | None, BeforeValidator(lambda given: given or None)]  # a form sends ""
 View = Literal["read", "edit", "history", "proposals"]
 
 
 @routes.get("/")
-async def inbox_page(access: CallerAccess) -> Response:
-    return await _page(access, "inbox.html")
+async def inbox_page(access: CallerAccess, skip: Skip = 0) -> Response:
+    found = await inbox.get_inbox(access, skip)
+    decided = await access.store.read(lambda tx: {r.id: _decided(tx, r) for r in found.ready})
+    expired = {id for id, asked in decided.items() for r in asked if str(r.decision) == "expired"}
+    return await _page(
+        access, "inbox.html", inbox=found, skip=skip, decided=decided, expired=expired
+    )
+
+
+@routes.get("/requests/{id}")
+async def request_page(access: CallerAccess, id: str, whole: bool = False) -> Response:
+    asking = await access.store.read(inbox.Asking.of, await inbox.get_request(access, id))
+    return await _page(access, "request.html", asking=asking, whole=whole)
+
+
+@routes.get("/proposals/{id}")
+async def proposal_page(
+    access: CallerAccess, ws: InWorkspace, id: Number, whole: bool = False, edit: bool = False
+) -> Response:
+    text = None
+    if edit and not access.caller.read_only:
+        data = await ws.proposed(id)
+        if data is None or len(data) > limits.SHOWN_BYTES or (text := text_in(data)) is None:
+            raise InvalidInput(f"Proposal {id} is not text, or is too large to edit here.")
+    proposal = await _as_saved(ws, await ws.proposal(id))
+    return await _page(
+        access, "proposal.html", ws=ws, proposal=proposal, whole=whole, text=text and editable(text)
+    )
 
 
 @routes.get("/runs")
@@ -39,12 +73,20 @@ async def runs_page(
     q: Annotated[str, Query(max_length=limits.SEARCH_CHARS)] = "",
     status: Status | Literal[""] = "",
     days: Days = 0,
+    sort: Literal["cost", ""] = "",
     before: str | None = None,
 ) -> Response:
     found = await runs.list_runs(
-        access, q, status or None, _since(days), before, limits.PAGE_ROWS + 1
+        access,
+        q,
+        status or None,
+        _since(days),
+        None,
+        sort or "newest",
+        before,
+        limits.PAGE_ROWS + 1,
     )
-    filters = {"q": q, "status": status, "days": days or None}
+    filters = {"q": q, "status": status, "days": days or None, "sort": sort}
     has_more = len(found) > limits.PAGE_ROWS
     return await _page(
         access,
@@ -62,23 +104,39 @@ async def run_page(
     id: str,
     view: Literal["timeline", "changes"] = "timeline",
     last: Number | None = None,
+    first: Number | None = None,
+    step: Number | None = None,
+    whole: bool = False,
 ) -> Response:
+    """`first` is a step that is being read, and so must stay. `step` shows just one, whole."""
     report = await runs.get_run(access, id)
+    asked = await access.store.read(lambda tx: [inbox.Asking.of(tx, r) for r in report.requests])
+    shown: dict[str, Any] = {"asked": asked, "whole": whole or bool(step)}
     if view == "changes":
-        shown: dict[str, Any] = {"changes": await runs.get_changes(access, id)}
+        shown["changes"] = await runs.get_changes(access, id)
+    elif step:
+        shown["timeline"] = await runs.get_timeline(access, id, step, 1, whole=True)
     else:
-        shown = {
-            "timeline": await runs.get_timeline(access, id, last, limits.PAGE_ROWS),
-            "page_steps": limits.PAGE_ROWS,
-        }
+        last, limit = min(last or report.run.steps, report.run.steps), limits.PAGE_ROWS
+        if first:
+            last = min(last, first + limits.LISTED_ROWS - 1)
+            limit = max(limit, last - first + 1)
+        shown["timeline"] = await runs.get_timeline(access, id, last, limit)
     return await _page(access, "run.html", report=report, view=view, **shown)
 
 
 @routes.get("/spend")
-async def spend_page(access: CallerAccess, days: Days = 30) -> Response:
-    spending = await spend.get_spend(access, _since(days))
-    calendar = [str(_since(ago)) for ago in range(days or 366, 0, -1)]
-    return await _page(access, "spend.html", spending=spending, days=days, calendar=calendar)
+async def spend_page(
+    access: CallerAccess, days: Days = 30, since: Day = None, until: Day = None, runs: Limit = 10
+) -> Response:
+    period = None if since or until else days
+    since = _since(period) if period else since
+    spending = await spend.get_spend(access, since, until, runs + 1)
+    today = datetime.now(UTC).date()
+    spent_on = [date.fromisoformat(day) for day in spending.by_day] or [today]
+    chart = {"first": since or min(spent_on), "last": until or max(today, *spent_on)}
+    shown = {"days": period, "since": since, "until": until, "runs": runs, **chart}
+    return await _page(access, "spend.html", spending=spending, **shown)
 
 
 @routes.get("/workspaces")
@@ -91,6 +149,7 @@ async def workspaces_page(access: CallerAccess, all: bool = False) -> Response:
 
 @routes.get("/workspace")
 async def workspace_page(
+    request: HTTPRequest,
     access: CallerAccess,
     name: str,
     path: str | None = None,
@@ -99,25 +158,38 @@ async def workspace_page(
     old: Number | None = None,
     thread: str = "main",
     q: str = "",
+    whole: bool = False,
+    skip: Skip = 0,
+    said: Skip = 0,
 ) -> Response:
+    """`skip` leaves out the latest decided proposals, and `said` the latest of the chat."""
     ws = access.workspace(name)
     seq, artifacts = await ws.seq(), await ws.list(archived=True)
     live = [each.path for each in artifacts if not each.archived]
     if path is None and view == "read" and live:
         path = min(live, key=lambda path: (not path.endswith(".md"), path.count("/")))
     shown = await _artifact(ws, path, view, version, old) if path and view != "proposals" else {}
+    chosen = {"path": path, "version": shown["revision"].version if "history" in shown else version}
+    proposals = await ws.proposals(None if view == "proposals" else "open")
+    decided = [each for each in reversed(proposals) if each.status != "open"][skip:]
     return await _page(
         access,
         "workspace.html",
         **{"head": None, "text": None, "document": None, **shown},
+        address=query(**{**request.query_params, **chosen, "token": None}),
         ws=ws,
         seq=seq,
         path=path,
         view=view,
         q=q,
         artifacts=[each for each in artifacts if q.lower() in each.path.lower()],
-        proposals=await ws.proposals(None if view == "proposals" else "open"),
-        thread=await threads.get_thread(ws, thread) if access.turns else None,
+        whole=whole,
+        open=[each for each in proposals if each.status == "open"],
+        decided=[await _as_saved(ws, each) for each in decided[: limits.DECIDED_PROPOSALS]],
+        has_older=len(decided) > limits.DECIDED_PROPOSALS,
+        skip=skip,
+        said=said,
+        thread=await threads.get_thread(ws, thread, skip=said) if access.turns else None,
         threads=await threads.list_threads(ws) if access.turns else [],
         typing=access.turns.typing(ws).get(thread, "") if access.turns else "",
     )
@@ -146,9 +218,30 @@ async def _artifact(
     return shown
 
 
+async def _as_saved(ws: Workspace, proposal: Proposal) -> Proposal:
+    """An accepted proposal with the diff that it really made, after any changes and merges."""
+    if not proposal.version:
+        return proposal
+    if not proposal.amended and proposal.version == (proposal.base or 0) + 1:
+        return proposal
+    has_landed = (await ws.read(proposal.path, version=proposal.version)).proposal == proposal.id
+    diff = await ws.diff(proposal.path, new=proposal.version) if has_landed else ""
+    return replace(proposal, diff=diff)
+
+
+def _decided(tx: Transaction, run: overview.Listed) -> list[Request]:
+    """The requests that a run paused for."""
+    asked = [each for each in requests.of_run(tx, run.id) if each.decision]
+    since = [r for r in asked if r.decision and (r.decision.at or 0) >= run.updated_at]
+    return since or asked[-1:]
+
+
 async def _page(access: Access, template: str, **values: Any) -> Response:
-    values |= {"root": access.root, "who": access.caller, "now": time.time()}
-    return await run_in_threadpool(page, template, inbox=await inbox.get_inbox(access), **values)
+    who = access.caller
+    values |= {"root": access.root, "who": who, "now": time.time()}
+    values["store_option"] = advice.store_option(access.store, who.tenant)
+    values["waiting"] = await access.store.read(inbox.count, who.tenant)
+    return await run_in_threadpool(page, template, **values)
 
 
 def _since(days: int) -> date | None:

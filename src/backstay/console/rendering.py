@@ -27,7 +27,7 @@ from backstay.core.codec import digest
 from backstay.core.diffs import is_removal
 from backstay.core.money import format_usd
 from backstay.core.text import printable
-from backstay.store.timeline import parsed
+from backstay.store.timeline import describe_call, parsed
 
 STATIC = {file.name: file.read_bytes() for file in (files(__package__) / "static").iterdir()}
 
@@ -109,9 +109,22 @@ def _linked(link: Token, place: Place | None) -> Token:
     return link
 
 
-def diff_lines(diff: str) -> Iterator[DiffLine]:
-    lines, old, new, has_begun = diff.removesuffix("\n").split("\n"), 0, 0, False
-    for line in lines[: limits.SHOWN_DIFF_LINES]:
+def is_long(diff: str) -> bool:
+    return diff.count("\n") > limits.SHOWN_DIFF_LINES
+
+
+def diff_lines(diff: str, is_cut: bool) -> list[DiffLine]:
+    """The numbered lines of a diff: all of them, or those at its start and its end."""
+    lines, half = list(_numbered(diff)), limits.SHOWN_DIFF_LINES // 2
+    if is_cut and len(lines) > 2 * half:
+        left_out = f"{len(lines) - 2 * half:,} lines are left out here."
+        lines[half:-half] = [DiffLine("note", "", "", left_out)]
+    return lines
+
+
+def _numbered(diff: str) -> Iterator[DiffLine]:
+    old, new, has_begun = 0, 0, False
+    for line in diff.removesuffix("\n").split("\n"):
         mark, text = line[:1], line[1:].removesuffix("\r")
         if found := _HUNK.match(line):
             old, new, has_begun = int(found[1]), int(found[2]), True
@@ -122,8 +135,6 @@ def diff_lines(diff: str) -> Iterator[DiffLine]:
             old, new = old + (mark != "+"), new + (mark != "-")
         elif not line.startswith(("--- ", "+++ ")):
             yield DiffLine("note", "", "", line)
-    if (more := len(lines) - limits.SHOWN_DIFF_LINES) > 0:
-        yield DiffLine("note", "", "", f"{more:,} more lines are not shown. The API has them all.")
 
 
 def image_type(path: str) -> str | None:
@@ -173,21 +184,20 @@ def pretty(value: object) -> str:
     return _spelled_out(json.dumps(value, indent=2, ensure_ascii=False))
 
 
-def arguments(args: object) -> object:
-    """A call's arguments, cut if they are long."""
-    args = parsed(args)
+def shortened(text: str, most: int) -> str:
+    """The start and the end of a long text. The end often matters most, as with a traceback."""
+    if len(text) <= most:
+        return text
+    half = most // 2
+    return f"{text[:half]}\n[… {len(text) - 2 * half:,} characters are left out …]\n{text[-half:]}"
+
+
+def arguments(args: object, whole: bool) -> dict[str, Any]:
+    """A call's arguments by name. Unless they are to be `whole`, a long one is shortened."""
+    args, most = parsed(args), limits.SHOWN_ARGUMENT_CHARS
     fields = args if isinstance(args, dict) else {"arguments": args}
     texts = {name: v if isinstance(v, str) else pretty(v) for name, v in fields.items()}
-    return {
-        name: fields[name]
-        if len(text) <= limits.SHOWN_ARGUMENT_CHARS
-        else f"{text[: limits.SHOWN_ARGUMENT_CHARS]}…"
-        for name, text in texts.items()
-    }
-
-
-def resume_command(run_id: str) -> str:
-    return shlex.join(["backstay", "resume", *["--"] * run_id.startswith("-"), run_id])
+    return fields | {n: shortened(t, most) for n, t in texts.items() if len(t) > most and not whole}
 
 
 def _shown(value: object) -> object:
@@ -215,8 +225,8 @@ _templates = Environment(
 _templates.globals |= {"edition": _EDITION, "query": query, "charts": charts, "limits": limits}
 _templates.filters |= {
     **{f.__name__: f for f in (code, markdown, diff_lines, usd, count, duration, moment)},
-    **{f.__name__: f for f in (round_usd, pretty, arguments, resume_command)},
-    **{f.__name__: f for f in (image_type, is_removal)},
+    **{f.__name__: f for f in (round_usd, pretty, arguments, describe_call)},
+    **{f.__name__: f for f in (image_type, is_removal, is_long)},
     "segment": lambda name: quote(name, safe=""),
     "shell_word": shlex.quote,
     "grouped": "{:,}".format,

@@ -1,23 +1,39 @@
 """Queries that list and summarise one tenant's runs, for the console."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, Literal
 
 from backstay.core import limits
 from backstay.core.codec import Damaged, unpack
-from backstay.core.money import to_usd
+from backstay.core.days import EVERY_DAY, Days
+from backstay.core.money import Spend, to_usd
+from backstay.core.requests import Request
 from backstay.core.text import printable, well_formed
-from backstay.store import checks, folders, leases, ledger, runs
+from backstay.store import checks, folders, journal, leases, ledger, runs
 from backstay.store.database import Transaction
 
 _STATUS = "<status>"  # stands for `runs.status_sql`, which differs from moment to moment
+_BALANCE = f"LEFT JOIN backstay_balances b ON b.scope = '{ledger.run_scope('')}' || r.id"
+# The part of that balance which is only reserved: by the run, and by those inside it.
+_UNCONFIRMED = """(
+    SELECT coalesce(sum(c.amount), 0) FROM backstay_charges c
+    WHERE c.root = r.root AND c.confirmed = 0 AND (r.id = r.root OR c.run IN (
+        WITH RECURSIVE inside(id) AS (SELECT r.id UNION ALL
+            SELECT s.id FROM backstay_runs s JOIN inside ON s.parent = inside.id
+            WHERE s.root = r.root)
+        SELECT id FROM inside))
+)"""
+_SPENT = f"coalesce(b.amount, 0) - {_UNCONFIRMED}"
+_ORDERS = {"newest": "r.created_at", "cost": _SPENT}
+Order = Literal["newest", "cost"]
 _LISTED = f"""
     SELECT r.id, r.title, {_STATUS}, r.attempts, r.steps, r.created_at, r.updated_at,
-        r.parent, r.parent_step, r.parent_call, b.amount, b.unpriced,
+        r.parent, r.parent_step, r.parent_call, b.amount, b.unpriced, {_UNCONFIRMED},
         CASE WHEN r.status <> 'done' THEN r.outcome END
-    FROM backstay_runs r LEFT JOIN backstay_leases l ON l.id = r.lease
-        LEFT JOIN backstay_balances b ON b.scope = '{ledger.run_scope("")}' || r.id
+    FROM backstay_runs r LEFT JOIN backstay_leases l ON l.id = r.lease {_BALANCE}
 """
+_PAGE = "LIMIT ? OFFSET ?"
 _STALLED = f"""
     AND r.status IN ('failed', 'stopped', 'unverified', 'interrupted', 'running')
     AND {_STATUS} <> 'running' AND r.parent IS NULL AND NOT EXISTS
@@ -27,7 +43,7 @@ _STALLED = f"""
 
 @dataclass(frozen=True)
 class Listed:
-    """`usd` includes sub-agents, and is None if it is not known."""
+    """`usd` includes sub-agents but not what is unconfirmed, and is None if it is not known."""
 
     id: str
     task: str
@@ -40,6 +56,7 @@ class Listed:
     parent_step: int | None
     parent_call: str | None
     usd: float | None
+    unconfirmed_usd: float
     error: str | None
     check: checks.Check | None
 
@@ -72,26 +89,26 @@ def search(
     *,
     words: str = "",
     status: runs.Status | None = None,
-    since: float | None = None,
+    days: Days = EVERY_DAY,
+    order: Order = "newest",
     before: str | None = None,
     limit: int,
 ) -> list[Listed]:
-    """Runs older than the run `before`, newest first. Sub-agents are found only by `words`."""
+    """The runs that follow the run `before` in this order. Sub-agents are found only by `words`."""
     conditions: list[tuple[str, Sequence[object]]] = [
         _mentions(word) for word in printable(words).split()[: limits.SEARCHED_WORDS]
     ] or [("r.parent IS NULL", [])]
     if status is not None:
         conditions.append((f"{_STATUS} = ?", [status]))
-    if since is not None:
-        conditions.append(("r.created_at >= ?", [since]))
+    if days != EVERY_DAY:
+        conditions.append(("r.created_at >= ? AND r.created_at < ?", days.seconds))
+    key = _ORDERS[order]
     if before is not None:
-        cursor = "(r.created_at, r.id) < (?, ?)"
-        conditions.append((cursor, [runs.get(tx, before).created_at, before]))
+        place = tx.value(f"SELECT {key} FROM backstay_runs r {_BALANCE} WHERE r.id = ?", before)
+        conditions.append((f"({key}, r.id) < (?, ?)", [place, before]))
     where = "".join(f"AND {condition} " for condition, _ in conditions)
     values = [value for _, given in conditions for value in given]
-    return _listed(
-        tx, f"{where} ORDER BY r.created_at DESC, r.id DESC LIMIT ?", tenant, *values, limit
-    )
+    return _listed(tx, f"{where} ORDER BY {key} DESC, r.id DESC LIMIT ?", tenant, *values, limit)
 
 
 def children(tx: Transaction, tenant: str, run_id: str, steps: range) -> list[Listed]:
@@ -106,9 +123,9 @@ def children(tx: Transaction, tenant: str, run_id: str, steps: range) -> list[Li
     )
 
 
-def stalled(tx: Transaction, tenant: str, limit: int) -> list[Listed]:
+def stalled(tx: Transaction, tenant: str, limit: int, skip: int = 0) -> list[Listed]:
     """Runs that ended early, and that nobody has dismissed since. The latest comes first."""
-    return _listed(tx, f"{_STALLED} ORDER BY r.updated_at DESC LIMIT ?", tenant, limit)
+    return _listed(tx, f"{_STALLED} ORDER BY r.updated_at DESC, r.id {_PAGE}", tenant, limit, skip)
 
 
 def paused(tx: Transaction, tenant: str, limit: int) -> list[Listed]:
@@ -120,11 +137,11 @@ def paused(tx: Transaction, tenant: str, limit: int) -> list[Listed]:
     return _listed(tx, clauses, tenant, limit)
 
 
-def staging(tx: Transaction, tenant: str, limit: int) -> list[Listed]:
+def staging(tx: Transaction, tenant: str, limit: int, skip: int = 0) -> list[Listed]:
     """Runs whose changes to a folder wait for review."""
     staged = folders.AWAITING_REVIEW
-    clauses = f"AND r.id IN ({staged}) AND {_STATUS} <> 'running' ORDER BY r.updated_at LIMIT ?"
-    return _listed(tx, clauses, tenant, limit, by_id=True)
+    clauses = f"AND r.id IN ({staged}) AND {_STATUS} <> 'running' ORDER BY r.updated_at {_PAGE}"
+    return _listed(tx, clauses, tenant, limit, skip, by_id=True)
 
 
 def dismiss(tx: Transaction, run_id: str, *, by: str) -> None:
@@ -144,16 +161,18 @@ def usage(
     """A sample of about `most` of the run's requests, the largest of each span, and its budget."""
     rows = tx.rows(
         "SELECT run, confirmed, input_tokens, cache_read_tokens, coalesce(amount, 0), cap, "
-        "cap_spent FROM backstay_charges WHERE tenant = ? AND ? IN (root, run) "
-        "AND root = (SELECT root FROM backstay_runs WHERE id = ?) ORDER BY at",
-        *(tenant, run_id, run_id),
+        "cap_spent FROM backstay_charges WHERE tenant = ? AND root = ? ORDER BY at",
+        *(tenant, (own := runs.get(tx, run_id)).root),
     )
+    if own.parent is not None:
+        inside = _with_descendants(tx, run_id)
+        rows = [row for row in rows if row[0] in inside]
     points: list[Point] = []
-    budget, spent = None, 0
+    budget, spent, settled = None, 0, 0
     for run, confirmed, sent, cached, amount, cap, cap_spent in rows:
-        spent += amount
+        spent, settled = spent + amount, settled + amount * confirmed
         if run == run_id and confirmed:
-            points.append(Point(len(points) + 1, sent, cached, float(to_usd(spent))))
+            points.append(Point(len(points) + 1, sent, cached, float(to_usd(settled))))
             budget = None if cap is None else (cap, cap_spent + amount - spent)
     stride = -(-len(points) // most) or 1
     kept = [
@@ -163,6 +182,59 @@ def usage(
     if kept and kept[-1] is not points[-1]:
         kept.append(points[-1])
     return kept, budget and Budget(float(to_usd(budget[0])), float(to_usd(budget[1] + spent)))
+
+
+def cost(tx: Transaction, run: runs.RunRow) -> Spend:
+    """What a run spent, with the runs inside it."""
+    spent = ledger.of_run(tx, run.root, run.root, "run")
+    inside = spent.keys() if run.parent is None else _with_descendants(tx, run.id)
+    return Spend.total(spend for id, spend in spent.items() if id in inside)
+
+
+def can_go_on(tx: Transaction, run: runs.RunRow) -> bool:
+    """Whether a run may take another step. A sub-agent cannot, once its parent has gone past it."""
+    if run.status == "done" or run.parent is None:
+        return run.status != "done"
+    parent = runs.get(tx, run.parent)
+    return run.status == "running" or (
+        parent.steps <= (run.parent_step or 0) and can_go_on(tx, parent)
+    )
+
+
+def folder(tx: Transaction, run: runs.RunRow) -> str | None:
+    """The folder on disk that a run works in, if it has one."""
+    for entry in journal.load(tx, run.id, to_step=0):
+        ref = entry.kind == "workspace" and entry.content().get("value", {}).get("ref")
+        if ref and ref["provider"] == "local":
+            return well_formed(ref["id"])
+    launch = runs.detail(tx, run.root, "launch")
+    return well_formed(launch["folder"]) if launch else None
+
+
+def preview(tx: Transaction, request: Request) -> dict[str, Any]:
+    """What the run noted for the reviewer of a call: its tool's `parameters`, and any `diff`."""
+    entries = journal.load(tx, request.run_id, from_step=request.step, to_step=request.step)
+    return next((e.content() for e in entries if e.key == f"held:defaults:{request.id}:0"), {})
+
+
+def images(tx: Transaction, run_id: str, step: int, call: str) -> list[tuple[str, str]]:
+    """The media type and the URL-safe Base64 of each image in a call's result."""
+
+    def inside(value: Any) -> Iterator[tuple[str, str]]:
+        if isinstance(value, dict) and value.get("kind") == "binary":
+            yield str(value.get("media_type")), str(value.get("data"))
+        elif isinstance(value, dict | list):
+            for item in value.values() if isinstance(value, dict) else value:
+                yield from inside(item)
+
+    entries = journal.load(tx, run_id, from_step=step, to_step=step)
+    records = (entry.content() for entry in entries if entry.kind == "tool")
+    found = inside([record.get("value") for record in records if record["id"] == call])
+    return [image for image in found if image[0].startswith("image/")]
+
+
+def _with_descendants(tx: Transaction, run_id: str) -> set[str]:
+    return {run_id, *(run.id for run in runs.descendants(tx, run_id))}
 
 
 def _mentions(word: str) -> tuple[str, list[str]]:
@@ -179,12 +251,13 @@ def _listed(tx: Transaction, clauses: str, *values: object, by_id: bool = False)
     tenant = "r.tenant || ''" if by_id else "r.tenant"
     sql, found = f"{_LISTED} WHERE {tenant} = ? {clauses}", []
     sql = sql.replace(_STATUS, runs.status_sql(leases.live(tx)))
-    for *fields, amount, unpriced, outcome in tx.rows(sql, *values):
-        usd = None if amount is None or unpriced else float(to_usd(amount))
+    for *fields, amount, unpriced, held, outcome in tx.rows(sql, *values):
+        usd = None if amount is None or unpriced else float(to_usd(amount - int(held)))
         try:
             error = outcome and unpack(outcome).get("error")
         except Damaged as damage:  # one such run must not hide all the others
             error = str(damage)
-        fields += [usd, error and well_formed(error), checks.latest(tx, fields[0])]
+        fields += [usd, float(to_usd(int(held)))]
+        fields += [error and well_formed(error), checks.latest(tx, fields[0])]
         found.append(Listed(*fields))
     return found

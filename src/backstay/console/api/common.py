@@ -16,6 +16,7 @@ from backstay.core.text import well_formed
 T = TypeVar("T")
 Number = Annotated[int, Field(ge=0, lt=2**31)]
 Limit = Annotated[int, Query(ge=1, le=limits.LISTED_ROWS)]
+Skip = Annotated[int, Query(ge=0, lt=2**31, description="How many to leave out first.")]
 Since = Annotated[date | None, Query(description="The first UTC day.")]
 Until = Annotated[date | None, Query(description="The last UTC day.")]
 

@@ -3,15 +3,17 @@
 from contextlib import suppress
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, field_validator
 
 from backstay.console.access import CallerAccess
-from backstay.console.api.common import Body, Saying, api_router, json_safe
+from backstay.console.api.common import Body, Saying, Skip, api_router, json_safe
+from backstay.console.arguments import check_edit
 from backstay.core import limits
+from backstay.core.diffs import unified
 from backstay.core.errors import UnknownRun
-from backstay.core.requests import Request, UnknownRequest
-from backstay.core.text import one_line
-from backstay.store import overview, proposals, requests, workspaces
+from backstay.core.requests import Decision, Request, UnknownRequest, checked
+from backstay.core.text import one_line, well_formed
+from backstay.store import overview, proposals, requests, runs, workspaces
 from backstay.store.database import Transaction
 from backstay.store.overview import Listed
 from backstay.workspace import Proposal
@@ -20,8 +22,25 @@ routes = api_router("inbox")
 
 
 class Asking(BaseModel):
+    """`folder` is where the run works, and `diff` what a call of `write` would change there."""
+
     request: Request
     task: str
+    folder: str | None
+    diff: str | None
+
+    @classmethod
+    def of(cls, tx: Transaction, request: Request) -> "Asking":
+        path, content, diff = request.args.get("file_path"), request.args.get("content"), None
+        if request.tool == "write" and isinstance(path, str) and isinstance(content, str):
+            diff = overview.preview(tx, request).get("diff")
+            diff = unified(None, well_formed(content).encode(), "new") if diff is None else diff
+        return cls(
+            request=json_safe(request),
+            task=runs.get(tx, request.root_id).title,
+            folder=overview.folder(tx, runs.get(tx, request.run_id)),
+            diff=json_safe(diff),
+        )
 
 
 class Proposing(BaseModel):
@@ -34,6 +53,7 @@ class Inbox(BaseModel):
 
     `staged` are runs whose changes to a folder wait for review.
     `ready` are paused runs whose requests are all decided. They go on when they are run again.
+    `more` names the lists that go on. Get the rest with `skip`.
     """
 
     requests: list[Asking]
@@ -41,12 +61,20 @@ class Inbox(BaseModel):
     staged: list[Listed]
     stalled: list[Listed]
     ready: list[Listed]
+    more: list[str]
 
 
 class Approving(Body):
-    """`args` replace the model's arguments in full."""
+    """`args` replace the model's arguments in full. Leave it out to approve those."""
 
     args: dict[str, Any] | None = None
+
+    @field_validator("args")
+    @classmethod
+    def _is_not_null(cls, args: dict[str, Any] | None) -> dict[str, Any]:
+        if args is None:
+            raise ValueError("the arguments must be a JSON object, not null")
+        return args
 
 
 class Denying(Body):
@@ -54,34 +82,41 @@ class Denying(Body):
 
 
 @routes.get("/inbox")
-async def get_inbox(access: CallerAccess) -> Inbox:
+async def get_inbox(access: CallerAccess, skip: Skip = 0) -> Inbox:
     """Approvals, questions and proposals that wait, and runs that stopped."""
-    tenant = access.caller.tenant
+    tenant, rows = access.caller.tenant, limits.INBOX_ROWS
 
     def gather(tx: Transaction) -> Inbox:
         pending = requests.pending(tx, tenant=tenant)
         blocked = {request.root_id for request in pending}
-        return Inbox(
-            requests=[
-                Asking(request=json_safe(request), task=run.task)
-                for request in pending[: limits.INBOX_ROWS]
-                if (run := overview.one(tx, tenant, request.root_id))
-            ],
-            proposals=[
-                Proposing(workspace=name, proposal=proposal)
-                for name in workspaces.names(tx, tenant)
-                for proposal in proposals.having(tx, workspaces.identify(tenant, name), "open")
-            ][: limits.INBOX_ROWS],
-            staged=overview.staging(tx, tenant, limits.INBOX_ROWS),
-            stalled=overview.stalled(tx, tenant, limits.INBOX_ROWS),
-            ready=[
-                run
-                for run in overview.paused(tx, tenant, limits.INBOX_ROWS + len(blocked))
-                if run.id not in blocked
-            ][: limits.INBOX_ROWS],
-        )
+        paused = overview.paused(tx, tenant, skip + rows + 1 + len(blocked))
+        lists: dict[str, list[Any]] = {
+            "requests": pending[skip:],
+            "proposals": _proposals(tx, tenant)[skip:],
+            "staged": overview.staging(tx, tenant, rows + 1, skip),
+            "stalled": overview.stalled(tx, tenant, rows + 1, skip),
+            "ready": [run for run in paused if run.id not in blocked][skip:],
+        }
+        shown = {name: found[:rows] for name, found in lists.items()}
+        shown["requests"] = [Asking.of(tx, request) for request in shown["requests"]]
+        return Inbox(**shown, more=[name for name, found in lists.items() if len(found) > rows])
 
     return await access.store.read(gather)
+
+
+def count(tx: Transaction, tenant: str) -> int:
+    """How many things need a person. It is exact up to `INBOX_ROWS`."""
+    found = (get(tx, tenant, limits.INBOX_ROWS) for get in (overview.staging, overview.stalled))
+    asking = len(requests.pending(tx, tenant=tenant)) + len(_proposals(tx, tenant))
+    return asking + len({run.id for listed in found for run in listed})
+
+
+def _proposals(tx: Transaction, tenant: str) -> list[Proposing]:
+    return [
+        Proposing(workspace=name, proposal=proposal)
+        for name in workspaces.names(tx, tenant)
+        for proposal in proposals.having(tx, workspaces.identify(tenant, name), "open")
+    ]
 
 
 @routes.get("/requests/{id}")
@@ -96,8 +131,12 @@ async def get_request(access: CallerAccess, id: str) -> Request:
 
 @routes.post("/requests/{id}/approve")
 async def approve(access: CallerAccess, id: str, body: Approving | None = None) -> Request:
-    """Approve a call, as it is or with other arguments."""
-    await get_request(access, id)
+    """Approve a call, as it is or with other arguments that fit its tool."""
+    request = await get_request(access, id)
+    if body and body.args is not None and request.decision is None:
+        noted = await access.store.read(overview.preview, request)
+        checked(request, Decision("approved", access.caller.actor, args=body.args))
+        check_edit(request, body.args, noted.get("parameters", {}))
     await access.store.approve(id, by=access.caller.actor, args=body.args if body else None)
     return await get_request(access, id)
 

@@ -1,22 +1,39 @@
 """The API for runs."""
 
 import os
+import re
+from base64 import urlsafe_b64decode
+from contextlib import suppress
 from dataclasses import replace
-from datetime import UTC, date, datetime, time
 from typing import Annotated, Any, cast
 
-from fastapi import Query
+from fastapi import Query, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel
 
+from backstay.console import advice
 from backstay.console.access import CallerAccess
-from backstay.console.api.common import Diff, Limit, Number, Saying, api_router, json_safe
+from backstay.console.api.common import (
+    Diff,
+    Key,
+    Limit,
+    Number,
+    Saying,
+    Since,
+    Until,
+    api_router,
+    json_safe,
+)
 from backstay.console.api.spend import Cost
+from backstay.console.api.workspaces import download
+from backstay.console.rendering import shortened
 from backstay.core import limits
-from backstay.core.money import Spend
-from backstay.core.rejections import NotFound
+from backstay.core.codec import digest
+from backstay.core.days import Days
+from backstay.core.errors import RunFinished
+from backstay.core.rejections import NotFound, VersionConflict
 from backstay.core.requests import Request
-from backstay.store import events, folders, ledger, overview, requests, runs, timeline
+from backstay.store import events, folders, overview, requests, runs, timeline
 from backstay.store.database import Transaction
 from backstay.store.overview import Budget, Listed, Point
 from backstay.workspace import authored
@@ -25,14 +42,20 @@ from backstay.workspace.folders import accept, discard
 routes = api_router("runs")
 
 _CHART_POINTS = 200
+_FAILED_COMMAND = re.compile(r"^\[(Exit code (?!0\b)|Timed out|Killed).*\]\Z", re.MULTILINE)
 
 
 class RunReport(BaseModel):
-    """`usage` is a sample of the run's model requests, and `requests` are those that wait."""
+    """`usage` is a sample of the run's model requests, and `requests` are those that wait.
+
+    `resume` is the command that goes on with a run which the command line began.
+    """
 
     run: Listed
     model: str | None
     folder: str | None
+    can_go_on: bool
+    resume: str | None
     output: Any
     cost: Cost
     budget: Budget | None
@@ -41,7 +64,10 @@ class RunReport(BaseModel):
 
 
 class ToolCall(BaseModel):
-    """`title` and `summary` are one line each. `result` is cut at 2,000 characters."""
+    """`title` and `summary` are one line each. A `result` that `is_cut` lacks its middle.
+
+    `failed` marks a command that did not exit with 0. `/images` has the result's `images`.
+    """
 
     id: str
     tool: str
@@ -50,6 +76,9 @@ class ToolCall(BaseModel):
     outcome: str
     summary: str = ""
     result: str = ""
+    is_cut: bool
+    failed: bool
+    images: int
 
 
 class RunStep(BaseModel):
@@ -92,17 +121,20 @@ async def list_runs(
         str, Query(max_length=limits.SEARCH_CHARS, description="Words of the task or the id.")
     ] = "",
     status: runs.Status | None = None,
-    since: Annotated[date | None, Query(description="A UTC day.")] = None,
+    since: Since = None,
+    until: Until = None,
+    sort: overview.Order = "newest",
     before: Annotated[str | None, Query(description="The last id of the previous page.")] = None,
     limit: Limit = 50,
 ) -> list[Listed]:
-    """Runs, newest first. Those of sub-agents are listed only if `q` finds them."""
+    """Runs, newest or dearest first. Those of sub-agents are listed only if `q` finds them."""
     return await access.store.read(
         overview.search,
         access.caller.tenant,
         words=q,
         status=status,
-        since=datetime.combine(since, time(), UTC).timestamp() if since else None,
+        days=Days.between(since, until),
+        order=sort,
         before=(await access.run(before)).id if before else None,
         limit=limit,
     )
@@ -114,19 +146,23 @@ async def get_run(access: CallerAccess, id: str) -> RunReport:
     tenant = (await access.run(id)).tenant
 
     def gather(tx: Transaction) -> RunReport:
-        setup, launch, outcome = (
-            json_safe(runs.detail(tx, id, name) or {}) for name in ("setup", "launch", "outcome")
-        )
+        setup, outcome = (json_safe(runs.detail(tx, id, it) or {}) for it in ("setup", "outcome"))
         run = overview.one(tx, tenant, id)
         assert run is not None
         usage, budget = overview.usage(tx, tenant, id, _CHART_POINTS)
-        stored = runs.get(tx, id)
+        stored, resume = runs.get(tx, id), None
+        can_go_on = overview.can_go_on(tx, stored)
+        if can_go_on and (launch := runs.detail(tx, stored.root, "launch")):
+            cap = budget.usd if budget else None
+            resume = advice.resume_command(access.store, stored.root, launch, run.error or "", cap)
         return RunReport(
             run=replace(run, task=runs.task_of(tx, stored)),
             model=setup.get("model"),
-            folder=launch.get("folder"),
+            folder=overview.folder(tx, stored),
+            can_go_on=can_go_on,
+            resume=json_safe(resume),
             output=outcome.get("output"),
-            cost=Cost.of(Spend.total(ledger.of_run(tx, id, stored.root, "model").values())),
+            cost=Cost.of(overview.cost(tx, stored)),
             budget=budget,
             usage=usage,
             requests=json_safe(requests.pending(tx, id)),
@@ -137,7 +173,11 @@ async def get_run(access: CallerAccess, id: str) -> RunReport:
 
 @routes.get("/timeline/{id:path}")
 async def get_timeline(
-    access: CallerAccess, id: str, last: Number | None = None, limit: Limit = 50
+    access: CallerAccess,
+    id: str,
+    last: Number | None = None,
+    limit: Limit = 50,
+    whole: bool = False,
 ) -> Timeline:
     """Up to `limit` steps that end with `last`, with their events and sub-agents."""
     tenant = (await access.run(id)).tenant
@@ -146,9 +186,15 @@ async def get_timeline(
         latest = runs.get(tx, id).steps
         end = latest if last is None else min(last, latest)
         shown = range(max(1, end - limit + 1), end + 1)
-        steps = timeline.load(tx, id, from_step=shown.start, to_step=end)
-        for call in (call for step in steps for call in step["calls"]):
+        steps = timeline.load(tx, id, from_step=shown.start, to_step=end, whole=True)
+        for step, call in ((each["step"], call) for each in steps for call in each["calls"]):
+            result = call.get("result", "")
             call["title"] = timeline.describe_call(call["tool"], call.get("args"))
+            call["result"] = result if whole else shortened(result, limits.SHOWN_RESULT_CHARS)
+            call["is_cut"] = call["result"] != result
+            call["failed"] = call["tool"] == "execute" and bool(_FAILED_COMMAND.search(result))
+            has_images = "image/" in result
+            call["images"] = len(overview.images(tx, id, step, call["id"])) if has_images else 0
         happenings = [
             {**vars(event), "step": step, "text": timeline.describe_event(event)}
             for event in events.read(tx, runs.stream(id))
@@ -163,6 +209,18 @@ async def get_timeline(
         )
 
     return await access.store.read(gather)
+
+
+@routes.get("/images/{id:path}", response_class=Response)
+async def get_image(
+    access: CallerAccess, id: str, step: Number, call: str, number: Number = 0
+) -> Response:
+    """An image in the result of a call, counted from 0."""
+    found = await access.store.read(overview.images, (await access.run(id)).id, step, call)
+    for media_type, data in found[number : number + 1]:
+        with suppress(ValueError):  # a tool's own JSON may only look like a file
+            return download(media_type.replace("/", "."), urlsafe_b64decode(data))
+    raise NotFound("The result of this call has no such image.")
 
 
 @routes.get("/changes/{id:path}")
@@ -184,7 +242,11 @@ async def accept_changes(access: CallerAccess, id: str) -> list[str]:
     launch = await access.store.read(runs.detail, (await access.run(id)).id, "launch")
     if not (launch and os.path.isdir(launch["folder"])):
         raise NotFound("The run's folder is not on this machine. Accept its changes where it is.")
-    return json_safe(await run_in_threadpool(accept, access.store, id))
+    try:
+        return json_safe(await run_in_threadpool(accept, access.store, id))
+    except VersionConflict as clash:
+        next_step = advice.after_clash(access.store, id, launch["folder"])
+        raise VersionConflict(f"{clash}\n{next_step}") from None
 
 
 @routes.post("/changes/{id:path}/discard", status_code=204)
@@ -194,15 +256,24 @@ async def discard_changes(access: CallerAccess, id: str) -> None:
 
 
 @routes.post("/runs/{id:path}/messages", status_code=204)
-async def steer_run(access: CallerAccess, id: str, body: Saying) -> None:
+async def steer_run(access: CallerAccess, id: str, body: Saying, key: Key) -> None:
     """Leave a message, which the model gets with its next request."""
-    await access.store.say((await access.run(id)).id, body.text, by=access.caller.actor)
+    run = await access.run(id)
+    if run.status != "done" and not await access.store.read(overview.can_go_on, run):
+        raise RunFinished(
+            "This sub-agent's parent went on without it, so it cannot take a message."
+        )
+    await access.store.write(
+        runs.send, run.id, body.text, by=access.caller.actor, key=key and digest(key)
+    )
 
 
 @routes.post("/runs/{id:path}/stop")
 async def stop_run(access: CallerAccess, id: str) -> Stopping:
-    """Ask a run to stop, in whichever process it is. It can be resumed."""
+    """Ask a run to stop, in whichever process it is. One that waits has its requests denied."""
     was_running = await access.store.stop((await access.run(id)).id, by=access.caller.actor)
+    if not was_running:
+        await access.store.write(requests.stop_waiting, id, by=access.caller.actor)
     return Stopping(was_running=was_running)
 
 

@@ -6,10 +6,12 @@ from typing import Any
 from pydantic import BaseModel
 
 from backstay.console.access import CallerAccess, InWorkspace
-from backstay.console.api.common import Key, Limit, Saying, api_router, json_safe
+from backstay.console.api.common import Key, Limit, Saying, Skip, api_router, json_safe
+from backstay.console.api.inbox import Asking
+from backstay.core import limits
 from backstay.core.names import check_name
 from backstay.core.requests import Request
-from backstay.store import overview, requests, runs, threads, turn_queue
+from backstay.store import events, journal, overview, requests, runs, threads, timeline, turn_queue
 from backstay.store.database import Transaction
 from backstay.store.overview import Listed
 
@@ -24,9 +26,35 @@ class Message(BaseModel):
 
 
 class ThreadTurn(BaseModel):
+    """`texts` are what the agent said in its last 50 steps. `requests` are those that wait.
+
+    `asked` has the decided ones too, and `delay` says why the model is being asked again.
+    """
+
     run: Listed
+    texts: list[str]
     output: Any
     requests: list[Request]
+    asked: list[Asking]
+    delay: str | None
+
+    @classmethod
+    def of(cls, tx: Transaction, run: Listed) -> "ThreadTurn":
+        entries = journal.load(tx, run.id, from_step=run.steps - limits.PAGE_ROWS + 1)
+        steps = timeline.steps_of(entry for entry in entries if entry.kind == "model")
+        asked = requests.of_run(tx, run.id)
+        latest = events.select(
+            tx, runs.stream(run.id), "kind <> 'message' ORDER BY seq DESC LIMIT 1"
+        )
+        retries = [e for e in latest if (e.kind, e.data["step"]) == ("retrying", run.steps)]
+        return cls(
+            run=run,
+            texts=json_safe([step["text"] for step in steps if step["text"]]),
+            output=json_safe((runs.detail(tx, run.id, "outcome") or {}).get("output")),
+            requests=json_safe([r for r in asked if not r.decision and run.status != "done"]),
+            asked=[Asking.of(tx, r) for r in asked if r.decision or run.status != "done"],
+            delay=timeline.describe_event(retries[0]) if retries else None,
+        )
 
 
 class Thread(BaseModel):
@@ -35,6 +63,7 @@ class Thread(BaseModel):
     name: str
     messages: list[Message]
     turns: list[ThreadTurn]
+    has_earlier: bool
 
     def in_order(self) -> list[Message | ThreadTurn]:
         """A turn stands where it ended, or last while it has not."""
@@ -49,7 +78,10 @@ class Thread(BaseModel):
 
 
 class Posting(Saying):
-    """`focus` are paths that the agent is shown, and whose changes it is told of."""
+    """`focus` are paths that the agent is shown, and whose changes it is told of.
+
+    If there is just one, the agent is also told that the sender has it open.
+    """
 
     focus: tuple[str, ...] = ()
 
@@ -65,25 +97,26 @@ async def list_threads(ws: InWorkspace) -> list[str]:
 
 
 @routes.get("/threads/{name:path}")
-async def get_thread(ws: InWorkspace, name: str, limit: Limit = 50) -> Thread:
-    """A thread's messages, and the agent's turns in it."""
+async def get_thread(ws: InWorkspace, name: str, limit: Limit = 100, skip: Skip = 0) -> Thread:
+    """A thread's messages and the agent's turns in it: `limit` in all, counted from the end."""
     place = ws.id, check_name(name, "thread")
 
     def gather(tx: Transaction) -> Thread:
+        end = skip + limit
         messages = [
             Message(seq=event.seq, at=event.at, actor=event.data["actor"], text=event.data["text"])
-            for event in threads.messages(tx, *place, limit=limit)
+            for event in threads.messages(tx, *place, limit=end + 1)
         ]
-        turns = [
-            ThreadTurn(
-                run=run,
-                output=json_safe((runs.detail(tx, run.id, "outcome") or {}).get("output")),
-                requests=json_safe(requests.pending(tx, run.id)),
-            )
-            for run_id in threads.runs(tx, *place, limit=limit)
-            if (run := overview.one(tx, ws.tenant, run_id))
-        ]
-        return Thread(name=name, messages=messages[::-1], turns=turns[::-1])
+        turns = (overview.one(tx, ws.tenant, id) for id in threads.runs(tx, *place, limit=end + 1))
+        both: list[Message | Listed] = [*messages, *filter(None, turns)]
+        both.sort(key=lambda it: it.at if isinstance(it, Message) else it.created_at, reverse=True)
+        shown = both[skip:end][::-1]
+        return Thread(
+            name=name,
+            messages=[each for each in shown if isinstance(each, Message)],
+            turns=[ThreadTurn.of(tx, each) for each in shown if isinstance(each, Listed)],
+            has_earlier=len(both) > end,
+        )
 
     return await ws.store.read(gather)
 
@@ -95,7 +128,8 @@ async def post_message(
     """Post a message. It steers the turn in progress or, with an agent, starts one."""
     if body.focus:
         await ws.focus(name, body.focus)
-    seq = await ws.post(name, body.text, key=key)
+    viewing = body.focus[0] if len(body.focus) == 1 else None
+    seq = await ws.post(name, body.text, viewing=viewing, key=key)
     if access.turns:
         await ws.store.write(turn_queue.ask, turn_queue.Address(ws.tenant, ws.name, name), seq)
     return Posted(seq=seq)

@@ -101,7 +101,7 @@ async def read_artifact(ws: InWorkspace, path: str, version: Number | None = Non
 @routes.get("/raw/{path:path}", response_class=Response)
 async def download_artifact(ws: InWorkspace, path: str, version: Number | None = None) -> Response:
     """A version's exact bytes."""
-    return _download(path, (await ws.read(path, version=version)).data)
+    return download(path, (await ws.read(path, version=version)).data)
 
 
 @routes.put(
@@ -166,7 +166,7 @@ async def download_proposal(ws: InWorkspace, id: Number) -> Response:
     """The exact bytes that are proposed."""
     if (data := await ws.proposed(id)) is None:
         raise NotFound(f"Proposal {id} is to archive its artifact, so it has no content.")
-    return _download((await ws.proposal(id)).path, data)
+    return download((await ws.proposal(id)).path, data)
 
 
 @routes.post(
@@ -192,7 +192,8 @@ async def reject_proposal(ws: InWorkspace, id: Number, body: Rejecting, key: Key
     return await ws.reject(id, reason=body.reason, key=key)
 
 
-def _download(path: str, data: bytes) -> Response:
+def download(path: str, data: bytes) -> Response:
+    """Bytes as a file to save. Only an image gets its type, so that nothing can run as a page."""
     headers = {
         "Content-Disposition": f"attachment; filename*=UTF-8''{quote(path.rpartition('/')[2])}",
         "Content-Security-Policy": f"{HEADERS['Content-Security-Policy']}; sandbox",

@@ -1,6 +1,7 @@
 // Forms that call the API, filters, and the keyboard.
 
-import { element, leaveEditor, showClash, takeSettled } from "./editing.js";
+import { dropDraft, keepDraft, unanswered } from "./drafts.js";
+import { element, offerRestoring, showClash, takeSettled } from "./editing.js";
 import { refresh } from "./live.js";
 import { call, knownTokens, localCopy, signOut } from "./session.js";
 
@@ -18,6 +19,7 @@ function complain(form, text) {
   const message = element("p", { className: "problem", role: "alert" }, text);
   message.dataset.own = "";
   form.append(message);
+  message.scrollIntoView({ block: "nearest" });
 }
 
 /** JSON fields are sent as typed, since parsing them would round large numbers. */
@@ -30,20 +32,42 @@ function bodyOf(form) {
   return `{${fields.join(", ")}}`;
 }
 
-async function send(form, given) {
+async function attempt(form, request) {
+  unanswered.set(form, request);
+  keepDraft(form);
+  const headers = { "Content-Type": "application/json", "Idempotency-Key": request.key };
+  const response = await call(request.api, { method: form.dataset.method ?? "POST", headers, body: request.body });
+  if (response.status < 500) unanswered.delete(form);
+  keepDraft(form);
+  return { response, answer: await response.json().catch(() => ({})) };
+}
+
+/** A request that got no answer may have arrived. Sent again with its key, it counts once. */
+async function sendOnce(form, given) {
+  const body = () => (given ? JSON.stringify(given) : bodyOf(form));
+  const meant = form.querySelector("textarea")?.value ?? body();
+  const earlier = unanswered.get(form);
+  if (earlier?.meant === meant) return attempt(form, earlier);
+  if (earlier && "editor" in form.dataset) {
+    const { answer } = await attempt(form, earlier); // what was typed since then builds on it
+    if (answer.action && !answer.merged) form.elements.base.value = answer.version;
+  }
+  const key = crypto.getRandomValues(new Uint32Array(4)).join("-");
+  return attempt(form, { api: form.dataset.api, body: body(), key, meant });
+}
+
+async function send(form, given, { restore = false } = {}) {
   const isEditor = "editor" in form.dataset;
   const buttons = [...form.querySelectorAll("button")];
-  const typed = [...form.querySelectorAll("textarea, input:not([type=hidden])")];
+  const typed = [...form.querySelectorAll("textarea")];
   if (buttons.some((button) => button.disabled)) return;
   form.querySelector(".problem")?.remove();
   let response, answer;
   try {
-    const body = given ? JSON.stringify(given) : bodyOf(form);
     buttons.forEach((button) => (button.disabled = true));
     typed.forEach((field) => (field.readOnly = true));
-    const headers = { "Content-Type": "application/json" };
-    response = await call(form.dataset.api, { method: form.dataset.method ?? "POST", headers, body });
-    answer = await response.json().catch(() => ({}));
+    if (restore) await call(form.dataset.restore, { method: "POST" });
+    ({ response, answer } = await sendOnce(form, given));
   } catch (error) {
     const isSyntax = error instanceof SyntaxError;
     return complain(form, isSyntax ? `That is not JSON. ${error.message}` : "The server did not answer. Try again.");
@@ -51,23 +75,31 @@ async function send(form, given) {
     buttons.forEach((button) => (button.disabled = false));
     typed.forEach((field) => (field.readOnly = false));
   }
-  if (answer.passages?.length) {
+  if (answer.archived && !response.ok && !restore) {
+    offerRestoring(form, () => send(form, given, { restore: true }));
+  } else if (answer.passages?.length) {
     const base = answer.current;
-    showClash(form, answer, (text) => (isEditor ? takeSettled(text, base) : send(form, { text, base })));
-    if (!answer.passages.some(({ yours, theirs }) => yours !== theirs)) complain(form, answer.error);
+    showClash(form, answer, (text) => (isEditor ? takeSettled(form, text, base) : send(form, { text, base })));
   } else if (answer.code === "already_decided") {
-    announce(answer.error, 10); // its card is about to go
+    announce(answer.error, 10);
     refresh();
   } else if (!response.ok) {
     complain(form, answer.error ?? `The server refused this, with status ${response.status}.`);
   } else if (isEditor) {
-    sessionStorage.setItem("backstay.toast", answer.merged ? "Saved, and merged with other changes." : "Saved.");
-    leaveEditor();
+    sessionStorage.setItem("backstay.toast", answer.merged ? "Saved, and merged with other changes." : form.dataset.done);
+    leave(form);
   } else {
-    form.reset();
+    const card = form.closest("article[data-row]");
+    (card?.querySelectorAll("form") ?? [form]).forEach(dropDraft);
+    card?.focus({ preventScroll: true });
     if (form.dataset.done) announce(form.dataset.done);
     refresh();
   }
+}
+
+function leave(editor) {
+  dropDraft(editor);
+  location.href = editor.dataset.then;
 }
 
 function filter(form) {
@@ -92,33 +124,39 @@ document.addEventListener("input", ({ target }) => {
 
 document.addEventListener("click", (event) => {
   const { target } = event;
-  // The second half of a double click would land on the card that moved up.
+  // The second half of a double click would land on whatever the first brought there.
   if (event.detail > 1 && target.closest("[data-api] button")) return event.preventDefault();
   const action = target.closest("[data-do]")?.dataset.do;
   if (action === "theme") {
     const page = document.documentElement;
     const isDark = (page.dataset.theme || (matchMedia("(prefers-color-scheme: dark)").matches && "dark")) === "dark";
     localStorage.setItem("backstay.theme", (page.dataset.theme = isDark ? "light" : "dark"));
+  } else if (action === "chat") {
+    document.documentElement.classList.toggle("chat-open");
   } else if (action === "sign-out") {
-    if (confirm("Sign out? You will need a token to come back.")) signOut();
+    if (confirm("Sign out in all tabs? You will need a token to come back.")) signOut();
   } else if (action === "download") {
     const { source, name } = target.dataset;
     localCopy(source).then((href) => element("a", { href, download: name }).click(), (error) => announce(error.message));
   } else if (action === "discard") {
     const { value, defaultValue } = target.form.elements.text;
-    if (value === defaultValue || confirm("Discard what you typed?")) leaveEditor();
+    if (value === defaultValue || confirm("Discard what you typed?")) leave(target.form);
   }
 });
 
 document.addEventListener("toggle", ({ target }) => {
-  if (target.open) target.querySelector("textarea, input:not([type=hidden])")?.focus();
+  // One that opens to show a draft must not take the focus.
+  if (target.open && target.matches(":focus-within")) target.querySelector("textarea, input:not([type=hidden])")?.focus();
 }, true);
+
+document.querySelector("#composer")?.addEventListener("input", () => document.documentElement.classList.add("chat-open"));
 
 document.addEventListener("keydown", (event) => {
   const { key, target } = event;
   const editor = document.querySelector("[data-editor]");
   const hasModifier = event.ctrlKey || event.metaKey;
-  const sends = hasModifier || (target.matches("[data-enter]") && !event.shiftKey);
+  const isTouch = matchMedia("(pointer: coarse)").matches; // there Enter is the only way to a new line
+  const sends = hasModifier || (target.matches("[data-enter]") && !event.shiftKey && !isTouch);
   const rows = [...document.querySelectorAll("[data-row]")];
   const follows = previousKey;
   previousKey = null;

@@ -1,7 +1,6 @@
-// The editor's draft, which outlives the page, and the two sides of a clash.
+// What a person is asked when their text cannot be saved as it is.
 
-const editor = document.querySelector("[data-editor]");
-const key = editor && `backstay.draft\n${editor.dataset.draft}`;
+import { keepDraft } from "./drafts.js";
 
 export function element(tag, properties, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -9,55 +8,20 @@ export function element(tag, properties, ...children) {
   return made;
 }
 
-function keepDraft() {
-  const { text, base } = editor.elements;
-  try {
-    localStorage.setItem(key, JSON.stringify({ text: text.value, base: base.value }));
-    window.onbeforeunload = null;
-  } catch {
-    window.onbeforeunload = (event) => event.preventDefault(); // there is no room for it
-  }
-}
-
-export function leaveEditor() {
-  localStorage.removeItem(key);
-  window.onbeforeunload = null;
-  location.href = editor.dataset.then;
-}
-
-/** Shows each clash with both sides. `settle` gets the text that the choices come to. */
-export function showClash(form, clash, settle) {
-  const mine = form.dataset.mine ?? "Yours";
-  const theirs = clash.actors.join(", ");
-  const panel = element("form", { className: "clash", tabIndex: -1 });
-  panel.dataset.own = "";
-  panel.append(
-    element("h3", {}, `${theirs} changed the same lines`),
-    element("p", { className: "muted" }, "Nothing was saved, and nothing is lost. Choose what stays; all other changes are merged."),
+/** Shows a panel below `form`. Its button passes what was chosen to `settle`. */
+function ask(form, { title, advice, choices = [], button }, settle) {
+  const panel = element("form", { className: "clash", tabIndex: -1 },
+    element("h3", {}, title),
+    element("p", { className: "muted" }, `Nothing was saved, and nothing is lost. ${advice}`),
+    ...choices,
+    element("button", { className: "primary" }, button),
   );
-  clash.passages.forEach((passage, name) => {
-    if (passage.yours === passage.theirs) return;
-    const side = (value, label, ...shown) =>
-      element("label", {}, element("input", { type: "radio", name: `side${name}`, value, required: true }), label, ...shown);
-    const text = (content) => element("pre", {}, content || "(removed)");
-    panel.append(
-      element("div", { className: "sides" },
-        side("yours", mine, text(passage.yours)),
-        side("theirs", `By ${theirs}`, text(passage.theirs)),
-        side("both", "Keep both"),
-      ),
-    );
-  });
-  panel.append(element("button", { className: "primary" }, form === editor ? "Put into the editor" : "Accept with these choices"));
+  panel.dataset.own = "";
   panel.addEventListener("submit", (event) => {
     event.preventDefault();
     const chosen = new FormData(panel);
-    const text = clash.passages.map(({ yours, theirs }, name) => {
-      const both = yours + (yours && !yours.endsWith("\n") ? "\n" : "") + theirs;
-      return { theirs, both }[chosen.get(`side${name}`)] ?? yours;
-    });
     panel.remove();
-    settle(text.join(""));
+    settle(chosen);
   });
   const home = form.closest("article, section");
   home.querySelector(".clash")?.remove();
@@ -66,23 +30,45 @@ export function showClash(form, clash, settle) {
   panel.scrollIntoView({ block: "nearest" });
 }
 
-export function takeSettled(text, base) {
-  editor.elements.text.value = text;
-  editor.elements.base.value = base;
-  editor.querySelector("[data-note]").textContent = `This now builds on version ${base}. Check it, and save.`;
-  editor.elements.text.focus();
-  keepDraft();
-}
-
-if (editor) {
-  const draft = JSON.parse(localStorage.getItem(key));
-  if (draft && draft.text !== editor.elements.text.defaultValue) {
-    editor.elements.text.value = draft.text;
-    editor.elements.base.value = draft.base;
-    editor.querySelector("[data-note]").textContent = "Your unsaved draft is back.";
-  }
-  editor.addEventListener("input", () => {
-    document.querySelector(".clash")?.remove(); // its sides would undo what is typed now
-    keepDraft();
+/** Shows each clash with both sides. `settle` gets the text that the choices come to. */
+export function showClash(form, { passages, actors, error }, settle) {
+  const others = actors.join(", ");
+  const choices = passages.flatMap(({ yours, theirs, field }, name) => {
+    if (yours === theirs) return [];
+    const side = (value, label, ...shown) =>
+      element("label", { className: value }, element("input", { type: "radio", name, value, required: true }), label, ...shown);
+    const text = (content) => element("pre", {}, content || "(removed)");
+    return element("div", { className: "sides" },
+      ...(field ? [element("code", {}, field)] : []),
+      side("yours", form.dataset.mine ?? "Yours", text(yours)),
+      side("theirs", `By ${others}`, text(theirs)),
+      ...(field || !yours || !theirs ? [] : [side("both", "Keep both")]),
+    );
+  });
+  const title = `${others} changed the same ${passages.some(({ field }) => field) ? "fields" : "lines"}`;
+  const advice = choices.length ? "Choose what stays; all other changes are merged." : error;
+  const button = "editor" in form.dataset ? "Put into the editor" : "Accept with these choices";
+  ask(form, { title, advice, choices, button }, (chosen) => {
+    const text = passages.map(({ yours, theirs }, name) => {
+      const both = yours + (yours.endsWith("\n") ? "" : "\n") + theirs;
+      return { theirs, both }[chosen.get(name)] ?? yours;
+    });
+    settle(text.join(""));
   });
 }
+
+export function offerRestoring(form, restore) {
+  const button = `Restore it and ${"mine" in form.dataset ? "accept" : "save"}`;
+  ask(form, { title: "This artifact was archived", advice: "It takes changes again once it is restored.", button }, restore);
+}
+
+export function takeSettled(editor, text, base) {
+  editor.elements.text.value = text;
+  editor.elements.base.value = base;
+  editor.querySelector("[data-note]").textContent = `This now builds on version ${base}. Check it before you send it.`;
+  editor.elements.text.focus();
+  keepDraft(editor);
+}
+
+// A clash's sides would undo what is typed now.
+document.querySelector("[data-editor]")?.addEventListener("input", () => document.querySelector(".clash")?.remove());

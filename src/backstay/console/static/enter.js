@@ -48,6 +48,6 @@ async function begin() {
 
 main.addEventListener("submit", (event) => {
   event.preventDefault();
-  enter(field.value.trim(), true);
+  enter(field.value.match(/token=([^&#\s]+)/)?.[1] ?? field.value.trim(), true); // or a whole link
 });
 begin();

@@ -6,27 +6,38 @@
 export const root = document.documentElement.dataset.root;
 const key = `backstay.token\n${root}`;
 
-export const knownTokens = () => [sessionStorage, localStorage].map((place) => place.getItem(key));
+// Signing out changes this. A tab that was asleep meanwhile then no longer finds its token.
+const signOuts = `backstay.signed-out\n${root}`;
+const ownKey = () => `${key}${localStorage.getItem(signOuts) ?? ""}`;
+
+export const knownTokens = () => [sessionStorage.getItem(ownKey()), localStorage.getItem(key)];
 
 export function keepToken(token, { isNew }) {
-  sessionStorage.setItem(key, token);
+  sessionStorage.setItem(ownKey(), token);
   if (isNew) localStorage.setItem(key, token);
 }
 
 export function signOut() {
-  sessionStorage.removeItem(key);
   localStorage.removeItem(key);
+  localStorage.setItem(signOuts, `\n${Date.now()}`);
+  forget();
+}
+
+function forget() {
+  for (const name of Object.keys(sessionStorage)) if (name.startsWith(key)) sessionStorage.removeItem(name);
   location.reload();
 }
 
+addEventListener("storage", (event) => event.key === signOuts && forget());
+
 /** In an application that has its own authentication there is no token. */
-export function call(address, { token = sessionStorage.getItem(key), headers, ...options } = {}) {
+export function call(address, { token = sessionStorage.getItem(ownKey()), headers, ...options } = {}) {
   return fetch(address, { ...options, headers: { ...headers, ...(token && { "Backstay-Token": token }) } });
 }
 
-/** The page at the present address. `next` is null if the answer is no page. */
-export async function fetchPage(options) {
-  const response = await call(location.href, { ...options, headers: { Accept: "text/html" } });
+/** A page, by default this one. `next` is null if the answer is no page. */
+export async function fetchPage({ address = location.href, ...options } = {}) {
+  const response = await call(address, { ...options, headers: { Accept: "text/html" } });
   const isPage = response.headers.get("Content-Type")?.startsWith("text/html");
   return { response, next: isPage ? new DOMParser().parseFromString(await response.text(), "text/html") : null };
 }
