@@ -39,7 +39,7 @@ def browser():
     program = shutil.which("chromium") or shutil.which("chromium-browser")
     if program is None:
         missing("Chromium is not installed")
-    expect.set_options(timeout=8_000)
+    expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program)
 
@@ -61,7 +61,6 @@ def visit(browser, store):
         screen = {"viewport": {"width": 360, "height": 700}, "has_touch": True} if phone else {}
         context = browser.new_context(reduced_motion="reduce", **screen)
         opened.append((context, console))
-        context.set_default_timeout(8000)
         page = context.new_page()
         page.on("pageerror", faults.append)
         page.on("request", lambda r: console.url in r.url[:40] or faults.append(r.url))

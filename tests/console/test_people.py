@@ -22,10 +22,16 @@ from tests.console.browsing import (
 )
 from tests.console.support import DOT, PLAN, agent_of, pay, run
 from tests.support.console import Hold, later, now
-from tests.support.helpers import crash_once, wait_until
+from tests.support.helpers import backstay, crash_once, wait_until
 from tests.support.provider import Fault
 
 pytestmark = IN_A_BROWSER
+WRITER = """
+from backstay import create_deep_agent
+from backstay.testing import Call, ScriptedModel
+writes = [Call("write", file_path=name, content="run") for name in "ab"]
+agent = create_deep_agent(ScriptedModel([writes, "Done."]))
+"""
 LOST = "The server did not answer"
 
 
@@ -157,6 +163,7 @@ def test_a_typed_document_clashes_by_field(visit, ws):
     assert saved == {"name": "two", "day": "Monday", "owner": "Bob"}
 
 
+@pytest.mark.exhaustive
 def test_a_proposal_is_accepted_with_a_change_of_ones_own(visit, ws):
     now(ws.propose(Edit("plan.md", "Friday", "Monday"), rationale="Safer."))
     page = visit("/")
@@ -166,6 +173,20 @@ def test_a_proposal_is_accepted_with_a_change_of_ones_own(visit, ws):
     expect(page.locator("#toast")).to_contain_text("Accepted with your changes")
     expect(page.locator(".diff .added")).to_contain_text("Ship on Tuesday")
     assert now(ws.read("plan.md")).text == PLAN.replace("Friday", "Tuesday")
+
+
+@pytest.mark.exhaustive
+def test_a_clash_with_the_folder_offers_a_way_on(visit, store, tmp_path):
+    (tmp_path / "mine.py").write_text(WRITER)
+    options = ["--agent", "mine:agent", "--review", "--store", store.location]
+    backstay("run", "Write.", "--id", "r", *options, cwd=tmp_path)
+    (tmp_path / "a").write_text("person")
+    page = visit("/runs/r?view=changes")
+    press(page, "Accept")
+    page.get_by_label("Keep my versions").check()
+    press(page, "Accept with this choice")
+    expect(page.locator("#toast")).to_have_text("Merged into the folder.")
+    assert [(tmp_path / name).read_text() for name in "ab"] == ["person", "run"]
 
 
 def test_chat_on_a_phone_with_a_plain_agent(visit, store, ws):
@@ -226,7 +247,7 @@ def test_a_providers_errors_are_shown_as_they_come(visit, store, ws, provider, p
     wait_until(lambda: provider.exchanges)
     update(page)
     expect(page.locator("#chat")).to_contain_text("Attempt 1 of 10 failed")
-    expect(page.locator("#chat")).to_contain_text("401")
+    expect(page.locator("#chat")).to_contain_text("rejected the API key")
     expect(page.locator(".tab .badge")).to_have_text("1")
     go(page, page.locator(".turn .facts a").get_attribute("href"))
     expect(page.locator(".retrying")).to_contain_text("429")

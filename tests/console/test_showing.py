@@ -4,7 +4,6 @@ import html
 import json
 import re
 import shlex
-import subprocess
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -31,9 +30,8 @@ from tests.support.provider import Fault
 
 AGENT = f"""
 from backstay import create_deep_agent
-from backstay.testing import Call, ScriptedModel
-script = [Call("read", file_path="a.md"), Call("write", file_path="a.md", content="run\\n"), "OK"]
-agent = create_deep_agent(ScriptedModel(script, model={PRICED!r}))
+from backstay.testing import ScriptedModel
+agent = create_deep_agent(ScriptedModel(["Done."], model={PRICED!r}))
 """
 
 
@@ -201,12 +199,11 @@ def test_a_providers_retries_are_in_the_timeline(one, provider, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
-def test_the_commands_on_a_page_work_when_pasted(tmp_path):
+def test_the_command_to_resume_works_when_pasted(tmp_path):
     store, folder = Store(tmp_path / "my runs.db"), tmp_path / "my work"
     folder.mkdir()
     (folder / "mine.py").write_text(AGENT)
-    (folder / "a.md").write_text("old\n")
-    options = ["--agent", "mine:agent", "--review", "--budget", "0.001", "--store", store.name]
+    options = ["--agent", "mine:agent", "--budget", "0.001", "--store", store.name]
     backstay("run", "Write.", "--id=-r", *options, cwd=folder)
     with Console(store) as console:
         api = console.client()
@@ -214,11 +211,6 @@ def test_the_commands_on_a_page_work_when_pasted(tmp_path):
             re.search("<code>backstay (.*?)</code>", api.get("/runs/-r").text)[1]
         )
         assert backstay(*shlex.split(resume)).returncode == 0
-        (folder / "a.md").write_text("person\n")
-        advice = api.post("/api/changes/-r/accept").json()["error"]
-    diff, patch = map(shlex.split, advice.splitlines()[-1].split(" | "))
-    subprocess.run(patch, input=backstay(*diff[1:]).stdout, text=True, check=False)
-    assert {"<<<<<<<", "person", "run"} <= set((folder / "a.md").read_text().split())
 
 
 def test_a_proposal_for_an_archived_artifact_waits_for_its_restoring(one):
@@ -229,7 +221,8 @@ def test_a_proposal_for_an_archived_artifact_waits_for_its_restoring(one):
     refused = api.post("/api/proposals/1/accept", params=W).json()
     assert (refused["archived"], refused["passages"]) == (True, [])
     api.post("/api/artifacts/a.md/restore", params=W)
-    assert api.post("/api/proposals/1/accept", params=W).json()["status"] == "accepted"
+    api.post("/api/proposals/1/accept", params=W, json={"text": "mine\n"}).raise_for_status()
+    assert re.findall(r'class="added">.*<td>(\w+)', api.get("/proposals/1", params=W).text) == ["mine"]
 
 
 def test_a_plain_durable_agent_is_told_which_artifact_is_open(tmp_path):

@@ -24,23 +24,8 @@ def resume_command(
         options = ["--price", "IN,OUT"]
     elif error.startswith("StuckLoopError"):
         hint = ["Try another way."]
+    options += ["--store", store.name]
     if chat:
-        return _command(store, "chat", [], ["--continue", "--id", chat, *options])
-    return _command(store, "resume", [run_id, *hint], options)
-
-
-def after_clash(store: SqlStore, run_id: str, folder: str) -> str:
-    """What a person can do when a run's staged changes clash with their own."""
-    patch = f"{_command(store, 'diff', [run_id], [])} | patch -p1 --merge -d {shlex.quote(folder)}"
-    return (
-        "Put these places back as they were, and accept again. Or merge by hand: this command "
-        f"applies the rest and marks each clash. Discard the changes afterwards.\n{patch}"
-    )
-
-
-def _command(store: SqlStore, verb: str, words: list[str], options: list[str]) -> str:
-    options = [*options, "--store", store.name]
-    is_dashed = words and words[0].startswith("-")
-    return shlex.join(
-        ["backstay", verb, *([*options, "--", *words] if is_dashed else words + options)]
-    )
+        return shlex.join(["backstay", "chat", "--continue", "--id", chat, *options])
+    words = [*options, "--", run_id, *hint] if run_id.startswith("-") else [run_id, *hint, *options]
+    return shlex.join(["backstay", "resume", *words])

@@ -14,6 +14,7 @@ from pydantic import BaseModel
 from backstay.console import advice
 from backstay.console.access import CallerAccess
 from backstay.console.api.common import (
+    Body,
     Diff,
     Key,
     Limit,
@@ -31,13 +32,14 @@ from backstay.core import limits
 from backstay.core.codec import digest
 from backstay.core.days import Days
 from backstay.core.errors import RunFinished
-from backstay.core.rejections import NotFound, VersionConflict
+from backstay.core.rejections import NotFound
 from backstay.core.requests import Request
 from backstay.store import events, folders, overview, requests, runs, timeline
 from backstay.store.database import Transaction
 from backstay.store.overview import Budget, Listed, Point
 from backstay.workspace import authored
 from backstay.workspace.folders import accept, discard
+from backstay.workspace.restoring import OnClash
 
 routes = api_router("runs")
 
@@ -54,6 +56,7 @@ class RunReport(BaseModel):
     run: Listed
     model: str | None
     folder: str | None
+    awaits_review: bool
     can_go_on: bool
     resume: str | None
     output: Any
@@ -110,6 +113,12 @@ class Change(Diff):
     state: folders.State
 
 
+class Merging(Body):
+    """`on_clash` is for files that a person has changed too: keep those, or overwrite them."""
+
+    on_clash: OnClash = "refuse"
+
+
 class Stopping(BaseModel):
     was_running: bool
 
@@ -159,6 +168,7 @@ async def get_run(access: CallerAccess, id: str) -> RunReport:
             run=replace(run, task=runs.task_of(tx, stored)),
             model=setup.get("model"),
             folder=overview.folder(tx, stored),
+            awaits_review=folders.awaits_review(tx, id),
             can_go_on=can_go_on,
             resume=json_safe(resume),
             output=outcome.get("output"),
@@ -228,25 +238,25 @@ async def get_changes(access: CallerAccess, id: str) -> list[Change]:
     """What a run changed in its folder or workspace."""
     tenant = (await access.run(id)).tenant
     mask = access.turns.mask if access.turns else str
-    on_disk = await access.store.read(folders.diffs, id)
+    on_disk = json_safe(await access.store.read(folders.diffs, id))
     in_workspace = await access.store.read(authored.diffs, tenant, id, mask)
     return [
-        *(Change(**json_safe(vars(change))) for change in on_disk),
+        *(
+            Change(path=it.path, state=it.state, diff=it.diff or it.header)
+            for it in json_safe(on_disk)
+        ),
         *(Change(path=path, state="written", diff=diff) for path, diff in in_workspace),
     ]
 
 
 @routes.post("/changes/{id:path}/accept")
-async def accept_changes(access: CallerAccess, id: str) -> list[str]:
+async def accept_changes(access: CallerAccess, id: str, body: Merging | None = None) -> list[str]:
     """Merge what a run staged into its folder, and name the files that changed."""
     launch = await access.store.read(runs.detail, (await access.run(id)).id, "launch")
     if not (launch and os.path.isdir(launch["folder"])):
         raise NotFound("The run's folder is not on this machine. Accept its changes where it is.")
-    try:
-        return json_safe(await run_in_threadpool(accept, access.store, id))
-    except VersionConflict as clash:
-        next_step = advice.after_clash(access.store, id, launch["folder"])
-        raise VersionConflict(f"{clash}\n{next_step}") from None
+    on_clash = body.on_clash if body else "refuse"
+    return json_safe(await run_in_threadpool(accept, access.store, id, on_clash=on_clash))
 
 
 @routes.post("/changes/{id:path}/discard", status_code=204)

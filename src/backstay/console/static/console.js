@@ -1,7 +1,7 @@
 // Forms that call the API, filters, and the keyboard.
 
 import { dropDraft, keepDraft, unanswered } from "./drafts.js";
-import { element, offerRestoring, showClash, takeSettled } from "./editing.js";
+import { element, offerRestoring, showClash, showFolderClash, takeSettled } from "./editing.js";
 import { refresh } from "./live.js";
 import { call, knownTokens, localCopy, signOut } from "./session.js";
 
@@ -80,6 +80,8 @@ async function send(form, given, { restore = false } = {}) {
   } else if (answer.passages?.length) {
     const base = answer.current;
     showClash(form, answer, (text) => (isEditor ? takeSettled(form, text, base) : send(form, { text, base })));
+  } else if (answer.code === "version_conflict" && "folder" in form.dataset) {
+    showFolderClash(form, answer, (chosen) => send(form, chosen));
   } else if (answer.code === "already_decided") {
     announce(answer.error, 10);
     refresh();

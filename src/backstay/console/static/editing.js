@@ -8,6 +8,10 @@ export function element(tag, properties, ...children) {
   return made;
 }
 
+function choice(name, value, ...shown) {
+  return element("label", {}, element("input", { type: "radio", name, value, required: true }), ...shown);
+}
+
 /** Shows a panel below `form`. Its button passes what was chosen to `settle`. */
 function ask(form, { title, advice, choices = [], button }, settle) {
   const panel = element("form", { className: "clash", tabIndex: -1 },
@@ -23,7 +27,7 @@ function ask(form, { title, advice, choices = [], button }, settle) {
     panel.remove();
     settle(chosen);
   });
-  const home = form.closest("article, section");
+  const home = form.closest("article, section, .notice");
   home.querySelector(".clash")?.remove();
   home.append(panel);
   panel.focus({ preventScroll: true });
@@ -35,14 +39,12 @@ export function showClash(form, { passages, actors, error }, settle) {
   const others = actors.join(", ");
   const choices = passages.flatMap(({ yours, theirs, field }, name) => {
     if (yours === theirs) return [];
-    const side = (value, label, ...shown) =>
-      element("label", { className: value }, element("input", { type: "radio", name, value, required: true }), label, ...shown);
     const text = (content) => element("pre", {}, content || "(removed)");
     return element("div", { className: "sides" },
       ...(field ? [element("code", {}, field)] : []),
-      side("yours", form.dataset.mine ?? "Yours", text(yours)),
-      side("theirs", `By ${others}`, text(theirs)),
-      ...(field || !yours || !theirs ? [] : [side("both", "Keep both")]),
+      choice(name, "yours", form.dataset.mine ?? "Yours", text(yours)),
+      choice(name, "theirs", `By ${others}`, text(theirs)),
+      ...(field || !yours || !theirs ? [] : [choice(name, "both", "Keep both")]),
     );
   });
   const title = `${others} changed the same ${passages.some(({ field }) => field) ? "fields" : "lines"}`;
@@ -55,6 +57,16 @@ export function showClash(form, { passages, actors, error }, settle) {
     });
     settle(text.join(""));
   });
+}
+
+export function showFolderClash(form, { error }, settle) {
+  const sides = element("div", { className: "sides" },
+    choice("on_clash", "skip", "Keep my versions of these files, and accept the rest"),
+    choice("on_clash", "overwrite", "Overwrite mine with the run's"),
+  );
+  const choices = [element("pre", {}, error), sides];
+  const asked = { title: "The folder has changed too", advice: "Choose what stays.", choices, button: "Accept with this choice" };
+  ask(form, asked, (chosen) => settle(Object.fromEntries(chosen)));
 }
 
 export function offerRestoring(form, restore) {
