@@ -222,7 +222,9 @@ def test_a_proposal_for_an_archived_artifact_waits_for_its_restoring(one):
     assert (refused["archived"], refused["passages"]) == (True, [])
     api.post("/api/artifacts/a.md/restore", params=W)
     api.post("/api/proposals/1/accept", params=W, json={"text": "mine\n"}).raise_for_status()
-    assert re.findall(r'class="added">.*<td>(\w+)', api.get("/proposals/1", params=W).text) == ["mine"]
+    assert re.findall(r'class="added">.*<td>(\w+)', api.get("/proposals/1", params=W).text) == [
+        "mine"
+    ]
 
 
 def test_a_plain_durable_agent_is_told_which_artifact_is_open(tmp_path):
