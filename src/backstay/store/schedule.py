@@ -234,7 +234,7 @@ def stop(tx: Transaction, run_id: str, *, by: str) -> bool:
         "WHERE run = ?",
         run_id,
     )
-    if was_active and not is_running:
+    if was_active and runs.get(tx, run_id).status not in ("running", "stopped"):
         runs.end_undriven(tx, run_id, "stopped", {"error": f"{by} stopped the run."})
     return is_running or was_active
 

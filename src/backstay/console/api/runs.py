@@ -34,7 +34,7 @@ from backstay.core.days import Days
 from backstay.core.errors import RunFinished
 from backstay.core.rejections import NotFound
 from backstay.core.requests import Request
-from backstay.store import events, folders, overview, requests, runs, timeline
+from backstay.store import events, folders, overview, requests, runs, schedule, timeline
 from backstay.store.database import Transaction
 from backstay.store.overview import Budget, Listed, Point
 from backstay.workspace import authored
@@ -281,10 +281,14 @@ async def steer_run(access: CallerAccess, id: str, body: Saying, key: Key) -> No
 @routes.post("/runs/{id:path}/stop")
 async def stop_run(access: CallerAccess, id: str) -> Stopping:
     """Ask a run to stop, in whichever process it is. One that waits has its requests denied."""
-    was_running = await access.store.stop((await access.run(id)).id, by=access.caller.actor)
-    if not was_running:
-        await access.store.write(requests.stop_waiting, id, by=access.caller.actor)
-    return Stopping(was_running=was_running)
+    run, by = await access.run(id), access.caller.actor
+
+    def stop(tx: Transaction) -> None:
+        requests.stop_waiting(tx, run.id, by=by)
+        schedule.stop(tx, run.id, by=by)
+
+    await access.store.write(stop)
+    return Stopping(was_running=run.status == "running")
 
 
 @routes.post("/runs/{id:path}/dismiss", status_code=204)
