@@ -14,6 +14,7 @@ from backstay.core import limits
 from backstay.core.terminal_text import last_frame
 from backstay.runtime import notes
 from backstay.testing import Call, ScriptedModel
+from backstay.workspace import git_files
 from tests.support import sandboxes
 from tests.support.helpers import Crash, crash_once, play, python, results, wait_until
 from tests.support.sandboxes import is_locked
@@ -115,6 +116,19 @@ async def test_a_job_goes_on_and_can_be_read_and_killed_and_ends_with_the_run(pr
     assert (is_locked(project / "lock"), os.path.exists(os.path.dirname(log))) == (False, False)
 
 
+async def test_a_command_that_kills_its_attendant_ends_with_it(project):
+    lost, after = await execute(project, f"{DAEMON}; kill -9 $PPID", "flock -n lock true")
+    assert ("was killed" in lost, after) == (True, "[Exit code 0]")
+
+
+async def test_a_job_cannot_lead_a_file_tool_outside_by_swapping_in_a_link(tmp_path, monkeypatch):
+    (root := tmp_path / "root").mkdir()
+    monkeypatch.setattr(git_files, "check", lambda *_: (root / "sub").symlink_to(tmp_path))
+    with pytest.raises(OSError, match="changed it just now"):
+        await LocalBackend(root, commands=True).write_bytes("sub/out", b"")
+    assert os.listdir(tmp_path) == ["root"]
+
+
 async def test_a_sub_agent_shares_the_sandbox_and_the_jobs(tmp_path, monkeypatch):
     home = sandboxes.use("bubblewrap", tmp_path, monkeypatch)
     (project := tmp_path / "project").mkdir()
@@ -201,3 +215,16 @@ async def test_a_new_date_is_a_new_note_that_spoils_no_replay(tmp_path, local, m
     assert (f"{tmp_path}, on {os.uname().sysname}" in first, "2030-01-01" in first) == (True, True)
     assert "Wednesday, 2030-01-02" in second
     assert 2 not in replayed  # it went on from a checkpoint
+
+
+async def test_the_note_comes_back_after_a_fold(tmp_path):
+    seen = []
+
+    def turn(messages):
+        seen.append(str(messages).count("Your working folder is"))
+        return [f"Step {len(seen)}. " * 400, Call("glob", pattern=f"{len(seen)}")]
+
+    agent = create_deep_agent(ScriptedModel([turn] * 12 + ["done"], context_window=10_000))
+    await agent.run("go", deps=LocalBackend(tmp_path))
+    assert "0, 1" in str(seen)  # only the request that is folded lacks it
+    assert (set(seen), "0, 0" in str(seen)) == ({0, 1}, False)

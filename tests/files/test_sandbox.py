@@ -169,7 +169,7 @@ async def test_ordinary_work_goes_on_inside(project, tools):
         attempts |= {
             "pytest": f"{sys.executable} -m pytest -p no:airflow test_a.py",
             "pip": f"{sys.executable} -m venv v && v/bin/pip install --no-index *.whl",
-            "npm": "mkdir p; (cd p; npm init -y; npm pack); npm init -y; npm i --offline p/*tgz",
+            "npm": "mkdir p; (cd p; npm init -y; npm pack); npm init -y; npm i --offline ./p/*z",
             "pool": f'{PYTHON} -c "{pool}"',
         }
     assert await succeeding(project, attempts) == [*attempts]
@@ -244,6 +244,16 @@ async def test_a_later_command_reaches_the_server_of_an_earlier_one(project):
         run("cat /tmp/file - </dev/tcp/127.0.0.1/8000"),
     )
     assert said[2] == f"own\nhello\n{OK}"
+
+
+@pytest.mark.parametrize("level", ["bubblewrap"])
+async def test_a_secret_that_is_replaced_is_hidden_again_though_that_ends_the_jobs(project):
+    def as_person(_):
+        shell("echo hush >~/new; mv ~/new ~/.netrc", project)
+        return run("cat ~/.netrc")
+
+    _, said = await play(LocalBackend(project, commands=True), run("sleep 600 &"), as_person)
+    assert ("hush" in said, "ended background jobs" in said) == (False, True)
 
 
 @pytest.mark.parametrize("level", ["bubblewrap"])

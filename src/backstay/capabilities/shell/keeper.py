@@ -15,9 +15,10 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Container
 from contextlib import suppress
 
-_SET_CHILD_SUBREAPER = 36
+_SET_NAME, _SET_CHILD_SUBREAPER = 15, 36
 _SETTLE_SECONDS = 0.1  # what outlives the shell by more than this is a job
 
 
@@ -147,12 +148,14 @@ class Attendant:
 def adopt_orphans() -> None:
     """Become the parent of any descendant that loses its own, such as a daemon."""
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        prctl = ctypes.CDLL(None).prctl
+        prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        prctl(_SET_NAME, b"keeper", 0, 0, 0)  # or `pkill -9 python` would find us
 
 
-def kill_descendants() -> None:
+def kill_descendants(spared: Container[int] = ()) -> None:
     """Kill the children, and then each generation that they leave to us."""
-    while killed := [pid for pid in children() if was_killed(pid)]:
+    while killed := [pid for pid in children() if pid not in spared and was_killed(pid)]:
         for pid in killed:
             os.waitpid(pid, 0)
 
@@ -182,23 +185,41 @@ def attend(descriptor: int) -> None:
         attendant.kill()
 
 
+def collect(attendants: set[int]) -> None:
+    """Forget the attendants that have ended. If one was killed, its command must not go on."""
+    with suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            attendants.discard(ended[0])
+            if os.WIFSIGNALED(ended[1]):
+                kill_descendants(spared=attendants)
+
+
 def main() -> None:
-    control = socket.socket(fileno=int(sys.argv[1]))
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):  # as from `pkill python`
+    control, attendants = socket.socket(fileno=int(sys.argv[1])), set[int]()
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):  # as from `pkill -f python`
         signal.signal(number, lambda *_: None)
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # which leaves no zombies
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     adopt_orphans()
+    control.settimeout(1)
     with suppress(ConnectionError):
         control.sendall(b"+")
-        while sent := socket.recv_fds(control, 1, 1)[1]:
-            if os.fork() == 0:
+        while True:
+            try:
+                sent = socket.recv_fds(control, 1, 1)[1]
+            except TimeoutError:
+                continue
+            finally:
+                collect(attendants)
+            if not sent:
+                break
+            if (pid := os.fork()) == 0:
                 try:
                     control.close()
                     attend(sent[0])
                 finally:
                     os._exit(0)
+            attendants.add(pid)
             os.close(sent[0])
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     kill_descendants()
 
 
