@@ -15,6 +15,7 @@ from pydantic_ai.messages import ModelMessage, UserContent
 from backstay.capabilities.durable import Durable
 from backstay.capabilities.durable.starts import Start, with_context
 from backstay.core import limits
+from backstay.core.codec import Damaged
 from backstay.core.errors import InvalidConfig, StoreError
 from backstay.core.masking import Masker, combined
 from backstay.core.names import check_name
@@ -181,9 +182,9 @@ async def attempt(
         # After these two, a person or another process has the next move.
         if outcome.error and outcome.ending.cause not in ("paused", "taken"):
             raise outcome.error
-    except StoreError:
-        raise
     except Exception as error:
+        if isinstance(error, StoreError) and not isinstance(error, Damaged):
+            raise  # the run is still due, or is parked
         return masker.mask(model_errors.describe(error))
     return None
 

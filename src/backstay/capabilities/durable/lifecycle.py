@@ -40,8 +40,8 @@ from backstay.capabilities.durable.tool_calls import (
     drain_calls,
 )
 from backstay.capabilities.recovery.retries import is_transient
-from backstay.core.codec import digest
-from backstay.core.errors import BackstayError, RunBusy, RunMismatch, StoppedByPerson
+from backstay.core.codec import Damaged, digest
+from backstay.core.errors import BackstayError, RunBusy, RunMismatch, StoppedByPerson, StoreError
 from backstay.core.masking import Masker
 from backstay.core.names import check_name
 from backstay.core.requests import RunPaused
@@ -320,10 +320,17 @@ def _failure(
     reason = str(error) if status == "waiting" else model_errors.describe(error)
     if isinstance(error, RunPaused):
         then = schedule.Next(awaits=[request.id for request in error.requests])
-    elif isinstance(error, Exception) and is_transient(error):
+    elif _is_outage(error):
         then = schedule.Next(retry_after=getattr(error, "retry_after", None) or 0)
         status = "waiting" if run.ticket else status  # any other caller gets the error
     return status, {"error": run.masker.mask(reason)}, then
+
+
+def _is_outage(error: BaseException) -> bool:
+    """Whether the provider or the database has failed in a way that may pass."""
+    if isinstance(error, StoreError):
+        return not isinstance(error, Damaged)
+    return isinstance(error, Exception) and is_transient(error)
 
 
 def _release(
