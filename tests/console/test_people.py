@@ -216,7 +216,7 @@ def test_chat_on_a_phone_with_a_plain_agent(visit, store, ws):
     assert [heard[0].count(text) for text in ("please", "Monday")] == [1, 1]
     press(chat, "Stop")
     expect(chat).to_contain_text("alice stopped the run.")
-    assert now(store.pending()) == []
+    expect(chat).to_contain_text("Denied by alice")
 
 
 @pytest.mark.exhaustive

@@ -16,6 +16,7 @@ from backstay import (
     Durable,
     LocalBackend,
     RunPaused,
+    StoppedByPerson,
     Store,
     create_deep_agent,
 )
@@ -187,6 +188,19 @@ def test_a_sub_agent_that_was_left_behind_takes_no_message(one):
     [child] = ids(api.get("/api/runs?q=sub"))
     assert "Its parent went on without it." in api.get(f"/runs/{child}").text
     assert api.post(f"/api/runs/{child}/messages", json={"text": "Hi."}).is_client_error
+
+
+def test_stopping_a_run_as_it_asks_leaves_no_request_open(one):
+    hold = Hold(None)
+    agent = agent_of(
+        one.store, [Call("pay", amount=1)], capabilities=[Approvals("pay", handler=hold)]
+    )
+    result = later(agent.run("go", run_id="r"))
+    hold.reached.wait()
+    one.client().post("/api/runs/r/stop")
+    with pytest.raises(StoppedByPerson):
+        result()
+    assert now(one.store.pending()) == []
 
 
 def test_a_providers_retries_are_in_the_timeline(one, provider, monkeypatch):

@@ -148,7 +148,7 @@ def hand_over(tx: Transaction, run_id: str, *, to: str) -> None:
 def stop_waiting(tx: Transaction, run_id: str, *, by: str) -> None:
     """Stop a top-level run that waits. What it asked is denied, so that nobody answers in vain."""
     run = runs.lock(tx, run_id)
-    if run.status != "waiting" or run.parent is not None:
+    if run.status not in ("waiting", "stopped") or run.parent is not None:
         return
     for request in pending(tx, run_id):
         decide(tx, request.id, Decision("denied", by, "The run was stopped."))

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Any, cast
 
+import anyio
 from fastapi import Query, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel
@@ -280,7 +281,7 @@ async def steer_run(access: CallerAccess, id: str, body: Saying, key: Key) -> No
 
 @routes.post("/runs/{id:path}/stop")
 async def stop_run(access: CallerAccess, id: str) -> Stopping:
-    """Ask a run to stop, in whichever process it is. One that waits has its requests denied."""
+    """Ask a run to stop, in whichever process it is. Its open requests are denied."""
     run, by = await access.run(id), access.caller.actor
 
     def stop(tx: Transaction) -> None:
@@ -288,6 +289,12 @@ async def stop_run(access: CallerAccess, id: str) -> Stopping:
         schedule.stop(tx, run.id, by=by)
 
     await access.store.write(stop)
+    if run.status == "running":
+        # It may have been about to pause, and would then leave its requests open.
+        with anyio.move_on_after(limits.GRACE_SECONDS):
+            while (await access.run(id)).status == "running":
+                await anyio.sleep(limits.POLL_SECONDS)
+        await access.store.write(requests.stop_waiting, run.id, by=by)
     return Stopping(was_running=run.status == "running")
 
 
