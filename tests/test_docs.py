@@ -46,7 +46,7 @@ def test_shell_examples(page, provider, tmp_path, monkeypatch):
         asks["nightly-migrate"] = Call("ask_user", question="Which database?")
         return next((call for id, call in asks.items() if id in str(body["messages"])), "Done.")
 
-    provider.script = [turn, "Done."]
+    provider.script = [turn, *["Done."] * 3]
     monkeypatch.chdir(tmp_path)
     (tmp_path / "project").mkdir()
     for folder in (tmp_path, tmp_path / "project"):  # for `--verify 'pytest -q'` and `trust`

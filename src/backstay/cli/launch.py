@@ -2,13 +2,14 @@
 
 import os
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
 
 from backstay.cli.exits import UsageError
 from backstay.core import limits
 from backstay.core.commands import denied, unallowed
-from backstay.store import runs, schedule, sealed
+from backstay.store import journal, runs
+from backstay.store import launches as stored
 from backstay.store.database import Transaction
+from backstay.store.launches import driver as driver
 
 CHAT_ACCOUNT = "chat "
 """How the name of a chat's account begins. `--budget` sets the cap of no other account."""
@@ -62,6 +63,8 @@ class Launch:
     """URLs to subscribe to the run. They are secrets, so are not stored with the launch."""
     chat: str | None = None
     """The chat that the run is a turn of."""
+    after: str | None = None
+    """The finished run that this one, or its chat, goes on from."""
 
     def __post_init__(self) -> None:
         if self.review and (self.allow or self.allows_any):
@@ -93,6 +96,11 @@ class Launch:
 
 def register(tx: Transaction, run_id: str, launch: Launch) -> None:
     """Create a run with this launch, or check that the launch fits the existing run."""
+    if launch.after and not launch.chat:
+        from backstay.workspace import forking
+
+        if forking.follow_up(tx, launch.after, run_id, launch.task):
+            save(tx, run_id, launch)
     runs.create(tx, run_id)  # its task is set by its driver, which knows what to mask
     known = load(tx, run_id)
     if known is None and runs.get(tx, run_id).status == "new":
@@ -109,36 +117,39 @@ def register(tx: Transaction, run_id: str, launch: Launch) -> None:
 
 
 def save(tx: Transaction, run_id: str, launch: Launch) -> None:
-    fields = asdict(launch)
-    signed = {**fields, "signature": sealed.signature([run_id, fields])}
-    runs.set_detail(tx, run_id, "launch", signed)
-    if not launch.chat:
-        schedule.add(tx, run_id, driver())
-
-
-def driver() -> str:
-    """The name under which this user, on this machine, drives the command's runs."""
-    return schedule.COMMAND + sealed.signature("driver")
+    stored.save(tx, run_id, asdict(launch))
 
 
 def load(tx: Transaction, run_id: str) -> Launch | None:
-    fields: dict[str, Any] | None = runs.detail(tx, run_id, "launch")
-    return Launch(**_unsigned(fields)) if fields else None
+    fields = stored.load(tx, run_id)
+    return Launch(**fields) if fields else None
 
 
 def load_own(tx: Transaction, run_id: str) -> Launch:
     """A launch that is safe to run unasked. Whoever can write to the store can write others."""
-    fields = runs.detail(tx, run_id, "launch") or {}
-    if fields.get("signature") != sealed.signature([run_id, _unsigned(fields)]):
+    if not stored.is_own(tx, run_id):
         raise UsageError(
             f"The options of run {run_id!r} were not set by this user on this machine. If you "
             "trust them, use `backstay resume`."
         )
-    return Launch(**_unsigned(fields))
+    return Launch(**stored.load(tx, run_id))
 
 
-def _unsigned(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if name != "signature"}
+def following(tx: Transaction, run_id: str, folder: str | None, *, has_agent: bool) -> Launch:
+    """The launch for `--after`: that of the finished run, if `folder` is not another."""
+    from backstay.workspace import forking
+
+    forking.finished(tx, run_id)
+    if (launch := load(tx, run_id)) is None:
+        place = journal.place_of(journal.at(tx, run_id, 0))
+        if not has_agent:
+            raise UsageError(f"Run {run_id!r} was started from Python, so give its --agent.")
+        if place and not place.is_folder:
+            raise UsageError(f"Run {run_id!r} had no folder. Go on from it in its program.")
+        launch = Launch("", place.id if place else folder or os.path.realpath("."))
+    if folder not in (None, own := launch.origin or launch.folder):
+        raise UsageError(f"Run {run_id!r} worked in {own}. Go on there, with no --dir.")
+    return replace(launch, folder=own, always=[], chat=None, after=run_id)
 
 
 def find_run(tx: Transaction, run_id: str | None) -> runs.RunRow:

@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 
 from backstay.console import pages
 from backstay.console.access import Access, Caller
-from backstay.console.api import events, inbox, runs, signals, spend, threads, workspaces
+from backstay.console.api import events, inbox, looking_back, runs, signals, spend, threads, workspaces
 from backstay.console.auth import TokenAuth, token_holder
 from backstay.console.middleware import SafeRoute, check_origin, refusal
 from backstay.console.rendering import STATIC
@@ -72,7 +72,7 @@ def router(
 
     console = APIRouter(route_class=SafeRoute, lifespan=lifespan)
     console.add_api_route("/static/{edition}/{name}", _static, name=anchor, include_in_schema=False)
-    for part in (inbox, runs, workspaces, threads, spend, signals, events, pages):
+    for part in (inbox, runs, looking_back, workspaces, threads, spend, signals, events, pages):
         console.include_router(part.routes, dependencies=[Depends(admit)])
     return console
 

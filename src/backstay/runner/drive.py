@@ -9,6 +9,7 @@ from pydantic_ai import Agent, AgentRunResult, RunContext, capture_run_messages
 from pydantic_ai.agent import EventStreamHandler
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.messages import ModelMessage, UserContent
+from pydantic_ai.models import Model
 from pydantic_ai.usage import RunUsage, UsageLimits
 
 from backstay.capabilities.durable import Durable
@@ -34,7 +35,7 @@ class RunSpec:
     history: Sequence[ModelMessage] | None = None
     conversation_id: str | None = None
     deps: Any = None
-    model: str | None = None
+    model: Model | str | None = None
     capabilities: Sequence[AbstractCapability[Any]] = ()
     """For this run only. One with the id of one of the agent's takes its place."""
     usage: RunUsage | None = None

@@ -23,10 +23,10 @@ from backstay.core.errors import NotReplayable, RunDeposed, RunMismatch, StoreEr
 from backstay.core.masking import NOTHING, Masker
 from backstay.core.requests import RunPaused
 from backstay.runtime.error_records import error_record, rebuilt_error
-from backstay.runtime.masking import OPAQUE, holds_secret, masked, masked_error, masked_record
-from backstay.store import SqlStore, journal, runs, sealed
+from backstay.runtime.masking import holds_secret, masked, masked_error, masked_record
+from backstay.store import SqlStore, journal, runs, sealed, workspace_copies
 from backstay.store.database import Transaction
-from backstay.store.journal import Entry, FileState, State
+from backstay.store.journal import ENVELOPE, OPAQUE, Entry, FileState, State
 
 T = TypeVar("T")
 Record = dict[str, Any]
@@ -36,7 +36,7 @@ Work = Callable[[], Awaitable[Record | None]]
 Secrets = Literal["mask", "encrypt"]
 """What is done to a record that holds a secret. Only an encrypted one comes back exact."""
 
-_ENVELOPE = "a step"
+_OF_A_CALL = ("tool:", "held:")
 _SMALL_BYTES = 50_000
 _DONE_WITH_THEIR_STEP = ("model", "held", "guard", "tool")
 
@@ -72,7 +72,9 @@ class StepHandle:
     def is_open(self) -> bool:
         """Whether the work is still to be done: it has no outcome that the run has acted on."""
         is_handled = self.found and self.state == "raised" and "handled" in self.found.content()
-        return not (self.state == "done" or is_handled or self.journal.is_past(self.step))
+        is_shared = self.step <= self.journal.shared_steps and self.key.startswith(_OF_A_CALL)
+        is_settled = self.state == "done" or is_handled or is_shared
+        return not (is_settled or self.journal.is_past(self.step))
 
     async def run(
         self,
@@ -122,7 +124,7 @@ class StepHandle:
         assert self.found is not None
         record_durable_unit(executed=False)
         if self.secrets == "encrypt":
-            return opened_record(self.found, self.journal.masker)
+            return journal.opened(self.found, self.journal.masker)
         return self.found.content()
 
     @contextmanager
@@ -146,7 +148,7 @@ class StepHandle:
         if self.secrets == "mask" or state != "done":
             stored = record = _masked(record, masker)
         elif holds_secret([record, self.source], masker):
-            stored = {OPAQUE: sealed.enveloped(json.dumps(record), _ENVELOPE, masker)}
+            stored = {OPAQUE: sealed.enveloped(json.dumps(record), ENVELOPE, masker)}
         else:
             stored = record
         extra = {"inputs": {k: v for k, v in journal._inputs.items() if v}} if inputs else {}
@@ -186,6 +188,8 @@ class Journal:
     is_finished = False
     answered_steps = 0
     """The last step whose request was answered on an earlier attempt."""
+    shared_steps = 0
+    """For a fork, the last step that it shares. No call is made up to there."""
 
     def __init__(self) -> None:
         self.current_step = 0
@@ -308,6 +312,9 @@ class StoredJournal(Journal):
         self._files, self._files_version = files, files.version if files else 0
         # Runs that share files in memory keep one record of them, or one would restore stale ones.
         self._keeper: StoredJournal = parent._keeper if parent and parent._files is files else self
+        self._given_files = files.changes_since(0)[1] if files and self._keeper is self else {}
+        self.space: str | None = None
+        """The shared workspace that the run works in. Each record notes where its log ends."""
         self._failure: Exception | None = None
         self.recent: list[Entry] = []
         """What was saved since the last request. The next one's record refers to its content."""
@@ -356,8 +363,13 @@ class StoredJournal(Journal):
         await self.write(lambda tx: runs.log(tx, self.run_id, kind, event))
 
     async def _save(self, entry: Entry) -> None:
+        def save(tx: Transaction) -> None:
+            journal.save(tx, self.run_id, entry)
+            if self.space and entry.kind != "unanswered":
+                workspace_copies.mark(tx, self.run_id, entry.step, self.space)
+
         await self.write(
-            lambda tx: journal.save(tx, self.run_id, entry),
+            save,
             steps=entry.step if entry.kind == "model" else 0,
             is_small=len(entry.data) < _SMALL_BYTES,
         )
@@ -383,7 +395,8 @@ class StoredJournal(Journal):
                 runs.check_lease(tx, keeper.run_id, keeper.lease)
             tx.flush()  # takes the run's lock, so that an older state never overwrites a newer one
             version, changes = files.changes_since(saved)
-            journal.save_files(tx, keeper.run_id, changes, keeper.masker)
+            step, given = keeper.current_step, keeper._given_files
+            journal.save_files(tx, keeper.run_id, step, changes, given, keeper.masker)
             return version
 
         has_files = files is not None and files.version != keeper._files_version
@@ -426,18 +439,6 @@ def effect_key(about: str) -> Iterator[str | None]:
         if step.effects[about] == number:  # a try that failed must not shift the later keys
             step.effects[about] -= 1
         raise
-
-
-def opened_record(entry: Entry, masker: Masker) -> Record:
-    """The record in an entry that may be encrypted."""
-
-    def opened(data: Any) -> Any:
-        if not (isinstance(data, dict) and OPAQUE in data):
-            return data
-        return json.loads(sealed.from_envelope(data[OPAQUE], _ENVELOPE, masker))
-
-    # Formats 1 and 2 encrypted only the value of a workspace's operation.
-    return {name: opened(value) for name, value in opened(entry.content()).items()}
 
 
 def _masked(record: Record, masker: Masker) -> Record:

@@ -21,9 +21,7 @@ from pydantic_core import to_jsonable_python
 from backstay.core.masking import NOTHING, Masker
 from backstay.core.text import as_text
 from backstay.runtime import upstream
-
-OPAQUE = "backstay:bytes"
-"""The key of encoded or encrypted bytes in a record, which masking passes over."""
+from backstay.store.journal import OPAQUE
 
 T = TypeVar("T")
 Change = Callable[[str], str]

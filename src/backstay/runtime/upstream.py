@@ -293,6 +293,14 @@ class GraphSnapshot:
     def messages(self) -> list[ModelMessage]:
         return [*self.transcript, *self.rewritten]
 
+    def relabel(self, ctx: RunContext[Any]) -> None:
+        """Mark the run's messages as a replay would. A fork has them from another run."""
+        own = {message.run_id for message in self.transcript} - {None}
+        for message in (message for message in self.messages if message.run_id in own):
+            message.run_id, message.conversation_id = ctx.run_id, ctx.conversation_id
+            if isinstance(message, ModelResponse) and message.workspace_ref:
+                message.workspace_ref = ctx.workspace.ref
+
 
 @dataclass
 class Graph:

@@ -43,6 +43,39 @@ def sizes(tx: Transaction, conversation: str) -> dict[str, int]:
     return dict(sorted(rows))
 
 
+def copy(
+    tx: Transaction,
+    conversations: tuple[str, str],
+    run: str,
+    began: float,
+    step: int,
+    copies: Mapping[str, str],
+) -> None:
+    """Give a new conversation what another had archived after a step of `run`.
+
+    `copies` names the runs whose journals the new one has. With none, it refers to the originals.
+    """
+    rows = tx.rows(
+        "SELECT path, base_run, base_entries, r.root, r.created_at FROM backstay_archive "
+        "LEFT JOIN backstay_runs r ON r.id = base_run WHERE backstay_archive.conversation = ?",
+        conversations[0],
+    )
+    shared = set(journal.finished(tx, run, range(step + 1)))
+    for path, base, entries, root, created_at in rows:
+        if base == run:
+            is_there = shared.issuperset(parse(entries))
+        elif root == run:
+            is_there = base in copies or not copies
+        else:
+            is_there = root is None or created_at <= began
+        if is_there:
+            tx.execute(
+                "INSERT INTO backstay_archive SELECT ?, path, size, ?, base_entries, data "
+                "FROM backstay_archive WHERE conversation = ? AND path = ? ON CONFLICT DO NOTHING",
+                *(conversations[1], copies.get(base, base), conversations[0], path),
+            )
+
+
 def detach(tx: Transaction, run: str) -> None:
     """Store in full what was stored as a difference from this run's journal."""
     found = "SELECT conversation, path FROM backstay_archive WHERE base_run = ?"

@@ -36,7 +36,7 @@ def latest(tx: Transaction, folder: str) -> Chat | None:
 def begin_turn(tx: Transaction, chat: Chat, folder: str) -> None:
     tx.execute(
         "INSERT INTO backstay_terminal_chats VALUES (?, ?, 0, ?, {now}) ON CONFLICT DO NOTHING",
-        *(chat.id, digest(folder), compress(Chat.history)),
+        *(chat.id, digest(folder), compress(chat.history)),
     )
     _check_current(tx, chat)
 

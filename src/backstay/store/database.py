@@ -92,6 +92,8 @@ class Transaction:
     def __init__(self, database: "Database", connection: Connection) -> None:
         self.database = database
         self.connection = connection
+        self.run: str | None = None
+        """The durable run inside which this write is made."""
         self.after_commit: list[Callable[[], object]] = []
 
     def execute(self, sql: str, *parameters: object) -> None:

@@ -1,7 +1,7 @@
 """The event log: named streams, each numbered from 1. Only pruning leaves gaps."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,3 +81,11 @@ def drop(tx: Transaction, stream: str) -> None:
 
 def drop_one(tx: Transaction, stream: str, seq: int) -> None:
     tx.execute("DELETE FROM backstay_events WHERE stream = ? AND seq = ?", stream, seq)
+
+
+def copy(tx: Transaction, log: Iterable[Event], stream: str, last: int) -> None:
+    """Begin a new stream with these events, under their own numbers. Its next follows `last`."""
+    tx.execute("INSERT INTO backstay_streams VALUES (?, ?)", stream, last)
+    for it in log:
+        adding = "INSERT INTO backstay_events VALUES (?, ?, ?, ?, ?)"
+        tx.execute(adding, stream, it.seq, it.at, it.kind, json.dumps(it.data))

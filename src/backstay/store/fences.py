@@ -27,6 +27,7 @@ class Fence:
     def check(self, tx: Transaction) -> None:
         """Fail if the run was taken over. Otherwise a takeover has to wait for this commit."""
         if self.stands and self.pid == os.getpid() and self.store == tx.database.name:
+            tx.run = self.run
             # This lock keeps the lease from being revoked, but not from being renewed.
             tx.execute("SELECT 1 FROM backstay_leases WHERE id = ? {for_key_share}", self.lease)
             tx.require(

@@ -1,10 +1,15 @@
 """The journal: what each step of a run returned, and the in-memory files that go with it."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass
+from types import EllipsisType
 from typing import Any, Literal
 
+from backstay.core import deltas
 from backstay.core.codec import Damaged, compress, decompress, unpack, well_typed
+from backstay.core.errors import NotForkable
 from backstay.core.masking import NOTHING, Masker
 from backstay.core.text import TextFile
 from backstay.store import sealed
@@ -12,6 +17,15 @@ from backstay.store.database import Transaction
 
 State = Literal["started", "raised", "paused", "done"]
 FileState = bytes | Literal["folder", "removed"]
+_Stored = tuple[str, bytes | None]
+"""A file's kind and data, as its row has them."""
+_Shown = bytes | EllipsisType | None
+"""A file's content, `...` if that is encrypted, or None if there is no such file."""
+
+OPAQUE = "backstay:bytes"
+"""The key of encoded or encrypted bytes in a record, which masking passes over."""
+ENVELOPE = "a step"
+_FILE_LOG = "FROM backstay_run_file_log WHERE run = ? AND path = ?"
 
 
 class _Record(dict[str, Any]):
@@ -43,6 +57,46 @@ class Entry:
             raise Damaged(f"The record of step {self.step}", reason=reason) from error
 
 
+@dataclass(frozen=True)
+class Place:
+    """Where a run has its files: pydantic-ai's reference to its workspace."""
+
+    provider: str
+    id: str
+
+    @property
+    def is_folder(self) -> bool:
+        return self.provider == "local"
+
+    def as_recorded(self) -> dict[str, Any]:
+        """The record of the operation with which a run opens this workspace."""
+        return {"text": self.id if self.is_folder else "/", "ref": asdict(self)}
+
+
+MEMORY = Place("backstay", "memory")
+
+
+def first_of_workspace(entries: Iterable[Entry]) -> Entry | None:
+    return next((entry for entry in entries if entry.kind == "workspace"), None)
+
+
+def place_of(entries: Iterable[Entry], masker: Masker = sealed.FORMATS) -> Place | None:
+    first = first_of_workspace(entries)
+    return Place(**opened(first, masker)["value"]["ref"]) if first else None
+
+
+def opened(entry: Entry, masker: Masker) -> dict[str, Any]:
+    """The record in an entry that may be encrypted."""
+
+    def plain(data: Any) -> Any:
+        if not (isinstance(data, dict) and OPAQUE in data):
+            return data
+        return json.loads(sealed.from_envelope(data[OPAQUE], ENVELOPE, masker))
+
+    # Formats 1 and 2 encrypted only the value of a workspace's operation.
+    return {name: plain(value) for name, value in plain(entry.content()).items()}
+
+
 def save(tx: Transaction, run_id: str, entry: Entry) -> None:
     tx.execute(
         "INSERT INTO backstay_journal VALUES (?, ?, ?, ?, ?, ?) "
@@ -60,6 +114,10 @@ def load(
         *(run_id, from_step, to_step),
     )
     return [well_typed(Entry(*row)) for row in rows]
+
+
+def at(tx: Transaction, run_id: str, step: int) -> list[Entry]:
+    return load(tx, run_id, from_step=step, to_step=step)
 
 
 def finished(tx: Transaction, run_id: str | None, steps: range) -> list[int]:
@@ -84,26 +142,111 @@ def text(tx: Transaction, run_id: str | None, numbers: list[int]) -> bytes:
 
 
 def save_files(
-    tx: Transaction, run_id: str, files: Mapping[str, FileState], masker: Masker
+    tx: Transaction,
+    run_id: str,
+    step: int,
+    files: Mapping[str, FileState],
+    given: Mapping[str, FileState],
+    masker: Masker,
 ) -> None:
-    """Save in-memory files. They must come back exact, so one with a secret is encrypted."""
+    """Save in-memory files, and for forks how to take that back. The run began with `given`."""
     for path, state in files.items():
-        kind, data = ("file", compress(state)) if isinstance(state, bytes) else (state, None)
-        if data and isinstance(state, bytes) and _holds_secret(state, masker):
-            kind, data = "sealed", sealed.seal(masker.private_key(), path, data)
+        key, new = (run_id, path.encode(errors="surrogatepass")), _stored(path, state, masker)
+        old = tx.row("SELECT kind, data FROM backstay_run_files WHERE run = ? AND path = ?", *key)
+        kind, data = old or _stored(path, given.get(path, "removed"), masker)
+        if kind == new[0] == "file" and data and isinstance(state, bytes):
+            kind, data = "delta", deltas.encode(decompress(data), state)
         tx.execute(
-            "INSERT INTO backstay_run_files VALUES (?, ?, ?, ?) "
-            "ON CONFLICT (run, path) DO UPDATE SET kind = excluded.kind, data = excluded.data",
-            *(run_id, path.encode(errors="surrogatepass"), kind, data),
+            "INSERT INTO backstay_run_file_log "
+            f"VALUES (?, ?, (SELECT coalesce(max(number), 0) + 1 {_FILE_LOG}), ?, ?, ?)",
+            *(*key, *key, step, kind, data),
+        )
+        _put_file(tx, *key, new)
+
+
+def copy_files(tx: Transaction, source: str, run_id: str, step: int | None) -> None:
+    """Give a new run the in-memory files as they were after a step, or else as they are."""
+    for path, file in _files(tx, source):
+        if step is not None:
+            if not tx.row(f"SELECT 1 {_FILE_LOG} AND number = 1", source, path):
+                _check_unchanged(tx, source, step)
+            file = _taken_back(tx, source, path, file, step)
+            earlier = f"SELECT ?, path, number, step, kind, data {_FILE_LOG} AND step <= ?"
+            tx.execute(f"INSERT INTO backstay_run_file_log {earlier}", run_id, source, path, step)
+        _put_file(tx, run_id, path, file)
+
+
+def file_changes(tx: Transaction, run_id: str) -> Iterator[tuple[str, _Shown, _Shown]]:
+    """Each in-memory file that a run has changed, with its content before and after."""
+
+    def shown(file: _Stored) -> _Shown:
+        return ... if file[0] == "sealed" else file[1] and decompress(file[1])
+
+    for path, file in _files(tx, run_id):
+        if (first := _taken_back(tx, run_id, path, file, -1)) != file:
+            yield _relative(path), shown(first), shown(file)
+
+
+def paths_by_step(tx: Transaction, run_id: str) -> dict[int, list[str]]:
+    """The in-memory files and folders that each step changed."""
+    found = defaultdict(list)
+    changed = "SELECT DISTINCT step, path FROM backstay_run_file_log WHERE run = ? ORDER BY path"
+    for step, path in tx.rows(changed, run_id):
+        found[step].append(_relative(path))
+    return found
+
+
+def _relative(path: bytes) -> str:
+    return path.decode(errors="surrogatepass").removeprefix("/")
+
+
+def _files(tx: Transaction, run_id: str) -> list[tuple[bytes, _Stored]]:
+    rows = tx.rows("SELECT path, kind, data FROM backstay_run_files WHERE run = ?", run_id)
+    return [(path, (kind, data)) for path, kind, data in rows]
+
+
+def _taken_back(tx: Transaction, run_id: str, path: bytes, file: _Stored, step: int) -> _Stored:
+    """A file without the changes that came after a step."""
+    later = f"SELECT kind, data {_FILE_LOG} AND step > ? ORDER BY number DESC"
+    for kind, data in tx.rows(later, run_id, path, step):
+        if kind == "delta":
+            kind, data = "file", compress(deltas.decode([data], decompress(file[1] or b"")))
+        file = kind, data
+    return file
+
+
+def _check_unchanged(tx: Transaction, run_id: str, step: int) -> None:
+    """Formats 1 and 2 kept only the last content of files, which holds from the last call on."""
+    calls = "SELECT max(step) FROM backstay_journal WHERE run = ? AND key LIKE ?"
+    if (last := tx.value(calls, run_id, "tool:%") or 0) > step:
+        raise NotForkable(
+            f"An earlier version of Backstay stored run {run_id!r}, and kept only the last "
+            f"content of its files in memory. It can be forked from step {last} on."
         )
 
 
+def _stored(path: str, state: FileState, masker: Masker) -> _Stored:
+    """A file must come back exact, so one with a secret is encrypted."""
+    if not isinstance(state, bytes):
+        return state, None
+    if _holds_secret(state, masker):
+        return "sealed", sealed.seal(masker.private_key(), path, compress(state))
+    return "file", compress(state)
+
+
+def _put_file(tx: Transaction, run_id: str, path: bytes, file: _Stored) -> None:
+    tx.execute(
+        "INSERT INTO backstay_run_files VALUES (?, ?, ?, ?) "
+        "ON CONFLICT (run, path) DO UPDATE SET kind = excluded.kind, data = excluded.data",
+        *(run_id, path, *file),
+    )
+
+
 def load_files(tx: Transaction, run_id: str, key: Callable[[], bytes]) -> dict[str, FileState]:
-    rows = tx.rows("SELECT path, kind, data FROM backstay_run_files WHERE run = ?", run_id)
-    files: dict[str, FileState] = {}
-    for name, kind, data in rows:
+    files: dict[str, Any] = {}
+    for name, (kind, data) in _files(tx, run_id):
         path = name.decode(errors="surrogatepass")
-        if kind == "sealed":
+        if kind == "sealed" and data:
             data = sealed.opened(key(), path, data)
         files[path] = kind if data is None else decompress(data)
     return files

@@ -4,9 +4,53 @@ On PostgreSQL each connection also counts its writes, to tell whether an unanswe
 An unconfirmed charge names the balances that it counts towards, so that it can be released.
 A folder's changes are a log by step, over copies that are stored once.
 For workers there are the starts and schedule of runs, signals, and the outbox of notices.
+For forks, what a run knew and held is kept by step.
 """
 
 SQL = """
+    CREATE TABLE backstay_branches (
+        run TEXT PRIMARY KEY,
+        source TEXT NOT NULL,
+        steps INTEGER NOT NULL,
+        conversation TEXT NOT NULL
+    );
+    CREATE TABLE backstay_kept_checkpoints (
+        run TEXT NOT NULL,
+        version INTEGER NOT NULL,
+        step INTEGER NOT NULL,
+        key TEXT NOT NULL,
+        state {blob} NOT NULL,
+        start INTEGER NOT NULL,
+        base_entries TEXT NOT NULL,
+        messages {blob} NOT NULL,
+        PRIMARY KEY (run, version)
+    );
+    CREATE TABLE backstay_run_file_log (
+        run TEXT NOT NULL,
+        path {blob} NOT NULL,
+        number INTEGER NOT NULL,
+        step INTEGER NOT NULL,
+        kind TEXT NOT NULL,
+        data {blob},
+        PRIMARY KEY (run, path, number)
+    );
+    CREATE TABLE backstay_seen_log (
+        conversation TEXT NOT NULL,
+        file TEXT NOT NULL,
+        run TEXT NOT NULL,
+        step INTEGER NOT NULL,
+        content TEXT NOT NULL,
+        read_at TEXT NOT NULL,
+        at DOUBLE PRECISION NOT NULL,
+        PRIMARY KEY (conversation, file, run, step)
+    );
+    CREATE INDEX backstay_seen_log_by_run ON backstay_seen_log (run);
+    CREATE TABLE backstay_marks (
+        run TEXT NOT NULL,
+        step INTEGER NOT NULL,
+        seq BIGINT NOT NULL,
+        PRIMARY KEY (run, step)
+    );
     ALTER TABLE backstay_leases ADD COLUMN holder TEXT;
     ALTER TABLE backstay_leases ADD COLUMN renewed_at DOUBLE PRECISION NOT NULL DEFAULT 0;
     CREATE TABLE backstay_commits (

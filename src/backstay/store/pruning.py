@@ -29,6 +29,10 @@ _BY_RUN = (
     "checkpoints",
     "transcripts",
     "run_files",
+    "run_file_log",
+    "kept_checkpoints",
+    "branches",
+    "marks",
     "requests",
     "folder_log",
     "copy_holders",
@@ -101,6 +105,7 @@ def _remove(tx: Transaction, root: str, seconds: float, *, unfinished: bool) -> 
         _drop_conversation(tx, conversation)
     for run_id, _, lease in family:
         archive.detach(tx, run_id)
+        seen.forget_steps(tx, run_id)
         for table in _BY_RUN:
             tx.execute(f"DELETE FROM backstay_{table} WHERE run = ?", run_id)
         events.drop(tx, runs.stream(run_id))

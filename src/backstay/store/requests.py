@@ -10,7 +10,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from backstay.core.codec import digest, pack, unpack, well_typed
-from backstay.core.masking import NOTHING, Masker, Rules, combined
+from backstay.core.masking import NOTHING, Masker, combined
 from backstay.core.requests import (
     FOR_PEOPLE,
     AlreadyDecided,
@@ -32,7 +32,6 @@ _SELECT = """
 _OPEN = "verdict IS NULL AND (expires_at IS NULL OR expires_at > {now})"
 _ORDER = " ORDER BY q.created_at, q.place"
 
-FORMATS = Rules(tuple, tokens=True, pii=False, private_key=sealed.private_key)
 # For an answer from the process that asked, which knows all of the run's secrets.
 _maskers: WeakValueDictionary[str, Masker] = WeakValueDictionary()
 
@@ -170,7 +169,7 @@ def _unread_messages(tx: Transaction, run_id: str) -> list[events.Event]:
 
 
 def decide(
-    tx: Transaction, request_id: str, decision: Decision, masker: Masker = FORMATS
+    tx: Transaction, request_id: str, decision: Decision, masker: Masker = sealed.FORMATS
 ) -> Request:
     """Record the decision, unless another came first. Repeating one's own is harmless."""
     request = get(tx, request_id)

@@ -20,6 +20,8 @@ from backstay.store.database import Transaction
 
 COMMAND = "command:"
 """How the driver of a command's run begins. In the foreground, only an answer makes it due."""
+START = "its prompt, history or context"
+"""The name under which a start that holds a secret is encrypted."""
 
 # A row's `wakes_on` is 'anything', 'answers' (of people or signals), or 'nothing' (it was stopped).
 _PROGRESS = "(SELECT sum(steps) FROM backstay_runs WHERE root = backstay_schedule.run)"
@@ -62,10 +64,19 @@ def add(
         *(run_id, driver, "answers" if driver.startswith(COMMAND) else "anything"),
     )
     if start is not None:  # kept apart from the row above, which is written often
-        tx.execute(
-            "INSERT INTO backstay_starts VALUES (?, ?, ?) ON CONFLICT (run) DO NOTHING",
-            *(run_id, pack(context or {}), pack(start)),
-        )
+        keep_start(tx, run_id, start, context)
+
+
+def keep_start(tx: Transaction, run_id: str, start: object, context: object) -> None:
+    tx.execute(
+        "INSERT INTO backstay_starts VALUES (?, ?, ?) ON CONFLICT (run) DO NOTHING",
+        *(run_id, pack(context or {}), pack(start)),
+    )
+
+
+def context_of(tx: Transaction, run_id: str) -> Any:
+    data = tx.value("SELECT context FROM backstay_starts WHERE run = ?", run_id)
+    return None if data is None else unpack(data)
 
 
 def driver_of(tx: Transaction, run_id: str) -> str | None:

@@ -20,7 +20,7 @@ from platformdirs import user_data_path
 
 from backstay.core.codec import pack, unpack
 from backstay.core.errors import RunMismatch
-from backstay.core.masking import Masker
+from backstay.core.masking import Masker, Rules
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
@@ -36,6 +36,10 @@ _ENVELOPE = "backstay:sealed:"
 def private_key() -> bytes:
     given = os.environ.get(KEY_VARIABLE, "").strip()
     return os.fsencode(given) or _key_in(key_file())
+
+
+FORMATS = Rules(tuple, tokens=True, pii=False, private_key=private_key)
+"""Masks well-known formats. It is for a process that does not know a run's own secrets."""
 
 
 def key_file() -> Path:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Iterator
 
 from backstay.core.codec import digest
-from backstay.core.masking import NOTHING, Masker, Rules, Span
+from backstay.core.masking import NOTHING, Masker, Rules, Span, combined
 from backstay.store import sealed, vault
 from backstay.store.database import Transaction
 
@@ -28,6 +28,11 @@ def masker_for(tx: Transaction, run_id: str) -> Masker:
     if not tx.row("SELECT 1 FROM backstay_sealed WHERE placeholder = ?", _name(run_id)):
         return NOTHING  # and no key is made
     return _DigestMasker(_fingerprints(tx, run_id, sealed.private_key()))
+
+
+def mask_for(tx: Transaction, run_id: str, text: str) -> str:
+    """A person's text without the run's secrets, or any of a well-known format."""
+    return combined(masker_for(tx, run_id), sealed.FORMATS).mask(text)
 
 
 class _DigestMasker(Masker):

@@ -101,6 +101,14 @@ def latest(entries: list[Entry]) -> tuple[int | None, list[Item]]:
     return entry.number, items_of(entries, entry)
 
 
+def new_results(content: dict[str, Any], entries: dict[int, Entry]) -> dict[str, str]:
+    """By call id, the results that a response's request was the first to hold."""
+    items = content["sent"]["items"] if "sent" in content else ()
+    parts = (_filled(item, entries)["part"] for item in items if isinstance(item, dict))
+    results = (part for part in parts if part.get("part_kind") == "tool-return")
+    return {part["tool_call_id"]: timeline.text_of(part["content"]) for part in results}
+
+
 def items_of(entries: list[Entry], entry: Entry) -> list[Item]:
     """The whole request that `entry` has a record of."""
     by_number = {each.number: each for each in entries}
@@ -117,12 +125,12 @@ def items_of(entries: list[Entry], entry: Entry) -> list[Item]:
                 for each in change["items"]
                 for item in (items[each[0] : each[1]] if isinstance(each, list) else [each])
             ]
-        return [filled(item, by_number) for item in items]
+        return [_filled(item, by_number) for item in items]
     except (LookupError, TypeError) as error:
         raise Damaged(f"The request of step {entry.step}", reason=error) from error
 
 
-def filled(item: Item, entries: dict[int, Entry]) -> Item:
+def _filled(item: Item, entries: dict[int, Entry]) -> Item:
     """The item with the field that it left to another entry."""
     if "from" not in item:
         return item

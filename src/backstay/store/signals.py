@@ -36,8 +36,8 @@ def send(
         with suppress(AlreadyDecided):  # it has just expired
             ended.append(requests.decide(tx, wait.id, Decision("answered", by, args=body)))
     kept = None if ended else json.dumps(body)
-    if kept and requests.FORMATS.spans(kept):  # it is not known yet whether its run masks secrets
-        kept = sealed.enveloped(kept, _SEALED, requests.FORMATS)
+    if kept and sealed.FORMATS.spans(kept):  # it is not known yet whether its run masks secrets
+        kept = sealed.enveloped(kept, _SEALED, sealed.FORMATS)
     tx.execute(
         "INSERT INTO backstay_signals VALUES (?, ?, ?, ?, ?, {now}, ?)",
         *(tenant, signal_id, number, digest(key), by, kept),
@@ -55,7 +55,7 @@ def receive(tx: Transaction, wait: Request, tenant: str) -> None:
     )
     if row:
         signal_id, by, kept = row
-        body = json.loads(sealed.from_envelope(kept, _SEALED, requests.FORMATS))
+        body = json.loads(sealed.from_envelope(kept, _SEALED, sealed.FORMATS))
         # The signal was there first, so it counts even if the wait's time is already up.
         tx.execute("UPDATE backstay_requests SET expires_at = NULL WHERE id = ?", wait.id)
         requests.decide(tx, wait.id, Decision("answered", by, args=body))

@@ -84,7 +84,8 @@ def load(
 
 def one(tx: Transaction, run_id: str, step: int) -> dict[str, Any]:
     """One step, with its results whole."""
-    if not 0 < step <= (steps := runs.get(tx, run_id).steps):
+    steps = runs.get(tx, run_id).steps
+    if not 0 < step <= steps:
         raise UnknownStep.of(run_id, step, steps)
     return load(tx, run_id, from_step=step, to_step=step, whole=True)[0]
 

@@ -23,6 +23,12 @@ def keep(tx: Transaction, key: bytes, conversation: str, values: Mapping[str, st
             tx.execute(holding, name, conversation)
 
 
+def share(tx: Transaction, holder: str, conversation: str) -> None:
+    """Have a conversation hold all that another holds."""
+    held = tx.rows("SELECT placeholder FROM backstay_holders WHERE conversation = ?", holder)
+    keep(tx, b"", conversation, {name: None for (name,) in held})
+
+
 def recall(tx: Transaction, key: bytes, name: str) -> str | None:
     data = tx.value("SELECT data FROM backstay_sealed WHERE placeholder = ?", name)
     value = None if data is None else unseal(key, name, bytes(data))

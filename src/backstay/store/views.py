@@ -1,8 +1,10 @@
 """Which version of each artifact a model has read. Its changes are merged from there."""
 
+from backstay.store import seen
 from backstay.store.database import Transaction
 
 _VIEW = "WHERE space = ? AND reader = ? AND path = ?"
+_LOGGED = "view:"
 
 
 def base(tx: Transaction, space: str, reader: str, path: str, step: str) -> int | None:
@@ -16,12 +18,13 @@ def base(tx: Transaction, space: str, reader: str, path: str, step: str) -> int 
 
 def learn(tx: Transaction, space: str, reader: str, path: str, version: int, step: str) -> None:
     """Note that the model will know `version` once `step` is over."""
-    follow(tx, space, reader, path)
+    _add(tx, space, reader, path.encode(), 0)
     tx.execute(
         "UPDATE backstay_views SET prior = CASE WHEN step = ? THEN prior ELSE version END, "
         f"version = ?, step = ? {_VIEW} AND version < ?",
         *(step, version, step, space, reader, path.encode(), version),
     )
+    _log(tx, space, reader, path.encode())
 
 
 def know(tx: Transaction, space: str, reader: str, path: str, version: int) -> None:
@@ -31,17 +34,23 @@ def know(tx: Transaction, space: str, reader: str, path: str, version: int) -> N
 
 def forget(tx: Transaction, space: str, reader: str, step: str) -> None:
     """Undo the reads of `step`, whose results never reached the model."""
-    tx.execute(
-        "UPDATE backstay_views SET version = prior WHERE space = ? AND reader = ? AND step = ?",
-        *(space, reader, step),
-    )
+    of_step = "WHERE space = ? AND reader = ? AND step = ?"
+    tx.execute(f"UPDATE backstay_views SET version = prior {of_step}", space, reader, step)
+    for (path,) in tx.rows(f"SELECT path FROM backstay_views {of_step}", space, reader, step):
+        _log(tx, space, reader, path)
 
 
 def follow(tx: Transaction, space: str, reader: str, path: str) -> None:
-    tx.execute(
-        "INSERT INTO backstay_views VALUES (?, ?, ?, 0, 0, '') ON CONFLICT DO NOTHING",
-        *(space, reader, path.encode()),
-    )
+    _add(tx, space, reader, path.encode(), 0)
+    _log(tx, space, reader, path.encode())
+
+
+def restore(tx: Transaction, space: str, reader: str) -> None:
+    """Give a new reader the views that `seen.copy` has brought it from the log."""
+    logged = "FROM backstay_seen WHERE conversation = ? AND file LIKE ?"
+    for file, version in tx.rows(f"SELECT file, content {logged}", reader, f"{_LOGGED}%"):
+        _add(tx, space, reader, file.removeprefix(_LOGGED).encode(), int(version))
+    tx.execute(f"DELETE {logged}", reader, f"{_LOGGED}%")
 
 
 def followed(tx: Transaction, space: str, reader: str) -> dict[str, int]:
@@ -53,3 +62,15 @@ def followed(tx: Transaction, space: str, reader: str) -> dict[str, int]:
 def drop(tx: Transaction, reader: str) -> None:
     everywhere = "space IN (SELECT id FROM backstay_workspaces)"  # so that the key can be used
     tx.execute(f"DELETE FROM backstay_views WHERE {everywhere} AND reader = ?", reader)
+
+
+def _add(tx: Transaction, space: str, reader: str, path: bytes, version: int) -> None:
+    tx.execute(
+        "INSERT INTO backstay_views VALUES (?, ?, ?, ?, ?, '') ON CONFLICT DO NOTHING",
+        *(space, reader, path, version, version),
+    )
+
+
+def _log(tx: Transaction, space: str, reader: str, path: bytes) -> None:
+    found = f"SELECT CAST(version AS TEXT) AS content, '' AS read_at FROM backstay_views {_VIEW}"
+    seen.log(tx, reader, _LOGGED + path.decode(), found, space, reader, path)

@@ -1,5 +1,17 @@
-"""A scripted model, for testing agents without a provider."""
+"""Testing agents without a provider: a scripted model, and the replay of exported runs."""
 
+from backstay.core.errors import InvalidExport
+from backstay.testing.exports import Recording
+from backstay.testing.replaying import ReplayMismatch, replay
 from backstay.testing.scripted import Call, ScriptedModel, ScriptExhausted, Turn
 
-__all__ = ["Call", "ScriptExhausted", "ScriptedModel", "Turn"]
+__all__ = [
+    "Call",
+    "InvalidExport",
+    "Recording",
+    "ReplayMismatch",
+    "ScriptExhausted",
+    "ScriptedModel",
+    "Turn",
+    "replay",
+]

@@ -1,14 +1,15 @@
 """Looking back at runs: one step, a search of all steps, and two runs side by side."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import zip_longest
 from typing import Any
 
-from backstay.core.diffs import Mask
+from backstay.core.diffs import Mask, unified
 from backstay.core.money import Spend
-from backstay.store import checks, folders, ledger, runs, timeline
+from backstay.store import checks, folders, journal, ledger, runs, timeline, workspace_copies
 from backstay.store.checks import Check
 from backstay.store.database import Transaction
 from backstay.workspace import authored
@@ -102,8 +103,7 @@ def _substance(step: Step | None) -> object:
 def _side(tx: Transaction, run: runs.RunRow, parting: Step | None, mask: Mask) -> Side:
     outcome = runs.detail(tx, run.id, "outcome") or {}
     changes: dict[str, str] = defaultdict(str)
-    on_disk = [(change.path, change.diff) for change in folders.diffs(tx, run.id)]
-    for path, diff in (*on_disk, *authored.diffs(tx, run.tenant, run.id, mask)):
+    for path, diff in _diffs(tx, run, mask):
         changes[path] += diff
     return Side(
         id=run.id,
@@ -120,6 +120,24 @@ def _side(tx: Transaction, run: runs.RunRow, parting: Step | None, mask: Mask) -
     )
 
 
+def _diffs(tx: Transaction, run: runs.RunRow, mask: Mask) -> Iterator[tuple[str, str]]:
+    """By relative path, since two runs may each have a folder of their own."""
+    log = folders.own_changes(tx, run.id)
+    paths = {change.full_path: change.path for change in log}
+    yield from ((paths[each.path], each.diff) for each in folders.diffs_of(tx, log))
+    yield from authored.diffs(tx, run.tenant, run.id, mask)
+    for path, old, new in journal.file_changes(tx, run.id):
+        if old is ... or new is ...:
+            yield path, f"{path} has changed. It holds a secret, so it is not shown.\n"
+        elif diff := unified(old, new, path, mask=mask):
+            yield path, diff
+
+
 def _changed(tx: Transaction, run: runs.RunRow) -> dict[int, list[str]]:
-    """The files that each step changed."""
-    return {}
+    """The files that each step changed: in a folder, in memory, or in a shared workspace."""
+    place = journal.place_of(journal.at(tx, run.id, 0))
+    if place == journal.MEMORY:
+        return journal.paths_by_step(tx, run.id)
+    if place and not place.is_folder:
+        return workspace_copies.paths_by_step(tx, place.id, run.id)
+    return folders.paths_by_step(tx, run.id)

@@ -1,8 +1,10 @@
 """`Store`: the public store, with workspaces and the answers to requests."""
 
+import asyncio
+import os
 from collections.abc import Mapping
 from decimal import Decimal
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from backstay.core.names import check_name
 from backstay.core.requests import Decision, Request
@@ -12,6 +14,9 @@ from backstay.store.runs import Status
 from backstay.workspace.handle import Workspace
 from backstay.workspace.scope import Scope
 from backstay.workspace.typed import Artifact, Types, TypesGiven, Upgrade
+
+if TYPE_CHECKING:
+    from backstay.workspace.forking import Fork
 
 
 class Store(SqlStore):
@@ -107,6 +112,30 @@ class Store(SqlStore):
         `payload` is JSON data. A signal with an `id` that was sent before is ignored.
         """
         return await self.write(signals.send, key, payload, by=by, tenant=tenant, signal_id=id)
+
+    async def fork(
+        self,
+        run_id: str,
+        *,
+        at: int,
+        id: str | None = None,
+        hint: str | None = None,
+        by: str = "fork",
+        folder: str | os.PathLike[str] | None = None,
+    ) -> "Fork":
+        """Make a new run that shares steps 1 to `at`, with the files as they were then.
+
+        To drive it, make the original call again under its id, or `resume` it for a worker.
+
+        Args:
+            id: The new run's. By default, a random one.
+            hint: A message from `by`, which the model gets with its next request.
+            folder: For a run in a folder, a new one for its fork. By default, one beside it.
+        """
+        from backstay.workspace.forking import fork
+
+        options: dict[str, Any] = {"id": id, "hint": hint, "by": by, "folder": folder}
+        return await asyncio.to_thread(fork, self, run_id, at=at, **options)
 
     async def release(self, run_id: str | None = None) -> Decimal:
         """Count unconfirmed spend as not spent: one run's, or all. Returns the USD freed."""

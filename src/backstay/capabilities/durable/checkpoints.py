@@ -19,7 +19,6 @@ from pydantic_ai.usage import RunUsage
 from backstay.capabilities.durable.inbox import RunInbox
 from backstay.capabilities.durable.tool_calls import StepCalls, ToolCalls
 from backstay.core import limits
-from backstay.core.codec import digest
 from backstay.runtime import fingerprints, upstream
 from backstay.runtime.masking import holds_secret, masked
 from backstay.runtime.run import Feature, Run
@@ -105,7 +104,8 @@ class Checkpoints:
         attributes = [name for _, name in _attributes(ctx)]
         so_far = fingerprints.origin(None, ctx.messages), JSON_CODEC.dump(RunUsage, ctx.usage)
         versions = _LAYOUT, pydantic_ai.__version__
-        return digest([versions, self._setup, kinds, attributes, so_far, ctx.conversation_id])
+        setup = [versions, {**self._setup, "model": None}, kinds, attributes, so_far]
+        return checkpoints.key_for(setup, self._setup["model"])
 
     async def _save(self, ctx: RunContext[Any], graph: Graph, node: Node) -> None:
         journal, step = self._journal, ctx.run_step
@@ -141,6 +141,7 @@ class Checkpoints:
         # Replay would mask a secret that has been added since, before anything was made of it.
         if holds_secret([snapshot.messages, [value for *_, value in kept]], journal.masker):
             return None
+        snapshot.relabel(ctx)
         for attribute in kept:
             setattr(*attribute)
         self._step, self._inbox.scanned = snapshot.state["step"], state["mail"]

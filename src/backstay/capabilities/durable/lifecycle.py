@@ -26,6 +26,7 @@ from pydantic_ai.workspaces import WrapperWorkspace
 from pydantic_graph import End
 
 from backstay.capabilities.approvals import asking
+from backstay.capabilities.backends.artifacts import ArtifactBackend
 from backstay.capabilities.backends.state import StateBackend
 from backstay.capabilities.durable.checkpoints import Checkpoints
 from backstay.capabilities.durable.inbox import RunInbox
@@ -53,14 +54,14 @@ from backstay.runtime.journal import (
     Record,
     StepHandle,
     StoredJournal,
-    opened_record,
     running_step,
 )
 from backstay.runtime.masking import masked
 from backstay.runtime.run import Feature, Run, activated
 from backstay.runtime.side_requests import JOURNAL, wrapping_side_requests
-from backstay.store import SqlStore, fences, runs, schedule
+from backstay.store import SqlStore, branching, fences, runs, schedule
 from backstay.store import journal as entries
+from backstay.store.branching import Branch
 from backstay.store.database import Transaction
 from backstay.store.run_info import AGENT
 
@@ -100,9 +101,9 @@ class RunLifecycle(Feature):
         await store.read_inline(_check_agent, ctx, self.agent_name)
         check_needs(ctx, run.needs)
         with store.heartbeat.lease(on_stop) as lease, replay_scope(), activated(run):
-            await _claim(ctx, store, lease, self.agent_name)
+            branch = await _claim(ctx, store, lease, self.agent_name)
             try:
-                run.journal = journal = await _open(ctx, store, lease)
+                run.journal = journal = await _open(ctx, store, lease, branch)
                 return await self._complete(journal, handler)
             except BaseException as error:
                 # Cancellation comes here before it reaches the tools, which still need the lease.
@@ -212,8 +213,13 @@ class RunLifecycle(Feature):
         return answers
 
 
-async def _claim(ctx: RunContext[Any], store: SqlStore, lease: str, agent_name: str | None) -> None:
-    """Take the run's lease. If another process has it, wait to see whether that is alive."""
+async def _claim(
+    ctx: RunContext[Any], store: SqlStore, lease: str, agent_name: str | None
+) -> Branch | None:
+    """Take the run's lease. If another process has it, wait to see whether that is alive.
+
+    Returns where the run comes from, if it is a fork or a follow-up.
+    """
     run, first = Run.of(ctx), None
     if step := _enclosing_step(store):
         caller = runs.ParentCall(step.journal.run_id, step.step, step.label.get("id"))
@@ -223,7 +229,6 @@ async def _claim(ctx: RunContext[Any], store: SqlStore, lease: str, agent_name: 
         task=run.masker.mask(text_of(ctx.prompt or _last_prompt(ctx.messages))),
         origin=fingerprints.origin(ctx.prompt, ctx.messages),
         tenant=run.tenant,
-        conversation=ctx.conversation_id,
         is_from_store=run.ticket is not None,
     )
     start = None
@@ -231,10 +236,17 @@ async def _claim(ctx: RunContext[Any], store: SqlStore, lease: str, agent_name: 
         with suppress(ValueError):  # a history that JSON cannot hold is left to its program
             start = Start.of(ctx).stored(run.masker)
 
+    branch = None if step else await store.read_inline(branching.of, run.id)
+    if branch:  # a history may name its source's conversation, whose state it must not touch
+        run.conversation_id = branch.conversation
+
     def claim(tx: Transaction) -> float | None:
         if run.ticket:
             schedule.check_ticket(tx, run.id, run.ticket)
-        if not (seen := take_lease(tx, run.id, lease)) and not step:
+        if (
+            not (seen := take_lease(tx, run.id, lease, conversation=run.conversation_id))
+            and not step
+        ):
             if start:
                 schedule.add(tx, run.id, f"{AGENT}{agent_name}", *start)
             schedule.begin(tx, run.id, run.ticket)
@@ -247,26 +259,31 @@ async def _claim(ctx: RunContext[Any], store: SqlStore, lease: str, agent_name: 
                 "silent, it loses the run when its lease times out."
             )
         await asyncio.sleep(0.05)
+    return branch
 
 
-async def _open(ctx: RunContext[Any], store: SqlStore, lease: str) -> StoredJournal:
+async def _open(
+    ctx: RunContext[Any], store: SqlStore, lease: str, branch: Branch | None
+) -> StoredJournal:
     run, workspace, step = Run.of(ctx), ctx.workspace, _enclosing_step(store)
     row, found = await store.read(lambda tx: (runs.get(tx, run.id), entries.load(tx, run.id)))
     backend = workspace.wrapped.backend if isinstance(workspace, WrapperWorkspace) else None
     files = backend if isinstance(backend, StateBackend) else None
     parent = cast(StoredJournal, step.journal) if step else None
-    first = next((entry for entry in found if entry.kind == "workspace"), None)
-    if first is not None and (ref := workspace.ref) is not None:
-        # Replay does not write files again, so the run must go on where they are.
-        known = opened_record(first, run.masker)["value"]["ref"]
-        if (known["provider"], known["id"]) != (ref.provider, ref.id):
-            raise RunMismatch(
-                f"Run {run.id!r} has its files in {known['id']!r}, not in {ref.id!r}. "
-                "Resume it with the same backend, or use a new run id."
-            )
-    if files is not None and files.join((store.name, run.id)) and found:
+    known, ref = entries.place_of(found, run.masker), workspace.ref
+    # Replay does not write files again, so the run must go on where they are.
+    if known and ref and (known.provider, known.id) != (ref.provider, ref.id):
+        raise RunMismatch(
+            f"Run {run.id!r} has its files in {known.id!r}, not in {ref.id!r}. "
+            "Resume it with the same backend, or use a new run id."
+        )
+    if files is not None and files.join((store.name, run.id)) and (found or branch):
         files.restore(await store.read(entries.load_files, run.id, run.masker.private_key))
-    return StoredJournal(store, row, lease, found, run.masker, files, parent)
+    journal = StoredJournal(store, row, lease, found, run.masker, files, parent)
+    journal.shared_steps = branch.steps if branch else 0
+    if isinstance(backend, ArtifactBackend) and not parent:
+        journal.space = backend.workspace.id
+    return journal
 
 
 def _enclosing_step(store: SqlStore) -> StepHandle | None:

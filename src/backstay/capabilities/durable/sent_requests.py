@@ -103,8 +103,9 @@ class SentRequests:
         self, model: Model, call: ModelCall, response: ModelResponse | None
     ) -> Iterator[tuple[str, Any]]:
         members, parameters = members_of(model), call.parameters
-        served = (each for each in members if response and each.model_id == response.model_id)
-        member = next(served, members[0])
+        name = (response and response.model_name) or ""  # a provider may add a date to it
+        served = (each for each in members if name.startswith(each.model_name))
+        member = max(served, key=lambda each: len(each.model_name), default=members[0])
         settings = {
             **call.settings_on(member),
             "thinking": parameters.thinking,

@@ -19,9 +19,8 @@ from backstay.runtime import fingerprints, upstream
 from backstay.runtime.masking import holds_secret, masked
 from backstay.runtime.run import Feature, Run, capabilities_of_type
 from backstay.runtime.secret_fields import masked_fields
-from backstay.store import sealed
+from backstay.store import schedule, sealed
 
-_SEALED = "its prompt, history or context"
 _HARMLESS = {"Instrumentation", "NoEarlyAnswer", "SkipOldEvents"}  # to a run that loses them
 _MESSAGES = list[ModelMessage]
 
@@ -78,13 +77,16 @@ class Start:
         shown = masked(masked_fields(metadata, masker), masker)
         if masker is not NOTHING:
             if shown != metadata or holds_secret([self.prompt, self.history], masker):
-                data = sealed.enveloped(json.dumps(data), _SEALED, masker)
+                data = sealed.enveloped(json.dumps(data), schedule.START, masker)
         return data, Start(None, metadata=shown).context
 
     @classmethod
     def read(cls, data: Any, masker: Masker) -> "Start":
         if isinstance(data, str):
-            data = json.loads(sealed.from_envelope(data, _SEALED, masker))
+            data = json.loads(sealed.from_envelope(data, schedule.START, masker))
+        for message in data["history"]:  # a fork has its files elsewhere, and its deps say where
+            if (message.get("workspace_ref") or {}).get("provider") in ("local", "backstay"):
+                message["workspace_ref"] = None
         prompts = JSON_CODEC.load(_MESSAGES, data["prompt"])
         return cls(
             prompts[0].parts[0].content if prompts else None,

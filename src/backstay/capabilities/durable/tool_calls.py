@@ -32,11 +32,11 @@ from backstay.core.requests import RunPaused
 from backstay.runtime import fingerprints
 from backstay.runtime.context_vars import bound
 from backstay.runtime.journal import Record, StepHandle, Work, running_step
-from backstay.runtime.masking import OPAQUE
 from backstay.runtime.nesting import flattened
 from backstay.runtime.notes import UNKNOWN_OUTCOME
 from backstay.runtime.run import Run
 from backstay.runtime.upstream import loads_tools, runs_code
+from backstay.store.journal import OPAQUE
 
 T = TypeVar("T")
 logger = logging.getLogger("backstay")

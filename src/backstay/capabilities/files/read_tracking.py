@@ -58,7 +58,7 @@ class Bookmark:
 
     @property
     def _key(self) -> tuple[str, str]:
-        return self.conversation, f"pages:{digest(self.file)}"
+        return self.conversation, seen.pages_of(self.file)
 
     def _load(self, tx: Transaction) -> tuple[str, list[Stretch], str]:
         record, _ = seen.last(tx, *self._key) or ("", "")
@@ -104,12 +104,11 @@ async def mark_written(
 
 async def mark_moved(ctx: RunContext[Any], names: Mapping[str, str]) -> None:
     """Let what the model knew of each file go with it to its new path."""
-    conversation = str(ctx.conversation_id)
+    conversation = Run.of(ctx).conversation_id
 
     def mark(tx: Transaction) -> None:
         for paths in names.items():
-            files = [digest(path) for path in paths]
-            for old, new in (files, [Bookmark(conversation, file)._key[1] for file in files]):
+            for old, new in seen.renaming(*paths).items():
                 if (known := seen.last(tx, conversation, old)) or seen.last(tx, conversation, new):
                     seen.mark(tx, conversation, new, *known or ("", ""))
 
@@ -135,4 +134,4 @@ def step_after(messages: Sequence[ModelMessage]) -> str:
 
 
 def _key(ctx: RunContext[Any], place: Place) -> tuple[str, str]:
-    return str(ctx.conversation_id), digest(place.path)
+    return Run.of(ctx).conversation_id, seen.key_of(place.path)

@@ -1,6 +1,8 @@
 """`backstay chat`."""
 
+import json
 import sys
+from dataclasses import replace
 from secrets import token_hex
 from typing import Any
 
@@ -11,7 +13,7 @@ from backstay.cli.commands import choices, defaults, options
 from backstay.cli.exits import UsageError
 from backstay.cli.launch import Launch
 from backstay.core.names import check_name
-from backstay.store import SqlStore, chats, runs
+from backstay.store import SqlStore, chats, runs, sent
 from backstay.store.chats import Chat
 from backstay.store.database import Transaction
 
@@ -31,6 +33,7 @@ def chat(
     go_on: bool,
     chat_id: str | None,
     folder: str,
+    after: str | None,
     store: str | None,
     **chosen: Any,
 ) -> None:
@@ -41,6 +44,16 @@ def chat(
         what = f"in {folder}" if chat_id is None else repr(chat_id)
         raise UsageError(f"There is no chat {what} to go on with.")
     chosen = defaults.keeping_caps(chosen, launch) if launch else chosen
+    if after is not None and (go_on or (launch and launch.after != after)):
+        raise UsageError("--after begins a new chat. Give it without --continue, and a new --id.")
+    if after is not None and launch is None:
+        last = choices.following(opened, after, folder, chosen)
+        if last.review or last.origin:
+            raise UsageError("A chat changes its folder unreviewed. Use `backstay run --after`.")
+        # A chat has no options for these, so it could not change them.
+        launch = replace(last, chat=found.id, verify=None, timeout=None, detach=False, notify=[])
+        history = opened.read_sync(lambda tx: sent.history(tx, runs.get(tx, after)))
+        found = replace(found, history=json.dumps(history).encode())
     launch = choices.Choices(**chosen).applied_to(launch or Launch("", folder, chat=found.id))
 
     from backstay.cli.driving.conversation import converse

@@ -1,12 +1,14 @@
 """The options of `run`, `resume` and `chat`, and what they change in a launch."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import click
+from click.core import ParameterSource
 
+from backstay.cli import launch as launches
 from backstay.cli import providers
 from backstay.cli.commands.options import notify, number, together
 from backstay.cli.exits import UsageError
@@ -15,7 +17,12 @@ from backstay.cli.launch import Launch
 from backstay.core.commands import check_pattern
 from backstay.core.durations import parse_duration
 from backstay.core.money import parse_usd
+from backstay.store import SqlStore
 
+agent_options = together(
+    click.option("--spec", metavar="FILE", type=Path, help="A pydantic-ai agent spec."),
+    click.option("--agent", metavar="MODULE:NAME", help="Your own agent."),
+)
 start_options = together(
     click.option(
         "--dir",
@@ -25,8 +32,8 @@ start_options = together(
         default=".",
         help="The folder to work in. By default, this one.",
     ),
-    click.option("--spec", metavar="FILE", type=Path, help="A pydantic-ai agent spec."),
-    click.option("--agent", metavar="MODULE:NAME", help="Your own agent."),
+    click.option("--after", metavar="ID", help="Go on from this finished run, with its options."),
+    agent_options,
 )
 resume_options = together(
     click.option(
@@ -155,6 +162,15 @@ class Choices:
             endpoints=launch.endpoints | providers.endpoints(),
             mcp={str(Path(path).expanduser().absolute()): None for path in self.mcp} or launch.mcp,
         )
+
+
+def following(store: SqlStore, after: str, folder: str, chosen: Mapping[str, object]) -> Launch:
+    """The launch that `--after` begins from."""
+    is_typed = click.get_current_context().get_parameter_source("folder") != ParameterSource.DEFAULT
+    has_agent = bool(chosen["agent"] or chosen["spec"])
+    return store.read_sync(
+        launches.following, after, folder if is_typed else None, has_agent=has_agent
+    )
 
 
 def _usd(text: str, option: str) -> str:

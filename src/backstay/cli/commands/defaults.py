@@ -47,7 +47,7 @@ def from_config(function: Callable[..., None]) -> Callable[..., None]:
     @wraps(function)
     def command(*, no_config: bool, no_project_config: bool, **given: Any) -> None:
         ctx, files = click.get_current_context(), []
-        if not (no_config or given.get("go_on")):  # a chat goes on with the options that it had
+        if not (no_config or given.get("go_on") or given["after"]):  # it keeps the options it had
             paths = list(filter(os.path.lexists, [config_files.of_user()]))
             paths += [] if no_project_config else _project_files(given["folder"])
             files = [config.read(path, _keys(ctx)) for path in paths]

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import nullcontext
+from dataclasses import replace
 from secrets import token_hex
 from typing import Any
 
@@ -42,6 +43,7 @@ def run(
     review: bool,
     worktree: bool,
     folder: str,
+    after: str | None,
     verbose: bool,
     store: str | None,
     as_json: bool,
@@ -58,11 +60,18 @@ def run(
         complain("Standard input is not part of the task. To add it, give --file -")
     run_id = token_hex(4) if run_id is None else check_name(run_id, "run id")
     opened = SqlStore(store)
-    if known := opened.read_sync(launches.load, run_id):
+    known = opened.read_sync(launches.load, run_id)
+    if after is not None:
+        is_again = known is not None and known.after == after  # its source may be pruned by now
+        last = known if known and is_again else choices.following(opened, after, folder, chosen)
+        worktree, review = worktree or bool(last.origin), review or last.review
+        own = last.origin or last.folder
+        launch = replace(last, task=launch.task, folder=own, origin=None, review=review)
+    if known:
         launch, chosen = launch.with_bounds_of(known), defaults.keeping_caps(chosen, known)
     launch = choices.Choices(**chosen).applied_to(launch)
     with in_worktree(launch, opened, run_id) if worktree else nullcontext(launch) as launch:
-        _drive(launch, Reporter(opened, run_id, as_json), verbose)
+        drive(launch, Reporter(opened, run_id, as_json), verbose)
 
 
 @click.command()
@@ -103,10 +112,10 @@ def resume(
     if hint and hint.strip():
         text = providers.masker().mask(well_formed(hint))
         store.write_sync(runs.send, found.id, text, by=inputs.user_name())
-    _drive(launch, reporter, verbose)
+    drive(launch, reporter, verbose)
 
 
-def _drive(launch: Launch, reporter: Reporter, verbose: bool) -> None:
+def drive(launch: Launch, reporter: Reporter, verbose: bool) -> None:
     try:
         from backstay.cli.driving.execution import execute
 

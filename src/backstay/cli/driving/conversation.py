@@ -11,6 +11,7 @@ from decimal import Decimal
 from pydantic_ai.exceptions import ContentFilterError, OutputTokenLimitExceeded
 from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter, ModelResponse
 
+from backstay.capabilities.durable.starts import Start
 from backstay.cli import exits
 from backstay.cli import launch as launches
 from backstay.cli.driving import agents, execution
@@ -28,9 +29,10 @@ from backstay.core.requests import AlreadyDecided, Decision
 from backstay.core.text import counted, one_line, well_formed
 from backstay.runtime import model_errors
 from backstay.runtime.history import unanswered_from, without_last_input
-from backstay.store import SqlStore, chats, requests, runs
+from backstay.store import SqlStore, chats, requests, runs, schedule
 from backstay.store.chats import Chat
 from backstay.store.database import Transaction
+from backstay.workspace import forking
 
 _KEPT_OPEN = ("paused", "budget", "price", "key", "provider")
 """After these the turn's work is kept for later. Any other error ends only the turn."""
@@ -102,11 +104,12 @@ class _Conversation:
         prepared, run_id = self._prepared, self._run_id
         task, always = prepared.masker.mask(text), sorted(self._prompt.always)
         prepared.launch = replace(prepared.launch, task=task, always=always)
-        await self._store.write(_begin, self._chat, run_id, prepared.launch)
+        history = ModelMessagesTypeAdapter.validate_json(self._chat.history)
+        start = Start(task, history, conversation_id=self._chat.id).stored(prepared.masker)
+        await self._store.write(_begin, self._chat, run_id, prepared.launch, start)
         progress = self._progress(self._spent().priced_usd)
         if progress:
             self._prompt.suspend_output = progress.suspended
-        history = ModelMessagesTypeAdapter.validate_json(self._chat.history)
         signals: list[int] = []
         outcome = await execution.attempt(prepared, run_id, progress, signals, history)
         cause, ending = outcome.ending.cause, execution.exit_for(outcome, signals)
@@ -195,9 +198,14 @@ def _without_refused(messages: list[ModelMessage], error: Exception) -> list[Mod
     return [] if error.stage == "input" else messages[: unanswered_from(messages) - 1]
 
 
-def _begin(tx: Transaction, chat: Chat, run_id: str, launch: Launch) -> None:
+def _begin(
+    tx: Transaction, chat: Chat, run_id: str, launch: Launch, start: tuple[object, object]
+) -> None:
+    if launch.after and not chats.get(tx, chat.id):
+        forking.continue_conversation(tx, runs.lock(tx, launch.after), chat.id)
     chats.begin_turn(tx, chat, launch.folder)
     launches.register(tx, run_id, launch)
+    schedule.keep_start(tx, run_id, *start)  # for a fork of this turn
 
 
 def _end(tx: Transaction, chat: Chat, run_id: str, history: bytes) -> Chat:

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from pydantic_ai.messages import ModelMessage
 
+from backstay.capabilities.durable.starts import Start
 from backstay.cli import background, exits
 from backstay.cli import launch as launches
 from backstay.cli.driving import agents
@@ -27,7 +28,7 @@ from backstay.runner.drive import Outcome, drive
 from backstay.runner.notifier import Target
 from backstay.runtime import endings
 from backstay.runtime.drain import Drain
-from backstay.store import notices, runs
+from backstay.store import branching, notices, runs, schedule
 
 
 def execute(launch: Launch, reporter: Reporter, *, verbose: bool, ticket: str | None = None) -> int:
@@ -95,6 +96,11 @@ async def attempt(
     """Run until the end, or until a signal, which is added to `signals`."""
     launch, follow = prepared.launch, progress.follow if progress else None
     store, ticket = prepared.spec.store, prepared.spec.ticket
+    conversation = launch.chat
+    if branch := await store.read(branching.of, run_id):  # a fork or a follow-up
+        start = await store.read(schedule.start_of, run_id)
+        history = Start.read(start, prepared.masker).history if start else None
+        conversation = branch.conversation
 
     async def on_start() -> None:
         # Only with the lease: a refused attempt must not change what the run may do.
@@ -107,7 +113,7 @@ async def attempt(
         run_id=run_id,
         prompt=launch.task,
         history=history,
-        conversation_id=launch.chat,
+        conversation_id=conversation,
         on_start=on_start,
         on_event=follow,
         on_subagent_event=follow,

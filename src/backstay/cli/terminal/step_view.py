@@ -1,19 +1,22 @@
-"""One step of a run, what the model was sent for it, and the steps that a search found."""
+"""One step of a run, what the model was sent for it, search results, and two runs compared."""
 
 import json
 import textwrap
 from dataclasses import asdict
+from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any
 
-from backstay.cli.terminal.output import complain, print_json, say
-from backstay.core.text import counted
+from backstay.cli.terminal.output import complain, print_json, print_table, say
+from backstay.core.money import format_usd
+from backstay.core.text import counted, one_line
 from backstay.store import timeline
 from backstay.store.sent import Sent
 
 if TYPE_CHECKING:
-    from backstay.workspace.looking import Match
+    from backstay.workspace.looking import Comparison, Match, Side
 
 _MARGIN = " " * 4
+_COLUMN = 44
 _ROLES = {"request": "To the model", "response": "From the model"}
 _NOT_RECORDED = (
     "This request was not recorded: the run is from an earlier version, or a hook answered in "
@@ -85,6 +88,85 @@ def print_matches(matches: "list[Match]", run_id: str, as_json: bool) -> None:
         if match.run != run_id:
             lines.insert(0, f"In sub-agent {match.run}:")
         say(f"{match.step:>4}  " + "\n      ".join(lines))
+
+
+def print_comparison(found: "Comparison", as_json: bool) -> None:
+    a, b = sides = found.a, found.b
+    if as_json:
+        print_json({"shared": found.shared, "a": _fields(a), "b": _fields(b)})
+        return
+    if not (a.parting or b.parting):
+        say(f"The runs are the same in all {counted(found.shared, 'step')}.")
+    else:
+        same = f"The runs are the same up to step {found.shared}. " * bool(found.shared)
+        say(f"{same}They part at step {found.shared + 1}:")
+        lines = [_lines(side.parting) for side in sides]
+        for side, own, other in zip(sides, lines, reversed(lines), strict=True):
+            say(f"  {side.id}")
+            for line, theirs in zip(own, chain(other, repeat("")), strict=False):
+                say(_MARGIN + _where_it_differs(line, theirs, 2 * _COLUMN))
+    say("")
+    facts = [_facts(side) for side in sides]
+    rows = [(name, facts[0][name], facts[1][name]) for name in facts[0]]
+    for path in sorted(a.changes.keys() | b.changes.keys()):
+        first, second = (_size_of(side.changes.get(path)) for side in sides)
+        is_same = a.changes.get(path) == b.changes.get(path)
+        differs = ", another change" * (first == second)
+        rows.append((path, first, "the same" if is_same else second + differs))
+    table = [
+        [
+            one_line(name, _COLUMN),
+            _where_it_differs(x, y, _COLUMN),
+            _where_it_differs(y, x, _COLUMN),
+        ]
+        for name, x, y in rows
+    ]
+    print_table(["", a.id, b.id], table)
+
+
+def _fields(side: "Side") -> dict[str, Any]:
+    return asdict(side) | {"usd": None if side.usd is None else float(side.usd)}
+
+
+def _facts(side: "Side") -> dict[str, str]:
+    return {
+        "Task": side.task,
+        "Status": side.status,
+        "Model": side.model or "unknown",
+        "Steps": f"{side.steps:,}",
+        "Cost": "unknown" if side.usd is None else format_usd(side.usd),
+        "Check": f"{side.check.result}: {side.check.name}" if side.check else "none",
+        "Answer": side.error or ("none" if side.output is None else timeline.text_of(side.output)),
+        "Changes": counted(len(side.changes), "file"),
+    }
+
+
+def _lines(step: dict[str, Any] | None) -> list[str]:
+    if step is None:
+        return ["(It has no such step.)"]
+    lines = [*step["messages"], step["text"]]
+    for call in step["calls"]:
+        outcome = "" if call["outcome"] == "ok" else f"({call['outcome']}) "
+        lines.append(f"● {call['tool']} {_json(timeline.parsed(call.get('args')) or {})}")
+        lines.append(f"→ {outcome}{call.get('result', '')}")
+    return [line for line in lines if line.strip()]
+
+
+def _where_it_differs(text: str, other: str, width: int) -> str:
+    """The text in one line. If it is too long, from just before where it leaves the other."""
+    from rapidfuzz.distance import Prefix
+
+    text, other = (" ".join(each.split()) for each in (text, other))
+    same = Prefix.similarity(text, other)
+    is_hidden = text != other and same > width - 10 and max(len(text), len(other)) > width
+    return one_line(f"…{text[same - width // 3 :]}" if is_hidden else text, width)
+
+
+def _size_of(diff: str | None) -> str:
+    if diff is None:
+        return "unchanged"
+    marks = [line[:1] for line in diff.split("\n") if not line.startswith(("+++ ", "--- "))]
+    return f"+{marks.count('+')} -{marks.count('-')}"
 
 
 def _indented(text: str) -> str:

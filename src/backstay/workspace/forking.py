@@ -1,0 +1,268 @@
+"""Forking a run at one of its steps, and following up on a finished one.
+
+A fork is a copy of the journal up to that step, so running it is resuming it. With it come the
+files as they were then, and what its conversation had kept.
+"""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+from secrets import token_hex
+from typing import Any
+
+from backstay.core import limits
+from backstay.core.codec import decompress
+from backstay.core.errors import NotForkable, UnknownStep
+from backstay.core.names import check_message, check_name
+from backstay.store import (
+    SqlStore,
+    branching,
+    journal,
+    launches,
+    runs,
+    schedule,
+    sealed,
+    secret_digests,
+    seen,
+    sent,
+    views,
+    workspace_copies,
+    workspaces,
+)
+from backstay.store import folders as folder_log
+from backstay.store.database import Transaction
+from backstay.store.journal import MEMORY, Entry, Place
+from backstay.store.run_info import AGENT
+from backstay.workspace import folders
+
+_BARE_START: dict[str, Any] = {"metadata": {}, "usage_limits": None, "needs": {}}
+_MOVED = "This run is a fork. Its working folder is now {new}. Leave {old} alone."
+
+
+@dataclass(frozen=True)
+class Fork:
+    """A new run that shares steps 1 to `at` with `source`. Run it under its `id`."""
+
+    id: str
+    source: str
+    at: int
+    conversation_id: str
+    folder: str | None = None
+    """Where its files are, if the source's were in a folder."""
+    workspace: str | None = None
+    """The name of its copy, if the source worked in a shared workspace."""
+    thread: str | None = None
+    """Its thread in that copy, which has the name of the source's."""
+
+
+def fork(
+    store: SqlStore,
+    source: str,
+    *,
+    at: int,
+    id: str | None = None,
+    hint: str | None = None,
+    by: str,
+    folder: str | os.PathLike[str] | None = None,
+) -> Fork:
+    """Make a fork. `Store.fork` describes the arguments."""
+    run_id = token_hex(4) if id is None else check_name(id, "run id")
+    if hint is not None:
+        check_message(hint, "hint")
+        check_name(by, "sender's name")
+    place, target = store.read_sync(_check, source, at, run_id), None
+    if place and place.is_folder:
+        name = re.sub(r"[^\w.-]", "_", run_id)[:60]
+        target = os.path.realpath(os.path.expanduser(folder or f"{place.id}-{name}"))
+    elif folder is not None:
+        raise NotForkable(f"Run {source!r} did not work in a folder, so its fork takes none.")
+    was_there = bool(target and os.path.isdir(target) and not os.listdir(target))
+    if target and os.path.lexists(target) and not was_there:
+        raise NotForkable(f"{target} exists already. Name a new or empty folder for the fork.")
+
+    def create(tx: Transaction) -> Fork:
+        made = _create(tx, runs.lock(tx, source), at, run_id, target, files)
+        if hint is not None:
+            runs.send(tx, run_id, secret_digests.mask_for(tx, source, hint), by=by)
+        return made
+
+    try:
+        if place and target:
+            folders.write_as_of(store, source, at, place.id, target)
+        files = _files_in(target) if target else []
+        return store.write_sync(create)
+    except BaseException as error:
+        if target:
+            shutil.rmtree(target, ignore_errors=True)
+            if was_there:
+                os.makedirs(target, exist_ok=True)
+        if isinstance(error, OSError):
+            raise NotForkable(f"The fork's folder {target} cannot be made: {error}") from error
+        raise
+
+
+def _check(tx: Transaction, source: str, at: int, run_id: str) -> Place | None:
+    """Refuse a fork that cannot be made. Returns where the source has its files."""
+    run = runs.get(tx, source)
+    if run.parent is not None:
+        raise NotForkable(f"This is a sub-agent of run {run.root!r}. Fork that one.")
+    if type(at) is not int or not 0 < at <= run.steps:
+        raise UnknownStep.of(source, at, run.steps)
+    if at == run.steps and run.status != "done":
+        is_open = any(it.state != "done" and it.kind == "tool" for it in journal.at(tx, source, at))
+        if is_open or run.status == "running" or branching.is_unanswered(tx, source, at):
+            way = f"Fork at step {at - 1}" if at > 1 else "Start a new run"
+            raise NotForkable(f"Step {at} of run {source!r} is not finished. {way}.")
+    branching.check_free(tx, run_id)
+    launch = runs.detail(tx, source, "launch") or {}
+    if launch.get("chat") and schedule.start_of(tx, source) is None:
+        if source != f"{launch['chat']}.1":
+            raise NotForkable(f"The history that turn {source!r} began with was not recorded.")
+    place = journal.place_of(journal.at(tx, source, 0))
+    if place and not (place == MEMORY or place.is_folder or workspace_copies.name_of(tx, place.id)):
+        raise NotForkable(
+            f"Run {source!r} has its files in {place.id!r} ({place.provider}), which this store "
+            "has no record of. So they cannot be copied as they were."
+        )
+    return place
+
+
+def _create(
+    tx: Transaction, source: runs.RunRow, at: int, run_id: str, folder: str | None, files: list[str]
+) -> Fork:
+    old = new = _check(tx, source.id, at, run_id)
+    branch = branching.create(tx, source, run_id, at)
+    conversations = branching.conversation_of(tx, source.id), branch.conversation
+    name = thread = None
+    renamed: dict[str, str] = {}
+    if old and folder:
+        new = Place(old.provider, folder)
+        folder_log.copy_log(tx, source.id, run_id, at, folder)
+        for path in files:
+            renamed |= seen.renaming(os.path.join(old.id, path), os.path.join(folder, path))
+    elif old == MEMORY:
+        journal.copy_files(tx, source.id, run_id, at)
+    elif old:
+        new, name, thread, renamed = _copy_workspace(tx, source.id, at, run_id, old)
+    copies = branching.copy_steps(tx, source, run_id, at, new)
+    branching.copy_memory(tx, source, at, conversations, copies, renamed)
+    if old and new and thread:  # a turn keeps its archive and its reads under its thread
+        conversations = workspaces.hashed([old.id, thread]), workspaces.hashed([new.id, thread])
+        branching.copy_memory(tx, source, at, conversations, copies, renamed)
+    if new and name:
+        views.restore(tx, new.id, conversations[1])
+    branching.copy_secrets(tx, source, branch.conversation)
+    launches.copy(tx, source.id, run_id, **({"folder": folder, "origin": None} if folder else {}))
+    if isinstance(start := schedule.start_of(tx, source.id), dict):
+        start["conversation_id"] = branch.conversation
+    _schedule(tx, source.id, run_id, start)
+    runs.log(tx, run_id, "forked", {"step": at, "run": source.id})
+    is_over = at == source.steps and source.status == "done"
+    if old and folder and not is_over and _mentions(journal.load(tx, run_id, from_step=1), old.id):
+        runs.send(tx, run_id, _MOVED.format(old=old.id, new=folder), by="backstay")
+    return Fork(run_id, source.id, at, branch.conversation, folder, name, thread)
+
+
+def _copy_workspace(
+    tx: Transaction, source: str, at: int, run_id: str, old: Place
+) -> tuple[Place, str, str | None, dict[str, str]]:
+    """The copy's place, name and thread, and the new keys of what the model had read."""
+    tenant, name = workspace_copies.name_of(tx, old.id) or ("", "")
+    name = f"{name[: limits.ID_CHARS // 2]}-{run_id}"[: limits.ID_CHARS]
+    new = Place(old.provider, workspaces.identify(tenant, name))
+    if workspace_copies.name_of(tx, new.id):
+        raise NotForkable(f"The workspace {name!r} exists already. Give the fork another id.")
+    if (seq := workspace_copies.after_step(tx, old.id, source, at)) is None:
+        raise NotForkable(f"How run {source!r} left its workspace at step {at} was not recorded.")
+    renamed: dict[str, str] = {}
+    for path in workspace_copies.copy(tx, old.id, tenant, name, seq):
+        renamed[seen.pages_of(f"{old.id}/{path}")] = seen.pages_of(f"{new.id}/{path}")
+    workspace_copies.copy_marks(tx, source, run_id, at)
+    if turn := workspace_copies.turn_of(tx, old.id, source):
+        workspace_copies.copy_turn(tx, (old.id, new.id), turn[0], (source, run_id))
+    return new, name, turn[0] if turn else None, renamed
+
+
+def _schedule(tx: Transaction, source: str, run_id: str, start: object) -> None:
+    """Let a worker of the source's agent drive the new run, once that is asked for."""
+    if start is not None:
+        schedule.keep_start(tx, run_id, start, schedule.context_of(tx, source))
+    if (driver := schedule.driver_of(tx, source)) and driver.startswith(AGENT):
+        schedule.add(tx, run_id, driver)
+
+
+def _files_in(folder: str) -> list[str]:
+    return [
+        os.path.relpath(os.path.join(parent, name), folder)
+        for parent, _, names in os.walk(folder)
+        for name in names
+    ]
+
+
+def _mentions(entries: Iterable[Entry], folder: str) -> bool:
+    """Whether the model has come across this path, and so might use it in a command."""
+    path = json.dumps(folder, ensure_ascii=False)[1:-1].encode(errors="surrogatepass")
+    return any(path in decompress(it.data) for it in entries if it.kind in ("model", "tool"))
+
+
+def finished(tx: Transaction, run_id: str) -> runs.RunRow:
+    """The run, if another can go on from it."""
+    run = runs.get(tx, run_id)
+    if run.parent is not None:
+        raise NotForkable(f"This is a sub-agent of run {run.root!r}. Go on from that one.")
+    if run.status != "done":
+        raise NotForkable(
+            f"Run {run_id!r} is not done ({run.status}). Resume it with a hint, or fork it."
+        )
+    if folder_log.awaits_review(tx, run_id):
+        raise NotForkable(f"Accept or discard the changes of run {run_id!r} first.")
+    place = journal.place_of(journal.at(tx, run_id, 0))
+    if place and (turn := workspace_copies.turn_of(tx, place.id, run_id)):
+        raise NotForkable(f"Run {run_id!r} is a turn in the thread {turn[0]!r}. Write to that.")
+    return run
+
+
+def follow_up(tx: Transaction, source: str, run_id: str, task: str) -> bool:
+    """Create a run that goes on from a finished one, for its masked `task`. False if it exists."""
+    known = branching.of(tx, check_name(run_id, "run id"))
+    if known and (known.source, known.steps) == (source, 0):
+        return False
+    runs.lock(tx, source)
+    run = finished(tx, source)
+    conversation = branching.create(tx, run, run_id, 0).conversation
+    continue_conversation(tx, run, conversation)
+    journal.copy_files(tx, source, run_id, None)
+    runs.set_task(tx, run_id, task)
+    launches.copy(tx, source, run_id, task=task)
+    _schedule(tx, source, run_id, _start(tx, run, task, conversation))
+    runs.log(tx, run_id, "continues", {"step": 0, "run": source})
+    return True
+
+
+def continue_conversation(tx: Transaction, run: runs.RunRow, conversation: str) -> None:
+    """Give a new conversation what a finished run's had kept, so that the two never meet."""
+    conversations = branching.conversation_of(tx, run.id), conversation
+    branching.copy_memory(tx, run, run.steps, conversations, {}, {})
+    branching.copy_secrets(tx, run, conversation)
+    place = journal.place_of(journal.at(tx, run.id, 0))
+    if place and workspace_copies.name_of(tx, place.id):
+        views.restore(tx, place.id, conversation)
+
+
+def _start(tx: Transaction, run: runs.RunRow, task: str, conversation: str) -> object:
+    """The start of a follow-up. Its context and limits are those of the run that it follows."""
+    known: Any = schedule.start_of(tx, run.id) or _BARE_START
+    if is_sealed := isinstance(known, str):
+        known = json.loads(sealed.from_envelope(known, schedule.START, sealed.FORMATS))
+    prompt = [{"kind": "request", "parts": [{"part_kind": "user-prompt", "content": task}]}]
+    start = known | {
+        "prompt": prompt,
+        "history": sent.history(tx, run),
+        "conversation_id": conversation,
+    }
+    return (
+        sealed.enveloped(json.dumps(start), schedule.START, sealed.FORMATS) if is_sealed else start
+    )

@@ -1,0 +1,182 @@
+"""`fork`, `run --after` and `chat --after` on the command line, and the HTTP API."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from backstay import Store, Worker
+from backstay.cli import launch as launches
+from backstay.cli.exits import UsageError
+from backstay.core.errors import NotForkable
+from backstay.testing import Call, Recording, replay
+from tests.looking.support import build, edit, outcomes, page, said, shown, write
+from tests.looking.test_exports import today
+from tests.looking.test_forks import prune
+from tests.support.console import Console, now
+from tests.support.helpers import backstay, command
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def work(monkeypatch, provider, tmp_path):
+    for name, value in provider.env().items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "work").mkdir()
+    (tmp_path / "work" / "a.txt").write_text("one\n")
+    return tmp_path / "work"
+
+
+def sent(provider):
+    return json.dumps(provider.exchanges[-1].body["messages"])
+
+
+def files(folder):
+    return {file.name: file.read_text() for file in Path(folder).iterdir()}
+
+
+def test_a_fork_has_the_files_of_its_step_and_the_options_of_its_run(local, provider, work):
+    provider.script = [
+        Call("execute", command="echo made > b.txt; pwd"),
+        lambda body: "Stopped." if "Stop here" in str(body) else edit("a.txt", "one", "two"),
+        Call("execute", command="rm b.txt"),
+        "Done.",
+    ]
+    command(
+        "run",
+        "Work.",
+        "--id",
+        "a",
+        "--dir",
+        "work",
+        "--allow-all",
+        "--no-sandbox",
+        "--verify",
+        "true",
+    )
+    done = command(
+        "fork", "a", "--at", "1", "Stop here", "--id", "b", "-m", "anthropic:claude-haiku-4-5"
+    )
+    assert (done.exit_code, done.stdout) == (0, "Stopped.\n")
+    assert f"in {work}-b." in done.stderr
+    assert (provider.served, provider.exchanges[-1].body["model"]) == (
+        [0, 1, 2, 3, 1],
+        "claude-haiku-4-5",
+    )
+    assert f"Its working folder is now {work}-b" in sent(provider)
+    assert (files(work), files(f"{work}-b")) == (
+        {"a.txt": "two\n"},
+        {"a.txt": "one\n", "b.txt": "made\n"},
+    )
+    found = json.loads(said(local, "compare", "a", "b", "--json"))
+    assert (found["shared"], found["b"]["check"]["passed"]) == (1, True)
+    assert [list(found[side]["changes"]) for side in "ab"] == [["a.txt"], ["b.txt"]]
+    rows = [line.split() for line in said(local, "compare", "a", "b").splitlines()]
+    assert ["a.txt", "+1", "-1", "unchanged"] in rows
+    prune(local, "a")
+    command("undo", "b")
+    assert files(f"{work}-b") == {"a.txt": "one\n"}
+
+
+def test_follow_ups_go_on_in_the_folder_and_do_not_meet(local, provider, work):
+    provider.script = [
+        Call("read", file_path="a.txt"),
+        "It says one.",
+        lambda body: write("a.txt", "y" if "Another" in str(body) else "x"),
+        "Changed.",
+    ]
+    command("run", "Read it.", "--id", "a", "--dir", "work", "--budget", "5", "--deny", "rm *")
+    before = provider.exchanges[-1].usage
+    assert command("run", "Change it.", "--after", "a", "--id", "b").stdout == "Changed.\n"
+    assert provider.exchanges[2].usage.read >= before.read + before.written
+    launch = local.read_sync(launches.load, "b")
+    assert (launch.folder, launch.budget, launch.deny, files(work)) == (
+        str(work),
+        "5",
+        ["rm *"],
+        {"a.txt": "x"},
+    )
+    command("run", "Another way.", "--after", "a", "--id", "c")
+    assert "Change it." not in sent(provider)
+    assert outcomes(local, "c", 1)[0][0] == "tool failed"  # it has not seen what b wrote
+
+    # A fork of the first run lacks what the follow-up changed, and one of that has its history.
+    assert files(now(local.fork("a", at=1)).folder) == {"a.txt": "one\n"}
+    prune(local, "a")
+    served = len(provider.served)
+    assert command("run", "Change it.", "--after", "a", "--id", "b").stdout == "Changed.\n"
+    assert command("fork", "b", "--at", "1", "--dir", "elsewhere").stdout == "Changed.\n"
+    assert (len(provider.served), "It says one." in sent(provider)) == (served + 1, True)
+    said(local, "export", "b", "--out", "b.jsonl")
+    assert len(now(replay(today(), "b.jsonl")).all_messages()) == 8
+    assert provider.refusals == []
+
+
+def test_a_chat_goes_on_from_a_run_and_its_turn_can_be_forked(local, provider, work):
+    provider.script = ["First.", write("b.txt", "x"), "Second.", write("c.txt", "x"), "Third."]
+    command("run", "One.", "--id", "a", "--dir", "work")
+    done = backstay("chat", "--after", "a", "--id", "talk", stdin="Two.\nThree.\n")
+    assert (done.returncode, done.stdout) == (0, "Second.\nThird.\n"), done.stderr
+    done = command("fork", "talk.1", "--at", "1", "--id", "b")
+    assert done.stdout == "Second.\n", done.stderr
+    assert ("One." in sent(provider), "Three." in sent(provider)) == (True, False)
+    assert sorted(files(f"{work}-b")) == ["a.txt", "b.txt"]
+    assert shown(local, "b")["status"] == "done"
+
+
+def test_what_cannot_go_on_says_why(local, provider, work):
+    provider.script = [Call("ask_user", question="Which?")]
+    command("run", "Ask.", "--id", "waits", "--dir", "work")
+    now(build(local, [Call("page", n=1), "done"], tools=[page]).run("go", run_id="python"))
+    with pytest.raises(NotForkable, match=r"not done \(waiting\)"):
+        command("run", "More.", "--after", "waits")
+    with pytest.raises(UsageError, match="--agent"):
+        command("run", "More.", "--after", "python")
+    with pytest.raises(UsageError, match="its program has the options"):
+        command("fork", "python", "--at", "1", "--model", "x:y")
+    assert "same call with run_id='p'" in command("fork", "python", "--at", "1", "--id", "p").stdout
+
+
+def test_all_of_it_is_in_the_api_for_the_runs_tenant(tmp_path):
+    store = Store(tmp_path / "runs.db")
+    script = [write("a.txt", "é\n" * 2_000), "First.", Call("read", file_path="a.txt"), "Second."]
+    agent = build(store, script, name="x", tenant="acme")
+    now(agent.run("go", run_id="a/1"))
+
+    async def work(*ids):
+        async with Worker(store, [agent]) as worker:
+            return [(await worker.wait(id)).output for id in ids]
+
+    with Console(store) as console:
+        api, other = console.client(tenant="acme"), console.client()
+        assert api.get("/api/steps/a/1?step=1").json()["calls"][0]["outcome"] == "ok"
+        request = api.get("/api/sent/a/1?step=2").json()
+        assert request == shown(store, "a/1", "--step", 2, "--request")
+        assert [m["step"] for m in api.get("/api/search/a/1?q=first").json()] == [2]
+        missing = api.get("/api/sent/a/1?step=3")
+        assert (missing.status_code, missing.json()["code"]) == (404, "unknown_step")
+        (tmp_path / "a.jsonl").write_bytes(api.get("/api/export/a/1").content)
+        assert Recording.load(tmp_path / "a.jsonl").output == "First."
+
+        asks = {
+            "forks": {"at": 1, "id": "b", "hint": "Hm."},
+            "follow-ups": {"text": "More.", "id": "c"},
+        }
+        for route, body in asks.items():
+            assert other.post(f"/api/{route}/a/1", json=body).status_code == 404
+            reader = console.client(tenant="acme", read_only=True)
+            assert reader.post(f"/api/{route}/a/1", json=body).status_code == 403
+            assert api.post(f"/api/{route}/a/1", json=body).json()["is_due"]
+        assert now(work("b", "c")) == ["First.", "Second."]
+        assert outcomes(store, "c", 1)[0][0] == "ok"
+        assert api.get("/api/compare?a=a/1&b=b").json()["shared"] == 1
+        for path in (
+            "steps/b?step=1",
+            "sent/b?step=1",
+            "search/b?q=x",
+            "export/b",
+            "compare?a=b&b=c",
+        ):
+            assert other.get(f"/api/{path}").status_code == 404
