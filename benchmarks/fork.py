@@ -19,7 +19,9 @@ from benchmarks import speed_drivers
 def timed(name):
     wall, cpu = time.perf_counter(), time.process_time()
     yield
-    print(f"{name:50}{time.perf_counter() - wall:6.2f} s, {time.process_time() - cpu:5.2f} s of CPU")
+    print(
+        f"{name:50}{time.perf_counter() - wall:6.2f} s, {time.process_time() - cpu:5.2f} s of CPU"
+    )
 
 
 async def main(steps=1_000):

@@ -47,7 +47,16 @@ KEPT = {
     *("format", "charges", "tokens", "workspaces", "artifacts", "revisions", "proposals"),
     *("policies", "keys", "threads", "inbox", "chats", "signals", "workers"),
 }
-THINNED = {"balances", "streams", "events", "turns", "histories", "views", "subscriptions"}
+THINNED = {
+    "balances",
+    "streams",
+    "events",
+    "turns",
+    "histories",
+    "views",
+    "subscriptions",
+    "seen_log",
+}
 """These also hold rows of accounts, workspaces and threads."""
 
 
@@ -142,6 +151,7 @@ async def test_every_table_is_emptied_or_known_to_stay(store, monkeypatch, tmp_p
     commands = agent(store, Call("execute", command="mv a.txt b.txt"), "done")
     await commands.run("go", deps=DeepAgentDeps(LocalBackend(tmp_path, commands=True)))
     store.write_sync(worktrees.save, "failed", worktrees.Worktree(*"abcde"))
+    await store.fork("long", at=25)
     before = tables(store)
     assert [name for name, rows in before.items() if not rows] == ["pruned"]
     prune(store, "--days", "0", "--unfinished")

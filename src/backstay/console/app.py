@@ -12,7 +12,16 @@ from starlette.exceptions import HTTPException
 
 from backstay.console import pages
 from backstay.console.access import Access, Caller
-from backstay.console.api import events, inbox, looking_back, runs, signals, spend, threads, workspaces
+from backstay.console.api import (
+    events,
+    inbox,
+    looking_back,
+    runs,
+    signals,
+    spend,
+    threads,
+    workspaces,
+)
 from backstay.console.auth import TokenAuth, token_holder
 from backstay.console.middleware import SafeRoute, check_origin, refusal
 from backstay.console.rendering import STATIC

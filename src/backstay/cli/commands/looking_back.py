@@ -88,9 +88,7 @@ def compare(first: str, second: str, store: SqlStore, as_json: bool) -> None:
 
 @click.command()
 @options.optional_run_id
-@click.option(
-    "--out", "-o", metavar="FILE", type=Path, help="Write it here, not to standard output."
-)
+@click.option("--out", metavar="FILE", type=Path, help="Write it here, not to standard output.")
 @options.store
 def export(run_id: str | None, out: Path | None, store: SqlStore) -> None:
     """Write a run, masked, as JSON Lines, to replay it in a test.
