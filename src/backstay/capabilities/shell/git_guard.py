@@ -34,6 +34,7 @@ _PLAIN_CONFIG = re.compile(
     )?""",
     re.VERBOSE | re.IGNORECASE,
 )
+_DEPTH = 10  # within a folder of hooks. A new folder is removed whole, however deep it is
 _UNSEARCHED = {".git", "node_modules", "site-packages", "__pycache__"}
 
 
@@ -156,7 +157,7 @@ def _located(path: str | Path) -> str:
     return os.path.join(os.path.realpath(folder), name)
 
 
-def _entries(path: str) -> Iterator[tuple[str, Entry]]:
+def _entries(path: str, depth: int = _DEPTH) -> Iterator[tuple[str, Entry]]:
     with suppress(OSError):
         mode = os.lstat(path).st_mode
         if stat.S_ISLNK(mode):
@@ -166,8 +167,8 @@ def _entries(path: str) -> Iterator[tuple[str, Entry]]:
                 yield path, (mode, file.read(limits.FILE_BYTES))
         else:
             yield path, (mode, b"")
-            for name in os.listdir(path):
-                yield from _entries(os.path.join(path, name))
+            for name in os.listdir(path) if depth else ():
+                yield from _entries(os.path.join(path, name), depth - 1)
 
 
 def _create(path: str, entry: Entry) -> None:
