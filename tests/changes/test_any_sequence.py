@@ -97,7 +97,7 @@ def check(seed, base):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(20), pytest.param(range(20, 400), marks=pytest.mark.exhaustive)], ids=str
+    "seeds", [range(20, 40), pytest.param(range(400), marks=pytest.mark.exhaustive)], ids=str
 )
 def test_undo_redo_and_fork_give_each_state_back_exactly(tmp_path, seeds):
     for seed in seeds:

@@ -23,7 +23,7 @@ _SWEPT_A_COMMIT = 5_000
 _LONGEST_CHAIN = 30
 _WORTH_A_DELTA_BYTES = 4_000
 _QUICK: dict[int, int] = {
-    zstd.CompressionParameter.compression_level: 1,
+    zstd.CompressionParameter.compression_level: -1,  # a first snapshot is mostly compression
     zstd.CompressionParameter.checksum_flag: 1,
 }
 

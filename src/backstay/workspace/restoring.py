@@ -1,5 +1,6 @@
 """Bringing a folder to another state: merging each path with what is there, then all or nothing."""
 
+import errno
 import os
 import shutil
 import stat
@@ -249,10 +250,12 @@ def _read(path: str, unkept: Unkept) -> Node | None:
         return None
     try:
         status = os.lstat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except OSError:
+    except PermissionError:
         return Node("other", unkept="unreadable")
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            return None
+        raise NotAllowed(f"Nothing was changed. {path}: {error.strerror}") from error
     if status.st_size > limits.FILE_BYTES or is_store_file(path):
         unkept = unkept or "large"
     try:
