@@ -139,6 +139,22 @@ async def test_ignoring_a_folder_does_not_hide_what_is_done_to_it(before):
     assert state() == before
 
 
+async def test_the_runs_own_files_in_an_ignored_folder_are_followed():
+    sh("echo build/ > .gitignore; mkdir -p build/deep; echo old > build/gone")
+    before = state()
+    await run(
+        [
+            Call("write", file_path="build/deep/f", content="1\n"),
+            Call("read", file_path="build/gone"),
+        ],
+        execute("echo 2 > build/deep/f"),
+        Call("delete", file_path="build/gone"),
+        execute("echo new > build/gone; echo 3 >> build/deep/f"),
+    )
+    command("undo", "r")
+    assert state() == before
+
+
 async def test_nested_repositories_are_recorded_and_a_moved_head_is_named():
     sh("git init -q -b main; git init -q src; git -C src add .; git -C src commit -qm a")
     sh("git add a.txt; git commit -qm a; git pack-refs --all")
@@ -344,6 +360,16 @@ async def test_two_live_runs_in_a_folder_are_warned_of(caplog):
     assert f"Another run is live in {os.getcwd()}: r." in caplog.text
     said = command("diff", "r").stderr + command("diff", "second").stderr
     assert "another run's command was running too" in said
+
+
+async def test_runs_that_share_a_folder_log_each_change_once(before):
+    def script(n):
+        pairs = ((execute(f"touch c{n}{k}"), Call("write", file_path=f"w{n}{k}", content="w")) for k in range(3))
+        return [call for pair in pairs for call in pair]
+
+    await asyncio.gather(*(run(*script(n), run_id=f"r{n}") for n in range(3)))
+    logs = [Store().read_sync(folders.log, f"r{n}") for n in range(3)]
+    assert sorted(it.path for log in logs for it in log) == sorted(state().keys() - before.keys())
 
 
 async def test_copies_are_stored_once_and_pruned_with_their_runs(store, before, tmp_path_factory):

@@ -8,6 +8,7 @@ import stat
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from secrets import token_hex
 from types import EllipsisType
 from typing import NamedTuple
@@ -42,6 +43,9 @@ class Node(NamedTuple):
 
 
 FOLDER = Node("folder")
+
+locked_folder: ContextVar[str] = ContextVar("backstay_locked_folder", default="")
+"""The folder whose lock the calling code holds already."""
 
 
 class ChangedMeanwhile(OSError):
@@ -150,7 +154,7 @@ def folder_lock(folder: str) -> Iterator[None]:
         with suppress(OSError):  # not every file system has locks
             descriptor = os.open(folder, os.O_RDONLY)
             held.callback(os.close, descriptor)
-            for _ in range(_LOCK_POLLS):
+            for _ in range(0 if folder == locked_folder.get() else _LOCK_POLLS):
                 with suppress(BlockingIOError):
                     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     break

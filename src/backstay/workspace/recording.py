@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path, PurePath
+from pathlib import Path
 from secrets import token_hex
 
 from backstay.core import limits
@@ -55,6 +55,7 @@ class Recorder:
         self._version = ""
         self._known: dict[str, Stamped] = {}
         self._listings: dict[str, Listing] = {}
+        self._written: dict[str, bool] | None = None
         self._room = limits.COPIED_BYTES
         self._turn = threading.Lock()
 
@@ -101,13 +102,11 @@ class Recorder:
                     path = os.path.relpath(full_path, self.folder)
                     old, new = map(batch.entry, nodes)
                     batch.log(Change(self.folder, path, old, new, state=state), masker)
-                    if is_watched and not self._is_closed_off(path):
+                    if self._written is not None:
+                        self._written[path] = new is not None
+                    if is_watched:
                         batch.scanned[path] = new and (scanning.UNSURE, new)
                 return self._commit(batch, self._run, None, is_scan=bool(is_watched))
-
-    def _is_closed_off(self, path: str) -> bool:
-        parents = (self._known.get(str(parent)) for parent in PurePath(path).parents)
-        return any(parent[1].unkept for parent in parents if parent)
 
     def _scan_once(
         self, masker: Masker | None, opening: Watch | None, is_over: Callable[[Watch], bool]
@@ -117,7 +116,7 @@ class Recorder:
             for run_id in {watch.run for watch in dead}:
                 self._store.write_sync(scans.note_death, run_id)
             watches, dead, owner = self._store.read_sync(self._load, masker)
-        scan = Scan(self.folder, self._known, self._listings, is_watched=bool(watches))
+        scan = Scan(self.folder, self._known, self._listings, bool(watches), self._written or {})
         shown = _Shown(limits.MASKED_BYTES)
         batch = _Batch(self._store, self._key, shown)
         run_id, step = (owner.watch.run, owner.step) if owner else (self._run, 0)
@@ -154,6 +153,9 @@ class Recorder:
         """Bring the scan up to date. Returns the open watches, the dead ones, and who writes."""
         if (version := scans.version(tx, self._scan)) != self._version:
             self._known, self._version = scans.load(tx, self._scan), version
+        if self._written is None:
+            own = (it for it in folders.own_changes(tx, self._run) if it.folder == self.folder)
+            self._written = {it.path: it.new is not None for it in own if it.by == "tool"}
         if not (watches := scans.open_in(tx, self._scan)):
             return [], [], None
         rows = {watch.run: runs.get(tx, watch.run) for watch in watches}

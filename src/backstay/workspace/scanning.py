@@ -5,6 +5,7 @@ import stat
 import time
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import filterfalse
@@ -55,6 +56,8 @@ class Scan:
     """Kept from one scan to the next, to save listing each folder again."""
     is_watched: bool
     """Whether a command has been at work. What was kept or left out before it then stays so."""
+    written: Mapping[str, bool]
+    """What the run's file tools have written or deleted, and whether they left a file there."""
     changed: dict[str, Found] = field(default_factory=dict)
     gone: list[str] = field(default_factory=list)
     closed: dict[str, Unkept] = field(default_factory=dict)
@@ -69,10 +72,25 @@ class Scan:
         self._pending.append(("", None, IgnoreRules.above(self.root)))
         while self._pending:
             self._visit(*self._pending.popleft())
+        self._follow_written()
         locked = {path for path, why in self.closed.items() if why == "unreadable"}
         for path in filterfalse(self._seen.__contains__, self.known):
             parents = map(str, PurePath(path).parents) if locked else ()
             self.gone += [path] * locked.isdisjoint(parents)
+
+    def _follow_written(self) -> None:
+        """Look at the run's own files in ignored folders too, so that their log has no gap."""
+        paths = [path for path, exists in self.written.items() if not (exists and self.is_watched)]
+        paths += filterfalse(self._seen.__contains__, self.known if self.is_watched else ())
+        for path in filterfalse(self._seen.__contains__, paths if self.closed else ()):
+            if self.closed.keys().isdisjoint(map(str, PurePath(path).parents)):
+                continue
+            with suppress(OSError):
+                status, parent = os.lstat(full := self._prefix + path), os.path.dirname(full)
+                if os.path.realpath(parent) == parent:
+                    self._seen.add(path)
+                    if not stat.S_ISDIR(status.st_mode):
+                        self._note(path, status, IgnoreRules())
 
     def _visit(self, folder: str, status: os.stat_result | None, rules: IgnoreRules) -> None:
         full = self._prefix + folder if folder else self.root

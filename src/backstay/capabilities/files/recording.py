@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
@@ -18,6 +18,7 @@ from backstay.capabilities.backends.local import LocalBackend
 from backstay.capabilities.files.paths import backend_of
 from backstay.core import limits
 from backstay.core.errors import BackstayError
+from backstay.runtime.context_vars import bound
 from backstay.runtime.run import Run
 from backstay.store import folders
 from backstay.store.scans import Watch
@@ -35,7 +36,6 @@ class _Folder:
 
     recorder: Recorder
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
-    """Held from a file tool's record to its change, so that no scan comes between."""
     has_jobs: Callable[[], bool] = bool
     looks_left: int = 2
     after_jobs: asyncio.Task[None] | None = None
@@ -49,6 +49,15 @@ class _Folder:
                 await asyncio.to_thread(scan, run.masker, closing=closing, has_jobs=has_jobs)
         if has_jobs and not self.after_jobs:
             self.after_jobs = asyncio.create_task(self._scan_after_jobs(run))
+
+    @asynccontextmanager
+    async def held(self) -> AsyncIterator[None]:
+        """Keep this run and others from scanning between a file tool's record and its change."""
+        async with self.turn:
+            with ExitStack() as lock:
+                await asyncio.to_thread(lock.enter_context, disk.folder_lock(self.recorder.folder))
+                with bound(disk.locked_folder, self.recorder.folder):
+                    yield
 
     async def warn_of_others(self, run: Run) -> None:
         """Look at the start and at the first change. A Python run shows only by its changes."""
@@ -125,7 +134,7 @@ async def recorded(ctx: RunContext[Any], plan: Plan) -> AsyncIterator[bool]:
         yield False
         return
     masker = Run.of(ctx).masker
-    async with folder.turn:
+    async with folder.held():
         parents = (Path(path) for path, (_, new) in plan.items() if new)
         missing = {str(it) for path in parents for it in takewhile(_is_missing, path.parents)}
         plan = {**dict.fromkeys(sorted(missing), (None, disk.FOLDER)), **plan}
