@@ -364,11 +364,14 @@ async def test_two_live_runs_in_a_folder_are_warned_of(caplog):
 
 async def test_runs_that_share_a_folder_log_each_change_once(before):
     def script(n):
-        pairs = ((execute(f"touch c{n}{k}"), Call("write", file_path=f"w{n}{k}", content="w")) for k in range(3))
+        pairs = (
+            (execute(f"touch c{n}{k}"), Call("write", file_path=f"w{n}{k}", content="w"))
+            for k in range(2)
+        )
         return [call for pair in pairs for call in pair]
 
-    await asyncio.gather(*(run(*script(n), run_id=f"r{n}") for n in range(3)))
-    logs = [Store().read_sync(folders.log, f"r{n}") for n in range(3)]
+    await asyncio.gather(*(run(*script(n), run_id=f"r{n}") for n in range(8)))
+    logs = [Store().read_sync(folders.log, f"r{n}") for n in range(8)]
     assert sorted(it.path for log in logs for it in log) == sorted(state().keys() - before.keys())
 
 

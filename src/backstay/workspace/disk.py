@@ -20,7 +20,7 @@ from backstay.store.sqlite import is_store_file
 Expected = bytes | None | EllipsisType
 """What a file must hold to be replaced: `None` for no file, `...` for anything."""
 
-_LOCK_POLLS, _LOCK_POLL_SECONDS = 200, 0.005
+LOCK_POLL_SECONDS = 0.005
 _DRAFT = re.compile(r"(?:.*/)?\.backstay-[0-9a-f]{12}\.tmp", re.DOTALL)
 _KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFLNK: "link", stat.S_IFDIR: "folder"}
 
@@ -148,18 +148,27 @@ def _holds(path: str, expected: bytes | None) -> bool:
 
 
 @contextmanager
-def folder_lock(folder: str) -> Iterator[None]:
-    """Lock a folder against Backstay's other processes. After a short wait, go on without."""
+def folder_lock(folder: str, seconds: float = 1) -> Iterator[bool]:
+    """Lock a folder against other runs. After the wait, go on without and give False."""
     with ExitStack() as held:
+        is_free, deadline = True, time.monotonic() + seconds
         with suppress(OSError):  # not every file system has locks
             descriptor = os.open(folder, os.O_RDONLY)
             held.callback(os.close, descriptor)
-            for _ in range(0 if folder == locked_folder.get() else _LOCK_POLLS):
-                with suppress(BlockingIOError):
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            while folder != locked_folder.get() and not (is_free := _lock(descriptor, held)):
+                if time.monotonic() >= deadline:
                     break
-                time.sleep(_LOCK_POLL_SECONDS)
-        yield
+                time.sleep(LOCK_POLL_SECONDS)
+        yield is_free
+
+
+def _lock(descriptor: int, held: ExitStack) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked child may have it open too
+    return True
 
 
 def _sync_folder(folder: str) -> None:

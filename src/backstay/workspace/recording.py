@@ -85,7 +85,7 @@ class Recorder:
             is_job = has_jobs is not None and (watch.run, watch.by) == (self._run, "job")
             return is_job or (closing is not None and watch.id == closing.id)
 
-        with self._turn, disk.folder_lock(self.folder):
+        with self._turn, disk.folder_lock(self.folder, limits.LOCK_WAIT_SECONDS):
             while True:
                 with suppress(scans.Outdated):
                     return self._scan_once(masker, opening, is_over)

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import os
+import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
@@ -43,7 +44,7 @@ class _Folder:
     async def scan(self, run: Run, closing: Watch | None = None) -> None:
         """Log what has changed, and keep watching for as long as a job is alive."""
         with anyio.CancelScope(shield=True):
-            async with self.turn:
+            async with self.held():
                 has_jobs = self.has_jobs()
                 scan = self.recorder.scan
                 await asyncio.to_thread(scan, run.masker, closing=closing, has_jobs=has_jobs)
@@ -52,12 +53,19 @@ class _Folder:
 
     @asynccontextmanager
     async def held(self) -> AsyncIterator[None]:
-        """Keep this run and others from scanning between a file tool's record and its change."""
+        """Keep this run and others from scanning or logging.
+
+        It waits on the event loop. Waiters in threads could leave the holder with none.
+        """
+        path, deadline = self.recorder.folder, time.monotonic() + limits.LOCK_WAIT_SECONDS
         async with self.turn:
-            with ExitStack() as lock:
-                await asyncio.to_thread(lock.enter_context, disk.folder_lock(self.recorder.folder))
-                with bound(disk.locked_folder, self.recorder.folder):
-                    yield
+            while True:
+                with disk.folder_lock(path, 0) as is_free:
+                    if is_free or time.monotonic() > deadline:
+                        with bound(disk.locked_folder, path):
+                            yield
+                        return
+                await asyncio.sleep(disk.LOCK_POLL_SECONDS)
 
     async def warn_of_others(self, run: Run) -> None:
         """Look at the start and at the first change. A Python run shows only by its changes."""
@@ -115,7 +123,7 @@ async def recording(
         return
     watch = folder.recorder.new_watch("command", run.masker, seconds)
     try:
-        async with folder.turn:
+        async with folder.held():
             await asyncio.to_thread(folder.recorder.scan, run.masker, opening=watch)
         await folder.warn_of_others(run)
         yield
