@@ -44,7 +44,8 @@ async def test_each_tool_is_offered_once_by_its_own_capability(durable, built_wi
     agent = create_deep_agent(ScriptedModel(script), durable=durable, **built_with)
     result = await agent.run("go", capabilities=[offers := Offers(), *run_with])
     assert results(result) == ["0 of 0 steps done.", "Wrote 2 bytes to note.txt"]
-    files = dict.fromkeys(["ls", "read", "glob", "grep", "write", "edit"], "backstay_files")
+    names = ["ls", "read", "glob", "grep", "write", "edit", "delete", "move"]
+    files = dict.fromkeys(names, "backstay_files")
     assert offers.seen == [{**files, todo: "backstay_planning", "task": "backstay_subagents"}] * 3
 
 
