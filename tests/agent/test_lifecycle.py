@@ -233,8 +233,8 @@ async def test_instructions_and_tools_leave_room_under_2000_tokens(provider, tmp
     provider.script = ["done"]
     deps = DeepAgentDeps(backend=LocalBackend(tmp_path, commands=True))
     await create_deep_agent(provider.model()).run("go", deps=deps)
-    assert len(provider.exchanges[0].body["tools"]) == 9
-    assert provider.exchanges[0].usage.input < 1_400
+    assert len(provider.exchanges[0].body["tools"]) == 11
+    assert provider.exchanges[0].usage.input < 1_600
 
 
 async def test_a_script_that_is_too_short_says_so():

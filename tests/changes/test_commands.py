@@ -7,6 +7,7 @@ import subprocess
 import time
 from itertools import count as numbers
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -362,7 +363,10 @@ async def test_two_live_runs_in_a_folder_are_warned_of(caplog):
     assert "another run's command was running too" in said
 
 
-async def test_runs_that_share_a_folder_log_each_change_once(before):
+async def test_runs_that_share_a_folder_log_each_change_once(before, monkeypatch):
+    # They wait for each other on the event loop, and none for its own lock in a thread.
+    monkeypatch.setattr(disk, "time", SimpleNamespace(monotonic=time.monotonic))
+
     def script(n):
         pairs = (
             (execute(f"touch c{n}{k}"), Call("write", file_path=f"w{n}{k}", content="w"))

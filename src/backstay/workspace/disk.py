@@ -155,7 +155,8 @@ def folder_lock(folder: str, seconds: float = 1) -> Iterator[bool]:
         with suppress(OSError):  # not every file system has locks
             descriptor = os.open(folder, os.O_RDONLY)
             held.callback(os.close, descriptor)
-            while folder != locked_folder.get() and not (is_free := _lock(descriptor, held)):
+            is_own = (own := locked_folder.get()) and os.path.samefile(own, folder)
+            while not is_own and not (is_free := _lock(descriptor, held)):
                 if time.monotonic() >= deadline:
                     break
                 time.sleep(LOCK_POLL_SECONDS)

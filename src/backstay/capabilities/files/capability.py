@@ -52,6 +52,18 @@ class Files(ToolProvider, ExternalEngineSupport):
     def own_tools(self) -> list[Tool[Any]]:
         return _tools()
 
+    async def prepare_tools(
+        self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]
+    ) -> list[ToolDefinition]:
+        """Whoever takes `write` away does not mean to leave `delete` and `move`."""
+        if any(tool.name.endswith("write") for tool in tool_defs):
+            return tool_defs
+        return [
+            tool
+            for tool in tool_defs
+            if tool.toolset_id != TOOLSET_ID or tool.name not in ("delete", "move")
+        ]
+
     async def wrap_run(
         self, ctx: RunContext[Any], *, handler: WrapRunHandler
     ) -> AgentRunResult[Any]:
