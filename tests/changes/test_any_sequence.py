@@ -14,6 +14,7 @@ from backstay.core.rejections import NotFound
 from backstay.guards import Redact
 from backstay.store import folders, runs
 from backstay.store.database import Transaction
+from backstay.workspace import recording
 from backstay.workspace.folders import redo, undo, write_as_of
 from backstay.workspace.recording import Recorder
 from tests.changes.support import state
@@ -99,6 +100,7 @@ def check(seed, base):
 @pytest.mark.parametrize(
     "seeds", [range(20, 40), pytest.param(range(400), marks=pytest.mark.exhaustive)], ids=str
 )
-def test_undo_redo_and_fork_give_each_state_back_exactly(tmp_path, seeds):
+def test_undo_redo_and_fork_give_each_state_back_exactly(tmp_path, seeds, monkeypatch):
+    monkeypatch.setattr(recording, "_PATHS_A_COMMIT", 4)
     for seed in seeds:
         check(seed, tmp_path)

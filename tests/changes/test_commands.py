@@ -19,6 +19,7 @@ from backstay.guards import Redact
 from backstay.store import copies, folders, runs, scans, schema
 from backstay.store.database import Transaction
 from backstay.testing import Call
+from backstay.workspace import disk
 from backstay.workspace.folders import undo, write_as_of
 from backstay.workspace.recording import Recorder
 from tests.changes.support import count, execute, person, run, sh, state

@@ -23,7 +23,7 @@ _SWEPT_A_COMMIT = 5_000
 _LONGEST_CHAIN = 30
 _WORTH_A_DELTA_BYTES = 4_000
 _QUICK: dict[int, int] = {
-    zstd.CompressionParameter.compression_level: -1,  # a first snapshot is mostly compression
+    zstd.CompressionParameter.compression_level: 1,
     zstd.CompressionParameter.checksum_flag: 1,
 }
 
@@ -82,7 +82,7 @@ class Copies:
         return known.data if known else self._store.read_sync(load, digest, self._key)
 
     def pack(self) -> None:
-        if self._pending:
+        if self._pending and not self._packed:
             self._pack_missing(self._store.read_sync(self._depths))
 
     def save(self, tx: Transaction) -> None:

@@ -11,7 +11,9 @@ import stat
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from secrets import token_hex
@@ -117,20 +119,14 @@ class Recorder:
                 self._store.write_sync(scans.note_death, run_id)
             watches, dead, owner = self._store.read_sync(self._load, masker)
         scan = Scan(self.folder, self._known, self._listings, bool(watches), self._written or {})
-        shown = _Shown(limits.MASKED_BYTES)
-        batch = _Batch(self._store, self._key, shown)
         run_id, step = (owner.watch.run, owner.step) if owner else (self._run, 0)
-        for path, found, node in self._read_changes(scan):
-            was = self._known.get(path)
-            old, new = was and was[1], batch.entry(node, known=was and was[1])
-            batch.scanned[path] = (found.stamp, new) if found and new else None
-            if owner and not is_same(old, new):
-                is_late = owner.by == "cut off" and _is_later(found, owner.watch.until)
-                by: Author = "late" if is_late else owner.by
-                batch.log(Change(self.folder, path, old, new, by), owner.masker)
-            if batch.copies.size > _BYTES_A_COMMIT or len(batch.scanned) >= _PATHS_A_COMMIT:
-                self._commit(batch, run_id, step)
-                batch = _Batch(self._store, self._key, shown)
+        batches = self._batches(scan, owner)
+        batch = next(batches)
+        with ThreadPoolExecutor(1) as writer:  # commits one batch while the next is read
+            while batch.is_full:
+                commit = writer.submit(copy_context().run, self._commit, batch, run_id, step)
+                batch = next(batches)
+                commit.result()
         heads = self._heads(scan)
         over = [watch for watch in watches if watch in dead or is_over(watch)]
 
@@ -146,6 +142,24 @@ class Recorder:
                 )
 
         self._commit(batch, run_id, step, then=save_watches)
+
+    def _batches(self, scan: Scan, owner: _Owner | None) -> Iterator["_Batch"]:
+        """What a scan has found, ready to be committed. All but the last batch are full."""
+        shown = _Shown(limits.MASKED_BYTES)
+        batch = _Batch(self._store, self._key, shown)
+        for path, found, node in self._read_changes(scan):
+            was = self._known.get(path)
+            old, new = was and was[1], batch.entry(node, known=was and was[1])
+            batch.scanned[path] = (found.stamp, new) if found and new else None
+            if owner and not is_same(old, new):
+                is_late = owner.by == "cut off" and _is_later(found, owner.watch.until)
+                by: Author = "late" if is_late else owner.by
+                batch.log(Change(self.folder, path, old, new, by), owner.masker)
+            if batch.is_full:
+                batch.copies.pack()
+                yield batch
+                batch = _Batch(self._store, self._key, shown)
+        yield batch
 
     def _load(
         self, tx: Transaction, masker: Masker | None
@@ -250,6 +264,10 @@ class _Batch:
         self.copies, self._shown = Copies(store, key), shown
         self.changes: list[Change] = []
         self.scanned: dict[str, Stamped | None] = {}
+
+    @property
+    def is_full(self) -> bool:
+        return self.copies.size > _BYTES_A_COMMIT or len(self.scanned) >= _PATHS_A_COMMIT
 
     def entry(self, node: Node | None, known: Entry | None = None) -> Entry | None:
         if node is None or not node.has_data:
