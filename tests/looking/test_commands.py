@@ -126,6 +126,29 @@ def test_a_chat_goes_on_from_a_run_and_its_turn_can_be_forked(local, provider, w
     assert shown(local, "b")["status"] == "done"
 
 
+def test_a_commands_run_replays_on_an_agent_without_the_commands_options(local, provider, work):
+    commands = [Call("execute", command=f"{name} b.txt") for name in ("rm", "touch")]
+    provider.script = [Call("ask_user", question="Which?"), "Early.", commands, "Done."]
+    options = "--allow-all", "--no-sandbox", "--deny", "rm *", "--verify", "test -e b.txt"
+    command("run", "Work.", "--id", "a", "--dir", "work", *options)
+    command("answer", "a", "That one.")
+    assert command("resume", "a").stdout == "Done.\n"
+    said(local, "export", "a", "--out", "a.jsonl")
+    assert now(replay(today(), "a.jsonl")).output == "Done."
+
+
+def test_a_reviewed_run_is_forked_with_what_it_had_staged(local, provider, work):
+    provider.script = [write("b.txt", "x"), write("c.txt", "x"), "Done."]
+    command("run", "Work.", "--id", "a", "--dir", "work", "--review")
+    with pytest.raises(NotForkable, match="Accept or discard"):
+        command("run", "More.", "--after", "a")
+    provider.script[1] = "Enough."
+    command("fork", "a", "--at", "1", "--id", "b")
+    assert sorted(files(f"{work}-b")) == ["a.txt"]
+    command("accept", "b")
+    assert (sorted(files(work)), sorted(files(f"{work}-b"))) == (["a.txt"], ["a.txt", "b.txt"])
+
+
 def test_what_cannot_go_on_says_why(local, provider, work):
     provider.script = [Call("ask_user", question="Which?")]
     command("run", "Ask.", "--id", "waits", "--dir", "work")

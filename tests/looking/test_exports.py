@@ -18,9 +18,10 @@ from backstay import (
     Store,
     SubAgent,
     Verify,
+    WaitFor,
     create_deep_agent,
 )
-from backstay.guards import Redact
+from backstay.guards import OutputGuard, Redact, Verdict
 from backstay.testing import Call, InvalidExport, Recording, ReplayMismatch, ScriptedModel, replay
 from tests.looking.support import PRICED, build, edit, page, said, write
 from tests.store.test_formats import specimen
@@ -194,6 +195,29 @@ async def test_a_run_that_did_not_finish_replays_as_far_as_it_got(local, export)
     is_broken.clear()
     found = await mismatch(today(**options), export("failed"), tools="real")
     assert found == (2, "(raised) down", "sent")
+
+
+@pytest.mark.parametrize("output_type", [str, Total])
+async def test_answers_that_a_guard_withheld_replay_without_their_text(local, export, output_type):
+    guard = OutputGuard(lambda it: Verdict.retry("No.") if "666" in str(it) else Verdict.allow())
+    script = ["666", "8"] if output_type is str else [Call("final_result", eur=n) for n in (666, 8)]
+    options = {"capabilities": [guard], "output_type": output_type}
+    result = await build(local, script, **options).run("go", run_id="r")
+    assert "666" not in str([(step.calls, step.text) for step in Recording.load(export()).steps])
+    assert (await replay(today(**options), export())).output == result.output
+
+
+async def test_a_signal_is_part_of_a_replay_and_of_a_fork(local, export):
+    def wait():
+        raise WaitFor("paid")
+
+    agent = build(local, [Call("wait"), "Done."], tools=[wait])
+    await local.signal("paid", {"eur": 8})
+    await agent.run("go", run_id="r")
+    assert Recording.load(export()).steps[0].calls[0].result == '{"eur": 8}'
+    assert await replay(agent, export(), tools="real")
+    await local.fork("r", at=1, id="b")
+    assert (await agent.run("go", run_id="b")).output == "Done."
 
 
 async def test_a_run_of_format_1_is_exported(export, tmp_path):

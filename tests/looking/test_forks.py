@@ -379,11 +379,13 @@ async def test_runs_of_earlier_formats_are_shown_and_forked(version, tmp_path):
     assert not request["is_exact"]
     assert "needle" in parts_of(request)[-1]["content"]
     assert "was not recorded" in said(store, "show", "finished", "--step", 1, "--request")
-    fork = await store.fork("finished", at=1)
+    fork = await store.fork("finished", at=2)
     result = await old_runs.agent(store, "finished", calls).run("go", run_id=fork.id)
     assert (result.output, results(result)[-1], calls) == ("Done.", "Seen.", [])
-    assert shown(store, fork.id, "--step", 2, "--request")["is_exact"]
-    with pytest.raises(NotForkable, match="kept only the last content"):
+    assert shown(store, fork.id, "--step", 3, "--request")["is_exact"]
+    with pytest.raises(NotForkable, match=r"did not keep its files by step\. .* from step 2 on"):
+        await store.fork("finished", at=1)
+    with pytest.raises(NotForkable, match="did not keep its files by step"):
         await _fork_before_a_call(store)
     turn = await store.fork("turn", at=1)
     copy = store.workspace(turn.workspace, actor="ann", tenant="acme")

@@ -193,7 +193,7 @@ def _copy_events(
             return False
         # The other events of a step, such as a fold, are about the request that follows it.
         is_of_calls = "request" in event.data or event.kind in ("checking", "checked")
-        return bool(event.data["step"] < step + is_of_calls)
+        return bool(event.data.get("step", 0) < step + is_of_calls)
 
     old = runs.stream(source)
     events.copy(

@@ -25,6 +25,7 @@ _Shown = bytes | EllipsisType | None
 OPAQUE = "backstay:bytes"
 """The key of encoded or encrypted bytes in a record, which masking passes over."""
 ENVELOPE = "a step"
+_HARMLESS = ("read", "ls", "glob", "grep", "todo", "ask_user")
 _FILE_LOG = "FROM backstay_run_file_log WHERE run = ? AND path = ?"
 
 
@@ -166,14 +167,21 @@ def save_files(
 
 def copy_files(tx: Transaction, source: str, run_id: str, step: int | None) -> None:
     """Give a new run the in-memory files as they were after a step, or else as they are."""
-    for path, file in _files(tx, source):
+    files = _files(tx, source)
+    unlogged = (path for path, _ in files if not tx.row(f"SELECT 1 {_FILE_LOG}", source, path))
+    if step is not None and any(unlogged) and not _is_copy(tx, source):
+        check_unchanged(tx, source, step)
+    for path, file in files:
         if step is not None:
-            if not tx.row(f"SELECT 1 {_FILE_LOG} AND number = 1", source, path):
-                _check_unchanged(tx, source, step)
             file = _taken_back(tx, source, path, file, step)
             earlier = f"SELECT ?, path, number, step, kind, data {_FILE_LOG} AND step <= ?"
             tx.execute(f"INSERT INTO backstay_run_file_log {earlier}", run_id, source, path, step)
         _put_file(tx, run_id, path, file)
+
+
+def _is_copy(tx: Transaction, run_id: str) -> bool:
+    """Whether the run was given its files by another, and so has some that it has not logged."""
+    return tx.row("SELECT 1 FROM backstay_branches WHERE run = ?", run_id) is not None
 
 
 def file_changes(tx: Transaction, run_id: str) -> Iterator[tuple[str, _Shown, _Shown]]:
@@ -215,13 +223,13 @@ def _taken_back(tx: Transaction, run_id: str, path: bytes, file: _Stored, step: 
     return file
 
 
-def _check_unchanged(tx: Transaction, run_id: str, step: int) -> None:
-    """Formats 1 and 2 kept only the last content of files, which holds from the last call on."""
-    calls = "SELECT max(step) FROM backstay_journal WHERE run = ? AND key LIKE ?"
-    if (last := tx.value(calls, run_id, "tool:%") or 0) > step:
+def check_unchanged(tx: Transaction, run_id: str, step: int) -> None:
+    """Formats 1 and 2 did not keep files by step. They are known from the last change on."""
+    calls = (entry for entry in load(tx, run_id, from_step=step + 1) if entry.kind == "tool")
+    if later := [entry.step for entry in calls if entry.content()["name"] not in _HARMLESS]:
         raise NotForkable(
-            f"An earlier version of Backstay stored run {run_id!r}, and kept only the last "
-            f"content of its files in memory. It can be forked from step {last} on."
+            f"An earlier version of Backstay stored run {run_id!r}, and did not keep its files by "
+            f"step. It can be forked from step {max(later)} on."
         )
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from base64 import urlsafe_b64decode
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -191,7 +192,7 @@ def _add_answer(calls: list[dict[str, Any]], request: Request) -> None:
             if decision is None:
                 call["outcome"] = "asked"
             elif decision.verdict == "answered":
-                call.update(_result("ok", decision.text))
+                call.update(_result("ok", text_of(decision.payload)))
             else:
                 call.update(_result(decision.verdict, refusal(request, decision)))
             return
@@ -235,9 +236,12 @@ def outcome_of(state: State, content: dict[str, Any]) -> dict[str, str]:
 
 
 def text_of(content: object) -> str:
-    """A result or a prompt as text. A file in it is named by its type, size and digest."""
+    """A result or a prompt as text. A binary file in it is named by type, size and digest."""
     if isinstance(content, dict) and content.get("kind") == "binary":
         data = str(content.get("data"))
+        if str(content.get("media_type")).startswith("text/"):
+            with suppress(ValueError):
+                return urlsafe_b64decode(data).decode()
         size = counted(len(data.rstrip("=")) * 3 // 4, "byte")
         return f"[{content.get('media_type')}, {size}, {digest(data)[:8]}]"
     if isinstance(content, dict) and content.get("kind") == "text-content":

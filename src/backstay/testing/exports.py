@@ -197,6 +197,8 @@ def _steps(
         at[entry.step].append((entry, entry.content()))
     by_number = {entry.number: entry for entry in entries}
     for step in timeline.with_answers(tx, run_id, timeline.steps_of(entries)):
+        if not step["step"]:  # it has only calls that the given history had left open
+            continue
         here = at[step["step"]]
         following = [content for entry, content in at[step["step"] + 1] if entry.kind == "model"]
         shown = sent.new_results(following[0], by_number) if following else {}

@@ -12,8 +12,13 @@ from difflib import unified_diff
 from secrets import token_hex
 from typing import Any, Literal, NoReturn, TypeVar
 
-from pydantic_ai import Agent, AgentRunResult, RunContext
-from pydantic_ai.capabilities import AbstractCapability, WrapOutputProcessHandler, WrapRunHandler
+from pydantic_ai import Agent, AgentRunResult, ModelRetry, RunContext
+from pydantic_ai.capabilities import (
+    AbstractCapability,
+    RawOutput,
+    WrapOutputProcessHandler,
+    WrapRunHandler,
+)
 from pydantic_ai.messages import ModelMessage, ModelResponse, TextPart, ToolReturnPart
 from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.output import OutputContext
@@ -21,20 +26,25 @@ from pydantic_ai.tools import DeferredToolRequests
 from pydantic_ai.usage import UsageLimits
 from rapidfuzz.distance import Prefix
 
+from backstay.capabilities.approvals.capability import Approvals
 from backstay.capabilities.backends.archive import FOLDER
 from backstay.capabilities.context import ContextManagerCapability
 from backstay.capabilities.context.summaries import summarising
 from backstay.capabilities.cost import CostTracking
 from backstay.capabilities.durable.tool_calls import ToolCalls
+from backstay.capabilities.files import DeepAgentDeps, LocalBackend
 from backstay.capabilities.subagents import SubAgents
+from backstay.capabilities.verify import Verify
 from backstay.core.masking import PLACEHOLDER
 from backstay.core.text import printable
+from backstay.guards.outputs import WITHHELD
 from backstay.runner.drive import RunSpec, drive
 from backstay.runtime import fingerprints, model_errors
 from backstay.runtime.error_records import error_record, rebuilt_error
-from backstay.runtime.history import unanswered
+from backstay.runtime.history import last_response, unanswered
 from backstay.runtime.journal import Record, StepHandle, Work
 from backstay.runtime.masking import changed
+from backstay.runtime.notes import WITHHELD_KEY
 from backstay.runtime.run import Feature, Run, active_run, capabilities_of_type
 from backstay.store import SqlStore, runs, timeline
 from backstay.testing.exports import RecordedCall, Recording, outcome_of
@@ -78,7 +88,7 @@ async def replay(
         recording: A file that `backstay export` wrote, or `Recording.load` of one.
         tools: With "recorded" no tool runs, and each call gets its recorded result. With "real"
             the tools run, with all their effects, and their results are compared.
-        deps: As for `agent.run`.
+        deps: As for `agent.run`. By default, a run that had a folder gets an empty one.
 
     Returns:
         The result. None if the recorded run did not finish, and the agent got as far.
@@ -93,6 +103,9 @@ async def replay(
     (prompt, history), shared = recording.start(), _Shared(recording, tools == "real")
     with tempfile.TemporaryDirectory(prefix="backstay-replay-") as folder:
         store = SqlStore(f"{folder}/replay.db")
+        if deps is None and recording.folder and agent.deps_type is DeepAgentDeps:
+            os.mkdir(empty := f"{folder}/files")  # so that the same tools are offered
+            deps = DeepAgentDeps(LocalBackend(empty, commands=tools == "recorded"))
         spec = RunSpec(
             agent=agent,
             run_id=f"replay-{token_hex(8)}",  # so that real tools get new idempotency keys
@@ -101,7 +114,7 @@ async def replay(
             history=history,
             deps=deps,
             model=_NoModel(recording),
-            capabilities=[_Replayer(shared), *_offline(agent)],
+            capabilities=[_Replayer(shared), *_offline(agent), *_of_the_command(agent, recording)],
             usage_limits=UsageLimits(request_limit=None),
         )
         try:
@@ -136,6 +149,31 @@ def _offline(agent: Agent[Any, Any]) -> Iterator[AbstractCapability[Any]]:
         yield replace(manager, summary_model=None)
     for tracking in capabilities_of_type(root, CostTracking):
         yield replace(tracking, store=None, budget_usd=None)
+
+
+def _of_the_command(
+    agent: Agent[Any, Any], recording: Recording
+) -> Iterator[AbstractCapability[Any]]:
+    """Stand-ins for what `backstay run` adds to an agent. Their outcomes come from the file."""
+    root = agent.root_capability
+    if recording.from_command and not capabilities_of_type(root, Approvals):
+        yield Approvals()  # for its `ask_user`
+    records = (item for step in recording.steps for item in step.records.items())
+    names = [record.get("names") for key, record in records if key.startswith("check:")]
+    if recording.from_command and names and not capabilities_of_type(root, Verify):
+        yield _RecordedCheck(str(names[-1]))
+
+
+class _RecordedCheck(Verify):
+    """The command's `--verify`. It is never run, also with real tools."""
+
+    async def before_run(self, ctx: RunContext[Any]) -> None:
+        pass
+
+    async def _run_checks(self, *given: Any, **named: Any) -> Record:
+        run = active_run()
+        assert run is not None
+        run.all(_Replayer)[0].differs("its check", "none at this step", "one is due")
 
 
 class _EndOfRecording(Exception):
@@ -178,7 +216,7 @@ class _Replayer(Feature):
         self._check_calls()
         if self._step < len(recording.steps) or recording.status != "done":
             self.differs("how it ends", recording.error or "it goes on", "it is done")
-        self.compare("its answer", *map(_as_text, (recording.output, result.output)))
+        self.compare("its answer", *map(_as_text, (self._moved(recording.output), result.output)))
         return result
 
     async def _begin(self, ctx: RunContext[Any]) -> None:
@@ -203,13 +241,18 @@ class _Replayer(Feature):
                 record = {"overflows": 0, "inputs": {}, "value": self._moved(response)}
                 self._journal.preload(step.step, f"model:{place_}", record)
             for key, record in step.records.items():
-                if self._is_preloaded(key.partition(":")[0]):
-                    self._journal.preload(step.step, key, {"inputs": {}, **record})
+                if self._is_preloaded(run, key.partition(":")[0]):
+                    # A check that had ended the run would be run again, as on a resume.
+                    self._journal.preload(
+                        step.step, key, {**record, "inputs": {}, "is_last": False}
+                    )
         run.state(ToolCalls).stand_in = self._call
 
-    def _is_preloaded(self, kind: str) -> bool:
+    def _is_preloaded(self, run: Run, kind: str) -> bool:
         if kind == "held":  # the command's own rules are no part of the agent
             return self._recording.from_command
+        if kind == "check" and run.all(_RecordedCheck):
+            return True
         return kind != "output" and not (kind in _EFFECTS and self.shared.is_real)
 
     def _moved(self, value: Any) -> Any:
@@ -243,6 +286,26 @@ class _Replayer(Feature):
         what = f"the call `{timeline.describe_call(call.tool_name, call.args)}`"
         self.differs(what, "it did not wait", "it waits for an approval or an answer")
 
+    async def before_output_validate(
+        self, ctx: RunContext[Any], *, output_context: OutputContext, output: RawOutput
+    ) -> RawOutput:
+        validated: RawOutput = self._unless_withheld(ctx, output_context, output)
+        return validated
+
+    def _unless_withheld(
+        self, ctx: RunContext[Any], output_context: OutputContext, output: Any
+    ) -> Any:
+        """Stand in for what `OutputGuard` withheld. The file has only the answer that passed."""
+        recording, marks = self._recording, last_response(ctx.messages).metadata or {}
+        if WITHHELD_KEY not in marks or output not in ({}, WITHHELD):
+            return output
+        if self._step < len(recording.steps) or recording.status != "done":
+            raise ModelRetry("This answer was withheld.")
+        if output_context.tool_call is None:
+            return _as_text(recording.output)
+        is_object = isinstance(recording.output, dict)
+        return dict(recording.output) if is_object else {"response": recording.output}
+
     async def wrap_output_process(
         self,
         ctx: RunContext[Any],
@@ -251,6 +314,8 @@ class _Replayer(Feature):
         output: Any,
         handler: WrapOutputProcessHandler,
     ) -> Any:
+        if isinstance(output, str):  # plain text is not validated
+            output = self._unless_withheld(ctx, output_context, output)
         if output_context.has_function and not self.shared.is_real:  # it is a tool of a kind
             for key, record in self._recording.steps[self._step - 1].records.items():
                 if key.startswith("output:"):
@@ -267,6 +332,8 @@ class _Replayer(Feature):
         if not self._left[call.id]:
             if self._step == len(self._recording.steps) and self._recording.status != "done":
                 raise _EndOfRecording
+            if self._recording.from_command and not call.ran:  # as by its --deny
+                return {"value": {"kind": "tool_failed", "message": call.result}}
             self.differs(f"the call {_title(call)}", f"{call.outcome}: {call.result}", "it is run")
         recorded = self._moved(self._left[call.id].pop(0))
         if not self.shared.is_real:

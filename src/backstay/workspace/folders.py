@@ -156,10 +156,11 @@ def discard(store: SqlStore, run_id: str) -> None:
     store.write_sync(mark)
 
 
-def write_as_of(store: SqlStore, run_id: str, step: int, source: str, target: str) -> None:
+def write_as_of(store: SqlStore, run_id: str, step: int, source: str, target: str) -> list[str]:
     """Make `target` a copy of the run's folder `source`, with its changes up to `step` only.
 
-    What neither it nor a later run changed is copied as it is now.
+    What neither it nor a later run changed is copied as it is now. Returns sentences on what
+    could not be taken back.
     """
     catch_up(store, run_id)
     log = store.read_sync(folders.own_changes, run_id)
@@ -194,7 +195,8 @@ def write_as_of(store: SqlStore, run_id: str, step: int, source: str, target: st
         )
         for path, entry in then.items()
     }
-    Restoration(wishes, "overwrite").apply()
+    (restoration := Restoration(wishes, "overwrite")).apply()
+    return restoration.left
 
 
 def _log_of(store: SqlStore, run_id: str) -> list[Change]:

@@ -8,8 +8,9 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from secrets import token_hex
 from typing import Any
 
@@ -56,6 +57,8 @@ class Fork:
     """The name of its copy, if the source worked in a shared workspace."""
     thread: str | None = None
     """Its thread in that copy, which has the name of the source's."""
+    caveats: list[str] = field(default_factory=list)
+    """Sentences on what in its folder may not be as it was at that step."""
 
 
 def fork(
@@ -73,35 +76,45 @@ def fork(
     if hint is not None:
         check_message(hint, "hint")
         check_name(by, "sender's name")
-    place, target = store.read_sync(_check, source, at, run_id), None
-    if place and place.is_folder:
-        name = re.sub(r"[^\w.-]", "_", run_id)[:60]
-        target = os.path.realpath(os.path.expanduser(folder or f"{place.id}-{name}"))
-    elif folder is not None:
-        raise NotForkable(f"Run {source!r} did not work in a folder, so its fork takes none.")
-    was_there = bool(target and os.path.isdir(target) and not os.listdir(target))
-    if target and os.path.lexists(target) and not was_there:
-        raise NotForkable(f"{target} exists already. Name a new or empty folder for the fork.")
+    place = store.read_sync(_check, source, at, run_id)
 
-    def create(tx: Transaction) -> Fork:
+    def create(tx: Transaction, target: str | None = None, files: Sequence[str] = ()) -> Fork:
         made = _create(tx, runs.lock(tx, source), at, run_id, target, files)
         if hint is not None:
             runs.send(tx, run_id, secret_digests.mask_for(tx, source, hint), by=by)
         return made
 
-    try:
-        if place and target:
-            folders.write_as_of(store, source, at, place.id, target)
-        files = _files_in(target) if target else []
+    if not (place and place.is_folder):
+        if folder is not None:
+            raise NotForkable(f"Run {source!r} did not work in a folder, so its fork takes none.")
         return store.write_sync(create)
-    except BaseException as error:
-        if target:
+    home = store.read_sync(launches.load, source).get("origin") or place.id  # not its worktree
+    name = re.sub(r"[^\w.-]", "_", run_id)[:60]
+    with _new_folder(folder or f"{home}-{name}") as target:
+        original = place.id if os.path.isdir(place.id) else home
+        left = folders.write_as_of(store, source, at, original, target)
+        made = store.write_sync(create, target, _files_in(target))
+    return replace(made, caveats=[*left, *store.read_sync(folder_log.caveats, source)])
+
+
+@contextmanager
+def _new_folder(path: str | os.PathLike[str]) -> Iterator[str]:
+    """A new or empty folder. If the fork fails, it is left as it was found."""
+    target = os.path.realpath(os.path.expanduser(path))
+    try:
+        if not (was_there := os.path.isdir(target) and not os.listdir(target)):
+            os.makedirs(target)  # of two forks that name it, one fails here
+        try:
+            yield target
+        except BaseException:
             shutil.rmtree(target, ignore_errors=True)
             if was_there:
                 os.makedirs(target, exist_ok=True)
-        if isinstance(error, OSError):
-            raise NotForkable(f"The fork's folder {target} cannot be made: {error}") from error
-        raise
+            raise
+    except FileExistsError:
+        raise NotForkable(f"{target} exists already. Name a new or empty folder.") from None
+    except OSError as error:
+        raise NotForkable(f"The fork's folder {target} cannot be made: {error}") from error
 
 
 def _check(tx: Transaction, source: str, at: int, run_id: str) -> Place | None:
@@ -121,6 +134,8 @@ def _check(tx: Transaction, source: str, at: int, run_id: str) -> Place | None:
     if launch.get("chat") and schedule.start_of(tx, source) is None:
         if source != f"{launch['chat']}.1":
             raise NotForkable(f"The history that turn {source!r} began with was not recorded.")
+    if any(change.diff is not None for change in folder_log.log(tx, source)):
+        journal.check_unchanged(tx, source, at)
     place = journal.place_of(journal.at(tx, source, 0))
     if place and not (place == MEMORY or place.is_folder or workspace_copies.name_of(tx, place.id)):
         raise NotForkable(
@@ -131,7 +146,12 @@ def _check(tx: Transaction, source: str, at: int, run_id: str) -> Place | None:
 
 
 def _create(
-    tx: Transaction, source: runs.RunRow, at: int, run_id: str, folder: str | None, files: list[str]
+    tx: Transaction,
+    source: runs.RunRow,
+    at: int,
+    run_id: str,
+    folder: str | None,
+    files: Sequence[str],
 ) -> Fork:
     old = new = _check(tx, source.id, at, run_id)
     branch = branching.create(tx, source, run_id, at)

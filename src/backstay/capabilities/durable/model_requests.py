@@ -100,7 +100,7 @@ class RecordedModel(ModelLayer):
 
     def _note(self, call: ModelCall) -> None:
         if self._kind == "model" and not self._journal.inside_work:
-            self._run.state(SentRequests).unrestored = call.messages
+            self._run.state(SentRequests).as_given = self.wrapped, call
 
     def _step(self) -> StepHandle:
         step = self._journal.step(self._journal.current_step, self._kind)
@@ -127,6 +127,8 @@ class RecordedModel(ModelLayer):
 
     def _replay(self, step: StepHandle) -> ModelResponse:
         record = step.replay()
+        if self._kind == "model":
+            self._run.state(SentRequests).as_given = None
         if self._overflows[self._kind] < record["overflows"]:
             # The history was compacted in answer to this error, and has to be again.
             with self._noting_failure(step):

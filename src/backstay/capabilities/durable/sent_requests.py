@@ -5,7 +5,7 @@ that one's, which for unchanged text compares pointers, and only new items are m
 """
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -64,8 +64,8 @@ class SentRequests:
     def __init__(self, run: Run) -> None:
         self._journal = run.stored_journal
         self.in_flight: tuple[Model, ModelCall] | None = None
-        self.unrestored: Sequence[ModelMessage] = ()
-        """The messages of that request before `OutputGuard` put back what it withholds."""
+        self.as_given: tuple[Model, ModelCall] | None = None
+        """That request before any model wrapper. One that sends it by itself leaves only this."""
         self._after: int | None = None
         self._known: list[_Known] = []
         self._has_loaded = not self._journal.answered_steps
@@ -73,9 +73,9 @@ class SentRequests:
     async def take(self, number: int, response: ModelResponse) -> Record:
         """The record of the request in flight, for the entry of this number and its response."""
         record: Record = {}
-        if self.in_flight:
-            record, self._known = await self._change(self._items(*self.in_flight, response))
-            self._after, self.in_flight = number, None
+        if request := self.in_flight or self.as_given:
+            record, self._known = await self._change(self._items(*request, response))
+            self._after, self.in_flight, self.as_given = number, None, None
         self._journal.recent.clear()
         return record
 
@@ -128,7 +128,8 @@ class SentRequests:
 
     def _as_shown(self, message: ModelMessage) -> ModelMessage:
         """The response without what a guard withheld, which only the model may see."""
-        alike = (other for other in reversed(self.unrestored) if other.metadata == message.metadata)
+        given = self.as_given[1].messages if self.as_given else []
+        alike = (other for other in reversed(given) if other.metadata == message.metadata)
         return next(alike, ModelResponse([]))
 
     async def _change(self, items: Iterable[tuple[str, Any]]) -> tuple[Record, list[_Known]]:

@@ -11,7 +11,7 @@ from backstay.cli import launch as launches
 from backstay.cli.commands import choices, options
 from backstay.cli.commands.run import drive
 from backstay.cli.exits import UsageError
-from backstay.cli.terminal import advice, step_view
+from backstay.cli.terminal import step_view
 from backstay.cli.terminal.outcome import Reporter
 from backstay.cli.terminal.output import complain, print_json, say
 from backstay.core.text import well_formed
@@ -62,6 +62,7 @@ def fork(
     )
     place = made.folder or (made.workspace and f"the workspace {made.workspace}")
     said = f"Run {made.id} is a fork of {run_id} at step {at}{f', in {place}' * bool(place)}."
+    said = "\n".join([said, *made.caveats])
     if launch := store.read_sync(launches.load, made.id):
         complain(said)
         drive(given.applied_to(launch), Reporter(store, made.id, as_json), verbose)
@@ -71,7 +72,7 @@ def fork(
         there = ", and its files there" * bool(place)
         say(f"{said}\nTo go on, make the same call with run_id={made.id!r}{there}.")
         if store.read_sync(schedule.driver_of, made.id):
-            say(f"Or leave it to a worker: {advice.command('resume', made.id, store)}")
+            say(f"Or leave it to a worker, with store.resume({made.id!r}).")
 
 
 @click.command()
