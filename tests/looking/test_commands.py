@@ -4,17 +4,19 @@ import json
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
 from backstay import Store, Worker
 from backstay.cli import launch as launches
 from backstay.cli.exits import UsageError
+from backstay.cli.main import app
 from backstay.core.errors import NotForkable
 from backstay.testing import Call, Recording, replay
 from tests.looking.support import build, edit, outcomes, page, said, shown, write
 from tests.looking.test_exports import today
 from tests.looking.test_forks import prune
 from tests.support.console import Console, now
-from tests.support.helpers import backstay, command
+from tests.support.helpers import command
 
 pytestmark = pytest.mark.slow
 
@@ -117,8 +119,8 @@ def test_follow_ups_go_on_in_the_folder_and_do_not_meet(local, provider, work):
 def test_a_chat_goes_on_from_a_run_and_its_turn_can_be_forked(local, provider, work):
     provider.script = ["First.", write("b.txt", "x"), "Second.", write("c.txt", "x"), "Third."]
     command("run", "One.", "--id", "a", "--dir", "work")
-    done = backstay("chat", "--after", "a", "--id", "talk", stdin="Two.\nThree.\n")
-    assert (done.returncode, done.stdout) == (0, "Second.\nThird.\n"), done.stderr
+    done = CliRunner().invoke(app, ["chat", "--after", "a", "--id", "talk"], "Two.\nThree.\n")
+    assert (done.exit_code, done.stdout) == (0, "Second.\nThird.\n"), done.stderr
     done = command("fork", "talk.1", "--at", "1", "--id", "b")
     assert done.stdout == "Second.\n", done.stderr
     assert ("One." in sent(provider), "Three." in sent(provider)) == (True, False)

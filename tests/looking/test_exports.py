@@ -56,7 +56,7 @@ class Total(BaseModel):
     eur: int
 
 
-async def test_a_run_replays_with_recorded_or_real_tools(store, export):
+async def test_a_run_replays_with_recorded_or_real_tools(local, export):
     prices, calls = {"tea": 3, "jam": 5}, []
 
     def price(item: str):
@@ -70,12 +70,12 @@ async def test_a_run_replays_with_recorded_or_real_tools(store, export):
     tasks = {"jam": [Call("price", item="jam"), "5"]}
     options = {"tools": [price], "output_type": Total}
     kinds = [SubAgent("buyer", "Buys.")]
-    await build(store, script, tasks=tasks, subagents=kinds, **options).run("Sum.", run_id="r")
-    file, before = export(store=store), leaks.raw(store, without="backstay_commits")
+    await build(local, script, tasks=tasks, subagents=kinds, **options).run("Sum.", run_id="r")
+    file, before = export(), leaks.raw(local, without="backstay_commits")
     agent = today(
         subagents=[SubAgent("buyer", "Buys.", model="openai:gpt-4o")],
-        durable=Durable(store),
-        cost_tracking=CostTracking("0.0001", account="team", store=store),
+        durable=Durable(local),
+        cost_tracking=CostTracking("0.0001", account="team", store=local),
         **options,
     )
     calls.clear()
@@ -85,7 +85,7 @@ async def test_a_run_replays_with_recorded_or_real_tools(store, export):
     prices["jam"] = 6
     step, recorded, now = await mismatch(agent, file, tools="real")
     assert (step, recorded[:10], now[:10]) == (1, '{"eur": 5}', '{"eur": 6}')
-    assert leaks.raw(store, without="backstay_commits") == before
+    assert leaks.raw(local, without="backstay_commits") == before
 
 
 async def test_changes_in_the_agents_code_are_found_without_running_a_tool(local, export):

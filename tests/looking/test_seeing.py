@@ -131,15 +131,15 @@ async def test_what_a_hook_changes_in_place_is_seen(local):
     assert seen == [rows(), {"rows": ["gone"]}]
 
 
-async def test_a_step_adds_little_to_the_store_also_after_a_resume(store):
+async def test_a_step_adds_little_to_the_store_also_after_a_resume(local):
     script = [*(Call("page", n=n) for n in range(6)), crash_once(Call("page", n=6)), "done"]
-    agent = build(store, script, tools=[page])
+    agent = build(local, script, tools=[page])
     with pytest.raises(Crash):
         await agent.run("go", run_id="r")
     await agent.run("go", run_id="r")
-    entries = [e for e in await store.read(journal.load, "r") if e.kind == "model"]
+    entries = [e for e in await local.read(journal.load, "r") if e.kind == "model"]
     assert max(len(json.dumps(e.content()["sent"])) for e in entries[1:]) < 500
-    results = [p["content"] for p in parts_of(shown(store, "r", "--step", 8, "--request"))[2::2]]
+    results = [p["content"] for p in parts_of(shown(local, "r", "--step", 8, "--request"))[2::2]]
     assert results == [page(n) for n in range(7)]
 
 
