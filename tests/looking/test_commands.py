@@ -1,6 +1,7 @@
 """`fork`, `run --after` and `chat --after` on the command line, and the HTTP API."""
 
 import json
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -149,6 +150,23 @@ def test_a_reviewed_run_is_forked_with_what_it_had_staged(local, provider, work)
     assert sorted(files(f"{work}-b")) == ["a.txt"]
     command("accept", "b")
     assert (sorted(files(work)), sorted(files(f"{work}-b"))) == (["a.txt"], ["a.txt", "b.txt"])
+
+
+def test_a_follow_up_in_a_worktree_needs_the_accepted_changes_committed(
+    local, provider, work, monkeypatch
+):
+    monkeypatch.setenv("XDG_DATA_HOME", str(work.parent / "data"))
+    commit = "git add . && git -c user.name=a -c user.email=a@example.org commit -qm x"
+    subprocess.run(f"git init -q && {commit}", shell=True, cwd=work, check=True)
+    provider.script = [write("b.txt", "mine"), "Done.", Call("read", file_path="b.txt"), "More."]
+    command("run", "Work.", "--id", "a", "--dir", "work", "--worktree")
+    command("accept", "a")
+    with pytest.raises(UsageError, match="Commit them"):
+        command("run", "More.", "--after", "a", "--id", "b")
+    subprocess.run(commit, shell=True, cwd=work, check=True)
+    assert command("run", "More.", "--after", "a", "--id", "b").stdout == "More.\n"
+    assert "mine" in outcomes(local, "b", 1)[0][1]
+    assert local.read_sync(launches.load, "b").origin == str(work)
 
 
 def test_what_cannot_go_on_says_why(local, provider, work):

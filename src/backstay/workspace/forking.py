@@ -8,14 +8,13 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from secrets import token_hex
 from typing import Any
 
 from backstay.core import limits
-from backstay.core.codec import decompress
 from backstay.core.errors import NotForkable, UnknownStep
 from backstay.core.names import check_message, check_name
 from backstay.store import (
@@ -29,13 +28,14 @@ from backstay.store import (
     secret_digests,
     seen,
     sent,
+    timeline,
     views,
     workspace_copies,
     workspaces,
 )
 from backstay.store import folders as folder_log
 from backstay.store.database import Transaction
-from backstay.store.journal import MEMORY, Entry, Place
+from backstay.store.journal import MEMORY, Place
 from backstay.store.run_info import AGENT
 from backstay.workspace import folders
 
@@ -181,7 +181,7 @@ def _create(
     _schedule(tx, source.id, run_id, start)
     runs.log(tx, run_id, "forked", {"step": at, "run": source.id})
     is_over = at == source.steps and source.status == "done"
-    if old and folder and not is_over and _mentions(journal.load(tx, run_id, from_step=1), old.id):
+    if old and folder and not is_over and _mentions(tx, run_id, old.id):
         runs.send(tx, run_id, _MOVED.format(old=old.id, new=folder), by="backstay")
     return Fork(run_id, source.id, at, branch.conversation, folder, name, thread)
 
@@ -222,10 +222,9 @@ def _files_in(folder: str) -> list[str]:
     ]
 
 
-def _mentions(entries: Iterable[Entry], folder: str) -> bool:
+def _mentions(tx: Transaction, run_id: str, folder: str) -> bool:
     """Whether the model has come across this path, and so might use it in a command."""
-    path = json.dumps(folder, ensure_ascii=False)[1:-1].encode(errors="surrogatepass")
-    return any(path in decompress(it.data) for it in entries if it.kind in ("model", "tool"))
+    return any(timeline.mentions(step, folder) for step in timeline.load(tx, run_id, whole=True))
 
 
 def finished(tx: Transaction, run_id: str) -> runs.RunRow:

@@ -64,13 +64,13 @@ def run(
     if after is not None:
         is_again = known is not None and known.after == after  # its source may be pruned by now
         last = known if known and is_again else choices.following(opened, after, folder, chosen)
-        worktree, review = worktree or bool(last.origin), review or last.review
-        own = last.origin or last.folder
-        launch = replace(last, task=launch.task, folder=own, origin=None, review=review)
+        own, review = last.origin or last.folder, review or last.review
+        launch = replace(last, task=launch.task, folder=own, review=review)
     if known:
         launch, chosen = launch.with_bounds_of(known), defaults.keeping_caps(chosen, known)
     launch = choices.Choices(**chosen).applied_to(launch)
-    with in_worktree(launch, opened, run_id) if worktree else nullcontext(launch) as launch:
+    isolated = in_worktree(launch, opened, run_id, is_asked=worktree)
+    with isolated if worktree or launch.origin else nullcontext(launch) as launch:
         drive(launch, Reporter(opened, run_id, as_json), verbose)
 
 

@@ -13,8 +13,13 @@ from backstay.store import SqlStore
 
 
 @contextmanager
-def in_worktree(launch: Launch, store: SqlStore, run_id: str) -> Iterator[Launch]:
-    """The launch, in the run's worktree. A new one is removed again if the run does not begin."""
+def in_worktree(
+    launch: Launch, store: SqlStore, run_id: str, *, is_asked: bool
+) -> Iterator[Launch]:
+    """The launch, in the run's worktree. A new one is removed again if the run does not begin.
+
+    A follow-up has one without `--worktree` being asked for, if the run before it had.
+    """
     from backstay.workspace import worktrees
 
     if launch.review:
@@ -30,6 +35,11 @@ def in_worktree(launch: Launch, store: SqlStore, run_id: str) -> Iterator[Launch
         worktree = worktree or worktrees.Worktree.planned(store, run_id, launch.folder)
     except NotAllowed as error:
         raise UsageError(str(error)) from None
+    if not is_asked and worktree.leaves_changes_out():
+        raise UsageError(
+            f"Run {launch.after!r} had a worktree, and a new one lacks what is not committed, such "
+            "as the changes that you accepted. Commit them, or give --worktree to go on without."
+        )
     store.write_sync(worktrees.save, run_id, worktree)
     try:
         worktree.create()
