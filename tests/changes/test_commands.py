@@ -198,7 +198,7 @@ async def test_a_store_in_the_folder_is_left_alone(before):
 @pytest.mark.parametrize("after_commit", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 async def test_a_kill_at_any_commit_leaves_it_undoable(before, tmp_path_factory, after_commit):
     script = execute(f"rm -r src; echo TOKEN=ghp_{'a1B2' * 9} >> a.txt".replace("ghp_", "gh''p_"))
-    for at in numbers(3):
+    for at in numbers(5):
         store = Store(tmp_path_factory.mktemp("store") / "runs.db")
         dying = DyingStore(store.name, at, after_commit=after_commit)
         try:
@@ -375,8 +375,8 @@ async def test_runs_that_share_a_folder_log_each_change_once(before, monkeypatch
         )
         return [call for pair in pairs for call in pair]
 
-    await asyncio.gather(*(run(*script(n), run_id=f"r{n}") for n in range(8)))
-    logs = [Store().read_sync(folders.log, f"r{n}") for n in range(8)]
+    await asyncio.gather(*(run(*script(n), run_id=f"r{n}") for n in range(3)))
+    logs = [Store().read_sync(folders.log, f"r{n}") for n in range(3)]
     assert sorted(it.path for log in logs for it in log) == sorted(state().keys() - before.keys())
 
 

@@ -61,6 +61,7 @@ def test_two_runs_and_a_person_work_on_one_repository(provider):
     assert state() == before
 
 
+@pytest.mark.exhaustive
 def test_it_resumes_in_its_worktree_and_keeps_to_its_subfolder(provider):
     script = execute("echo y > old.py"), Call("ask_user", question="More?"), execute("touch z")
     assert start(provider, *script, options=["--dir", "src"]).returncode == 3
