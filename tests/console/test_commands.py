@@ -75,12 +75,49 @@ def test_a_turn_survives_the_kill_of_its_server(start, tmp_path):
         assert (second.wait(), second.stderr.read()) == (0, "")
 
 
-def test_the_demo_has_something_on_every_page(start, tmp_path):
+def test_the_demo_has_something_on_every_page_and_no_dead_end(start, tmp_path):
     api = linked_client(start("demo", "--serve", env={"TMPDIR": str(tmp_path)}))
     assert "middle - 1" in api.get("/api/changes/demo").text
     wait_until(lambda: len(api.get("/api/inbox").json()["requests"]) == 2)
     for page in ("/", "/runs", "/runs/demo", "/runs/incident-0214", "/spend"):
         assert 'class="empty"' not in api.get(page).raise_for_status().text
+
+    approval, question = sorted(api.get("/api/inbox").json()["requests"], key=kind_of)
+    [wait] = api.get("/api/runs/watch-deploy").json()["waits"]
+    budget = api.get("/api/runs/summary").json()["way_on"]["suggested_usd"]
+    for address, body in {
+        f"requests/{approval['request']['id']}/approve": {},
+        f"requests/{question['request']['id']}/answer": {"text": "30"},
+        f"requests/{wait['id']}/signal": {},
+        "proposals/1/accept?workspace=launch": {},
+        "runs/summary/resume": {"budget_usd": budget},
+        "runs/wait-for-export/resume": {"hint": "Give up."},
+        "changes/demo/undo": {},
+        "tasks": {"text": "Anything."},
+    }.items():
+        api.post(f"/api/{address}", json=body).raise_for_status()
+    wait_until(lambda: {run["status"] for run in api.get("/api/runs").json()} == {"done"})
+    assert not any(api.get("/api/inbox").json().values())
+
+
+def kind_of(asking):
+    return asking["request"]["kind"]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("options", [["mine:agent", "--deps", "mine:deps"], ["mine:worker"]])
+def test_serve_drives_a_named_agent_or_a_worker(start, tmp_path, options):
+    (tmp_path / "mine.py").write_text(
+        "from backstay import *\nfrom backstay.testing import *\n"
+        "model = ScriptedModel([Call('write', file_path='a.md', content='a'), 'Done.'])\n"
+        "agent = create_deep_agent(model, name='mine')\n"
+        "deps = lambda run: DeepAgentDeps(LocalBackend('.'))\n"
+        "worker = Worker(Store(), [agent], deps=deps)\n"
+    )
+    api = linked_client(start("serve", "--agent", *options, cwd=tmp_path))
+    api.post("/api/tasks", json={"text": "Write."}).raise_for_status()
+    wait_until((tmp_path / "a.md").exists)
+    assert api.get("/api/agents").json() == ["mine"]
 
 
 def test_staged_changes_are_reviewed_from_the_inbox(tmp_path):

@@ -11,12 +11,14 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Literal
 
 from backstay.cli import exits, providers
 from backstay.cli import launch as launches
 from backstay.core import limits
 from backstay.core.errors import StoreError
+from backstay.core.rejections import NotAllowed
 from backstay.runner.scheduler import Driver, Scheduler
 from backstay.runtime.drain import Drain
 from backstay.store import SqlStore, notices, runs, schedule, workers
@@ -38,6 +40,13 @@ class CommandDriver(Driver):
         """A run's keeper comes first, since it has the keys of the terminal that started it."""
         kept = notices.of_run(run_id)
         return self._is_keeper or not await self._store.read_inline(workers.is_alive, kept)
+
+    def amend(self, tx: Transaction, run_id: str, **options: Any) -> None:
+        try:
+            launch = launches.load_own(tx, run_id)  # saving signs it, with all else that it says
+        except exits.UsageError as error:
+            raise NotAllowed(str(error)) from error
+        launches.save(tx, run_id, replace(launch, **options))
 
     async def drive(self, run_id: str, ticket: str, drain: Drain) -> str | None:
         with tempfile.TemporaryFile("w+", errors="replace") as errors:

@@ -7,6 +7,7 @@ from fastapi import Depends, Query, Request
 
 from backstay.core.errors import UnknownRun
 from backstay.core.names import check_name
+from backstay.runner.scheduler import Driver, Scheduler
 from backstay.store import runs
 from backstay.workspace import Store, Workspace
 from backstay.workspace.typed import TypesGiven
@@ -37,8 +38,19 @@ class Access:
     caller: Caller
     types: TypesGiven
     turns: "TurnDriver | None"
+    worker: Scheduler | None
     root: str
     """The path that the console is mounted at."""
+
+    @property
+    def is_operator(self) -> bool:
+        """Whether the caller is of the tenant that has this machine, and pays its bills."""
+        return self.caller.tenant == "default"
+
+    @property
+    def drivers(self) -> dict[str, Driver]:
+        """By name, the drivers that this server runs."""
+        return self.worker.drivers if self.worker else {}
 
     def workspace(self, name: str) -> Workspace:
         caller = self.caller

@@ -13,6 +13,8 @@ from starlette.exceptions import HTTPException
 from backstay.console import pages
 from backstay.console.access import Access, Caller
 from backstay.console.api import (
+    changes,
+    driving,
     events,
     inbox,
     looking_back,
@@ -53,7 +55,7 @@ def router(
         agent: Answers in threads. Without one there is no chat.
         app: Your own dependencies, which the agent's tools find in `ctx.deps.app`.
         types: The types of documents, as for `Store.workspace`.
-        worker: A `Worker` to run for as long as the console does. It also drives the chat.
+        worker: A `Worker` to run for as long as the console does. Its agents take new tasks.
     """
     Types(types, {})  # so that a wrong one is refused now, and not on each page
     turns = None
@@ -69,7 +71,7 @@ def router(
         if not isinstance(caller, Caller):
             raise NotAllowed("The application's `auth` did not return a Caller.")
         root = request.url_for(anchor, edition="_", name="_").path.removesuffix("/static/_/_")
-        request.state.backstay = Access(store, caller, types, turns, root)
+        request.state.backstay = Access(store, caller, types, turns, worker, root)
         check_origin(request)
         if caller.read_only and request.method not in ("GET", "HEAD"):
             raise NotAllowed(f"{caller.actor} has read-only access.")
@@ -81,7 +83,8 @@ def router(
 
     console = APIRouter(route_class=SafeRoute, lifespan=lifespan)
     console.add_api_route("/static/{edition}/{name}", _static, name=anchor, include_in_schema=False)
-    for part in (inbox, runs, looking_back, workspaces, threads, spend, signals, events, pages):
+    of_runs = inbox, runs, driving, changes, looking_back
+    for part in (*of_runs, workspaces, threads, spend, signals, events, pages):
         console.include_router(part.routes, dependencies=[Depends(admit)])
     return console
 

@@ -11,12 +11,20 @@ from fastapi import APIRouter, Query, Response
 from fastapi import Request as HTTPRequest
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import RedirectResponse
-from pydantic import BeforeValidator
 
 from backstay.console import advice
 from backstay.console.access import Access, CallerAccess, InWorkspace
-from backstay.console.api import inbox, runs, spend, threads, workspaces
-from backstay.console.api.common import Limit, Number, Skip
+from backstay.console.api import (
+    changes,
+    driving,
+    inbox,
+    looking_back,
+    runs,
+    spend,
+    threads,
+    workspaces,
+)
+from backstay.console.api.common import Limit, Number, OrBlank, Skip
 from backstay.console.middleware import SafeRoute
 from backstay.console.rendering import page, query
 from backstay.core import limits
@@ -32,7 +40,8 @@ from backstay.workspace import Proposal, Workspace
 routes = APIRouter(route_class=SafeRoute, include_in_schema=False)
 
 Days = Annotated[int, Query(ge=0, le=366)]
-Day = Annotated[date | None, BeforeValidator(lambda given: given or None)]  # a form sends ""
+Day = Annotated[date | None, OrBlank]
+Search = Annotated[str, Query(max_length=limits.SEARCH_CHARS)]
 View = Literal["read", "edit", "history", "proposals"]
 
 
@@ -41,9 +50,11 @@ async def inbox_page(access: CallerAccess, skip: Skip = 0) -> Response:
     found = await inbox.get_inbox(access, skip)
     decided = await access.store.read(lambda tx: {r.id: _decided(tx, r) for r in found.ready})
     expired = {id for id, asked in decided.items() for r in asked if str(r.decision) == "expired"}
-    return await _page(
-        access, "inbox.html", inbox=found, skip=skip, decided=decided, expired=expired
+    ways = await access.store.read(
+        lambda tx: {r.id: advice.way_on(tx, access, r.id) for r in (*found.ready, *found.stalled)}
     )
+    shown = {"skip": skip, "decided": decided, "expired": expired, "ways": ways}
+    return await _page(access, "inbox.html", inbox=found, **shown)
 
 
 @routes.get("/requests/{id}")
@@ -70,7 +81,7 @@ async def proposal_page(
 @routes.get("/runs")
 async def runs_page(
     access: CallerAccess,
-    q: Annotated[str, Query(max_length=limits.SEARCH_CHARS)] = "",
+    q: Search = "",
     status: Status | Literal[""] = "",
     days: Days = 0,
     sort: Literal["cost", ""] = "",
@@ -95,6 +106,7 @@ async def runs_page(
         has_more=has_more,
         filters=filters,
         before=before,
+        agents=await driving.list_agents(access),
     )
 
 
@@ -102,20 +114,30 @@ async def runs_page(
 async def run_page(
     access: CallerAccess,
     id: str,
-    view: Literal["timeline", "changes"] = "timeline",
+    view: Literal["timeline", "changes", "request"] = "timeline",
     last: Number | None = None,
     first: Number | None = None,
-    step: Number | None = None,
+    step: Annotated[Number | None, OrBlank] = None,
+    q: Search = "",
     whole: bool = False,
 ) -> Response:
     """`first` is a step that is being read, and so must stay. `step` shows just one, whole."""
     report = await runs.get_run(access, id)
-    asked = await access.store.read(lambda tx: [inbox.Asking.of(tx, r) for r in report.requests])
-    shown: dict[str, Any] = {"asked": asked, "whole": whole or bool(step)}
+    waiting = *report.requests, *report.waits
+    asked = await access.store.read(lambda tx: [inbox.Asking.of(tx, r) for r in waiting])
+    shown: dict[str, Any] = {"asked": asked, "whole": whole, "step": step, "q": q.strip()}
     if view == "changes":
-        shown["changes"] = await runs.get_changes(access, id)
+        shown["changes"] = await changes.get_changes(access, id)
+        shown["caveats"] = await changes.get_caveats(access, id)
+        shown["has_folder"] = await changes.has_folder(access, await access.run(id))
+    elif view == "request":
+        shown["sent"] = await looking_back.get_sent(access, id, step or 1)
     elif step:
+        shown["changed"] = (await looking_back.get_step(access, id, step)).changed
         shown["timeline"] = await runs.get_timeline(access, id, step, 1, whole=True)
+        shown["whole"] = True
+    elif shown["q"]:
+        shown["matches"] = await looking_back.search_steps(access, id, shown["q"])
     else:
         last, limit = min(last or report.run.steps, report.run.steps), limits.PAGE_ROWS
         if first:
@@ -123,6 +145,12 @@ async def run_page(
             limit = max(limit, last - first + 1)
         shown["timeline"] = await runs.get_timeline(access, id, last, limit)
     return await _page(access, "run.html", report=report, view=view, **shown)
+
+
+@routes.get("/compare")
+async def compare_page(access: CallerAccess, a: str, b: str, whole: bool = False) -> Response:
+    found = await looking_back.compare_runs(access, a, b)
+    return await _page(access, "compare.html", comparison=found, whole=whole)
 
 
 @routes.get("/spend")
@@ -161,6 +189,7 @@ async def workspace_page(
     whole: bool = False,
     skip: Skip = 0,
     said: Skip = 0,
+    first: float | None = None,
 ) -> Response:
     """`skip` leaves out the latest decided proposals, and `said` the latest of the chat."""
     ws = access.workspace(name)
@@ -176,7 +205,7 @@ async def workspace_page(
         access,
         "workspace.html",
         **{"head": None, "text": None, "document": None, **shown},
-        address=query(**{**request.query_params, **chosen, "token": None}),
+        address=query(**{**request.query_params, **chosen, "token": None, "first": None}),
         ws=ws,
         seq=seq,
         path=path,
@@ -189,7 +218,9 @@ async def workspace_page(
         has_older=len(decided) > limits.DECIDED_PROPOSALS,
         skip=skip,
         said=said,
-        thread=await threads.get_thread(ws, thread, skip=said) if access.turns else None,
+        thread=await threads.get_thread(ws, thread, skip=said, first=first)
+        if access.turns
+        else None,
         threads=await threads.list_threads(ws) if access.turns else [],
         typing=access.turns.typing(ws).get(thread, "") if access.turns else "",
     )
@@ -239,7 +270,8 @@ def _decided(tx: Transaction, run: overview.Listed) -> list[Request]:
 async def _page(access: Access, template: str, **values: Any) -> Response:
     who = access.caller
     values |= {"root": access.root, "who": who, "now": time.time()}
-    values["store_option"] = advice.store_option(access.store, who.tenant)
+    values["store_option"] = advice.store_option(access)
+    values["is_operator"] = access.is_operator
     values["waiting"] = await access.store.read(inbox.count, who.tenant)
     return await run_in_threadpool(page, template, **values)
 

@@ -27,6 +27,7 @@ from backstay.core.codec import digest
 from backstay.core.diffs import is_removal
 from backstay.core.money import format_usd
 from backstay.core.text import printable
+from backstay.store.sent import describe_part
 from backstay.store.timeline import describe_call, parsed
 
 STATIC = {file.name: file.read_bytes() for file in (files(__package__) / "static").iterdir()}
@@ -87,6 +88,11 @@ def markdown(text: str, place: Place | None = None) -> Markup:
             token.attrs["class"] = str(align).removeprefix("text-align:")
         token.children = token.children and list(_sanitized(token.children, place))
     return Markup(_markdown.renderer.render(tokens, _markdown.options, {}))
+
+
+def sentence(text: str) -> Markup:
+    """A sentence of ours, in which backticks mark code. Nothing else in it is markup."""
+    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(_shown(text)))))
 
 
 def _sanitized(tokens: Sequence[Token], place: Place | None) -> Iterator[Token]:
@@ -172,10 +178,10 @@ def duration(seconds: float) -> str:
     return f"{seconds:.1f}s" if seconds < 10 else f"{seconds:.0f}s"
 
 
-def moment(at: float) -> Markup:
-    """A `<time>` element, which the page's script shows in the reader's own time."""
+def moment(at: float, exact: bool = False) -> Markup:
+    """A `<time>` element. The page's script makes it local and, unless `exact`, relative."""
     when = datetime.fromtimestamp(at, UTC)
-    html = Markup('<time datetime="{}">{}</time>')
+    html = Markup(f'<time datetime="{{}}"{" data-exact" * exact}>{{}}</time>')
     return html.format(when.isoformat(timespec="seconds"), f"{when:%Y-%m-%d %H:%M} UTC")
 
 
@@ -225,8 +231,8 @@ _templates = Environment(
 _templates.globals |= {"edition": _EDITION, "query": query, "charts": charts, "limits": limits}
 _templates.filters |= {
     **{f.__name__: f for f in (code, markdown, diff_lines, usd, count, duration, moment)},
-    **{f.__name__: f for f in (round_usd, pretty, arguments, describe_call)},
-    **{f.__name__: f for f in (image_type, is_removal, is_long)},
+    **{f.__name__: f for f in (sentence, round_usd, pretty, arguments, describe_call)},
+    **{f.__name__: f for f in (image_type, is_removal, is_long, shortened, describe_part)},
     "segment": lambda name: quote(name, safe=""),
     "shell_word": shlex.quote,
     "grouped": "{:,}".format,

@@ -21,7 +21,8 @@ from backstay.runner.drive import RunSpec
 from backstay.runner.scheduler import Driver
 from backstay.runner.worker import attempt, masker_of
 from backstay.runtime.drain import Drain
-from backstay.store import schedule, turn_queue
+from backstay.store import schedule, threads, turn_queue
+from backstay.store.database import Transaction
 from backstay.store.turn_queue import Address
 from backstay.workspace import Store, Workspace
 from backstay.workspace.typed import TypesGiven
@@ -38,6 +39,7 @@ class TurnDriver(Driver):
         self._store, self._app, self._types = store, app, types
         self._agent, self._added = for_threads(agent)
         self._masker = masker_of(self._agent)
+        self.agent_name = agent.name or "agent"
         self._said: dict[Address, str] = {}
 
     def typing(self, ws: Workspace) -> dict[str, str]:
@@ -50,6 +52,18 @@ class TurnDriver(Driver):
 
     def mask(self, text: str) -> str:
         return self._masker.mask(text)
+
+    async def start(self, ws: Workspace, thread: str, task: str) -> str:
+        """Open a thread with a task, unless it is open, and return the id of its first turn."""
+        address = Address(ws.tenant, ws.name, thread)
+        seq = await ws.post(thread, task, key=f"task {thread}")
+
+        def begin(tx: Transaction) -> str:
+            turn_queue.ask(tx, address, seq)
+            turn_queue.schedule_turn(tx, address, self.mask)
+            return threads.runs(tx, *address.key, limit=limits.LISTED_ROWS)[-1]
+
+        return await self._store.write(begin)
 
     async def poll(self) -> None:
         for address in await self._store.read(turn_queue.ready):

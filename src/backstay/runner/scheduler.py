@@ -14,6 +14,7 @@ from typing import Self
 
 from backstay.core import limits
 from backstay.core.errors import StoreError
+from backstay.core.rejections import NotAllowed
 from backstay.runner.notifier import Notifier
 from backstay.runtime.drain import Drain
 from backstay.store import SqlStore, notices, schedule, workers
@@ -36,6 +37,10 @@ class Driver(ABC):
 
     async def accepts(self, run_id: str) -> bool:
         return True
+
+    def amend(self, tx: Transaction, run_id: str, **options: object) -> None:
+        """Change options that were stored with a run, for a driver whose runs have any."""
+        raise NotAllowed(f"The options of run {run_id!r} are in its agent's code.")
 
     @abstractmethod
     async def drive(self, run_id: str, ticket: str, drain: Drain) -> str | None:

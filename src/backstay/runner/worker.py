@@ -3,7 +3,9 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from inspect import isawaitable
 from secrets import token_hex
 from typing import Any, TypeVar
@@ -12,6 +14,7 @@ from pydantic_ai import Agent
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.messages import ModelMessage, UserContent
 
+from backstay.capabilities.cost import CostTracking
 from backstay.capabilities.durable import Durable
 from backstay.capabilities.durable.starts import Start, with_context
 from backstay.core import limits
@@ -178,7 +181,7 @@ async def attempt(
 ) -> str | None:
     """Drive the run that `spec` makes, and return what `Driver.drive` does."""
     try:
-        outcome = await drive(await spec(), drain)
+        outcome = await drive(await _with_raised_budget(await spec()), drain)
         # After these two, a person or another process has the next move.
         if outcome.error and outcome.ending.cause not in ("paused", "taken"):
             raise outcome.error
@@ -187,6 +190,23 @@ async def attempt(
             raise  # the run is still due, or is parked
         return masker.mask(model_errors.describe(error))
     return None
+
+
+async def _with_raised_budget(spec: RunSpec) -> RunSpec:
+    """Give a run the budget that a person has resumed it with. An account's cap stays as it is."""
+    raised = await spec.store.read_inline(runs.raised_budget, spec.run_id)
+    if raised is None:
+        return spec
+    added = [
+        it for it in spec.capabilities if not (isinstance(it, CostTracking) and not it.account)
+    ]
+    parts = (spec.agent.root_capability, *spec.capabilities)
+    meters = (meter for part in parts for meter in capabilities_of_type(part, CostTracking))
+    own = {meter.id: copy(meter) for meter in meters if not meter.account}
+    for meter in own.values() or [CostTracking()]:
+        meter.budget_usd = max(raised, Decimal(meter.budget_usd or 0))
+        added.append(meter)  # it takes the place of the one with its id
+    return replace(spec, capabilities=added)
 
 
 def masker_of(agent: Agent[Any, Any]) -> Masker:

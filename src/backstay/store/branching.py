@@ -18,7 +18,10 @@ from backstay.store.journal import Entry, Place
 _CONVERSATIONS = uuid.UUID("b4a5470b-7dc5-4744-b6d4-27f7c81a3775")
 # What a run decided at its last step about the step after it, or recorded as it ended.
 _LOOKING_AHEAD = ("late", "late_news", "history", "unanswered")
-_OF_AN_ATTEMPT = ("clock", "timed_out", "unread", "dismissed", "sandbox")
+_OF_AN_ATTEMPT = (
+    "clock", "timed_out", "unread", "dismissed", "sandbox", "submitted", "resume_asked",
+    "budget_raised", "restored",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from backstay.core.days import EVERY_DAY, Days
 from backstay.core.money import Spend, to_usd
 from backstay.core.requests import Request
 from backstay.core.text import printable, well_formed
-from backstay.store import checks, folders, journal, leases, ledger, runs
+from backstay.store import checks, events, folders, journal, leases, ledger, runs
 from backstay.store.database import Transaction
 
 _STATUS = "<status>"  # stands for `runs.status_sql`, which differs from moment to moment
@@ -199,6 +199,19 @@ def can_go_on(tx: Transaction, run: runs.RunRow) -> bool:
     return run.status == "running" or (
         parent.steps <= (run.parent_step or 0) and can_go_on(tx, parent)
     )
+
+
+def branches(tx: Transaction, tenant: str, run_id: str, limit: int) -> list[Listed]:
+    """The latest forks and follow-ups of a run."""
+    clauses = "AND r.id IN (SELECT run FROM backstay_branches WHERE source = ?)"
+    order = "ORDER BY r.created_at DESC LIMIT ?"
+    return _listed(tx, f"{clauses} {order}", tenant, run_id, limit, by_id=True)
+
+
+def logged(tx: Transaction, run_id: str, kind: str, key: str | None) -> dict[str, Any] | None:
+    """The event that a request with this idempotency key has left in the run's log."""
+    found = events.of_kind(tx, runs.stream(run_id), kind, after=0) if key else []
+    return next((event.data for event in found if event.data.get("key") == key), None)
 
 
 def folder(tx: Transaction, run: runs.RunRow) -> str | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass
+from decimal import Decimal
 from typing import Any, Literal, get_args
 
 from backstay.core import limits
@@ -339,6 +340,12 @@ def sandbox_of(tx: Transaction, run_id: str) -> dict[str, Any] | None:
     """How the run's commands are confined: its latest `level`, and a `text` that says it."""
     found = events.select(tx, stream(run_id), "kind = 'sandbox' ORDER BY seq DESC LIMIT 1")
     return found[0].data if found else None
+
+
+def raised_budget(tx: Transaction, run_id: str) -> Decimal | None:
+    """The budget that a person last gave the run, in place of the one in its agent's code."""
+    found = events.select(tx, stream(run_id), "kind = 'budget_raised' ORDER BY seq DESC LIMIT 1")
+    return Decimal(found[0].data["usd"]) if found else None
 
 
 def was_pruned(tx: Transaction, run_id: str) -> bool:

@@ -82,6 +82,18 @@ def request(tx: Transaction, run_id: str, step: int) -> Sent:
     )
 
 
+def describe_part(part: dict[str, Any]) -> tuple[str, str]:
+    """A title for an instruction, a tool or a part of a message, and its text."""
+    if "parameters" in part:
+        schema = json.dumps(part["parameters"], ensure_ascii=False)
+        return part["name"], f"{part.get('description', '')}\n{schema}".strip()
+    outcome = part.get("outcome", "success")
+    words = part.get("part_kind", "text"), part.get("tool_name"), outcome * (outcome != "success")
+    rest = {name: it for name, it in part.items() if name not in ("part_kind", "tokens")}
+    content = part.get("content", part.get("args", "" if "tool_name" in part else rest))
+    return " ".join(filter(None, words)), timeline.text_of(content)
+
+
 def history(tx: Transaction, run: runs.RunRow) -> list[dict[str, Any]]:
     """The messages that a finished run ended with, as pydantic-ai's JSON."""
     entries = journal.load(tx, run.id)

@@ -29,6 +29,7 @@ from backstay.store import (
     seen,
     sent,
     timeline,
+    turn_queue,
     views,
     workspace_copies,
     workspaces,
@@ -117,6 +118,19 @@ def _new_folder(path: str | os.PathLike[str]) -> Iterator[str]:
         raise NotForkable(f"The fork's folder {target} cannot be made: {error}") from error
 
 
+def existing(tx: Transaction, source: str, run_id: str) -> Fork | None:
+    """The fork of `source` that has this id, if there is one."""
+    branch = branching.of(tx, run_id)
+    if not (branch and branch.steps and branch.source == source):
+        return None
+    made = Fork(run_id, source, branch.steps, branch.conversation)
+    place = journal.place_of(journal.at(tx, run_id, 0))
+    if place and (named := workspace_copies.name_of(tx, place.id)):
+        turn = workspace_copies.turn_of(tx, place.id, run_id)
+        return replace(made, workspace=named[1], thread=turn[0] if turn else None)
+    return replace(made, folder=place.id) if place and place.is_folder else made
+
+
 def _check(tx: Transaction, source: str, at: int, run_id: str) -> Place | None:
     """Refuse a fork that cannot be made. Returns where the source has its files."""
     run = runs.get(tx, source)
@@ -178,7 +192,10 @@ def _create(
     launches.copy(tx, source.id, run_id, **({"folder": folder, "origin": None} if folder else {}))
     if isinstance(start := schedule.start_of(tx, source.id), dict):
         start["conversation_id"] = branch.conversation
-    _schedule(tx, source.id, run_id, start)
+    if schedule.driver_of(tx, source.id) == turn_queue.DRIVER:  # its start is its thread
+        schedule.add(tx, run_id, turn_queue.DRIVER, [source.tenant, name, thread])
+    else:
+        _schedule(tx, source.id, run_id, start)
     runs.log(tx, run_id, "forked", {"step": at, "run": source.id})
     is_over = at == source.steps and source.status == "done"
     if old and folder and not is_over and _mentions(tx, run_id, old.id):

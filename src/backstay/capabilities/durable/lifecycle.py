@@ -42,7 +42,14 @@ from backstay.capabilities.durable.tool_calls import (
 )
 from backstay.capabilities.recovery.retries import is_transient
 from backstay.core.codec import Damaged, digest
-from backstay.core.errors import BackstayError, RunBusy, RunMismatch, StoppedByPerson, StoreError
+from backstay.core.errors import (
+    BackstayError,
+    BudgetExceeded,
+    RunBusy,
+    RunMismatch,
+    StoppedByPerson,
+    StoreError,
+)
 from backstay.core.masking import Masker
 from backstay.core.names import check_name
 from backstay.core.requests import RunPaused
@@ -331,7 +338,8 @@ def _success(output: object, masker: Masker) -> tuple[runs.Status, Mapping[str, 
 def _failure(
     error: BaseException, run: Run
 ) -> tuple[runs.Status, Mapping[str, object], schedule.Next]:
-    status, then = endings.of(error).status, schedule.Next()
+    ending, then = endings.of(error), schedule.Next()
+    status = ending.status
     if status == "interrupted":
         return status, {}, schedule.Next(is_handed_over=bool(run.ticket and run.drain.is_closed))
     reason = str(error) if status == "waiting" else model_errors.describe(error)
@@ -340,7 +348,10 @@ def _failure(
     elif _is_outage(error):
         then = schedule.Next(retry_after=getattr(error, "retry_after", None) or 0)
         status = "waiting" if run.ticket else status  # any other caller gets the error
-    return status, {"error": run.masker.mask(reason)}, then
+    outcome = {"error": run.masker.mask(reason), "cause": ending.cause, "way_on": ending.way_on}
+    if isinstance(error, BudgetExceeded):
+        outcome |= {"budget_usd": str(error.budget_usd), "account": error.account}
+    return status, outcome, then
 
 
 def _is_outage(error: BaseException) -> bool:

@@ -10,14 +10,14 @@ from backstay.cli.commands import options
 from backstay.cli.terminal.output import iso_time, local_time, print_json, print_table, say
 from backstay.core.money import format_usd
 from backstay.core.text import one_line
-from backstay.store import SqlStore, checks, ledger
+from backstay.store import SqlStore, overview
 from backstay.store.checks import Check
 from backstay.store.database import Transaction
 from backstay.store.runs import RunRow, Status, descendants, recent
 
 SHOWN_SUBAGENTS = 5
 
-Family = list[tuple[RunRow, Decimal | None, Check | None]]
+Family = list[tuple[RunRow, overview.Listed]]
 """A run, and then its sub-agents. The cost of each includes that of those inside it."""
 
 
@@ -58,28 +58,39 @@ def summary(run: RunRow, check: Check | None) -> dict[str, Any]:
 def _families(tx: Transaction, limit: int, status: Status | None) -> list[Family]:
     return [
         [
-            (each, ledger.run_usd(tx, each.id), checks.latest(tx, each.id))
+            (each, listed)
             for each in (run, *descendants(tx, run.id))
+            if (listed := overview.one(tx, each.tenant, each.id))
         ]
         for run in recent(tx, limit, status=status)
     ]
 
 
-def _with_cost(run: RunRow, usd: Decimal | None, check: Check | None) -> dict[str, Any]:
-    return {**summary(run, check), "usd": usd if usd is None else float(usd)}
+def _with_cost(run: RunRow, listed: overview.Listed) -> dict[str, Any]:
+    return summary(run, listed.check) | {
+        "usd": listed.usd,
+        "unconfirmed_usd": listed.unconfirmed_usd,
+    }
+
+
+def _cost(run: overview.Listed) -> str:
+    if run.usd is None:
+        return "unknown" if run.steps else "-"
+    spent, held = (format_usd(Decimal(str(usd))) for usd in (run.usd, run.unconfirmed_usd))
+    return f"{spent} + {held} unconfirmed" if run.unconfirmed_usd else spent
 
 
 def _rows(family: Family) -> list[list[str]]:
     rows = [
         [
             "  " * bool(run.parent) + run.id,
-            run.status + ", checked" * bool(run.status == "done" and check and check.passed),
+            run.status + ", checked" * bool(run.status == "done" and it.check and it.check.passed),
             str(run.steps),
-            "-" if usd is None and not run.steps else format_usd(usd),
+            _cost(it),
             local_time(run.created_at),
             one_line(run.title, 50),
         ]
-        for run, usd, check in family[: 1 + SHOWN_SUBAGENTS]
+        for run, it in family[: 1 + SHOWN_SUBAGENTS]
     ]
     if more := len(family) - len(rows):
         rows.append([f"  ({more:,} more)", *[""] * 5])

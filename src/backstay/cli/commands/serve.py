@@ -1,11 +1,10 @@
 """`backstay serve` and `backstay mcp`. Web libraries are loaded only when one runs."""
 
-import os
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -15,6 +14,9 @@ from backstay.cli.inputs import load, user_name
 from backstay.cli.terminal.output import complain, say
 from backstay.core import limits
 from backstay.store import links, tokens
+
+if TYPE_CHECKING:
+    from backstay.workspace import Store
 
 port_option = options.number(
     "--port", 0, 65_535, links.PORT, "The console's port; 0 takes a free one."
@@ -37,7 +39,10 @@ port_option = options.number(
     multiple=True,
     help="A further name that it is reached by.",
 )
-@click.option("--agent", metavar="MODULE:NAME", help="The agent that answers in threads.")
+@click.option(
+    "--agent", metavar="MODULE:NAME", help="An agent for chat and new tasks, or your own Worker."
+)
+@click.option("--deps", metavar="MODULE:NAME", help="A function that makes a run's deps.")
 @options.notify
 @options.types
 @options.actor
@@ -49,6 +54,7 @@ def serve(
     host: str,
     hosts: Sequence[str],
     agent: str | None,
+    deps: str | None,
     notify: Sequence[str],
     types: Sequence[str],
     actor: str,
@@ -56,20 +62,39 @@ def serve(
 ) -> None:
     """Open the console: inbox, runs, workspaces and spend."""
     require_extra()
+    from backstay.runner.scheduler import Scheduler
+    from backstay.workspace import Store
+
+    served = worker.imported(agent) if agent else None
+    if isinstance(served, Scheduler):
+        served, driving = None, worker.build(store, [served], deps, notify=notify)
+    else:
+        agents = [served] if served and _runs_alone(served) else []
+        if deps and not agents:
+            raise UsageError("--deps is for an --agent that has a name, and no ArtifactWorkspace.")
+        driving = worker.build(Store(store), agents, deps and load(deps), notify=notify)
+    if not isinstance(opened := driving.store, Store):
+        raise UsageError("The console needs a Worker whose store is a backstay.Store.")
+    console = {"agent": served, "worker": driving, "types": list(map(load, types))}
+    listen(opened, port, host, hosts, actor, tenant, **console)
+
+
+def listen(
+    opened: "Store",
+    port: int,
+    host: str = "127.0.0.1",
+    hosts: Sequence[str] = (),
+    actor: str = "",
+    tenant: str = "default",
+    **console: Any,
+) -> None:
+    """Print a link to the console, and serve it until Ctrl-C."""
     import uvicorn
 
     from backstay.console import create_app
     from backstay.console.auth import LOOPBACK
-    from backstay.workspace import Store
 
-    opened, served = Store(store), _chat_agent(agent) if agent else None
-    app = create_app(
-        opened,
-        hosts=[host, *hosts],
-        agent=served,
-        worker=worker.build(opened, [], notify=notify),
-        types=list(map(load, types)),
-    )
+    app = create_app(opened, hosts=[host, *hosts], **console)
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family)
@@ -120,10 +145,12 @@ def mcp(
     server(workspace, read_only=read_only).run()
 
 
-def _chat_agent(target: str) -> Any:
-    from backstay.cli.driving.agents import import_agent
+def _runs_alone(agent: Any) -> bool:
+    """Whether a worker can drive the agent outside a thread."""
+    from backstay.capabilities.threads import ArtifactWorkspace
+    from backstay.runtime.run import capabilities_of_type
 
-    return import_agent(target, os.getcwd())
+    return bool(agent.name) and not capabilities_of_type(agent.root_capability, ArtifactWorkspace)
 
 
 def require_extra() -> None:

@@ -159,7 +159,7 @@ def _gather(tx: Transaction, run_id: str | None, last: int) -> _Report:
     spent = ledger.of_run(tx, run.root, run.root, "run")
 
     def report_on(run: runs.RunRow) -> _Report:
-        launch = launches.load(tx, run.id)
+        launch, outcome = launches.load(tx, run.id), runs.detail(tx, run.id, "outcome") or {}
         first = max(0, run.steps - last + 1) if last else 0
         facts = {
             **summary(run, checks.latest(tx, run.id)),
@@ -167,7 +167,7 @@ def _gather(tx: Transaction, run_id: str | None, last: int) -> _Report:
             "folder": launch and launch.folder,
             "sandbox": runs.sandbox_of(tx, run.id),
             "model": (runs.detail(tx, run.id, "setup") or {}).get("model"),
-            **{"output": None, "error": None, **(runs.detail(tx, run.id, "outcome") or {})},
+            **{name: outcome.get(name) for name in ("output", "error")},
             "timeline": timeline.load(tx, run.id, from_step=first, whole=True),
         }
         log = [e for e in events.read(tx, runs.stream(run.id)) if e.data["step"] >= first - 1]

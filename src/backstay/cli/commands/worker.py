@@ -41,7 +41,7 @@ def worker(agents: Sequence[str], deps: str | None, store: str | None, **setting
     """
     import asyncio
 
-    built = build(store, list(map(_imported, agents)), deps and inputs.load(deps), **settings)
+    built = build(store, list(map(imported, agents)), deps and inputs.load(deps), **settings)
     log_to_terminal()
     complain(f"Working on {built.store.name} until Ctrl-C.")
     asyncio.run(built.run())
@@ -111,7 +111,7 @@ def signal(
         say(f"Woke run {run_id}. {advice.how_to_resume(run_id, store)}")
 
 
-def _imported(target: str) -> Any:
+def imported(target: str) -> Any:
     from backstay.cli.driving.agents import import_agent
     from backstay.runner.scheduler import Scheduler
 

@@ -32,6 +32,7 @@ _SCRIPT: list[list[str | Call]] = [
     ],
     ["`median` now averages the two middle values, and stats.py is now averages.py."],
 ]
+_SCRIPT += [["I only follow a script, and it has ended."] for _ in range(20)]  # for forks
 
 
 def _after_a_pause(reply: list[str | Call]) -> Turn:

@@ -1,6 +1,7 @@
 """`backstay demo`: a run is killed and resumed, sent back by its check, and then undone."""
 
 import asyncio
+import logging
 import os
 import subprocess
 import sys
@@ -116,14 +117,15 @@ def _contents(project: Path) -> dict[str, str]:
     return {file.name: file.read_text() for file in project.glob("*.py")}
 
 
-def _serve(store: str, port: int) -> None:
+def _serve(location: str, port: int) -> None:
+    from backstay.cli.background import serve_commands
     from backstay.cli.demo import scene
     from backstay.workspace import Store
 
     say("\nAdding a few scripted runs and a workspace.")
-    asyncio.run(scene.fill(Store(store), user_name()))
-    options = ["--store", store, "--port", str(port), "--agent", f"{scene.__name__}:agent"]
-    console.serve.main(options, standalone_mode=False)
+    logging.getLogger("backstay").setLevel(logging.ERROR)  # some of them are meant to end early
+    asyncio.run(scene.fill(store := Store(location), user_name()))
+    console.listen(store, port, agent=scene.agent, worker=serve_commands(scene.worker_for(store)))
 
 
 def _start(store: SqlStore, *arguments: str) -> subprocess.Popen[bytes]:

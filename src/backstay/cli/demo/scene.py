@@ -1,18 +1,17 @@
 """Sample runs and a workspace for the demo's console. Only the model is scripted."""
 
-from contextlib import suppress
 from typing import Any
 
-from pydantic_ai.messages import ModelMessage, ModelResponse
+from pydantic_ai.messages import ModelMessage, ModelResponse, UserPromptPart
 
 from backstay.agent import create_deep_agent
 from backstay.capabilities.approvals.capability import Approvals
 from backstay.capabilities.cost import CostTracking
-from backstay.capabilities.durable import Durable
 from backstay.capabilities.files import DeepAgentDeps, StateBackend
 from backstay.capabilities.threads import ArtifactWorkspace
-from backstay.core.errors import RunStopped
-from backstay.core.requests import RunPaused
+from backstay.capabilities.waits import Waits
+from backstay.runner.worker import Worker
+from backstay.runtime import notes
 from backstay.store import turn_queue
 from backstay.testing import Call, ScriptedModel, Turn
 from backstay.workspace import Store
@@ -70,6 +69,9 @@ def send_mail(to: str, subject: str, body: str) -> str:
     return "This is the demo, so nothing was sent."
 
 
+_EXCUSES: list[Turn] = [
+    "I only follow a script. For a real agent, run `backstay serve --agent module:name`."
+] * 1000
 _CHAT: list[Turn] = [
     [
         "I'll add the announcement to the plan. The terms are propose-only, so I'll propose that.",
@@ -94,7 +96,7 @@ _CHAT: list[Turn] = [
         body="It is twice as fast, and refunds now last 30 days.",
     ),
     "The plan lists the announcement, and the new terms wait for your review.",
-    *["I only follow a script. For a real agent, run `backstay serve --agent module:name`."] * 1000,
+    *_EXCUSES,
 ]
 agent = create_deep_agent(
     _Caching(_CHAT, model=_MODEL),
@@ -104,47 +106,70 @@ agent = create_deep_agent(
 )
 
 
-async def fill(store: Store, actor: str) -> None:
-    reads = [Call("read", file_path=path) for path in _LOGS]
-    finding = "`billing` and `export` ran out of connections at 02:14. The others were healthy."
-    digs = {
-        f"Count the slow requests in logs/{name}.log": [
-            Call("grep", pattern=r"took 8\d ms", path=f"logs/{name}.log"),
-            "About one in nine took 80 ms or more.",
-        ]
-        for name in ("billing", "export")
-    }
-    await _run(store, "summary", "Summarise every service's log for the weekly report", 0.03, reads)
-    await _run(
-        store,
-        "wait-for-export",
-        "Wait for the nightly export, then check it",
-        1,
-        [Call("read", file_path="export.csv")] * 30,
-    )
-    await _run(
-        store,
-        "tidy-logs",
+def _until_told(messages: list[ModelMessage]) -> str | Call:
+    """Poll for a file that never comes, until a person gives a hint."""
+    prompts = (part for it in messages for part in it.parts if isinstance(part, UserPromptPart))
+    if sum(not notes.kind_of(prompt) for prompt in prompts) > 1:
+        return "Understood. The export never came, so I have stopped waiting for it."
+    return Call("read", file_path="export.csv")
+
+
+_READS = [Call("read", file_path=path) for path in _LOGS]
+_FINDING = "`billing` and `export` ran out of connections at 02:14. The others were healthy."
+_DIGS: dict[str, list[Turn]] = {
+    f"Count the slow requests in logs/{name}.log": [
+        Call("grep", pattern=r"took 8\d ms", path=f"logs/{name}.log"),
+        "About one in nine took 80 ms or more.",
+    ]
+    for name in ("billing", "export")
+}
+# By run id: its task, its budget and its script.
+_RUNS: dict[str, tuple[str, float, list[Turn]]] = {
+    "summary": ("Summarise every service's log for the weekly report", 0.03, [*_READS, _FINDING]),
+    "wait-for-export": ("Wait for the nightly export, then check it", 1, [_until_told] * 1000),
+    "tidy-logs": (
         "Delete the logs that we no longer need",
         1,
         [Call("ask_user", question="How many days of logs should I keep?"), "Noted."],
-    )
-    await _run(
-        store,
-        "incident-0214",
+    ),
+    "watch-deploy": (
+        "Tell me how the deploy of 2.0 went",
+        1,
+        [Call("wait_for_signal", key="deploy-2.0", timeout_seconds=86_400), "The wait is over."],
+    ),
+    "incident-0214": (
         "Find out what went wrong last night, and write it up",
         0.15,
         [
             ["First, where are the errors?", Call("grep", pattern="ERROR")],
-            ["Two services failed in the same second. I'll read both.", reads[0], reads[3]],
-            ["Was either slow before that?", *(Call("task", prompt=dig) for dig in digs)],
-            ["Neither was. Now the services that they call.", reads[4]],
-            reads[2],
-            Call("write", file_path="incident.md", content=f"# Incident\n\n{finding}\n"),
-            f"{finding} I wrote it up in `incident.md`.",
+            ["Two services failed in the same second. I'll read both.", _READS[0], _READS[3]],
+            ["Was either slow before that?", *(Call("task", prompt=dig) for dig in _DIGS)],
+            ["Neither was. Now the services that they call.", _READS[4]],
+            _READS[2],
+            Call("write", file_path="incident.md", content=f"# Incident\n\n{_FINDING}\n"),
+            f"{_FINDING} I wrote it up in `incident.md`.",
         ],
-        tasks=digs,
+    ),
+}
+
+
+def worker_for(store: Store) -> Worker:
+    """The worker of the sample runs. The console runs it too, so that they can go on."""
+    scripts = {task: [*script, *_EXCUSES] for task, _, script in _RUNS.values()} | _DIGS
+    model = _Caching(_EXCUSES, model=_MODEL, tasks=scripts)
+    return Worker(
+        store,
+        [create_deep_agent(model, name="ops", capabilities=[Approvals(), Waits()])],
+        deps=lambda run: DeepAgentDeps(StateBackend(_LOGS)),
+        capabilities=lambda run: [CostTracking(run.context.get("budget", 1))],
     )
+
+
+async def fill(store: Store, actor: str) -> None:
+    async with worker_for(store) as worker:
+        for run_id, (task, budget, _) in _RUNS.items():
+            await worker.submit("ops", task, run_id=run_id, context={"budget": budget})
+            await worker.wait(run_id)
 
     ws = store.workspace("launch", actor=actor)
     await ws.write("plan.md", _PLAN)
@@ -154,16 +179,3 @@ async def fill(store: Store, actor: str) -> None:
     await ws.focus("main", ["plan.md", "legal/terms.md"])
     seq = await ws.post("main", "Announce the launch, and check that the terms match.")
     await store.write(turn_queue.ask, turn_queue.Address(ws.tenant, ws.name, "main"), seq)
-
-
-async def _run(
-    store: Store, run_id: str, task: str, budget: float, script: Any, **options: Any
-) -> None:
-    worker = create_deep_agent(
-        _Caching(script, model=_MODEL, **options),
-        capabilities=[Approvals()],
-        cost_tracking=CostTracking(budget_usd=budget),
-        durable=Durable(store),
-    )
-    with suppress(RunPaused, RunStopped):
-        await worker.run(task, deps=DeepAgentDeps(StateBackend(_LOGS)), run_id=run_id)

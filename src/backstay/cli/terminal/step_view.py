@@ -10,7 +10,7 @@ from backstay.cli.terminal.output import complain, print_json, print_table, say
 from backstay.core.money import format_usd
 from backstay.core.text import counted, one_line
 from backstay.store import timeline
-from backstay.store.sent import Sent
+from backstay.store.sent import Sent, describe_part
 
 if TYPE_CHECKING:
     from backstay.workspace.looking import Comparison, Match, Side
@@ -65,17 +65,6 @@ def print_request(sent: Sent, as_json: bool) -> None:
         for part in parts:
             label, text = describe_part(part)
             say(f"  {label} ({counted(part['tokens'], 'token')})\n{_indented(text)}")
-
-
-def describe_part(part: dict[str, Any]) -> tuple[str, str]:
-    """A title for an instruction, a tool or a part of a message, and its text."""
-    if "parameters" in part:
-        return part["name"], f"{part.get('description', '')}\n{_json(part['parameters'])}".strip()
-    outcome = part.get("outcome", "success")
-    words = part.get("part_kind", "text"), part.get("tool_name"), outcome * (outcome != "success")
-    rest = {name: it for name, it in part.items() if name not in ("part_kind", "tokens")}
-    content = part.get("content", part.get("args", "" if "tool_name" in part else rest))
-    return " ".join(filter(None, words)), timeline.text_of(content)
 
 
 def print_matches(matches: "list[Match]", run_id: str, as_json: bool) -> None:

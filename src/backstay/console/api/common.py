@@ -2,12 +2,13 @@
 
 from dataclasses import is_dataclass, replace
 from datetime import date
+from secrets import token_hex
 from typing import Annotated, Any, TypeVar, cast
 
 from fastapi import APIRouter, Depends, Header, Query, Request
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from backstay.console.access import CallerAccess
+from backstay.console.access import Access, CallerAccess
 from backstay.console.middleware import SafeRoute
 from backstay.core import limits
 from backstay.core.codec import digest
@@ -15,6 +16,8 @@ from backstay.core.text import well_formed
 
 T = TypeVar("T")
 Number = Annotated[int, Field(ge=0, lt=2**31)]
+OrBlank = BeforeValidator(lambda given: None if str(given).strip() == "" else given)
+"""For a field that may be left out. A form sends it as empty text."""
 Limit = Annotated[int, Query(ge=1, le=limits.LISTED_ROWS)]
 Skip = Annotated[int, Query(ge=0, lt=2**31, description="How many to leave out first.")]
 Since = Annotated[date | None, Query(description="The first UTC day.")]
@@ -71,3 +74,8 @@ async def _key(
 
 
 Key = Annotated[str | None, Depends(_key)]
+
+
+def new_run_id(access: Access, key: str | None) -> str:
+    """An id for a run that this request starts. A repeat of the request gets the same one."""
+    return digest([access.caller.tenant, key])[:12] if key else token_hex(6)

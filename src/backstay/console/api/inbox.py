@@ -11,7 +11,8 @@ from backstay.console.arguments import check_edit
 from backstay.core import limits
 from backstay.core.diffs import unified
 from backstay.core.errors import UnknownRun
-from backstay.core.requests import Decision, Request, UnknownRequest, checked
+from backstay.core.rejections import InvalidInput
+from backstay.core.requests import Decision, Request, UnknownRequest, as_json, checked
 from backstay.core.text import one_line, well_formed
 from backstay.store import overview, proposals, requests, runs, workspaces
 from backstay.store.database import Transaction
@@ -22,12 +23,16 @@ routes = api_router("inbox")
 
 
 class Asking(BaseModel):
-    """`folder` is where the run works, and `diff` what a call of `write` would change there."""
+    """`folder` is where the run works, and `diff` what a call of `write` would change there.
+
+    `leaves_sandbox` marks a command that, once approved, runs outside the run's sandbox.
+    """
 
     request: Request
     task: str
     folder: str | None
     diff: str | None
+    leaves_sandbox: bool
 
     @classmethod
     def of(cls, tx: Transaction, request: Request) -> "Asking":
@@ -35,11 +40,13 @@ class Asking(BaseModel):
         if request.tool == "write" and isinstance(path, str) and isinstance(content, str):
             diff = overview.preview(tx, request).get("diff")
             diff = unified(None, well_formed(content).encode(), "new") if diff is None else diff
+        sandbox = request.tool == "execute" and runs.sandbox_of(tx, request.root_id)
         return cls(
             request=json_safe(request),
             task=runs.get(tx, request.root_id).title,
             folder=overview.folder(tx, runs.get(tx, request.run_id)),
             diff=json_safe(diff),
+            leaves_sandbox=bool(sandbox and sandbox["level"] not in ("off", "none")),
         )
 
 
@@ -52,7 +59,7 @@ class Inbox(BaseModel):
     """Up to 100 of each: the oldest that wait, and the latest runs that ended early.
 
     `staged` are runs whose changes to a folder wait for review.
-    `ready` are paused runs whose requests are all decided. They go on when they are run again.
+    `ready` are paused runs whose requests are all decided. Their `way_on` says who goes on.
     `more` names the lists that go on. Get the rest with `skip`.
     """
 
@@ -81,14 +88,19 @@ class Denying(Body):
     reason: str = ""
 
 
+class Signalling(Body):
+    payload: Any = None
+
+
 @routes.get("/inbox")
 async def get_inbox(access: CallerAccess, skip: Skip = 0) -> Inbox:
     """Approvals, questions and proposals that wait, and runs that stopped."""
     tenant, rows = access.caller.tenant, limits.INBOX_ROWS
 
     def gather(tx: Transaction) -> Inbox:
-        pending = requests.pending(tx, tenant=tenant)
-        blocked = {request.root_id for request in pending}
+        waits = requests.pending(tx, tenant=tenant, of_people=False)
+        pending = [request for request in waits if request.is_for_people]
+        blocked = {request.root_id for request in waits}
         paused = overview.paused(tx, tenant, skip + rows + 1 + len(blocked))
         lists: dict[str, list[Any]] = {
             "requests": pending[skip:],
@@ -143,7 +155,7 @@ async def approve(access: CallerAccess, id: str, body: Approving | None = None) 
 
 @routes.post("/requests/{id}/deny")
 async def deny(access: CallerAccess, id: str, body: Denying | None = None) -> Request:
-    """Refuse a call or a question. The model is told the reason."""
+    """Refuse a call or a question, or end a wait early. The model is told the reason."""
     await get_request(access, id)
     await access.store.deny(id, body.reason if body else "", by=access.caller.actor)
     return await get_request(access, id)
@@ -154,4 +166,16 @@ async def answer(access: CallerAccess, id: str, body: Saying) -> Request:
     """Answer a question."""
     await get_request(access, id)
     await access.store.answer(id, body.text, by=access.caller.actor)
+    return await get_request(access, id)
+
+
+@routes.post("/requests/{id}/signal")
+async def signal(access: CallerAccess, id: str, body: Signalling) -> Request:
+    """End just this wait with a signal. If it has ended, the signal is not kept for a later one."""
+    if (request := await get_request(access, id)).kind != "signal":
+        raise InvalidInput(f"Request {id} ({request.tool}) does not wait for a signal.")
+    args = as_json({"payload": body.payload}, "payload")
+    await access.store.write(
+        requests.decide, id, Decision("answered", access.caller.actor, args=args)
+    )
     return await get_request(access, id)

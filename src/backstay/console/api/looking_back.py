@@ -1,6 +1,5 @@
 """The API for looking back: a step, its request, search, fork, follow-up, compare and export."""
 
-from secrets import token_hex
 from typing import Annotated, Any
 
 from fastapi import Query, Response
@@ -8,11 +7,12 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel
 
 from backstay.console.access import CallerAccess
-from backstay.console.api.common import Body, api_router, json_safe
+from backstay.console.api.changes import in_folder
+from backstay.console.api.common import Body, Key, OrBlank, api_router, json_safe, new_run_id
 from backstay.core import limits
 from backstay.core.errors import NotForkable
-from backstay.core.names import check_message
-from backstay.store import launches, schedule, secret_digests, sent
+from backstay.core.names import check_message, check_name
+from backstay.store import launches, overview, schedule, secret_digests, sent
 from backstay.store.database import Transaction
 from backstay.store.sent import Sent
 from backstay.workspace import forking, looking
@@ -46,7 +46,7 @@ class Forking(Body):
 
     at: int
     id: str | None = None
-    hint: str | None = None
+    hint: Annotated[str | None, OrBlank] = None
     resume: bool = True
 
 
@@ -109,26 +109,31 @@ async def export_run(access: CallerAccess, id: str) -> Response:
 
 
 @routes.post("/forks/{id:path}", status_code=201)
-async def fork_run(access: CallerAccess, id: str, body: Forking) -> Forked:
+async def fork_run(access: CallerAccess, id: str, body: Forking, key: Key) -> Forked:
     """Make a new run that shares steps 1 to `at`. A folder's copy is put beside it."""
-    made = await run_in_threadpool(
-        forking.fork,
-        access.store,
-        (await access.run(id)).id,
-        at=body.at,
-        id=body.id,
-        hint=body.hint,
-        by=access.caller.actor,
-    )
-    is_due = body.resume and await access.store.write(_leave_for_worker, made.id)
-    return Forked(fork=json_safe(made), is_due=is_due)
+    store, source = access.store, await access.run(id)
+    run_id = new_run_id(access, key) if body.id is None else check_name(body.id, "run id")
+
+    def fork() -> Forked:
+        made = store.read_sync(forking.existing, id, run_id) if key else None
+        if made and made.at == body.at:
+            return Forked(fork=json_safe(made), is_due=store.read_sync(schedule.is_active, run_id))
+        made = forking.fork(
+            store, id, at=body.at, id=run_id, hint=body.hint, by=access.caller.actor
+        )
+        is_due = body.resume and store.write_sync(_leave_for_worker, run_id)
+        return Forked(fork=json_safe(made), is_due=is_due)
+
+    if await store.read(overview.folder, source):
+        return await in_folder(access, id, fork, may_be_gone=True)
+    return await run_in_threadpool(fork)
 
 
 @routes.post("/follow-ups/{id:path}", status_code=201)
-async def follow_up(access: CallerAccess, id: str, body: FollowingUp) -> FollowUp:
+async def follow_up(access: CallerAccess, id: str, body: FollowingUp, key: Key) -> FollowUp:
     """Go on with a finished run's conversation, in a new run. The same `id` again does nothing."""
     source, text = await access.run(id), check_message(body.text, "text")
-    run_id = token_hex(4) if body.id is None else body.id
+    run_id = new_run_id(access, key) if body.id is None else body.id
 
     def create(tx: Transaction) -> bool:
         task = secret_digests.mask_for(tx, source.id, text)

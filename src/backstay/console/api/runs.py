@@ -1,6 +1,5 @@
 """The API for runs."""
 
-import os
 import re
 from base64 import urlsafe_b64decode
 from contextlib import suppress
@@ -9,14 +8,11 @@ from typing import Annotated, Any, cast
 
 import anyio
 from fastapi import Query, Response
-from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel
 
 from backstay.console import advice
 from backstay.console.access import CallerAccess
 from backstay.console.api.common import (
-    Body,
-    Diff,
     Key,
     Limit,
     Number,
@@ -35,12 +31,9 @@ from backstay.core.days import Days
 from backstay.core.errors import RunFinished
 from backstay.core.rejections import NotFound
 from backstay.core.requests import Request
-from backstay.store import events, folders, overview, requests, runs, schedule, timeline
+from backstay.store import branching, events, folders, overview, requests, runs, schedule, timeline
 from backstay.store.database import Transaction
 from backstay.store.overview import Budget, Listed, Point
-from backstay.workspace import authored
-from backstay.workspace.folders import accept, discard
-from backstay.workspace.restoring import OnClash
 
 routes = api_router("runs")
 
@@ -51,7 +44,9 @@ _FAILED_COMMAND = re.compile(r"^\[(Exit code (?!0\b)|Timed out|Killed).*\]\Z", r
 class RunReport(BaseModel):
     """`usage` is a sample of the run's model requests, and `requests` are those that wait.
 
-    `resume` is the command that goes on with a run which the command line began.
+    `waits` are those for a signal or a time. A sub-agent's `way_on` is that of its `root`.
+    `source` is the run that it was forked from or follows up, and `branches` are those that come
+    from it. `sandbox` says how its commands are confined.
     """
 
     run: Listed
@@ -59,12 +54,18 @@ class RunReport(BaseModel):
     folder: str | None
     awaits_review: bool
     can_go_on: bool
-    resume: str | None
+    root: str
+    way_on: advice.WayOn | None
+    sandbox: dict[str, Any] | None
+    source: Listed | None
+    shared_steps: int
+    branches: list[Listed]
     output: Any
     cost: Cost
     budget: Budget | None
     usage: list[Point]
     requests: list[Request]
+    waits: list[Request]
 
 
 class ToolCall(BaseModel):
@@ -110,16 +111,6 @@ class Timeline(BaseModel):
     children: list[Listed]
 
 
-class Change(Diff):
-    state: folders.State
-
-
-class Merging(Body):
-    """`on_clash` is for files that a person has changed too: keep those, or overwrite them."""
-
-    on_clash: OnClash = "refuse"
-
-
 class Stopping(BaseModel):
     was_running: bool
 
@@ -160,23 +151,27 @@ async def get_run(access: CallerAccess, id: str) -> RunReport:
         run = overview.one(tx, tenant, id)
         assert run is not None
         usage, budget = overview.usage(tx, tenant, id, _CHART_POINTS)
-        stored, resume = runs.get(tx, id), None
+        stored, branch = runs.get(tx, id), branching.of(tx, id)
         can_go_on = overview.can_go_on(tx, stored)
-        if can_go_on and (launch := runs.detail(tx, stored.root, "launch")):
-            cap = budget.usd if budget else None
-            resume = advice.resume_command(access.store, stored.root, launch, run.error or "", cap)
+        waiting = json_safe(requests.pending(tx, id, of_people=False))
         return RunReport(
             run=replace(run, task=runs.task_of(tx, stored)),
             model=setup.get("model"),
             folder=overview.folder(tx, stored),
             awaits_review=folders.awaits_review(tx, id),
             can_go_on=can_go_on,
-            resume=json_safe(resume),
+            root=stored.root,
+            way_on=advice.way_on(tx, access, stored.root) if can_go_on else None,
+            sandbox=json_safe(runs.sandbox_of(tx, stored.root)),
+            source=overview.one(tx, tenant, branch.source) if branch else None,
+            shared_steps=branch.steps if branch else 0,
+            branches=overview.branches(tx, tenant, id, limits.PAGE_ROWS),
             output=outcome.get("output"),
             cost=Cost.of(overview.cost(tx, stored)),
             budget=budget,
             usage=usage,
-            requests=json_safe(requests.pending(tx, id)),
+            requests=[each for each in waiting if each.is_for_people],
+            waits=[each for each in waiting if not each.is_for_people],
         )
 
     return await access.store.read(gather)
@@ -232,38 +227,6 @@ async def get_image(
         with suppress(ValueError):  # a tool's own JSON may only look like a file
             return download(media_type.replace("/", "."), urlsafe_b64decode(data))
     raise NotFound("The result of this call has no such image.")
-
-
-@routes.get("/changes/{id:path}")
-async def get_changes(access: CallerAccess, id: str) -> list[Change]:
-    """What a run changed in its folder or workspace."""
-    tenant = (await access.run(id)).tenant
-    mask = access.turns.mask if access.turns else str
-    on_disk = json_safe(await access.store.read(folders.diffs, id))
-    in_workspace = await access.store.read(authored.diffs, tenant, id, mask)
-    return [
-        *(
-            Change(path=it.path, state=it.state, diff=it.diff or it.header)
-            for it in json_safe(on_disk)
-        ),
-        *(Change(path=path, state="written", diff=diff) for path, diff in in_workspace),
-    ]
-
-
-@routes.post("/changes/{id:path}/accept")
-async def accept_changes(access: CallerAccess, id: str, body: Merging | None = None) -> list[str]:
-    """Merge what a run staged into its folder, and name the files that changed."""
-    launch = await access.store.read(runs.detail, (await access.run(id)).id, "launch")
-    if not (launch and os.path.isdir(launch["folder"])):
-        raise NotFound("The run's folder is not on this machine. Accept its changes where it is.")
-    on_clash = body.on_clash if body else "refuse"
-    return json_safe(await run_in_threadpool(accept, access.store, id, on_clash=on_clash))
-
-
-@routes.post("/changes/{id:path}/discard", status_code=204)
-async def discard_changes(access: CallerAccess, id: str) -> None:
-    """Drop what a run staged."""
-    await run_in_threadpool(discard, access.store, (await access.run(id)).id)
 
 
 @routes.post("/runs/{id:path}/messages", status_code=204)

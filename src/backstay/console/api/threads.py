@@ -64,6 +64,7 @@ class Thread(BaseModel):
     messages: list[Message]
     turns: list[ThreadTurn]
     has_earlier: bool
+    first: float | None
 
     def in_order(self) -> list[Message | ThreadTurn]:
         """A turn stands where it ended, or last while it has not."""
@@ -97,28 +98,43 @@ async def list_threads(ws: InWorkspace) -> list[str]:
 
 
 @routes.get("/threads/{name:path}")
-async def get_thread(ws: InWorkspace, name: str, limit: Limit = 100, skip: Skip = 0) -> Thread:
-    """A thread's messages and the agent's turns in it: `limit` in all, counted from the end."""
+async def get_thread(
+    ws: InWorkspace, name: str, limit: Limit = 100, skip: Skip = 0, first: float | None = None
+) -> Thread:
+    """A thread's messages and the agent's turns in it: `limit` in all, counted from the end.
+
+    With the `first` of an earlier answer it begins there again, so that nothing drops out as the
+    thread grows, by up to 500 entries.
+    """
     place = ws.id, check_name(name, "thread")
 
     def gather(tx: Transaction) -> Thread:
-        end = skip + limit
+        start, end = skip, skip + limit
+        most = end + 1 + (limits.LISTED_ROWS if first else 0)
         messages = [
             Message(seq=event.seq, at=event.at, actor=event.data["actor"], text=event.data["text"])
-            for event in threads.messages(tx, *place, limit=end + 1)
+            for event in threads.messages(tx, *place, limit=most)
         ]
-        turns = (overview.one(tx, ws.tenant, id) for id in threads.runs(tx, *place, limit=end + 1))
+        turns = (overview.one(tx, ws.tenant, id) for id in threads.runs(tx, *place, limit=most))
         both: list[Message | Listed] = [*messages, *filter(None, turns)]
-        both.sort(key=lambda it: it.at if isinstance(it, Message) else it.created_at, reverse=True)
-        shown = both[skip:end][::-1]
+        both.sort(key=_began_at, reverse=True)
+        if first:
+            end = max(end, min(sum(_began_at(each) >= first for each in both), most - 1))
+            start = skip and end - limit
+        shown = both[start:end][::-1]
         return Thread(
             name=name,
             messages=[each for each in shown if isinstance(each, Message)],
             turns=[ThreadTurn.of(tx, each) for each in shown if isinstance(each, Listed)],
             has_earlier=len(both) > end,
+            first=_began_at(shown[0]) if shown else None,
         )
 
     return await ws.store.read(gather)
+
+
+def _began_at(entry: Message | Listed) -> float:
+    return entry.at if isinstance(entry, Message) else entry.created_at
 
 
 @routes.post("/threads/{name:path}/messages")

@@ -45,7 +45,8 @@ async function attempt(form, request) {
 /** A request that got no answer may have arrived. Sent again with its key, it counts once. */
 async function sendOnce(form, given) {
   const body = () => (given ? JSON.stringify(given) : bodyOf(form));
-  const meant = form.querySelector("textarea")?.value ?? body();
+  const filledIn = [...form.querySelectorAll("textarea, select, input:not([type=hidden])")];
+  const meant = filledIn.map((field) => field.value).join("\n") || body();
   const earlier = unanswered.get(form);
   if (earlier?.meant === meant) return attempt(form, earlier);
   if (earlier && "editor" in form.dataset) {
@@ -81,7 +82,7 @@ async function send(form, given, { restore = false } = {}) {
     const base = answer.current;
     showClash(form, answer, (text) => (isEditor ? takeSettled(form, text, base) : send(form, { text, base })));
   } else if (answer.code === "version_conflict" && "folder" in form.dataset) {
-    showFolderClash(form, answer, (chosen) => send(form, chosen));
+    showFolderClash(form, answer, (chosen) => send(form, { ...JSON.parse(bodyOf(form)), ...chosen }));
   } else if (answer.code === "already_decided") {
     announce(answer.error, 10);
     refresh();
@@ -90,6 +91,9 @@ async function send(form, given, { restore = false } = {}) {
   } else if (isEditor) {
     sessionStorage.setItem("backstay.toast", answer.merged ? "Saved, and merged with other changes." : form.dataset.done);
     leave(form);
+  } else if (form.dataset.opens) {
+    sessionStorage.setItem("backstay.toast", form.dataset.done);
+    leave(form, form.dataset.opens + encodeURIComponent((answer.fork ?? answer).id));
   } else {
     const card = form.closest("article[data-row]");
     (card?.querySelectorAll("form") ?? [form]).forEach(dropDraft);
@@ -99,9 +103,9 @@ async function send(form, given, { restore = false } = {}) {
   }
 }
 
-function leave(editor) {
-  dropDraft(editor);
-  location.href = editor.dataset.then;
+function leave(form, address = form.dataset.then) {
+  dropDraft(form);
+  location.href = address;
 }
 
 function filter(form) {

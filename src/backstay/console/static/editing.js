@@ -60,12 +60,13 @@ export function showClash(form, { passages, actors, error }, settle) {
 }
 
 export function showFolderClash(form, { error }, settle) {
+  const verb = form.dataset.folder;
   const sides = element("div", { className: "sides" },
-    choice("on_clash", "skip", "Keep my versions of these files, and accept the rest"),
-    choice("on_clash", "overwrite", "Overwrite mine with the run's"),
+    choice("on_clash", "skip", `Keep my versions of these files, and ${verb.toLowerCase()} the rest`),
+    choice("on_clash", "overwrite", verb === "Accept" ? "Overwrite mine with the run's" : "Overwrite mine"),
   );
   const choices = [element("pre", {}, error), sides];
-  const asked = { title: "The folder has changed too", advice: "Choose what stays.", choices, button: "Accept with this choice" };
+  const asked = { title: "The folder has changed too", advice: "Choose what stays.", choices, button: `${verb} with this choice` };
   ask(form, asked, (chosen) => settle(Object.fromEntries(chosen)));
 }
 

@@ -97,7 +97,8 @@ function localise(scope) {
     const units = [["day", 86400], ["hour", 3600], ["minute", 60]];
     const [unit, size] = units.find(([, size]) => Math.abs(seconds) >= size) ?? [];
     time.title = date.toLocaleString();
-    if (Math.abs(seconds) > 14 * 86400) time.textContent = date.toLocaleDateString();
+    if ("exact" in time.dataset) time.textContent = time.title;
+    else if (Math.abs(seconds) > 14 * 86400) time.textContent = date.toLocaleDateString();
     else time.textContent = unit ? relative.format(Math.trunc(seconds / size), unit) : "just now";
   }
 }
