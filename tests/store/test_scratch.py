@@ -22,7 +22,7 @@ class Owner:
 
 @pytest.fixture
 def small(monkeypatch):
-    monkeypatch.setattr(limits, "SCRATCH_BYTES", 1_500_000)
+    monkeypatch.setattr(limits, "SCRATCH_BYTES", 2_500_000)
     monkeypatch.setattr(limits, "SCRATCH_RECENT", 2)
     return ScratchStore()
 
@@ -46,7 +46,7 @@ def test_the_oldest_go_unless_they_are_in_use(small):
     _in_use = converse(small, "in use")
     for number in range(50):
         converse(small, str(number))
-    assert os.path.getsize(small.name) < 2_000_000
+    assert os.path.getsize(small.name) < 3_000_000
     assert [is_kept(small, name) for name in ("in use", "1", "45")] == [True, False, True]
     [account] = small.read_sync(ledger.standings, {"account": 100})
     assert account.spent == 51
@@ -69,12 +69,12 @@ async def test_a_run_keeps_its_folder_while_others_come_and_go(small, monkeypatc
     script = [Call("dump"), Call("crowd"), Call("grep", pattern="needle", path=".backstay"), "done"]
     result = await create_deep_agent(ScriptedModel(script), tools=[dump, crowd]).run("go")
     assert "needle" in results(result)[-1].partition(".backstay/")[2]
-    assert os.path.getsize(small.name) < 2_200_000
+    assert os.path.getsize(small.name) < 3_200_000
 
 
 def test_the_latest_stay_whatever_their_size(small):
     for name in ("large", "next"):
-        converse(small, name, 2_000_000)
+        converse(small, name, 3_000_000)
     assert is_kept(small, "large")
 
 

@@ -72,7 +72,7 @@ class StepHandle:
     def is_open(self) -> bool:
         """Whether the work is still to be done: it has no outcome that the run has acted on."""
         is_handled = self.found and self.state == "raised" and "handled" in self.found.content()
-        is_shared = self.step <= self.journal.shared_steps and self.key.startswith(_OF_A_CALL)
+        is_shared = 0 < self.journal.shared_steps >= self.step and self.key.startswith(_OF_A_CALL)
         is_settled = self.state == "done" or is_handled or is_shared
         return not (is_settled or self.journal.is_past(self.step))
 

@@ -105,7 +105,7 @@ class Checkpoints:
         so_far = fingerprints.origin(None, ctx.messages), JSON_CODEC.dump(RunUsage, ctx.usage)
         versions = _LAYOUT, pydantic_ai.__version__
         setup = [versions, {**self._setup, "model": None}, kinds, attributes, so_far]
-        return checkpoints.key_for(setup, self._setup["model"])
+        return checkpoints.key_for(setup, self._setup.get("model", ""))
 
     async def _save(self, ctx: RunContext[Any], graph: Graph, node: Node) -> None:
         journal, step = self._journal, ctx.run_step
