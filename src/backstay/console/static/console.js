@@ -8,7 +8,7 @@ import { call, knownTokens, localCopy, signOut } from "./session.js";
 const toast = document.querySelector("#toast");
 let toastTimer, filterTimer, previousKey;
 
-function announce(text, seconds = 4) {
+function announce(text, seconds = Math.max(4, text.length / 15)) {
   toast.textContent = text;
   toast.hidden = false;
   clearTimeout(toastTimer);
@@ -92,8 +92,9 @@ async function send(form, given, { restore = false } = {}) {
     sessionStorage.setItem("backstay.toast", answer.merged ? "Saved, and merged with other changes." : form.dataset.done);
     leave(form);
   } else if (form.dataset.opens) {
-    sessionStorage.setItem("backstay.toast", form.dataset.done);
-    leave(form, form.dataset.opens + encodeURIComponent((answer.fork ?? answer).id));
+    const { id, caveats = [] } = answer.fork ?? answer;
+    sessionStorage.setItem("backstay.toast", [form.dataset.done, ...caveats].join(" "));
+    leave(form, form.dataset.opens + encodeURIComponent(id));
   } else {
     const card = form.closest("article[data-row]");
     (card?.querySelectorAll("form") ?? [form]).forEach(dropDraft);
