@@ -5,16 +5,20 @@ A call on the `handle` becomes one transaction in its `scope`. One of the `chang
 to files on disk. `repositories`, `git_files` and `ignores` read git's settings and ignore rules.
 """
 
-from backstay.store.artifacts import Revision
-from backstay.store.events import Event
-from backstay.store.notes import Changed, Notes
-from backstay.store.proposals import Proposal
-from backstay.store.threads import ThreadState
-from backstay.workspace.changes import Archive, Change, Edit, Restore, Revert, Write
-from backstay.workspace.handle import Snapshot, Workspace
-from backstay.workspace.store import Store
-from backstay.workspace.turns import Turn
-from backstay.workspace.typed import Artifact
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from backstay.store.artifacts import Revision
+    from backstay.store.events import Event
+    from backstay.store.notes import Changed, Notes
+    from backstay.store.proposals import Proposal
+    from backstay.store.threads import ThreadState
+    from backstay.workspace.changes import Archive, Change, Edit, Restore, Revert, Write
+    from backstay.workspace.handle import Snapshot, Workspace
+    from backstay.workspace.store import Store
+    from backstay.workspace.turns import Turn
+    from backstay.workspace.typed import Artifact
 
 __all__ = [
     "Archive",
@@ -35,3 +39,25 @@ __all__ = [
     "Workspace",
     "Write",
 ]
+
+_MODULES = {
+    "store.artifacts": "Revision",
+    "store.events": "Event",
+    "store.notes": "Changed Notes",
+    "store.proposals": "Proposal",
+    "store.threads": "ThreadState",
+    "workspace.changes": "Archive Change Edit Restore Revert Write",
+    "workspace.handle": "Snapshot Workspace",
+    "workspace.store": "Store",
+    "workspace.turns": "Turn",
+    "workspace.typed": "Artifact",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        # These load pydantic. The command needs only the modules for folders, and must start fast.
+        for module, names in _MODULES.items():
+            if name in names.split():
+                return getattr(import_module(f"backstay.{module}"), name)
+        raise AttributeError(f"module 'backstay.workspace' has no attribute {name!r}")
