@@ -48,7 +48,7 @@ _NOT_WRITABLE = r"read-only file system|EROFS|resource busy|could not (?:lock|wr
 _NOT_ALLOWED = r"permission denied|operation not permitted|EACCES|EPERM"
 _NO_NETWORK = (
     r"network is unreachable|name resolution|resolve host|name or service not known|dial tcp"
-    r"|ENETUNREACH|EAI_AGAIN|ENOTFOUND|ECONNREFUSED|connection refused|(?:n.t|not|to) connect"
+    r"|ENETUNREACH|EAI_AGAIN|\bENOTFOUND|ECONNREFUSED|connection refused|(?:n.t|not|to) connect"
     r"|ProxyError|(?-i:ConnectionError|ConnectError|URLError)"
 )
 _PATH = re.compile(r"""(?<![\w.:/-])(?:~|\$HOME)?/[^\s'"`:;&|<>()]+""")
