@@ -16,11 +16,12 @@ from backstay import (
 from backstay.capabilities.backends.staged import StagedBackend
 from backstay.cli.driving.agents import Review
 from backstay.core.rejections import VersionConflict
+from backstay.guards import ToolGuard, Verdict
 from backstay.store import folders, runs
 from backstay.testing import Call
 from backstay.workspace.folders import accept, undo
 from tests.changes.support import run, sh, state
-from tests.support.helpers import command, play
+from tests.support.helpers import Crash, command, crash_once, play
 from tests.support.sessions import then
 
 FILES = {"a.txt": "a\n", "pkg/b.txt": "b\n", "pkg/sub/c.txt": "c\n"}
@@ -180,3 +181,40 @@ async def test_a_propose_only_artifact_is_neither_deleted_nor_moved():
     await ground.person.propose_only(path="a.txt")
     await ground.play(read("a.txt"), [delete("a.txt"), move("a.txt", "b")])
     assert await ground.files() == FILES
+
+
+def is_protected(tool, args):
+    return tool in ("write", "edit") and args["file_path"].endswith("/c.txt")
+
+
+PAST_A_RULE = [
+    delete("pkg/sub/c.txt"),
+    delete("pkg/"),
+    move("pkg", "lib"),
+    move("a.txt", "x/c.txt"),
+]
+
+
+async def test_a_guard_on_write_is_not_passed_and_its_verdicts_are_replayed():
+    def guard(tool, args):
+        if args.get("file_path") == "elsewhere" and tool == "write":
+            return Verdict.rewrite({**args, "file_path": "other"})
+        is_published = args["file_path"].startswith("public/") and args.get("content") == "a\n"
+        return not (is_protected(tool, args) or is_published)
+
+    # The folder that the second call moves is there only once the first has run.
+    in_two = [move("a.txt", "new/a.txt"), move("new", "public"), move("new/a.txt", "elsewhere")]
+    script = list(map(read, FILES)), PAST_A_RULE, in_two, crash_once("done")
+    with pytest.raises(Crash):
+        await run(*script, capabilities=[ToolGuard(guard)])
+    answers = await run(*script, capabilities=[ToolGuard(guard)])
+    assert ["guard blocked" in it for it in answers[3:]] == [*[True] * 4, False, True, True]
+    assert all(map(Path.exists, map(Path, ["new/a.txt", "pkg/sub/c.txt"])))
+
+
+@pytest.mark.parametrize("call", PAST_A_RULE)
+async def test_an_approval_rule_on_write_is_not_passed(call):
+    script = read("pkg/b.txt"), delete("pkg/b.txt"), call
+    with pytest.raises(RunPaused) as paused:
+        await run(*script, capabilities=[Approvals(ask=is_protected)])
+    assert [it.args for it in paused.value.requests] == [call.args]

@@ -1,7 +1,9 @@
 """The `ToolGuard` capability."""
 
+from collections.abc import Awaitable, Callable
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from pydantic import ValidationError
@@ -10,6 +12,7 @@ from pydantic_ai.capabilities import RawToolArgs, ValidatedToolArgs, WrapToolVal
 from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.messages import ToolCallPart
 
+from backstay.capabilities.files import moving
 from backstay.core.codec import digest
 from backstay.guards.verdicts import Guard, Verdict, ask, note_block
 from backstay.runtime import fingerprints, upstream
@@ -42,10 +45,21 @@ class ToolGuard(Guard):
         return await _unless_passed(ctx, call, await handler(args))
 
     async def before_tool_execute(
-        self, ctx: RunContext[Any], *, call: ToolCallPart, args: ValidatedToolArgs, **_: Any
+        self,
+        ctx: RunContext[Any],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: ValidatedToolArgs,
     ) -> ValidatedToolArgs:
-        """Judge again if a hook has changed the arguments since."""
-        return await _unless_passed(ctx, call, args)
+        """Judge again if a hook has changed the arguments since.
+
+        Only now is it known what a `delete` or `move` would touch, after the calls before it.
+        """
+        args = await _unless_passed(ctx, call, args)
+        if (write := moving.write_tool_for(tool_def)) and Run.of(ctx).is_first(self):
+            await _judge(ctx, call, write, partial(_ask_as_writes, ctx, write, args))
+        return args
 
 
 class _Passed(dict[str, str]):
@@ -60,33 +74,47 @@ async def _unless_passed(
 ) -> ValidatedToolArgs:
     passed = Run.of(ctx).state(_Passed)
     if passed.get(call.tool_call_id) != digest(fingerprints.stable(args)):
-        args = await _judge(ctx, call, args)
+        asking = partial(_ask_all, ctx, call.tool_name, args)
+        verdict = await _judge(ctx, call, call.tool_name, asking)
+        args = verdict.value if verdict.action == "rewrite" else args
         passed[call.tool_call_id] = digest(fingerprints.stable(args))
     return args
 
 
 async def _judge(
-    ctx: RunContext[Any], call: ToolCallPart, args: ValidatedToolArgs
-) -> ValidatedToolArgs:
-    journal = Run.of(ctx).journal
+    ctx: RunContext[Any], call: ToolCallPart, tool: str, asking: Callable[[], Awaitable[Verdict]]
+) -> Verdict:
+    """The verdict on a call as one of `tool`, from the journal if it was made. A block raises."""
+    journal, verdict = Run.of(ctx).journal, Verdict.allow()
 
     async def judge() -> Record | None:
-        nonlocal args
-        verdict = await _ask_all(ctx, call.tool_name, args)
+        nonlocal verdict
+        verdict = await asking()
         if verdict.action == "rewrite":  # not recorded: new arguments may hold a credential
-            args = verdict.value
             return None
         if not verdict.passes:
             await note_block(ctx, f"a call to {call.tool_name}", verdict.reason)
         return {"refusal": "" if verdict.passes else f"A guard blocked this call. {verdict.reason}"}
 
-    step = journal.step(ctx.run_step, f"guard:{digest([call.tool_name, call.tool_call_id])}")
+    step = journal.step(ctx.run_step, f"guard:{digest([tool, call.tool_call_id])}")
     was_made = call.tool_call_id in journal.recorded_calls(ctx.run_step)
     if not (was_made or journal.is_past(ctx.run_step)):
         step.found = None  # a call that is still to be made is judged by today's rules
     if (record := await step.run(judge, is_atomic=False)) and record["refusal"]:
         raise ToolFailed(record["refusal"])
-    return args
+    return verdict
+
+
+async def _ask_as_writes(ctx: RunContext[Any], tool: str, args: ValidatedToolArgs) -> Verdict:
+    """A file that a guard keeps from `write` is kept from `delete` and `move` too."""
+    for write in await moving.as_writes(ctx, args):
+        path, verdict = write["file_path"], await _ask_all(ctx, tool, write)
+        if verdict.action == "rewrite" and verdict.value["file_path"] != path:
+            verdict = Verdict.block("The guard has it written elsewhere.")
+        if not verdict.passes:
+            shown = Run.of(ctx).masker.mask(path)
+            return Verdict.block(f"It would change {shown}. {verdict.reason}")
+    return Verdict.allow()
 
 
 async def _ask_all(ctx: RunContext[Any], tool: str, args: ValidatedToolArgs) -> Verdict:

@@ -21,8 +21,9 @@ from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 from backstay.capabilities import tool_names
 from backstay.capabilities.approvals import asking
 from backstay.capabilities.approvals.handler import ASKS_WITH, ApprovalHandler, can_ask
-from backstay.capabilities.builtin_tools import READ_ONLY, is_builtin, user_tool_names
+from backstay.capabilities.builtin_tools import READ_ONLY, user_tool_names
 from backstay.capabilities.external_engine import needs_our_journal
+from backstay.capabilities.files import moving
 from backstay.core.requests import Decision, Request
 from backstay.runtime.run import Run
 
@@ -98,10 +99,7 @@ class Approvals(ApprovalHandler):
 
     async def needs_approval(self, tool: ToolDefinition, args: dict[str, Any]) -> bool:
         if not callable(self.ask):
-            # Whoever is asked before a file is replaced would not have it deleted unasked.
-            is_write = tool.name in ("delete", "move") and is_builtin(tool)
-            names = [tool.name, *["write"] * is_write]
-            return any(fnmatchcase(name, pattern) for name in names for pattern in self.ask)
+            return any(fnmatchcase(tool.name, pattern) for pattern in self.ask)
         verdict = self.ask(tool.name, args)
         return bool(await verdict if isawaitable(verdict) else verdict)
 
@@ -124,7 +122,12 @@ class Approvals(ApprovalHandler):
         async def rule() -> bool:
             if (flag := (tool_def.metadata or {}).get(ASKS_WITH)) and args.get(flag):
                 return True
-            return any([await each.needs_approval(tool_def, args) for each in run.all(Approvals)])
+            calls, rules = [(tool_def, args)], run.all(Approvals)
+            # Whoever is asked before a file is replaced would not have it deleted unasked.
+            if (name := moving.write_tool_for(tool_def)) and any(each.ask for each in rules):
+                write = replace(tool_def, name=name)
+                calls += [(write, it) for it in await moving.as_writes(ctx, args)]
+            return any([await each.needs_approval(*call) for call in calls for each in rules])
 
         # A held call runs last in its response, and sequential ones must not overtake it.
         is_behind = tool_def.sequential and self._held_at == ctx.run_step

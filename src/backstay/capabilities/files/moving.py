@@ -3,19 +3,21 @@
 import asyncio
 import posixpath
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from pydantic_ai import RunContext
+from pydantic_ai import RunContext, ToolDefinition
 from pydantic_ai.exceptions import ToolFailed
 
 from backstay.capabilities.backends.staged import StagedBackend
+from backstay.capabilities.builtin_tools import is_builtin
 from backstay.capabilities.files import read_tracking, versioned
 from backstay.capabilities.files.paths import Place, backend_of, explaining_errors, locate
 from backstay.capabilities.files.recording import recorded
 from backstay.capabilities.files.writing import check_known, check_writable, lock_of
 from backstay.core import limits
-from backstay.core.text import counted
+from backstay.core.text import counted, text_in
 from backstay.workspace import disk
 from backstay.workspace.disk import FOLDER, Node
 
@@ -25,7 +27,7 @@ async def delete(ctx: RunContext[Any], file_path: str) -> str:
     with explaining_errors(file_path):
         place = await _entry(ctx, file_path, may_be_new=False)
         if artifacts := versioned.artifacts_of(ctx):
-            await check_writable(place, [place.path])
+            await check_writable(place, await _nodes_under(ctx, place))
             return await artifacts.delete(place)
         async with lock_of(place):
             nodes = await _nodes_under(ctx, place)
@@ -57,6 +59,7 @@ async def move(ctx: RunContext[Any], file_path: str, new_path: str) -> str:
         if new_path.endswith("/") and not (await ctx.workspace.stat(source.path)).is_dir:
             raise ToolFailed(f"{new_path} names a folder. Give the file's whole new path.")
         if artifacts := versioned.artifacts_of(ctx):
+            await _nodes_under(ctx, source)  # for its limit, past which no guard has judged it
             return await artifacts.move(source, target)
         async with lock_of(min(source, target, key=_path)), lock_of(max(source, target, key=_path)):
             nodes = await _nodes_under(ctx, source)
@@ -74,6 +77,32 @@ async def move(ctx: RunContext[Any], file_path: str, new_path: str) -> str:
                     raise OSError(str(error)) from error
             await read_tracking.mark_moved(ctx, names)
     return f"Moved {file_path}{_contents(nodes)} to {new_path}"
+
+
+def write_tool_for(tool: ToolDefinition) -> str:
+    """For `delete` and `move`, the name of the `write` tool beside them. Otherwise nothing."""
+    prefix, mark, name = tool.name.rpartition("_")
+    return f"{prefix}{mark}write" if name in ("delete", "move") and is_builtin(tool) else ""
+
+
+async def as_writes(ctx: RunContext[Any], args: dict[str, Any]) -> list[dict[str, Any]]:
+    """The arguments of the `write` calls that a `delete` or `move` amounts to, for rules to judge.
+
+    Each file is emptied, and a move gives its text to the new path.
+    """
+    old, new, texts = args["file_path"], args.get("new_path"), {}
+    with suppress(ToolFailed), explaining_errors(old):  # the tool will refuse it likewise
+        place = await _entry(ctx, old, may_be_new=False)
+        for path, node in (await _nodes_under(ctx, place)).items():
+            if node.kind != "folder":
+                text = place.masker.mask(text_in(node.data) or "") if new else ""
+                texts[path.removeprefix(place.path)] = text
+    writes = []
+    for below, text in (texts or {"": ""}).items():
+        writes.append({"file_path": old.rstrip("/") + below, "content": ""})
+        if new:
+            writes.append({"file_path": new.rstrip("/") + below, "content": text})
+    return writes
 
 
 async def _entry(ctx: RunContext[Any], path: str, *, may_be_new: bool) -> Place:
