@@ -11,10 +11,12 @@ from pydantic_ai import Agent
 
 from backstay import Store, Worker
 from backstay.cli import launch as launches
-from backstay.store import holders, run_info, runs, schedule
+from backstay.cli.background import serve_commands
+from backstay.cli.exits import UsageError
+from backstay.store import holders, journal, run_info, runs, schedule
 from backstay.testing import Call
 from tests.support.helpers import backstay, command, python, wait_until
-from tests.worker.support import receiver
+from tests.worker.support import eventually, receiver
 
 pytestmark = pytest.mark.slow
 
@@ -147,6 +149,43 @@ def test_a_detached_run_outlives_a_kill_and_stays_stopped(store, provider):
     assert status(store) == "stopped"
     assert backstay("resume", "r", "--detach", env=provider.env()).returncode == 0
     wait_until(lambda: status(store) == "done")
+
+
+@pytest.mark.exhaustive
+def test_a_worker_outlives_the_step_of_a_commands_run_that_gets_sigterm_twice(store, tmp_path):
+    script = (
+        "import os, signal, time\n"
+        "from pydantic_ai import Agent\n"
+        "from backstay.testing import Call, ScriptedModel\n"
+        "def work():\n"
+        "    os.kill(os.getpid(), signal.SIGTERM)\n"  # as systemd does, before the worker's
+        "    open('began', 'w')\n"
+        "    time.sleep(0.6)\n"
+        "    return 'worked'\n"
+        "agent = Agent(ScriptedModel([Call('work'), 'Done.']), tools=[work])\n"
+    )
+    (tmp_path / "project" / "app.py").write_text(script)
+    store.write_sync(launches.register, "r", launches.Launch("Go.", os.getcwd(), agent="app:agent"))
+    store.write_sync(schedule.resume, "r")
+
+    async def deploy():
+        async with serve_commands(Worker(store)) as old:
+            await eventually(lambda: os.path.exists("began"))
+            old._drain.requests = 1  # an agent's, which ends first
+            asyncio.get_running_loop().call_later(0.2, setattr, old._drain, "requests", 0)
+
+    asyncio.run(deploy())
+    run = store.read_sync(run_info.get, "r")
+    assert (run.status, run.due_at is not None) == ("interrupted", True)
+    assert [e.state for e in store.read_sync(journal.load, "r") if e.kind == "tool"] == ["done"]
+
+
+def test_a_refused_detach_leaves_no_run(store, provider, monkeypatch):
+    for name, value in provider.env().items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(UsageError, match="--price"):
+        command("run", "Go.", "--detach", "--model", "anthropic:unheard-of")
+    assert store.read_sync(runs.recent, 9) == []
 
 
 def test_a_payload_that_is_not_json_is_refused(store):

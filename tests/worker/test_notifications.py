@@ -9,7 +9,7 @@ import pytest
 from backstay import Approvals, CostTracking, InvalidConfig, RunPaused, Waits, Worker
 from backstay.core import limits
 from backstay.guards import Redact
-from backstay.store import events
+from backstay.store import events, requests, schedule
 from backstay.testing import Call
 from tests.support.helpers import crash_once
 from tests.worker.support import eventually, receiver
@@ -44,6 +44,19 @@ async def test_people_are_told_what_a_run_needs_and_what_it_cost(store, hook):
     streamed = await store.read(events.of_kind, "runs:default", "run.", after=0)
     assert [event.kind for event in streamed] == ["run.waiting", "run.done"]
     assert streamed[1].data == done["data"]
+
+
+@pytest.mark.parametrize("stop", [schedule.stop, requests.stop_waiting])
+async def test_stopping_a_run_that_waits_is_told_and_the_url_is_not_logged(
+    local, hook, caplog, stop
+):
+    caplog.set_level("DEBUG")
+    async with Worker(local, [support(local, Approvals("refund"))], notify=hook.url) as worker:
+        run = await worker.wait(await worker.submit("support", "Refund."))
+        await local.write(stop, run.id, by="ann")
+        await eventually(lambda: worker.notifier.nudge() or len(hook.got) == 2)
+    assert [message["type"] for message in hook.got] == ["run.waiting", "run.stopped"]
+    assert "T0KEN" not in caplog.text
 
 
 @pytest.mark.parametrize(

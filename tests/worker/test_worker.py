@@ -22,13 +22,14 @@ from backstay import (
     InvalidConfig,
     RunMismatch,
     RunPaused,
+    ToolsetUnavailable,
     UnknownRun,
     Worker,
     create_deep_agent,
 )
 from backstay.core import limits
 from backstay.guards import Redact
-from backstay.store import schedule, workers
+from backstay.store import requests, schedule, workers
 from backstay.testing import Call, ScriptedModel
 from tests.support.helpers import crash_once, results
 from tests.support.provider import Fault
@@ -156,6 +157,25 @@ async def test_a_stopped_run_stays_stopped_until_it_is_resumed(store):
     assert (await store.run("queued")).attempts == 0
 
 
+async def test_a_run_that_pauses_before_it_hears_of_a_stop_is_stopped(store):
+    async def stopping(_):
+        await store.stop("r", by="ann")
+        return Call("refund", order=7)
+
+    async with Worker(store, [support(store, Approvals("refund"), script=[stopping])]) as worker:
+        run = await worker.wait(await worker.submit("support", "Refund.", run_id="r"))
+    assert run.status == "stopped"
+    assert "ann stopped the run." in run.error
+
+
+async def test_a_run_whose_calls_another_has_made_is_not_due(local):
+    agent = support(local, Approvals("refund", expires_after=60))
+    with pytest.raises(RunPaused):
+        await agent.run("Refund.", run_id="r")
+    await local.write(requests.hand_over, "r", to="r2")  # as a front end's next run does
+    assert (await local.run("r")).due_at is None
+
+
 async def test_a_failed_or_cancelled_run_and_other_agents_runs_are_left_alone(local):
     async def hang(_):
         started.set()
@@ -195,9 +215,25 @@ async def test_an_outage_parks_the_run_until_the_provider_is_back(
         await worker.submit("a", "Go.", run_id="r")
         parked = await until(local, "r", "waiting")
         run = await worker.wait("r")
-    assert "A worker will try again." in parked.error
+    assert parked.error.endswith("try later\nA worker will try again.")
     assert parked.due_at - parked.updated_at > (0.95 if fault.headers else 0.1)
     assert (run.output, run.attempts) == ("Back.", len(provider.exchanges))
+
+
+@pytest.mark.parametrize("first", [Call("query"), Call("task", prompt="Look.")])
+async def test_a_toolset_that_is_down_parks_the_run(local, monkeypatch, first):
+    answers = ["3 rows", None]
+
+    def query() -> str:
+        if answer := answers.pop():
+            return answer
+        raise ToolsetUnavailable("The database cannot be reached.")
+
+    monkeypatch.setattr(limits, "FIRST_OUTAGE_SECONDS", 0)
+    model = ScriptedModel([first, lambda m: results(m)], tasks={"Look.": [Call("query"), "3 rows"]})
+    async with Worker(local, [create_deep_agent(model, name="a", tools=[query])]) as worker:
+        run = await worker.wait(await worker.submit("a", "Go."))
+    assert (run.output, run.attempts, model.played) == ("3 rows", 2, [0, 1])
 
 
 async def test_a_plain_run_that_an_outage_ended_is_tried_and_then_given_up(local, monkeypatch):

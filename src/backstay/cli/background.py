@@ -55,7 +55,7 @@ class CommandDriver(Driver):
                 await _ended(child, unless=drain)
             finally:
                 child.terminate()  # it lets its step finish, and hands the run over
-                await _ended(child)
+                await _outlived(child)
             errors.seek(0)
             said = "".join(errors.readlines()[-limits.ERROR_LINES :]).strip()
         has_failed = child.returncode in (exits.FAILED, exits.USAGE)
@@ -129,6 +129,15 @@ def _start(store: SqlStore, job: Job, *arguments: str, **streams: Any) -> subpro
         text=True,
         **{**dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL), **streams},
     )
+
+
+async def _outlived(child: subprocess.Popen[str]) -> None:
+    """Wait for it even if cancelled, since a container ends with the worker's process."""
+    try:
+        await _ended(child)
+    except asyncio.CancelledError:
+        await _ended(child)
+        raise
 
 
 async def _ended(child: subprocess.Popen[str], unless: Drain | None = None) -> None:

@@ -8,12 +8,14 @@ import json
 import logging
 import os
 import re
+import ssl
 import time
 from collections.abc import Iterable
+from contextvars import ContextVar
 from dataclasses import astuple, dataclass, field
 from datetime import UTC, datetime
 from decimal import Decimal
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -22,6 +24,7 @@ from backstay.core.codec import pack, unpack
 from backstay.core.errors import InvalidConfig, StoreError
 from backstay.core.money import format_usd
 from backstay.core.text import printable
+from backstay.runtime.context_vars import bound
 from backstay.store import SqlStore, links, notices, sealed
 from backstay.store.notices import Delivery
 
@@ -33,6 +36,10 @@ _POLL_SECONDS = 5 * limits.WORKER_POLL_SECONDS
 _HEADLINES = {"waiting": "waits", "done": "is done", "failed": "failed", "given_up": "was given up"}
 # Chat services make mentions and disguised links of these, also in what they are told is text.
 _INERT = str.maketrans({"<": "‹", ">": "›", "@": "@\u200b", "]": "]\u200b"})
+
+# The HTTP client logs each URL, at the level that most services keep.
+_is_posting = ContextVar("backstay_is_posting", default=False)
+logging.getLogger("httpx2").addFilter(lambda _: not _is_posting.get())
 
 
 @dataclass(frozen=True)
@@ -96,7 +103,8 @@ class Target:
         try:
             async with asyncio.timeout(limits.NOTIFY_SECONDS):
                 if self.is_webhook:
-                    return await self._post(notice, data)
+                    with bound(_is_posting, True):
+                        return await self._post(notice, data)
                 title, body = _as_text(notice.kind, data)
                 is_sent = await self.apprise().async_notify(body, title, body_format="text")
                 return None if is_sent else "Apprise could not send it"
@@ -114,7 +122,7 @@ class Target:
             signature = hmac.digest(key, f"{notice.id}.{now}.".encode() + body, "sha256")
             headers["webhook-signature"] = f"v1,{base64.b64encode(signature).decode()}"
         async with (
-            httpx2.AsyncClient(timeout=None) as client,
+            httpx2.AsyncClient(timeout=None, verify=_tls_context()) as client,
             client.stream("POST", self.url, content=body, headers=headers) as response,
         ):
             return None if response.is_success else f"HTTP {response.status_code}"
@@ -177,6 +185,14 @@ class Notifier:
                 pause = min(2 ** (notice.tries - 1), limits.NOTIFY_PAUSE_SECONDS)
                 return await self._store.write(notices.put_off, notice, pause)
         return await self._store.write(notices.remove, notice)
+
+
+@cache
+def _tls_context() -> ssl.SSLContext:
+    """Made once, since loading the certificates holds up the event loop, and so all runs."""
+    import httpx2
+
+    return httpx2.create_ssl_context()
 
 
 def _opened(notice: Delivery) -> Target | None:

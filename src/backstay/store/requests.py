@@ -20,7 +20,7 @@ from backstay.core.requests import (
     checked,
 )
 from backstay.core.text import one_line
-from backstay.store import events, journal, runs, schedule, sealed, secret_digests
+from backstay.store import events, journal, notices, runs, schedule, sealed, secret_digests
 from backstay.store.database import Transaction
 
 _SELECT = """
@@ -140,6 +140,7 @@ def hand_over(tx: Transaction, run_id: str, *, to: str) -> None:
             *(outcome, run_id),
         )
         runs.log(tx, run_id, "done", {"step": run.steps, "error": None})
+        schedule.withdraw(tx, run_id)
         for message in _unread_messages(tx, run_id):
             runs.log(tx, to, "message", {**message.data, "step": 0})
 
@@ -159,6 +160,8 @@ def stop_waiting(tx: Transaction, run_id: str, *, by: str) -> None:
             *(pack({"error": error}), each.id),
         ):
             runs.log(tx, each.id, "stopped", {"step": each.steps, "error": error})
+    if run.status == "waiting":
+        notices.announce(tx, run_id, "stopped", {"error": error})
 
 
 def _unread_messages(tx: Transaction, run_id: str) -> list[events.Event]:

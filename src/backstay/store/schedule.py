@@ -168,6 +168,8 @@ def release(
     then: Next,
 ) -> None:
     """End an attempt at a top-level run: record how, tell people, and say when it is next due."""
+    if then != Next() and (by := _stopper(tx, run_id, lease)):  # it ended before it heard of that
+        status, outcome, then = "stopped", {"error": f"{by} stopped the run."}, Next()
     wait, is_given_up, is_news = None, False, status != "interrupted"
     if then.retry_after is not None and (tries := _count_outage(tx, run_id)):
         is_given_up = tries > limits.OUTAGE_TRIES
@@ -239,15 +241,19 @@ def resume(tx: Transaction, run_id: str) -> None:
 def stop(tx: Transaction, run_id: str, *, by: str) -> bool:
     """Stop a run that is running, or that a worker would go on with. False if it is neither."""
     is_running, was_active = runs.stop(tx, run_id, by=by), is_active(tx, run_id)
-    # Also if it is running, in case its process dies before it can stop.
+    withdraw(tx, run_id)  # also if it is running, in case its process dies before it can stop
+    if was_active and runs.get(tx, run_id).status not in ("running", "stopped"):
+        _end(tx, run_id, "stopped", f"{by} stopped the run.")
+    return is_running or was_active
+
+
+def withdraw(tx: Transaction, run_id: str) -> None:
+    """Let no worker go on with the run, not even one that has just taken it."""
     tx.execute(
         "UPDATE backstay_schedule SET wakes_on = 'nothing', due_at = NULL, ticket = NULL "
         "WHERE run = ?",
         run_id,
     )
-    if was_active and runs.get(tx, run_id).status not in ("running", "stopped"):
-        runs.end_undriven(tx, run_id, "stopped", {"error": f"{by} stopped the run."})
-    return is_running or was_active
 
 
 def is_active(tx: Transaction, run_id: str) -> bool:
@@ -280,6 +286,13 @@ def _has_ticket(tx: Transaction, run_id: str, ticket: str) -> bool:
     return bool(
         tx.row("SELECT 1 FROM backstay_schedule WHERE run = ? AND ticket = ?", run_id, ticket)
     )
+
+
+def _stopper(tx: Transaction, run_id: str, lease: str) -> str | None:
+    """Who has asked the holder of this lease to stop."""
+    runs.hold(tx, run_id)
+    by: str | None = tx.value("SELECT stop_by FROM backstay_leases WHERE id = ?", lease)
+    return by
 
 
 def _end(

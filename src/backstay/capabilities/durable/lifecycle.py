@@ -40,7 +40,7 @@ from backstay.capabilities.durable.tool_calls import (
     ToolCalls,
     drain_calls,
 )
-from backstay.capabilities.recovery.retries import is_transient
+from backstay.capabilities.recovery.retries import is_outage
 from backstay.core.codec import Damaged, digest
 from backstay.core.errors import (
     BackstayError,
@@ -347,7 +347,8 @@ def _failure(
         then = schedule.Next(awaits=[request.id for request in error.requests])
     elif _is_outage(error):
         then = schedule.Next(retry_after=getattr(error, "retry_after", None) or 0)
-        status = "waiting" if run.ticket else status  # any other caller gets the error
+        if run.ticket:  # any other caller gets the error, and the advice to resume
+            status, reason = "waiting", model_errors.describe(error, advice=False)
     outcome = {"error": run.masker.mask(reason), "cause": ending.cause, "way_on": ending.way_on}
     if isinstance(error, BudgetExceeded):
         outcome |= {"budget_usd": str(error.budget_usd), "account": error.account}
@@ -355,10 +356,10 @@ def _failure(
 
 
 def _is_outage(error: BaseException) -> bool:
-    """Whether the provider or the database has failed in a way that may pass."""
+    """Whether the store, or something that the agent needs, has failed in a way that may pass."""
     if isinstance(error, StoreError):
         return not isinstance(error, Damaged)
-    return isinstance(error, Exception) and is_transient(error)
+    return isinstance(error, Exception) and is_outage(error)
 
 
 def _release(

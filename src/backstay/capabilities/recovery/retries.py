@@ -20,6 +20,7 @@ from pydantic_ai.messages import ModelResponse
 from pydantic_ai.models import Model, ModelRequestContext, StreamedResponse
 
 from backstay.core import limits
+from backstay.core.errors import ToolsetUnavailable
 from backstay.core.text import printable
 from backstay.runtime import model_errors
 from backstay.runtime.model_layer import ModelCall, ModelLayer
@@ -99,6 +100,11 @@ def is_transient(error: Exception) -> bool:
         return any(map(is_transient, error.exceptions))
     is_unsorted = type(error) is ModelAPIError and error.in_stream
     return is_unsorted or isinstance(error, TRANSIENT_MODEL_ERRORS)
+
+
+def is_outage(error: Exception) -> bool:
+    """Whether a provider, a database or an MCP server is down, so that a later attempt may work."""
+    return isinstance(error, ToolsetUnavailable) or is_transient(error)
 
 
 def is_final(ctx: RunContext[Any], error: Exception, attempt: int) -> bool:

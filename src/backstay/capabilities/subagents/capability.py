@@ -36,6 +36,7 @@ from backstay.capabilities.builtin_tools import IDEMPOTENT, ToolProvider
 from backstay.capabilities.cost import CostTracking
 from backstay.capabilities.durable import Durable
 from backstay.capabilities.external_engine import EngineJournal, ExternalEngineSupport
+from backstay.capabilities.recovery.retries import is_outage
 from backstay.capabilities.subagents.children import ParentConfig, SubAgent, build
 from backstay.core import errors, limits
 from backstay.core.requests import RunPaused
@@ -227,7 +228,7 @@ def _ends_the_run(error: Exception, kind: SubAgent, ctx: RunContext[Any]) -> boo
     if isinstance(error, errors.BudgetExceeded):
         own = [c.budget_usd for c in kind.capabilities if isinstance(c, CostTracking)]
         return error.budget_usd not in own
-    if (ending := endings.of(error)).cause == "provider":
+    if (ending := endings.of(error)).cause == "provider" or is_outage(error):
         return Run.of(ctx).is_durable  # resuming keeps the child's work; a new one would not
     return ending.is_external
 

@@ -106,7 +106,8 @@ def signal(
     if as_json:
         print_json({"key": key, "runs": woken})
     elif not woken:
-        say("No run waits for it. The next one that does gets it.")
+        unless = ", unless this --id was sent before" * bool(signal_id)
+        say(f"It woke no run. The next one that waits for it gets it{unless}.")
     for run_id in woken if not as_json else ():
         say(f"Woke run {run_id}. {advice.how_to_resume(run_id, store)}")
 

@@ -17,13 +17,16 @@ from backstay.store import ledger, runs
 from backstay.store.database import Transaction
 
 
-def detach(prepared: PreparedLaunch, reporter: Reporter) -> int:
-    store, run_id, launch = reporter.store, reporter.run_id, prepared.launch
+def require_price(prepared: PreparedLaunch) -> None:
     if not prepared.has_price:
         raise UsageError(
             f"A detached run has a budget, and the price of {prepared.model.model_name} is not "
             "known. Give it with --price IN,OUT in USD per million tokens; 0,0 if it is free."
         )
+
+
+def detach(prepared: PreparedLaunch, reporter: Reporter) -> int:
+    store, run_id, launch = reporter.store, reporter.run_id, prepared.launch
     budget = (store.read_sync(ledger.run_usd, run_id) or Decimal(0)) + limits.DETACHED_USD
     if not prepared.has_budget:
         launch = replace(launch, budget=str(budget))

@@ -13,7 +13,7 @@ from backstay.capabilities.durable.starts import Start
 from backstay.cli import background, exits
 from backstay.cli import launch as launches
 from backstay.cli.driving import agents
-from backstay.cli.driving.detaching import detach
+from backstay.cli.driving.detaching import detach, require_price
 from backstay.cli.driving.permissions import adopt
 from backstay.cli.launch import CHAT_ACCOUNT, Launch
 from backstay.cli.terminal import advice
@@ -36,6 +36,8 @@ def execute(launch: Launch, reporter: Reporter, *, verbose: bool, ticket: str | 
     store, run_id, prompt = reporter.store, reporter.run_id, Prompt()
     targets = list(map(Target.of, launch.notify))
     prepared = agents.prepare(launch, store, prompt)
+    if launch.detach and not ticket:
+        require_price(prepared)  # first, so that a refusal leaves no run or worktree behind
     store.write_sync(launches.register, run_id, prepared.launch)
     prepared.spec = replace(prepared.spec, ticket=ticket)
     for target in targets:
@@ -147,9 +149,13 @@ def _cancelled_by_signals(
         task.cancel()
 
     def stop(number: int) -> None:
+        if not signals:
+            ends.append(loop.create_task(end(number)))
         signals.append(number)
-        signal.signal(number, signal.SIG_DFL)  # a second one ends the process at once
-        ends.append(loop.create_task(end(number)))
+        # A second one ends the process at once. Not so under a worker, which passes on a SIGTERM
+        # that systemd has sent to both.
+        if not hands_over:
+            signal.signal(number, signal.SIG_DFL)
 
     numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     heard = [n for n in numbers if signal.getsignal(n) != signal.SIG_IGN]  # not so under nohup
