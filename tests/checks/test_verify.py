@@ -268,10 +268,10 @@ async def test_what_the_model_can_mend_goes_to_it_even_with_exit_code_127(local,
 
 
 async def test_tests_that_the_run_weakened_are_named(local, tmp_path):
-    names = ["test_a.py", "b.spec.ts", "check.sh", "latest.py", "test_more.py"]
+    names = ["test_a.py", "b.spec.ts", "check.sh", "latest.py", "test_more.py", "test_layout.py"]
     for name in names:
         (tmp_path / name).write_text("assert a\n")
-    new = ["pass"] * 4 + ["assert a\nassert b"]
+    new = ["pass"] * 4 + ["assert a\nassert b", "\nassert  a"]
     edits = [
         Call("edit", file_path=name, old_string="assert a", new_string=text)
         for name, text in zip(names, new, strict=True)
@@ -279,6 +279,14 @@ async def test_tests_that_the_run_weakened_are_named(local, tmp_path):
     script = [edits, Call("write", file_path="test_new.py", content="assert c"), "a"]
     await run_in(tmp_path, script, Verify(lambda: True), store=local)
     assert (await local.read(checks.latest, "r")).altered == sorted(names[:3])
+
+
+async def test_a_filter_after_the_check_does_not_hide_its_failure(tmp_path):
+    with pytest.raises(Unverified, match="exit code 3") as ended:
+        await run_in(
+            tmp_path, ["a"], Verify("(echo ModuleNotFoundError; exit 3) | tail", retries=0)
+        )
+    assert "sandbox" not in str(ended.value)
 
 
 def raising(error):

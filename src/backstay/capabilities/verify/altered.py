@@ -15,7 +15,8 @@ from backstay.store.database import Transaction
 _TEST = re.compile(
     r"(?i:(?<![a-z])(?:(?:conf|py)?tests?|specs?|checks?|verify)(?![a-z]))|Tests?\.\w+$"
 )
-_LOST_LINE = re.compile(r"^-(?!-- )", re.MULTILINE)
+_REPLACED = re.compile(r"^((?:-(?!-- ).*\n)+)(?:\\.*\n)?((?:\+.*\n)*)", re.MULTILINE)
+_LAYOUT = re.compile(r"""^[-+]|[\s"']""", re.MULTILINE)
 
 
 async def altered_tests(ctx: RunContext[Any], program: str) -> list[str]:
@@ -36,7 +37,13 @@ def _altered(tx: Transaction, run_id: str, program: str) -> set[str]:
     ]
     relative = {change.full_path: change.path for change in changes}
     found = folders.diffs_of(tx, changes)
-    return {relative[each.path] for each in found if _LOST_LINE.search(each.diff)}
+    return {relative[each.path] for each in found if _loses_lines(each.diff)}
+
+
+def _loses_lines(diff: str) -> bool:
+    """Whether lines were taken out. Those that a formatter gave other spaces or quotes were not."""
+    blocks = ([_LAYOUT.sub("", side) for side in sides] for sides in _REPLACED.findall(diff))
+    return any(old not in ("", new) for old, new in blocks)
 
 
 def _is_test(path: str) -> bool:

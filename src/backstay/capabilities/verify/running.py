@@ -24,7 +24,8 @@ from backstay.runtime.run import Run
 
 Folder = str | os.PathLike[str] | LocalBackend
 
-_ONLY_THE_END = "set -o pipefail; (set +o pipefail; {}\n) 2>&1 | tail -c 200000"
+_PIPEFAIL = "(set -o pipefail) 2>/dev/null && set -o pipefail; "  # or `pytest | tail` would pass
+_ONLY_THE_END = "set -o pipefail; ({}\n) 2>&1 | tail -c 200000"
 _CANNOT_RUN = (126, 127)  # the shell's exit codes
 _NOT_RUN = re.compile(
     r"([^\s:]+): (?:(?:command )?not found|No such file|Permission denied|Is a directory)"
@@ -67,7 +68,7 @@ async def run_command(
     ctx: RunContext[Any], command: str, seconds: float, backend: LocalBackend | None
 ) -> Ran:
     run = partial(commands.run_command, ctx, timeout=seconds, backend=backend)
-    done = await run(command)
+    done = await run(_PIPEFAIL + command if "|" in command else command)
     output = done.output
     if done.ending.startswith("Killed for printing"):  # which says nothing about passing
         done = await run(_ONLY_THE_END.format(command))
