@@ -164,6 +164,8 @@ async def test_nested_repositories_are_recorded_and_a_moved_head_is_named():
     await run(execute("rm src/old.py a.txt; git -c user.name=a -c user.email=a@b commit -qam b"))
     assert f"moved from main at {was} to main at " in command("undo", "r").stderr
     assert state() == before
+    await run(execute("git -C src mv old.py new.py"), run_id="s")
+    assert "src was written, and undo leaves it alone" in command("undo", "s").stderr
 
 
 async def test_secrets_come_back_exact_and_are_not_readable(store, monkeypatch):
@@ -321,6 +323,19 @@ async def test_a_persons_edits_follow_a_file_back_through_its_renames():
     sh("sed -i 's/line 5/five/' c.txt")
     command("undo", "r")
     assert Path("a.txt").read_text() == LINES.replace("line 10", "ten").replace("line 5", "five")
+
+
+async def test_a_file_that_is_renamed_and_changed_at_once_is_one_file(tmp_path_factory):
+    shutil.copytree(".", copy := tmp_path_factory.mktemp("copy") / "folder")
+    await run(execute("mv a.txt b.txt; sed -i '1,12s/ /  /' b.txt; chmod +x b.txt; mv mine.txt m"))
+    shown = command("diff", "r")
+    assert ("rename to b.txt" in shown.stdout, "line 20" in shown.stdout) == (True, False)
+    subprocess.run(["git", "apply"], input=shown.stdout_bytes, cwd=copy, check=True)
+    assert state(copy)["b.txt"] == state()["b.txt"]
+    sh("sed -i 's/line 20/twenty/' b.txt")
+    command("undo", "r", "b.txt")
+    assert Path("a.txt").read_text() == LINES.replace("line 20", "twenty")
+    assert sorted(os.listdir()) == ["a.txt", "empty", "m", "src"]
 
 
 async def test_a_fork_has_nothing_of_later_steps_or_later_runs(before, tmp_path_factory):

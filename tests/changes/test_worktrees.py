@@ -72,6 +72,17 @@ def test_it_resumes_in_its_worktree_and_keeps_to_its_subfolder(provider):
     assert sh("git status --short; git branch") == " M src/old.py\n* main\n"
 
 
+def test_a_checked_refactor_takes_the_persons_edit_along_and_no_caches(provider):
+    refactor = execute("mv a.txt b.txt; sed -i s/^1$/one/ b.txt")
+    check = "--verify", "test -f b.txt && mkdir __pycache__ && touch __pycache__/b.pyc"
+    assert start(provider, refactor, options=check).returncode == 0
+    assert worktree() in command("prune", "--days", "0", "--unfinished", "--dry-run").stderr
+    sh("sed -i s/^10$/ten/ a.txt")
+    command("accept", "r")
+    assert Path("b.txt").read_text().split()[:10:9] == ["one", "ten"]
+    assert sorted(os.listdir()) == [".git", ".gitignore", "b.txt", "src"]
+
+
 def test_a_run_that_cannot_begin_leaves_no_worktree(provider, tmp_path_factory):
     assert start(provider, options=["--model", "nobody:nothing"]).returncode == 2
     assert (worktree(), sh("git branch")) == (os.getcwd(), "* main\n")

@@ -77,9 +77,16 @@ def describe(
     return _header(path, old, new), f"--- {source}\n+++ {target}\n" + diff.split("\n", 2)[2]
 
 
-def describe_rename(old: str, new: str) -> tuple[str, str]:
-    header = f"{_title(old, new)}rename from {quoted(old)}\nrename to {quoted(new)}\n"
-    return header, f"{quoted(old)} was renamed to {quoted(new)}\n"
+def describe_rename(
+    source: str, path: str, old: Entry, new: Entry, texts: tuple[bytes | None, bytes | None]
+) -> tuple[str, str]:
+    """The same for a file that has come from `source`."""
+    names = f"rename from {quoted(source)}\nrename to {quoted(path)}\n"
+    header = _title(source, path) + _modes(old, new) + names
+    if is_same(old, new):
+        return header, f"{quoted(path)} was renamed from {quoted(source)}\n"
+    was, now = (f"--- {quoted(f'a/{each}')}\n" for each in (source, path))
+    return header, describe(path, old, new, texts)[1].replace(now, was, 1)
 
 
 def quoted(path: str) -> str:
@@ -92,13 +99,17 @@ def quoted(path: str) -> str:
 def _header(path: str, old: Entry | None, new: Entry | None) -> str:
     """What a plain diff cannot say: a link, a changed mode, or an empty or executable file."""
     if old and new:
-        is_plain = old.kind == "file" and is_same(old._replace(copy=new.copy), new)
-        modes = f"old mode {_git_mode(old)}\nnew mode {_git_mode(new)}\n"
-        return "" if is_plain else _title(path, path) + modes * (old.kind == "file")
+        modes = _modes(old, new)
+        return _title(path, path) + modes if modes or old.kind != "file" else ""
     [side] = filter(None, (old, new))
     if side.size and side.kind == "file" and not (side.mode or 0) & 0o100:
         return ""
     return f"{_title(path, path)}{'new' if new else 'deleted'} file mode {_git_mode(side)}\n"
+
+
+def _modes(old: Entry, new: Entry) -> str:
+    has_changed = not is_same(old._replace(copy=new.copy), new)
+    return f"old mode {_git_mode(old)}\nnew mode {_git_mode(new)}\n" * has_changed
 
 
 def _title(old: str, new: str) -> str:

@@ -13,6 +13,7 @@ from typing import Any, Literal
 from backstay.core import entries, limits
 from backstay.core.codec import pack, unpack
 from backstay.core.entries import Entry, is_same
+from backstay.core.renames import similar
 from backstay.store import copies, journal, runs, scans
 from backstay.store.database import Transaction
 
@@ -168,15 +169,28 @@ def net_changes(changes: Iterable[Change]) -> list[tuple[Change, list[int]]]:
     ]
 
 
-def renames(changes: Iterable[Change]) -> dict[Change, Change]:
-    """For each change that created a file with what another deleted, that other."""
+def renames(tx: Transaction, changes: Iterable[Change]) -> dict[Change, Change]:
+    """For each change that created a file with what another deleted, or most of it, that other."""
     changes = list(changes)
     deleted = defaultdict(list)
     for change in reversed(changes):
         if change.old and change.old.size and change.old.copy and not change.new:
             deleted[change.state, change.old._replace(shown="")].append(change)
-    created = ((it, (it.state, it.new._replace(shown=""))) for it in changes if it.new)
-    return {it: deleted[key].pop() for it, key in created if not it.old and deleted[key]}
+    created = {it: (it.state, it.new._replace(shown="")) for it in changes if it.new and not it.old}
+    found = {it: deleted[key].pop() for it, key in created.items() if deleted[key]}
+
+    def texts(some: Iterable[Change], state: State) -> dict[Change, tuple[str, bytes]]:
+        sides = ((it, it.old or it.new) for it in some if it.state == state and it not in found)
+        return {
+            change: (change.full_path, copies.load(tx, side.shown))
+            for change, side in sides
+            if side and side.kind == "file" and side.shown
+        }
+
+    left = [change for alike in deleted.values() for change in alike]
+    for state in {it.state for it in left} & {it.state for it in created if it not in found}:
+        found |= similar(texts(left, state), texts(created, state))
+    return found
 
 
 def diffs(tx: Transaction, run_id: str, path: str | None = None) -> list[FileDiff]:
@@ -186,7 +200,7 @@ def diffs(tx: Transaction, run_id: str, path: str | None = None) -> list[FileDif
 
 def diffs_of(tx: Transaction, changes: Iterable[Change]) -> list[FileDiff]:
     net = _without_implied_folders(net_changes(changes))
-    sources = renames(change for change, _ in net)
+    sources = renames(tx, (change for change, _ in net))
     targets = {source: target for target, source in sources.items()}
 
     def described(change: Change) -> Iterator[tuple[str, str]]:
@@ -194,10 +208,11 @@ def diffs_of(tx: Transaction, changes: Iterable[Change]) -> list[FileDiff]:
         if change.diff is not None:
             yield "", change.diff
         elif change in targets:
-            yield entries.describe_rename(change.path, targets[change].path)
-        elif change in sources:
-            names = map(entries.quoted, (change.path, sources[change].path))
-            yield "", "{} was renamed from {}\n".format(*names)
+            names = map(entries.quoted, (change.path, targets[change].path))
+            yield "", "{} was renamed to {}\n".format(*names)
+        elif (source := sources.get(change)) and source.old and new:
+            texts = shown(source.old), shown(new)
+            yield entries.describe_rename(source.path, change.path, source.old, new, texts)
         else:
             is_replaced = old and new and old.kind != new.kind
             for a, b in [(old, None), (None, new)] if is_replaced else [(old, new)]:

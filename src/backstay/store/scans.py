@@ -43,6 +43,8 @@ class Watch:
     step: int = 0
     heads: dict[str, str] = field(default_factory=dict)
     """Git's HEAD at the start, by repository."""
+    indexes: dict[str, int] = field(default_factory=dict)
+    """When git's index had last been written, by repository."""
     caveats: list[str] = field(default_factory=list)
 
 

@@ -52,6 +52,7 @@ def undo(
     Args:
         to: Keep the changes up to and including this step.
         paths: Take back only these and what is under them. Each is full, or relative to the folder.
+            A renamed file gets its old name back.
     """
     log = _log_of(store, run_id)
     named = [replace(it, by="cut off") if paths and it.by == "late" else it for it in log]
@@ -63,7 +64,7 @@ def undo(
     for path in paths:
         if not any(folders.is_under(change, path) for change in chosen):
             raise NotFound(f"Run {run_id!r} has no change to {path} to take back.")
-    chosen = [change for change in chosen if folders.is_among(change, paths)]
+    chosen = _at(store, chosen, paths) if paths else chosen
     restoration = _backwards(store, chosen, log, on_clash)
     chosen = [change for change in chosen if change.full_path not in restoration.clashes]
     number = max(change.undo for change in log) + 1
@@ -111,7 +112,7 @@ def accept(store: SqlStore, run_id: str, *, on_clash: OnClash = "refuse") -> Set
         }
     wishes = {path: Wish(partial(_merged_forwards, own), own[-1][1]) for path, own in steps.items()}
     renamed = {}
-    for target, source in folders.renames(chosen).items():
+    for target, source in store.read_sync(folders.renames, chosen).items():
         old, new = (
             os.path.join(worktree.origin if worktree else it.folder, it.path)
             for it in (source, target)
@@ -217,6 +218,16 @@ def _having(log: Sequence[Change], state: State, run_id: str, what: str) -> list
     return chosen
 
 
+def _at(store: SqlStore, changes: Sequence[Change], paths: Collection[str]) -> list[Change]:
+    """The changes at or under the paths, and those of their files under earlier names."""
+    sources = store.read_sync(folders.renames, changes)
+    earlier = {target.full_path: source.full_path for target, source in sources.items()}
+    found = {change.full_path for change in changes if folders.is_among(change, paths)}
+    while more := {earlier[path] for path in found & earlier.keys()} - found:
+        found |= more
+    return [change for change in changes if change.full_path in found]
+
+
 def _backwards(
     store: SqlStore, chosen: Sequence[Change], log: Sequence[Change], on_clash: OnClash
 ) -> Restoration:
@@ -237,7 +248,7 @@ def _backwards(
         wishes[path] = Wish(partial(undone, own, start), start, _unkept(own[-1][-1].new))
     renamed = {
         target.full_path: (source.full_path, partial(undone, series[target.full_path]))
-        for target, source in folders.renames(chosen).items()
+        for target, source in store.read_sync(folders.renames, chosen).items()
     }
     modes = {it.full_path: it.old.mode for it in log if it.old and it.old.kind == "folder"}
     return Restoration(wishes, on_clash, modes, renamed)

@@ -127,19 +127,20 @@ class Recorder:
                 commit = writer.submit(copy_context().run, self._commit, batch, run_id, step)
                 batch = next(batches)
                 commit.result()
-        heads = self._heads(scan)
+        heads, indexes = self._git_state(scan)
         over = [watch for watch in watches if watch in dead or is_over(watch)]
 
         def save_watches(tx: Transaction) -> None:
             for watch in over:
-                caveats = list(_caveats(watch, scan, heads))
-                scans.save_watch(tx, replace(watch, heads={}, caveats=caveats), is_open=False)
+                caveats = list(_caveats(watch, scan, heads, indexes))
+                closed = replace(watch, heads={}, indexes={}, caveats=caveats)
+                scans.save_watch(tx, closed, is_open=False)
             if opening:
                 run, until = runs.get(tx, self._run), time.time() + opening.until
-                start = replace(opening, attempt=run.attempts, step=run.steps, heads=heads)
-                scans.save_watch(
-                    tx, replace(start, until=until + limits.LAST_WRITE_SECONDS), is_open=True
-                )
+                start = replace(opening, attempt=run.attempts, step=run.steps)
+                until += limits.LAST_WRITE_SECONDS
+                start = replace(start, until=until, heads=heads, indexes=indexes)
+                scans.save_watch(tx, start, is_open=True)
 
         self._commit(batch, run_id, step, then=save_watches)
 
@@ -213,10 +214,15 @@ class Recorder:
                 node = disk.node_at(full_path, found.status, "unreadable")
             yield path, found, node
 
-    def _heads(self, scan: Scan) -> dict[str, str]:
+    def _git_state(self, scan: Scan) -> tuple[dict[str, str], dict[str, int]]:
         found = [repositories.at(Path(self.folder, path)) for path in scan.repositories]
         found.append(next(repositories.around(Path(self.folder)), None))
-        return {str(each.top): repositories.head_of(each) for each in found if each}
+        heads, indexes = {}, {}
+        for each in filter(None, found):
+            heads[str(each.top)] = repositories.head_of(each)
+            with suppress(OSError):
+                indexes[str(each.top)] = (each.git_dir / "index").stat().st_mtime_ns
+        return heads, indexes
 
     def _commit(
         self,
@@ -349,10 +355,17 @@ def _is_later(found: Found | None, moment: float) -> bool:
     return is_file and found is not None and found.status.st_ctime > moment
 
 
-def _caveats(watch: Watch, scan: Scan, heads: Mapping[str, str]) -> Iterator[str]:
+def _caveats(
+    watch: Watch, scan: Scan, heads: Mapping[str, str], indexes: Mapping[str, int]
+) -> Iterator[str]:
     for top, was in watch.heads.items():
         if (now := heads.get(top, was)) != was:
             yield f"Git's HEAD in {top} moved from {was} to {now}. Undo leaves git's history alone."
+        elif indexes.get(top) != watch.indexes.get(top):
+            yield (
+                f"Git's index in {top} was written, and undo leaves it alone. `git status` shows "
+                "what is staged, and `git reset` unstages all of it."
+            )
     closed = [f"{path}/" for path, why in scan.closed.items() if why not in ("cache", "git")]
     if closed:
         yield f"What commands did inside these is not on record: {folders.listed(closed)}."

@@ -23,7 +23,7 @@ from backstay.workspace.ignores import IgnoreRules
 UNSURE = 0
 """The stamp of what must be read again next time."""
 
-_CACHES = {"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"}
+CACHES = {"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"}
 # A second change within one tick of the file system's clock would leave the same times.
 _FINE_TICK_NS, _COARSE_TICK_NS = 50 * 10**6, 2 * 10**9
 _facts = attrgetter("st_mode", "st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
@@ -118,7 +118,7 @@ class Scan:
 
     def _why_closed(self, full: str, status: os.stat_result, rules: IgnoreRules) -> Unkept:
         name = full.rpartition("/")[2]
-        if name == ".git" or name in _CACHES:
+        if name == ".git" or name in CACHES:
             return "git" if name == ".git" else "cache"
         if rules.verdict(full, is_dir=True):
             return "ignored"

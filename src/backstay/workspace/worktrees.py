@@ -20,6 +20,7 @@ from backstay.store.database import Transaction
 from backstay.store.folders import Change
 from backstay.workspace import disk
 from backstay.workspace.disk import Node
+from backstay.workspace.scanning import CACHES
 
 _LINK_MODE, _EXECUTABLE_MODE, _SUBMODULE_MODE = "120000", "100755", "160000"
 
@@ -88,7 +89,8 @@ class Worktree:
         with tempfile.TemporaryDirectory() as scratch:
             tree, index = f"--work-tree={self.top}", os.path.join(scratch, "index")
             _git(self.repository, tree, "read-tree", self.base, index=index)
-            listing = "ls-files", "-z", "--modified", "--others", "--exclude-standard"
+            listing = ["ls-files", "-z", "--modified", "--others", "--exclude-standard"]
+            listing += [f"--exclude={name}/" for name in CACHES]
             paths = set(_git(self.repository, tree, *listing, index=index).split("\0")[:-1])
         paths = {path.rstrip("/") for path in paths} | {
             os.path.relpath(change.full_path, self.top)
@@ -150,6 +152,11 @@ def load(tx: Transaction, run_id: str) -> Worktree | None:
     """The run's worktree, until that is accepted or discarded."""
     data = tx.value("SELECT data FROM backstay_worktrees WHERE run = ?", run_id)
     return Worktree(**json.loads(data)) if data else None
+
+
+def by_run(tx: Transaction) -> dict[str, Worktree]:
+    rows = tx.rows("SELECT run, data FROM backstay_worktrees")
+    return {run_id: Worktree(**json.loads(data)) for run_id, data in rows}
 
 
 def forget(tx: Transaction, run_id: str) -> None:

@@ -130,7 +130,7 @@ def undo(
 @_clash_options
 @options.store_and_json
 def accept(run_id: str, store: SqlStore, as_json: bool, **clash: bool) -> None:
-    """Merge the changes of a `run --review` or `--worktree` into your folder."""
+    """Merge in the changes of a `run --review` or `--worktree`."""
     from backstay.workspace.folders import accept
 
     with _advising(**clash) as on_clash:

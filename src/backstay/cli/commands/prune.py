@@ -1,14 +1,16 @@
 """`backstay prune` and `backstay backup`."""
 
+import shlex
 from pathlib import Path
 
 import click
 
 from backstay.cli.commands import options
 from backstay.cli.exits import UsageError
-from backstay.cli.terminal.output import print_json, say
+from backstay.cli.terminal.output import complain, print_json, say
 from backstay.core.text import counted
 from backstay.store import SqlStore, pruning
+from backstay.workspace import worktrees
 
 _DAY_SECONDS = 86_400
 
@@ -20,11 +22,15 @@ _DAY_SECONDS = 86_400
 @options.store_and_json
 def prune(days: int, unfinished: bool, dry_run: bool, store: SqlStore, as_json: bool) -> None:
     """Remove old finished runs, and free their space. Spending and workspaces are kept."""
-    age = days * _DAY_SECONDS
+    age, unsettled = days * _DAY_SECONDS, store.read_sync(worktrees.by_run)
     if dry_run:
         found = store.read_sync(pruning.old_runs, age, unfinished=unfinished)
     else:
         found = pruning.prune(store, age, unfinished=unfinished)
+    for run_id in sorted(unsettled.keys() & found):  # it may hold the only copy of their work
+        tree = unsettled[run_id]
+        removal = shlex.join(["git", "-C", tree.repository, "worktree", "remove", "-f", tree.top])
+        complain(f"The worktree and branch of run {run_id} stay. To remove the first: {removal}")
     if as_json:
         print_json({"runs": found, "removed": not dry_run})
     elif not found:

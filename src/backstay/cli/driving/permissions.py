@@ -100,6 +100,11 @@ class Permissions(Approvals):
 
 def backend_for(launch: Launch) -> LocalBackend:
     """The launch's folder, with its sandbox. This refuses a --sandbox that cannot be had."""
+    if launch.origin and not os.path.isdir(launch.folder):
+        raise UsageError(
+            "This run's worktree is gone, as after `accept` or `discard`, so it cannot go on. "
+            "Start a run with a new id."
+        )
     if unset := [name for name in launch.env if name not in os.environ]:
         raise UsageError(f"This run passes {unset[0]} to its commands. Set that variable first.")
     try:
