@@ -73,7 +73,7 @@ def test_it_resumes_in_its_worktree_and_keeps_to_its_subfolder(provider):
 
 
 def test_a_checked_refactor_takes_the_persons_edit_along_and_no_caches(provider):
-    refactor = execute("mv a.txt b.txt; sed -i s/^1$/one/ b.txt")
+    refactor = execute("git mv a.txt b.txt; sed -i s/^1$/one/ b.txt")
     check = "--verify", "test -f b.txt && mkdir __pycache__ && touch __pycache__/b.pyc"
     assert start(provider, refactor, options=check).returncode == 0
     assert worktree() in command("prune", "--days", "0", "--unfinished", "--dry-run").stderr
@@ -81,6 +81,15 @@ def test_a_checked_refactor_takes_the_persons_edit_along_and_no_caches(provider)
     command("accept", "r")
     assert Path("b.txt").read_text().split()[:10:9] == ["one", "ten"]
     assert sorted(os.listdir()) == [".git", ".gitignore", "b.txt", "src"]
+    assert command("diff", "r").stderr == ""
+
+
+@pytest.mark.exhaustive
+def test_a_discarded_run_waits_for_nobody_and_says_why_it_cannot_go_on(provider):
+    assert start(provider, Call("ask_user", question="Which?")).returncode == 3
+    command("discard", "r")
+    assert "Which?" not in command("pending").stdout
+    assert "worktree is gone" in backstay("resume", "r", env=provider.env()).stderr
 
 
 def test_a_run_that_cannot_begin_leaves_no_worktree(provider, tmp_path_factory):

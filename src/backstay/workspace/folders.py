@@ -9,7 +9,7 @@ from pathlib import Path
 
 from backstay.core.entries import Entry, Unkept
 from backstay.core.rejections import InvalidInput, NotAllowed, NotFound
-from backstay.store import SqlStore, copies, folders, runs, sealed
+from backstay.store import SqlStore, copies, folders, requests, runs, scans, schedule, sealed
 from backstay.store.copies import Copies
 from backstay.store.database import Transaction
 from backstay.store.folders import Change, State
@@ -124,10 +124,11 @@ def accept(store: SqlStore, run_id: str, *, on_clash: OnClash = "refuse") -> Set
     def mark(tx: Transaction) -> None:
         if worktree:
             folders.move_log(tx, run_id, worktree.folder, worktree.origin)
-            worktrees.forget(tx, run_id)
+            _end_with_worktree(tx, run_id, by="accept")
         numbers = {change.number for change in chosen}
         for change in folders.log(tx, run_id):
-            has_copies = not any(side and side.unkept for side in (change.old, change.new))
+            sides = filter(None, (change.old, change.new))
+            has_copies = all(side.unkept in ("", "cache") for side in sides)
             is_merged = has_copies and change.full_path not in restoration.clashes
             if change.number in numbers and is_merged:
                 folders.mark(tx, run_id, [change], "written")
@@ -152,7 +153,8 @@ def discard(store: SqlStore, run_id: str) -> None:
 
     def mark(tx: Transaction) -> None:
         folders.mark(tx, run_id, chosen, "discarded")
-        worktrees.forget(tx, run_id)
+        if worktree:
+            _end_with_worktree(tx, run_id, by="discard")
 
     store.write_sync(mark)
 
@@ -208,6 +210,15 @@ def _log_of(store: SqlStore, run_id: str) -> list[Change]:
         raise NotAllowed(f"Run {run_id!r} is still running. Stop it first.")
     catch_up(store, run_id)
     return store.read_sync(folders.log, run_id)
+
+
+def _end_with_worktree(tx: Transaction, run_id: str, *, by: str) -> None:
+    """Without its worktree a run cannot go on, and what was said of that folder is moot."""
+    worktrees.forget(tx, run_id)
+    requests.stop_waiting(tx, run_id, by=f"`{by}`")
+    schedule.withdraw(tx, run_id)
+    for watch in scans.of_run(tx, run_id):
+        scans.save_watch(tx, replace(watch, caveats=[]), is_open=False)
 
 
 def _having(log: Sequence[Change], state: State, run_id: str, what: str) -> list[Change]:
