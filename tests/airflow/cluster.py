@@ -109,6 +109,9 @@ class Cluster:
         token = self.wait(self._token)
         self._api.headers["Authorization"] = f"Bearer {token}"
 
+    def start_triggerer(self):
+        self._airflow("triggerer", "--skip-serve-logs")
+
     def _token(self):
         with suppress(httpx.TransportError):
             return self._api.get("/auth/token").json()["access_token"]
@@ -151,7 +154,7 @@ class Cluster:
 
         def look():
             found = self.call("GET", task)
-            return found["state"] in ("success", "failed", "awaiting_input") and found
+            return found["state"] in ("success", "failed", "awaiting_input", "deferred") and found
 
         return self.wait(look, seconds)
 

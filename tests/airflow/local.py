@@ -1,23 +1,28 @@
 """Running Dags in this process, through Airflow's own task runner, API and database."""
 
 import json
+import time
 from contextlib import contextmanager
 from itertools import count
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from airflow.api_fastapi.core_api.datamodels.hitl import UpdateHITLDetailPayload
 from airflow.api_fastapi.core_api.routes.public.hitl import update_hitl_detail
 from airflow.dag_processing.bundles.manager import DagBundlesManager
 from airflow.dag_processing.collection import update_dag_parsing_results_in_db
+from airflow.jobs.scheduler_job_runner import SchedulerJobRunner
 from airflow.models.hitl import HITLDetail
 from airflow.models.task_state_store import TaskStateStoreModel
 from airflow.models.taskinstance import TaskInstance, clear_task_instances
-from airflow.models.trigger import handle_event_submit
+from airflow.models.trigger import Trigger, handle_event_submit
 from airflow.models.xcom import XComModel
 from airflow.sdk import DAG
+from airflow.sdk._shared.module_loading import import_string
 from airflow.sdk._shared.secrets_masker import reset_secrets_masker
-from airflow.sdk.definitions.dag import _run_task
+from airflow.sdk.api.datamodels._generated import TaskInstance as TaskInstanceSDK
+from airflow.sdk.definitions.dag import _run_inline_trigger, _run_task
 from airflow.serialization.serialized_objects import LazyDeserializedDAG
 from airflow.triggers.base import TriggerEvent
 from airflow.utils.session import create_session
@@ -30,6 +35,7 @@ MODEL = "anthropic:claude-sonnet-4-6"
 TIMEOUT = object()
 
 _numbers = count()
+_WAITING = ("awaiting_input", "deferred")
 _ALICE = SimpleNamespace(get_id=lambda: "1", get_name=lambda: "alice")
 
 
@@ -120,19 +126,25 @@ class Run:
             [ti] = self._rows(session, TaskInstance, "agent")
             ti.try_number += 1
         answers = list(answers)
-        while _run_task(ti=ti, task=task).ti.state == "awaiting_input":
+        while _run_task(ti=ti, task=task).ti.state in _WAITING:
             self._answer(answers)
             ti.refresh_from_db()
 
     @contextmanager
     def answering(self, answers):
-        """Play the person. A request beyond these answers fails its task."""
+        """Play the person. A request beyond these answers fails its task.
+
+        For an answer that is a function, that is called, and then the task's trigger is run.
+        """
         answers = list(answers)
 
         def run_task(**arguments):
-            result = _run_task(**arguments)
-            if result and result.ti.state == "awaiting_input":
-                self._answer(answers)
+            result = _run_task(**{**arguments, "run_triggerer": False})
+            if result and result.ti.state in _WAITING:
+                try:
+                    self._answer(answers)
+                except Exception as error:  # `dag.test()` would log it, and wait for ever
+                    pytest.fail(repr(error))
             return result
 
         with pytest.MonkeyPatch.context() as patch:
@@ -141,24 +153,43 @@ class Run:
 
     def _answer(self, answers):
         with create_session() as session:
-            waiting = select(TaskInstance).filter_by(dag_id=self.dag.dag_id, state="awaiting_input")
-            ti = session.scalars(waiting).unique().one()
+            waiting = select(TaskInstance).where(TaskInstance.state.in_(_WAITING))
+            ti = session.scalars(waiting.filter_by(dag_id=self.dag.dag_id)).unique().one()
             page = session.get(HITLDetail, ti.id)
-            shown = {name: getattr(page, name) for name in ("subject", "body", "options", "params")}
-            self.asked.append(
-                SimpleNamespace(**shown, users=page.assignees, until=ti.trigger_timeout)
-            )
+            if page and not page.response_received:
+                shown = {it: getattr(page, it) for it in ("subject", "body", "options", "params")}
+                self.asked.append(
+                    SimpleNamespace(**shown, users=page.assignees, until=ti.trigger_timeout)
+                )
             if not answers:
                 ti.state = "failed"
                 return
             answer = answers.pop(0)
-            if answer is TIMEOUT:  # what the scheduler does
-                event = TriggerEvent({"error": "No response.", "error_type": "timeout"})
-                handle_event_submit(event, task_instance=ti, session=session)
+            if answer is TIMEOUT:
+                _time_out(ti, session)
                 return
-            choice, given = (answer, {}) if isinstance(answer, str) else answer
             where = (ti.dag_id, ti.run_id, ti.task_id)
-            map_index = ti.map_index
+            map_index, trigger_id = ti.map_index, ti.trigger_id
+            if callable(answer):
+                row = session.get(Trigger, trigger_id)
+                trigger = import_string(row.classpath)(**row.kwargs)
+                fields = TaskInstanceSDK.model_fields.keys() & vars(ti).keys()
+                sdk_ti = TaskInstanceSDK(**{name: getattr(ti, name) for name in fields})
+        if callable(answer):
+            answer()
+            Trigger.submit_event(trigger_id, _run_inline_trigger(trigger, sdk_ti))
+            return
+        choice, given = (answer, {}) if isinstance(answer, str) else answer
         with create_session(scoped=False) as session:
             payload = UpdateHITLDetailPayload(chosen_options=[choice], params_input=given)
             update_hitl_detail(*where, payload, _ALICE, session, map_index)
+
+
+def _time_out(ti, session):
+    """What the scheduler does. A deferred task knows the time, so that has to pass."""
+    if ti.state == "deferred":
+        time.sleep(max(0, ti.trigger_timeout.timestamp() - time.time()))
+        SchedulerJobRunner.check_trigger_timeouts(Mock(), session=session)
+    else:
+        event = TriggerEvent({"error": "No response.", "error_type": "timeout"})
+        handle_event_submit(event, task_instance=ti, session=session)

@@ -2,12 +2,15 @@
 
 import json
 import shutil
+from contextlib import closing
 from decimal import Decimal
 from pathlib import Path
 
 import psutil
 import pytest
 
+from backstay import Decision, Store
+from backstay.store import requests
 from backstay.testing import Call
 from tests.airflow.cluster import Cluster, kill_tree
 from tests.support.helpers import missing
@@ -23,14 +26,19 @@ def provider():
 
 
 @pytest.fixture(scope="module")
-def cluster(provider, postgres_server, tmp_path_factory):
+def store_url(postgres_server):
+    return postgres_server.new_database()
+
+
+@pytest.fixture(scope="module")
+def cluster(provider, postgres_server, store_url, tmp_path_factory):
     if not shutil.which("redis-server"):
         missing("Redis is not installed")
     model = {"host": provider.url, "password": KEY, "extra": {"model": "openai-chat:gpt-4o"}}
     connections = {
         "AIRFLOW_CONN_LLM": json.dumps({"conn_type": "pydanticai", **model}),
         "AIRFLOW_CONN_CRM": json.dumps({"conn_type": "http", "password": "p@ss word/9Zq"}),
-        "AIRFLOW_CONN_STORE": postgres_server.new_database(),
+        "AIRFLOW_CONN_STORE": store_url,
     }
     home, dags = tmp_path_factory.mktemp("airflow"), Path(__file__).parent / "dags/cluster"
     with Cluster(home, dags, postgres_server.new_database(), connections, workers=2) as cluster:
@@ -41,7 +49,7 @@ def test_two_approvals_each_free_the_worker_and_show_their_own_text(cluster, pro
     provider.play([Call("refund", order=7001), Call("refund", order=8002), "Done."])
     task = cluster.trigger("approved")
     for order, other in (("7001", "8002"), ("8002", "7001")):
-        assert cluster.settled(task)["state"] == "awaiting_input", cluster.output()
+        assert cluster.settled(task)["state"] == "deferred", cluster.output()
         page = cluster.call("GET", f"{task}/-1/hitlDetails")
         assert (order in page["body"], other in page["body"]) == (True, False)
         form = {name: field["value"] for name, field in page["params"].items()}
@@ -77,3 +85,18 @@ def test_another_worker_finishes_a_killed_task_and_pays_for_no_step_again(cluste
     assert (usage["requests"], Decimal(usage["cost"]) > 0) == (6, True)
     assert sum(line["event"].endswith("replayed") for line in cluster.log("killed")) == 2
     cluster.wait(lambda: cluster.call("GET", f"{task}/state-store")["total_entries"] == 0)
+
+
+@pytest.mark.exhaustive
+def test_a_triggerer_wakes_a_task_on_an_answer_in_the_store(cluster, provider, store_url):
+    provider.play([Call("refund", order=7001), "Done."])
+    cluster.start_triggerer()
+    task = cluster.trigger("approved")
+    assert cluster.settled(task)["state"] == "deferred", cluster.output()
+    with closing(Store(store_url)) as store:
+        [request] = store.read_sync(requests.pending)
+        store.write_sync(requests.decide, request.id, Decision("approved", "bob"))
+    cluster.wait(lambda: cluster.call("GET", task)["state"] != "deferred", 120)
+    assert cluster.settled(task)["state"] == "success", cluster.output()
+    assert provider.served == [0, 1]
+    assert cluster.call("GET", f"{task}/-1/hitlDetails")["response_received"]

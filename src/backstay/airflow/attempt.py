@@ -1,11 +1,15 @@
-"""One execution of an agent task: a first try, a retry, or going on after an answer."""
+"""One execution of an agent task: a first try, a retry, or going on after a wait."""
 
 import asyncio
 import logging
+import time
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
-from typing import Any
+from dataclasses import asdict
+from typing import Any, NoReturn
 
 from airflow.sdk import Context
+from airflow.sdk.exceptions import AirflowFailException
 from pydantic_ai import Agent, AgentRunResult
 from pydantic_ai.exceptions import UserError
 from pydantic_ai.usage import RunUsage
@@ -13,6 +17,7 @@ from pydantic_ai.usage import RunUsage
 from backstay.airflow import failures, hitl, masking, run_input, xcom
 from backstay.airflow.base_operator import BaseAgentOperator
 from backstay.airflow.builder import AgentBuilder, rendered
+from backstay.airflow.deferral import Deferral
 from backstay.airflow.hooks import StoreHook
 from backstay.airflow.loop_thread import LoopThread
 from backstay.airflow.mirror import MirroredStore
@@ -22,7 +27,7 @@ from backstay.airflow.state import TaskProgress, TaskState
 from backstay.airflow.toolsets import TaskToolsets
 from backstay.capabilities.files import DeepAgentDeps
 from backstay.capabilities.threads import Session
-from backstay.core.requests import RunPaused
+from backstay.core.requests import Request, RunPaused, describe_wait
 from backstay.runner.drive import RunSpec, drive
 from backstay.runtime import endings
 from backstay.workspace import Store
@@ -31,7 +36,7 @@ logger = logging.getLogger("airflow.task.backstay")
 
 
 class TaskAttempt:
-    """Runs the task's agent until it has an output or must wait for a person.
+    """Runs the task's agent until it has an output or must wait.
 
     Every run has a journal, as a pause needs one. Unless `durable`, it is saved only at a pause.
     """
@@ -48,7 +53,7 @@ class TaskAttempt:
         self.ti: Any = context["ti"]
         self.state = TaskState(context)
         self.is_resumed = reply is not None
-        self.answer = hitl.InputResponse.of(*reply) if reply else None
+        self._reply = reply
         with failures.configuring():
             self.limits = run_input.usage_limits(task.usage_limits)
             self.shared = StoreHook(task.store_conn_id).get_conn() if task.store_conn_id else None
@@ -71,8 +76,8 @@ class TaskAttempt:
             try:
                 with failures.configuring():
                     agent = builder.build(self.journal, self.ledger, self.progress.run_id)
-                if self.answer:
-                    hitl.record(task, self.answer, self.journal, self.progress)
+                if self._reply and (answer := self._answer_in(*self._reply)):
+                    hitl.record(task, answer, self.journal, self.progress)
                     self.progress.save(self.state)
                 outcome = runner.run(lambda: self._run_rounds(agent))
             except BaseException as error:
@@ -81,7 +86,9 @@ class TaskAttempt:
                 if endings.of(error).way_on != "retry":
                     raise failures.without_retries(error) from error
                 raise
-        self._send(held=isinstance(outcome, hitl.InputRequest))
+        self._send(held=not isinstance(outcome, AgentRunResult))
+        if isinstance(outcome, RunPaused):
+            self._pause(outcome.requests)
         if isinstance(outcome, hitl.InputRequest):
             hitl.ask(self.ti, self.state, outcome, task.tool_approval_assigned_users)
         self._mark(finished=True)
@@ -138,7 +145,9 @@ class TaskAttempt:
         self._mirrors.append(MirroredStore(self.state, self.progress.key(name), held=held))
         return self._mirrors[-1]
 
-    async def _run_rounds(self, agent: Agent[Any, Any]) -> AgentRunResult[Any] | hitl.InputRequest:
+    async def _run_rounds(
+        self, agent: Agent[Any, Any]
+    ) -> AgentRunResult[Any] | hitl.InputRequest | RunPaused:
         """Run the agent, and again with each piece of feedback. What is on record is replayed."""
         task, progress = self.task, self.progress
         prompt, history, deps = self.start.prompt, self.start.history, unwrap(task.deps)
@@ -162,7 +171,8 @@ class TaskAttempt:
                 )
             )
             if isinstance(outcome.error, RunPaused):
-                return hitl.request_for_calls(task, outcome.error.requests)
+                self._check_signals(outcome.error.requests)
+                return outcome.error
             if (result := outcome.result) is None:
                 raise outcome.error or asyncio.CancelledError
             if not task.enable_hitl_review:
@@ -172,6 +182,44 @@ class TaskAttempt:
             if (feedback := progress.reviews[number - 1]) is None:
                 return result
             prompt, history, number = feedback, result.all_messages(), number + 1
+
+    def _check_signals(self, waits: Sequence[Request]) -> None:
+        for wait in waits:
+            if wait.kind == "signal" and self.journal is not self.shared:
+                raise AirflowFailException(
+                    f"{describe_wait(wait)} No signal can reach a run in the task state store. "
+                    "Give the task a store_conn_id, and leave it durable."
+                )
+
+    def _pause(self, waits: Sequence[Request]) -> NoReturn:
+        """Free the worker's slot until the run can go on."""
+        task, progress, is_shared = self.task, self.progress, self.journal is self.shared
+        asked = deadline = None
+        if for_people := [wait for wait in waits if wait.is_for_people]:
+            question = hitl.request_for_calls(task, for_people)
+            users = task.tool_approval_assigned_users
+            if not is_shared:  # then only Airflow's page can answer
+                hitl.ask(self.ti, self.state, question, users)
+            asked = hitl.show(self.ti, self.state, question, users)
+            last = Deferral(**progress.deferral) if self.is_resumed and progress.deferral else None
+            if last and last.asked == asked:  # another wait has woken the task
+                deadline = last.deadline
+            elif question.timeout is not None:
+                deadline = time.time() + question.timeout.total_seconds()
+        for wait in waits:
+            if not wait.is_for_people:
+                logger.info("%s", describe_wait(wait))
+        deferral = Deferral([wait.id for wait in waits], asked, deadline)
+        progress.deferral = asdict(deferral)
+        progress.save(self.state)
+        deferral.begin(self.ti, waits, task.store_conn_id if is_shared else None)
+
+    def _answer_in(self, asked: Any, event: Any) -> hitl.InputResponse | None:
+        """The answer from Airflow's page, or its timeout, if that has woken the task."""
+        if asked:
+            return hitl.InputResponse.of(asked, event)
+        deferral = self.progress.deferral
+        return Deferral(**deferral).end(event, self.journal) if deferral else None
 
     def _send(self, *, held: bool) -> None:
         for mirror in self._mirrors:

@@ -83,7 +83,15 @@ def fenced(text: str) -> str:
 def ask(
     ti: Any, state: TaskState, question: InputRequest, users: Sequence[Mapping[str, str]]
 ) -> NoReturn:
-    """Free the worker's slot until a person answers."""
+    """Free the worker's slot until a person answers in Airflow."""
+    asked = show(ti, state, question, users)
+    raise TaskAwaitingInput(method_name="execute_complete", kwargs=asked, timeout=question.timeout)
+
+
+def show(
+    ti: Any, state: TaskState, question: InputRequest, users: Sequence[Mapping[str, str]]
+) -> dict[str, Any]:
+    """Put the request on Airflow's page, and return what an answer is checked against."""
     name = digest([question.about, question.body])
     hidden = {"value": name, "description": None, "schema": {"const": name}}  # comes back as it is
     assignees = [{"id": str(user["id"]), "name": user["name"]} for user in users]
@@ -121,11 +129,7 @@ def ask(
             "Airflow would show this request under the text of an earlier one. Install Backstay "
             "on the API server, and clear the task."
         )
-    raise TaskAwaitingInput(
-        method_name="execute_complete",
-        kwargs={"about": dict(question.about), "request": name},
-        timeout=question.timeout,
-    )
+    return {"about": dict(question.about), "request": name}
 
 
 def request_for_calls(task: BaseAgentOperator, waiting: Sequence[Request]) -> InputRequest:

@@ -100,10 +100,13 @@ class StoreHook(BaseHook):
     def get_conn(self) -> "Store":
         from backstay.workspace import Store
 
+        return Store(self.get_uri())
+
+    def get_uri(self) -> str:
         connection = self.get_connection(self.store_conn_id)
         if not is_postgres(connection):
             raise ValueError(
                 f"A store that workers share is in PostgreSQL, but connection "
                 f"{self.store_conn_id!r} is of type {connection.conn_type!r}."
             )
-        return Store(postgres_url(connection))
+        return postgres_url(connection)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from airflow.sdk import BaseOperator, BaseOperatorLink, Context
+from airflow.sdk.bases.operator import TriggerFailureReason
 from airflow.sdk.definitions.mappedoperator import MappedOperator, OperatorPartial
 
 from backstay.airflow import serialization, validation
@@ -52,8 +53,15 @@ class AgentOperator(BaseAgentOperator):
         return self._attempt(context, None)
 
     def execute_complete(self, context: Context, event: dict[str, Any], **asked: Any) -> Any:
-        """Go on, now that a person has answered or the time to answer is over."""
+        """Go on, now that an answer, a signal or a time has come."""
         return self._attempt(context, (asked, event))
+
+    def resume_execution(
+        self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context
+    ) -> Any:
+        if (next_kwargs or {}).get("error") == TriggerFailureReason.TRIGGER_TIMEOUT:
+            return self.execute_complete(context, {})  # a deferral's timeout is no failure here
+        return super().resume_execution(next_method, next_kwargs, context)
 
     def on_kill(self) -> None:
         if self._runner is not None:

@@ -56,6 +56,8 @@ class TaskProgress:
     """The feedback on each output so far, or None for the one that was approved."""
     usage: dict[str, Any] = field(default_factory=dict)
     """The usage of earlier tries that are not replayed."""
+    deferral: dict[str, Any] | None = None
+    """The fields of the latest `Deferral`."""
 
     @classmethod
     def load(cls, state: TaskState) -> "TaskProgress | None":
