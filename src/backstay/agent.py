@@ -19,7 +19,6 @@ from backstay.capabilities.cost import CostTracking
 from backstay.capabilities.durable import Durable
 from backstay.capabilities.durable.run_stream import NoEarlyAnswer
 from backstay.capabilities.durable.starts import GivenOptions
-from backstay.capabilities.external_engine import OUR_ENGINE
 from backstay.capabilities.files import DeepAgentDeps, Files
 from backstay.capabilities.loops import StuckLoopDetection
 from backstay.capabilities.patching import PatchToolCallsCapability
@@ -78,7 +77,7 @@ class DeepAgent(upstream.ModelWrappingAgent):
             options["usage_limits"] = usage_limits or UsageLimits(request_limit=None)
             given = [self.root_capability, *(options.get("capabilities") or ())]
             with (
-                translate_user_errors(OUR_ENGINE),
+                translate_user_errors(),
                 translate_cancellation(),
                 _no_early_request(given),
             ):
@@ -159,7 +158,7 @@ def create_deep_agent(
     ]
     options["retries"] = _with_room_to_retry(options.get("retries", spec and spec.retries))
     options.setdefault("deps_type", DeepAgentDeps)
-    with translate_user_errors(OUR_ENGINE):
+    with translate_user_errors():
         if spec is None:
             return DeepAgent(model, capabilities=stack, **options)
         return DeepAgent.from_spec(spec, model=model, capabilities=stack, **options)

@@ -1,187 +1,210 @@
-"""Our defaults under DBOS in place of Durable: real DBOS on SQLite, and real kills."""
+"""Runs as jobs of a real DBOS queue: in this process, and in workers that are killed."""
 
+import asyncio
 import json
 import sqlite3
-from base64 import b64decode
-from contextlib import closing
-from dataclasses import replace
-from decimal import Decimal
+from collections import Counter
+from contextlib import ExitStack, closing, contextmanager
 
 import pytest
-from pydantic_ai import Agent
+from pydantic_ai import Agent, RunContext
 from pydantic_ai.exceptions import UserError
 
 from backstay import (
     Approvals,
     ArtifactWorkspace,
     CostTracking,
+    Decision,
+    InvalidConfig,
     NotReplayable,
+    Session,
+    Store,
+    Waits,
+    Worker,
     create_deep_agent,
 )
-from backstay.guards import OutputGuard
+from backstay.core import limits
+from backstay.guards import OutputGuard, Redact
+from backstay.store import requests
 from backstay.testing import Call, ScriptedModel
 from tests.support.helpers import ROOT, python
+from tests.worker.support import eventually, lines, receiver, until
+
+pytest.importorskip("dbos")
+pytestmark = pytest.mark.slow
+
+from dbos import DBOS  # noqa: E402
+from pydantic_ai.durable_exec.dbos import DBOSDurability  # noqa: E402
+
+from backstay.dbos import QueueWorker  # noqa: E402
+from tests.support.dbos_worker import clerk, launch  # noqa: E402
 
 SECRET = "hunter2-hunter2"
 
 
-class Worker:
-    def __init__(self, provider, folder):
-        self.provider, self.folder, self.files = provider, folder, folder / "files"
-        self.files.mkdir()
-        self.killed_at = []
-        self.sql("app.db", "CREATE TABLE paid (who TEXT)")
-
-    def sql(self, file, statement):
-        with closing(sqlite3.connect(self.folder / file)) as database:
-            return database.execute(statement).fetchall()
-
-    def dying_before(self, turn):
-        """A turn whose first answer finds the worker dead. The answer is paid for all the same."""
-        asked = []
-
-        def answer(body):
-            asked.append(body)
-            if len(asked) == 1:
-                self.killed_at.append(asked)
-                self.process.kill()
-            return turn
-
-        return answer
-
-    def run(self, budget="50"):
-        script = ROOT / "tests/support/dbos_worker.py"
-        with python(script, self.folder, budget, env=self.provider.env()) as self.process:
-            out, err = self.process.communicate()
-        assert self.process.returncode in (0, -9), err
-        return json.loads(out) if out else None
+@pytest.fixture(scope="module")
+def dbos(tmp_path_factory):
+    database = tmp_path_factory.mktemp("dbos") / "dbos.db"
+    launch(f"sqlite:///{database}")
+    yield database
+    DBOS.destroy()
 
 
 @pytest.fixture
-def worker(provider, tmp_path):
-    return Worker(provider, tmp_path)
+def local(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "WORKER_POLL_SECONDS", 0.02)
+    monkeypatch.setattr(limits, "QUEUE_SWEEP_SECONDS", 0.05)
+    with closing(Store(tmp_path / "runs.db")) as store:
+        yield store
 
 
-def results_in(body):
-    blocks = [b for message in body["messages"] for b in message["content"]]
-    return [json.dumps(b["content"]) for b in blocks if b["type"] == "tool_result"]
+async def jobs(run_id):
+    """The status of each job that the run has had."""
+    found = await DBOS.list_workflows_async()
+    return [job.status for job in found if job.input["args"][1] == run_id]
 
 
-@pytest.mark.slow
-def test_a_killed_run_is_rebuilt_exactly_and_does_nothing_twice(provider, worker):
-    (worker.files / "notes.txt").write_text(f"first {SECRET}\n")
-    kept = {}
+async def test_a_run_gets_one_job_for_each_wake_up_and_holds_none_while_it_waits(dbos, local):
+    def refund(ctx: RunContext) -> str:
+        return f"refunded for {ctx.deps.app}"
 
-    def keep(name, then):
-        return lambda body: kept.setdefault(name, results_in(body)[-1]) and then
-
-    provider.play(
+    model = ScriptedModel(
         [
-            Call("write", file_path="notes.txt", content="blind"),
-            keep("blind", [Call("read", file_path="notes.txt"), Call("ls")]),
-            Call("edit", file_path="notes.txt", old_string="first", new_string="first second"),
-            Call("query", sql="INSERT INTO paid VALUES ('ann')"),
-            lambda _: Call("execute", command=f"echo x >> log; kill -9 {worker.process.pid}"),
-            keep("command", Call("fetch", page=999, words=9_000)),
-            *([f"Page {page}. " * 30, Call("fetch", page=page, words=200)] for page in range(12)),
-            Call("write", file_path="notes.txt", content="last"),
-            worker.dying_before(Call("grep", pattern="^page 999", path=".backstay")),
-            keep("archive", "done"),
+            Call("refund"),
+            Call("wait_for_signal", key="paid", timeout_seconds=3600),
+            Call("write", file_path="note.md", content="Refunded."),
+            "Done.",
         ]
     )
-    assert (worker.run(), worker.run()) == (None, None)
-    outcome = worker.run()
+    guards = [Redact([SECRET]), OutputGuard(lambda output: True)]
+    capabilities = [Approvals(["refund"]), Waits(), ArtifactWorkspace(), *guards]
+    agent = create_deep_agent(model, name="support", tools=[refund], capabilities=capabilities)
+    workspace = local.workspace("shop", actor="agent")
 
-    assert outcome["ending"] == "done"
-    assert provider.refusals == []
-    last = len(provider.script) - 1
-    assert provider.served == [*range(last), last - 1, last]
-    [[before, after]] = worker.killed_at
-    assert before == after
-    assert "Summary of the earlier work" in json.dumps(after)
-    assert "exists already" in kept["blind"]
-    assert "outcome is unknown" in kept["command"]
-    assert "page 999" in kept["archive"]
-    assert (worker.files / "log").read_text() == "x\n"
-    assert (worker.files / "notes.txt").read_text() == "last"
-    assert worker.sql("app.db", "SELECT * FROM paid") == [("ann",)]
-    # Every request is in the ledger once. The one that was cut off counts at its worst case.
-    assert outcome["requests"] == len(provider.exchanges)
-    assert provider.bill <= Decimal(outcome["usd"])
-    steps = worker.sql("dbos.db", "SELECT output FROM operation_outputs WHERE output NOT NULL")
-    recorded = b"".join(b64decode(output) for (output,) in steps)
-    assert b"notes.txt" in recorded
-    assert SECRET.encode() not in recorded
+    def deps(run):
+        return Session.start(workspace, thread=run.id, app=run.context["user"])
 
-
-@pytest.mark.slow
-def test_a_budget_holds_across_a_kill_and_its_notice_is_replayed(provider, worker):
-    def turn(page):
-        def answer(body):
-            if not worker.killed_at and "of the budget is left" in json.dumps(
-                body["messages"][:-1]
-            ):
-                return worker.dying_before("unheard")(body)
-            return ["thinking aloud " * 80, Call("fetch", page=page, words=5)]
-
-        return answer
-
-    provider.play(map(turn, range(60)))
-    assert worker.run("0.15") is None
-    assert worker.run("0.15")["ending"] == "budget_exceeded"
-    assert Decimal("0.08") < provider.bill <= Decimal("0.15")
-    assert provider.served == sorted(set(provider.served))
+    with receiver() as server:
+        options = {"deps": deps, "notify": server.url, "global_concurrency": 1}
+        async with QueueWorker(local, [agent], **options) as worker:
+            for run_id in ("a", "other"):  # the second gets the only slot
+                await worker.submit(agent, f"Use {SECRET}.", run_id=run_id, context={"user": "ann"})
+                await until(local, run_id, "waiting")
+            [request] = (await local.run("a")).waits
+            await local.write(requests.decide, request.id, Decision("approved", "bob"))
+            assert (await worker.wait("a")).waits[0].key == "paid"
+            await local.signal("paid", True)
+            assert (await worker.wait("a")).output == "Done."
+            await eventually(lambda: len(server.got) == 4)
+    assert len(await jobs("a")) == 3
+    assert (await workspace.read("note.md")).text == "Refunded."
+    with closing(sqlite3.connect(dbos)) as database:
+        assert SECRET not in "".join(database.iterdump()) + json.dumps(server.got)
 
 
-@pytest.mark.slow
-def test_a_loop_is_counted_through_a_kill_and_a_sub_agent_is_not_run_again(provider, worker):
-    def first(body):
-        is_child = "Another agent has handed" in json.dumps(body["system"])
-        return "the child's answer" if is_child else Call("task", prompt="look around")
+async def test_a_run_that_is_stopped_in_the_queue_stays_stopped(dbos, local, tmp_path):
+    log = tmp_path / "log"
+    async with QueueWorker(local, [clerk(log)], global_concurrency=1) as worker:
+        await worker.submit("clerk", "held", run_id="ahead")
+        await eventually(lambda: len(lines(log)) == 2)
+        await worker.submit("clerk", "quick", run_id="stopped")
+        while not await jobs("stopped"):
+            await asyncio.sleep(0.02)
+        await local.stop("stopped", by="bob")
+        await local.stop("ahead", by="bob")
+        await worker.wait(await worker.submit("clerk", "quick", run_id="behind"))
+        assert [(await local.run(it)).status for it in ("ahead", "stopped")] == ["stopped"] * 2
+        assert [line.split(":")[0] for line in lines(log)] == ["ahead", "ahead", "behind"]
+        await local.resume("stopped")
+        assert (await worker.wait("stopped")).status == "done"
 
-    provider.play([first, *[Call("ls")] * 5, worker.dying_before(Call("ls")), *[Call("ls")] * 9])
-    assert worker.run() is None
-    assert worker.run()["ending"] == "stuck_loop"
-    [[before, after]] = worker.killed_at
-    assert before == after
-    assert json.dumps(after).count("You are repeating yourself") == 2
-    assert provider.served == [0, 0, 1, 2, 3, 4, 5, 6, 6, 7]
+
+async def test_the_rate_holds_and_a_job_that_is_cancelled_comes_again(dbos, local, tmp_path):
+    limiter = {"limit": 1, "period": 3600}
+    async with QueueWorker(local, [clerk(tmp_path / "log")], limiter=limiter) as worker:
+        await worker.wait(await worker.submit("clerk", "quick"))
+        await worker.submit("clerk", "quick", run_id="late")
+        while not (queued := await DBOS.list_workflows_async(status="ENQUEUED")):
+            await asyncio.sleep(0.02)
+        await DBOS.cancel_workflow_async(queued[0].workflow_id)
+        while await jobs("late") != ["CANCELLED", "ENQUEUED"]:
+            await asyncio.sleep(0.02)
+        assert (await local.run("late")).status == "new"
+
+
+async def test_mistakes_are_refused(dbos, local, monkeypatch):
+    agents = [clerk("log")]
+    for wrong in ({"global_concurrency": 0}, {"limiter": {"limit": 5}}, {"queue": ""}):
+        with pytest.raises(ValueError, match=next(iter(wrong))):
+            QueueWorker(local, agents, **wrong)
+    with pytest.raises(InvalidConfig, match="needs the agents"):
+        QueueWorker(local)
+    monkeypatch.setattr("dbos._utils.GlobalParams.executor_id", "local")
+    with pytest.raises(InvalidConfig, match="executor_id"):
+        await QueueWorker(local, agents).run()
+
+
+def test_an_engine_that_records_single_steps_is_refused(dbos):
+    model = ScriptedModel(["done"])
+    with pytest.raises(NotReplayable, match="QueueWorker"):
+        create_deep_agent(model, name="a", capabilities=[DBOSDurability()])
+    with pytest.raises(UserError, match="QueueWorker"):
+        Agent(model, name="a", capabilities=[CostTracking(), DBOSDurability()])
 
 
 @pytest.fixture
-def dbos(tmp_path):
-    from dbos import DBOS
-    from pydantic_ai.durable_exec.dbos import DBOSDurability
+def cluster(postgres_server, tmp_path):
+    """Starts worker processes, each of which takes two of the queue's three slots at most."""
+    location, log = postgres_server.new_database(), tmp_path / "log"
 
-    DBOS(config={"name": "test", "system_database_url": f"sqlite:///{tmp_path}/dbos.db"})
-    yield DBOS, DBOSDurability
-    DBOS.destroy(destroy_registry=True)
+    @contextmanager
+    def process(version):
+        script = ROOT / "tests/support/dbos_worker.py"
+        with python(script, location, location, log, version) as started:
+            try:
+                yield started
+            finally:
+                started.kill()
+
+    with closing(Store(location)) as store, ExitStack() as stack:
+        yield Worker(store, [clerk(log)]), log, lambda v="1": stack.enter_context(process(v))
 
 
-def test_what_cannot_be_replayed_is_refused_before_any_request(dbos):
-    DBOS, DBOSDurability = dbos
-    model = ScriptedModel([Call("write", file_path="a", content="b"), "done"])
-    for capability in (Approvals(), ArtifactWorkspace(), OutputGuard(lambda output: True)):
-        with pytest.raises(NotReplayable, match=f"{type(capability).__name__}.*use .*Durable"):
-            create_deep_agent(model, name="a", capabilities=[capability, DBOSDurability()])
-        with pytest.raises(UserError, match="Durable"):
-            Agent(model, name="a", capabilities=[capability, DBOSDurability()])
+def calls(log, text):
+    """By run, the process that made this call."""
+    found = [line.split(":") for line in lines(log)]
+    return {run_id: int(pid) for run_id, said, pid in found if said == text}
 
-    class Sandboxed(DBOSDurability):  # as Temporal describes itself
-        engine_spec = replace(DBOSDurability.engine_spec, thread_wakeable_loop=False)
 
-    with pytest.raises(NotReplayable, match="reaches its store"):
-        create_deep_agent(model, name="a", capabilities=[Sandboxed()])
+async def test_two_workers_keep_the_global_limit_and_one_goes_on_for_the_other(cluster):
+    client, log, start = cluster
+    run_ids = [await client.submit("clerk", "held", run_id=f"r{n}") for n in range(6)]
+    workers = {process.pid: process for process in (start(), start())}
+    await eventually(lambda: len(calls(log, "hold")) == 3)
+    await asyncio.sleep(0.5)  # five polls, in which one worker has room
+    [(busy, two), (survivor, one)] = Counter(calls(log, "first").values()).most_common()
+    assert (two, one) == (2, 1)
 
-    agent = create_deep_agent(model, name="deep", capabilities=[DBOSDurability()])
-    tracking = CostTracking()
-    plain = Agent(ScriptedModel(["hi"]), name="plain", capabilities=[tracking, DBOSDurability()])
-    in_memory = DBOS.workflow(name="deep")(lambda: agent.run_sync("go").output)
-    without_files = DBOS.workflow(name="plain")(lambda: plain.run_sync("go").output)
-    DBOS.launch()
+    workers[busy].kill()
+    await eventually(lambda: len(calls(log, "hold")) == 4)  # in a slot that the dead one had
+    log.with_suffix(".go").touch()
+    for run_id in run_ids:
+        assert (await until(client.store, run_id, "done")).output == "done"
+    assert len(lines(log)) == 3 * len(run_ids)
+    assert calls(log, "last") == dict.fromkeys(run_ids, survivor)
+    workers[survivor].terminate()
+    assert workers[survivor].wait() == 0
 
-    with pytest.raises(NotReplayable, match="LocalBackend"):
-        in_memory()
-    assert model.played == []
-    assert agent.run_sync("go").output == "done"  # outside a workflow nothing is recovered
-    assert (without_files(), tracking.spend().requests) == ("hi", 1)
+
+@pytest.mark.exhaustive
+async def test_a_deadly_run_is_given_up_and_the_others_outlast_each_deploy(cluster):
+    client, _, start = cluster
+    run_ids = ["deadly", "quick", "quick-too", "quick-as-well"]
+    for run_id in run_ids:
+        await client.submit("clerk", run_id.partition("-")[0], run_id=run_id)
+    for version in range(limits.DEATHS):
+        assert start(str(version)).wait() == -9
+    start("last")
+    assert "given up" in (await until(client.store, "deadly", "failed")).error
+    for run_id in run_ids[1:]:
+        await until(client.store, run_id, "done")

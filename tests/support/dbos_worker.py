@@ -1,61 +1,49 @@
-"""A deep agent in a DBOS workflow: `dbos_worker.py FOLDER BUDGET`. Running it again recovers.
-
-Its model is the provider that the environment names. It prints how the workflow ended, as JSON.
-"""
+"""A worker process on a DBOS queue: `dbos_worker.py STORE DBOS_DATABASE LOG VERSION`."""
 
 import asyncio
-import json
+import os
+import signal
 import sys
-from pathlib import Path
+from uuid import uuid4
 
-from dbos import DBOS, SetWorkflowID
-from pydantic_ai.durable_exec.dbos import DBOSDurability
+from dbos import DBOS
+from pydantic_ai import RunContext
 
-import backstay
-from backstay.guards import Redact
-from backstay.toolsets import SQLToolset
-
-folder, budget = Path(sys.argv[1]), sys.argv[2]
-DBOS(config={"name": "test", "system_database_url": f"sqlite:///{folder}/dbos.db"})
+from backstay import Store, create_deep_agent
+from backstay.dbos import QueueWorker
+from backstay.testing import Call, ScriptedModel
 
 
-@DBOS.step()
-async def fetch(page: int, words: int) -> str:
-    return f"page {page}\n" + f"some words of page {page}\n" * (words // 5)
-
-
-tracking = backstay.CostTracking(budget)
-agent = backstay.create_deep_agent(
-    "anthropic:claude-sonnet-4-6",
-    name="worker",
-    tools=[fetch],
-    toolsets=[SQLToolset(f"sqlite:///{folder}/app.db", allow_writes=True)],
-    cost_tracking=tracking,
-    context_manager=backstay.ContextManagerCapability(context_window=4_000),
-    eviction_token_limit=1_500,
-    capabilities=[Redact(["hunter2-hunter2"]), DBOSDurability()],
-)
-
-
-@DBOS.workflow()
-async def work() -> dict:
-    backend = backstay.LocalBackend(folder / "files", commands=True, sandbox=False)  # to be killed
-    deps = backstay.DeepAgentDeps(backend)
-    try:
-        ending = (await agent.run("go", deps=deps)).output
-    except backstay.RunStopped as error:
-        ending = error.code
-    return {"ending": ending, "usd": str(tracking.total_usd), "requests": tracking.spend().requests}
-
-
-async def main():
+def launch(database, **config):
+    own = {"name": "test", "executor_id": uuid4().hex, "log_level": "ERROR"}
+    DBOS(config={**own, "system_database_url": database, **config})
     DBOS.launch()
-    if await DBOS.get_workflow_status_async("w") is None:
-        with SetWorkflowID("w"):
-            print(json.dumps(await work()))
-    else:
-        handle = await DBOS.retrieve_workflow_async("w")
-        print(json.dumps(await handle.get_result(polling_interval_sec=0.05)))
 
 
-asyncio.run(main())
+def clerk(log):
+    """Each call is a line in the log. `hold` lasts until a file `LOG.go` exists."""
+
+    async def note(ctx: RunContext, text: str) -> str:
+        with open(log, "a") as file:
+            print(f"{ctx.run_id}:{text}:{os.getpid()}", file=file)
+        while text == "hold" and not os.path.exists(f"{log}.go"):
+            await asyncio.sleep(0.02)
+        return "noted"
+
+    def die(attempt: int) -> str:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    tasks = {
+        "quick": [Call("note", text="only"), "done"],
+        "held": [*(Call("note", text=text) for text in ("first", "hold", "last")), "done"],
+        "deadly": [*(Call("die", attempt=n) for n in range(20)), "done"],
+    }
+    return create_deep_agent(ScriptedModel([], tasks=tasks), name="clerk", tools=[note, die])
+
+
+if __name__ == "__main__":
+    location, database, log, version = sys.argv[1:]
+    launch(database, application_version=version)
+    worker = QueueWorker(Store(location), [clerk(log)], global_concurrency=3, concurrency=2)
+    asyncio.run(worker.run())
+    DBOS.destroy()

@@ -17,7 +17,6 @@ from pydantic_ai.messages import (
 )
 from pydantic_ai.models import ModelRequestContext
 
-from backstay.capabilities.external_engine import ExternalEngineSupport
 from backstay.core.codec import digest
 from backstay.core.errors import GuardBlocked
 from backstay.core.text import text_in
@@ -33,7 +32,7 @@ _LEFT_OUT = "A message to you was blocked by a guard, and is left out."
 
 
 @dataclass
-class InputGuard(Guard, ExternalEngineSupport):
+class InputGuard(Guard):
     """Judges the prompt, and each message that reaches the run later, before the model sees it.
 
     Args:

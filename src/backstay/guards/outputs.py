@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic_ai import AgentRunResult, RunContext
 from pydantic_ai.capabilities import RawOutput, WrapOutputProcessHandler
-from pydantic_ai.durable_exec import JSON_CODEC, DurabilityEngineSpec
+from pydantic_ai.durable_exec import JSON_CODEC
 from pydantic_ai.exceptions import ModelRetry
 from pydantic_ai.messages import (
     ModelMessage,
@@ -36,7 +36,6 @@ from pydantic_ai.output import OutputContext
 from pydantic_core import to_json, to_jsonable_python
 
 from backstay.capabilities.context.summaries import summarising
-from backstay.capabilities.external_engine import needs_our_journal
 from backstay.core.codec import digest
 from backstay.core.errors import GuardBlocked
 from backstay.guards.verdicts import Guard, Verdict, ask, note_block
@@ -184,9 +183,6 @@ class OutputGuard(Guard):
     backstay_stage = "output_guard"
     parameters = ("output",)
     checkpointed = ("originals",)
-
-    def durable_unsupported_reason(self, spec: DurabilityEngineSpec) -> str | None:
-        return needs_our_journal(spec, "what it withholds could not be replayed")
 
     def for_subagent(self, ctx: RunContext[Any]) -> "OutputGuard | None":
         return self if self.inherit and Run.of(ctx).all(OutputGuard)[0]._takes_text else None

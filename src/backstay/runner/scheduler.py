@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from contextlib import suppress
 from contextvars import Context
 from secrets import token_hex
@@ -144,13 +144,19 @@ class Scheduler:
             for target in self.notifier.targets:
                 notices.subscribe(tx, topic, target)
 
+    async def _due(self, drivers: Collection[str]) -> list[schedule.Due]:
+        """The runs of these drivers that may start here now."""
+        if not drivers:
+            return []
+        most = self._concurrency + _SPARE_ROWS
+        return await self.store.read_inline(schedule.due, drivers, most, self._only)
+
     async def _start_due(self) -> None:
         for driver in self.drivers.values():
             await driver.poll()
-        if not self.drivers or len(self._attempts) >= self._concurrency:
+        if len(self._attempts) >= self._concurrency:
             return
-        most = self._concurrency + _SPARE_ROWS
-        due = await self.store.read_inline(schedule.due, self.drivers, most, self._only)
+        due = await self._due(self.drivers)
         # A run that kills its process takes the others with it. So after some deaths they start
         # one by one, the last started first, and the blame falls on the right one.
         suspects = sorted(

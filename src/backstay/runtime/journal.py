@@ -271,10 +271,6 @@ class Journal:
         entries = self.unclaimed(step, "tool")
         return {e.content()["id"] for e in entries if e.state == "done" or not only_done}
 
-    def for_subagent(self) -> "Journal":
-        """The journal that a sub-agent begins with. A durable one then opens its own."""
-        return Journal()
-
     async def log(self, kind: str, data: Mapping[str, object]) -> None:
         """Add an event to the run's log, which people read."""
 

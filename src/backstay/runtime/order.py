@@ -87,7 +87,7 @@ def ordering_of(stage: str | None, yours: Kinds | None) -> CapabilityOrdering | 
         later = _ALWAYS_WRAPS.get(str(stage), ())
     ours = _matching(lambda kind: _stage_of(kind) in {*later} - {"yours"})
     if stage in _INNERMOST:
-        engine = [BaseDurabilityCapability] * (stage == "boundary")  # of any kind, such as DBOS
+        engine = [BaseDurabilityCapability] * (stage == "boundary")
         return CapabilityOrdering(position="innermost", wraps=[ours], wrapped_by=engine)
     users = _matching((yours or frozenset()).__contains__)
     if "yours" in later:

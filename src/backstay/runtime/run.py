@@ -15,6 +15,7 @@ from pydantic_ai.capabilities import (
     Instrumentation,
     WrapperCapability,
 )
+from pydantic_ai.durable_exec import DurabilityEngineSpec
 
 from backstay.core.masking import NOTHING, Masker
 from backstay.core.requests import Request, RunPaused
@@ -23,7 +24,7 @@ from backstay.runtime.context_vars import bound
 from backstay.runtime.drain import Drain
 from backstay.runtime.journal import Journal, StoredJournal, running_step
 from backstay.runtime.order import Kinds, ordering_of, users_kinds
-from backstay.runtime.upstream import Graph
+from backstay.runtime.upstream import OUR_ENGINE, Graph
 from backstay.store import SqlStore
 from backstay.store.store import scratch_store
 from backstay.workspace import Workspace
@@ -50,6 +51,14 @@ class Feature(AbstractCapability[Any]):
 
     def get_ordering(self) -> CapabilityOrdering | None:
         return ordering_of(self.backstay_stage, self._yours)
+
+    def durable_unsupported_reason(self, spec: DurabilityEngineSpec) -> str | None:
+        if spec.engine_name == OUR_ENGINE:
+            return None
+        return (
+            f"it needs {OUR_ENGINE}'s own engine, Durable. To put runs on a DBOS queue, leave "
+            "DBOSDurability out, and give the agent to a backstay.dbos.QueueWorker"
+        )
 
     async def for_run(self, ctx: RunContext[Any]) -> AbstractCapability[Any]:
         # pydantic-ai shows the capabilities of the run here only if one can give a workspace.

@@ -38,6 +38,7 @@ from backstay.core.errors import NotReplayable, StoppedByPerson
 from backstay.runtime.context_vars import bound
 from backstay.store.checkpoints import Segment
 
+OUR_ENGINE = "Backstay"
 _COPIED = "message_history appended_messages usage run_step output_retries_used compactions"
 _EMPTY_AT_REST = "pending_messages compaction_requests event_stream_buffer"
 _SET_BY_EACH_STEP = "last_max_tokens last_model_request_parameters mcp_tool_defs_cache"
@@ -67,7 +68,7 @@ def is_stateless(kind: type) -> bool:
 
 
 def is_of_engine(value: object) -> bool:
-    """Whether pydantic-ai made this for a durable engine: a companion, or a model's stand-in."""
+    """Whether pydantic-ai made this as the companion of a durable engine."""
     return is_upstream(type(value), "durable_exec")
 
 
@@ -142,12 +143,12 @@ def missing_variable(error: Exception) -> str | None:
 
 
 @contextmanager
-def translate_user_errors(engine_name: str) -> Iterator[None]:
+def translate_user_errors() -> Iterator[None]:
     """Raise `NotReplayable` for a `UserError` that pydantic-ai raises about our engine."""
     try:
         yield
     except UserError as error:
-        if engine_name not in str(error):
+        if OUR_ENGINE not in str(error):
             raise
         raise NotReplayable(str(error)) from error
 

@@ -92,6 +92,13 @@ def last_seen(tx: Transaction, lease: str | None) -> float | None:
     return float(found[0]) if found and not dead(tx, found[1:]) else None
 
 
+def subjects(tx: Transaction, prefix: str) -> list[str]:
+    """The rest of each live lease's subject that begins with `prefix`."""
+    having = f"substr(subject, 1, {len(prefix)}) = ? AND {live(tx)}"
+    rows = tx.rows(f"SELECT subject FROM backstay_leases WHERE {having}", prefix)
+    return [subject.removeprefix(prefix) for (subject,) in rows]
+
+
 def ask_to_stop(tx: Transaction, lease: str | None, by: str) -> bool:
     """Ask the lease's holder to stop. Its next heartbeat finds the request."""
     asking = "UPDATE backstay_leases SET stop_by = coalesce(stop_by, ?) WHERE id = ?"

@@ -13,7 +13,6 @@ from typing import Any, Self
 from anyio import to_thread
 from pydantic_ai import RunContext, Tool, ToolDefinition
 from pydantic_ai.capabilities import ValidatedToolArgs
-from pydantic_ai.durable_exec import DurabilityEngineSpec
 from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ToolFailed
 from pydantic_ai.tools import DeferredToolRequests, DeferredToolResults
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
@@ -22,7 +21,6 @@ from backstay.capabilities import tool_names
 from backstay.capabilities.approvals import asking
 from backstay.capabilities.approvals.handler import ASKS_WITH, ApprovalHandler, can_ask
 from backstay.capabilities.builtin_tools import READ_ONLY, user_tool_names
-from backstay.capabilities.external_engine import needs_our_journal
 from backstay.capabilities.files import moving
 from backstay.core.requests import Decision, Request
 from backstay.runtime.run import Run
@@ -85,9 +83,6 @@ class Approvals(ApprovalHandler):
         questions: bool = True,
     ) -> Self:
         return cls(ask or (), expires_after=expires_after, questions=questions)
-
-    def durable_unsupported_reason(self, spec: DurabilityEngineSpec) -> str | None:
-        return needs_our_journal(spec, "a replay would ask people again")
 
     def for_subagent(self, ctx: RunContext[Any]) -> Self:
         own = copy(self)

@@ -29,7 +29,6 @@ from pydantic_ai.toolsets import FunctionToolset
 
 from backstay.capabilities.backends.archive import FOLDER
 from backstay.capabilities.builtin_tools import READ_ONLY, user_tool_names
-from backstay.capabilities.external_engine import ExternalEngineSupport
 from backstay.capabilities.files import read_tracking, versioned
 from backstay.capabilities.files.capability import Files
 from backstay.capabilities.files.paths import Place, archive_place, explaining_errors, locate
@@ -39,7 +38,7 @@ from backstay.core import limits
 from backstay.core.codec import digest
 from backstay.runtime import notes, tokens
 from backstay.runtime.history import last_response, unanswered
-from backstay.runtime.run import Run, capabilities_of_type
+from backstay.runtime.run import Feature, Run, capabilities_of_type
 
 READERS = ("read", "grep", "archive_read", "archive_grep")
 
@@ -52,7 +51,7 @@ _SMALL_TOKENS = 200
 
 
 @dataclass
-class ArchiveTools(ExternalEngineSupport):
+class ArchiveTools(Feature):
     """Offers `read` and `grep` for `.backstay/` where the agent has none that reach it."""
 
     _may_offer = True

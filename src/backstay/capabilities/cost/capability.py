@@ -24,7 +24,6 @@ from pydantic_ai.usage import RunUsage
 
 from backstay.capabilities.cost.metered_model import MeteredModel, most_input, tokens_of
 from backstay.capabilities.cost.prices import Amount, Price, PriceList
-from backstay.capabilities.external_engine import EngineJournal, ExternalEngineSupport
 from backstay.core.codec import digest
 from backstay.core.errors import BudgetExceeded, InvalidConfig, StoreError
 from backstay.core.money import Spend, format_usd, parse_usd, to_usd
@@ -33,7 +32,7 @@ from backstay.runtime import notes
 from backstay.runtime.budget import Payer, Period
 from backstay.runtime.history import appended
 from backstay.runtime.provider import SideRequestFeature
-from backstay.runtime.run import Run, activated
+from backstay.runtime.run import Feature, Run, activated
 from backstay.runtime.side_requests import BUDGET
 from backstay.store import SqlStore, ledger
 from backstay.store.outages import patience
@@ -47,7 +46,7 @@ _LIST_PRICES = PriceList({})
 
 
 @dataclass
-class CostTracking(ExternalEngineSupport):
+class CostTracking(Feature):
     """Counts tokens and USD, and keeps them within a budget.
 
     Args:
@@ -147,8 +146,6 @@ class CostTracking(ExternalEngineSupport):
     async def _open(self, ctx: RunContext[Any], parent: Payer | None, salt: str) -> Payer:
         own = Run.of(ctx)
         run = own.id
-        if isinstance(own.journal, EngineJournal) and own.parent is None:
-            run = await own.journal.engine.run_key(ctx)
         store = self.store if isinstance(self.store, SqlStore) else own.journal.store
         if store is None:
             # This ledger serves the whole process, in which other agents may use the same run ids.

@@ -52,7 +52,6 @@ from backstay.capabilities.durable.tool_calls import (
     ToolCalls,
     record_call,
 )
-from backstay.capabilities.external_engine import OUR_ENGINE
 from backstay.capabilities.recovery.capability import Recovery
 from backstay.capabilities.recovery.retries import Retries
 from backstay.core.codec import digest
@@ -140,7 +139,7 @@ class Durable(BaseDurabilityCapability[Any]):
     """
 
     engine_spec: ClassVar[DurabilityEngineSpec] = DurabilityEngineSpec(
-        engine_name=OUR_ENGINE,
+        engine_name=upstream.OUR_ENGINE,
         durable_unit_noun="step",
         durable_container_noun="run",
         codec=JSON_CODEC,

@@ -12,7 +12,6 @@ from pydantic_ai.workspaces import WorkspaceBackend, WorkspaceRef
 
 from backstay.capabilities.backends.state import StateBackend
 from backstay.capabilities.builtin_tools import IDEMPOTENT, READ_ONLY, ToolProvider
-from backstay.capabilities.external_engine import ExternalEngineSupport
 from backstay.capabilities.files import commands, versioned
 from backstay.capabilities.files.moving import delete, move
 from backstay.capabilities.files.reading import ls, read
@@ -38,7 +37,7 @@ class DeepAgentDeps:
 
 
 @dataclass
-class Files(ToolProvider, ExternalEngineSupport):
+class Files(ToolProvider):
     """File tools on `deps.backend`, or on the workspace that another capability supplies."""
 
     instructions: str | None = None

@@ -35,7 +35,6 @@ from pydantic_ai.workspaces import WorkspaceRef
 from backstay.capabilities.builtin_tools import IDEMPOTENT, ToolProvider
 from backstay.capabilities.cost import CostTracking
 from backstay.capabilities.durable import Durable
-from backstay.capabilities.external_engine import EngineJournal, ExternalEngineSupport
 from backstay.capabilities.recovery.retries import is_outage
 from backstay.capabilities.subagents.children import ParentConfig, SubAgent, build
 from backstay.core import errors, limits
@@ -53,7 +52,7 @@ _USAGE_KEY = "backstay_usage"
 
 
 @dataclass
-class SubAgents(ToolProvider, ExternalEngineSupport):
+class SubAgents(ToolProvider):
     """Offers `task`, which hands work to a child run and returns its answer.
 
     Args:
@@ -173,9 +172,7 @@ class SubAgents(ToolProvider, ExternalEngineSupport):
         if not prompt.strip():
             raise ToolFailed("The prompt is empty. It is all that the sub-agent gets to see.")
         kind = self._kinds[name]
-        # Under another engine the child has no journal of its own, and stays inside this step.
-        is_inside = isinstance(Run.of(ctx).journal, EngineJournal)
-        context = copy_context() if is_inside else self._outside_calls[ctx.tool_call_id].copy()
+        context = self._outside_calls[ctx.tool_call_id].copy()
         context.run(running_step.set, running_step.get())
         # The child counts on from the parent's usage, so the parent's limits bind it too.
         before, usage = deepcopy(ctx.usage), deepcopy(ctx.usage)

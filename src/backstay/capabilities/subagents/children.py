@@ -107,7 +107,7 @@ class _Child(Feature):
 
     def join(self, run: Run) -> None:
         if run.caller is None:  # the others were inherited, and come later
-            run.caller, run.journal = self.caller, Run.of(self.caller).journal.for_subagent()
+            run.caller = self.caller
 
     def get_instructions(self) -> str:
         return _INSTRUCTIONS

@@ -6,12 +6,10 @@ from typing import Any
 
 from pydantic_ai import RunContext, Tool, ToolDefinition
 from pydantic_ai.capabilities import ValidatedToolArgs, WrapToolExecuteHandler
-from pydantic_ai.durable_exec import DurabilityEngineSpec
 from pydantic_ai.messages import ToolCallPart
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 
 from backstay.capabilities.builtin_tools import IDEMPOTENT
-from backstay.capabilities.external_engine import needs_our_journal
 from backstay.capabilities.files.capability import TOOLSET_ID
 from backstay.capabilities.files.paths import explaining_errors, locate
 from backstay.capabilities.files.versioned import Artifacts, refusal
@@ -33,9 +31,6 @@ class WorkspaceTools(Feature):
 
     def get_toolset(self) -> AbstractToolset[Session[Any]]:
         return self._toolset
-
-    def durable_unsupported_reason(self, spec: DurabilityEngineSpec) -> str | None:
-        return needs_our_journal(spec, "a replay would not find the thread as the run did")
 
     def for_subagent(self, ctx: Context) -> "WorkspaceTools":
         return WorkspaceTools()
