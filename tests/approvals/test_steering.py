@@ -131,11 +131,14 @@ async def test_a_stop_ends_a_request_and_the_run_resumes(store):
     assert agent.model.played == [0, 1, 1]
 
 
-async def test_a_stop_ends_commands_and_what_they_started(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "GRACE_SECONDS", 0.01)
+@pytest.mark.parametrize("in_subagent", [False, True])
+async def test_a_stop_ends_commands_and_what_they_started(tmp_path, monkeypatch, in_subagent):
+    monkeypatch.setattr(limits, "GRACE_SECONDS", 0.1)
     os.mkfifo(tmp_path / "alive")
     command = Call("execute", command="sleep 600 > alive & wait", timeout=600)
-    agent = create_deep_agent(ScriptedModel([command, "done"]), durable=True)
+    first = Call("task", prompt="Run it.") if in_subagent else command
+    model = ScriptedModel([first, "done"], tasks={"Run it.": [command, results]})
+    agent = create_deep_agent(model, durable=True)
     deps = DeepAgentDeps(LocalBackend(tmp_path, commands=True))
     running = asyncio.create_task(agent.run("go", run_id="r", deps=deps))
     with await asyncio.to_thread(open, tmp_path / "alive") as pipe:

@@ -50,6 +50,7 @@ from backstay.capabilities.durable.tool_calls import (
     ProxiedCall,
     ProxyToolset,
     ToolCalls,
+    drain_calls,
     record_call,
 )
 from backstay.capabilities.recovery.capability import Recovery
@@ -239,9 +240,13 @@ class Durable(BaseDurabilityCapability[Any]):
         run = Run.of(ctx)
         try:
             result = await super().wrap_run(ctx, handler=handler)
-        except Exception:
-            with suppress(BackstayError):  # the first failure is the one to report
-                await run.state(SentRequests).save_unanswered()
+        except BaseException as error:
+            # Cancellation comes here before it reaches the tools, which still need the lease and
+            # all that other capabilities hold open, such as the shell.
+            await drain_calls(list(run.state(ToolCalls).running))
+            if isinstance(error, Exception):
+                with suppress(BackstayError):  # the first failure is the one to report
+                    await run.state(SentRequests).save_unanswered()
             raise
         if not (run.stored_journal.parent or run.waiting or endings.awaited_by(result.output)):
             await run.state(SentRequests).save_history(result.all_messages())

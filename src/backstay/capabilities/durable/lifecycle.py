@@ -38,7 +38,6 @@ from backstay.capabilities.durable.tool_calls import (
     ProxyToolset,
     StepCalls,
     ToolCalls,
-    drain_calls,
 )
 from backstay.capabilities.recovery.retries import is_outage
 from backstay.core.codec import Damaged, digest
@@ -113,8 +112,6 @@ class RunLifecycle(Feature):
                 run.journal = journal = await _open(ctx, store, lease, branch)
                 return await self._complete(journal, handler)
             except BaseException as error:
-                # Cancellation comes here before it reaches the tools, which still need the lease.
-                await drain_calls(list(run.state(ToolCalls).running))
                 with suppress(BackstayError):  # the first failure is the one to report
                     await store.write(_release, run, lease, *_failure(error, run))
                 raise
