@@ -46,7 +46,9 @@ if TYPE_CHECKING:
     from backstay.capabilities.timeout import Timeout
     from backstay.capabilities.verify import Verify
     from backstay.capabilities.waits import Waits
+    from backstay.runner.batch.batch import Batch
     from backstay.runner.worker import Worker
+    from backstay.store.batches import BatchInfo, RowInfo
     from backstay.store.run_info import RunInfo
     from backstay.workspace import Artifact, Store
 
@@ -57,6 +59,8 @@ __all__ = [
     "ArtifactBackend",
     "ArtifactWorkspace",
     "BackstayError",
+    "Batch",
+    "BatchInfo",
     "BudgetExceeded",
     "ContextManagerCapability",
     "ContextOverflow",
@@ -75,6 +79,7 @@ __all__ = [
     "Price",
     "Rejected",
     "Request",
+    "RowInfo",
     "RunBusy",
     "RunDeposed",
     "RunFinished",
@@ -129,7 +134,9 @@ _MODULES = {
     "capabilities.timeout": "Timeout",
     "capabilities.verify": "Verify",
     "capabilities.waits": "Waits",
+    "runner.batch.batch": "Batch",
     "runner.worker": "Worker",
+    "store.batches": "BatchInfo RowInfo",
     "store.run_info": "RunInfo",
     "workspace": "Artifact Store",
 }

@@ -6,10 +6,8 @@ import signal
 from decimal import Decimal
 
 import pytest
-from pydantic_ai import Agent
-from pydantic_ai.capabilities import BatchModelRequests
 
-from backstay import BudgetExceeded, CostTracking, InvalidConfig, Price, create_deep_agent
+from backstay import BudgetExceeded, CostTracking, Price, create_deep_agent
 from backstay.core import limits
 from backstay.testing import Call
 from tests.support.helpers import backstay, command, drain, python, wait_until
@@ -90,16 +88,6 @@ async def test_an_answer_that_needs_more_room_is_asked_for_again_with_more(provi
     small, more, _ = (exchange.body["max_tokens"] for exchange in provider.exchanges)
     assert (small < 5_000, more, result.output) == (True, 4 * small, content)
     assert (cost.total_usd, len(result.all_messages())) == (provider.bill, 4)
-
-
-async def test_batched_requests_are_refused_under_a_budget(provider):
-    for order in (1, -1):
-        agent = Agent(
-            provider.model(), capabilities=[BatchModelRequests(), CostTracking(1)][::order]
-        )
-        with pytest.raises(InvalidConfig, match="BatchModelRequests"):
-            await agent.run("go")
-    assert provider.exchanges == []
 
 
 TWENTY = """

@@ -10,6 +10,7 @@ import pytest
 
 from backstay import (
     ArtifactBackend,
+    Batch,
     CostTracking,
     DeepAgentDeps,
     Durable,
@@ -29,6 +30,7 @@ from backstay.store import (
     notices,
     overview,
     runs,
+    submissions,
     turn_queue,
     workers,
     workspaces,
@@ -127,6 +129,7 @@ async def test_every_table_is_emptied_or_known_to_stay(store, monkeypatch, tmp_p
     await store.write(notices.subscribe, "agent:a", "a worker's target")
     await store.write(notices.subscribe, notices.of_run("failed"), "a run's target")
     await store.signal("unawaited")
+    await Batch(agent(store, "done"), [{"a": 1}], prompt="{a}", id="b").run()
     with suppress(Crash):
         await agent(store, crash_once("done"), name="a").run("go", run_id="failed")
     alice = store.workspace("launch", actor="alice", tenant="acme")
@@ -140,6 +143,7 @@ async def test_every_table_is_emptied_or_known_to_stay(store, monkeypatch, tmp_p
         chats.begin_turn(tx, chats.Chat("talk"), "/project")
         runs.create(tx, "talk.1")
         workers.check_in(tx, "w", ["agent:a"])
+        submissions.begin(tx, "s", [("failed", "1/model:0", "c")], 1)
         tx.execute("INSERT INTO backstay_commits VALUES ('long closed', 1, 0)")
         killed = ledger.Charge(
             "killed", "failed", "failed", None, "2026-01-01", "m", ["run:failed"]

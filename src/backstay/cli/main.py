@@ -10,6 +10,7 @@ import click
 
 from backstay.cli.commands import (
     approve,
+    batch,
     changes,
     chat,
     cost,
@@ -36,6 +37,7 @@ _SECTIONS: dict[str, list[click.Command]] = {
         run.run,
         run.resume,
         chat.chat,
+        batch.batch,
         looking_back.fork,
         say.send,
         say.stop,

@@ -99,7 +99,8 @@ class Target:
 
     async def send(self, notice: Delivery) -> str | None:
         """Send the notice. If that fails, say why."""
-        data = {**notice.data, "url": links.run_url(notice.data["run"], self.console_url)}
+        link = links.batch_url if "batch" in notice.data else links.run_url
+        data = {**notice.data, "url": link(_subject(notice.data), self.console_url)}
         try:
             async with asyncio.timeout(limits.NOTIFY_SECONDS):
                 if self.is_webhook:
@@ -179,8 +180,8 @@ class Notifier:
         if failure:
             is_old = time.time() - notice.created_at > limits.NOTIFY_HOURS * 3_600
             then = "It is dropped." if is_old else "It will be sent again."
-            said = "A notification of run %r was not delivered (%s). %s"
-            logger.warning(said, notice.data["run"], failure, then)
+            said = "A notification of %r was not delivered (%s). %s"
+            logger.warning(said, _subject(notice.data), failure, then)
             if not is_old:
                 pause = min(2 ** (notice.tries - 1), limits.NOTIFY_PAUSE_SECONDS)
                 return await self._store.write(notices.put_off, notice, pause)
@@ -200,10 +201,14 @@ def _opened(notice: Delivery) -> Target | None:
     return Target(*unpack(data)) if data else None
 
 
+def _subject(data: dict[str, Any]) -> str:
+    return str(data.get("batch") or data["run"])
+
+
 def _as_text(kind: str, data: dict[str, Any]) -> tuple[str, str]:
     """A title and a body. All that a model may have written is quoted, and can ping nobody."""
-    kind = kind.removeprefix("run.")
-    title = f"Run {data['run']} {_HEADLINES.get(kind, f'is {kind}')}"
+    of, _, kind = kind.partition(".")
+    title = f"{of.title()} {_subject(data)} {_HEADLINES.get(kind, f'is {kind}')}"
     cost = "unknown" if data["usd"] is None else format_usd(Decimal(str(data["usd"])))
     quoted = [f"│ {line}" for line in data["message"].splitlines()]
     text = "\n".join([f"Task: {data['task']}", *quoted, f"Cost: {cost}"])

@@ -30,6 +30,8 @@ class Payer:
     parent: "Payer | None"
     tenant: str
     across_tenants: bool
+    share: Decimal | None = None
+    """If the budget is for a known number of runs, as a batch's is, the part of each."""
 
     def chain(self) -> Iterator["Payer"]:
         yield self
@@ -44,11 +46,11 @@ class Payer:
     def root(self) -> str:
         return self._by_store()[0][-1].run
 
-    async def tightest(self) -> Standing | None:
-        """The cap that has the least left."""
+    async def tightest(self, *, with_shared: bool = True) -> Standing | None:
+        """The cap that has the least left. `with_shared` includes those that have a `share`."""
         day, found = _today(), []
         for payers in self._by_store():
-            if caps := _caps(payers, day):
+            if caps := _caps([it for it in payers if with_shared or it.share is None], day):
                 found += await payers[0].store.read_inline(ledger.standings, caps)
         return min(found, key=lambda standing: standing.left, default=None)
 
@@ -57,30 +59,45 @@ class Payer:
         self, model: str, ask: Ask | None, *, capped: bool = True, what: str = ""
     ) -> AsyncIterator["Reservation"]:
         """Reserve in each ledger. Whatever is neither settled nor cancelled stays counted."""
-        day = _today()
-        reservation = Reservation(ask, what)
         async with AsyncExitStack() as stack:
-            try:
-                for payers in self._by_store():
-                    store, caps = payers[0].store, _caps(payers, day) if capped else {}
-                    charge = Charge(
-                        id=stack.enter_context(store.heartbeat.lease()),
-                        run=payers[0].run,
-                        root=payers[-1].run,
-                        account=next((p.account for p in payers if p.account), None),
-                        day=day,
-                        model=model,
-                        scopes=list({s for p in payers for s in p.scopes_on(day).values()}),
-                        tenant=self.tenant,
-                    )
-                    await reservation.add(store, charge, caps)
-            except BudgetExceeded:
-                await reservation.cancel()
-                raise
+            reservation = Reservation(ask, what)
+            await self._reserve(
+                reservation, model, capped, lambda it: stack.enter_context(it.heartbeat.lease())
+            )
             try:
                 yield reservation
             finally:
                 await reservation.abandon(None)
+
+    async def holding(
+        self, id_: str, model: str, ask: Ask | None, *, capped: bool = True, what: str = ""
+    ) -> "Reservation":
+        """A reservation that lasts until it is closed. The same id again gives the same one."""
+        reservation = Reservation(ask, what, is_lasting=True)
+        await self._reserve(reservation, model, capped, lambda _: id_)
+        return reservation
+
+    async def _reserve(
+        self, reservation: "Reservation", model: str, capped: bool, id_in: Callable[[SqlStore], str]
+    ) -> None:
+        day = _today()
+        try:
+            for payers in self._by_store():
+                store, caps = payers[0].store, _caps(payers, day) if capped else {}
+                charge = Charge(
+                    id=id_in(store),
+                    run=payers[0].run,
+                    root=payers[-1].run,
+                    account=next((p.account for p in payers if p.account), None),
+                    day=day,
+                    model=model,
+                    scopes=list({s for p in payers for s in p.scopes_on(day).values()}),
+                    tenant=self.tenant,
+                )
+                await reservation.add(store, charge, caps)
+        except BudgetExceeded:
+            await reservation.cancel()
+            raise
 
     def _by_store(self) -> list[list["Payer"]]:
         groups: dict[str, list[Payer]] = {}
@@ -103,10 +120,15 @@ class Reservation:
     ask: Ask | None
     what: str
     """What it is for, to tell a person when the budget cannot pay."""
+    is_lasting: bool = False
     units: int | None = None
     _open: list[tuple[SqlStore, Charge]] = field(default_factory=list)
 
     async def add(self, store: SqlStore, charge: Charge, caps: dict[str, int]) -> None:
+        if self.is_lasting and (found := await store.read_inline(ledger.held, charge)):
+            earlier, self.units = found
+            self._open += [(store, earlier)] if earlier else []
+            return
         while True:
             with suppress(ledger.Contended):
                 got = await store.write_inline(ledger.reserve, charge, caps, self.ask)

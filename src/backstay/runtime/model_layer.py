@@ -7,8 +7,12 @@ from typing import Any, NamedTuple
 from pydantic_ai import RunContext
 from pydantic_ai.messages import ModelMessage, ModelResponse
 from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
+from pydantic_ai.models.batch import BatchRequest, EncodedBatchRequest
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
+
+from backstay.core.errors import InvalidConfig
+from backstay.runtime import batch_api
 
 OpenStream = AbstractAsyncContextManager[StreamedResponse]
 
@@ -33,6 +37,20 @@ class ModelCall(NamedTuple):
 
 class ModelLayer(WrapperModel):
     """A wrapper that overrides `send` and `stream`, and passes the call on to `self.wrapped`."""
+
+    is_of_one_request = True
+    """Whether it is made anew for each request, so that what it wraps may be changed."""
+
+    def __init__(self, wrapped: Model) -> None:
+        super().__init__(batch_api.lowered(wrapped))
+
+    async def batch_encode(self, request: BatchRequest) -> EncodedBatchRequest:
+        if self.is_of_one_request:
+            raise InvalidConfig(
+                "These batched requests would be neither counted nor masked. Give "
+                "BatchModelRequests by itself, not in a group, and after the other capabilities."
+            )
+        return await super().batch_encode(request)
 
     async def send(self, call: ModelCall) -> ModelResponse:
         return await call.send(self.wrapped)

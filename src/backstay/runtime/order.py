@@ -13,6 +13,7 @@ from typing import Any
 
 from pydantic_ai.capabilities import (
     AbstractCapability,
+    BatchModelRequests,
     CapabilityOrdering,
     CombinedCapability,
     DynamicCapability,
@@ -37,6 +38,7 @@ ORDER = (
     "eviction",  #   swaps large results for previews        refuses a preview as an argument
     "budget",  #     reserves, then settles
     "context",  #    folds; fits max_tokens and media
+    "batch",  #      pydantic-ai's BatchModelRequests
     "tool_guard",  #                                         judges the arguments
     "approvals",  #                                          holds the call for a person
     "durable",  #    begins the step                         the journal
@@ -84,7 +86,7 @@ def ordering_of(stage: str | None, yours: Kinds | None) -> CapabilityOrdering | 
         return CapabilityOrdering(position="outermost", wraps=[outer])
     later = ORDER[ORDER.index(stage) + 1 :] if stage else ()
     if yours is None and stage not in _INNERMOST:
-        later = _ALWAYS_WRAPS.get(str(stage), ())
+        later = (*_ALWAYS_WRAPS.get(str(stage), ()), *["batch"] * bool(stage))
     ours = _matching(lambda kind: _stage_of(kind) in {*later} - {"yours"})
     if stage in _INNERMOST:
         engine = [BaseDurabilityCapability] * (stage == "boundary")
@@ -97,6 +99,8 @@ def ordering_of(stage: str | None, yours: Kinds | None) -> CapabilityOrdering | 
 
 def _stage_of(kind: type) -> str | None:
     """A subclass of one of ours keeps its stage, unless it declares an ordering of its own."""
+    if issubclass(kind, BatchModelRequests):
+        return "batch"
     source = next(base for base in kind.__mro__ if "get_ordering" in vars(base))
     is_ours = source.__module__.startswith("backstay.") or issubclass(
         kind, BaseDurabilityCapability

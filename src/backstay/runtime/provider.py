@@ -99,6 +99,8 @@ def arrived_before(error: BaseException) -> ModelResponse | None:
 class RunModel(ModelLayer):
     """Routes a hook's or tool's own request through the run's masking, budget and journal."""
 
+    is_of_one_request = False
+
     def __init__(self, wrapped: Model) -> None:
         super().__init__(wrapped)
         self._watchdog = _Watchdog(wrapped)

@@ -27,6 +27,9 @@ from pydantic_ai.messages import (
     ModelResponseStreamEvent,
 )
 from pydantic_ai.models import Model, StreamedResponse
+from pydantic_ai.models._batch_codec import BatchJobError as BatchJobError
+from pydantic_ai.models._batch_model import BatchedModel as BatchedModel
+from pydantic_ai.models._batch_model import _pending_ticket
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.profiles.anthropic import anthropic_model_profile
 from pydantic_ai.settings import ModelSettings
@@ -52,6 +55,7 @@ _TOOL_OUTCOMES = ("failed_tools", "succeeded_tools", "availability_refused")
 _STATELESS = {
     *("ToolSearch", "PendingMessageDrainCapability", "WorkspaceEnsurer", "Caching"),
     *("Instrumentation", "LocalWorkspace", "RetryOnModelErrors", "Thinking", "Toolset"),
+    "BatchModelRequests",
 }
 _LONGEST_UNSTREAMED = 21_333  # tokens
 _stops: ContextVar[dict[str | None, str]] = ContextVar("backstay_stops")
@@ -60,6 +64,11 @@ Mask = Callable[[list[ModelMessage]], list[ModelMessage]]
 
 def is_upstream(kind: type, package: str = "") -> bool:
     return kind.__module__.startswith(f"pydantic_ai.{package}")
+
+
+def awaits_batch(response: ModelResponse) -> bool:
+    """Whether a response stands for a request that is in a provider's batch."""
+    return _pending_ticket(response) is not None
 
 
 def is_stateless(kind: type) -> bool:

@@ -1,13 +1,14 @@
 """The ledger: a charge for each model request, reserved before it is sent and settled after.
 
 A reservation counts against the cap from the start. If its process dies it stays, unconfirmed,
-until a person releases it.
+until a person releases it. One for a request in a provider's batch has no lease. It outlives its
+attempt, and counts as spent until a later one settles it.
 """
 
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any, Literal
 
@@ -18,6 +19,9 @@ from backstay.store import leases, runs
 from backstay.store.database import Transaction
 
 Grouping = Literal["run", "model", "day", "account"]
+
+JOB = "job:"
+"""How the id of a charge begins that a durable run holds for a request in a provider's batch."""
 
 _SUMS = """
     count(*), count(*) - count(amount), coalesce(sum(amount), 0),
@@ -144,7 +148,8 @@ def reserve(
             most = min(each.cap, each.spent + each.reserved + drift + amount)
             fits = "(SELECT amount FROM backstay_balances WHERE scope = ?) <= ?"
             tx.require(Contended(), fits, each.scope, most)
-        leases.grant(tx, charge.id, "".join(map(_line, charge.scopes)))
+        if not charge.id.startswith(JOB):
+            leases.grant(tx, charge.id, "".join(map(_line, charge.scopes)))
         budget = tightest.cap, tightest.spent
     else:
         _add(tx, charge.scopes, amount)
@@ -155,6 +160,14 @@ def reserve(
         *(charge.tenant, *budget, json.dumps(charge.scopes)),
     )
     return amount or 0
+
+
+def held(tx: Transaction, charge: Charge) -> tuple[Charge | None, int | None] | None:
+    """The earlier charge of this one's id unless that is settled, and its amount. Or else None."""
+    row = tx.row("SELECT scopes, amount FROM backstay_charges WHERE id = ?", charge.id)
+    if row is None:
+        return None
+    return replace(charge, scopes=json.loads(row[0])) if row[0] else None, row[1]
 
 
 def _share_of(standing: Standing) -> int:
@@ -224,7 +237,7 @@ def _lost(tx: Transaction, root: str | None) -> list[tuple[str, int, list[str]]]
     return [
         (charge, amount, json.loads(scopes) if scopes else _scopes_from(tx, *facts))
         for charge, amount, scopes, *facts in rows
-        if not leases.last_seen(tx, charge)
+        if not (charge.startswith(JOB) or leases.last_seen(tx, charge))
     ]
 
 

@@ -4,6 +4,7 @@ On PostgreSQL each connection also counts its writes, to tell whether an unanswe
 An unconfirmed charge names the balances that it counts towards, so that it can be released.
 A folder's changes are a log by step, over copies that are stored once.
 For workers there are the starts and schedule of runs, signals, and the outbox of notices.
+A batch names the run of each of its rows, and a submission the job that holds a batched request.
 For forks, what a run knew and held is kept by step.
 """
 
@@ -142,6 +143,37 @@ SQL = """
         tries INTEGER NOT NULL DEFAULT 0
     );
     CREATE INDEX backstay_schedule_due ON backstay_schedule (due_at) WHERE due_at IS NOT NULL;
+    CREATE TABLE backstay_submissions (
+        run TEXT NOT NULL,
+        step TEXT NOT NULL,
+        custom_id TEXT NOT NULL,
+        id TEXT NOT NULL,
+        at DOUBLE PRECISION NOT NULL,
+        size INTEGER NOT NULL,
+        job TEXT,
+        PRIMARY KEY (run, step)
+    );
+    CREATE INDEX backstay_submissions_open ON backstay_submissions (id) WHERE job IS NULL;
+    CREATE TABLE backstay_batches (
+        id TEXT PRIMARY KEY,
+        tenant TEXT NOT NULL,
+        prompt TEXT NOT NULL,
+        setup TEXT NOT NULL,
+        size INTEGER NOT NULL,
+        budget BIGINT,
+        is_done INTEGER NOT NULL,
+        written TEXT NOT NULL,
+        told TEXT NOT NULL,
+        began_at DOUBLE PRECISION NOT NULL,
+        touched_at DOUBLE PRECISION NOT NULL
+    );
+    CREATE TABLE backstay_batch_rows (
+        batch TEXT NOT NULL,
+        number INTEGER NOT NULL,
+        run TEXT NOT NULL UNIQUE,
+        digest TEXT NOT NULL,
+        PRIMARY KEY (batch, number)
+    );
     CREATE TABLE backstay_workers (
         id TEXT NOT NULL,
         topic TEXT NOT NULL,

@@ -57,6 +57,11 @@ def announce(tx: Transaction, run_id: str, kind: str, outcome: Mapping[str, obje
     _write(tx, run_id, kind, {"message": _shortened(text), "requests": []})
 
 
+def announce_batch(tx: Transaction, topic: str, kind: str, data: Mapping[str, Any]) -> None:
+    """Tell how a batch has ended. Only the subscribers to its own topic are told."""
+    _post(tx, topic, None, f"batch.{kind}", {**data, "message": _shortened(data["message"])})
+
+
 def announce_requests(tx: Transaction, run_id: str) -> None:
     """Tell what a top-level run waits for, unless that was told. A sleep needs nobody."""
     untold = "root = ? AND verdict IS NULL AND kind <> 'sleep' AND is_told = 0"
@@ -131,13 +136,19 @@ def _write(tx: Transaction, run_id: str, kind: str, details: Mapping[str, object
     )
     usd = None if unpriced or (amount is None and steps) else float(to_usd(amount or 0))
     data = {"run": run_id, "tenant": tenant, "task": task, "usd": usd, **details}
-    events.add(tx, runs.tenant_stream(tenant), f"run.{kind}", data)
+    _post(tx, of_run(run_id), run_id, f"run.{kind}", data)
+
+
+def _post(
+    tx: Transaction, topic: str, run_id: str | None, kind: str, data: Mapping[str, Any]
+) -> None:
+    events.add(tx, runs.tenant_stream(data["tenant"]), kind, data)
     tx.execute(
         "INSERT INTO backstay_outbox SELECT ?, target, ?, owner, sealed, ?, ?, {now}, {now}, 0 "
         "FROM backstay_subscriptions WHERE topic = ? OR renewed_at > {now} - ? "
         "AND topic = (SELECT driver FROM backstay_schedule WHERE run = ?) "
         "ON CONFLICT DO NOTHING",
-        *(f"msg_{token_hex(12)}", run_id, f"run.{kind}", pack(data), of_run(run_id)),
+        *(f"msg_{token_hex(12)}", run_id or topic, kind, pack(data), topic),
         *(limits.SUBSCRIPTION_DAYS * _DAY, run_id),
     )
 

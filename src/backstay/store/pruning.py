@@ -6,6 +6,7 @@ from backstay.core import limits
 from backstay.store import (
     SqlStore,
     archive,
+    batches,
     chats,
     copies,
     events,
@@ -43,17 +44,25 @@ _BY_RUN = (
     "starts",
     "schedule",
     "outbox",
+    "submissions",
+    "batch_rows",
 )
 _OLD = """
-    SELECT r.id FROM backstay_runs r WHERE parent IS NULL AND updated_at < {now} - ?
-    AND (? = 1 OR status = 'done' AND r.id NOT IN ({awaiting_review}))
+    SELECT r.id FROM backstay_runs r
+    LEFT JOIN backstay_batch_rows w ON w.run = r.id LEFT JOIN backstay_batches b ON b.id = w.batch
+    WHERE parent IS NULL AND coalesce(b.touched_at, updated_at) < {now} - ?
+    AND (? = 1 OR status = 'done' AND coalesce(b.is_done, 1) = 1
+        AND r.id NOT IN ({awaiting_review}))
 """.replace("{awaiting_review}", folders.AWAITING_REVIEW)
 _EVENTS_PER_COMMIT = 500
 _PAUSE_SECONDS = 0.1
 
 
 def old_runs(tx: Transaction, seconds: float, *, unfinished: bool) -> list[str]:
-    """Runs that nobody has touched for so long. One that waits for a review is not finished."""
+    """Runs that nobody has touched for so long. One that waits for a review is not finished.
+
+    A row of a batch is as old, and as finished, as its whole batch.
+    """
     return [row[0] for row in tx.rows(_old(tx) + "ORDER BY created_at", seconds, int(unfinished))]
 
 
@@ -68,6 +77,7 @@ def prune(store: SqlStore, seconds: float, *, unfinished: bool) -> list[str]:
     removed = [
         run for run in old if _write_then_pause(store, _remove, run, seconds, unfinished=unfinished)
     ]
+    _write_then_pause(store, batches.drop_pruned, seconds)
     _write_then_pause(store, scans.drop_unused)
     while _write_then_pause(store, copies.sweep):
         pass

@@ -257,3 +257,7 @@ def _request(row: tuple[Any, ...]) -> Request:
     args, defaults = call if isinstance(call := unpack(args), list) else (call, {})
     fields: list[Any] = [*head, args, created_at, expires_at, decision, defaults, key, key_id]
     return well_typed(Request(*fields))
+
+
+def remove(tx: Transaction, request_id: str) -> None:
+    tx.execute("DELETE FROM backstay_requests WHERE id = ?", request_id)

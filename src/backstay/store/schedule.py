@@ -125,7 +125,7 @@ def take(tx: Transaction, run_id: str, ticket: str) -> bool:
     if leases.last_seen(tx, lease) or leases.last_seen(tx, last_ticket):
         return False
     leases.revoke(tx, last_ticket)
-    has_died = status == "running" or last_ticket is not None
+    has_died = last_ticket is not None or (status == "running" and not _was_idle(tx, run_id, lease))
     deaths = 0 if progress >= limits.HEALTHY_STEPS else deaths + has_died
     if deaths >= limits.DEATHS:
         _end(tx, run_id, "failed", _GIVEN_UP.format(deaths), is_given_up=True)
@@ -279,6 +279,22 @@ def refuse(tx: Transaction, run_id: str, ticket: str, reason: str) -> None:
     if _has_ticket(tx, run_id, ticket):
         leases.revoke(tx, ticket)
         _end(tx, run_id, "failed", reason)
+
+
+def _was_idle(tx: Transaction, run_id: str, lease: str | None) -> bool:
+    """Whether a run was waiting for its model when its process died, and so was not the cause.
+
+    It was if that process renewed its lease after it had sent a request that never came back.
+    """
+    return bool(
+        tx.row(
+            "SELECT 1 FROM backstay_charges c, backstay_leases l, backstay_schedule s "
+            "WHERE c.root = ? AND c.run = c.root AND l.id = ? AND s.run = c.run AND confirmed = 0 "
+            "AND c.at BETWEEN s.taken_at AND l.renewed_at - 0.1 AND NOT EXISTS "
+            "(SELECT 1 FROM backstay_charges WHERE root = c.root AND at > c.at)",
+            *(run_id, lease),
+        )
+    )
 
 
 def _has_ticket(tx: Transaction, run_id: str, ticket: str) -> bool:

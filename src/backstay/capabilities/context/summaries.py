@@ -17,7 +17,7 @@ from pydantic_ai.usage import RequestUsage
 
 from backstay.core import limits
 from backstay.core.errors import RunDeposed, StoreError
-from backstay.runtime import tokens
+from backstay.runtime import batch_api, tokens
 from backstay.runtime.context_vars import bound
 from backstay.runtime.model_errors import headline
 from backstay.runtime.provider import run_model
@@ -73,7 +73,7 @@ def _wrapped(ctx: RunContext[Any], model: Model) -> Model:
     """The model in the run's wrappers, for the budget."""
     if not ctx.root_capability:
         return model
-    return ctx.root_capability.get_wrapper_model(run_model(model)) or model
+    return batch_api.unbatched(ctx.root_capability.get_wrapper_model(run_model(model)) or model)
 
 
 async def _request(model: Model, record: str, settings: ModelSettings) -> ModelResponse:

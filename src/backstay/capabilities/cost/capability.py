@@ -14,7 +14,6 @@ from opentelemetry.trace import get_current_span
 from pydantic_ai import AgentRunResult, RunContext
 from pydantic_ai.capabilities import (
     AbstractCapability,
-    BatchModelRequests,
     WrapRunHandler,
     WrapToolExecuteHandler,
 )
@@ -25,7 +24,7 @@ from pydantic_ai.usage import RunUsage
 from backstay.capabilities.cost.metered_model import MeteredModel, most_input, tokens_of
 from backstay.capabilities.cost.prices import Amount, Price, PriceList
 from backstay.core.codec import digest
-from backstay.core.errors import BudgetExceeded, InvalidConfig, StoreError
+from backstay.core.errors import BudgetExceeded, StoreError
 from backstay.core.money import Spend, format_usd, parse_usd, to_usd
 from backstay.core.names import check_name
 from backstay.runtime import notes
@@ -68,6 +67,8 @@ class CostTracking(Feature):
     id: str | None = COST_ID
 
     backstay_stage = "budget"
+    _runs = 0
+    """How many runs the budget is for, if that is known. None of them is told to wrap up."""
 
     def __post_init__(self) -> None:
         if self.budget_usd is not None:
@@ -135,6 +136,10 @@ class CostTracking(Feature):
     def combine(cls, capabilities: Sequence[AbstractCapability[Any]]) -> AbstractCapability[Any]:
         raise ValueError("An agent takes one CostTracking for its runs, and one for each account.")
 
+    def shared_by(self, runs: int) -> "CostTracking":
+        self._runs = runs
+        return self
+
     def copy_for_run(self, ctx: RunContext[Any]) -> "Meter":
         return Meter(self, id=self.id)
 
@@ -153,7 +158,8 @@ class CostTracking(Feature):
         budget = None if self.budget_usd is None else Decimal(self.budget_usd)
         tenant = parent.tenant if parent else own.tenant
         self._payers[str(ctx.run_id)] = payer = Payer(
-            store, run, self.account, self.period, budget, parent, tenant, self.across_tenants
+            *(store, run, self.account, self.period, budget, parent, tenant, self.across_tenants),
+            share=budget / self._runs if budget is not None and self._runs else None,
         )
         return payer
 
@@ -199,11 +205,6 @@ class Meter(SideRequestFeature):
         for meter in outer:
             if meter._usage is ctx.usage:
                 meter._usage_before_tools = None  # this run's requests are metered here
-        if payer.is_capped and run.all(BatchModelRequests):
-            raise InvalidConfig(
-                "A budget cannot be kept with BatchModelRequests, whose requests are not counted. "
-                "Leave one of the two out."
-            )
         try:
             with (
                 activated(run),
@@ -269,7 +270,7 @@ class Meter(SideRequestFeature):
                     await held.settle("sub-agents", used.cost or None, tokens_of(used))
 
     async def _notice(self, ctx: RunContext[Any], messages: list[ModelMessage]) -> str | None:
-        standing = await self.payer.tightest() if self.payer else None
+        standing = await self.payer.tightest(with_shared=False) if self.payer else None
         if standing is None:
             return "There is no budget any more. Go on with the task." if self._is_low else None
         left = to_usd(standing.left)

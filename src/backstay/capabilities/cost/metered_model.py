@@ -3,8 +3,11 @@
 import re
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from secrets import token_hex
+from typing import Any
 
 import anyio
 from pydantic_ai.exceptions import (
@@ -15,23 +18,30 @@ from pydantic_ai.exceptions import (
     UserError,
 )
 from pydantic_ai.messages import ModelMessage, ModelResponse
-from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
+from pydantic_ai.models import (
+    CompletedStreamedResponse,
+    Model,
+    ModelRequestParameters,
+    StreamedResponse,
+)
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage, RunUsage
 
 from backstay.capabilities.cost.prices import PriceList, Quote
 from backstay.core import limits
+from backstay.core.codec import digest
 from backstay.core.errors import UnpricedModel
 from backstay.core.money import to_units, to_usd
-from backstay.runtime import model_errors, tokens, upstream
+from backstay.runtime import batch_api, model_errors, tokens, upstream
 from backstay.runtime.budget import Payer, Reservation
 from backstay.runtime.history import last_response, unanswered_from
 from backstay.runtime.model_layer import ModelCall, ModelLayer, OpenStream
 from backstay.runtime.provider import arrived_before
 from backstay.runtime.side_requests import BUDGET, members_of, opened, passed, thinks
 from backstay.runtime.streams import restarted, retried
-from backstay.store.ledger import Ask, Tokens
+from backstay.store.ledger import JOB, Ask, Tokens
 
+_RESERVATION = "backstay_reservation"
 _MORE_ROOM = 4  # so the answers that were cut short cost a third of the last one, at most
 _TOOL_PROMPT_TOKENS = 800  # what providers add to explain tools
 _ENOUGH_ANSWER, _LEAST_THINKING = 1_024, 1_024
@@ -145,6 +155,8 @@ class MeteredModel(ModelLayer):
         self._payer, self._prices = payer, prices
 
     async def send(self, call: ModelCall) -> ModelResponse:
+        if batch_api.is_batched(self.wrapped):
+            return await _BatchMeter(self.wrapped, self._payer, self._prices, call).send(call)
         meter = _RequestMeter(self.wrapped, self._payer, self._prices, call)
 
         async def send() -> ModelResponse:
@@ -156,6 +168,8 @@ class MeteredModel(ModelLayer):
         return await retried(send, meter.should_retry)
 
     def stream(self, call: ModelCall) -> OpenStream:
+        if batch_api.is_batched(self.wrapped):
+            return self._whole(call)
         meter = _RequestMeter(self.wrapped, self._payer, self._prices, call)
 
         @asynccontextmanager
@@ -170,6 +184,12 @@ class MeteredModel(ModelLayer):
             stream.usage.cost = sent.response.usage.cost
 
         return restarted(send, meter.should_retry, call.ctx.run_step if call.ctx else 0)
+
+    @asynccontextmanager
+    async def _whole(self, call: ModelCall) -> AsyncIterator[StreamedResponse]:
+        yield CompletedStreamedResponse(
+            await self.send(call), model_request_parameters=call.parameters, replay_events=True
+        )
 
 
 @dataclass
@@ -187,6 +207,8 @@ class _NeedsMoreRoom(Exception):
 
 class _RequestMeter:
     """Reserves and settles each try at one request, and chooses its `max_tokens`."""
+
+    _is_batched = False
 
     def __init__(self, model: Model, payer: Payer, prices: PriceList, call: ModelCall) -> None:
         self._model, self._payer, self._prices = model, payer, prices
@@ -216,6 +238,9 @@ class _RequestMeter:
             await self._close(held, sent, None, time.monotonic() - began)
         if self._stated_limit:  # only now is it known to have been the cause
             self._prices.output_limits[self._model.model_id] = self._stated_limit
+        self._check_length(sent)
+
+    def _check_length(self, sent: _Sent) -> None:
         if self._was_cut_short(sent):
             # A truncated answer would be recorded, and be the run's answer on every resume too.
             room, more = self._room, min(_MORE_ROOM * sent.max_tokens, self._room.most)
@@ -245,7 +270,8 @@ class _RequestMeter:
     def _quote(self) -> Quote | None:
         model, is_capped = self._model, self._payer.is_capped
         bound = most_input(self._messages, self._parameters)
-        quote = self._prices.quote(model, min(bound, model.context_window or bound), self._settings)
+        size = min(bound, model.context_window or bound)
+        quote = self._prices.quote(model, size, self._settings, is_batched=self._is_batched)
         if quote is None and is_capped:
             raise UnpricedModel(
                 f"The price of {model.model_id} is not known, so a budget cannot be kept. Declare "
@@ -258,7 +284,12 @@ class _RequestMeter:
             return None
         room = self._room
         most = room.most if self._payer.is_capped else min(room.most, limits.USUAL_OUTPUT_TOKENS)
-        return Ask(*(to_units(quote.at(n)) for n in (0, room.least, room.enough, most)))
+        ask = Ask(*(to_units(quote.at(n)) for n in (0, room.least, room.enough, most)))
+        shares = [to_units(it.share) for it in self._payer.chain() if it.share is not None]
+        if shares or (self._is_batched and self._payer.is_capped):
+            # Many such reservations are held at once, and for long, so each must be small.
+            return replace(ask, most=min(ask.most, max(ask.enough, min(shares, default=0))))
+        return ask
 
     def _within(self, held: Reservation, quote: Quote | None) -> _Sent:
         """The request, with an answer no longer than the reservation pays for."""
@@ -272,7 +303,9 @@ class _RequestMeter:
         self, held: Reservation, sent: _Sent, error: BaseException | None, seconds: float
     ) -> None:
         model, response = self._model, sent.response
-        if response and (response.parts or response.usage.total_tokens or error is None):
+        if response and response.state == "suspended" and self._is_polled(response):
+            await held.cancel()  # a response in the background is counted once, when it is whole
+        elif response and (response.parts or response.usage.total_tokens or error is None):
             usage = self._usage_of(response)
             cost = self._prices.of_response(model, replace(response, usage=usage))
             response.usage.cost = cost
@@ -289,6 +322,10 @@ class _RequestMeter:
             )
             await held.abandon(self._prices.of_usage(model, usage))
 
+    def _is_polled(self, response: ModelResponse) -> bool:
+        earlier = last_response(self._messages).provider_response_id
+        return earlier is not None and earlier == response.provider_response_id
+
     def _usage_of(self, response: ModelResponse) -> RequestUsage:
         """What the provider counted, with an estimate of what it did not."""
         usage, is_whole = response.usage, response.state in ("complete", "suspended")
@@ -304,6 +341,58 @@ class _RequestMeter:
         if not response or response.finish_reason != "length" or sent.max_tokens >= self._room.most:
             return False
         return not 0 < response.usage.output_tokens < 0.9 * sent.max_tokens  # or else by the window
+
+
+class _BatchMeter(_RequestMeter):
+    """Meters a request in a provider's batch: one reservation, from submission to result.
+
+    The pending response names the reservation, so whichever attempt collects it can settle it.
+    """
+
+    _is_batched = True
+
+    async def send(self, call: ModelCall) -> ModelResponse:
+        if pending := batch_api.pending_in(call.messages):
+            with suppress(_NeedsMoreRoom):
+                return await self._poll(call, pending)
+            call = call._replace(messages=call.messages[:-1])
+        place, quote = batch_api.Place.current(), self._quote()
+        id_ = JOB + digest([place.run, place.step]) if place else token_hex(8)
+        what = "a whole answer" if self._was_cut else "the next request"
+        held = await self._payer.holding(id_, self._model.model_name, self._ask(quote), what=what)
+        self._within(held, quote)
+        try:
+            return await self._ask_provider(call, {"id": id_, "room": self._granted})
+        except Exception as error:
+            # After a server's error the job may exist. A retry has the same reservation.
+            if _was_not_served(error) and not (place and getattr(error, "status_code", 0) >= 500):
+                await held.cancel()
+            raise
+
+    async def _poll(self, call: ModelCall, pending: ModelResponse) -> ModelResponse:
+        unmetered = {"id": JOB + digest(pending.provider_response_id), "room": None}
+        terms = (pending.provider_details or {}).get(_RESERVATION, unmetered)
+        held = partial(self._payer.holding, terms["id"], self._model.model_name, None, capped=False)
+        try:
+            response = await self._ask_provider(call, terms)
+        except Exception as error:
+            if batch_api.has_failed(error):  # providers bill only the requests that succeed
+                await (await held()).cancel()
+            raise
+        if not batch_api.pending_in([response]):
+            sent = _Sent(None, terms["room"] or self._room.most, response)
+            await self._close(await held(), sent, None, 0)
+            if not pending.parts:
+                self._check_length(sent)
+        return response
+
+    async def _ask_provider(self, call: ModelCall, terms: dict[str, Any]) -> ModelResponse:
+        if terms["room"]:  # also for a poll, in which an expired request is submitted again
+            call = call._replace(settings={**(call.settings or {}), "max_tokens": terms["room"]})
+        response = await call.send(self._model)
+        if batch_api.pending_in([response]):
+            response.provider_details = {**(response.provider_details or {}), _RESERVATION: terms}
+        return response
 
 
 def tokens_of(usage: RequestUsage | RunUsage) -> Tokens:

@@ -20,6 +20,7 @@ from backstay.runtime.side_requests import members_of
 Amount = Decimal | float | str
 _Tier = tuple[tuple[str, str], ...]
 
+_BATCH: _Tier = (("processing", "batch"),)
 _MILLION = 1_000_000
 _ROUND_TOKENS = 4_000
 _QUOTE_SECONDS = 1_800  # some prices change with the time of day
@@ -27,7 +28,10 @@ _QUOTE_SECONDS = 1_800  # some prices change with the time of day
 
 @dataclass(frozen=True)
 class Price:
-    """USD per million tokens. Cached input costs as much as other input, unless you say less."""
+    """USD per million tokens. Cached input costs as much as other input, unless you say less.
+
+    A request through a batch API costs half of it.
+    """
 
     input: Amount
     output: Amount
@@ -83,8 +87,9 @@ class PriceList:
             m for m in members_of(model) if (response.model_name or "").startswith(m.model_name)
         ]
         model = max(named, key=lambda m: len(m.model_name)) if named else members_of(model)[0]
-        if price := self._declared_for(model):
-            return price.of(response.usage)
+        if self._declared_for(model):
+            is_batched = _BATCH[0] in (response.provider_details or {}).items()
+            return self._of_usage(model, response.usage, _BATCH * is_batched)
         if response.usage.cost is not None:  # the provider's own figure
             return response.usage.cost
         with suppress(LookupError, ValueError, AssertionError):
@@ -105,17 +110,19 @@ class PriceList:
             self._cache_prices[key] = None if read is None or write is None else (read, write)
         return self._cache_prices[key]
 
-    def quote(self, model: Model, input_tokens: int, settings: ModelSettings) -> Quote | None:
+    def quote(
+        self, model: Model, input_tokens: int, settings: ModelSettings, *, is_batched: bool = False
+    ) -> Quote | None:
         """The worst case of a request. Pricing is slow, so it is derived from round sizes."""
         members, now = members_of(model), time.time() // _QUOTE_SECONDS
         terms = [
             (m.model_id, m.resolve_cache_retention(settings), *_tiers(m, settings)) for m in members
         ]
-        known = self._quotes.setdefault((*terms, now), {})
+        known = self._quotes.setdefault((*terms, is_batched, now), {})
         spare = -input_tokens % _ROUND_TOKENS
         sizes = 0, _ROUND_TOKENS, input_tokens + spare
         for size in {*sizes} - known.keys():
-            known[size] = self._quote(model, size, settings)
+            known[size] = self._quote(model, size, settings, is_batched)
         empty, small, rounded = map(known.get, sizes)
         if not (empty and small and rounded):
             return None
@@ -123,11 +130,13 @@ class PriceList:
         saved = (small.base - empty.base) * spare / _ROUND_TOKENS
         return Quote(rounded.base - saved, rounded.per_token)
 
-    def _quote(self, model: Model, input_tokens: int, settings: ModelSettings) -> Quote | None:
+    def _quote(
+        self, model: Model, input_tokens: int, settings: ModelSettings, is_batched: bool
+    ) -> Quote | None:
         """The worst case at one size: all input is written to the cache, since caches expire."""
         quotes = []
         for member in members_of(model):
-            for tier in _tiers(member, settings):
+            for tier in {_BATCH} if is_batched else _tiers(member, settings):
                 usage = RequestUsage(input_tokens=input_tokens)
                 base = self._of_usage(member, usage, tier)
                 usage.output_tokens = _MILLION
@@ -144,7 +153,7 @@ class PriceList:
 
     def _of_usage(self, model: Model, usage: RequestUsage, tier: _Tier = ()) -> Decimal | None:
         if price := self._declared_for(model):
-            return price.of(usage)
+            return price.of(usage) / (2 if tier == _BATCH else 1)
         priced = partial(calc_price, usage, model.model_name, price_context=dict(tier))
         if model.base_url:
             with suppress(LookupError, ValueError):

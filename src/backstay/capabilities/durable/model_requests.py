@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from typing import Literal, cast
 
+from pydantic_ai.capabilities import TRANSIENT_MODEL_ERRORS
 from pydantic_ai.durable_exec import JSON_CODEC
 from pydantic_ai.exceptions import ModelContextWindowExceededError
 from pydantic_ai.messages import ModelMessage, ModelResponse
@@ -17,7 +18,8 @@ from pydantic_ai.models import (
 )
 
 from backstay.capabilities.durable.sent_requests import SentRequests
-from backstay.runtime.journal import StepHandle
+from backstay.runtime import batch_api
+from backstay.runtime.journal import Record, StepHandle
 from backstay.runtime.model_layer import ModelCall, ModelLayer
 from backstay.runtime.nesting import void_deep_calls
 from backstay.runtime.notes import WITHHELD_KEY
@@ -33,6 +35,16 @@ class _Overflows(Counter[str]):
         super().__init__()
 
 
+class Jobs:
+    """What a step waits for at its provider: a batch, or a response in the background."""
+
+    def __init__(self, run: Run) -> None:
+        self.records: list[tuple[StepHandle, Record]] = []
+        """The step's latest responses that stand for a job. The last is the one to poll."""
+        self.is_replayed = False
+        """Whether an earlier attempt got the last of them, so that a poll is due at once."""
+
+
 class RecordedModel(ModelLayer):
     """Answers from the journal where it can. `kind` keeps a run's own requests from side ones."""
 
@@ -40,6 +52,7 @@ class RecordedModel(ModelLayer):
         super().__init__(wrapped)
         self._run, self._journal, self._kind = run, run.stored_journal, kind
         self._overflows = run.state(_Overflows)
+        self._jobs = run.state(Jobs) if kind == "model" else Jobs(run)
 
     def prepare_messages(
         self,
@@ -54,7 +67,22 @@ class RecordedModel(ModelLayer):
 
     async def send(self, call: ModelCall) -> ModelResponse:
         self._note(call)
-        return await self.answer(lambda: call.send(self.wrapped))
+        return await self.answer(lambda: self._sent(call))
+
+    async def _sent(self, call: ModelCall) -> ModelResponse:
+        try:
+            return await call.send(self.wrapped)
+        except TRANSIENT_MODEL_ERRORS:
+            last = call.messages[-1]
+            is_poll = self._jobs.records and isinstance(last, ModelResponse)
+            if not is_poll or batch_api.pending_in(call.messages):
+                raise
+            return cast(ModelResponse, last)  # a retry would start a second job in the background
+
+    async def cancel_suspended_response(self, response: ModelResponse) -> None:
+        """Leave the provider's job running. However this attempt ends, the next collects it."""
+        if self._kind != "model" or self._journal.inside_work:
+            await super().cancel_suspended_response(response)
 
     async def compact_messages(
         self, request_context: ModelRequestContext, *, instructions: str | None = None
@@ -68,8 +96,9 @@ class RecordedModel(ModelLayer):
         if (step := self._step()).found:
             return self._replay(step)
         async with self._run.drain.in_flight():
-            with self._noting_failure(step), step.running():
-                response = await send()
+            async with self._noting_failed_job():
+                with self._noting_failure(step), step.running():
+                    response = await send()
             await self._save(step, response)
         return response
 
@@ -86,7 +115,7 @@ class RecordedModel(ModelLayer):
                 self._replay(step), model_request_parameters=prepared, replay_events=True
             )
             return
-        async with self._run.drain.in_flight():
+        async with self._run.drain.in_flight(), self._noting_failed_job():
             with self._noting_failure(step):
                 async with AsyncExitStack() as stack:
                     with step.running():  # only to open it: after that the caller's code runs here
@@ -104,6 +133,8 @@ class RecordedModel(ModelLayer):
 
     def _step(self) -> StepHandle:
         step = self._journal.step(self._journal.current_step, self._kind)
+        if step.found and "has_failed" in step.found.content():
+            return self._step()
         if self._journal.is_finished and not step.found:
             raise self._journal.diverged()
         return step
@@ -118,12 +149,44 @@ class RecordedModel(ModelLayer):
             self._overflows[self._kind] += isinstance(error, ModelContextWindowExceededError)
             raise
 
+    @asynccontextmanager
+    async def _noting_failed_job(self) -> AsyncIterator[None]:
+        """Have replay pass over a job that has failed, so that resuming submits another."""
+        try:
+            yield
+        except Exception as error:
+            jobs = self._jobs
+            awaited = [record["value"] for _, record in jobs.records]
+            if batch_api.pending_in(awaited) and batch_api.has_failed(error):
+                for step, record in jobs.records:
+                    await step.save({**record, "has_failed": True}, inputs=True)
+                jobs.records = []
+            raise
+
     async def _save(self, step: StepHandle, response: ModelResponse) -> None:
+        jobs = self._jobs
+        if jobs.records and _is_same_job(response, jobs.records[-1][1]["value"]):
+            step.release()  # a poll that brings no news takes the place of the one before
+            step, record = jobs.records.pop()
+            self._note_job(step, record := {**record, "value": response}, is_replayed=False)
+            await step.save(record, inputs=True)
+            return
+        if jobs.records:  # its answer is new to this attempt, though its submission may not be
+            self._journal.answered_steps = min(self._journal.answered_steps, step.step - 1)
         void_deep_calls(response)
         record = {"overflows": self._overflows.pop(self._kind, 0), "value": response}
         if self._kind == "model":
             record |= await self._run.state(SentRequests).take(step.number, response)
+        self._note_job(step, record, is_replayed=False)
         await step.save(record, inputs=True)
+
+    def _note_job(self, step: StepHandle, record: Record, *, is_replayed: bool) -> None:
+        jobs, response = self._jobs, record["value"]
+        is_job = response.state == "suspended" and self.continuation_delay(response) is not None
+        jobs.records = [*jobs.records, (step, record)] if is_job else []
+        jobs.is_replayed = is_replayed
+        if is_job:  # a retry has got through, so the next wait is for a poll
+            self._run.failed_request = None
 
     def _replay(self, step: StepHandle) -> ModelResponse:
         record = step.replay()
@@ -139,7 +202,14 @@ class RecordedModel(ModelLayer):
         if self._kind == "model" and WITHHELD_KEY in record["inputs"]:
             if "output_guard" not in stages:  # the agent has lost the guard that held it back
                 value = record["inputs"][WITHHELD_KEY]["original"] or value
-        return cast(ModelResponse, JSON_CODEC.load(ModelResponse, value))
+        response = cast(ModelResponse, JSON_CODEC.load(ModelResponse, value))
+        self._note_job(step, {**record, "value": response}, is_replayed=True)
+        return response
+
+
+def _is_same_job(response: ModelResponse, earlier: ModelResponse) -> bool:
+    is_same = response.provider_response_id == earlier.provider_response_id
+    return is_same and response.state == "suspended" and response.parts == earlier.parts
 
 
 def _is_whole(stream: StreamedResponse) -> bool:

@@ -10,6 +10,7 @@ from pydantic import JsonValue
 from pydantic_ai.durable_exec import ExternalEventError, ExternalEventWaiter
 
 from backstay.capabilities.approvals import asking
+from backstay.capabilities.durable.model_requests import Jobs
 from backstay.capabilities.recovery.retries import is_transient
 from backstay.core import limits
 from backstay.core.codec import digest
@@ -17,6 +18,7 @@ from backstay.core.requests import Decision, Kind, Request, refusal
 from backstay.runtime.journal import Record, StepHandle
 from backstay.runtime.masking import masked
 from backstay.runtime.run import Run, active_run
+from backstay.store import requests
 
 
 async def sleep(seconds: float) -> None:
@@ -26,6 +28,8 @@ async def sleep(seconds: float) -> None:
         return await anyio.sleep(seconds)
     journal, is_long = run.stored_journal, seconds >= limits.PARK_SECONDS
     at = journal.current_step
+    if run.failed_request is None and run.state(Jobs).records:
+        return await _until_next_poll(run, seconds)
     if run.failed_request is not None:  # a failure is not replayed, and so neither is this wait
         if is_long and run.root.ticket and is_transient(run.failed_request):
             raise run.failed_request
@@ -44,6 +48,19 @@ async def sleep(seconds: float) -> None:
         await _wait(run, step, "sleep", "sleep", until)
     else:
         await anyio.sleep(max(0, until - time.time()))
+    return None
+
+
+async def _until_next_poll(run: Run, seconds: float) -> None:
+    """Wait for a provider's job. A step has one such wait, which is set anew for each poll."""
+    journal, jobs = run.stored_journal, run.state(Jobs)
+    step = jobs.records[-1][0]
+    if not jobs.is_replayed:
+        if seconds < limits.PARK_SECONDS or not run.root.ticket:
+            return await anyio.sleep(seconds)
+        await _wait(run, step, "sleep", "sleep", time.time() + seconds)
+    if not journal.unclaimed(step.step, "model"):
+        await journal.write(lambda tx: requests.remove(tx, _id_of(run, step)), is_small=True)
     return None
 
 

@@ -19,7 +19,7 @@ from backstay.cli.terminal.outcome import Reporter
 from backstay.cli.terminal.output import complain
 from backstay.core.names import check_name
 from backstay.core.text import well_formed
-from backstay.store import SqlStore, runs
+from backstay.store import SqlStore, batches, runs, schedule
 
 
 @click.command()
@@ -101,18 +101,23 @@ def resume(
     launch = store.read_sync(launches.load, found.id)
     if found.parent is not None:
         raise UsageError(f"This is a sub-agent of run {found.root!r}. Resume that one.")
-    if launch is None:
+    is_row = store.read_sync(batches.of_run, found.id) is not None
+    if launch is None and not is_row:
         raise UsageError(
             f"Run {found.id!r} was started from Python. To resume it, make the same call again."
         )
-    if launch.chat:
+    if launch and launch.chat:
         command = advice.chat_command(launch.chat, store)
         raise UsageError(f"Run {found.id!r} is a turn of a chat. To go on: {command}")
-    launch = choices.Choices(**chosen).applied_to(launch)
+    launch = launch and choices.Choices(**chosen).applied_to(launch)
     if hint and hint.strip():
         text = providers.masker().mask(well_formed(hint))
         store.write_sync(runs.send, found.id, text, by=inputs.user_name())
-    drive(launch, reporter, verbose)
+    if launch:
+        drive(launch, reporter, verbose)
+    else:  # only its batch can drive it
+        store.write_sync(schedule.resume, found.id)
+        complain(advice.how_to_resume(found.id, store))
 
 
 def drive(launch: Launch, reporter: Reporter, verbose: bool) -> None:

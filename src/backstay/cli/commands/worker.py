@@ -1,7 +1,6 @@
 """`backstay worker` and `backstay signal`."""
 
 import json
-import logging
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,9 +11,8 @@ from backstay.cli import inputs
 from backstay.cli.commands import options
 from backstay.cli.exits import UsageError
 from backstay.cli.terminal import advice
-from backstay.cli.terminal.output import complain, print_json, say
+from backstay.cli.terminal.output import complain, log_to_terminal, print_json, say
 from backstay.core import limits
-from backstay.core.text import printable
 from backstay.store import SqlStore, signals
 
 if TYPE_CHECKING:
@@ -66,19 +64,6 @@ def build(
     from backstay.runner.worker import Worker
 
     return serve_commands(Worker(opened, agents, deps=deps, **settings))
-
-
-def log_to_terminal() -> None:
-    """Show a line for each attempt, unless the user's code has set up logging."""
-
-    class Printable(logging.Formatter):
-        def format(self, record: logging.LogRecord) -> str:
-            return printable(super().format(record))
-
-    if not (logger := logging.getLogger("backstay")).hasHandlers():
-        logger.addHandler(handler := logging.StreamHandler())
-        handler.setFormatter(Printable("%(asctime)s %(message)s", "%F %T"))
-        logger.setLevel(logging.INFO)
 
 
 @click.command()

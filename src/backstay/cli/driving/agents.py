@@ -117,7 +117,7 @@ def prepare(launch: Launch, store: SqlStore, prompt: Prompt) -> PreparedLaunch:
     name = launch.model or (None if agent.model else providers.default_model())
     model = name or agent.model
     assert model is not None
-    model = _resolve(model) if isinstance(model, str) else model
+    model = resolve_model(model) if isinstance(model, str) else model
 
     added += _with_budget(agent, launch, model)
     added += [Waits()] * launch.waits
@@ -134,7 +134,7 @@ def prepare(launch: Launch, store: SqlStore, prompt: Prompt) -> PreparedLaunch:
         agent=agent,
         run_id="",
         store=store,
-        deps=_deps_for(agent, backend),
+        deps=deps_for(agent, backend),
         model=name,
         capabilities=added,
         usage_limits=UsageLimits(request_limit=None),
@@ -226,7 +226,7 @@ def import_agent(target: str, folder: str) -> Agent[Any, Any]:
     return agent
 
 
-def _resolve(name: str) -> Model:
+def resolve_model(name: str) -> Model:
     try:
         return infer_model(name)
     except (UserError, ValueError, ImportError) as error:
@@ -238,7 +238,7 @@ def _resolve(name: str) -> Model:
         raise UsageError(f"The model {name!r} cannot be used. {reason}") from error
 
 
-def _deps_for(agent: Agent[Any, Any], backend: WorkspaceBackend) -> object:
+def deps_for(agent: Agent[Any, Any], backend: WorkspaceBackend) -> object:
     kind = agent.deps_type
     if kind in (object, type(None)):
         return DeepAgentDeps(backend)

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from backstay.cli import launch as launches
 from backstay.core.errors import StoreError
-from backstay.store import SqlStore, requests, run_info, runs, schedule
+from backstay.store import SqlStore, batches, requests, run_info, runs, schedule
 
 
 def command(verb: str, id: str, store: SqlStore, *flags: str) -> str:
@@ -34,6 +34,8 @@ def how_to_resume(run_id: str, store: SqlStore) -> str:
     for wait in store.read_sync(requests.pending, run_id, of_people=False):
         if wait.key:
             return f"To wake it: {command('signal', wait.key, store)}"
+    if batch := store.read_sync(batches.of_run, run_id):
+        return f"It is a row of batch {batch}. Unless that is running, start it again to go on."
     launch = store.read_sync(launches.load, run_id)
     if launch is None and is_due:
         return "No worker for its agent is alive. Start one, or make the same call again."

@@ -1,6 +1,7 @@
 """Plain output. Text is made printable here, as most of it comes from models and tools."""
 
 import json
+import logging
 import sys
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -50,3 +51,16 @@ def format_spend(spend: Spend) -> str:
 def spend_fields(spend: Spend) -> dict[str, Any]:
     fields = {"usd": spend.usd, "spent_usd": spend.spent_usd, **asdict(spend)}
     return {k: float(v) if k.endswith("usd") and v is not None else v for k, v in fields.items()}
+
+
+def log_to_terminal(level: int = logging.INFO) -> None:
+    """Show a line for each attempt, unless the user's code has set up logging."""
+
+    class Printable(logging.Formatter):
+        def format(self, record: logging.LogRecord) -> str:
+            return printable(super().format(record))
+
+    if not (logger := logging.getLogger("backstay")).hasHandlers():
+        logger.addHandler(handler := logging.StreamHandler())
+        handler.setFormatter(Printable("%(asctime)s %(message)s", "%F %T"))
+        logger.setLevel(level)

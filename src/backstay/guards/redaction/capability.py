@@ -18,6 +18,7 @@ from pydantic_ai.capabilities import (
     WrapToolExecuteHandler,
 )
 from pydantic_ai.messages import AgentStreamEvent, ModelMessage
+from pydantic_ai.models import Model
 from pydantic_ai.output import OutputContext
 
 from backstay.capabilities import tool_names
@@ -27,6 +28,7 @@ from backstay.guards.redaction.history import HistoryMasker
 from backstay.guards.redaction.logs import install_log_masking
 from backstay.guards.redaction.spans import MaskedSpans
 from backstay.guards.redaction.unmask import Vault
+from backstay.runtime import batch_api
 from backstay.runtime.masking import holds_secret, masked, masked_error
 from backstay.runtime.run import Feature, Run, activated
 from backstay.runtime.secret_fields import masked_fields
@@ -116,6 +118,9 @@ class Redact(Feature):
 
     def for_agent(self, agent: AbstractAgent[Any, Any]) -> AbstractCapability[Any]:
         return CombinedCapability([MaskedSpans(self._rules), copy(self), self._boundary()])
+
+    def get_wrapper_model(self, model: Model) -> Model | None:
+        return batch_api.lowered(model)  # beneath the boundary, which masks what is sent
 
     def _boundary(self) -> RedactBoundary:
         return RedactBoundary(self._rules, self._vault, self._reveal)

@@ -1,0 +1,1 @@
+"""Batches: one agent over the rows of a file."""

@@ -1,0 +1,217 @@
+"""Providers' batch APIs, through pydantic-ai's `BatchModelRequests`.
+
+Its model wrapper sends nothing through the wrappers beneath it, so it is moved below ours. In a
+durable run each submission is noted before it is made, so that a restart does not make it again.
+"""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from secrets import token_hex
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+from pydantic_ai.capabilities import TRANSIENT_MODEL_ERRORS
+from pydantic_ai.exceptions import (
+    ModelAPIError,
+    ModelConnectionError,
+    ModelHTTPError,
+    SuspendedResponseExpired,
+)
+from pydantic_ai.messages import ModelMessage, ModelResponse
+from pydantic_ai.models import Model
+from pydantic_ai.models.batch import Batch, EncodedBatchRequest
+from pydantic_ai.models.wrapper import WrapperModel
+
+from backstay.core import limits
+from backstay.runtime.journal import running_step
+from backstay.runtime.run import active_run
+from backstay.runtime.upstream import BatchedModel, BatchJobError, awaits_batch
+from backstay.store import SqlStore, fences, submissions
+from backstay.store.submissions import Submission
+
+_OF_A_POLL = "_backstay_of_a_poll"
+_LISTED_JOBS = 100
+_searches: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+
+class Place(NamedTuple):
+    """Where a request is in a durable run. It is the same on each attempt."""
+
+    store: SqlStore
+    run: str
+    step: str
+
+    @classmethod
+    def current(cls) -> "Place | None":
+        run, step = active_run(), running_step.get()
+        if not (run and step and step.journal is run.journal and step.key.startswith("model:")):
+            return None
+        return cls(run.stored_journal.store, run.id, f"{step.step}/{step.key}")
+
+
+def lowered(model: Model) -> Model:
+    """The model with its batching, if it has any, beneath all of a request's own wrappers."""
+    batched = next((it for it in _chain(model) if isinstance(it, BatchedModel)), None)
+    if batched is None or isinstance(batched.pool, _Pool):
+        return model
+    lowest = [it for it in _chain(batched) if getattr(it, "is_of_one_request", False)]
+    pool: Any = _Pool(batched.pool)
+    if not lowest:
+        batched.pool = pool
+        return model
+    lowest[-1].wrapped = BatchedModel(lowest[-1].wrapped, pool=pool)
+    return _without(model, batched)
+
+
+def unbatched(model: Model) -> Model:
+    """The model without batching, for a request that cannot wait."""
+    batched = next((it for it in _chain(model) if isinstance(it, BatchedModel)), None)
+    return _without(model, batched) if batched else model
+
+
+def is_batched(model: Model) -> bool:
+    return any(isinstance(it, BatchedModel) for it in _chain(model))
+
+
+def pending_in(messages: Sequence[ModelMessage]) -> ModelResponse | None:
+    """The response that these messages end in, if it waits for a provider's batch."""
+    last = messages[-1] if messages else None
+    return last if isinstance(last, ModelResponse) and awaits_batch(last) else None
+
+
+def has_failed(error: BaseException) -> bool:
+    """Whether a poll's error is the request's own outcome, rather than a failure to learn that."""
+    is_outcome = isinstance(error, ModelAPIError) and not hasattr(error, _OF_A_POLL)
+    return is_outcome or isinstance(error, SuspendedResponseExpired)
+
+
+def _chain(model: Model) -> Iterator[WrapperModel]:
+    while isinstance(model, WrapperModel):
+        yield model
+        model = model.wrapped
+
+
+def _without(model: Model, batched: BatchedModel) -> Model:
+    for wrapper in _chain(model):
+        if wrapper.wrapped is batched:
+            wrapper.wrapped = batched.wrapped
+    return batched.wrapped if model is batched else model
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Placed(EncodedBatchRequest):
+    """A request that knows its run, since a job is submitted by just one of its requests."""
+
+    place: Place
+
+
+class _Pool:
+    """Stands in for pydantic-ai's pool of batches, which is not public."""
+
+    def __init__(self, pool: Any) -> None:
+        self._pool = pool
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._pool, name)
+
+    async def enqueue(self, model: Model, request: EncodedBatchRequest, requester: object) -> Any:
+        if place := Place.current():
+            if (made := await _earlier(model, place)) and made.job:
+                job = Batch(
+                    id=made.job,
+                    model_name=model.model_name,
+                    provider_name=model.system,
+                    group=request.group,
+                    status="in_progress",
+                    created_at=datetime.fromtimestamp(made.at, UTC),
+                    request_count=made.size,
+                )
+                return made.custom_id, job, None
+            request = _Placed(**vars(request), place=place)
+        return await self._pool.enqueue(_Submitter(model, place is not None), request, requester)
+
+    async def poll(self, model: Model, ticket: Any, requester: object) -> Any:
+        try:
+            return await self._pool.poll(model, ticket, requester)
+        except BatchJobError:
+            raise
+        except ModelAPIError as error:
+            # After a few of these pydantic-ai gives up, and a retry would submit the request anew.
+            if isinstance(error, TRANSIENT_MODEL_ERRORS) and Place.current():
+                return ticket["batch"], None
+            setattr(error, _OF_A_POLL, True)
+            raise
+
+
+class _Submitter(WrapperModel):
+    """Notes a job's requests before it is created, and its id afterwards."""
+
+    def __init__(self, wrapped: Model, is_durable: bool) -> None:
+        super().__init__(wrapped)
+        self._is_durable = is_durable
+
+    async def batch_create(self, requests: Sequence[EncodedBatchRequest]) -> Batch:
+        id_, noted = token_hex(8), defaultdict(list)
+        for request in requests:
+            if isinstance(request, _Placed):
+                store, run, step = request.place
+                noted[store].append((run, step, request.custom_id))
+        with fences.fenced(None):  # it is made for all of these runs, not for the one it is in
+            for store, places in noted.items():
+                await store.write(submissions.begin, id_, places, len(requests))
+                await store.flush()
+            try:
+                job = await self.wrapped.batch_create(requests)
+            except ModelHTTPError as error:
+                for store in noted if error.status_code < 500 else ():
+                    await store.write(submissions.drop, id_)
+                raise
+            for store in noted:
+                await store.write(submissions.confirm, id_, job.id)
+        return job
+
+    async def batch_cancel(self, batch: Batch) -> Batch:
+        return batch if self._is_durable else await self.wrapped.batch_cancel(batch)
+
+
+async def _earlier(model: Model, place: Place) -> Submission | None:
+    """An earlier submission of this request. If its answer was lost, its job is looked for."""
+    store, *at = place
+    made = await store.read_inline(submissions.get, *at)
+    if made is None or made.job:
+        return made
+    async with _searches.setdefault(made.id, asyncio.Lock()):
+        while (made := await store.read(submissions.get, *at)) and not made.job:
+            is_last_look = time.time() > made.at + limits.SUBMIT_SECONDS
+            is_found = await store.write(submissions.adopt, made, await _newest_jobs(model))
+            if is_last_look and not is_found:
+                await store.write(submissions.drop, made.id)
+            elif not is_found:  # the provider may still be creating it
+                await asyncio.sleep(limits.SUBMIT_SECONDS / 5)
+    return made
+
+
+async def _newest_jobs(model: Model) -> list[submissions.Job]:
+    """The provider's newest jobs. pydantic-ai cannot list them, so this asks its client."""
+    provider: Any = [model, *(wrapper.wrapped for wrapper in _chain(model))][-1]
+    try:
+        if model.system == "anthropic":
+            page = await provider.client.beta.messages.batches.list(limit=_LISTED_JOBS)
+            return [
+                (job.id, job.created_at.timestamp(), sum(job.request_counts.to_dict().values()))
+                for job in page.data
+            ]
+        if model.system == "openai":
+            page = await provider.client.batches.list(limit=_LISTED_JOBS)
+            return [
+                (job.id, job.created_at, job.request_counts.total if job.request_counts else 0)
+                for job in page.data
+            ]
+    except Exception as error:  # each client has errors of its own
+        said = f"The provider's batches could not be listed ({type(error).__name__})."
+        raise ModelConnectionError(model.model_name, said, phase="connect") from error
+    return []
