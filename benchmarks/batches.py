@@ -78,9 +78,9 @@ def under_kills(location, options):
 def memory():
     for rows, budget in ((300, 100), (3_000, 100), (200_000, 0)):  # the last only reads and writes
         arguments = [*write_rows(rows), "--store", f"{rows}.db", "--budget", budget, "--overwrite"]
-        with BatchProvider([echo], keep_bodies=False) as provider:
-            with start(provider, *arguments, fresh=True) as process:
-                said = process.communicate()[0].splitlines()
+        provider = BatchProvider([echo], keep_bodies=False)
+        with provider, start(provider, *arguments, fresh=True) as process:
+            said = process.communicate()[0].splitlines()
         print(f"{said[0]} Peak: {said[-1]} MB")
 
 
