@@ -161,6 +161,10 @@ def rows(
     ]
 
 
+def exists(tx: Transaction, batch_id: str) -> bool:
+    return bool(tx.row("SELECT 1 FROM backstay_batches WHERE id = ?", batch_id))
+
+
 def of_run(tx: Transaction, run_id: str) -> str | None:
     """The batch that this run is a row of."""
     batch_id: str | None = tx.value("SELECT batch FROM backstay_batch_rows WHERE run = ?", run_id)

@@ -146,6 +146,7 @@ def _drop_statuses(tx: Transaction, stream: str, after: int) -> int | None:
     stretch = events.read(tx, stream, after=after, limit=_EVENTS_PER_COMMIT)
     pruned = {run for run in {e.data.get("run", "") for e in stretch} if runs.was_pruned(tx, run)}
     for event in stretch:
-        if event.data.get("run") in pruned:
+        batch_id = event.data.get("batch")
+        if event.data.get("run") in pruned or (batch_id and not batches.exists(tx, batch_id)):
             events.drop_one(tx, stream, event.seq)
     return stretch[-1].seq if stretch else None
