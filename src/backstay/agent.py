@@ -29,7 +29,7 @@ from backstay.core import limits
 from backstay.core.errors import NotReplayable
 from backstay.runtime import upstream
 from backstay.runtime.provider import run_model
-from backstay.runtime.run import Feature, Run, active_run, capabilities_of_type
+from backstay.runtime.run import Feature, active_run, capabilities_of_type
 from backstay.runtime.side_requests import wrapping_side_requests
 from backstay.runtime.upstream import translate_cancellation, translate_user_errors
 
@@ -82,7 +82,7 @@ class DeepAgent(upstream.ModelWrappingAgent):
                 _no_early_request(given),
             ):
                 async with super().iter(*args, deps=deps, workspace=workspace, **options) as run:
-                    _attach_graph(self, run)
+                    _check_durable(self, run)
                     yield run
 
         def run_stream(self, *args, capabilities=None, **options):
@@ -182,12 +182,9 @@ def _no_early_request(given: Sequence[object]) -> AbstractContextManager[None]:
     return wrapping_side_requests(("mask", None), check)
 
 
-def _attach_graph(agent: Agent[Any, Any], started: AgentRun[Any, Any]) -> None:
-    """Give the `Run` pydantic-ai's state, which checkpoints need and hooks cannot see."""
-    graph = upstream.Graph(started.ctx)
-    if run := Run.kept_on(graph.capabilities):
-        run.graph = graph
-    if not (run and run.all(Durable)) and capabilities_of_type(agent.root_capability, Durable):
+def _check_durable(agent: Agent[Any, Any], started: AgentRun[Any, Any]) -> None:
+    has_durable = capabilities_of_type(upstream.Graph(started.ctx).capabilities, Durable)
+    if not has_durable and capabilities_of_type(agent.root_capability, Durable):
         raise NotReplayable("This override removes Durable. Add capabilities to the run instead.")
 
 

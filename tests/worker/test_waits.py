@@ -231,14 +231,16 @@ async def test_a_long_durable_sleep_parks_a_workers_run(local, monkeypatch):
     assert [request.kind for request in await local.requests(run.id)] == ["sleep", "sleep"]
 
 
-async def test_a_run_that_wakes_often_replays_few_steps_and_is_no_loop(local):
+@pytest.mark.parametrize("build", [create_deep_agent, Agent])
+async def test_a_run_that_wakes_often_replays_few_steps_and_is_no_loop(local, build):
     steps = []
 
     def instructions(ctx):
         steps.append(ctx.run_step)
         return "Watch."
 
-    agent = waiter(local, *[wait("tick")] * 17, instructions=instructions)
+    model = ScriptedModel([*[wait("tick")] * 17, said])
+    agent = build(model, instructions=instructions, capabilities=[Waits(), Durable(local)])
     for _ in range(17):
         steps.clear()
         await paused(agent)

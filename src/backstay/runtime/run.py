@@ -24,7 +24,7 @@ from backstay.runtime.context_vars import bound
 from backstay.runtime.drain import Drain
 from backstay.runtime.journal import Journal, StoredJournal, running_step
 from backstay.runtime.order import Kinds, ordering_of, users_kinds
-from backstay.runtime.upstream import OUR_ENGINE, Graph
+from backstay.runtime.upstream import OUR_ENGINE
 from backstay.store import SqlStore
 from backstay.store.store import scratch_store
 from backstay.workspace import Workspace
@@ -92,8 +92,6 @@ class Run:
         self.waiting: list[Request] = []
         """What the run waits for, also in sub-agents. It pauses after this step."""
         self.drain: Drain = self.enclosing.drain if self.enclosing else Drain()
-        self.graph: Graph | None = None
-        """pydantic-ai's state of the run. Only a `DeepAgent` sets it."""
         self.durable_store: SqlStore | None = None
         self.is_driven = False
         """Whether `runner.drive` has started it, rather than a program's own `agent.run`."""
@@ -126,16 +124,12 @@ class Run:
 
     @classmethod
     def of(cls, ctx: RunContext[Any]) -> "Run":
-        if (run := cls.kept_on(tree := ctx.root_capability)) is None:
+        run: Run | None = getattr(tree := ctx.root_capability, _KEY, None)
+        if run is None or run._tree is not tree:  # a copy of a tree is another run's
             run = cls(ctx)
             if run.all(Feature):  # otherwise the tree is the agent's, and serves all its runs
                 setattr(tree, _KEY, run)
         return run
-
-    @staticmethod
-    def kept_on(tree: AbstractCapability[Any] | None) -> "Run | None":
-        run: Run | None = getattr(tree, _KEY, None)
-        return run if run and run._tree is tree else None  # a copy of a tree is another run's
 
     @property
     def parent(self) -> "Run | None":

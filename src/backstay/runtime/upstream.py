@@ -114,8 +114,7 @@ def tools_of(ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
 
 def can_return_deferred(ctx: RunContext[Any]) -> bool:
     """Whether the run's output can be `DeferredToolRequests`. The run may have been given that."""
-    submitter: Any = ctx._output_submitter
-    return bool(submitter.deps().output_schema.allows_deferred_tools)
+    return bool(Graph.of(ctx).ctx.deps.output_schema.allows_deferred_tools)
 
 
 def is_same_model(given: Model | str, used: Any) -> bool:
@@ -322,6 +321,11 @@ class Graph:
     ctx: GraphRunContext[Any, Any]
     _final: int = 0
     """How many messages of the transcript are stored, and out of reach of any later change."""
+
+    @classmethod
+    def of(cls, ctx: RunContext[Any]) -> "Graph":
+        submitter: Any = ctx._output_submitter  # the one way from a hook to the graph
+        return cls(GraphRunContext(state=submitter.state(), deps=submitter.deps()))
 
     @property
     def capabilities(self) -> AbstractCapability[Any]:

@@ -53,6 +53,7 @@ class Checkpoints:
         self._tools: set[str] = set()
         self._key = ""
         self._step = 0
+        self._graph: Graph | None = None
 
     def before_request(self, ctx: RunContext[Any], request: ModelRequestContext) -> None:
         tools = upstream.tools_of(ctx)
@@ -73,16 +74,17 @@ class Checkpoints:
             self._obstacle = f"a replay has to run code of the tool {name!r}"
 
     def _lasting_obstacle(self, ctx: RunContext[Any]) -> str:
-        if self._journal.parent or self._run.graph is None:
-            return "it is part of another run, or its agent is a plain Agent"
-        if not self._run.graph.can_be_copied:
+        if self._journal.parent:
+            return "it is part of another run"
+        self._graph = Graph.of(ctx)
+        if not self._graph.can_be_copied:
             return "this release of pydantic-ai keeps state that Backstay does not know"
         unknown = (type(c).__name__ for c in ctx.capabilities.values() if _names_in(c) is None)
         return next((f"the capability {name} has no `checkpointed`" for name in unknown), "")
 
     async def between_steps(self, ctx: RunContext[Any], node: Node) -> Node:
         """Save or restore a checkpoint if one is due, and return the node to go on with."""
-        journal, step, graph = self._journal, ctx.run_step, self._run.graph
+        journal, step, graph = self._journal, ctx.run_step, self._graph
         if self._obstacle or not (graph and graph.is_at_rest):
             return node
         if not self._key:

@@ -28,6 +28,7 @@ from backstay.core.text import one_line
 from backstay.runtime import model_errors, notes
 from backstay.runtime.history import is_result, last_response, unanswered, without_last_input
 from backstay.runtime.run import Feature, Run
+from backstay.runtime.upstream import Graph
 
 _THE_REST = (
     "Your answer was cut off at the output limit. Write only the rest of it, from the very "
@@ -115,8 +116,7 @@ class Recovery(Feature):
         if not _is_replayed_failure(_at_current_step(ctx), error):
             raise error
         said = one_line(model_errors.headline(error), 400)
-        if graph := Run.of(ctx).graph:
-            graph.renew_retries()
+        Graph.of(ctx).renew_retries()
         answered = {
             getattr(p, "tool_call_id", None) for p in unanswered(ctx.messages) if is_result(p)
         }
