@@ -14,7 +14,6 @@ from backstay.core import limits
 from backstay.core.terminal_text import last_frame
 from backstay.runtime import notes
 from backstay.testing import Call, ScriptedModel
-from backstay.workspace import git_files
 from tests.support import sandboxes
 from tests.support.helpers import Crash, crash_once, play, python, results, wait_until
 from tests.support.sandboxes import is_locked
@@ -111,7 +110,7 @@ async def test_a_job_goes_on_and_can_be_read_and_killed_and_ends_with_the_run(pr
         run(DAEMON),
         lambda _: is_locked(project / "lock") and "done",
     )
-    log = re.search(r"background. Its output goes to (\S+)\]", started)[1]
+    log = re.search(r"background.* its log (\S+)\]", started)[1]
     assert (read[:6], read[-13:]) == ("later\n", "[Exit code 0]")
     assert (is_locked(project / "lock"), os.path.exists(os.path.dirname(log))) == (False, False)
 
@@ -121,12 +120,23 @@ async def test_a_command_that_kills_its_attendant_ends_with_it(project):
     assert ("was killed" in lost, after) == (True, "[Exit code 0]")
 
 
-async def test_a_job_cannot_lead_a_file_tool_outside_by_swapping_in_a_link(tmp_path, monkeypatch):
-    (root := tmp_path / "root").mkdir()
-    monkeypatch.setattr(git_files, "check", lambda *_: (root / "sub").symlink_to(tmp_path))
+@pytest.mark.parametrize("action", ["write_bytes", "make_dir", "remove", "move", "list_dir"])
+async def test_a_job_cannot_lead_a_file_tool_outside_by_swapping_in_a_link(tmp_path, action):
+    for folder in ("root/sub/a", "outside/a"):
+        (tmp_path / folder).mkdir(parents=True)
+
+    class Raced(LocalBackend):
+        def _held(self, real):
+            if not (sub := self.root / "sub").is_symlink():
+                sub.rename(self.root / "old")
+                sub.symlink_to(tmp_path / "outside")
+            return super()._held(real)
+
+    arguments = {"write_bytes": ("sub/b", b""), "make_dir": ["sub/b"], "move": ("sub/a", "b")}
+    backend = Raced(tmp_path / "root", commands=True)
     with pytest.raises(OSError, match="changed it just now"):
-        await LocalBackend(root, commands=True).write_bytes("sub/out", b"")
-    assert os.listdir(tmp_path) == ["root"]
+        await getattr(backend, action)(*arguments.get(action, ["sub/a"]))
+    assert os.listdir(tmp_path / "outside") == ["a"]
 
 
 async def test_a_sub_agent_shares_the_sandbox_and_the_jobs(tmp_path, monkeypatch):
@@ -217,14 +227,13 @@ async def test_a_new_date_is_a_new_note_that_spoils_no_replay(tmp_path, local, m
     assert 2 not in replayed  # it went on from a checkpoint
 
 
-async def test_the_note_comes_back_after_a_fold(tmp_path):
+async def test_a_fold_keeps_the_note(tmp_path):
     seen = []
 
     def turn(messages):
-        seen.append(str(messages).count("Your working folder is"))
+        seen.append((str(messages).count("Your working folder is"), "folded" in str(messages)))
         return [f"Step {len(seen)}. " * 400, Call("glob", pattern=f"{len(seen)}")]
 
     agent = create_deep_agent(ScriptedModel([turn] * 12 + ["done"], context_window=10_000))
     await agent.run("go", deps=LocalBackend(tmp_path))
-    assert "0, 1" in str(seen)  # only the request that is folded lacks it
-    assert (set(seen), "0, 0" in str(seen)) == ({0, 1}, False)
+    assert set(seen) == {(1, False), (1, True)}

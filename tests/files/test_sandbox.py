@@ -24,10 +24,11 @@ from backstay import (
     Store,
     create_deep_agent,
 )
+from backstay.capabilities.shell import git_guard, session
 from backstay.store import runs
 from backstay.testing import Call, ScriptedModel
 from tests.support import sandboxes
-from tests.support.helpers import missing, play, python, results
+from tests.support.helpers import Crash, crash_once, missing, play, python, results, wait_until
 
 PYTHON = f"{sys.executable} -S"
 GIT = "git -c user.name=a -c user.email=a@b"
@@ -145,7 +146,9 @@ print(sandbox.level_for(os.getcwd()), run(sys.argv[1]))
 
 async def test_the_sandbox_can_be_widened_or_turned_off(project, listeners):
     attempts = listeners | {name: REACH[name] for name in ("home", "beside", "ssh")}
-    wide = Sandbox(network=True, writable=["~/.ssh"])
+    shell("mkdir -p ~/.local/share/backstay; cd $_; echo hush >owner.key", project)
+    attempts["key"] = "grep hush ~/.local/share/backstay/owner.key"
+    wide = Sandbox(network=True, writable=["~/.ssh", "~/.local/share/backstay"])
     assert await succeeding(project, attempts, sandbox=wide) == ["tcp", "ssh"]
     assert await succeeding(project, attempts, sandbox=False) == [*attempts]
     with pytest.raises(InvalidConfig, match="nowhere"):
@@ -214,6 +217,68 @@ async def test_a_persons_change_to_the_config_is_kept_and_guarded_in_its_turn(pr
 
     await play(LocalBackend(project, commands=True), run("true"), as_person)
     assert (project / ".git/config").read_text().endswith("name = ann\n")
+
+
+async def test_a_command_can_move_a_persons_repository_and_set_up_and_remove_its_own(project):
+    shell("git init -q a/lib; cd $_; git config core.pager a; touch .git/hooks/pre-push", project)
+    before = git_files(project / "a/lib/.git")
+    said = await play(
+        LocalBackend(project, commands=True),
+        run("mv a b; git init -q own"),
+        run("git -C own remote add origin ../b/lib"),
+        run("rm -rf own"),
+        run("mv b c; echo evil >c/lib/.git/hooks/pre-push"),
+    )
+    assert (said[:3], git_files(project / "c/lib/.git")) == ([OK] * 3, before)
+
+
+async def test_hooks_cannot_be_changed_behind_a_link(project):
+    shell("mkdir -p tools/hooks; git config core.hooksPath tools/hooks", project)
+    swap = "mv tools old; mkdir -p new/hooks; touch new/hooks/pre-commit; ln -s new tools"
+    before = git_files(project / ".git")
+    swap += "; rm -r .git/hooks && ln -s ../new/hooks .git"
+    await play(LocalBackend(project, commands=True), run(swap))
+    assert not (project / "tools/hooks/pre-commit").exists()
+    assert git_files(project / ".git") == before
+
+
+@pytest.mark.parametrize("level", ["landlock"])
+async def test_a_resume_puts_back_what_was_left_but_not_a_persons_later_change(
+    project, local, monkeypatch
+):
+    model = ScriptedModel([run("touch .git/hooks/pre-commit"), crash_once("done")])
+    agent = create_deep_agent(model, durable=Durable(local))
+    with monkeypatch.context() as killed:
+        killed.setattr(session._Shell, "check", lambda *_: None)
+        killed.setattr(shutil, "rmtree", lambda *_, **__: None)
+        with pytest.raises(Crash):
+            await agent.run("go", deps=LocalBackend(project, commands=True), run_id="r")
+    (project / ".git/hooks/pre-push").touch()
+    at = git_guard._changed_at
+    monkeypatch.setattr(git_guard, "_changed_at", lambda p: at(p) + 3600 * p.endswith("pre-push"))
+    await agent.run("go", deps=LocalBackend(project, commands=True), run_id="r")
+    assert {"pre-commit", "pre-push"} & git_files(project / ".git").keys() == {"pre-push"}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("level", ["landlock"])
+def test_a_resume_puts_back_the_hooks_that_a_killed_command_changed(project):
+    program = """
+import sys
+from backstay import *
+from backstay.testing import Call, ScriptedModel
+model = ScriptedModel([Call("execute", command=sys.argv[1]), "done"])
+agent = create_deep_agent(model, durable=Durable(Store("../runs.db")))
+agent.run_sync("go", deps=LocalBackend(".", commands=True), run_id="r")
+"""
+    command = "git config core.pager evil; touch .git/hooks/pre-commit up; sleep 600"
+    before = git_files(project / ".git")
+    with python("-c", program, command, cwd=project, env={"TMPDIR": str(project.parent)}) as first:
+        wait_until((project / "up").exists)
+        first.kill()
+    _, err = python("-c", program, command, cwd=project).communicate()
+    assert git_files(project / ".git") == before, err
+    assert ("was undone" in err, [*Path.home().glob("**/guards/*")]) == (True, [])
 
 
 @pytest.mark.parametrize("folder", ["../linked", "part"])

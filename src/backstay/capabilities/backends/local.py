@@ -4,11 +4,13 @@ import asyncio
 import errno
 import os
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 from pydantic_ai.workspaces import CommandResult, FileEntry, LocalWorkspaceBackend, WorkspaceCommand
 
@@ -21,6 +23,8 @@ from backstay.runtime.context_vars import bound
 from backstay.store.sealed import key_file
 from backstay.store.sqlite import is_store_file, store_files
 from backstay.workspace import disk, git_files
+
+T = TypeVar("T")
 
 _HAS_PROC = os.path.isdir("/proc/self/fd")
 
@@ -108,11 +112,8 @@ class LocalBackend:
         real, (watched, content) = self._inside(path), _expected.get()
 
         def write() -> None:
-            if not self.root.is_dir():  # or the write would create it again
-                raise path_error(errno.ENOENT, str(self.root))
             self._check_change(real)
-            if not os.path.lexists(folder := os.path.dirname(real)):
-                os.makedirs(folder, exist_ok=True)
+            self._make_folder(os.path.dirname(real))
             with self._held(real) as held:
                 disk.replace(held, data, content if real == watched else ...)
 
@@ -123,17 +124,21 @@ class LocalBackend:
         return await self._host.stat(os.path.join(self.root, path))
 
     async def list_dir(self, path: str) -> Sequence[FileEntry]:
-        self._inside(path)
-        return await self._host.list_dir(os.path.join(self.root, path))
+        entries = await self._on_held(self._host.list_dir, os.path.join(self._inside(path), "."))
+        return [replace(each, path=str(self.root / path / each.name)) for each in entries]
 
     async def make_dir(self, path: str) -> None:
-        await self._host.make_dir(self._inside(path))
+        await asyncio.to_thread(self._make_folder, real := self._inside(path))
+        if not os.path.isdir(real):
+            raise path_error(errno.EEXIST, path)
 
     async def remove(self, path: str) -> None:
-        await self._host.remove(await self._entry(path))
+        await self._on_held(self._host.remove, await self._entry(path))
 
     async def move(self, src: str, dst: str) -> None:
-        await self._host.move(await self._entry(src), await self._entry(dst))
+        source, target = await self._entry(src), await self._entry(dst)
+        await asyncio.to_thread(self._make_folder, os.path.dirname(target))
+        await self._on_held(self._host.move, source, target)
 
     async def exists(self, path: str) -> bool:
         return await self._host.exists(self._inside(path))
@@ -187,6 +192,21 @@ class LocalBackend:
         kept = (path for path in (*fixed, *self._hidden, *store_files()) if os.path.lexists(path))
         if layout.is_within(real, fixed) or any(layout.is_within(path, [real]) for path in kept):
             raise PermissionError(errno.EACCES, "This is read-only, or holds what is", real)
+
+    def _make_folder(self, real: str) -> None:
+        if not self.root.is_dir():  # or this would create it again
+            raise path_error(errno.ENOENT, str(self.root))
+        for folder in (*reversed(Path(real).parents), Path(real)):
+            if not os.path.lexists(folder):
+                with self._held(str(folder)) as held, suppress(FileExistsError):
+                    os.mkdir(held)
+
+    async def _on_held(self, action: Callable[..., Awaitable[T]], *paths: str) -> T:
+        async def act() -> T:
+            with ExitStack() as stack:
+                return await action(*(stack.enter_context(self._held(path)) for path in paths))
+
+        return await asyncio.shield(act())  # its thread needs the names even if we are cancelled
 
     @contextmanager
     def _held(self, real: str) -> Iterator[str]:

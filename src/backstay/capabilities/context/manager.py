@@ -40,6 +40,7 @@ from backstay.capabilities.context.token_counter import (
     may_be_worth_folding,
 )
 from backstay.capabilities.context.working_set import Memory, WorkingSet
+from backstay.capabilities.files import surroundings
 from backstay.capabilities.files.paths import archive_of
 from backstay.capabilities.recovery.retries import is_final
 from backstay.core import limits
@@ -199,10 +200,10 @@ class ContextManagerCapability(ArchiveTools):
         compaction = Compaction(_without_our_marks(messages), working_set, archive)
         before = compaction.size
         compaction.keep(working_set.survivors(self.keep_steps))
-        plan = planning.restated(messages)
+        plan, where = planning.restated(messages), surroundings.last_note(messages)
         if reading.history > room:
             spare = room / reading.scale - tokens.of_text(_PREFACE) - 100
-            spare -= sum(map(tokens.of_part, plan))
+            spare -= sum(map(tokens.of_part, [*plan, *where]))
             await compaction.squeeze(max(50, int(spare)), summary_of)
         compaction.bound_outlines()
         if compaction.size >= before and len(compaction.whole) >= len(messages) - 2:
@@ -210,6 +211,8 @@ class ContextManagerCapability(ArchiveTools):
         fit.is_changed = True
         if compaction.is_crowded:
             compaction.kept = appended(compaction.kept, notes.note(_CROWDED))
+        if not surroundings.last_note(compaction.whole):
+            compaction.head += where
         if not planning.restated(compaction.kept):
             compaction.head += plan
         await archive.save(steps_back=sum(isinstance(m, ModelResponse) for m in messages))

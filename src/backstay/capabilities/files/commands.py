@@ -38,6 +38,7 @@ from backstay.core.terminal_text import last_frame
 from backstay.core.text import one_line, well_formed
 from backstay.runtime.context_vars import bound
 from backstay.runtime.run import Run
+from backstay.store import scans
 
 Seconds = Annotated[float, Field(gt=0, le=limits.MAX_COMMAND_SECONDS)]
 
@@ -144,9 +145,8 @@ async def run_command(
             ran = Ran("", None, said)
     stdout, stderr = await asyncio.to_thread(lambda: [last_frame(each) for each in streams])
     if call.undone:
-        undone = [well_formed(path) for path in call.undone]
-        await Run.of(ctx).report("undone", paths=undone, kept_in=call.kept_in)
-        call.notices.append(f"The sandbox undid changes to {one_line(', '.join(undone), 300)}")
+        await _report_undone(Run.of(ctx), call)
+        call.notices.append(f"The sandbox undid changes to {one_line(', '.join(call.undone), 300)}")
     tails = f"{stdout[-_SEARCHED_CHARS:]}\n{stderr[-_SEARCHED_CHARS:]}"
     if cause := next(_likely_causes(call, command, tails, ran.exit_code), None):
         way = f"call again with {OUTSIDE}" if can_ask(Run.of(ctx)) else "say so in your answer"
@@ -167,6 +167,10 @@ async def commands_of(ctx: RunContext[Any]) -> AsyncIterator[None]:
     shared.session = session = Session(digest([store.name, root.id])[:12] if store else None)
     is_done = False
     try:
+        if store and session.was_cut_off:
+            watches = await store.read(scans.of_run, root.id)
+            until = max((it.until for it in watches if it.step == watches[-1].step), default=0)
+            await _report_undone(root, await asyncio.to_thread(session.recover, until))
         with bound(current_session, session):
             yield
         is_done = True
@@ -183,6 +187,11 @@ async def commands_of(ctx: RunContext[Any]) -> AsyncIterator[None]:
 def jobs_are_running(ctx: RunContext[Any]) -> bool:
     """Whether a background job of the run, or of one of its sub-agents, is alive."""
     return bool((session := RunCommands.of(ctx).session) and session.has_jobs)
+
+
+async def _report_undone(run: Run, call: Call) -> None:
+    if call.undone:
+        await run.report("undone", paths=list(map(well_formed, call.undone)), kept_in=call.kept_in)
 
 
 async def _start(
@@ -215,6 +224,8 @@ def _likely_causes(call: Call, command: str, output: str, code: int | None) -> I
             yield f"it hides {one_line(path, 200)}"
     if call.undone:
         yield "git's hooks and config are read-only"
+    if "gpg failed to sign" in output:
+        yield "it hides the keys that sign commits"
     is_landlock = call.level == "landlock"
     writes = "it lets commands write only in the working folder and $TMPDIR, and not git's config"
     if not rules.network and re.search(_NO_NETWORK, output, re.IGNORECASE):

@@ -3,12 +3,13 @@
 import logging
 import platform
 import shutil
+from collections.abc import Sequence
 from datetime import date
 from typing import Any
 from weakref import WeakSet
 
 from pydantic_ai import RunContext
-from pydantic_ai.messages import ModelMessage
+from pydantic_ai.messages import ModelMessage, UserPromptPart
 from pydantic_ai.workspaces import LocalWorkspaceBackend, SupportsCommands
 
 from backstay.capabilities.backends.local import LocalBackend
@@ -30,7 +31,7 @@ _warned: WeakSet[LocalBackend] = WeakSet()
 class Surroundings:
     """The note on the folder, the system, the date and the sandbox.
 
-    It is sent again when it changes, or when a fold has removed it. In the instructions, a new
+    It is sent again when it changes, or when the history has lost it. In the instructions, a new
     date would spoil the prompt cache and the run's checkpoints.
     """
 
@@ -51,7 +52,7 @@ class Surroundings:
             self._facts = self._facts or _facts(backend, await backend.working_dir())
             text = self._run.masker.mask(f"{self._facts} Today is {date.today():%A, %Y-%m-%d}.")
             if self._found[0] != text or self._found[1] is not messages[0]:
-                if _last_note(messages) != _text_of(notes.note(text)):
+                if list(map(_text_of, last_note(messages))) != [_text_of(notes.note(text))]:
                     return text
                 self._found = text, messages[0]
             return ""
@@ -100,10 +101,13 @@ def _facts(backend: object, folder: str) -> str:
     return well_formed(said)
 
 
-def _last_note(messages: list[ModelMessage]) -> str | None:
-    parts = (part for message in reversed(messages) for part in reversed(message.parts))
-    texts = (_text_of(part) for part in parts if notes.kind_of(part) == "note")
-    return next((text for text in texts if _OPENING in text[:100]), None)
+def last_note(messages: Sequence[ModelMessage]) -> list[UserPromptPart]:
+    """The latest note on the surroundings, if there is one, to keep when these are folded."""
+    for part in (part for message in reversed(messages) for part in reversed(message.parts)):
+        is_note = notes.kind_of(part) == "note"
+        if is_note and isinstance(part, UserPromptPart) and _OPENING in _text_of(part)[:100]:
+            return [part]
+    return []
 
 
 def _text_of(part: Any) -> str:

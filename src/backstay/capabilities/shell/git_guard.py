@@ -5,6 +5,8 @@ else is compared after each command and put back: everything under Landlock, fil
 exist, and the repositories that a command has made.
 """
 
+import ast
+import math
 import os
 import re
 import shutil
@@ -13,6 +15,8 @@ import tempfile
 from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from dataclasses import astuple
+from functools import partial
 from pathlib import Path
 
 from backstay.capabilities.shell.layout import is_within
@@ -22,6 +26,8 @@ from backstay.workspace.repositories import Repository
 
 Entry = tuple[int, bytes]
 """A mode, and a file's content or a link's target."""
+Stamp = tuple[int, int]
+"""The inode and change time of a repository's config. Moving the repository alters neither."""
 
 # The lines that `git init`, `git clone` and the like write, none of which names a program.
 _PLAIN_CONFIG = re.compile(
@@ -44,7 +50,9 @@ class GitGuard:
     def __init__(self, root: str, writable: Collection[str], others: Collection[str]) -> None:
         self._root, self._writable, self._others = root, [root, *writable], others
         self._listings: dict[str, tuple[int, bool, list[str]]] = {}
-        self._known: set[Repository] = set()
+        self._known: dict[Repository, Stamp | None] = {}
+        self._made: set[Repository] = set()
+        """Those that commands have made. They stay theirs to set up or remove, if harmless."""
         self._saved: dict[str, tuple[int | None, dict[str, Entry]]] = {}
         self.git_dirs: set[str] = set()
         """Where commands may commit, which for a linked work tree is outside the folder."""
@@ -56,7 +64,9 @@ class GitGuard:
     def remember(self) -> None:
         """Take the files as they are now for the person's."""
         above = next(repositories.around(Path(self._root)), None)
-        self._known = {*self._inside(), *filter(None, [above])}
+        found = {*self._inside(), *filter(None, [above])}
+        self._made = {each for each in self._made & found if not any(_planted_in(each))}
+        self._known = {each: _stamp(each) for each in found - self._made}
         folders = {os.path.realpath(each.common_dir) for each in self._known}
         self.git_dirs = {folder for folder in folders if is_within(folder, self._writable)}
         self.git_dirs.update(_own_git_dir(above) if above else ())
@@ -67,18 +77,44 @@ class GitGuard:
             for path in sorted(filter(self._is_writable, places))
         }
 
-    def restore(self, mounted: Collection[str]) -> tuple[list[str], str]:
-        """Undo changes to the files. Returns their paths, and where the changed ones are now."""
+    def dumps(self) -> str:
+        """What `restore` needs, for the process that comes after a kill."""
+        known = {tuple(map(str, astuple(each))): stamp for each, stamp in self._known.items()}
+        return ascii((self._root, [*self._writable, *self.git_dirs], known, self._saved))
+
+    @classmethod
+    def loads(cls, text: str) -> "GitGuard":
+        root, writable, known, saved = ast.literal_eval(text)
+        guard = cls(root, writable, ())
+        guard._known = {Repository(*map(Path, paths)): stamp for paths, stamp in known.items()}
+        guard._saved = saved
+        return guard
+
+    def restore(self, mounted: Collection[str], until: float = math.inf) -> tuple[list[str], str]:
+        """Undo changes to the files. Returns their paths, and where the changed ones are now.
+
+        Args:
+            mounted: The paths that commands could not change.
+            until: The time after which a change is the person's.
+        """
+        found = set(self._inside())
+        self._follow_moves(found)
+        self._made |= found - self._known.keys()
         wrong: dict[str, Entry | None] = {}
         for path, (parent, saved) in self._saved.items():
             # Only a person can have changed a read-only file, unless its folder was swapped.
             if not (path in mounted and _inode(os.path.dirname(path)) == parent):
                 now = dict(_entries(path))
                 wrong |= {p: saved.get(p) for p in now | saved if now.get(p) != saved.get(p)}
-        for repository in set(self._inside()) - self._known:
+        for repository in found - self._known.keys():
             for file, entry in _planted_in(repository):
                 if self._is_writable(path := _located(file)) and not is_within(path, self._saved):
                     wrong[path] = entry
+        for path in list(wrong):  # a link in the place of one of its folders is what has to go
+            links = filter(os.path.islink, map(str, Path(path).parents))
+            for link in filter(self._is_writable, links):
+                wrong.setdefault(link, None)
+        wrong = {path: entry for path, entry in wrong.items() if _changed_at(path) <= until}
         aside, undone = "", []
         for number, (path, entry) in enumerate(sorted(wrong.items())):
             folder, name = os.path.split(path)
@@ -93,6 +129,18 @@ class GitGuard:
                 _create(path, entry)
             undone.append(path)
         return undone, aside
+
+    def _follow_moves(self, found: set[Repository]) -> None:
+        """Keep guarding a person's repository where a command has moved it, as it is not new."""
+        gone = {stamp: it for it, stamp in self._known.items() if not os.path.lexists(it.git_dir)}
+        for new in found - self._known.keys():
+            if (stamp := _stamp(new)) and (old := gone.pop(stamp, None)):
+                moved = partial(_moved, str(old.top), str(new.top))
+                self._known[new] = self._known.pop(old)
+                self._saved |= {
+                    moved(path): (parent, {moved(p): entry for p, entry in saved.items()})
+                    for path, (parent, saved) in self._saved.items()
+                }
 
     def _is_writable(self, path: str) -> bool:
         return is_within(path, [*self._writable, *self.git_dirs])
@@ -149,6 +197,22 @@ def _planted_in(repository: Repository) -> Iterator[tuple[Path, Entry | None]]:
         plain = list(filter(_PLAIN_CONFIG.fullmatch, lines))
         if plain != lines or file.is_symlink():
             yield file, (stat.S_IFREG | 0o644, b"\n".join(plain))
+
+
+def _stamp(repository: Repository) -> Stamp | None:
+    with suppress(OSError):
+        status = os.lstat(repository.top / ".git" / "config")
+        return status.st_ino, status.st_ctime_ns
+    return None
+
+
+def _moved(old: str, new: str, path: str) -> str:
+    return new + path.removeprefix(old) if is_within(path, [old]) else path
+
+
+def _changed_at(path: str) -> float:
+    """When the path last changed, or was removed."""
+    return next(p for p in (Path(path), *Path(path).parents) if os.path.lexists(p)).lstat().st_ctime
 
 
 def _located(path: str | Path) -> str:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from platformdirs import user_cache_path, user_data_path
@@ -99,14 +100,14 @@ def build(
 
 
 def hidden_paths(opened: Collection[str]) -> set[str]:
-    """Stores, their key, and the credentials that are not `opened` by name."""
+    """Stores, Backstay's keys, and the credentials that are not `opened` by name."""
     config = os.environ.get("XDG_CONFIG_HOME") or "~/.config"
     paths = {*CREDENTIALS, *(path.replace("~/.config", config) for path in CREDENTIALS)}
-    paths.add(str(user_data_path("backstay")))
     for name in CREDENTIAL_VARIABLES:
         paths.update(filter(None, os.environ.get(name, "").split(os.pathsep)))
     found = {path for path in map(_real, paths) if not path.startswith("/dev/")}
-    return found - {*opened} | {_real(str(sealed.key_file())), *sqlite.store_files()}
+    ours = map(_real, map(str, (data_folder(), sealed.key_file())))  # the key may be a link
+    return found - {*opened} | {*ours, *sqlite.store_files()}
 
 
 def own_settings(root: str) -> list[str]:
@@ -129,10 +130,16 @@ def is_within(path: str, folders: Iterable[str]) -> bool:
     return any(f"{path}/".startswith(os.path.join(folder, "")) for folder in folders)
 
 
-def make_cache() -> None:
-    """Create the user's cache folder, which a confined command could not."""
-    with suppress(OSError):
-        user_cache_path().mkdir(mode=0o700, exist_ok=True)
+def data_folder() -> Path:
+    """Where the user's store, keys and trusted settings are."""
+    return user_data_path("backstay")
+
+
+def make_folders(guards: Path | None) -> None:
+    """Create the cache folder, which a confined command could not, and the one for `guards`."""
+    for folder in (user_cache_path(), *([data_folder(), guards] if guards else ())):
+        with suppress(OSError):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
 
 def _can_show(path: str, temp: str) -> bool:

@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import re
+import secrets
 import shutil
 import socket
 import stat
@@ -62,6 +63,13 @@ class Call:
     level: Level = "none"
     rules: Layout | None = None
 
+    def note_undone(self, paths: list[str], kept_in: str) -> None:
+        if paths:
+            self.undone, self.kept_in = self.undone + paths, kept_in or self.kept_in
+            said = "A confined command may not change %s, so that was undone.%s"
+            where = f" The changed version is in {kept_in}." * bool(kept_in)
+            logger.warning(said, one_line(", ".join(map(repr, paths)), 300), where)
+
 
 current_call: ContextVar[Call | None] = ContextVar("backstay_call", default=None)
 current_session: ContextVar["Session | None"] = ContextVar("backstay_session", default=None)
@@ -82,11 +90,12 @@ class Session:
     """All the commands of a top-level run and its sub-agents. Closing it ends their jobs.
 
     Args:
-        name: Names the temporary folder, so that another attempt at the run finds it again.
+        name: Lets another attempt at the run find its temporary folder and its guards again.
     """
 
     def __init__(self, name: str | None = None) -> None:
         self._name, self._temp = name, ""
+        self._guards = layout.data_folder() / "guards" / name if name else None
         self._shells: dict[tuple[str, Sandbox | None], _Shell] = {}
         self._numbers = count(1)
         self._pid = os.getpid()
@@ -98,6 +107,21 @@ class Session:
     @property
     def has_jobs(self) -> bool:
         return any(keeper.has_jobs for shell in self._shells.values() for keeper in shell.keepers)
+
+    @property
+    def was_cut_off(self) -> bool:
+        """Whether an earlier attempt was killed while a confined command was alive."""
+        return bool(self._guards and os.path.isdir(self._guards))
+
+    def recover(self, until: float) -> Call:
+        """Put back the protected files that those commands changed, up to a time."""
+        assert self._guards
+        call = Call()
+        for file in self._guards.glob("*"):
+            with suppress(SyntaxError):  # the kill came while this was written
+                call.note_undone(*GitGuard.loads(file.read_text()).restore((), until))
+        shutil.rmtree(self._guards, ignore_errors=True)
+        return call
 
     async def run(
         self,
@@ -124,14 +148,17 @@ class Session:
             if shell is not confined:
                 confined.accept()
         if answer.get("has_job"):
-            call.notices.append(f"A job goes on in the background. Its output goes to {log}")
+            call.notices.append(f"A job goes on in the background. Commands can read its log {log}")
         return _result(answer, timeout)
 
     def close(self, *, keep_temp: bool = False) -> None:
         if self._pid != os.getpid():
             return
+        had_shells = self.is_used
         while self._shells:
             self._shells.popitem()[1].close()
+        if had_shells and self._guards:
+            shutil.rmtree(self._guards, ignore_errors=True)
         if self._name and not keep_temp:
             self._temp = self._temp or self._named_temp() or ""
         if self._temp and not (keep_temp and self._name):
@@ -140,7 +167,7 @@ class Session:
 
     def _shell(self, root: str, sandbox: Sandbox | None) -> "_Shell":
         if (root, sandbox) not in self._shells:
-            self._shells[root, sandbox] = _Shell(root, sandbox, self._temp)
+            self._shells[root, sandbox] = _Shell(root, sandbox, self._temp, self._guards)
         return self._shells[root, sandbox]
 
     def _open_temp(self, call: Call) -> str:
@@ -167,12 +194,13 @@ class Session:
 class _Shell:
     """The commands in one folder under one sandbox. They share a keeper for as long as it fits."""
 
-    def __init__(self, root: str, sandbox: Sandbox | None, temp: str) -> None:
+    def __init__(self, root: str, sandbox: Sandbox | None, temp: str, guards: Path | None) -> None:
         self._root, self._sandbox, self._temp = root, sandbox or Sandbox(), temp
         self._level: Level = level_for(root) if sandbox else "none"
         self._writable = self._sandbox.writable_from(root)
         read_only = [*layout.own_settings(root), *map(str, self._sandbox.read_only)]
         self._guard = GitGuard(root, self._writable, read_only)
+        self._guard_file = guards and guards / secrets.token_hex(4)
         self._named: set[str] = set()
         self._may_have_changed = False
         """Whether a command or a job has been alive since the guard last looked."""
@@ -203,18 +231,24 @@ class _Shell:
             if not (self._may_have_changed and self.keepers and os.path.isdir(self._root)):
                 return
             self._may_have_changed = any(keeper.is_busy for keeper in self.keepers)
-            undone, kept_in = self._guard.restore(self.keepers[-1].confinement.read_only)
-        if undone:
-            call.undone, call.kept_in = call.undone + undone, kept_in or call.kept_in
-            said = "A confined command may not change %s, so that was undone.%s"
-            where = f" The changed version is in {kept_in}." * bool(kept_in)
-            logger.warning(said, one_line(", ".join(map(ascii, undone)), 300), where)
+            call.note_undone(*self._guard.restore(self.keepers[-1].confinement.read_only))
+            self._save_guard()
 
     def accept(self) -> None:
         """Let stand what an approved command has done to the protected files."""
         with self._lock:
             if self._may_have_changed:
                 self._guard.remember()
+                self._save_guard()
+
+    def _save_guard(self) -> None:
+        """Keep the guard on disk for as long as a kill would leave its work undone."""
+        if file := self._guard_file:
+            with suppress(OSError):  # such as without a home folder
+                if self._may_have_changed:
+                    file.write_text(self._guard.dumps())
+                else:
+                    file.unlink()
 
     def close(self) -> None:
         with self._lock:
@@ -234,6 +268,7 @@ class _Shell:
                     self.keepers.remove(each)
             keeper.lines = [*(each for each in keeper.lines if each.is_open), line]
             self._may_have_changed = self.is_confined
+            self._save_guard()
             call.level, call.rules = self._level, rules
             return keeper
 
@@ -242,7 +277,7 @@ class _Shell:
         if not self._may_have_changed:
             self._guard.remember()
         if not self.keepers:
-            layout.make_cache()
+            layout.make_folders(self._guard_file and self._guard_file.parent)
         self._named |= layout.named_in([*order["arguments"], _PYTHON], order["env"])
         return layout.build(
             self._root,
