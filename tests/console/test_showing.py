@@ -222,7 +222,7 @@ def test_the_command_to_resume_works_when_pasted(tmp_path):
     with Console(store) as console:
         api = console.client()
         resume = html.unescape(
-            re.search("<code>backstay (.*?)</code>", api.get("/runs/-r").text)[1]
+            re.search("<code>backstay (resume .*?)</code>", api.get("/runs/-r").text)[1]
         )
         assert backstay(*shlex.split(resume)).returncode == 0
 

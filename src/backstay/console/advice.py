@@ -18,10 +18,10 @@ Driver = Literal["command", "agent", "chat"]
 
 _NO_WORKER: dict[Driver, str] = {
     "command": "No worker for it is alive. Only the user who started it can drive it, on that "
-    "machine, with `backstay worker` or `backstay serve`.",
-    "agent": "No worker for the agent `{agent}` is alive. Start one with `backstay worker "
-    "--agent` or `backstay serve --agent`, or run it again from its program.",
-    "chat": "No server with the chat's agent is alive. Start one with `backstay serve --agent`.",
+    "machine, with `backstay worker{store}`.",
+    "agent": "No worker for the agent `{agent}` is alive. Start one, by giving the agent to "
+    "`backstay serve` or `backstay worker`, or run it again from its program.",
+    "chat": "No server with the chat's agent is alive. Give it to `backstay serve`.",
 }
 _NO_DRIVER = (
     "Only its program can go on with it, by running it again under the same id. For a worker to "
@@ -96,7 +96,10 @@ def way_on(tx: Transaction, access: Access, run_id: str) -> WayOn:
     if is_overtaken:
         way.advice = "A later turn has gone on in its thread, so write there instead."
     elif run.status != "running":
-        said = [_who_drives(way, run, bool(launch)), _what_it_needs(way, outcome, bool(launch))]
+        said = [
+            _who_drives(way, run, bool(launch), store_option(access)),
+            _what_it_needs(way, outcome, bool(launch)),
+        ]
         way.advice = " ".join(filter(None, said))
         if launch and not way.is_here and not (goes_on and way.has_worker):
             way.command = well_formed(_command(way, run_id, launch.get("chat"), access))
@@ -108,11 +111,11 @@ def _is_overtaken(tx: Transaction, run_id: str) -> bool:
     return threads.runs(tx, *thread.key, limit=1) != [run_id]
 
 
-def _who_drives(way: WayOn, run: RunInfo, is_launched: bool) -> str:
+def _who_drives(way: WayOn, run: RunInfo, is_launched: bool, store: str) -> str:
     if way.driver is None:
         return "Only a terminal on its machine can go on with it." if is_launched else _NO_DRIVER
     if not way.has_worker:
-        return _NO_WORKER[way.driver].format(agent=run.agent)
+        return _NO_WORKER[way.driver].format(agent=run.agent, store=store)
     who = "This server" if way.is_here else "A worker that is alive elsewhere"
     if not way.goes_on:
         return f"{who} goes on with it once it is resumed."
