@@ -9,6 +9,7 @@ from pydantic_ai import RunContext
 
 from backstay import (
     ArtifactWorkspace,
+    Batch,
     BudgetExceeded,
     CostTracking,
     DeepAgentDeps,
@@ -23,11 +24,12 @@ from backstay import (
 )
 from backstay.cli import launch as launches
 from backstay.cli.commands import worker as workers
+from backstay.core import limits
 from backstay.store import runs, schedule
 from backstay.testing import Call, ScriptedModel
 from tests.console.support import PRICED, W, agent_of, ids, run, say, turns
 from tests.support.console import Console, now
-from tests.support.helpers import backstay, command, crash_once, results, wait_until
+from tests.support.helpers import Crash, backstay, command, crash_once, results, wait_until
 
 pytestmark = pytest.mark.parametrize(
     "store", ["sqlite", pytest.param("postgres", marks=pytest.mark.exhaustive)], indirect=True
@@ -310,3 +312,36 @@ def test_the_command_lists_a_reservation_beside_the_cost(store):
     store.write_sync(lambda tx: tx.execute(hold))
     held = now(Store(store.address).run("r")).usd.quantize(Decimal("0.0001"))
     assert f"$0.00 + ${held} unconfirmed" in command("runs", "--store", store.address).output
+
+
+def test_a_batch_shows_its_progress_and_is_one_entry_in_the_inbox(store, monkeypatch):
+    def answer(messages):
+        if "<b>" in echo(messages):
+            raise Crash(echo(messages))
+        return "Fine."
+
+    monkeypatch.setattr(limits, "PAGE_ROWS", 1)
+    rows = [{"name": name} for name in ("a", "<b>1", "<b>2")]
+    now(Batch(named([answer]), rows, prompt="Greet {name}", id="a/b", store=store).run())
+    with Console(store) as console:
+        api, acme = console.client(), console.client(tenant="acme")
+        [batch] = api.get("/api/batches").json()
+        assert (batch["status"], batch["ended"], batch["failed"]) == ("failed", 3, 2)
+        assert "3 of 3 rows ended" in page(api, "/batches")
+        shown = api.get("/batches/a%2Fb").text
+        assert ("Greet &lt;b&gt;1" in shown, "--retry-failed" in shown) == (True, True)
+        assert ("after=2" in shown, "Row 3" in shown) == (True, False)
+        assert "Row 3" in page(api, "/batches/a%2Fb?rows=failed&after=2")
+        [row] = api.get("/api/rows/a%2Fb?status=done").json()
+        assert (row["number"], row["result"]) == (1, "Fine.")
+        assert "Run the batch again" in page(api, "/runs/a%2Fb:2")
+
+        refused = [acme.get(f"/api/{part}/a%2Fb") for part in ("batches", "rows")]
+        refused.append(acme.post("/api/batches/a%2Fb/dismiss"))
+        assert {it.json()["error"] for it in refused} == {"There is no batch 'a/b'."}
+        assert acme.get("/api/batches").json() == []
+        inbox = api.get("/api/inbox").json()
+        assert (inbox["stalled"], [it["rows"] for it in inbox["batches"]]) == ([], [2])
+        assert "/batches/a%2Fb" in page(api, "/")
+        api.post("/api/batches/a%2Fb/dismiss").raise_for_status()
+        assert not any(api.get("/api/inbox").json().values())

@@ -14,14 +14,22 @@ from backstay.store.database import Transaction
 from backstay.store.run_info import RunInfo
 from backstay.store.turn_queue import Address
 
-Driver = Literal["command", "agent", "chat"]
+Driver = Literal["command", "agent", "chat", "batch"]
 
+# By how its name in the schedule begins.
+_DRIVERS: dict[str, Driver] = {
+    "command": "command",
+    "agent": "agent",
+    turn_queue.DRIVER: "chat",
+    "rows": "batch",
+}
 _NO_WORKER: dict[Driver, str] = {
     "command": "No worker for it is alive. Only the user who started it can drive it, on that "
     "machine, with `backstay worker{store}`.",
     "agent": "No worker for the agent `{agent}` is alive. Start one, by giving the agent to "
     "`backstay serve` or `backstay worker`, or run it again from its program.",
     "chat": "No server with the chat's agent is alive. Give it to `backstay serve`.",
+    "batch": "Only its batch can drive it, and that is not running. Run the batch again.",
 }
 _NO_DRIVER = (
     "Only its program can go on with it, by running it again under the same id. For a worker to "
@@ -66,9 +74,7 @@ def way_on(tx: Transaction, access: Access, run_id: str) -> WayOn:
     run, outcome = run_info.get(tx, run_id), runs.detail(tx, run_id, "outcome") or {}
     name, launch = schedule.driver_of(tx, run_id), launches.load(tx, run_id)
     is_overtaken = name == turn_queue.DRIVER and _is_overtaken(tx, run_id)
-    driver: Driver | None = None
-    if name and not is_overtaken:
-        driver = "agent" if run.agent else "chat" if name == turn_queue.DRIVER else "command"
+    driver = None if is_overtaken else _DRIVERS.get(str(name).partition(":")[0])
     # A command in the foreground is woken by answers, but not by the time.
     is_answerable = any(wait.kind != "sleep" for wait in run.waits)
     goes_on = run.due_at is not None or (is_answerable and schedule.is_active(tx, run_id))
@@ -128,6 +134,8 @@ def _who_drives(way: WayOn, run: RunInfo, is_launched: bool, store: str) -> str:
 def _what_it_needs(way: WayOn, outcome: dict[str, Any], is_launched: bool) -> str:
     if way.goes_on:
         return ""
+    if way.needs == "budget" and way.driver == "batch":
+        return "It needs a higher budget, which is set where the batch is started."
     if way.needs == "budget" and not way.suggested_usd:
         return (
             f"The cap is that of the account `{outcome['account']}`, which other runs share, so it "

@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 from backstay.console import pages
 from backstay.console.access import Access, Caller
 from backstay.console.api import (
+    batches,
     changes,
     driving,
     events,
@@ -83,7 +84,7 @@ def router(
 
     console = APIRouter(route_class=SafeRoute, lifespan=lifespan)
     console.add_api_route("/static/{edition}/{name}", _static, name=anchor, include_in_schema=False)
-    of_runs = inbox, runs, driving, changes, looking_back
+    of_runs = inbox, runs, driving, changes, looking_back, batches
     for part in (*of_runs, workspaces, threads, spend, signals, events, pages):
         console.include_router(part.routes, dependencies=[Depends(admit)])
     return console

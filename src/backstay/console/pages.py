@@ -15,6 +15,7 @@ from fastapi.responses import RedirectResponse
 from backstay.console import advice
 from backstay.console.access import Access, CallerAccess, InWorkspace
 from backstay.console.api import (
+    batches,
     changes,
     driving,
     inbox,
@@ -33,6 +34,8 @@ from backstay.core.rejections import InvalidInput, NotFound
 from backstay.core.requests import Request
 from backstay.core.text import text_in
 from backstay.store import overview, requests
+from backstay.store.batches import FAILED
+from backstay.store.batches import Status as RowStatus
 from backstay.store.database import Transaction
 from backstay.store.runs import Status
 from backstay.workspace import Proposal, Workspace
@@ -43,6 +46,8 @@ Days = Annotated[int, Query(ge=0, le=366)]
 Day = Annotated[date | None, OrBlank]
 Search = Annotated[str, Query(max_length=limits.SEARCH_CHARS)]
 View = Literal["read", "edit", "history", "proposals"]
+
+_ROWS: dict[str, tuple[RowStatus, ...]] = {"failed": FAILED, "waiting": ("waiting",), "all": ()}
 
 
 @routes.get("/")
@@ -145,6 +150,26 @@ async def run_page(
             limit = max(limit, last - first + 1)
         shown["timeline"] = await runs.get_timeline(access, id, last, limit)
     return await _page(access, "run.html", report=report, view=view, **shown)
+
+
+@routes.get("/batches")
+async def batches_page(access: CallerAccess, limit: Limit = 20) -> Response:
+    found = await batches.list_batches(access, limit + 1)
+    return await _page(access, "batches.html", batches=found[:limit], has_more=len(found) > limit)
+
+
+@routes.get("/batches/{id:path}")
+async def batch_page(
+    access: CallerAccess,
+    id: str,
+    rows: Literal["failed", "waiting", "all"] | None = None,
+    after: Skip = 0,
+) -> Response:
+    batch = await batches.get_batch(access, id)
+    rows = rows or ("failed" if batch.failed else "all")
+    found = await batches.list_rows(access, id, _ROWS[rows], after, limits.PAGE_ROWS + 1)
+    shown = {"rows": found[: limits.PAGE_ROWS], "has_more": len(found) > limits.PAGE_ROWS}
+    return await _page(access, "batch.html", batch=batch, view=rows, after=after, **shown)
 
 
 @routes.get("/compare")

@@ -62,6 +62,15 @@ class Listed:
 
 
 @dataclass(frozen=True)
+class StalledRows:
+    """How many `rows` of a batch have ended early."""
+
+    batch: str
+    rows: int
+    updated_at: float
+
+
+@dataclass(frozen=True)
 class Point:
     """A model request. `usd` is what the run had spent by its end."""
 
@@ -124,8 +133,38 @@ def children(tx: Transaction, tenant: str, run_id: str, steps: range) -> list[Li
 
 
 def stalled(tx: Transaction, tenant: str, limit: int, skip: int = 0) -> list[Listed]:
-    """Runs that ended early, and that nobody has dismissed since. The latest comes first."""
-    return _listed(tx, f"{_STALLED} ORDER BY r.updated_at DESC, r.id {_PAGE}", tenant, limit, skip)
+    """Runs that ended early, and that nobody has dismissed since. The latest comes first.
+
+    The rows of batches are left out, since one batch could bury all the others.
+    """
+    alone = "AND NOT EXISTS (SELECT 1 FROM backstay_batch_rows WHERE run = r.id)"
+    clauses = f"{_STALLED} {alone} ORDER BY r.updated_at DESC, r.id {_PAGE}"
+    return _listed(tx, clauses, tenant, limit, skip)
+
+
+def stalled_rows(tx: Transaction, tenant: str, limit: int, skip: int = 0) -> list[StalledRows]:
+    """For each batch, its rows that ended early and were not dismissed. The latest comes first."""
+    rows = tx.rows(
+        f"SELECT w.batch, count(*), max(r.updated_at) {_stalled_rows(tx)} AND r.tenant = ? "
+        f"GROUP BY w.batch ORDER BY 3 DESC, 1 {_PAGE}",
+        *(tenant, limit, skip),
+    )
+    return [StalledRows(*row) for row in rows]
+
+
+def dismiss_rows(tx: Transaction, batch_id: str) -> None:
+    tx.execute(
+        f"INSERT INTO backstay_dismissals SELECT r.id, r.attempts {_stalled_rows(tx)} "
+        "AND w.batch = ? ON CONFLICT (run) DO UPDATE SET attempts = excluded.attempts",
+        batch_id,
+    )
+
+
+def _stalled_rows(tx: Transaction) -> str:
+    return (
+        "FROM backstay_runs r JOIN backstay_batch_rows w ON w.run = r.id "
+        f"LEFT JOIN backstay_leases l ON l.id = r.lease WHERE 1 = 1 {_STALLED}"
+    ).replace(_STATUS, runs.status_sql(leases.live(tx)))
 
 
 def paused(tx: Transaction, tenant: str, limit: int) -> list[Listed]:

@@ -59,6 +59,7 @@ class Inbox(BaseModel):
     """Up to 100 of each: the oldest that wait, and the latest runs that ended early.
 
     `staged` are runs whose changes to a folder wait for review.
+    `batches` count their rows that ended early, which `stalled` leaves out.
     `ready` are paused runs whose requests are all decided. Their `way_on` says who goes on.
     `more` names the lists that go on. Get the rest with `skip`.
     """
@@ -67,6 +68,7 @@ class Inbox(BaseModel):
     proposals: list[Proposing]
     staged: list[Listed]
     stalled: list[Listed]
+    batches: list[overview.StalledRows]
     ready: list[Listed]
     more: list[str]
 
@@ -107,6 +109,7 @@ async def get_inbox(access: CallerAccess, skip: Skip = 0) -> Inbox:
             "proposals": _proposals(tx, tenant)[skip:],
             "staged": overview.staging(tx, tenant, rows + 1, skip),
             "stalled": overview.stalled(tx, tenant, rows + 1, skip),
+            "batches": overview.stalled_rows(tx, tenant, rows + 1, skip),
             "ready": [run for run in paused if run.id not in blocked][skip:],
         }
         shown = {name: found[:rows] for name, found in lists.items()}
@@ -120,7 +123,8 @@ def count(tx: Transaction, tenant: str) -> int:
     """How many things need a person. It is exact up to `INBOX_ROWS`."""
     found = (get(tx, tenant, limits.INBOX_ROWS) for get in (overview.staging, overview.stalled))
     asking = len(requests.pending(tx, tenant=tenant)) + len(_proposals(tx, tenant))
-    return asking + len({run.id for listed in found for run in listed})
+    batches = overview.stalled_rows(tx, tenant, limits.INBOX_ROWS)
+    return asking + len(batches) + len({run.id for listed in found for run in listed})
 
 
 def _proposals(tx: Transaction, tenant: str) -> list[Proposing]:

@@ -31,7 +31,17 @@ from backstay.core.days import Days
 from backstay.core.errors import RunFinished
 from backstay.core.rejections import NotFound
 from backstay.core.requests import Request
-from backstay.store import branching, events, folders, overview, requests, runs, schedule, timeline
+from backstay.store import (
+    batches,
+    branching,
+    events,
+    folders,
+    overview,
+    requests,
+    runs,
+    schedule,
+    timeline,
+)
 from backstay.store.database import Transaction
 from backstay.store.overview import Budget, Listed, Point
 
@@ -55,6 +65,7 @@ class RunReport(BaseModel):
     awaits_review: bool
     can_go_on: bool
     root: str
+    batch: str | None
     way_on: advice.WayOn | None
     sandbox: dict[str, Any] | None
     source: Listed | None
@@ -161,6 +172,7 @@ async def get_run(access: CallerAccess, id: str) -> RunReport:
             awaits_review=folders.awaits_review(tx, id),
             can_go_on=can_go_on,
             root=stored.root,
+            batch=batches.of_run(tx, stored.root),
             way_on=advice.way_on(tx, access, stored.root) if can_go_on else None,
             sandbox=json_safe(runs.sandbox_of(tx, stored.root)),
             source=overview.one(tx, tenant, branch.source) if branch else None,
