@@ -9,10 +9,13 @@ VARIABLE = "BACKSTAY_CONSOLE_URL"
 
 def run_url(run_id: str, base: str | None = None) -> str:
     """The run's page under `base`, which is by default `BACKSTAY_CONSOLE_URL`."""
-    base = base or os.environ.get(VARIABLE) or f"http://127.0.0.1:{PORT}"
-    return f"{base.rstrip('/')}/runs/{quote(run_id, safe='')}"
+    return _page("runs", run_id, base)
 
 
 def batch_url(batch_id: str, base: str | None = None) -> str:
-    """The address of the console's list of a batch's runs."""
-    return f"{run_url('', base).removesuffix('/')}?q={quote(f'{batch_id}:', safe='')}"
+    return _page("batches", batch_id, base)
+
+
+def _page(section: str, name: str, base: str | None) -> str:
+    base = base or os.environ.get(VARIABLE) or f"http://127.0.0.1:{PORT}"
+    return f"{base.rstrip('/')}/{section}/{quote(name, safe='')}"
