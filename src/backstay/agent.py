@@ -19,7 +19,7 @@ from backstay.capabilities.cost import CostTracking
 from backstay.capabilities.durable import Durable
 from backstay.capabilities.durable.run_stream import NoEarlyAnswer
 from backstay.capabilities.durable.starts import GivenOptions
-from backstay.capabilities.files import DeepAgentDeps, Files
+from backstay.capabilities.files.capability import DeepAgentDeps, DepsWorkspace, Files
 from backstay.capabilities.loops import StuckLoopDetection
 from backstay.capabilities.patching import PatchToolCallsCapability
 from backstay.capabilities.planning import Planning
@@ -105,6 +105,7 @@ def create_deep_agent(
     cost_tracking: CostTracking | bool = True,
     stuck_loop_detection: StuckLoopDetection | bool = True,
     patch_tool_calls: PatchToolCallsCapability | bool = True,
+    files: bool = True,
     subagents: SubAgents | Sequence[SubAgent | Mapping[str, Any]] | bool = True,
     planning: Planning | bool = True,
     durable: Durable | bool | None = False,
@@ -121,6 +122,7 @@ def create_deep_agent(
         cost_tracking: Count tokens and USD. An instance can also set a budget.
         stuck_loop_detection: Warn a model that repeats itself, then stop it.
         patch_tool_calls: Mend histories that providers would refuse.
+        files: Offer the file tools, with a few instructions on working unattended.
         subagents: Offer `task`, to hand work to children. A list adds named kinds of them.
         planning: Offer `todo`, to keep a plan.
         durable: Record each step so that a run can be resumed. `True` uses the default store.
@@ -128,6 +130,10 @@ def create_deep_agent(
             capabilities.
         **options: Passed to `Agent`: `tools`, `instructions`, `output_type` and the rest.
     """
+    if not isinstance(files, bool):
+        raise TypeError(
+            f"`files` is True or False, not {files!r}. A folder goes in the run's deps."
+        )
     own = list(capabilities or ())
     given: list[type] = list(map(type, own))
     if spec is not None:
@@ -150,7 +156,7 @@ def create_deep_agent(
         *_default(EvictionCapability, eviction, given),
         *_default(CostTracking, cost_tracking, given),
         *_default(ContextManagerCapability, context_manager, given),
-        Files(instructions=INSTRUCTIONS),
+        Files(instructions=INSTRUCTIONS) if files else DepsWorkspace(),
         *_default(Planning, planning, given),
         *_default(SubAgents, subagents, given),
         Retries(),

@@ -39,7 +39,8 @@ STAGES = [
 ]
 MODELS = [
     *("RecordedModel", "_HeldModel", "YourModel", "StreamRetries", "PortableNames"),
-    *("MeteredModel", "FittedModel", "_MaskedModel", "ScriptedModel"),
+    *("_ReadersOnDemand", "MeteredModel", "_ReadersOnDemand", "FittedModel"),
+    *("_MaskedModel", "ScriptedModel"),
 ]
 
 

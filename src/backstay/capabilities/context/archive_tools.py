@@ -20,11 +20,16 @@ from pydantic_ai.capabilities import AgentNode, NodeResult, ValidatedToolArgs
 from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.messages import (
     ModelMessage,
+    ModelRequest,
     ModelRequestPart,
+    ModelResponse,
+    TextContent,
+    ThinkingPart,
     ToolCallPart,
     ToolReturnPart,
     UserPromptPart,
 )
+from pydantic_ai.models import Model
 from pydantic_ai.toolsets import FunctionToolset
 
 from backstay.capabilities.backends.archive import FOLDER
@@ -36,8 +41,9 @@ from backstay.capabilities.files.reading import Positive, read_place
 from backstay.capabilities.files.searching import grep_place
 from backstay.core import limits
 from backstay.core.codec import digest
-from backstay.runtime import notes, tokens
+from backstay.runtime import notes, tokens, upstream
 from backstay.runtime.history import last_response, unanswered
+from backstay.runtime.model_layer import ModelCall, ModelLayer, OpenStream
 from backstay.runtime.run import Feature, Run, capabilities_of_type
 
 READERS = ("read", "grep", "archive_read", "archive_grep")
@@ -52,20 +58,27 @@ _SMALL_TOKENS = 200
 
 @dataclass
 class ArchiveTools(Feature):
-    """Offers `read` and `grep` for `.backstay/` where the agent has none that reach it."""
+    """Offers `read` and `grep` for `.backstay/` where the agent has none that reach it.
+
+    Without file tools, the model is sent them only once something has been put there.
+    """
 
     _may_offer = True
+    _has_files = True
 
     def copy_for_run(self, ctx: RunContext[Any]) -> Self:
         own = replace(self)
         vars(own)["_readers"] = self._readers  # durable engines want the very same toolset
         # A toolset costs time at every step, even one that offers nothing.
-        has_files = bool(capabilities_of_type(ctx.root_capability, Files))
-        own._may_offer = not has_files or bool({"read", "grep"} & user_tool_names(ctx))
+        own._has_files = bool(capabilities_of_type(ctx.root_capability, Files))
+        own._may_offer = not own._has_files or bool({"read", "grep"} & user_tool_names(ctx))
         return own
 
     def get_toolset(self) -> FunctionToolset[Any] | None:
         return self._readers if self._may_offer else None
+
+    def get_wrapper_model(self, model: Model) -> Model | None:
+        return None if self._has_files else _ReadersOnDemand(model, f"{self.id}_readers")
 
     async def before_tool_execute(
         self,
@@ -107,6 +120,35 @@ class ArchiveTools(Feature):
         return None if run.all(Files) else tool
 
 
+class _ReadersOnDemand(ModelLayer):
+    """Leaves the readers out of a request whose messages do not point into the archive.
+
+    A step's tools are listed before its results are evicted or its history is folded. So only here
+    can they arrive together with the first path that needs them.
+    """
+
+    def __init__(self, wrapped: Model, toolset_id: str) -> None:
+        super().__init__(wrapped)
+        self._toolset_id = toolset_id
+
+    async def send(self, call: ModelCall) -> ModelResponse:
+        return await super().send(self._fitted(call))
+
+    def stream(self, call: ModelCall) -> OpenStream:
+        return super().stream(self._fitted(call))
+
+    def _fitted(self, call: ModelCall) -> ModelCall:
+        tools = call.parameters.function_tools
+        others = [tool for tool in tools if tool.toolset_id != self._toolset_id]
+        if len(others) == len(tools):
+            return call
+        for at, message in enumerate(call.messages):
+            if isinstance(message, ModelRequest) and any(map(_names_archive, message.parts)):
+                earlier = map(without_bound_thinking, call.messages[:at])  # it saw other tools
+                return call._replace(messages=[*earlier, *call.messages[at:]])
+        return call._replace(parameters=replace(call.parameters, function_tools=others))
+
+
 async def read(
     ctx: RunContext[Any],
     file_path: str,
@@ -141,6 +183,13 @@ def _strings(value: object) -> Iterator[str]:
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _strings(item)
+
+
+def _names_archive(part: object) -> bool:
+    content = getattr(part, "content", None)
+    first = content[0] if isinstance(content, list) and content else content
+    text = first.content if isinstance(first, TextContent) else first
+    return isinstance(text, str) and f"{FOLDER}/" in text
 
 
 def _mark_attachment(part: ModelRequestPart) -> ModelRequestPart:
@@ -184,3 +233,12 @@ def _unsent_pages(messages: Sequence[ModelMessage]) -> dict[str, int]:
         for part in results
         if part.tool_name == "read" and part.outcome == "success"
     }
+
+
+def without_bound_thinking(message: ModelMessage) -> ModelMessage:
+    """Drop thinking that the newest Claude models refuse once what came before it changes."""
+    if not isinstance(message, ModelResponse):
+        return message
+    if not upstream.claude_profile(message.model_name or "").get("anthropic_binds_thinking_blocks"):
+        return message
+    return replace(message, parts=[p for p in message.parts if not isinstance(p, ThinkingPart)])

@@ -14,14 +14,17 @@ from pydantic_ai.messages import (
     ModelRequest,
     ModelResponse,
     SystemPromptPart,
-    ThinkingPart,
 )
 from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters, infer_model
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
 
 from backstay.capabilities import planning
-from backstay.capabilities.context.archive_tools import ArchiveTools, mark_pages_unread
+from backstay.capabilities.context.archive_tools import (
+    ArchiveTools,
+    mark_pages_unread,
+    without_bound_thinking,
+)
 from backstay.capabilities.context.caching import (
     USUAL_REWRITE_PRICE,
     rewrite_price,
@@ -45,7 +48,7 @@ from backstay.capabilities.files.paths import archive_of
 from backstay.capabilities.recovery.retries import is_final
 from backstay.core import limits
 from backstay.core.errors import ContextOverflow
-from backstay.runtime import notes, tokens, upstream
+from backstay.runtime import notes, tokens
 from backstay.runtime.history import appended, last_response
 from backstay.runtime.run import Run
 from backstay.runtime.window import CONTEXT_ID, applies, usable
@@ -93,7 +96,8 @@ class ContextManagerCapability(ArchiveTools):
     def get_wrapper_model(self, model: Model) -> Model | None:
         if summarising.get():
             return None
-        return FittedModel(model, self._fit.answer_room(), self._media)
+        fitted = FittedModel(model, self._fit.answer_room(), self._media)
+        return super().get_wrapper_model(fitted) or fitted
 
     def room(self, ctx: RunContext[Any]) -> int:
         """The tokens that the history may take. Pages and eviction scale to it."""
@@ -235,7 +239,7 @@ class ContextManagerCapability(ArchiveTools):
         first = ModelRequest(
             [*system, preface, *head], run_id=ctx.run_id, conversation_id=ctx.conversation_id
         )
-        folded = [first, *map(_without_bound_thinking, compaction.whole)]
+        folded = [first, *map(without_bound_thinking, compaction.whole)]
         fit.folds.append(Fold(preface, folded, fit.sent))
         self._counter = TokenCounter()
         return CompactionResult(messages=folded, part=preface, handler="backstay", usage=usage)
@@ -297,12 +301,3 @@ def _without_our_marks(messages: list[ModelMessage]) -> list[ModelMessage]:
         for part in parts
     ]
     return [replace(first, parts=parts), *rest]
-
-
-def _without_bound_thinking(message: ModelMessage) -> ModelMessage:
-    """Drop thinking that the newest Claude models refuse once the history before it changes."""
-    if not isinstance(message, ModelResponse):
-        return message
-    if not upstream.claude_profile(message.model_name or "").get("anthropic_binds_thinking_blocks"):
-        return message
-    return replace(message, parts=[p for p in message.parts if not isinstance(p, ThinkingPart)])

@@ -1,4 +1,4 @@
-"""The capability that gives a run its workspace and the tools to work in it."""
+"""The capabilities that give a run its workspace and the tools to work in it."""
 
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -20,7 +20,7 @@ from backstay.capabilities.files.searching import glob, grep
 from backstay.capabilities.files.surroundings import Surroundings, announce
 from backstay.capabilities.files.writing import edit, write
 from backstay.core.errors import RunMismatch
-from backstay.runtime.run import Run
+from backstay.runtime.run import Feature, Run
 
 TOOLSET_ID = "backstay_files"
 
@@ -37,8 +37,39 @@ class DeepAgentDeps:
 
 
 @dataclass
-class Files(ToolProvider):
-    """File tools on `deps.backend`, or on the workspace that another capability supplies."""
+class DepsWorkspace(Feature):
+    """Makes `deps.backend` the run's workspace, unless another capability supplies one."""
+
+    id: str | None = field(default="backstay_workspace", kw_only=True)
+
+    backstay_stage = None
+
+    async def wrap_run(
+        self, ctx: RunContext[Any], *, handler: WrapRunHandler
+    ) -> AgentRunResult[Any]:
+        async with recorded_run(ctx), commands.commands_of(ctx):
+            return await handler()
+
+    async def before_run(self, ctx: RunContext[Any]) -> None:
+        await announce(ctx)
+
+    def get_workspace(
+        self, ctx: RunContext[Any], *, ref: WorkspaceRef | None
+    ) -> WorkspaceBackend | None:
+        backend = getattr(ctx.deps, "backend", ctx.deps)
+        if not isinstance(backend, WorkspaceBackend):
+            return StateBackend() if ref in (None, StateBackend.ref) else None
+        if ref is not None and backend.ref is None:
+            raise RunMismatch(
+                f"This run has its files in {ref.id!r}, but its backend would start a new, empty "
+                f"environment. Build the backend with ref={ref!r}."
+            )
+        return backend
+
+
+@dataclass
+class Files(ToolProvider, DepsWorkspace):
+    """File tools on the run's workspace."""
 
     instructions: str | None = None
     id: str | None = field(default=TOOLSET_ID, kw_only=True)
@@ -63,32 +94,10 @@ class Files(ToolProvider):
             if tool.toolset_id != TOOLSET_ID or tool.name not in ("delete", "move")
         ]
 
-    async def wrap_run(
-        self, ctx: RunContext[Any], *, handler: WrapRunHandler
-    ) -> AgentRunResult[Any]:
-        async with recorded_run(ctx), commands.commands_of(ctx):
-            return await handler()
-
-    async def before_run(self, ctx: RunContext[Any]) -> None:
-        await announce(ctx)
-
     async def process_history(
         self, ctx: RunContext[Any], messages: list[ModelMessage]
     ) -> list[ModelMessage]:
         return await Run.of(ctx).state(Surroundings).added_to(ctx, messages)
-
-    def get_workspace(
-        self, ctx: RunContext[Any], *, ref: WorkspaceRef | None
-    ) -> WorkspaceBackend | None:
-        backend = getattr(ctx.deps, "backend", ctx.deps)
-        if not isinstance(backend, WorkspaceBackend):
-            return StateBackend() if ref in (None, StateBackend.ref) else None
-        if ref is not None and backend.ref is None:
-            raise RunMismatch(
-                f"This run has its files in {ref.id!r}, but its backend would start a new, empty "
-                f"environment. Build the backend with ref={ref!r}."
-            )
-        return backend
 
 
 @cache

@@ -16,7 +16,7 @@ from pydantic_ai.workspaces import Workspace, WorkspaceRef, WrapperWorkspace
 from backstay.capabilities.context import ContextManagerCapability, EvictionCapability
 from backstay.capabilities.cost import CostTracking
 from backstay.capabilities.durable import Durable
-from backstay.capabilities.files import Files
+from backstay.capabilities.files.capability import DepsWorkspace
 from backstay.capabilities.loops import StuckLoopDetection
 from backstay.core import limits
 from backstay.runtime import upstream
@@ -148,7 +148,7 @@ def _owns_workspace(capability: AbstractCapability[Any], ctx: RunContext[Any]) -
     is_group = isinstance(capability, WrapperCapability) and isinstance(
         capability.wrapped, CombinedCapability
     )
-    if is_group or isinstance(capability, Files):
+    if is_group or isinstance(capability, DepsWorkspace):
         return False
     return capability.get_workspace(ctx, ref=ctx.workspace.ref) is not None
 
