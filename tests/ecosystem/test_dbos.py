@@ -27,7 +27,8 @@ from backstay.core import limits
 from backstay.guards import OutputGuard, Redact
 from backstay.store import requests
 from backstay.testing import Call, ScriptedModel
-from tests.support.helpers import ROOT, python
+from tests.support.console import Console, now
+from tests.support.helpers import ROOT, python, wait_until
 from tests.worker.support import eventually, lines, receiver, until
 
 pytest.importorskip("dbos")
@@ -100,6 +101,19 @@ async def test_a_run_gets_one_job_for_each_wake_up_and_holds_none_while_it_waits
     assert (await workspace.read("note.md")).text == "Refunded."
     with closing(sqlite3.connect(dbos)) as database:
         assert SECRET not in "".join(database.iterdump()) + json.dumps(server.got)
+
+
+def test_a_console_runs_the_worker_and_chats_while_the_queue_is_full(dbos, local, tmp_path):
+    log, chat = tmp_path / "log", ScriptedModel(["Hello."])
+    worker = QueueWorker(local, [clerk(log)], global_concurrency=1)
+    now(worker.submit("clerk", "held", run_id="shown"))
+    with Console(local, worker=worker, agent=create_deep_agent(chat)) as console:
+        api = console.client()
+        wait_until(lambda: len(lines(log)) == 2)
+        api.post("/api/threads/main/messages?workspace=w", json={"text": "Hi."}).raise_for_status()
+        wait_until(lambda: chat.played)
+        api.post("/api/runs/shown/stop").raise_for_status()
+        wait_until(lambda: now(local.run("shown")).status == "stopped")
 
 
 async def test_a_run_that_is_stopped_in_the_queue_stays_stopped(dbos, local, tmp_path):
