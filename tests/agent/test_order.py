@@ -40,7 +40,7 @@ STAGES = [
 MODELS = [
     *("RecordedModel", "_HeldModel", "YourModel", "StreamRetries", "PortableNames"),
     *("_ReadersOnDemand", "MeteredModel", "_ReadersOnDemand", "FittedModel"),
-    *("_MaskedModel", "ScriptedModel"),
+    *("NotedModel", "_MaskedModel", "ScriptedModel"),
 ]
 
 
