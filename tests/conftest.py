@@ -1,6 +1,9 @@
 import gc
 import os
+import shutil
+import tempfile
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -11,6 +14,10 @@ from tests.support.helpers import missing
 from tests.support.provider import Provider
 
 os.environ["PYDANTIC_AI_NO_VERSION_CHECK"] = os.environ["PYDANTIC_AI_NO_BANNER"] = "1"
+
+# Tests reach only loopback, and each HTTP client would spend 30 ms on the system's certificates.
+os.environ.pop("SSL_CERT_FILE", None)
+os.environ["SSL_CERT_DIR"] = os.path.dirname(__file__)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -26,6 +33,12 @@ def anyio_backend():
     return "asyncio"
 
 
+def _folder(tmp_path_factory):
+    """Pytest would number it, by listing the thousands that it has made."""
+    (stores := tmp_path_factory.getbasetemp() / "stores").mkdir(exist_ok=True)
+    return Path(tempfile.mkdtemp(dir=stores))
+
+
 @pytest.fixture(autouse=True)
 def _private_environment(monkeypatch, tmp_path_factory):
     """No test may reach a real provider, or the user's own store and settings."""
@@ -34,7 +47,7 @@ def _private_environment(monkeypatch, tmp_path_factory):
             monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.getbasetemp() / "no-config"))
     monkeypatch.setenv("BACKSTAY_REDACT_KEY", "the-key-of-all-tests")
-    monkeypatch.setenv("BACKSTAY_STORE", str(tmp_path_factory.mktemp("store") / "default.db"))
+    monkeypatch.setenv("BACKSTAY_STORE", str(_folder(tmp_path_factory) / "default.db"))
 
 
 @pytest.fixture(scope="session")
@@ -71,19 +84,50 @@ def network(postgres_server):
         yield network
 
 
+def _set_up(location):
+    with closing(Store(location)) as store:
+        store.read_sync(lambda tx: None)
+    return location
+
+
+@pytest.fixture(scope="session")
+def sqlite_template(tmp_path_factory):
+    """An empty store. Copying one is much quicker than making its tables."""
+    return _set_up(tmp_path_factory.mktemp("template") / "runs.db")
+
+
+@pytest.fixture(scope="session")
+def postgres_template(postgres_server):
+    return _set_up(postgres_server.new_database())
+
+
 @pytest.fixture(params=["sqlite", "postgres"])
 def store(request, tmp_path_factory):
     """A test can also ask for "pgbouncer", by parametrizing this indirectly."""
     if request.param == "sqlite":
-        location = str(tmp_path_factory.mktemp("store") / "runs.db")
+        template = request.getfixturevalue("sqlite_template")
+        location = shutil.copy(template, _folder(tmp_path_factory))
     elif request.param == "pgbouncer":
         location = request.getfixturevalue("bouncer").url
     else:
-        location = request.getfixturevalue("postgres_server").new_database()
+        template = request.getfixturevalue("postgres_template")
+        location = request.getfixturevalue("postgres_server").new_database(like=template)
     store = Store(location)
     store.location = location
     yield store
     store.close()
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def new_store(request, tmp_path_factory):
+    """A store whose tables are still to be made."""
+    if request.param == "sqlite":
+        location = str(_folder(tmp_path_factory) / "runs.db")
+    else:
+        location = request.getfixturevalue("postgres_server").new_database()
+    with closing(Store(location)) as store:
+        store.location = location
+        yield store
 
 
 @pytest.fixture
@@ -98,6 +142,8 @@ def protocol(request):
 
 
 @pytest.fixture
-def local():
+def local(sqlite_template):
     """A store for behaviour that does not depend on the database."""
+    if not os.path.exists(default := os.environ["BACKSTAY_STORE"]):
+        shutil.copy(sqlite_template, default)
     return Store()

@@ -432,7 +432,7 @@ async def test_a_large_folder_is_copied_up_to_a_limit_smallest_first(monkeypatch
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_the_records_of_earlier_formats_diff_and_undo(store, before, version, monkeypatch):
+def test_the_records_of_earlier_formats_diff_and_undo(new_store, before, version, monkeypatch):
     def record(tx, path, made, original, previous, content, diff):
         later = (it and deltas.encode(it, original or b"") for it in (previous, content))
         tx.execute(
@@ -452,12 +452,12 @@ def test_the_records_of_earlier_formats_diff_and_undo(store, before, version, mo
     diffs = ["--- a/a.txt\n+++ b/a.txt\n@@ masked\n", "--- /dev/null\n+++ b/d/e/new\n@@ new\n"]
     with monkeypatch.context() as patch:
         patch.setattr(schema, "MIGRATIONS", schema.MIGRATIONS[:version])
-        store.read_sync(lambda tx: tx.database).attempt(fill, "migrate")
+        new_store.read_sync(lambda tx: tx.database).attempt(fill, "migrate")
     sh("mkdir -p d/e; echo new > d/e/new")
     Path("a.txt").write_text("1\n" + LINES)  # a kill prevented the last write
-    assert command("diff", "r", "--store", store.location).stdout == "".join(diffs)
+    assert command("diff", "r", "--store", new_store.location).stdout == "".join(diffs)
     with pytest.raises(NotAllowed, match="did not record steps"):
-        command("undo", "r", "--to", "1", "--store", store.location)
-    command("undo", "r", "d/e/new", "--store", store.location)
-    command("undo", "r", "--store", store.location)
+        command("undo", "r", "--to", "1", "--store", new_store.location)
+    command("undo", "r", "d/e/new", "--store", new_store.location)
+    command("undo", "r", "--store", new_store.location)
     assert state() == before

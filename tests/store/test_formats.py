@@ -24,10 +24,10 @@ def specimen(version, folder):
 
 
 @pytest.fixture(params=FORMATS)
-def old(request, store, tmp_path, monkeypatch):
+def old(request, new_store, tmp_path, monkeypatch):
     """The specimen itself, or its rows in PostgreSQL's tables of that format."""
     file = specimen(request.param, tmp_path)
-    if not store.name.startswith("postgresql"):
+    if not new_store.name.startswith("postgresql"):
         return Store(file)
 
     def copy(tx):
@@ -38,8 +38,8 @@ def old(request, store, tmp_path, monkeypatch):
 
     with closing(sqlite3.connect(file)) as source, monkeypatch.context() as then:
         then.setattr(schema, "MIGRATIONS", schema.MIGRATIONS[: request.param])
-        store.read_sync(lambda tx: tx.database).attempt(copy, "migrate")
-    return Store(store.location)
+        new_store.read_sync(lambda tx: tx.database).attempt(copy, "migrate")
+    return Store(new_store.location)
 
 
 @pytest.mark.parametrize("version", FORMATS)

@@ -87,8 +87,8 @@ async def test_any_text_is_stored(store):
 
 
 @pytest.mark.slow
-def test_processes_can_create_one_store_together(store):
-    command = ("-m", "backstay", "token", "issue", "--store", store.location)
+def test_processes_can_create_one_store_together(new_store):
+    command = ("-m", "backstay", "token", "issue", "--store", new_store.location)
     processes = [python(*command) for _ in range(6)]
     assert len({process.communicate()[0] for process in processes}) == 6
     assert [process.returncode for process in processes] == [0] * 6

@@ -1,12 +1,11 @@
-"""Real Python processes that start at once, forked from one that has the libraries loaded.
+"""Real Python processes that start at once, forked from one that has loaded `warm.py`.
 
-Backstay itself is not loaded there, so each process starts with none of its state. Linux only.
+That one has seen no store, key or setting of any test. Linux only.
 """
 
 import atexit
 import ctypes
 import gc
-import importlib
 import json
 import os
 import runpy
@@ -14,23 +13,13 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import types
 from functools import cache
+from pathlib import Path
 
-LIBRARIES = [
-    "anthropic.resources.beta",
-    "genai_prices.data",
-    "openai.resources.chat",
-    "psycopg",
-    "pydantic_ai.durable_exec",
-    "pydantic_ai.models.anthropic",
-    "pydantic_ai.models.function",
-    "pydantic_ai.models.openai",
-    "pydantic_ai.providers.anthropic",
-    "pydantic_ai.providers.openai",
-    "pytest",
-]
+ROOT = Path(__file__).parents[2]
 OPTIONS = {"cwd", "stdin", "stdout", "stderr", "text", "encoding", "errors", "bufsize"}
 
 _SET_CHILD_SUBREAPER = 36
@@ -65,8 +54,10 @@ def _adopt_orphans(on):
 @cache
 def _server():
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    env = {name: value for name, value in os.environ.items() if not name.startswith("BACKSTAY_")}
+    env["PYTHONPATH"] = f"{ROOT}/src:{ROOT}"
     with theirs:
-        server = subprocess.Popen([sys.executable, "-P", __file__], stdin=theirs)
+        server = subprocess.Popen([sys.executable, "-P", __file__], stdin=theirs, env=env, cwd=ROOT)
     atexit.register(lambda: (ours.close(), server.wait()))
     return ours
 
@@ -131,8 +122,11 @@ if __name__ == "__main__":
     outcome = []
     atexit.register(_exit_quickly, outcome)
     gc.disable()
-    for library in LIBRARIES:
-        importlib.import_module(library)
+    from tests.support import warm
+
+    warm.rehearse()
+    tempfile.tempdir = None  # each process finds its own
+    gc.collect()
     gc.freeze()
     gc.enable()
     try:

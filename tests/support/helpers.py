@@ -76,7 +76,7 @@ async def play(backend, *turns, **options):
 def python(*arguments, env=None, fresh=False, **options):
     """Start Python in a new process that can import the tests' support.
 
-    It has pydantic-ai loaded already, unless it is `fresh` or needs an interpreter of its own.
+    It has Backstay loaded already, unless it is `fresh` or needs an interpreter of its own.
     """
     arguments = list(map(str, arguments))
     can_fork = (

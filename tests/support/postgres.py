@@ -57,12 +57,14 @@ class Server:
         self.stop()
         shutil.rmtree(self._folder)
 
-    def new_database(self):
+    def new_database(self, like=None):
+        """The URL of a new database, which is empty or a copy of the one at the URL `like`."""
         import psycopg
 
         url, name = f"postgresql://test@127.0.0.1:{self._port}", f"test_{next(self._names)}"
         with psycopg.connect(f"{url}/postgres", autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+            template = like.rpartition("/")[2] if like else "template1"
+            connection.execute(f"CREATE DATABASE {name} TEMPLATE {template} STRATEGY FILE_COPY")
         return f"{url}/{name}"
 
     def _run(self, program, *arguments):

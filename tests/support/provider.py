@@ -146,6 +146,9 @@ class Provider:
             if fault and fault.kind == "said":
                 self._turn_after[_NO_ANSWER], exchange.turn = self._turn_after[reply.mark], None
             reply.usage = exchange.usage = wire.bill(blocks, protocol.marks(body), self._cache)
+            if protocol is not wire.Anthropic:  # OpenAI neither reports nor bills cache writes
+                reply.usage.uncached += reply.usage.written
+                reply.usage.written = 0
             reply.usage.output, reply.usage.model = reply.output_tokens, body["model"]
             if fault and fault.kind == "cut" and body.get("stream"):
                 self.lost_output += replace(reply.usage, uncached=0, read=0, written=0).usd
