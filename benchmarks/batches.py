@@ -4,7 +4,7 @@
     python -m benchmarks.batches --memory
 
 The command runs in real processes, through Anthropic's client, against the tests' loopback server,
-which keeps the bill. Waits between polls are shortened.
+which keeps the bill. Waits between polls are shortened. It needs Linux.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from tests.support.helpers import python
 
 CAP = Decimal(3)
 COMMAND = """
-import resource, sys
+import re
 from backstay.cli.main import main
 from backstay.core import limits
 limits.FILL_JOB_SECONDS, limits.FIRST_POLL_SECONDS, limits.PARK_SECONDS = 1, 2, 1
@@ -31,7 +31,7 @@ limits.SUBMIT_SECONDS = 2
 try:
     main()
 finally:
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
+    print(int(re.search("VmHWM:(.*)kB", open("/proc/self/status").read())[1]) // 1024)
 """
 
 
@@ -76,7 +76,7 @@ def under_kills(location, options):
 
 
 def memory():
-    for rows, budget in ((300, 100), (3_000, 100), (200_000, 0)):  # the last only reads and writes
+    for rows, budget in ((200, 100), (2_000, 100), (100_000, 0)):  # the last only reads and writes
         arguments = [*write_rows(rows), "--store", f"{rows}.db", "--budget", budget, "--overwrite"]
         provider = BatchProvider([echo], keep_bodies=False)
         with provider, start(provider, *arguments, fresh=True) as process:

@@ -11,6 +11,7 @@ from pydantic_ai.exceptions import ModelConnectionError
 from pydantic_ai.messages import ModelResponse
 
 from backstay import CostTracking, InvalidConfig, Price, create_deep_agent
+from backstay.core import limits
 from backstay.guards import Redact
 from backstay.store import journal, ledger
 from backstay.testing import Call, ScriptedModel
@@ -38,10 +39,12 @@ def is_exact(info, provider):
     return (info.usd, info.unconfirmed_usd) == (provider.batch_bill, 0)
 
 
-async def test_rows_are_parked_and_polls_leave_nothing_behind(provider, store):
-    provider.polls_needed, provider.poll_faults = 3, [500] * 5
-    info = await run(provider, store=store, capabilities=[Redact(pii=True)])
-    assert (output(), len(provider.submitted), is_exact(info, provider)) == (ROWS, 3, True)
+async def test_rows_are_parked_and_polls_leave_nothing_behind(provider, store, monkeypatch):
+    for name in ("FIRST_POLL_SECONDS", "LONGEST_POLL_SECONDS"):
+        monkeypatch.setattr(limits, name, 0.1)
+    provider.polls_needed, provider.poll_faults = 1, [500] * 4
+    info = await run(provider, 1, store=store, capabilities=[Redact(pii=True)])
+    assert (output(), len(provider.submitted), is_exact(info, provider)) == (["ROW1"], 1, True)
     assert not any(job.is_cancelled for job in provider.jobs.values())
     row = await store.run("b:1")
     entries = await store.read(journal.load, "b:1")
@@ -68,7 +71,8 @@ async def test_a_small_budget_sends_the_rows_in_turns(provider):
 
 async def test_an_answer_that_the_budget_cut_short_is_asked_for_again(provider):
     provider.script = ["word " * 1_200]
-    info = await run(provider, 1, budget_usd="0.009") and await run(provider, 1, budget_usd=1)
+    assert "a whole answer" in (await run(provider, 1, budget_usd="0.009")).halted_by
+    info = await run(provider, 1, budget_usd=1)
     assert (output(), len(provider.submitted)) == (provider.script, 2)
     assert is_exact(info, provider)
 

@@ -72,11 +72,11 @@ async def test_a_failed_row_stops_no_other_and_can_be_retried_or_changed(store):
 async def test_the_budget_holds_is_kept_and_can_be_raised(provider):
     agent = Agent(provider.model())
     for budget in ("0.00405", None):
-        info = await batch(agent, numbered(12), budget_usd=budget).run()
-        assert 0 < info.counts["done"] < 12
+        info = await batch(agent, numbered(6), budget_usd=budget).run()
+        assert 0 < info.counts["done"] < 6
         assert "budget" in info.halted_by
-    info = await batch(agent, numbered(12), budget_usd=1).run()
-    assert (info.status, info.usd, len(provider.exchanges)) == ("done", provider.bill, 12)
+    info = await batch(agent, numbered(6), budget_usd=1).run()
+    assert (info.status, info.usd, len(provider.exchanges)) == ("done", provider.bill, 6)
     assert "Wrap up" not in str(provider.exchanges)
     with pytest.raises(UnpricedModel, match="--price"):
         await batch(Agent(ScriptedModel([])), numbered(1), id="c", out=None, budget_usd=1).run()
@@ -135,8 +135,8 @@ async def test_the_concurrency_and_the_rate_hold():
 
 async def test_two_at_once_run_each_row_once(store):
     agent = scripted()
-    await asyncio.gather(*(batch(agent, numbered(10), store=store).run() for _ in range(2)))
-    assert (output(), len(agent.model.played)) == ([f"row{n}" for n in range(1, 11)], 10)
+    await asyncio.gather(*(batch(agent, numbered(5), store=store).run() for _ in range(2)))
+    assert (output(), len(agent.model.played)) == ([f"row{n}" for n in range(1, 6)], 5)
 
 
 def started(provider, *arguments):

@@ -29,11 +29,11 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
-async def test_each_form_gives_the_same_prompts(form):
-    Path("in.csv").write_bytes(FORMS[form])
-    await batch(scripted(), "in.csv", prompt='{text} as {"a": {"b": 1}} {{x}}').run()
-    assert output() == [f'{text} as {{"a": {{"b": 1}}}} {{x}}' for text in TEXTS]
+async def test_each_form_gives_the_same_prompts():
+    for form, data in FORMS.items():  # under one id, which would refuse any other text
+        Path("in.csv").write_bytes(data)
+        await batch(scripted(), "in.csv", prompt='{text} as {"a": {"b": 1}} {{x}}').run()
+        assert output() == [f'{text} as {{"a": {{"b": 1}}}} {{x}}' for text in TEXTS], form
 
 
 async def test_a_large_cell_and_a_late_accent():
@@ -119,3 +119,10 @@ async def test_a_secret_in_a_cell_reaches_neither_model_nor_store_nor_output(loc
     context, sent = seen
     assert context == {"text": f"It is {secret}."}
     assert secret not in sent + Path("out.jsonl").read_text() + repr(await local.run("b:1"))
+
+
+async def test_a_row_with_nothing_for_the_prompt_is_not_paid_for():
+    rows = [{"text": "a", "sum": 1}, {"sum": 1}]
+    await batch(agent := scripted(), rows, prompt="Rate {text}").run()
+    assert (output("status"), len(agent.model.played)) == (["done", "failed"], 1)
+    assert "nothing in the prompt's columns" in output("error")[1]

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from decimal import Decimal
-from functools import partial
+from functools import lru_cache, partial
 
 from genai_prices import calc_price
 from pydantic_ai.messages import ModelResponse
@@ -80,7 +80,6 @@ class PriceList:
     _cache_prices: dict[object, tuple[Decimal, Decimal] | None] = field(
         default_factory=dict, init=False
     )
-    _quotes: dict[object, dict[int, Quote | None]] = field(default_factory=dict, init=False)
 
     def of_response(self, model: Model, response: ModelResponse) -> Decimal | None:
         named = [
@@ -116,9 +115,11 @@ class PriceList:
         """The worst case of a request. Pricing is slow, so it is derived from round sizes."""
         members, now = members_of(model), time.time() // _QUOTE_SECONDS
         terms = [
-            (m.model_id, m.resolve_cache_retention(settings), *_tiers(m, settings)) for m in members
+            (m.model_id, m.base_url, self._declared_for(m), m.resolve_cache_retention(settings))
+            for m in members
         ]
-        known = self._quotes.setdefault((*terms, is_batched, now), {})
+        tiers = (frozenset(_tiers(member, settings)) for member in members)
+        known = _quotes((*terms, *tiers, is_batched, now))
         spare = -input_tokens % _ROUND_TOKENS
         sizes = 0, _ROUND_TOKENS, input_tokens + spare
         for size in {*sizes} - known.keys():
@@ -162,6 +163,12 @@ class PriceList:
         with suppress(LookupError, ValueError):
             return priced(provider_id=provider).total_price
         return None
+
+
+@lru_cache(maxsize=100)
+def _quotes(terms: object) -> dict[int, Quote | None]:
+    """The quotes under these terms, by size. All runs share them, since each takes milliseconds."""
+    return {}
 
 
 def _written(count: int, kept: timedelta | None) -> RequestUsage:

@@ -52,7 +52,7 @@ def execute(
         capabilities=[Redact(providers.keys())],
         **options,
     )
-    batch.owner = launches.driver()
+    batch.owner, batch.deps_read_rows = launches.driver(), False
     signals: list[int] = []
     with _progress_bar(batch):
         log_to_terminal(logging.WARNING)

@@ -40,6 +40,7 @@ from backstay.runner.notifier import Notifier, Target
 from backstay.runner.scheduler import Scheduler
 from backstay.runner.worker import AgentDriver, Capabilities, ForRun
 from backstay.runtime import endings, fingerprints, model_errors
+from backstay.runtime.drain import Drain
 from backstay.runtime.masking import masked
 from backstay.runtime.run import Feature, Run, capabilities_of_type
 from backstay.runtime.secret_fields import masked_fields
@@ -113,6 +114,8 @@ class Batch:
 
     owner = ""
     """For the command: whose workers may deliver a notification that it could not."""
+    deps_read_rows = True
+    """The command's do not, so there only the cells in the prompt matter to a row's run."""
 
     def __post_init__(self) -> None:
         if len(check_name(self.id, "batch id")) > limits.BATCH_ID_CHARS:
@@ -210,8 +213,9 @@ class Batch:
             fill: Any = template or self.prompt
             rows.seek(0)
             for number, row in enumerate(map(json.loads, rows), 1):
-                prompt, context = well_formed(fill(row)), row if self.deps else None
-                given = digest([prompt, self._setup["model"]])
+                prompt = well_formed(fill(row))
+                context = row if self.deps and self.deps_read_rows else None
+                given = digest([prompt, context, self._setup["model"]])
                 shown = masked(masked_fields(row, self._masker), self._masker)
                 task = _Task(number, prompt, context, given, shown)
                 self._copy.write(f"{json.dumps(task)}\n".encode())
@@ -382,6 +386,8 @@ class _Gate:
     interval: float
     next_at: float = 0
     error: Exception | None = None
+    halted: dict[str, Exception] = field(default_factory=dict)
+    """The rows that have just met such an error."""
 
     @property
     def is_shut(self) -> bool:
@@ -416,6 +422,7 @@ class _Gated(Feature):
         )
         if is_shared and isinstance(error, Exception) and not Run.of(ctx).parent:
             self.gate.error = self.gate.error if self.gate.is_shut else error
+            self.gate.halted[str(ctx.run_id)] = error
         raise error
 
 
@@ -438,7 +445,14 @@ class _RowDriver(AgentDriver):
         return not self.gate.is_shut
 
     async def spec(self, run_id: str, ticket: str | None) -> RunSpec:
-        return replace(await super().spec(run_id, ticket), model=self.batch.model)
+        spec = await super().spec(run_id, ticket)
+        if not str(spec.prompt).strip():
+            raise InvalidInput("The row has nothing in the prompt's columns, so it was not sent.")
+        return replace(spec, model=self.batch.model)
+
+    async def drive(self, run_id: str, ticket: str, drain: Drain) -> str | None:
+        reason = await super().drive(run_id, ticket, drain)
+        return None if self.gate.halted.pop(run_id, None) else reason  # the batch reports that
 
 
 def _explained(error: Exception) -> str:

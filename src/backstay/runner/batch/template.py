@@ -43,12 +43,15 @@ class Template:
             raise InvalidInput(f"The prompt names no column, as in {{name}}. {known}")
 
     def __call__(self, row: Mapping[str, Any]) -> str:
+        """The row's prompt, or "" if all its cells for it are empty, as in a row of totals."""
+
         def filled(found: re.Match[str]) -> str:
             if found[2] in self._columns:
                 return as_text(row.get(self._columns[found[2]]))
             return found[0] if found[1] is None else f"{{{found[1]}}}"
 
-        return _BRACES.sub(filled, self._text)
+        has_text = any(as_text(row.get(column)).strip() for column in self._columns.values())
+        return _BRACES.sub(filled, self._text) if has_text else ""
 
 
 def as_text(value: object) -> str:
