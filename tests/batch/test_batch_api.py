@@ -10,7 +10,7 @@ from pydantic_ai.capabilities import BatchModelRequests
 from pydantic_ai.exceptions import ModelConnectionError
 from pydantic_ai.messages import ModelResponse
 
-from backstay import CostTracking, InvalidConfig, Price, create_deep_agent
+from backstay import ContextManagerCapability, CostTracking, InvalidConfig, Price, create_deep_agent
 from backstay.core import limits
 from backstay.guards import Redact
 from backstay.store import journal, ledger
@@ -43,7 +43,7 @@ async def test_rows_are_parked_and_polls_leave_nothing_behind(provider, store, m
     for name in ("FIRST_POLL_SECONDS", "LONGEST_POLL_SECONDS"):
         monkeypatch.setattr(limits, name, 0.1)
     provider.polls_needed, provider.poll_faults = 1, [500] * 4
-    info = await run(provider, 1, store=store, capabilities=[Redact(pii=True)])
+    info = await run(provider, 1, store=store, capabilities=[Redact()])
     assert (output(), len(provider.submitted), is_exact(info, provider)) == (["ROW1"], 1, True)
     assert not any(job.is_cancelled for job in provider.jobs.values())
     row = await store.run("b:1")
@@ -168,3 +168,15 @@ async def test_a_response_in_the_background_outlives_parking_and_a_failed_poll(l
     await batch(Agent(model), numbered(1)).run()
     assert (output(), model.calls) == (["done"], ("submit", *["poll"] * 4))
     assert len(await local.read(ledger.of_run, "b:1", "b:1", "id")) == 2
+
+
+@pytest.mark.exhaustive
+async def test_a_summary_is_not_batched(provider):
+    def noise(n: int) -> str:
+        return f"{n} words here " * 60
+
+    provider.summary = "The gist."
+    provider.script = [*(["I will look. " * 20, Call("noise", n=n)] for n in range(25)), "done"]
+    options = {"capabilities": [batching()], "context_manager": ContextManagerCapability(4_000)}
+    result = await create_deep_agent(provider.model(), tools=[noise], **options).run("go")
+    assert ("The gist." in repr(result.all_messages()), len(provider.submitted)) == (True, 26)

@@ -47,6 +47,7 @@ from backstay.runtime.secret_fields import masked_fields
 from backstay.store import SqlStore, batches, notices
 from backstay.store.batches import BatchInfo, RowInfo
 from backstay.store.database import Transaction
+from backstay.store.outages import patience
 from backstay.workspace import Store
 
 logger = logging.getLogger("backstay")
@@ -98,7 +99,7 @@ class Batch:
     prompt: str | Callable[[Row], str]
     id: str
     out: str | os.PathLike[str] | None = None
-    store: SqlStore | None = None
+    store: SqlStore | str | os.PathLike[str] | None = None
     budget_usd: Amount | None = None
     concurrency: int | None = None
     rate: float | None = None
@@ -128,7 +129,8 @@ class Batch:
             raise TypeError("`deps` is a function of the run, such as: lambda run: Deps(...)")
         self._reading, self._writing = threading.Lock(), threading.Lock()
         engines = self._all(Durable)
-        self._store = self.store or (engines[0].store if engines else Store())
+        store = self.store or (engines[0].store if engines else None)
+        self._store = store if isinstance(store, SqlStore) else Store(store)
         self._tenant = engines[0].tenant if engines else "default"
         self._masker = combined(*(it.masker for it in self._all(Redact)))
 
@@ -143,7 +145,7 @@ class Batch:
         urls = [self.notify] if isinstance(self.notify, str) else self.notify
         notifier = Notifier(self._store, map(Target.of, urls))
         # The input is copied, so that it may be a pipe, and may change while the batch runs.
-        with tempfile.TemporaryFile() as self._copy:
+        with tempfile.TemporaryFile() as self._copy, patience():
             await asyncio.to_thread(self._begin, infer_model(model), notifier)
             try:
                 halted_by = await self._drive()
@@ -179,6 +181,9 @@ class Batch:
         )
         has_changed = self._check_against_store(size, title)
         budget = None if self.budget_usd is None else parse_usd(self.budget_usd, "budget_usd")
+        if budget is None and store.read_sync(batches.exists, self.id):
+            budget = store.read_sync(batches.get, self.id, self._tenant).budget_usd
+        self._driver = self._make_driver(model, budget, size)
         store.write_sync(
             batches.start,
             self.id,
@@ -188,8 +193,6 @@ class Batch:
             size=size,
             budget=budget,
         )
-        budget = store.read_sync(batches.get, self.id, self._tenant).budget_usd
-        self._driver = self._make_driver(model, budget, size)
         for task, row in zip(self._tasks(), self.results(), strict=False) if has_changed else ():
             if task.digest != row.digest:
                 store.write_sync(self._submit, task)
