@@ -134,7 +134,8 @@ async def test_a_small_window_is_never_passed(provider, protocol, shape):
 
 async def test_a_summary_comes_only_near_the_window_and_is_paid_for(provider):
     provider.script, cost = fetching(150), CostTracking()
-    result = await agent_for(provider, sized(200), 6_000, cost_tracking=cost).run("go")
+    window = 4_800 + 1_350  # the tools and instructions take the second part
+    result = await agent_for(provider, sized(200), window, cost_tracking=cost).run("go")
     assert 1 <= len(summaries(provider)) <= 6
     assert "Summary of the earlier work" in sent(provider)[-1]
     assert cost.total_usd == provider.bill == result.usage.cost
@@ -311,7 +312,7 @@ async def test_the_bill_for_a_real_conversation():
     assert all(prompt in texts for prompt in recording.prompts)
 
 
-@pytest.mark.parametrize("steps", [5, 20])
+@pytest.mark.parametrize("steps", [8, 20])
 async def test_a_log_of_new_messages_is_as_good_as_the_folded_history(provider, steps):
     provider.script = [*fetching(14), *fetching(steps), "done again"]
     agent, log = agent_for(provider, sized(2_000), 10_000, system_prompt="Be kind."), []

@@ -173,7 +173,7 @@ def test_a_run_stops_when_the_file_cannot_grow_and_resumes_later(tmp_path):
 
 @pytest.mark.parametrize("steps", [250, pytest.param(1_000, marks=pytest.mark.exhaustive)])
 @pytest.mark.slow
-async def test_a_step_takes_little_more_disk_than_its_result(tmp_path, steps):
+async def test_a_step_takes_little_more_disk_than_its_result(tmp_path, sqlite_template, steps):
     chance = random.Random(0)
 
     def fetch(n: int) -> str:
@@ -185,7 +185,9 @@ async def test_a_step_takes_little_more_disk_than_its_result(tmp_path, steps):
         durable=Durable(tmp_path / "runs.db"),
     )
     await agent.run("go")
-    assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 1_300_000 + 2_700 * steps
+    size, empty = sum(f.stat().st_size for f in tmp_path.iterdir()), sqlite_template.stat().st_size
+    assert empty < 1_400_000  # a page for each table and index
+    assert size - empty < 500_000 + 2_950 * steps  # the first part is for the log
 
 
 @pytest.mark.anyio

@@ -73,14 +73,15 @@ async def test_a_frozen_turn_cannot_overwrite_the_next(ws, store):
     assert (await ws.thread("t")).history == b"half, and more"
 
 
-async def test_histories_do_not_grow_quadratically(tmp_path):
+async def test_histories_do_not_grow_quadratically(tmp_path, sqlite_template):
     store, chance = Store(tmp_path / "s.db"), random.Random(0)
     ws = store.workspace("w", actor="alice")
     for number in range(100):
         async with ws.turn("t", run=str(number)) as turn:
             await turn.save(turn.start.history + chance.randbytes(5000), seen=0)
     store.close()
-    assert (tmp_path / "s.db").stat().st_size < 3_000_000  # whole copies would take 25 MB
+    growth = (tmp_path / "s.db").stat().st_size - sqlite_template.stat().st_size
+    assert growth < 2_300_000  # whole copies would take 25 MB
 
 
 async def test_messages_and_decisions_reach_their_own_thread(ws):
