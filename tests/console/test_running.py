@@ -1,10 +1,11 @@
 """Running everything from the pages, in real Chromium."""
 
+import pytest
 from playwright.sync_api import expect
 
-from backstay import Approvals, CostTracking, DeepAgentDeps, LocalBackend, Waits, Worker
+from backstay import Approvals, CostTracking, DeepAgentDeps, LocalBackend, Verify, Waits, Worker
 from backstay.testing import Call
-from tests.console.browsing import IN_A_BROWSER, lose_next_answer, press, update
+from tests.console.browsing import IN_A_BROWSER, WORKSPACE, lose_next_answer, press, update
 from tests.console.test_driving import WRITES, echo, named
 from tests.support.console import now
 
@@ -37,6 +38,7 @@ def test_a_task_is_given_resumed_with_more_money_signalled_and_answered(visit, s
     assert len(now(store.runs())) == 1
 
 
+@pytest.mark.exhaustive
 def test_a_step_is_found_forked_and_compared_and_then_undone_past_a_clash(visit, store, tmp_path):
     def deps(run):
         return DeepAgentDeps(LocalBackend(folder if run.id == "r" else f"{folder}-{run.id}"))
@@ -77,3 +79,33 @@ def test_a_step_is_found_forked_and_compared_and_then_undone_past_a_clash(visit,
     update(page)
     expect(page.locator("article").last).not_to_contain_text("Undone")
     assert (folder / "c").exists()
+
+
+@pytest.mark.exhaustive
+def test_an_unverified_run_is_resumed_from_the_inbox_and_its_sleep_is_ended(visit, store):
+    verdicts = iter(["Not yet.", None])
+    check = Verify(lambda: next(verdicts), retries=0)
+    agent = named([Call("sleep", seconds=600), "Done."], capabilities=[Waits(), check])
+    now((worker := Worker(store, [agent])).submit("ops", "Rest.", run_id="r"))
+    page = visit("/runs/r", worker=worker)
+    expect(page.locator("article", has_text="Asleep")).to_contain_text("Until")
+    page.get_by_text("End the wait").click()
+    press(page, "End it now")
+    expect(page.locator("#check")).to_contain_text("Failed")
+    page.get_by_role("link", name="Inbox").click()
+    press(page, "Resume")
+    expect(page.get_by_text("Nothing needs you")).to_be_visible()
+    assert now(worker.wait("r")).status == "done"
+
+
+@pytest.mark.exhaustive
+def test_the_oldest_message_on_show_stays_as_the_chat_grows(visit, ws):
+    async def post(numbers):
+        for number in numbers:
+            await ws.post("main", f"Message {number}.")
+
+    now(post(range(101)))
+    page = visit(WORKSPACE, agent=named([]))
+    now(post(range(101, 104)))
+    expect(page.locator(".said").last).to_contain_text("Message 103.")
+    expect(page.locator(".said").first).to_contain_text("Message 1.")
