@@ -83,6 +83,71 @@ def test_a_fork_has_the_files_of_its_step_and_the_options_of_its_run(local, prov
     assert files(f"{work}-b") == {"a.txt": "one\n"}
 
 
+def git(folder, line):
+    line = line.replace("git ", "git -c user.name=a -c user.email=a@example.org ")
+    return subprocess.check_output(line, shell=True, cwd=folder, text=True)
+
+
+def test_a_fork_has_gits_head_of_its_step(local, provider, work):
+    git(work, "git init -qb main && git config user.name a && git config user.email a@example.org")
+    lines = (
+        "git add .; git commit -qm good",
+        "git switch -qc other; rm a.txt; git commit -am bad",
+    )
+    provider.script = [Call("ls"), *(Call("execute", command=it) for it in lines), "Done."]
+    command("run", "Work.", "--id", "a", "--dir", "work", "--allow-all", "--no-sandbox")
+    hook = work / ".git" / "hooks" / "reference-transaction"
+    hook.write_text(f"#!/bin/sh\ntouch {work}/ran\n")
+    hook.chmod(0o755)
+    fork = now(local.fork("a", at=2, id="b"))
+    assert git(fork.folder, "git status -sb; git log --format=%s") == "## main\ngood\n"
+    assert ["is back on main" in caveat for caveat in fork.caveats] == [True]
+    earlier = now(local.fork("b", at=1)).folder
+    assert git(earlier, "git status -sb") == "## No commits yet on main\n?? a.txt\n"
+    assert git(work, "git status -sb; git log --format=%s") == "## other\nbad\ngood\n"
+
+
+def test_nothing_leads_from_a_fork_to_the_original(local, provider, work):
+    git(work, "git init -q && mkdir -p part/env && touch part/env/pyvenv.cfg")
+    part = work / "part"
+    (part / "link").symlink_to(part / "ok")
+    provider.script = [Call("ls"), write("ok", "old"), "Done."]
+    check = "--verify", f"test -e {part}/ok", "--verify-retries", "0", "--no-sandbox"
+    command("run", f"Work in {part}.", "--id", "a", "--dir", str(part), *check)
+    with pytest.raises(UsageError, match="cannot be used"):
+        command("fork", "a", "--at", "1", "--id", "b", "--model", "none:x")
+    with pytest.raises(NotForkable, match="needs no quotes"):
+        command("fork", "a", "--at", "1", "--id", "b", "--dir", "my copy")
+    provider.script[1] = "Nothing to do."
+    done = command("fork", "a", "--at", "1", "--id", "b")
+    assert (done.exit_code, f"Leave {part} alone" in sent(provider)) == (5, True)
+    assert Path(f"{work}-b/link").resolve() == Path(f"{work}-b/ok")
+    assert "no git repository" in done.stderr
+    assert "Make that environment anew" in done.stderr
+
+
+def test_a_run_that_slept_and_waited_is_forked_and_replayed(local, provider, work):
+    waiting = Call("wait_for_signal", key="go", timeout_seconds=600)
+    provider.script = [Call("sleep", until="2020-01-01T00:00:00Z"), waiting, "Done."]
+    command("run", "Work.", "--id", "a", "--dir", "work", "--waits")
+    command("signal", "go", "1")
+    command("resume", "a")
+    assert command("fork", "a", "--at", "1").exit_code == 3  # the signal was the original's
+    assert command("fork", "a", "--at", "2").stdout == "Done.\n"
+    said(local, "export", "a", "--out", "a.jsonl")
+    assert now(replay(today(), "a.jsonl")).output == "Done."
+
+
+def test_an_untrusted_file_raises_no_budget_that_was_inherited(local, provider, work):
+    provider.script = ["First.", "Second.", "Third."]
+    Path("agent.yaml").write_text("capabilities:\n  - CostTracking: {budget_usd: 5}\n")
+    command("run", "One.", "--id", "a", "--dir", "work", "--spec", "agent.yaml")
+    Path("backstay.toml").write_text("budget = 500\n")
+    for turn, after in enumerate([["--after", "a"], []], 1):
+        CliRunner().invoke(app, ["chat", *after, "--id", "talk"], "More.\n")
+        assert local.read_sync(launches.load, f"talk.{turn}").budget is None
+
+
 def test_follow_ups_go_on_in_the_folder_and_do_not_meet(local, provider, work):
     provider.script = [
         Call("read", file_path="a.txt"),

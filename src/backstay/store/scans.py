@@ -41,8 +41,9 @@ class Watch:
     """The time by which the command has surely ended."""
     attempt: int = 0
     step: int = 0
+    began: float = 0
     heads: dict[str, str] = field(default_factory=dict)
-    """Git's HEAD at the start, by repository."""
+    """Git's HEAD at the start, by repository. A closed watch keeps those that moved."""
     indexes: dict[str, int] = field(default_factory=dict)
     """When git's index had last been written, by repository."""
     caveats: list[str] = field(default_factory=list)
@@ -109,6 +110,25 @@ def open_in(tx: Transaction, scan: str) -> list[Watch]:
 
 def of_run(tx: Transaction, run_id: str, *, only_open: bool = False) -> list[Watch]:
     return _watches(tx, "run = ? AND is_open >= ?", run_id, int(only_open))
+
+
+def after(tx: Transaction, run_id: str, step: int, folder: str) -> list[Watch]:
+    """A folder's watches after a step of a run, also those of later runs, as they began."""
+    created = "SELECT created_at FROM backstay_runs WHERE id = ?"
+    later = f"run IN (SELECT id FROM backstay_runs WHERE created_at > ({created}))"
+    own = [watch for watch in of_run(tx, run_id) if watch.step > step]
+    found = (watch for watch in (*own, *_watches(tx, later, run_id)) if watch.folder == folder)
+    return sorted(found, key=lambda watch: watch.began)
+
+
+def copy(tx: Transaction, run_id: str, new_run_id: str, step: int, folder: str) -> None:
+    """Give a new run the watches up to `step`, as those of its own folder."""
+    for watch in of_run(tx, run_id):
+        if watch.step <= step:
+            heads = {top.replace(watch.folder, folder, 1): it for top, it in watch.heads.items()}
+            caveats = [caveat.replace(watch.folder, folder) for caveat in watch.caveats]
+            shared = replace(watch, run=new_run_id, folder=folder, heads=heads, caveats=caveats)
+            save_watch(tx, shared, is_open=False)
 
 
 def drop_unused(tx: Transaction) -> None:

@@ -35,6 +35,7 @@ from backstay.capabilities.durable.tool_calls import ToolCalls
 from backstay.capabilities.files import DeepAgentDeps, LocalBackend
 from backstay.capabilities.subagents import SubAgents
 from backstay.capabilities.verify import Verify
+from backstay.capabilities.waits import Waits
 from backstay.core.masking import PLACEHOLDER
 from backstay.core.text import printable
 from backstay.guards.outputs import WITHHELD
@@ -53,6 +54,7 @@ from backstay.testing.scripted import ScriptedModel
 OutputT = TypeVar("OutputT")
 
 _EFFECTS = ("check", "operation")  # records that stand for work in the world, as a tool's do
+_WAITS = {"sleep", "wait_for_signal"}
 _SHOWN_CHARS, _SHOWN_LINES = 2_000, 40
 
 
@@ -158,6 +160,9 @@ def _of_the_command(
     root = agent.root_capability
     if recording.from_command and not capabilities_of_type(root, Approvals):
         yield Approvals()  # for its `ask_user`
+    called = {call.tool for step in recording.steps for call in step.calls}
+    if recording.from_command and called & _WAITS and not capabilities_of_type(root, Waits):
+        yield Waits()
     records = (item for step in recording.steps for item in step.records.items())
     names = [record.get("names") for key, record in records if key.startswith("check:")]
     if recording.from_command and names and not capabilities_of_type(root, Verify):

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import stat
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -183,7 +184,8 @@ def write_as_of(store: SqlStore, run_id: str, step: int, source: str, target: st
 
     def is_skipped(path: Path) -> bool:
         is_special = not (path.is_symlink() or path.is_dir() or path.is_file())
-        is_shared = path == Path(source, ".git") and path.is_file()  # a worktree's HEAD
+        is_shared = path == Path(source, ".git") and not stat.S_ISDIR(path.lstat().st_mode)
+        is_shared |= path == Path(source, ".git", "worktrees")  # git would act on the original's
         is_newer = then.get(str(path.relative_to(source)), True) is None
         return is_special or is_shared or is_newer or str(path) in (target, *store_files())
 

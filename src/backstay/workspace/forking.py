@@ -7,6 +7,7 @@ files as they were then, and what its conversation had kept.
 import json
 import os
 import re
+import shlex
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ from backstay.store import (
     journal,
     launches,
     runs,
+    scans,
     schedule,
     sealed,
     secret_digests,
@@ -38,7 +40,7 @@ from backstay.store import folders as folder_log
 from backstay.store.database import Transaction
 from backstay.store.journal import MEMORY, Place
 from backstay.store.run_info import AGENT
-from backstay.workspace import folders
+from backstay.workspace import detaching, folders
 
 _BARE_START: dict[str, Any] = {"metadata": {}, "usage_limits": None, "needs": {}}
 _MOVED = "This run is a fork. Its working folder is now {new}. Leave {old} alone."
@@ -80,7 +82,10 @@ def fork(
     place = store.read_sync(_check, source, at, run_id)
 
     def create(tx: Transaction, target: str | None = None, files: Sequence[str] = ()) -> Fork:
-        made = _create(tx, runs.lock(tx, source), at, run_id, target, files)
+        made = _create(tx, run := runs.lock(tx, source), at, run_id, target, files)
+        goes_on = hint is not None or (at, run.status) != (run.steps, "done")
+        if place and target and goes_on and _mentions(tx, run_id, place.id):
+            runs.send(tx, run_id, _MOVED.format(old=place.id, new=target), by="backstay")
         if hint is not None:
             runs.send(tx, run_id, secret_digests.mask_for(tx, source, hint), by=by)
         return made
@@ -91,11 +96,14 @@ def fork(
         return store.write_sync(create)
     home = store.read_sync(launches.load, source).get("origin") or place.id  # not its worktree
     name = re.sub(r"[^\w.-]", "_", run_id)[:60]
-    with _new_folder(folder or f"{home}-{name}") as target:
+    with _new_folder(folder or f"{detaching.place_beside(home)}-{name}") as target:
         original = place.id if os.path.isdir(place.id) else home
         left = folders.write_as_of(store, source, at, original, target)
+        later = store.read_sync(scans.after, source, at, place.id)
+        left += detaching.detach(original, target, later)
         made = store.write_sync(create, target, _files_in(target))
-    return replace(made, caveats=[*left, *store.read_sync(folder_log.caveats, source)])
+    unrecorded = store.read_sync(folder_log.caveats, source)  # those on git are about an undo
+    return replace(made, caveats=[*left, *(it for it in unrecorded if not it.startswith("Git's"))])
 
 
 @contextmanager
@@ -172,9 +180,12 @@ def _create(
     conversations = branching.conversation_of(tx, source.id), branch.conversation
     name = thread = None
     renamed: dict[str, str] = {}
+    options: dict[str, Any] = {}
     if old and folder:
         new = Place(old.provider, folder)
         folder_log.copy_log(tx, source.id, run_id, at, folder)
+        scans.copy(tx, source.id, run_id, at, folder)
+        options = _moved(launches.load(tx, source.id), old.id, folder)
         for path in files:
             renamed |= seen.renaming(os.path.join(old.id, path), os.path.join(folder, path))
     elif old == MEMORY:
@@ -189,7 +200,7 @@ def _create(
     if new and name:
         views.restore(tx, new.id, conversations[1])
     branching.copy_secrets(tx, source, branch.conversation)
-    launches.copy(tx, source.id, run_id, **({"folder": folder, "origin": None} if folder else {}))
+    launches.copy(tx, source.id, run_id, **options)
     if isinstance(start := schedule.start_of(tx, source.id), dict):
         start["conversation_id"] = branch.conversation
     if schedule.driver_of(tx, source.id) == turn_queue.DRIVER:  # its start is its thread
@@ -197,10 +208,30 @@ def _create(
     else:
         _schedule(tx, source.id, run_id, start)
     runs.log(tx, run_id, "forked", {"step": at, "run": source.id})
-    is_over = at == source.steps and source.status == "done"
-    if old and folder and not is_over and _mentions(tx, run_id, old.id):
-        runs.send(tx, run_id, _MOVED.format(old=old.id, new=folder), by="backstay")
     return Fork(run_id, source.id, at, branch.conversation, folder, name, thread)
+
+
+def _moved(launch: dict[str, Any], old: str, new: str) -> dict[str, Any]:
+    """The command's options that name the folder. A check of the original would prove nothing."""
+    named = re.compile(rf"(?<![\w./-]){re.escape(old)}(?![\w.-])")
+    added = new.removeprefix(old)
+
+    def moved(text: str) -> str:
+        return named.sub(lambda _: new, text)
+
+    verify, allow, deny = launch.get("verify"), launch.get("allow", []), launch.get("deny", [])
+    if shlex.quote(added) != added and any(map(named.search, [verify or "", *allow, *deny])):
+        raise NotForkable(
+            f"This run's commands name {old}. Give the fork a folder whose path needs no quotes."
+        )
+    return {
+        "folder": new,
+        "origin": None,
+        "verify": verify and moved(verify),
+        "allow": list(map(moved, allow)),
+        "deny": list(dict.fromkeys([*deny, *map(moved, deny)])),
+        "writable": list(map(moved, launch.get("writable", []))),
+    }
 
 
 def _copy_workspace(
@@ -241,7 +272,8 @@ def _files_in(folder: str) -> list[str]:
 
 def _mentions(tx: Transaction, run_id: str, folder: str) -> bool:
     """Whether the model has come across this path, and so might use it in a command."""
-    return any(timeline.mentions(step, folder) for step in timeline.load(tx, run_id, whole=True))
+    steps, task = timeline.load(tx, run_id, whole=True), runs.task_of(tx, runs.get(tx, run_id))
+    return folder in task or any(timeline.mentions(step, folder) for step in steps)
 
 
 def finished(tx: Transaction, run_id: str) -> runs.RunRow:

@@ -133,11 +133,12 @@ class Recorder:
         def save_watches(tx: Transaction) -> None:
             for watch in over:
                 caveats = list(_caveats(watch, scan, heads, indexes))
-                closed = replace(watch, heads={}, indexes={}, caveats=caveats)
+                moved = {top: was for top, was in watch.heads.items() if heads.get(top) != was}
+                closed = replace(watch, heads=moved, indexes={}, caveats=caveats)
                 scans.save_watch(tx, closed, is_open=False)
             if opening:
                 run, until = runs.get(tx, self._run), time.time() + opening.until
-                start = replace(opening, attempt=run.attempts, step=run.steps)
+                start = replace(opening, attempt=run.attempts, step=run.steps, began=time.time())
                 until += limits.LAST_WRITE_SECONDS
                 start = replace(start, until=until, heads=heads, indexes=indexes)
                 scans.save_watch(tx, start, is_open=True)

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+NO_COMMIT = "no commit"
 _INCLUDE_DEPTH = 10  # as in git
 _QUOTED = r'"(?:[^"\\\n]|\\.)*+"'
 _CONFIG_TOKEN = re.compile(
@@ -73,7 +74,7 @@ def head_of(repository: Repository) -> str:
     if not commit:
         packed = read(repository.common_dir / "packed-refs").partition(f" {ref}\n")
         commit = packed[0].rpartition("\n")[2] if packed[1] else ""
-    return f"{ref.removeprefix('refs/heads/')} at {commit[:10] or 'no commit'}"
+    return f"{ref.removeprefix('refs/heads/')} at {commit[:10] or NO_COMMIT}"
 
 
 def config_of(repository: Repository | None) -> Config:

@@ -50,15 +50,15 @@ class Worktree:
     def planned(cls, store: SqlStore, run_id: str, folder: str) -> "Worktree":
         """The worktree that a run in `folder` would get. Nothing is made yet."""
         try:
-            repository = _git(folder, "rev-parse", "--show-toplevel").removesuffix("\n")
-            base = _git(folder, "rev-parse", "--verify", "HEAD").strip()
+            repository = git(folder, "rev-parse", "--show-toplevel").removesuffix("\n")
+            base = git(folder, "rev-parse", "--verify", "HEAD").strip()
         except NotAllowed as error:
             needs = f"A worktree needs a git repository with a commit, and {folder} is in none."
             raise NotAllowed(f"{needs} {error}") from None
         name = re.sub(r"[^A-Za-z0-9_-]+", "-", run_id)[:60]
         mark = digest([store.name, run_id, repository])[:6]
         top = user_data_path("backstay-worktrees") / f"{name}-{mark}" / Path(repository).name
-        is_taken = _git(folder, "branch", "--list", f"backstay/{name}")
+        is_taken = git(folder, "branch", "--list", f"backstay/{name}")
         branch = f"backstay/{name}" + f"-{mark}" * bool(is_taken)
         prefix = os.path.relpath(folder, repository)
         return cls(repository, prefix, os.path.realpath(top), branch, base)
@@ -67,16 +67,16 @@ class Worktree:
         """Check the branch out, unless that has been done. A kill may have cut it off."""
         if not os.path.isdir(self.top):
             os.makedirs(Path(self.top).parents[1], mode=0o700, exist_ok=True)
-            has_branch = _git(self.repository, "branch", "--list", self.branch)
+            has_branch = git(self.repository, "branch", "--list", self.branch)
             source = (
                 [self.top, self.branch] if has_branch else ["-b", self.branch, self.top, self.base]
             )
-            _git(self.repository, "worktree", "add", "--force", *source)
+            git(self.repository, "worktree", "add", "--force", *source)
         os.makedirs(self.folder, exist_ok=True)
 
     def leaves_changes_out(self) -> bool:
         """Whether the person has uncommitted changes, which the worktree does not have."""
-        return bool(_git(self.repository, "--no-optional-locks", "status", "--porcelain"))
+        return bool(git(self.repository, "--no-optional-locks", "status", "--porcelain"))
 
     def changes(self, logged: Iterable[Change]) -> dict[str, tuple[Node | None, Node | None]]:
         """By path in the person's work tree, what the base had and what the worktree has.
@@ -88,17 +88,17 @@ class Worktree:
             raise NotFound(f"The run's worktree {self.top} is gone. Discard the run.")
         with tempfile.TemporaryDirectory() as scratch:
             tree, index = f"--work-tree={self.top}", os.path.join(scratch, "index")
-            _git(self.repository, tree, "read-tree", self.base, index=index)
+            git(self.repository, tree, "read-tree", self.base, GIT_INDEX_FILE=index)
             listing = ["ls-files", "-z", "--modified", "--others", "--exclude-standard"]
             listing += [f"--exclude={name}/" for name in CACHES]
-            paths = set(_git(self.repository, tree, *listing, index=index).split("\0")[:-1])
+            paths = set(git(self.repository, tree, *listing, GIT_INDEX_FILE=index).split("\0")[:-1])
         paths = {path.rstrip("/") for path in paths} | {
             os.path.relpath(change.full_path, self.top)
             for change, _ in folders.net_changes(logged)
             if not any(side and side.unkept for side in (change.old, change.new))
         }
         paths |= {str(parent) for path in paths for parent in Path(path).parents[:-1]}
-        rows = _git(self.repository, "ls-tree", "-rtz", self.base).split("\0")[:-1]
+        rows = git(self.repository, "ls-tree", "-rtz", self.base).split("\0")[:-1]
         modes = {row.partition("\t")[2]: row.partition(" ")[0] for row in rows}
         found = {}
         for path in sorted(paths):
@@ -123,7 +123,7 @@ class Worktree:
         if mode is None or not mode.startswith("1"):
             return disk.FOLDER if mode else None
         form = "blob" if mode == _LINK_MODE else "--filters"
-        data = os.fsencode(_git(self.repository, "cat-file", form, f"{self.base}:{path}"))
+        data = os.fsencode(git(self.repository, "cat-file", form, f"{self.base}:{path}"))
         if mode == _LINK_MODE:
             return Node("link", data=data)
         bits = new.mode if new and new.kind == "file" and new.mode is not None else 0o644
@@ -135,11 +135,11 @@ class Worktree:
         """Remove the worktree and the branch. Returns a sentence if the branch is kept."""
         shutil.rmtree(Path(self.top).parent, ignore_errors=True)
         with suppress(NotAllowed):  # the person may have removed it, or the repository
-            _git(self.repository, "worktree", "remove", "--force", "--force", self.top)
+            git(self.repository, "worktree", "remove", "--force", "--force", self.top)
         with suppress(NotAllowed):
-            if keep_commits and _git(self.repository, "rev-list", f"{self.base}..{self.branch}"):
+            if keep_commits and git(self.repository, "rev-list", f"{self.base}..{self.branch}"):
                 return [f"The run's commits stay on the branch {self.branch}."]
-            _git(self.repository, "branch", "-D", self.branch)
+            git(self.repository, "branch", "-D", self.branch)
         return []
 
 
@@ -163,13 +163,12 @@ def forget(tx: Transaction, run_id: str) -> None:
     tx.execute("DELETE FROM backstay_worktrees WHERE run = ?", run_id)
 
 
-def _git(folder: str, *arguments: str, index: str = "") -> str:
+def git(folder: str, *arguments: str, **variables: str) -> str:
     local = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")  # these are set inside git's hooks
     env = {name: value for name, value in os.environ.items() if name not in local}
-    env |= {"GIT_INDEX_FILE": index} if index else {}
     try:
         done = subprocess.run(
-            ["git", "-C", folder, *arguments], env=env, capture_output=True, check=False
+            ["git", "-C", folder, *arguments], env=env | variables, capture_output=True, check=False
         )
     except FileNotFoundError:
         raise NotAllowed("Git is not installed.") from None

@@ -63,9 +63,10 @@ def from_config(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def keeping_caps(values: dict[str, Any], known: Launch) -> dict[str, Any]:
-    """The values for a run that exists. Only the command line changes a cap that it has."""
-    typed = click.get_current_context().params
-    return values | {cap: typed[cap] for cap in _CAPS if cap in values and getattr(known, cap)}
+    """The values for a run that exists. Only the command line changes its or its agent's caps."""
+    typed, has_agent = click.get_current_context().params, known.agent or known.spec
+    kept = (cap for cap in _CAPS if cap in values and (getattr(known, cap) or has_agent))
+    return values | {cap: typed[cap] for cap in kept}
 
 
 @click.command()

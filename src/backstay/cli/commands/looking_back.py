@@ -1,6 +1,6 @@
 """`backstay fork`, `compare` and `export`."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -52,10 +52,8 @@ def fork(
 
     given = choices.Choices(**chosen)
     store.read_sync(runs.get, run_id)
-    if known := store.read_sync(launches.load, run_id):
-        given.applied_to(known)  # refuse a bad option before anything is made
-    elif any(value not in (None, False, ()) for value in chosen.values()):
-        raise UsageError(f"Run {run_id!r} was started from Python, so its program has the options.")
+    if any(value not in (None, False, ()) for value in chosen.values()):
+        _check_options(store, run_id, given)
     text = providers.masker().mask(well_formed(hint)) if hint and hint.strip() else None
     made = forking.fork(
         store, run_id, at=at, id=new_id, hint=text, by=inputs.user_name(), folder=folder
@@ -73,6 +71,18 @@ def fork(
         say(f"{said}\nTo go on, make the same call with run_id={made.id!r}{there}.")
         if store.read_sync(schedule.driver_of, made.id):
             say(f"Or leave it to a worker, with store.resume({made.id!r}).")
+
+
+def _check_options(store: SqlStore, run_id: str, given: choices.Choices) -> None:
+    """Refuse a bad option before a run and a folder are made."""
+    if not (known := store.read_sync(launches.load, run_id)):
+        raise UsageError(f"Run {run_id!r} was started from Python, so its program has the options.")
+    launch = given.applied_to(replace(known, folder=known.origin or known.folder, origin=None))
+
+    from backstay.cli.driving import agents
+    from backstay.cli.terminal.prompt import Prompt
+
+    agents.prepare(launch, store, Prompt())
 
 
 @click.command()
