@@ -132,6 +132,7 @@ def test_a_run_that_slept_and_waited_is_forked_and_replayed(local, provider, wor
     command("run", "Work.", "--id", "a", "--dir", "work", "--waits")
     command("signal", "go", "1")
     command("resume", "a")
+    assert outcomes(local, "a", 1) == [("ok", "The time was up.")]
     assert command("fork", "a", "--at", "1").exit_code == 3  # the signal was the original's
     assert command("fork", "a", "--at", "2").stdout == "Done.\n"
     said(local, "export", "a", "--out", "a.jsonl")

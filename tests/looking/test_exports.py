@@ -233,8 +233,8 @@ async def test_a_file_is_read_as_people_save_it_and_a_bad_one_is_refused(local, 
     file = export()
     text, good = file.read_text(), Recording.load(file)
     assert (good.prompt, good.output, good.steps[0].calls[0].result) == ("go", "Done é.", page(1))
-    for saved in (text.replace("\n", "\r\n").encode("utf-8-sig"), text.encode("utf-16")):
-        file.write_bytes(saved)
+    for newline, encoding in [("\r\n", "utf-8-sig"), ("\r", "utf-16")]:
+        file.write_text(text, encoding, newline=newline)
         assert Recording.load(file) == good
     head, first, second, end = text.splitlines()
 

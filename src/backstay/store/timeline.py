@@ -197,6 +197,8 @@ def _add_answer(calls: list[dict[str, Any]], request: Request) -> None:
                 call["outcome"] = "asked"
             elif decision.verdict == "answered":
                 call.update(_result("ok", text_of(decision.payload)))
+            elif (request.kind, decision.verdict) == ("sleep", "expired"):
+                call.update(_result("ok", "The time was up."))
             else:
                 call.update(_result(decision.verdict, refusal(request, decision)))
             return

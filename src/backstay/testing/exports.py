@@ -16,7 +16,7 @@ from pydantic_ai.messages import BinaryContent, ModelMessage, ModelResponse, Use
 from backstay.core import limits
 from backstay.core.errors import InvalidExport
 from backstay.core.money import Spend
-from backstay.core.text import TextFile, one_line
+from backstay.core.text import TextFile, one_line, with_newlines
 from backstay.guards import Redact
 from backstay.runtime.masking import is_text
 from backstay.store import checks, journal, ledger, runs, schedule, secret_digests, sent, timeline
@@ -122,7 +122,7 @@ class Recording(BaseModel):
                 decoded = TextFile.decode(opened.read(limits.EXPORT_BYTES))
             if decoded is None:
                 raise ValueError("It is not text.")
-            return _assembled(_lines(decoded.text))
+            return _assembled(_lines(with_newlines(decoded.text)))
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", None) or error
             raise InvalidExport(f"{file} cannot be read as an exported run. {reason}") from None
