@@ -16,7 +16,7 @@ from tests.support.helpers import ROOT, backstay, python, subcommands
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 MCP_SERVER = [str(ROOT / "tests/support/mcp_server.py"), "calls"]
 EXAMPLES = {
-    f"{page.name}-{number}": code
+    f"{page.name}-{number}" + "-harness" * ("pydantic_ai_harness" in code): code
     for page in PAGES
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 }
@@ -24,6 +24,8 @@ EXAMPLES = {
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_example(name, provider, tmp_path):
+    if name.endswith("-harness"):
+        pytest.importorskip("pydantic_ai_harness", reason="the job `oldest` runs this one")
     provider.script = ["Done."] * 5
     with python("-c", EXAMPLES[name], cwd=tmp_path, env=provider.env()) as process:
         out, err = process.communicate()

@@ -25,7 +25,7 @@ from backstay.capabilities.patching import PatchToolCallsCapability
 from backstay.capabilities.planning import Planning
 from backstay.capabilities.recovery import Recovery, Retries
 from backstay.capabilities.subagents import SubAgent, SubAgents
-from backstay.core import limits
+from backstay.core import limits, peer_options
 from backstay.core.errors import NotReplayable
 from backstay.runtime import upstream
 from backstay.runtime.provider import run_model
@@ -130,6 +130,7 @@ def create_deep_agent(
             capabilities.
         **options: Passed to `Agent`: `tools`, `instructions`, `output_type` and the rest.
     """
+    peer_options.refuse(options, peer_options.PYDANTIC_DEEP)
     if not isinstance(files, bool):
         raise TypeError(
             f"`files` is True or False, not {files!r}. A folder goes in the run's deps."

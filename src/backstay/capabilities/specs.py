@@ -1,4 +1,4 @@
-"""Agent specs that name Backstay's capabilities."""
+"""Agent specs that name Backstay's capabilities, and those of pydantic-ai-harness."""
 
 import json
 import pkgutil
@@ -6,6 +6,8 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,8 @@ from backstay.core.text import TextFile
 
 Spec = AgentSpec | dict[str, Any] | str | Path
 Kind = type[AbstractCapability[Any]]
+
+HARNESS = "pydantic_ai_harness"
 
 # By name, so that nothing is imported until a spec asks for it.
 _OURS = {
@@ -54,18 +58,20 @@ def capability_types() -> list[Kind]:
 
 
 def with_ours(namespace: CapabilityNamespace | None) -> CapabilityNamespace:
+    """Add our names and the harness's. The user's come first, and the harness's last."""
     namespace = namespace or CapabilityNamespace()
-    return replace(namespace, names={**_OURS, **namespace.names})
+    names = {**_OURS, **namespace.names}
+    if find_spec(HARNESS):
+        taken = get_capability_registry((), namespace)
+        offered = (name for name in import_module(HARNESS).__all__ if name not in taken)
+        names = {name: f"{HARNESS}:{name}" for name in offered} | names
+    return replace(namespace, names=names)
 
 
 def kinds_in(spec: AgentSpec, custom: Sequence[Kind], namespace: CapabilityNamespace) -> list[Kind]:
-    """The classes that a spec names, as far as they may be ours or derived from ours."""
-    known = {kind.get_serialization_name(): kind for kind in (*custom, *namespace.types)}
-    return [
-        known.get(name) or pkgutil.resolve_name(namespace.names[name])
-        for name in (capability.name for capability in spec.capabilities)
-        if name in known or name in namespace.names
-    ]
+    """The classes that a spec names. An unknown name is left for pydantic-ai to refuse."""
+    registry = get_capability_registry(custom, namespace)
+    return [registry[each.name] for each in spec.capabilities if each.name in registry]
 
 
 def load(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from functools import cache
 from os import PathLike
-from typing import Any
+from typing import Any, Self
 
 from pydantic_ai import AgentRunResult, RunContext, Tool, ToolDefinition
 from pydantic_ai.capabilities import WrapRunHandler
@@ -19,6 +19,7 @@ from backstay.capabilities.files.recording import recorded_run
 from backstay.capabilities.files.searching import glob, grep
 from backstay.capabilities.files.surroundings import Surroundings, announce
 from backstay.capabilities.files.writing import edit, write
+from backstay.core import peer_options
 from backstay.core.errors import RunMismatch
 from backstay.runtime.run import Feature, Run
 
@@ -30,6 +31,11 @@ class DeepAgentDeps:
     """What a deep agent's run works with. Subclass it to carry your own dependencies too."""
 
     backend: WorkspaceBackend = field(default_factory=StateBackend)
+
+    def __new__(cls, *_: Any, **fields: Any) -> Self:
+        if cls is DeepAgentDeps:  # a subclass may have any fields
+            peer_options.refuse(fields, peer_options.PYDANTIC_DEEP_DEPS)
+        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         if isinstance(self.backend, str | PathLike):  # the run would write to memory instead

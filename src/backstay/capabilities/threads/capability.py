@@ -38,7 +38,7 @@ from backstay.capabilities.files.capability import Files
 from backstay.capabilities.threads.session import Session
 from backstay.capabilities.threads.turn import AgentTurn
 from backstay.capabilities.threads.workspace_tools import Context, WorkspaceTools
-from backstay.core import limits
+from backstay.core import limits, peer_options
 from backstay.core.errors import BackstayError, GuardBlocked, RunMismatch
 from backstay.runtime import endings
 from backstay.runtime.history import last_response
@@ -62,6 +62,13 @@ class ArtifactWorkspace(WorkspaceTools):
     id: str | None = field(default="backstay_thread", kw_only=True)
 
     checkpointed = ("_step", "_has_called", "_deferred", "_seen")
+
+    def __new__(cls, *args: Any, **options: Any) -> "ArtifactWorkspace":
+        first = args[0] if args and isinstance(args[0], Sequence) else ()
+        has_types = any(isinstance(each, type) for each in first)  # artifactr's first argument
+        if cls is ArtifactWorkspace:
+            peer_options.refuse([*["types"] * has_types, *options], peer_options.ARTIFACTR)
+        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         super().__post_init__()

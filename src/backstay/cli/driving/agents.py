@@ -31,6 +31,7 @@ from backstay.capabilities.waits import Waits
 from backstay.cli import inputs, providers
 from backstay.cli.driving import project
 from backstay.cli.driving.permissions import Permissions, backend_for, passed_secrets
+from backstay.cli.driving.skills import skills_in
 from backstay.cli.exits import UsageError
 from backstay.cli.launch import CHAT_ACCOUNT, Launch
 from backstay.cli.terminal.output import complain
@@ -104,7 +105,8 @@ def prepare(launch: Launch, store: SqlStore, prompt: Prompt) -> PreparedLaunch:
 
     added: list[AbstractCapability[Any]] = [redact, Permissions(launch, store, prompt)]
     added.append(project.notes_in(launch.folder))
-    if capabilities_of_type(agent.root_capability, LocalWorkspace):
+    added += skills_in(launch.folder, agent)
+    if any(map(_is_workspace, capabilities_of_type(agent.root_capability, AbstractCapability))):
         if option := "--review" * launch.review or "--sandbox" * bool(launch.sandbox):
             raise UsageError(f"This agent has its own workspace, so {option} cannot be used.")
         if launch.sandbox is None and (launch.allow or launch.allow_all):
@@ -142,6 +144,12 @@ def prepare(launch: Launch, store: SqlStore, prompt: Prompt) -> PreparedLaunch:
     return PreparedLaunch(
         _masked(replace(launch, model=name, mcp=digests), masker), spec, toolsets, masker, model
     )
+
+
+def _is_workspace(capability: AbstractCapability[Any]) -> bool:
+    """Whether it is pydantic-ai's `LocalWorkspace`, or one of the harness's sandboxes."""
+    supplier = type(capability).get_workspace.__module__
+    return isinstance(capability, LocalWorkspace) or supplier.startswith(specs.HARNESS)
 
 
 def _check_and_timeout(launch: Launch, masker: Masker) -> Iterator[Feature]:

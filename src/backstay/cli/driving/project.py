@@ -73,7 +73,7 @@ class ProjectNotes(Feature):
             if heading in told or not self._is_own(file.parent):
                 continue
             try:
-                if text := _read(file, self.folder, self.top):
+                if text := read_instructions(file, self.folder, self.top):
                     news.append(f"{heading} Follow it for the files in that folder.\n\n{text}")
             except UsageError as error:
                 news.append(well_formed(f"{heading} It cannot be shown: {error}"))
@@ -96,7 +96,9 @@ def notes_in(folder: str) -> ProjectNotes:
     sections: dict[str, str] = {}
     for file in filter(None, map(_file_in, folders)):
         try:
-            sections.setdefault(_read(file, root, top), well_formed(os.path.relpath(file, root)))
+            sections.setdefault(
+                read_instructions(file, root, top), well_formed(os.path.relpath(file, root))
+            )
         except UsageError as error:
             if file == root / _NAMES[0]:
                 raise
@@ -112,7 +114,8 @@ def _file_in(folder: Path) -> Path | None:
     return next((folder / name for name in _NAMES if os.path.isfile(folder / name)), None)
 
 
-def _read(file: Path, root: Path, top: Path) -> str:
+def read_instructions(file: Path, root: Path, top: Path) -> str:
+    """The text of a file that instructs the model, which must be the project's own."""
     real = file.resolve()
     if not real.is_relative_to(top if real.suffix == ".md" else root):
         raise UsageError(f"{file} is a link to a file outside the folder. Copy that file instead.")
