@@ -4,7 +4,7 @@ import json
 from collections import Counter, defaultdict
 from itertools import zip_longest
 
-from backstay.core.codec import decompress
+from backstay.core.codec import unpack
 from backstay.store import ledger
 from tests.campaign.story import PLAN, RUN, SERIAL, THREAD
 from tests.support import leaks
@@ -138,10 +138,16 @@ class Evidence:
         return self._person.wait(self._person.workspace.thread(THREAD)).history.decode()
 
 
+def _own_content(data):
+    """An entry without its record of the request, which would repeat a lost reply or result."""
+    content = unpack(data)
+    return json.dumps({**content, "sent": None} if isinstance(content, dict) else content)
+
+
 def _snapshot(tx):
     entries = tx.rows("SELECT data FROM backstay_journal")
     return (
-        "\n".join(decompress(data).decode() for (data,) in entries),
+        "\n".join(_own_content(data) for (data,) in entries),
         tx.rows("SELECT stream, seq, kind, data FROM backstay_events ORDER BY stream, seq"),
         dict(tx.rows("SELECT name, seq FROM backstay_streams")),
         sum(spend.usd for spend in ledger.of_run(tx, RUN, RUN, "run").values()),

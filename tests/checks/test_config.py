@@ -39,7 +39,7 @@ def own():
 def launch(monkeypatch):
     """The launch that `run` would drive with these options."""
     driven = []
-    monkeypatch.setattr(run, "_drive", lambda launch, *_, **__: driven.append(launch))
+    monkeypatch.setattr(run, "drive", lambda launch, *_, **__: driven.append(launch))
 
     def launch(*options):
         launch.said = command("run", "x", *options).stderr

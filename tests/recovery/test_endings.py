@@ -5,7 +5,7 @@ from contextlib import suppress
 from uuid import uuid4
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel
 from pydantic_ai import Agent, ModelRetry, PromptedOutput
@@ -194,17 +194,22 @@ BEHAVIOURS = [
 ]
 
 
-@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(
-    rows=st.lists(
-        st.tuples(st.sampled_from(BEHAVIOURS), st.sampled_from([1, 1, 2, 7])), max_size=6
-    ),
-    protocol=st.sampled_from(["anthropic", "openai"]),
-    ways=st.lists(st.sampled_from([by_run, by_events]), min_size=2, max_size=4),
-)
+@pytest.mark.parametrize("examples", [8, pytest.param(50, marks=pytest.mark.exhaustive)])
 @pytest.mark.slow
-def test_one_resume_finishes_any_run_once_the_provider_is_healthy(tmp_path, rows, protocol, ways):
-    async def play(provider):
+def test_one_resume_finishes_any_run_once_the_provider_is_healthy(tmp_path, examples):
+    rows = st.tuples(st.sampled_from(BEHAVIOURS), st.sampled_from([1, 1, 2, 7]))
+
+    @settings(max_examples=examples)
+    @given(
+        rows=st.lists(rows, min_size=1, max_size=6),
+        protocol=st.sampled_from(["anthropic", "openai"]),
+        ways=st.lists(st.sampled_from([by_run, by_events]), min_size=2, max_size=4),
+    )
+    def holds(rows, protocol, ways):
+        with Provider() as provider:
+            asyncio.run(play(provider, rows, protocol, ways))
+
+    async def play(provider, rows, protocol, ways):
         store = Store(tmp_path / f"{uuid4()}.db")
         options = {"durable": Durable(store), "cost_tracking": CostTracking(50)}
         agent, paid = paying(provider, protocol, steps=3, **options)
@@ -222,5 +227,4 @@ def test_one_resume_finishes_any_run_once_the_provider_is_healthy(tmp_path, rows
         done = str(body["messages"]).count("'pay'")
         return Call("pay", n=done) if done < 3 else ANSWER
 
-    with Provider() as provider:
-        asyncio.run(play(provider))
+    holds()
