@@ -9,14 +9,14 @@ from pathlib import Path
 from tests.campaign import worker
 from tests.support.helpers import wait_until
 
-_forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["pytest", "tests.campaign.warm"])
+forks = multiprocessing.get_context("forkserver")
+forks.set_forkserver_preload(["pytest", "tests.campaign.warm"])
 
 
 class Attempt:
     def __init__(self, orders):
-        self.pipe, theirs = _forks.Pipe()
-        self._process = _forks.Process(target=worker.main, args=(orders, theirs), daemon=True)
+        self.pipe, theirs = forks.Pipe()
+        self._process = forks.Process(target=worker.main, args=(orders, theirs), daemon=True)
         self._process.start()
         theirs.close()
         self.has_begun = self.is_over = False

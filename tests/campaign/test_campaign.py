@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from tests.campaign import unattended
 from tests.campaign.breakages import BREAKAGES
 from tests.campaign.checks import Violation
 from tests.campaign.faults import FAULTS
@@ -24,6 +25,13 @@ def test_the_promises_hold_through_every_kind_of_fault(database):
         list(mix.run(ground, seed=1))
     assert len(mix.counts) == len(FAULTS) - (not ground.server) - (not ground.can_fill)
     assert mix.leaps
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("database", ["sqlite", "postgres"])
+def test_runs_reach_their_end_with_nobody_resuming_them(database):
+    counts, _ = unattended.campaign(database, faults=30, seed=1)
+    assert counts.keys() >= set(unattended.KILLS)
 
 
 @pytest.mark.parametrize(
