@@ -6,6 +6,7 @@ A Python example prints what its `#>` lines say. Airflow's are run by `tests/air
 import json
 import re
 import shlex
+import subprocess
 import sys
 
 import pytest
@@ -42,13 +43,14 @@ def shell_lines(page):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [*filter(shell_lines, PAGES)], ids=lambda page: page.name)
-def test_shell_examples(page, provider, tmp_path, monkeypatch):
+def test_shell_examples(page, provider, tmp_path, tmp_path_factory, monkeypatch):
     def turn(body):
         asks = {"nightly-install": Call("execute", command="pip install requests")}
+        asks["django"] = Call("write", file_path="requirements.txt", content="django")
         asks["nightly-migrate"] = Call("ask_user", question="Which database?")
-        return next((call for id, call in asks.items() if id in str(body["messages"])), "Done.")
+        said = str(body["messages"]).lower()
+        return next((call for id, call in asks.items() if id in said), "Done.")
 
-    provider.script = [turn, *["Done."] * 3]
     monkeypatch.chdir(tmp_path)
     (tmp_path / "project").mkdir()
     for folder in (tmp_path, tmp_path / "project"):  # for `--verify 'pytest -q'` and `trust`
@@ -58,10 +60,20 @@ def test_shell_examples(page, provider, tmp_path, monkeypatch):
         json.dumps({"mcpServers": {"s": {"command": sys.executable, "args": MCP_SERVER}}})
     )
     env, token = provider.env() | provider.env("openai"), ""
+    if page.name == "changes.md":  # it begins with a finished run, and goes on in a repository
+        paths = ["src/app.py", *(f"{n}.txt" for n in range(12))]
+        provider.script = [*(Call("write", file_path=it, content="x") for it in paths), "Done."]
+        assert backstay("run", "Fix it.", "--id", "fix-1", env=env).returncode == 0
+        commit = "git init -q; git -c user.name=t -c user.email=t@example.com commit --allow-empty"
+        subprocess.run(f"{commit} -qm First", shell=True, check=True)
+        env["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
+    provider.play([turn, *["Done."] * 3])
     for line in shell_lines(page):
         words = shlex.split(line.replace("~", str(tmp_path)).replace("$TOKEN", token), True)
         if words[0] in ("approve", "answer"):  # these need a run that waits
             assert backstay("run", words[1], "--id", words[1], env=env).returncode == 3
+        if words[0] == "undo" and "--redo" not in words:  # each is an alternative to the last
+            backstay(*words[:2], "--redo")
         done = backstay(*words, stdin="a diff", env=env)
         assert done.returncode == 0, (line, done.stderr)
         token = done.stdout.strip() if "issue" in words else token

@@ -8,6 +8,7 @@ from backstay import (
     Artifact,
     Store,
 )
+from backstay.runner.scheduler import Scheduler
 from tests.console.support import PLAN
 from tests.support.console import Console, now
 from tests.support.helpers import missing
@@ -30,6 +31,12 @@ def one(tmp_path):
     """For what does not depend on the database."""
     with Console(Store(tmp_path / "runs.db")) as console:
         yield console
+
+
+@pytest.fixture
+def _short_handover(monkeypatch):
+    """A console that stops would wait 25 s for a request that the test holds."""
+    monkeypatch.setitem(Scheduler.__init__.__kwdefaults__, "handover_seconds", 0.1)
 
 
 @pytest.fixture(scope="module")  # Playwright keeps the thread's event loop while it runs

@@ -128,6 +128,7 @@ def test_accepting_proposals_and_reverting(visit, ws):
     assert now(ws.read("plan.md")).text == PLAN
 
 
+@pytest.mark.usefixtures("_short_handover")
 def test_reconnecting_after_a_restart(visit, ws):
     hold = Hold("Back again.")
     page = visit(WORKSPACE, agent=create_deep_agent(ScriptedModel([hold])))

@@ -1,5 +1,6 @@
 """The agent's turns in a thread, over real HTTP."""
 
+import pytest
 from pydantic_ai.models.function import FunctionModel
 
 from backstay import (
@@ -15,6 +16,7 @@ from tests.support.console import Console, Hold, frames, now
 from tests.support.helpers import wait_until
 
 
+@pytest.mark.usefixtures("_short_handover")
 def test_a_turn_is_started_steered_paused_and_goes_on_after_a_restart(store):
     hold, heard = Hold(Call("write", file_path="a.md", content="hi\n")), []
     script = [
