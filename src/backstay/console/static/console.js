@@ -1,6 +1,6 @@
 // Forms that call the API, filters, and the keyboard.
 
-import { dropDraft, keepDraft, unanswered } from "./drafts.js";
+import { begunFor, dropDraft, keepDraft, unanswered } from "./drafts.js";
 import { element, offerRestoring, showClash, showFolderClash, takeSettled } from "./editing.js";
 import { refresh } from "./live.js";
 import { call, knownTokens, localCopy, signOut } from "./session.js";
@@ -57,12 +57,23 @@ async function sendOnce(form, given) {
   return attempt(form, { api: form.dataset.api, body: body(), key, meant });
 }
 
+/** Whether the chat's composer now leads elsewhere than the text in it was meant to go. */
+function hasMovedOn(form) {
+  const isRepeat = unanswered.get(form)?.meant === form.elements.text?.value; // it goes where it went before
+  return form.dataset.movedOn && !isRepeat && (begunFor.get(form) ?? form.dataset.api) !== form.dataset.api;
+}
+
 async function send(form, given, { restore = false } = {}) {
   const isEditor = "editor" in form.dataset;
   const buttons = [...form.querySelectorAll("button")];
   const typed = [...form.querySelectorAll("textarea")];
   if (buttons.some((button) => button.disabled)) return;
   form.querySelector(".problem")?.remove();
+  if (hasMovedOn(form)) {
+    begunFor.delete(form);
+    keepDraft(form);
+    return complain(form, form.dataset.movedOn);
+  }
   let response, answer;
   try {
     buttons.forEach((button) => (button.disabled = true));

@@ -10,15 +10,20 @@ const restored = new WeakSet();
 /** By form, the request that the server has not answered. */
 export const unanswered = new WeakMap();
 
+/** By form, where its text was bound when typing began. A live update can point it elsewhere. */
+export const begunFor = new WeakMap();
+
 export function keepDraft(form) {
   if (!form?.dataset.draft) return;
   const key = PREFIX + form.dataset.draft;
   const field = form.querySelector("textarea");
-  const draft = { text: field.value, base: form.elements.base?.value, sent: unanswered.get(form) };
   window.onbeforeunload = null;
   if (!field.toggleAttribute("data-typed", field.value !== field.defaultValue)) {
+    begunFor.delete(form);
     return places.forEach((place) => place.removeItem(key));
   }
+  if (!begunFor.get(form)) begunFor.set(form, form.dataset.api);
+  const draft = { text: field.value, base: form.elements.base?.value, sent: unanswered.get(form), api: begunFor.get(form) };
   try {
     places.forEach((place) => place.setItem(key, JSON.stringify(draft)));
   } catch {
@@ -43,6 +48,7 @@ export function restoreDrafts() {
     field.toggleAttribute("data-typed");
     if (draft.base) form.elements.base.value = draft.base;
     unanswered.set(form, draft.sent);
+    begunFor.set(form, draft.api);
     form.closest("details")?.setAttribute("open", "");
     form.querySelector("[data-note]")?.replaceChildren("Your unsaved draft is back.");
   }
