@@ -72,7 +72,7 @@ async def get_changes(access: CallerAccess, id: str) -> list[Change]:
 
 @routes.get("/caveats/{id:path}")
 async def get_caveats(access: CallerAccess, id: str) -> list[str]:
-    """What the record of a run's changes lacks, and what its last undo or redo left alone."""
+    """What the record of a run's changes lacks, and what its last accept, undo or redo left."""
 
     def gather(tx: Transaction) -> list[str]:
         last = events.of_kind(tx, runs.stream(id), "restored", after=0)[-1:]
@@ -84,10 +84,12 @@ async def get_caveats(access: CallerAccess, id: str) -> list[str]:
 
 
 @routes.post("/changes/{id:path}/accept")
-async def accept_changes(access: CallerAccess, id: str, body: Merging | None = None) -> list[str]:
+async def accept_changes(
+    access: CallerAccess, id: str, key: Key, body: Merging | None = None
+) -> list[str]:
     """Merge what a run staged into its folder, and name the files that changed."""
     work = partial(accept, access.store, id, on_clash=(body or Merging()).on_clash)
-    return json_safe(await in_folder(access, id, work))
+    return (await _restore(access, id, key, work, "accepted the changes")).changed
 
 
 @routes.post("/changes/{id:path}/discard", status_code=204)
