@@ -266,6 +266,11 @@ def test_changes_are_undone_redone_and_forked_once_and_only_by_the_operator(stor
         assert forks[0] == forks[1]
         assert [str(it) for it in tmp_path.glob("ours-*")] == [forks[0]["fork"]["folder"]]
 
+        reads = "steps", "sent", "search", "export", "caveats", "images"
+        refused = [acme.get(f"/api/{part}/r?step=1&q=a&call=a") for part in reads]
+        refused.append(acme.post("/api/follow-ups/r", json={"text": "More."}))
+        assert {response.json()["error"] for response in refused} == {"There is no run 'r'."}
+
 
 def test_a_run_shows_its_check_sandbox_caveats_and_requests(store, tmp_path):
     (tmp_path / "work").mkdir()
@@ -334,6 +339,8 @@ def test_a_batch_shows_its_progress_and_is_one_entry_in_the_inbox(store, monkeyp
         assert "Row 3" in page(api, "/batches/a%2Fb?rows=failed&after=2")
         [row] = api.get("/api/rows/a%2Fb?status=done").json()
         assert (row["number"], row["result"]) == (1, "Fine.")
+        queries = "", "q=greet", "sort=cost", "status=failed"
+        assert [len(ids(api.get(f"/api/runs?{it}"))) for it in queries] == [0, 3, 3, 2]
         assert "Run the batch again" in page(api, "/runs/a%2Fb:2")
 
         refused = [acme.get(f"/api/{part}/a%2Fb") for part in ("batches", "rows")]

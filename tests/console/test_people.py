@@ -1,6 +1,7 @@
 """In real Chromium: a page loses and misdirects nothing that a person reads, types or decides."""
 
 import json
+import subprocess
 
 import pytest
 from playwright.sync_api import expect
@@ -173,6 +174,70 @@ def test_a_proposal_is_accepted_with_a_change_of_ones_own(visit, ws):
     expect(page.locator("#toast")).to_contain_text("Accepted with your changes")
     expect(page.locator(".diff .added")).to_contain_text("Ship on Tuesday")
     assert now(ws.read("plan.md")).text == PLAN.replace("Friday", "Tuesday")
+
+
+@pytest.mark.exhaustive
+def test_a_worktree_is_accepted_and_undone_but_not_by_a_second_tap(visit, store, tmp_path):
+    (repo := tmp_path / "repo").mkdir()
+    (repo / "mine.py").write_text(WRITER)
+    commit = "git -c user.name=a -c user.email=a@example.org commit -qm x --allow-empty"
+    subprocess.run(f"git init -q && git add . && {commit}", shell=True, cwd=repo, check=True)
+    options = ["--agent", "mine:agent", "--worktree", "--store", store.location]
+    backstay("run", "Write.", "--id", "r", *options, cwd=repo)
+    page = visit("/runs/r?view=changes")
+    subprocess.run(commit, shell=True, cwd=page.locator("#heading code").inner_text(), check=True)
+    undo = page.get_by_role("button", name="Undo", exact=True)
+    spot = centre(page.get_by_role("button", name="Accept", exact=True))
+    page.mouse.click(*spot)
+    expect(page.locator("#caveats")).to_contain_text("commits stay on the branch")
+    expect(page.locator("#review")).to_have_text(
+        "There is nothing to accept now.", use_inner_text=True
+    )
+    assert undo.bounding_box()["y"] > spot[1]
+    assert (repo / "a").read_text() == "run"
+
+    page.get_by_label("What to undo").select_option(label="All steps")
+    undo.click()
+    expect(page.locator("#toast")).to_have_text("Undone.")
+    expect(page.get_by_label("What to undo")).to_have_value("")
+    assert not (repo / "a").exists()
+
+
+@pytest.mark.exhaustive
+def test_the_composer_sends_nothing_to_a_question_that_it_was_not_typed_for(visit, store, ws):
+    hold = Hold(Call("ask_user", question="Which day?"))
+    page = visit(WORKSPACE, agent=agent_of(store, [hold, Call("ask_user", question="Who?"), "Ok."]))
+    composer, problem = page.get_by_label("Message"), page.get_by_role("alert")
+    composer.fill("Move it.")
+    page.keyboard.press("Enter")
+    expect(composer).to_have_value("")
+    composer.fill("Be brief.")
+    hold.released.set()
+    expect(composer).to_have_attribute("placeholder", "Answer: Which day?")
+    press(page, "Send")
+    expect(problem).to_contain_text("asked a new question")
+    expect(problem).to_be_in_viewport()
+
+    composer.fill("Monday")
+    page.keyboard.press("Enter")
+    page.keyboard.type("at noon")
+    now(store.answer(now(store.pending())[0].id, "Friday", by="bob"))
+    expect(composer).to_have_attribute("placeholder", "Answer: Who?")
+    page.reload()
+    press(page, "Send")
+    expect(problem).to_contain_text("asked a new question")
+    assert [each.question for each in now(store.pending())] == ["Who?"]
+    press(page, "Send")
+    expect(page.locator("#chat")).to_contain_text("Answered by alice: Monday at noon")
+
+
+@pytest.mark.exhaustive
+def test_a_step_is_shown_among_the_others(visit, store):
+    run(store, "r", [*(Call("write", file_path=f"{n}", content="") for n in range(24)), "Done."])
+    page = visit("/runs/r?step=20", phone=True)
+    page.get_by_text("Show it among the other steps").click()
+    expect(page.locator("#step-1")).to_be_attached()
+    expect(page.locator("#step-20")).to_be_in_viewport()
 
 
 @pytest.mark.exhaustive

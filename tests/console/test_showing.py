@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 
 import pytest
 from pydantic_ai import Agent
+from pydantic_ai.exceptions import ModelConnectionError
 
 from backstay import (
     Approvals,
@@ -18,6 +19,7 @@ from backstay import (
     RunPaused,
     StoppedByPerson,
     Store,
+    Worker,
     create_deep_agent,
 )
 from backstay.core import limits
@@ -179,6 +181,35 @@ def test_the_inbox_tells_expiry_from_an_answer_and_counts_failures(one):
     page = one.client().get("/").text
     assert re.findall(r'<li id="([\w-]+)', page) == ["expired-late", "stalled-broken"]
     assert '<b class="badge">1</b>' in page
+
+
+@pytest.mark.exhaustive
+def test_a_run_that_an_outage_parked_is_not_listed_as_answered(one, monkeypatch):
+    def outage(_):
+        raise ModelConnectionError("model", "It is down.")
+
+    monkeypatch.setattr(limits, "MODEL_ATTEMPTS", 1)
+    api, script = one.client(), [Call("pay", amount=1), outage]
+    run(one.store, "r", script, name="ops")
+    now(one.store.approve(now(one.store.pending())[0].id, by="bob"))
+    assert [each["id"] for each in api.get("/api/inbox").json()["ready"]] == ["r"]
+    with Console(one.store, worker=Worker(one.store, [agent_of(one.store, script, name="ops")])):
+        wait_until(
+            lambda: "will try again" in str(api.get("/api/runs/r").json()["run"]["error"]), 20
+        )
+    assert now(one.store.run("r")).status == "waiting"
+    assert api.get("/api/inbox").json()["ready"] == []
+
+
+def test_a_hint_is_compared_as_it_was_written(one):
+    script = [crash_once("Done.")]
+    run(one.store, "hinted", script)
+    run(one.store, "plain")
+    api = one.client("o'brien")
+    api.post("/api/runs/hinted/messages", json={"text": "Use <b> & {x}."})
+    run(one.store, "hinted", script)
+    parting = api.get("/api/compare?a=hinted&b=plain").json()["a"]["parting"]
+    assert parting["messages"] == ["Message from o'brien: Use <b> & {x}."]
 
 
 def test_a_sub_agent_that_was_left_behind_takes_no_message(one):

@@ -1,5 +1,6 @@
 """Queries that list and summarise one tenant's runs, for the console."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -34,6 +35,7 @@ _LISTED = f"""
     FROM backstay_runs r LEFT JOIN backstay_leases l ON l.id = r.lease {_BALANCE}
 """
 _PAGE = "LIMIT ? OFFSET ?"
+_NO_BATCH_ROW = "NOT EXISTS (SELECT 1 FROM backstay_batch_rows WHERE run = r.id)"
 _STALLED = f"""
     AND r.status IN ('failed', 'stopped', 'unverified', 'interrupted', 'running')
     AND {_STATUS} <> 'running' AND r.parent IS NULL AND NOT EXISTS
@@ -109,6 +111,8 @@ def search(
     ] or [("r.parent IS NULL", [])]
     if status is not None:
         conditions.append((f"{_STATUS} = ?", [status]))
+    elif order == "newest" and not words.strip():  # one batch would bury all other runs
+        conditions.append((_NO_BATCH_ROW, []))
     if days != EVERY_DAY:
         conditions.append(("r.created_at >= ? AND r.created_at < ?", days.seconds))
     key = _ORDERS[order]
@@ -137,8 +141,7 @@ def stalled(tx: Transaction, tenant: str, limit: int, skip: int = 0) -> list[Lis
 
     The rows of batches are left out, since one batch could bury all the others.
     """
-    alone = "AND NOT EXISTS (SELECT 1 FROM backstay_batch_rows WHERE run = r.id)"
-    clauses = f"{_STALLED} {alone} ORDER BY r.updated_at DESC, r.id {_PAGE}"
+    clauses = f"{_STALLED} AND {_NO_BATCH_ROW} ORDER BY r.updated_at DESC, r.id {_PAGE}"
     return _listed(tx, clauses, tenant, limit, skip)
 
 
@@ -169,8 +172,10 @@ def _stalled_rows(tx: Transaction) -> str:
 
 def paused(tx: Transaction, tenant: str, limit: int) -> list[Listed]:
     """Runs that paused for people, and have not been run again since."""
+    # One that an outage has parked is waiting too, but for no request.
     clauses = (
         "AND r.status = 'waiting' AND EXISTS (SELECT 1 FROM backstay_requests WHERE root = r.id) "
+        "AND NOT EXISTS (SELECT 1 FROM backstay_schedule WHERE run = r.id AND awaits IS NULL) "
         "ORDER BY r.updated_at DESC LIMIT ?"
     )
     return _listed(tx, clauses, tenant, limit)
@@ -254,12 +259,18 @@ def logged(tx: Transaction, run_id: str, kind: str, key: str | None) -> dict[str
 
 
 def folder(tx: Transaction, run: runs.RunRow) -> str | None:
-    """The folder on disk that a run works in, if it has one."""
+    """The folder on disk that a run works in, if it has one.
+
+    Once a worktree is accepted, that is the folder which took its changes.
+    """
+    launch = runs.detail(tx, run.root, "launch") or {}
+    moved = "SELECT 1 FROM backstay_folder_log WHERE run = ? AND folder = ? LIMIT 1"
+    if (origin := launch.get("origin")) and tx.row(moved, run.root, os.fsencode(origin)):
+        return well_formed(origin)
     for entry in journal.load(tx, run.id, to_step=0):
         ref = entry.kind == "workspace" and entry.content().get("value", {}).get("ref")
         if ref and ref["provider"] == "local":
             return well_formed(ref["id"])
-    launch = runs.detail(tx, run.root, "launch")
     return well_formed(launch["folder"]) if launch else None
 
 

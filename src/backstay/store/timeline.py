@@ -1,5 +1,6 @@
 """A run's journal and events, as steps that a person can read."""
 
+import html
 import json
 import re
 from base64 import urlsafe_b64decode
@@ -22,6 +23,7 @@ from backstay.store.journal import Entry, State
 _WIDTH = 100
 _MENTIONS = 3
 _LAST_STEP = 2**31 - 1
+_SENT_MESSAGE = re.compile(r'<person_message by="([^"]*)">(.*)</person_message>', re.DOTALL)
 _EVENTS = {
     "started": "Started.",
     "resumed": "Resumed.",
@@ -123,7 +125,7 @@ def steps_of(entries: Iterable[Entry]) -> list[dict[str, Any]]:
     for entry in entries:
         if entry.kind == "model":
             step, content = steps[entry.step], entry.content()
-            step["said"] = [text for _, text in content["inputs"].get("messages", ())]
+            step["said"] = [_as_written(text) for _, text in content["inputs"].get("messages", ())]
             earlier = steps[entry.step - 1]["calls"] if entry.step - 1 in steps else {}
             for id, (_, reason) in content["inputs"].get("verdicts", {}).items():
                 if earlier.get(id, {}).get("outcome") == "not run":
@@ -202,6 +204,12 @@ def _add_answer(calls: list[dict[str, Any]], request: Request) -> None:
             else:
                 call.update(_result(decision.verdict, refusal(request, decision)))
             return
+
+
+def _as_written(sent: str) -> str:
+    """A person's message, without the tag in which the model got it."""
+    found = _SENT_MESSAGE.fullmatch(sent)
+    return _EVENTS["message"].format(by=html.unescape(found[1]), text=found[2]) if found else sent
 
 
 def _readable(reason: str) -> str:

@@ -139,7 +139,10 @@ async def list_runs(
     before: Annotated[str | None, Query(description="The last id of the previous page.")] = None,
     limit: Limit = 50,
 ) -> list[Listed]:
-    """Runs, newest or dearest first. Those of sub-agents are listed only if `q` finds them."""
+    """Runs, newest or dearest first. Those of sub-agents are listed only if `q` finds them.
+
+    The rows of batches are left out unless there is a `q`, a `status` or `sort=cost`.
+    """
     return await access.store.read(
         overview.search,
         access.caller.tenant,

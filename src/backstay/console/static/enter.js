@@ -13,13 +13,14 @@ async function enter(token, isNew) {
   if (!answer.next) return refuse("The server did not answer with a page. Reload to try again.");
   keepToken(token, { isNew });
   const scrolled = history.state?.scrolled ?? 0;
-  history.replaceState({ scrolled }, "", answer.response.url);
+  history.replaceState({ scrolled }, "", answer.response.url + location.hash);
   document.title = answer.next.title;
   answer.next.body.style.visibility = "hidden"; // until its forms and keys work
   document.body.replaceWith(answer.next.body);
   if (document.querySelector("#rail")) await import("./console.js");
   document.body.style.visibility = "";
-  scrollTo(0, scrolled);
+  const linked = !scrolled && document.getElementById(location.hash.slice(1));
+  linked ? linked.scrollIntoView() : scrollTo(0, scrolled);
   addEventListener("scrollend", () => history.replaceState({ scrolled: scrollY }, ""));
   document.querySelector("[autofocus]")?.focus({ preventScroll: true });
   return true;
