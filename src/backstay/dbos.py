@@ -77,14 +77,18 @@ class QueueWorker(Worker):
                 "DBOS cannot tell this process from the others, so a dead one would keep its jobs. "
                 'Add "executor_id": uuid4().hex to its config.'
             )
-        await DBOS.register_queue_async(
-            self.queue,
-            global_concurrency=self._global_concurrency,
-            worker_concurrency=min(filter(None, [self._concurrency, self._global_concurrency])),
-            limiter=self._limiter,
-            polling_interval_sec=limits.WORKER_POLL_SECONDS,
-            on_conflict="always_update",
-        )
+        here = min(filter(None, [self._concurrency, self._global_concurrency]))
+        try:
+            await DBOS.register_queue_async(
+                self.queue,
+                global_concurrency=self._global_concurrency,
+                worker_concurrency=here,
+                limiter=self._limiter,
+                polling_interval_sec=limits.WORKER_POLL_SECONDS,
+                on_conflict="always_update",
+            )
+        except dbos_errors.DBOSException as error:
+            raise InvalidConfig(f"{error}. A QueueWorker starts after DBOS.launch().") from error
         await self._sweep()  # first, for jobs that this process was handed and could not start
         with ExitStack() as stack:
             # In a context of its own, or the caller's use of the store would wait out outages.
