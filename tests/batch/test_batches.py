@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from pydantic_ai import Agent
+from pydantic_ai.capabilities import Hooks, ProcessEventStream
 from pydantic_ai.exceptions import ModelHTTPError
 
 from backstay import Approvals, RunMismatch, UnpricedModel
@@ -86,6 +87,26 @@ async def test_a_wrong_key_halts_the_batch_and_blames_no_row(provider):
     info = await batch(Agent(provider.model(key="wrong")), numbered(4), concurrency=1).run()
     assert (len(provider.exchanges), "key" in info.halted_by) == (1, True)
     assert (await batch(Agent(provider.model()), numbered(4)).run()).status == "done"
+
+
+@pytest.mark.parametrize(
+    ("status", "message"), [(404, "model: x"), (400, "Your credit balance is too low.")]
+)
+@pytest.mark.exhaustive
+async def test_an_unknown_model_or_spent_credit_halts_the_batch(provider, status, message):
+    kind = "not_found_error" if status == 404 else "invalid_request_error"
+    body = {"type": "error", "error": {"type": kind, "message": message}}
+    provider.fault_for, agent = lambda _: Fault(status, body=body), Agent(provider.model())
+    info = await batch(agent, numbered(2), concurrency=1).run()
+    assert (output("status"), message in info.halted_by) == (["failed", "pending"], True)
+    provider.fault_for = lambda _: None
+    assert (await batch(agent, numbered(2), retry_failed=True).run()).status == "done"
+
+
+async def test_other_instructions_are_pointed_out(caplog):
+    for instructions, warnings in [("Be brief.", 0), ("Be brief.", 0), ("Be kind.", 1)]:
+        await batch(scripted(instructions=instructions), numbered(1)).run()
+        assert caplog.text.count("instructions have changed") == warnings
 
 
 async def test_an_outage_parks_rows_until_it_is_over(provider, monkeypatch, local):
@@ -210,3 +231,31 @@ def test_a_row_that_kills_the_process_is_given_up_alone(provider):
                 break
     assert output("status") == ["done", "failed", "done", "done"]
     assert "given up" in output("error")[1]
+
+
+async def _die(*_, **__):
+    await asyncio.sleep(0.6)  # long enough for the lease to be renewed
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+async def _die_reading(_, events):
+    async for _ in events:
+        await _die()
+
+
+def dies_in_a_hook():
+    return scripted(capabilities=[Hooks(after_model_request=_die)])
+
+
+def dies_in_a_stream():
+    limits.IDLE_DEATHS = 2
+    return scripted(capabilities=[ProcessEventStream(_die_reading)])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("agent", "most"), [("dies_in_a_hook", 5), ("dies_in_a_stream", 7)])
+def test_a_row_that_kills_the_process_around_its_request_is_given_up(provider, agent, most):
+    for _ in range(most + 1):
+        with started(provider, *write_rows(1), "--agent", f"{__name__}:{agent}") as process:
+            process.wait()
+    assert "given up" in output("error")[0]

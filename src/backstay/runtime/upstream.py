@@ -11,7 +11,7 @@ from functools import lru_cache
 from inspect import isfunction
 from typing import Any, cast
 
-from pydantic_ai import Agent, ModelRequestNode, RunContext, ToolDefinition
+from pydantic_ai import Agent, ModelRequestNode, RunContext, TemplateStr, ToolDefinition
 from pydantic_ai.agent import AbstractAgent, WrapperAgent
 from pydantic_ai.capabilities import AbstractCapability, CombinedCapability
 from pydantic_ai.durable_exec import JSON_CODEC
@@ -101,6 +101,12 @@ def own_tools(agent: Agent[Any, Any]) -> tuple[FunctionToolset[Any], list[Abstra
     functions, *toolsets = agent.toolsets
     assert isinstance(functions, FunctionToolset)
     return functions, toolsets if agent.root_capability.get_toolset() is None else toolsets[:-1]
+
+
+def fixed_instructions(agent: Agent[Any, Any]) -> list[str]:
+    """An agent's own instructions and system prompts, without those that functions make."""
+    given = [*agent._system_prompts, *(it.instruction for it in agent._instructions)]
+    return [str(it) for it in given if isinstance(it, str | TemplateStr)]
 
 
 def user_of(ctx: RunContext[Any]) -> dict[str, Any]:

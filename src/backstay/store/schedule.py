@@ -285,14 +285,17 @@ def _was_idle(tx: Transaction, run_id: str, lease: str | None) -> bool:
     """Whether a run was waiting for its model when its process died, and so was not the cause.
 
     It was if that process renewed its lease after it had sent a request that never came back.
+    Code that reads a stream runs then too, so the excuse holds for only so many requests in a row.
     """
     return bool(
         tx.row(
             "SELECT 1 FROM backstay_charges c, backstay_leases l, backstay_schedule s "
             "WHERE c.root = ? AND c.run = c.root AND l.id = ? AND s.run = c.run AND confirmed = 0 "
             "AND c.at BETWEEN s.taken_at AND l.renewed_at - 0.1 AND NOT EXISTS "
-            "(SELECT 1 FROM backstay_charges WHERE root = c.root AND at > c.at)",
-            *(run_id, lease),
+            "(SELECT 1 FROM backstay_charges WHERE root = c.root AND at > c.at) AND ? >= "
+            "(SELECT count(*) FROM backstay_charges WHERE root = c.root AND at > (SELECT "
+            "coalesce(max(at), 0) FROM backstay_charges WHERE root = c.root AND confirmed = 1))",
+            *(run_id, lease, limits.IDLE_DEATHS),
         )
     )
 

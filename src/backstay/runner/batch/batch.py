@@ -30,7 +30,7 @@ from backstay.core.masking import Masker, combined
 from backstay.core.money import parse_usd
 from backstay.core.names import check_name
 from backstay.core.rejections import InvalidInput
-from backstay.core.text import one_line, well_formed
+from backstay.core.text import counted, one_line, well_formed
 from backstay.guards import Redact
 from backstay.runner.batch.inputs import Row, Table
 from backstay.runner.batch.outputs import Line, Output
@@ -39,7 +39,7 @@ from backstay.runner.drive import RunSpec
 from backstay.runner.notifier import Notifier, Target
 from backstay.runner.scheduler import Scheduler
 from backstay.runner.worker import AgentDriver, Capabilities, ForRun
-from backstay.runtime import endings, fingerprints, model_errors
+from backstay.runtime import endings, fingerprints, model_errors, upstream
 from backstay.runtime.drain import Drain
 from backstay.runtime.masking import masked
 from backstay.runtime.run import Feature, Run, capabilities_of_type
@@ -55,6 +55,10 @@ logger = logging.getLogger("backstay")
 _PAGE = 100
 _READ_BYTES = 65_536
 _REST = 20  # so a task whose cost grows with the rows takes a twentieth of the time at most
+_OTHER_INSTRUCTIONS = (
+    "The agent's instructions have changed. Batch %r keeps the results of %s from before that. "
+    "To run all rows with the new ones, use a new id."
+)
 
 
 class _Task(NamedTuple):
@@ -171,7 +175,8 @@ class Batch:
         self._at_once = self.concurrency or (
             limits.BATCH_API_RUNS if is_batched else limits.BATCH_RUNS
         )
-        self._setup = {"model": model.model_id, "batch_api": is_batched}
+        told = digest(upstream.fixed_instructions(self.agent))
+        self._setup = {"model": model.model_id, "batch_api": is_batched, "instructions": told}
         template = Template(self.prompt) if isinstance(self.prompt, str) else None
         table = Table(self.rows, template.score if template else lambda _: 0)
         self._output = self.out and Output(self.out, table, overwrite=self.overwrite)
@@ -246,6 +251,9 @@ class Batch:
             if info.prompt != title:
                 raise self._mismatch(f"began with the prompt {info.prompt!r}", "that prompt")
             raise self._changed(row)
+        # Not refused, since other instructions are one way to mend the rows that failed.
+        if was["instructions"] != self._setup["instructions"] and info.counts["done"]:
+            logger.warning(_OTHER_INSTRUCTIONS, self.id, counted(info.counts["done"], "row"))
         return has_changed
 
     def _changed(self, row: RowInfo) -> RunMismatch:
