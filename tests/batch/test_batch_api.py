@@ -17,6 +17,7 @@ from backstay.store import journal, ledger
 from backstay.testing import Call, ScriptedModel
 from tests.batch.support import SONNET, batch, echo, numbered, output, write_rows
 from tests.batch.test_batches import started
+from tests.support.batch_provider import Job
 from tests.support.helpers import drain
 from tests.support.provider import Fault
 from tests.worker.support import eventually
@@ -33,6 +34,11 @@ def run(provider, count=3, protocol="anthropic", **options):
 def batching():
     soon = timedelta(seconds=0.01)
     return BatchModelRequests(max_wait=soon, poll_interval=soon)
+
+
+def another_job(provider, beside, size):
+    """Someone else's, under the same key."""
+    provider.jobs["other"] = Job("other", beside.protocol, dict.fromkeys(range(size)), results=[])
 
 
 def is_exact(info, provider):
@@ -57,10 +63,57 @@ async def test_rows_are_parked_and_polls_leave_nothing_behind(provider, store, m
 @pytest.mark.parametrize("protocol", ["anthropic", "responses"])
 async def test_a_job_whose_creation_went_unanswered_is_found(provider, protocol):
     provider.create_faults = [429, "drop"]
+    provider.on_create = lambda job: another_job(provider, job, size=7)  # ours is on page two
     name = provider.model(protocol).model_name
     prices = {name: Price(input=3, output=15, cache_read="0.3", cache_write="3.75")}
     info = await run(provider, protocol=protocol, prices=prices)
-    assert (output(), len(provider.submitted), is_exact(info, provider)) == (ROWS, 3, True)
+    assert (output(), len(provider.exchanges), is_exact(info, provider)) == (ROWS, 3, True)
+
+
+def lose_job(provider, *, has_twin):
+    """The first job's answer is lost, and the provider dates it ten minutes back."""
+
+    def misdate(job):
+        job.created_at -= 600
+        provider.on_create = lambda job: None
+        if has_twin:
+            another_job(provider, job, size=1)
+
+    provider.create_faults, provider.on_create = ["drop"], misdate
+
+
+@pytest.mark.parametrize("has_twin", [pytest.param(False, marks=pytest.mark.exhaustive), True])
+async def test_a_job_that_is_not_found_stays_in_the_ledger(provider, local, has_twin):
+    lose_job(provider, has_twin=has_twin)
+    info = await run(provider, 1, budget_usd="0.01")
+    assert (len(provider.exchanges), "job was lost" in info.halted_by) == (1, True)
+    assert info.usd >= provider.batch_bill
+    info = await run(provider, 1)
+    assert (output(), len(provider.exchanges)) == (["ROW1"], 2)
+    assert info.usd >= provider.batch_bill
+    assert await local.release() == info.unconfirmed_usd
+
+
+async def test_a_job_that_the_provider_no_longer_has_stays_in_the_ledger(provider):
+    provider.poll_faults = [404]
+    info = await run(provider, 1)
+    assert (output("status"), info.usd >= provider.batch_bill > 0) == (["failed"], True)
+
+
+@pytest.mark.exhaustive
+async def test_a_reservation_is_kept_while_jobs_cannot_be_listed(provider, monkeypatch):
+    monkeypatch.setattr(limits, "OUTAGE_TRIES", 0)
+    monkeypatch.setattr(limits, "MODEL_ATTEMPTS", 2)
+    provider.create_faults, provider.list_faults = ["drop"], [403]
+    info = await run(provider, 1)
+    assert (output("status"), info.usd >= provider.batch_bill > 0) == (["failed"], True)
+    assert is_exact(await run(provider, 1, retry_failed=True), provider)
+
+
+@pytest.mark.exhaustive
+async def test_a_servers_error_that_made_no_job_is_counted_once(provider, store):
+    provider.create_faults = [500]
+    assert is_exact(await run(provider, 1, store=store), provider)
 
 
 async def test_a_small_budget_sends_the_rows_in_turns(provider):

@@ -31,7 +31,7 @@ class BatchProvider(Provider):
         self._server.RequestHandlerClass = _BatchHandler
         self.jobs, self.files = {}, {}
         self.polls_needed = 0
-        self.poll_faults, self.create_faults = [], []
+        self.poll_faults, self.create_faults, self.list_faults = [], [], []
         self.on_create = lambda job: None
 
     @property
@@ -124,16 +124,28 @@ class _BatchHandler(_Handler):
     def do_GET(self):
         provider, parts = self.server.provider, self.path.partition("?")[0].split("/")
         if parts[-1] == "batches":
-            newest = [provider.describe(job) for job in reversed(list(provider.jobs.values()))]
-            return self._send(200, {"data": newest, "has_more": False})
+            return self._list(provider)
         if parts[-1] in ("results", "content"):
             lines = provider.lines(provider.jobs[parts[-2]])
             return self._send(200, "".join(f"{json.dumps(line)}\n" for line in lines))
         if provider.poll_faults:
-            error = wire.Anthropic.error(status := provider.poll_faults.pop(0), "not now")
-            return self._send(status, error, {"x-should-retry": "false"})
+            return self._refuse(provider.poll_faults.pop(0))
         (job := provider.jobs[parts[-1]]).polls += 1
         return self._send(200, provider.describe(job))
+
+    def _list(self, provider):
+        """Newest first, and one job to a page."""
+        if provider.list_faults:
+            return self._refuse(provider.list_faults.pop(0))
+        ids = list(provider.jobs)
+        if after := re.search(r"after(?:_id)?=(\w+)", self.path):
+            del ids[ids.index(after[1]) :]
+        page = [provider.describe(provider.jobs[id_]) for id_ in ids[-1:]]
+        return self._send(200, {"data": page, "has_more": len(ids) > 1, "last_id": ids and ids[-1]})
+
+    def _refuse(self, status):
+        error = wire.Anthropic.error(status, "not now")
+        return self._send(status, error, {"x-should-retry": "false"})
 
     def do_DELETE(self):
         self._send(200, {"id": self.path.split("/")[-1], "deleted": True})

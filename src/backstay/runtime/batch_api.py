@@ -7,7 +7,8 @@ durable run each submission is noted before it is made, so that a restart does n
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from secrets import token_hex
@@ -20,6 +21,7 @@ from pydantic_ai.exceptions import (
     ModelConnectionError,
     ModelHTTPError,
     SuspendedResponseExpired,
+    UserError,
 )
 from pydantic_ai.messages import ModelMessage, ModelResponse
 from pydantic_ai.models import Model
@@ -34,8 +36,12 @@ from backstay.store import SqlStore, fences, submissions
 from backstay.store.submissions import Submission
 
 _OF_A_POLL = "_backstay_of_a_poll"
-_LISTED_JOBS = 100
+_JOBS_IN_A_PAGE = 100
 _searches: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+CountLost = Callable[[str], Awaitable[None]]
+count_lost: ContextVar[CountLost] = ContextVar("backstay_count_lost")
+"""The meter's way to count a request for a job that may bill it, and that nobody will collect."""
 
 
 class Place(NamedTuple):
@@ -51,6 +57,9 @@ class Place(NamedTuple):
         if not (run and step and step.journal is run.journal and step.key.startswith("model:")):
             return None
         return cls(run.stored_journal.store, run.id, f"{step.step}/{step.key}")
+
+    async def submission(self) -> Submission | None:
+        return await self.store.read_inline(submissions.get, self.run, self.step)
 
 
 def lowered(model: Model) -> Model:
@@ -131,13 +140,16 @@ class _Pool:
                     request_count=made.size,
                 )
                 return made.custom_id, job, None
+            if made:
+                await _count_lost(made.id)
             request = _Placed(**vars(request), place=place)
         return await self._pool.enqueue(_Submitter(model, place is not None), request, requester)
 
     async def poll(self, model: Model, ticket: Any, requester: object) -> Any:
         try:
-            return await self._pool.poll(model, ticket, requester)
+            job, results = await self._pool.poll(model, ticket, requester)
         except BatchJobError:
+            await _count_if_guessed(ticket["batch"])
             raise
         except ModelAPIError as error:
             # After a few of these pydantic-ai gives up, and a retry would submit the request anew.
@@ -145,6 +157,9 @@ class _Pool:
                 return ticket["batch"], None
             setattr(error, _OF_A_POLL, True)
             raise
+        if results is not None and ticket["custom_id"] not in results:
+            await _count_if_guessed(job)
+        return job, results
 
 
 class _Submitter(WrapperModel):
@@ -166,8 +181,8 @@ class _Submitter(WrapperModel):
                 await store.flush()
             try:
                 job = await self.wrapped.batch_create(requests)
-            except ModelHTTPError as error:
-                for store in noted if error.status_code < 500 else ():
+            except Exception as error:
+                for store in noted if _made_no_job(error) else ():
                     await store.write(submissions.drop, id_)
                 raise
             for store in noted:
@@ -178,40 +193,60 @@ class _Submitter(WrapperModel):
         return batch if self._is_durable else await self.wrapped.batch_cancel(batch)
 
 
+def _made_no_job(error: Exception) -> bool:
+    if isinstance(error, ModelConnectionError):
+        return error.phase in ("pool", "connect")
+    if isinstance(error, ModelHTTPError):
+        return error.status_code < 500
+    return isinstance(error, UserError)
+
+
+async def _count_lost(name: str) -> None:
+    if count := count_lost.get(None):
+        await count(name)
+
+
+async def _count_if_guessed(job: Batch) -> None:
+    """For a job that has ended without the request. If it was a guess, another may hold that."""
+    if (place := Place.current()) is None:
+        return
+    if await place.store.read(submissions.is_guess, place.run, job.id):
+        await _count_lost(job.id)
+
+
 async def _earlier(model: Model, place: Place) -> Submission | None:
     """An earlier submission of this request. If its answer was lost, its job is looked for."""
-    store, *at = place
-    made = await store.read_inline(submissions.get, *at)
+    made = await place.submission()
     if made is None or made.job:
         return made
     async with _searches.setdefault(made.id, asyncio.Lock()):
-        while (made := await store.read(submissions.get, *at)) and not made.job:
-            is_last_look = time.time() > made.at + limits.SUBMIT_SECONDS
-            is_found = await store.write(submissions.adopt, made, await _newest_jobs(model))
-            if is_last_look and not is_found:
-                await store.write(submissions.drop, made.id)
-            elif not is_found:  # the provider may still be creating it
-                await asyncio.sleep(limits.SUBMIT_SECONDS / 5)
+        pause = 0.0
+        while (made := await place.submission()) and not (made.job or made.is_unsure):
+            await asyncio.sleep(pause)
+            is_last = time.time() > made.at + limits.SUBMIT_SECONDS
+            jobs = await _jobs_since(model, made.at - limits.JOB_SEARCH_SECONDS)
+            await place.store.write(submissions.resolve, made, jobs, is_last)
+            pause = limits.SUBMIT_SECONDS / 5  # the provider may still be creating it
     return made
 
 
-async def _newest_jobs(model: Model) -> list[submissions.Job]:
-    """The provider's newest jobs. pydantic-ai cannot list them, so this asks its client."""
+async def _jobs_since(model: Model, since: float) -> list[submissions.Job] | None:
+    """The provider's jobs, newest first. pydantic-ai cannot list them, so this asks its client."""
+    if model.system not in ("anthropic", "openai"):
+        return None
     provider: Any = [model, *(wrapper.wrapped for wrapper in _chain(model))][-1]
+    is_openai, found = model.system == "openai", []
+    api = provider.client.batches if is_openai else provider.client.beta.messages.batches
     try:
-        if model.system == "anthropic":
-            page = await provider.client.beta.messages.batches.list(limit=_LISTED_JOBS)
-            return [
-                (job.id, job.created_at.timestamp(), sum(job.request_counts.to_dict().values()))
-                for job in page.data
-            ]
-        if model.system == "openai":
-            page = await provider.client.batches.list(limit=_LISTED_JOBS)
-            return [
-                (job.id, job.created_at, job.request_counts.total if job.request_counts else 0)
-                for job in page.data
-            ]
+        async for job in api.list(limit=_JOBS_IN_A_PAGE):
+            if is_openai:
+                at, size = job.created_at, job.request_counts.total if job.request_counts else 0
+            else:
+                at, size = job.created_at.timestamp(), sum(job.request_counts.to_dict().values())
+            if at < since:
+                break
+            found.append((job.id, at, size))
     except Exception as error:  # each client has errors of its own
         said = f"The provider's batches could not be listed ({type(error).__name__})."
         raise ModelConnectionError(model.model_name, said, phase="connect") from error
-    return []
+    return found

@@ -151,6 +151,7 @@ SQL = """
         at DOUBLE PRECISION NOT NULL,
         size INTEGER NOT NULL,
         job TEXT,
+        is_unsure INTEGER NOT NULL,
         PRIMARY KEY (run, step)
     );
     CREATE INDEX backstay_submissions_open ON backstay_submissions (id) WHERE job IS NULL;

@@ -20,14 +20,16 @@ class Submission:
     size: int
     job: str | None
     """The provider's id for the job. None until its answer is recorded."""
+    is_unsure: bool
+    """Whether its answer was lost, so that `job` is a guess, or it may have one that is unknown."""
 
 
 def begin(tx: Transaction, id_: str, places: Iterable[tuple[str, str, str]], size: int) -> None:
     """Note requests that are about to be submitted: the run, the step and the id of each."""
     for place in places:
+        tx.execute("DELETE FROM backstay_submissions WHERE run = ? AND step = ?", *place[:2])
         tx.execute(
-            "INSERT INTO backstay_submissions VALUES (?, ?, ?, ?, {now}, ?, NULL) "
-            "ON CONFLICT DO NOTHING",
+            "INSERT INTO backstay_submissions VALUES (?, ?, ?, ?, {now}, ?, NULL, 0)",
             *(*place, id_, size),
         )
 
@@ -43,25 +45,34 @@ def drop(tx: Transaction, id_: str) -> None:
 
 def get(tx: Transaction, run_id: str, step: str) -> Submission | None:
     row = tx.row(
-        "SELECT id, custom_id, at, size, job FROM backstay_submissions WHERE run = ? AND step = ?",
+        "SELECT id, custom_id, at, size, job, is_unsure = 1 FROM backstay_submissions "
+        "WHERE run = ? AND step = ?",
         *(run_id, step),
     )
     return Submission(*row) if row else None
 
 
-def adopt(tx: Transaction, lost: Submission, jobs: Sequence[Job]) -> bool:
+def is_guess(tx: Transaction, run_id: str, job: str) -> bool:
+    guessed = "SELECT 1 FROM backstay_submissions WHERE run = ? AND job = ? AND is_unsure = 1"
+    return bool(tx.row(guessed, run_id, job))
+
+
+def resolve(tx: Transaction, lost: Submission, jobs: Sequence[Job] | None, is_last: bool) -> None:
     """Give a submission the job of its size and time that no other has, if there is one.
 
     A wrong guess gives no wrong result: a request's id is a digest of its content, and one that
-    its job turns out to lack is submitted again.
+    its job turns out to lack is submitted again. At the last look, a submission is forgotten only
+    if `jobs` show that it made none. They are None if the provider's jobs cannot be listed.
     """
+    owned = "SELECT 1 FROM backstay_submissions WHERE job = ? LIMIT 1"
     alike = [
         (abs(at - lost.at), job)
-        for job, at, size in jobs
-        if size in (lost.size, 0) and abs(at - lost.at) < limits.JOB_SKEW_SECONDS
+        for job, at, size in jobs or ()
+        if size in (lost.size, 0) and not tx.row(owned, job)
     ]
-    for _, job in sorted(alike):
-        if not tx.row("SELECT 1 FROM backstay_submissions WHERE job = ? LIMIT 1", job):
-            confirm(tx, lost.id, job)
-            return True
-    return False
+    guess = min(alike)[1] if alike and min(alike)[0] < limits.JOB_SKEW_SECONDS else None
+    if guess or (is_last and (alike or jobs is None)):
+        setting = "UPDATE backstay_submissions SET job = ?, is_unsure = 1"
+        tx.execute(f"{setting} WHERE id = ? AND job IS NULL", guess, lost.id)
+    elif is_last:
+        drop(tx, lost.id)

@@ -15,6 +15,7 @@ from pydantic_ai.exceptions import (
     ModelConnectionError,
     ModelHTTPError,
     ModelRequestRejectedError,
+    SuspendedResponseExpired,
     UserError,
 )
 from pydantic_ai.messages import ModelMessage, ModelResponse
@@ -34,6 +35,7 @@ from backstay.core.errors import UnpricedModel
 from backstay.core.money import to_units, to_usd
 from backstay.runtime import batch_api, model_errors, tokens, upstream
 from backstay.runtime.budget import Payer, Reservation
+from backstay.runtime.context_vars import bound
 from backstay.runtime.history import last_response, unanswered_from
 from backstay.runtime.model_layer import ModelCall, ModelLayer, OpenStream
 from backstay.runtime.provider import arrived_before
@@ -364,8 +366,8 @@ class _BatchMeter(_RequestMeter):
         try:
             return await self._ask_provider(call, {"id": id_, "room": self._granted})
         except Exception as error:
-            # After a server's error the job may exist. A retry has the same reservation.
-            if _was_not_served(error) and not (place and getattr(error, "status_code", 0) >= 500):
+            # While a submission is on record its job may exist. A retry has the same reservation.
+            if _was_not_served(error) and not (place and await place.submission()):
                 await held.cancel()
             raise
 
@@ -376,6 +378,8 @@ class _BatchMeter(_RequestMeter):
         try:
             response = await self._ask_provider(call, terms)
         except Exception as error:
+            if isinstance(error, SuspendedResponseExpired):  # the job is gone, but not its bill
+                await self._count_lost(terms["id"], "expired", capped=False)
             if batch_api.has_failed(error):  # providers bill only the requests that succeed
                 await (await held()).cancel()
             raise
@@ -389,10 +393,21 @@ class _BatchMeter(_RequestMeter):
     async def _ask_provider(self, call: ModelCall, terms: dict[str, Any]) -> ModelResponse:
         if terms["room"]:  # also for a poll, in which an expired request is submitted again
             call = call._replace(settings={**(call.settings or {}), "max_tokens": terms["room"]})
-        response = await call.send(self._model)
+        count: batch_api.CountLost = partial(self._count_lost, terms["id"])
+        with bound(batch_api.count_lost, count):
+            response = await call.send(self._model)
         if batch_api.pending_in([response]):
             response.provider_details = {**(response.provider_details or {}), _RESERVATION: terms}
         return response
+
+    async def _count_lost(self, id_: str, job: str, *, capped: bool = True) -> None:
+        """Leave a copy of the reservation unconfirmed, as for any request that never came back."""
+        holding, model = self._payer.holding, self._model.model_name
+        units = (await holding(id_, model, None, capped=False)).units
+        ask = None if units is None else Ask(units, units, units, units)
+        what = "a request whose job was lost"
+        lost = await holding(digest([id_, job]), model, ask, capped=capped and bool(ask), what=what)
+        await lost.abandon(None)
 
 
 def tokens_of(usage: RequestUsage | RunUsage) -> Tokens:
