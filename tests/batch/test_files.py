@@ -22,6 +22,8 @@ FORMS = {
     "sep": f"sep=;\n{SEMICOLONS}".encode(),
     "unicode text": SEMICOLONS.replace(";", "\t").encode("utf-16"),
     "title": f"Reviews, March\n\n{CLEAN}".encode(),
+    "title like a column": f"Text\n\n{CLEAN}".encode(),
+    "title with commas": f"Reviews, shop, March\n{CLEAN}".encode(),
     "padded": CLEAN.replace("id,text\n1,", " id, Text ,,\n\n,,\n1, ").encode(),
     "ragged": CLEAN.replace("id,text", "id,text,note,note").encode(),
     "one column": 'text\n"Café, ""good""\nreally"\nnée {id}'.encode(),
@@ -46,6 +48,8 @@ async def test_a_large_cell_and_a_late_accent():
     ("data", "prompt", "said"),
     [
         (b"id,text\n1,a\n", "{txet}", r"Did you mean \{text\}\? The columns are: id, text"),
+        (b"id,body,kind\n1,a,text\n2,b,image\n", "{text}", "The columns are: id, body, kind"),
+        (b"id,text\n1,a\n", "{id} {text:.9}", "has a format"),
         (b"id,text\n1,a\n", "Rate it", "names no column"),
         (b"id,text\n1,a\n", "{id} {{text}}", "single braces"),
         (b"text,text\n1,a\n", "{text}", "Several columns"),

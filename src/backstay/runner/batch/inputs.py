@@ -8,7 +8,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from itertools import chain, islice
 from typing import IO, Any
 
@@ -23,6 +23,7 @@ Score = Callable[[list[str]], int]
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _SAMPLE_BYTES = 1_000_000
+_LEAST_TABLE_CELLS = 3  # a line above the header may have two, as in "Exported,today"
 
 
 class Table:
@@ -126,16 +127,21 @@ class Table:
     def _find_header(self, head: list[str], declared: re.Match[str] | None) -> tuple[int, str]:
         """How many lines come before the header, and its delimiter."""
         found = []
-        for at in range(bool(declared), len(head)):
-            for delimiter in declared[1] if declared else _DELIMITERS:
-                with suppress(csv.Error):
-                    cells = next(csv.reader(head[at:], delimiter=delimiter, skipinitialspace=True))
-                    if "".join(cells).strip(f" {_DELIMITERS}"):
-                        score = self._score([cell.strip() for cell in cells])
-                        found.append(((score, -at, len(cells)), at, delimiter))
+        for delimiter in declared[1] if declared else _DELIMITERS:
+            lines = [_cells(head[at:], delimiter) for at in range(len(head))]
+            filled = [sum(bool(cell.strip(f" {_DELIMITERS}")) for cell in it) for it in lines]
+            for at in range(bool(declared), len(head)):
+                # A cell of the data, or a title, may happen to be a name in the prompt.
+                is_as_wide = at > 0 and len(lines[at - 1]) == len(lines[at])
+                is_data = is_as_wide and filled[at - 1] >= max(filled[at], _LEAST_TABLE_CELLS)
+                is_title = filled[at : at + 2] == [1, 0]
+                if filled[at] and not is_data:
+                    score = self._score(lines[at])
+                    rank = score, not (score and is_title), -at, len(lines[at])
+                    found.append((rank, at, delimiter))
         if not found:
             return len(head), ","
-        (_, _, width), at, delimiter = max(found, key=lambda each: each[0])
+        (*_, width), at, delimiter = max(found, key=lambda each: each[0])
         # A spreadsheet quotes only its own delimiter, and one column does not show which that is.
         return at, delimiter if width > 1 else _NO_DELIMITER
 
@@ -152,3 +158,11 @@ class Table:
 
     def _fault(self, line: int, problem: str) -> InvalidInput:
         return InvalidInput(f"{self.name}, line {line:,}: {problem}")
+
+
+def _cells(lines: list[str], delimiter: str) -> list[str]:
+    try:
+        cells = next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
+    except csv.Error:
+        return []
+    return [cell.strip() for cell in cells]

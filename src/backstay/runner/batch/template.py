@@ -32,6 +32,8 @@ class Template:
                 raise InvalidInput(f"Several columns are named {name!r}. Rename all but one.")
             if alike:
                 self._columns[name] = alike[0]
+            elif name.partition(":")[0] in columns and ": " not in name:
+                raise InvalidInput(f"The prompt's {{{name}}} has a format. A cell goes in whole.")
             elif not _NOT_A_NAME.search(name):
                 meant = get_close_matches(name, columns, n=1)
                 advice = f"Did you mean {{{meant[0]}}}?" if meant else "For braces, double them."
