@@ -85,14 +85,15 @@ class Airflow:
             )
         run = Run(dag)
         with run.answering(answers):
-            run.id = dag.test(run_conf=conf).run_id
+            done = dag.test(run_conf=conf)
+            run.id, run.dag_state = done.run_id, done.state
         return run
 
 
 class Run:
     def __init__(self, dag):
         self.dag = dag
-        self.id = None
+        self.id = self.dag_state = None
         self.asked = []
 
     def _rows(self, session, model, task_id, map_index=-1):

@@ -79,7 +79,8 @@ def test_approval(airflow, provider, examples):
     assert "Refunded 900 cents" in str(provider.exchanges[-1].body["messages"][-1])
 
 
-def test_the_dags_in_the_docs(airflow, provider):
+def test_the_dags_in_the_docs(airflow, provider, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.gettempdir", lambda: str(tmp_path))
     blocks = re.findall(r"```py\n(.*?)```", (ROOT / "docs/airflow.md").read_text(), re.DOTALL)
     assert blocks
     for block in blocks:

@@ -9,9 +9,11 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from backstay.airflow.decorators import agent_task
+    from backstay.airflow.decorators import agent_task, task
+    from backstay.airflow.durability import TaskDurability
     from backstay.airflow.hook_toolset import HookToolset
     from backstay.airflow.hooks import MCPHook, ModelHook, StoreHook
+    from backstay.airflow.object_storage import ObjectStorageToolset
     from backstay.airflow.operator import AgentOperator
     from backstay.airflow.toolsets import AirflowMCPToolset as MCPToolset
     from backstay.airflow.toolsets import AirflowSQLToolset as SQLToolset
@@ -22,9 +24,12 @@ __all__ = [
     "MCPHook",
     "MCPToolset",
     "ModelHook",
+    "ObjectStorageToolset",
     "SQLToolset",
     "StoreHook",
+    "TaskDurability",
     "agent_task",
+    "task",
 ]
 
 _TARGETS = {
@@ -33,9 +38,12 @@ _TARGETS = {
     "MCPHook": "hooks:MCPHook",
     "MCPToolset": "toolsets:AirflowMCPToolset",
     "ModelHook": "hooks:ModelHook",
+    "ObjectStorageToolset": "object_storage:ObjectStorageToolset",
     "SQLToolset": "toolsets:AirflowSQLToolset",
     "StoreHook": "hooks:StoreHook",
+    "TaskDurability": "durability:TaskDurability",
     "agent_task": "decorators:agent_task",
+    "task": "decorators:task",
 }
 
 if not TYPE_CHECKING:

@@ -16,7 +16,7 @@ from pydantic_ai.usage import RunUsage
 
 from backstay.airflow import failures, hitl, masking, run_input, xcom
 from backstay.airflow.base_operator import BaseAgentOperator
-from backstay.airflow.builder import AgentBuilder, rendered
+from backstay.airflow.builder import SANDBOX_IS_LOST, AgentBuilder, rendered
 from backstay.airflow.deferral import Deferral
 from backstay.airflow.hooks import StoreHook
 from backstay.airflow.loop_thread import LoopThread
@@ -79,7 +79,9 @@ class TaskAttempt:
                 if self._reply and (answer := self._answer_in(*self._reply)):
                     hitl.record(task, answer, self.journal, self.progress)
                     self.progress.save(self.state)
-                outcome = runner.run(lambda: self._run_rounds(agent))
+                outcome = runner.run(lambda: self._run_rounds(agent, builder.deps))
+                if isinstance(outcome, RunPaused) and builder.loses_sandbox:
+                    raise AirflowFailException(f"This task cannot wait. {SANDBOX_IS_LOST}")
             except BaseException as error:
                 with suppress(Exception):  # the first failure is the one to report
                     self._save_after_failure()
@@ -146,11 +148,11 @@ class TaskAttempt:
         return self._mirrors[-1]
 
     async def _run_rounds(
-        self, agent: Agent[Any, Any]
+        self, agent: Agent[Any, Any], deps: Any
     ) -> AgentRunResult[Any] | hitl.InputRequest | RunPaused:
         """Run the agent, and again with each piece of feedback. What is on record is replayed."""
         task, progress = self.task, self.progress
-        prompt, history, deps = self.start.prompt, self.start.history, unwrap(task.deps)
+        prompt, history = self.start.prompt, self.start.history
         if task.workspace and self.shared:
             actor = f"{self.ti.dag_id}.{self.ti.task_id}"[:120]
             workspace = self.shared.workspace(task.workspace, actor=actor)

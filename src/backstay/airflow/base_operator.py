@@ -1,5 +1,6 @@
 """The arguments of an agent task: how they are checked, kept and rendered."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from datetime import timedelta
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from pydantic_ai.messages import ModelMessage, UserContent
     from pydantic_ai.toolsets import AgentToolset
     from pydantic_ai.usage import UsageLimits
+
+    from backstay.capabilities.shell.sandbox import Sandbox
 
 User = Mapping[str, str]
 
@@ -42,6 +45,8 @@ class BaseAgentOperator(BaseOperator):
         "budget_account",
         "store_conn_id",
         "workspace",
+        "folder",
+        "skills",
     )
     deserialization_allowed_class_fields: ClassVar[tuple[str, ...]] = ("output_type",)
     ui_color = "#d9e7f2"
@@ -60,6 +65,10 @@ class BaseAgentOperator(BaseOperator):
         capabilities: "Sequence[AgentCapability[Any]] | None" = None,
         agent_params: Mapping[str, Any] | None = None,
         deps: Any = None,
+        files: bool = True,
+        folder: str | os.PathLike[str] | XComArg | None = None,
+        commands: "bool | Sandbox" = False,
+        skills: Sequence[str | os.PathLike[str]] | XComArg | None = None,
         message_history: "Sequence[ModelMessage] | str | bytes | XComArg | None" = None,
         usage_limits: "UsageLimits | Mapping[str, Any] | None" = None,
         budget_usd: Decimal | float | str | None = None,
@@ -76,6 +85,7 @@ class BaseAgentOperator(BaseOperator):
         enable_hitl_review: bool = False,
         max_hitl_iterations: int = 5,
         hitl_timeout: timedelta | None = None,
+        hitl_poll_interval: float | None = None,  # unused: an answer wakes the task at once
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -90,6 +100,12 @@ class BaseAgentOperator(BaseOperator):
                 raise ValueError(
                     "A task in a workspace is durable, so that no write is made twice."
                 )
+            if folder is not None and workspace:
+                raise ValueError("A task's files are in a folder or in a workspace, not both.")
+            if commands and folder is None:
+                raise ValueError("Commands run in a folder. Give folder= too.")
+            if not files and (folder is not None or workspace):
+                raise ValueError("With files=False the agent cannot use a folder or a workspace.")
             users = validation.assigned_users(tool_approval_assigned_users or ())
         serialization.allow_in_xcom(output_type)
         self.prompt: Any = prompt
@@ -103,6 +119,10 @@ class BaseAgentOperator(BaseOperator):
         self.capabilities = serialization.hide("capabilities", capabilities)
         self.agent_params: Any = agent_params
         self.deps = serialization.hide("deps", deps)
+        self.files = files
+        self.folder = folder
+        self.commands = commands
+        self.skills: Any = skills
         self.message_history: Any = message_history
         self.usage_limits = usage_limits
         self.budget_usd = budget_usd
@@ -119,6 +139,7 @@ class BaseAgentOperator(BaseOperator):
         self.enable_hitl_review = enable_hitl_review
         self.max_hitl_iterations = max_hitl_iterations
         self.hitl_timeout = hitl_timeout
+        self.hitl_poll_interval = hitl_poll_interval
         self.stored_run_id: str | None = None
         if self._mapped_task() is None:  # else Airflow knows upstream data by its identity
             self._hide_templated()

@@ -9,10 +9,11 @@ from typing import Any
 from airflow.sdk import Context
 from pydantic_ai import Agent
 from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.models import Model
 from pydantic_ai.toolsets import AbstractToolset
 
 from backstay.agent import create_deep_agent
-from backstay.airflow import masking, validation
+from backstay.airflow import files, masking, validation
 from backstay.airflow.base_operator import BaseAgentOperator
 from backstay.airflow.hooks import ModelHook
 from backstay.airflow.serialization import unwrap
@@ -29,6 +30,11 @@ from backstay.store import SqlStore
 # Where a toolset lists its templates: in apache-airflow-providers-common-ai, and in Airflow.
 _DECLARATIONS = ("agent_template_fields", "template_fields")
 
+SANDBOX_IS_LOST = (
+    "Its SandboxToolset destroys the sandbox when the run stops, and the run would go on in an "
+    "empty one. Give the toolset attach_to=, or give the task folder= and commands=True instead."
+)
+
 
 class AgentBuilder:
     """Builds a task's agent in two steps, since its stores depend on whether it has a budget."""
@@ -39,6 +45,8 @@ class AgentBuilder:
         self._options = options = dict(unwrap(task.agent_params) or {})
         inside = options.pop("capabilities", None)
         self._capabilities = list(unwrap(task.capabilities) or inside or ())
+        self._capabilities += files.skills_in(task.skills or ())
+        self.deps = files.deps_of(task)
         self._toolsets = [*(unwrap(task.toolsets) or ()), *(options.pop("toolsets", None) or ())]
         self._model = ModelHook(task.llm_conn_id, task.model_id, task.fallback_conn_ids).get_conn()
         if "durable" in options or self._given(Durable):
@@ -50,6 +58,10 @@ class AgentBuilder:
         for toolset in self.toolsets:  # now, so that their connections' secrets are masked
             if isinstance(toolset, ConnectionToolset):
                 toolset.for_task()
+        self.loses_sandbox = any(map(_has_passing_sandbox, self.toolsets))
+        """Whether a toolset's sandbox is destroyed when the run stops, so that none can resume."""
+        if self.loses_sandbox and (task.durable or task.enable_hitl_review):
+            raise ValueError(f"This task cannot be durable or reviewed. {SANDBOX_IS_LOST}")
 
     @property
     def has_budget(self) -> bool:
@@ -69,12 +81,12 @@ class AgentBuilder:
         capabilities = [masking.redact(), *self._capabilities, *meters[1:]]
         if task.enable_tool_logging:
             capabilities.insert(0, ToolLog())
+        capabilities.append(files.DiscardedFiles("To keep files, give folder= or workspace=."))
         if task.workspace and not self._given(ArtifactWorkspace):
             capabilities.append(ArtifactWorkspace())
         options.setdefault("output_type", unwrap(task.output_type))
-        options.setdefault("spec", options.pop("spec_file", None))
-        instrument = options.pop("instrument", None)
-        agent: Agent[Any, Any] = create_deep_agent(
+        options["files"] = task.files and options.get("files", True)
+        return new_agent(
             self._model,
             instructions=[item for item in (task.system_prompt, *given) if item],
             toolsets=self._toolsets,
@@ -83,9 +95,6 @@ class AgentBuilder:
             durable=Durable(journal),
             **options,
         )
-        if instrument is not None:
-            agent.instrument = instrument
-        return agent
 
     def _given(self, kind: type[AbstractCapability[Any]]) -> list[Any]:
         each = (c for c in self._capabilities if isinstance(c, AbstractCapability))
@@ -111,6 +120,22 @@ class AgentBuilder:
         if not task.store_conn_id and any(meter.account and not meter.store for meter in meters):
             raise ValueError("An account is shared between tasks, so it needs store_conn_id.")
         return meters
+
+
+def new_agent(model: Model, **options: Any) -> Agent[Any, Any]:
+    """Call `create_deep_agent`, with `spec_file` and `instrument` as further options."""
+    options.setdefault("spec", options.pop("spec_file", None))
+    instrument = options.pop("instrument", None)
+    agent: Agent[Any, Any] = create_deep_agent(model, **options)
+    if instrument is not None:
+        agent.instrument = instrument
+    return agent
+
+
+def _has_passing_sandbox(toolset: AbstractToolset[Any]) -> bool:
+    """Whether it is a `SandboxToolset` of apache-airflow-providers-common-ai, with its own box."""
+    is_sandbox = any(kind.__name__ == "SandboxToolset" for kind in type(toolset).__mro__)
+    return is_sandbox and getattr(toolset, "attach_to", "") is None
 
 
 def _without_tracking(capability: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 from airflow.sdk import Context, XComArg
 from airflow.sdk.bases.decorator import DecoratedOperator, _TaskDecorator
+from airflow.sdk.definitions.decorators import TaskDecoratorCollection
 
 from backstay.airflow import serialization, validation
 from backstay.airflow.operator import AgentOperator
@@ -65,3 +66,12 @@ def agent_task(
         )
 
     return decorate if python_callable is None else decorate(python_callable)
+
+
+class _Tasks(TaskDecoratorCollection):
+    """Airflow's `task`, with an `agent` that is ours whichever providers are installed."""
+
+    agent = staticmethod(agent_task)
+
+
+task = _Tasks()

@@ -31,6 +31,7 @@ class HookToolset(ConnectionToolset):
         hook: Its connection id may be a template.
         allowed_methods: The only methods that are offered.
         tool_prefix: With "s3", `read_key` becomes `s3_read_key`.
+        tool_name_prefix: The same with its separator, as in "s3_".
         pinned_arguments: Passed to every method, and hidden from the model. May hold templates.
         max_retries: How many failures in a row end the run. By default, loop detection decides.
     """
@@ -41,6 +42,7 @@ class HookToolset(ConnectionToolset):
         *,
         allowed_methods: Sequence[str],
         tool_prefix: str = "",
+        tool_name_prefix: str | None = None,
         pinned_arguments: Mapping[str, Any] | None = None,
         max_retries: int | None = None,
         id: str | None = None,
@@ -49,7 +51,9 @@ class HookToolset(ConnectionToolset):
         if not allowed_methods or isinstance(allowed_methods, str):
             raise ValueError("allowed_methods is a list of at least one method's name.")
         options.retries(max_retries)
-        self._prefix = f"{tool_prefix}_" if tool_prefix else ""
+        self._prefix = f"{tool_prefix}_" if tool_prefix else tool_name_prefix or ""
+        if tool_name_prefix not in (None, self._prefix):
+            raise ValueError("Give tool_prefix or tool_name_prefix, not both.")
         self._pinned = dict(pinned_arguments or {})
         self._methods = list(dict.fromkeys(allowed_methods))
         for name in self._methods:
@@ -97,6 +101,8 @@ class HookToolset(ConnectionToolset):
             return options.failure(f"{type(error).__name__}: {error}", self._max_retries)
 
         def complete(given: dict[str, Any]) -> dict[str, Any]:
+            if taken := sorted(given.keys() & withheld):  # they would pass as `**kwargs`
+                raise ValueError(f"{', '.join(taken)} cannot be given. The call was not made.")
             decoded = {
                 name: parameter_types.decoded(name, given[name], parameter.annotation)
                 for name, parameter in binary.items()
@@ -131,6 +137,9 @@ class HookToolset(ConnectionToolset):
             p.replace(annotation=Annotated[p.annotation, SkipValidation]) if p.name in binary else p
             for p in offered
         ]
+        everything = inspect.signature(method).parameters.values()
+        withheld = {p.name for p in _parameters(method)} - {p.name for p in offered}
+        offered += [p.replace(annotation=Any) for p in everything if p.kind is p.VAR_KEYWORD]
         function: Any = call_async if inspect.iscoroutinefunction(method) else call
         function.__doc__ = inspect.getdoc(method)
         function.__signature__ = inspect.Signature(offered)

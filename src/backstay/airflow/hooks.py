@@ -13,6 +13,7 @@ from airflow.sdk import BaseHook
 from backstay.airflow.connections import http_url, is_postgres, postgres_url
 
 if TYPE_CHECKING:
+    from pydantic_ai import Agent
     from pydantic_ai.models import Model
 
     from backstay.workspace import Store
@@ -36,6 +37,33 @@ class ModelHook(BaseHook):
         self.llm_conn_id = llm_conn_id
         self.model_id = model_id
         self.fallback_conn_ids = fallback_conn_ids
+
+    @classmethod
+    def get_hook(cls, conn_id: str, hook_params: dict[str, Any] | None = None) -> "ModelHook":
+        """Return this hook, also for a connection whose type is another provider's."""
+        return cls(conn_id, **(hook_params or {}))
+
+    def create_agent(
+        self, output_type: Any = str, *, durable: bool = False, **options: Any
+    ) -> "Agent[Any, Any]":
+        """Build an agent on this model, for a plain task. It masks the task's secrets.
+
+        Args:
+            durable: Replay finished steps when the task is retried, with `TaskDurability`.
+            **options: As for the operator's `agent_params`.
+        """
+        from backstay.airflow import builder, files, masking
+        from backstay.airflow.durability import TaskDurability
+        from backstay.airflow.tool_log import ToolLog
+
+        if not isinstance(durable, bool):
+            raise TypeError(f"durable is True or False, not {durable!r}.")
+        options["capabilities"] = [
+            *(ToolLog(), masking.redact(), *(options.get("capabilities") or ())),
+            files.DiscardedFiles("To keep files, give the run deps with a LocalBackend."),
+            *([TaskDurability()] if durable else []),
+        ]
+        return builder.new_agent(self.get_conn(), output_type=output_type, **options)
 
     def get_conn(self) -> "Model":
         from backstay.airflow import models

@@ -47,6 +47,11 @@ def _learn() -> None:
         _tell_airflow(untold)
 
 
+def _secrets() -> list[str]:
+    _learn()  # in a plain task, nothing is `watching`
+    return _values
+
+
 def _tell_airflow(secrets: list[Any]) -> None:
     try:
         mask_secret(secrets)
@@ -77,7 +82,7 @@ def redact() -> Redact:
     """Return the task's `Redact`. Workers share its key, so placeholders are the same each try."""
     shared = os.environ.get("BACKSTAY_REDACT_KEY") or conf.get("core", "fernet_key", fallback=None)
     key = sha256(f"backstay {shared or token_hex()}".encode()).hexdigest()
-    return Redact(lambda: _values, tokens=False, key=key)
+    return Redact(_secrets, tokens=False, key=key)
 
 
 def mask(value: T) -> T:

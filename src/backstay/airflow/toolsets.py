@@ -114,11 +114,27 @@ class AirflowSQLToolset(ConnectionToolset):
             raise ValueError(f"Connection {connection.conn_id!r} has no hook: {error}") from error
         if not hasattr(hook, "get_sqlalchemy_engine"):
             raise ValueError(f"Connection {connection.conn_id!r} is not one to an SQL database.")
-        from sqlalchemy import NullPool
+        return toolsets.SQLToolset(self._engine(hook, connection.conn_id), **self._options)
 
-        # The hook knows its database's driver and options. With no pool, nothing is left to close.
-        engine = hook.get_sqlalchemy_engine({"poolclass": NullPool})
-        return toolsets.SQLToolset(engine, **self._options)
+    def _engine(self, hook: Any, conn_id: str) -> Any:
+        """Return an engine from the hook, which knows its database's driver and options."""
+        from sqlalchemy import NullPool
+        from sqlalchemy.exc import NoSuchModuleError
+
+        from backstay.toolsets.sql.duck import duckdb_engine
+
+        if hasattr(hook, "get_database") and hook.conn_type == "duckdb":
+            writes = self._options.get("allow_writes", False)
+            if not writes and hook.get_database() != ":memory:":  # a writer locks out all others
+                hook = BaseHook.get_hook(conn_id, hook_params={"read_only": True})
+            return duckdb_engine(hook.get_conn, writes=writes)
+        try:  # with no pool, nothing is left to close
+            return hook.get_sqlalchemy_engine({"poolclass": NullPool})
+        except NoSuchModuleError as error:
+            raise ValueError(
+                f"Connection {conn_id!r} needs an SQLAlchemy dialect for {hook.conn_type}, and "
+                "none is installed on this worker."
+            ) from error
 
 
 class AirflowMCPToolset(ConnectionToolset):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from inspect import isfunction
+from os import PathLike
 from typing import Any
 
 from backstay.airflow.serialization import unwrap
@@ -12,6 +13,7 @@ _CHOICES = {"on_tool_approval_timeout": ("fail", "deny"), "budget_period": ("day
 _FLAGS = (
     "serialize_output",
     "durable",
+    "files",
     "cache_prompt",
     "enable_tool_logging",
     "enable_hitl_review",
@@ -48,6 +50,11 @@ def check_each(arguments: Mapping[str, Any]) -> None:
         raise ValueError("max_hitl_iterations is at least 1.")
     if isinstance(others := given.get("fallback_conn_ids"), str):
         raise ValueError(f"fallback_conn_ids is a list of connection ids, not {others!r}.")
+    if isinstance(skills := given.get("skills"), str | PathLike):
+        raise ValueError(f"skills is a list of folders, such as [{str(skills)!r}].")
+    commands = values.get("commands", False)
+    if not isinstance(commands, bool) and not hasattr(commands, "writable"):
+        raise ValueError(f"commands is True, False or a Sandbox(...), not {commands!r}.")
     if "budget_usd" in given:
         parse_usd(given["budget_usd"], "budget_usd")
     if isinstance(users := given.get("tool_approval_assigned_users"), Mapping | list | tuple):

@@ -171,6 +171,7 @@ BRIEFING_CHARS = 24_000
 NOTE_DIFF_CHARS = 6_000
 NOTE_ITEMS = 30
 
+OBJECT_BYTES = 10_000_000
 MIRROR_PART_BYTES = 32_000  # as base64 and with one more step, under the 64 KB that Airflow advises
 MIRROR_DELAY_SECONDS = 0.1
 KILL_SECONDS = 4  # Airflow follows SIGTERM with SIGKILL after 5

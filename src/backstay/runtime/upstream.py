@@ -270,6 +270,23 @@ def with_root(
     return twin
 
 
+class NamingRuns(AbstractCapability[Any]):
+    """A capability that chooses a run's default id from what the run is asked."""
+
+    def run_id_for(self, prompt: object, history: Sequence[ModelMessage], deps: object) -> str:
+        raise NotImplementedError
+
+    async def _get_default_run_id_for_inputs(self, get_inputs: Callable[[], Any]) -> str:
+        inputs = get_inputs()
+        return self.run_id_for(inputs["prompt"], inputs["messages"], inputs["deps"])
+
+
+def own_instructions(agent: AbstractAgent[Any, Any]) -> list[str]:
+    """Those of the agent's instructions that are text."""
+    given = (it.instruction for it in getattr(agent, "_instructions", ()))
+    return [text for text in given if isinstance(text, str)]
+
+
 class OneToolsetAgent(WrapperAgent[Any, Any]):
     """Shows the durability base class one toolset and a model, so it asks for nothing more."""
 

@@ -1,5 +1,6 @@
 """Converting a method's parameter types to JSON Schema, and a model's arguments back."""
 
+import datetime
 import inspect
 import typing
 from base64 import b64decode
@@ -8,7 +9,7 @@ from contextlib import suppress
 from types import GenericAlias, NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
-from pydantic import AfterValidator, PydanticUserError, TypeAdapter
+from pydantic import AfterValidator, AwareDatetime, PydanticUserError, TypeAdapter
 
 Schema = dict[str, Any]
 
@@ -41,11 +42,22 @@ def json_type(method: Callable[..., Any], parameter: inspect.Parameter) -> Any:
         except NameError as error:
             if not error.name or error.name in guessed:
                 return Any
-            guessed[error.name] = getattr(typing, error.name, _Opaque(error.name, (), {}))
+            guessed[error.name] = _guess(error.name, str(parameter.annotation))
         except (AttributeError, TypeError):
             return Any
-        else:  # a guess is only good for finding bytes
-            return Any if guessed and not (kind and has_bytes(kind)) else kind
+        else:  # a guess is only good for finding bytes and times, which JSON gives as text
+            return Any if guessed and not (kind and (has_bytes(kind) or _has_time(kind))) else kind
+
+
+def _guess(name: str, annotation: str) -> Any:
+    """What a name stands for that is imported for type checkers only."""
+    if name == "datetime":
+        return datetime if "datetime." in annotation else datetime.datetime
+    return getattr(typing, name, _Opaque(name, (), {}))
+
+
+def _has_time(kind: Any) -> bool:
+    return kind is AwareDatetime or any(map(_has_time, get_args(kind)))
 
 
 def has_bytes(kind: Any) -> bool:
@@ -91,6 +103,8 @@ def decoded(name: str, argument: Any, kind: Any) -> Any:
 def _in_json(kind: Any) -> Any:
     """The type without the members of its unions that JSON cannot give. None if nothing is left."""
     origin, members = get_origin(kind), get_args(kind)
+    if kind is datetime.datetime:  # without a zone, one hook would guess and another would fail
+        return AwareDatetime
     if kind in (bytearray, memoryview):
         return Annotated[bytes, AfterValidator(lambda data: kind(data))]
     if origin in (Union, UnionType):

@@ -31,7 +31,11 @@ CREDENTIALS = """
 """.split()  # noqa: SIM905
 CREDENTIAL_VARIABLES = (
     *("AWS_SHARED_CREDENTIALS_FILE", "GOOGLE_APPLICATION_CREDENTIALS", "GNUPGHOME", "KUBECONFIG"),
-    *("NETRC", "PGPASSFILE"),
+    *("NETRC", "PGPASSFILE", "AIRFLOW_CONFIG"),
+)
+_AIRFLOW_SECRETS = (
+    *("airflow.cfg", "airflow.db", "airflow.db-wal", "webserver_config.py"),
+    "simple_auth_manager_passwords.json.generated",
 )
 CACHES = (
     *("~/.npm", "~/.yarn/berry/cache", "~/.local/share/pnpm/store", "~/.bun/install/cache"),
@@ -105,6 +109,8 @@ def hidden_paths(opened: Collection[str]) -> set[str]:
     paths = {*CREDENTIALS, *(path.replace("~/.config", config) for path in CREDENTIALS)}
     for name in CREDENTIAL_VARIABLES:
         paths.update(filter(None, os.environ.get(name, "").split(os.pathsep)))
+    airflow = os.environ.get("AIRFLOW_HOME") or "~/airflow"
+    paths.update(f"{airflow}/{name}" for name in _AIRFLOW_SECRETS)
     found = {path for path in map(_real, paths) if not path.startswith("/dev/")}
     ours = map(_real, map(str, (data_folder(), sealed.key_file())))  # the key may be a link
     return found - {*opened} | {*ours, *sqlite.store_files()}

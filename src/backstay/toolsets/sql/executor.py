@@ -15,6 +15,7 @@ from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
 
 from backstay.core import limits
 from backstay.core.errors import ToolsetUnavailable
+from backstay.toolsets.sql.duck import DuckDBSession
 from backstay.toolsets.sql.postgres import PostgresSession
 from backstay.toolsets.sql.session import SQLPolicy, SQLSession
 from backstay.toolsets.sql.sqlite import SQLiteSession
@@ -22,7 +23,11 @@ from backstay.toolsets.sql.statements import Refused
 
 logger = logging.getLogger("backstay")
 
-_SESSIONS: dict[str, type[SQLSession]] = {"postgresql": PostgresSession, "sqlite": SQLiteSession}
+_SESSIONS: dict[str, type[SQLSession]] = {
+    "postgresql": PostgresSession,
+    "sqlite": SQLiteSession,
+    "duckdb": DuckDBSession,
+}
 _UNKNOWN = "The database did not answer, so whether the statement took effect is unknown."
 _shared_connection = threading.Lock()
 
