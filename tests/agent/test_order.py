@@ -84,7 +84,8 @@ def test_the_order_is_the_same_however_the_capabilities_are_given(tmp_path_facto
 
 def test_the_architecture_page_lists_every_stage_in_order():
     page = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
-    assert tuple(re.findall(r"^\| \d+ \| `(\w+)`", page, re.MULTILINE)) == ORDER
+    table = page.partition("| Stage |")[2].partition("\n\n")[0]
+    assert tuple(re.findall(r"^\| `(\w+)`", table, re.MULTILINE)) == ORDER
 
 
 async def test_a_workspace_of_yours_wins_whatever_the_run_adds(tmp_path):

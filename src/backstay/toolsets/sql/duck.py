@@ -22,8 +22,11 @@ def duckdb_engine(connect: Callable[[], Any], *, writes: bool) -> Engine:
     driver: Any = import_module("duckdb")
     dialect = _Dialect(dbapi=driver)
     dialect.begin = "BEGIN" if writes else "BEGIN TRANSACTION READ ONLY"
-    pool = NullPool(lambda: _Connection(connect()), reset_on_return=None)  # type: ignore[arg-type, return-value]
-    return Engine(pool, dialect, make_url("duckdb://"))
+
+    def open_connection() -> Any:
+        return _Connection(connect())
+
+    return Engine(NullPool(open_connection, reset_on_return=None), dialect, make_url("duckdb://"))
 
 
 class _Dialect(DefaultDialect):
