@@ -12,7 +12,7 @@ from backstay import Store
 from backstay.core.masking import NOTHING
 from backstay.core.rejections import NotFound
 from backstay.guards import Redact
-from backstay.store import folders, runs
+from backstay.store import folder_log, runs
 from backstay.store.database import Transaction
 from backstay.workspace import recording
 from backstay.workspace.folders import redo, undo, write_as_of
@@ -82,7 +82,7 @@ def check(seed, base):
     middle = pick([1, 2, 3])
     write_as_of(store, run, middle, str(root), f"{root}-fork")
     assert state(f"{root}-fork") == states[middle]
-    assert bool(store.read_sync(folders.diffs, run)) == (states[0] != states[-1])
+    assert bool(store.read_sync(folder_log.diffs, run)) == (states[0] != states[-1])
     undone = 0
     for to in (middle, 0):
         with suppress(NotFound):

@@ -16,7 +16,7 @@ from backstay.core import deltas, limits
 from backstay.core.codec import pack
 from backstay.core.rejections import NotAllowed, NotFound, VersionConflict
 from backstay.guards import Redact
-from backstay.store import copies, folders, runs, scans, schema
+from backstay.store import copies, folder_log, runs, scans, schema
 from backstay.store.database import Transaction
 from backstay.testing import Call
 from backstay.workspace import disk
@@ -51,7 +51,7 @@ async def test_diff_is_a_patch_of_all_that_commands_did(store, before, tmp_path_
     assert "src/old.py was renamed to src/new.py" in shown.stdout
     subprocess.run(["git", "apply"], input=shown.stdout_bytes, cwd=copy, check=True)
     assert state(copy) == state()
-    assert store.read_sync(folders.steps_touching, "r", "a.txt") == [2, 3]
+    assert store.read_sync(folder_log.steps_touching, "r", "a.txt") == [2, 3]
     command("undo", "r", "--store", store.location)
     assert state() == before
 
@@ -359,7 +359,7 @@ async def test_parallel_sub_agents_log_each_change_once_at_their_parents_step(be
         return scripts[prompt][len(messages) // 2]
 
     await run(*[turn] * 5)
-    log = Store().read_sync(folders.log, "r")
+    log = Store().read_sync(folder_log.log, "r")
     assert sorted((it.path, it.step) for it in log) == [
         (path, 2) for path in ("a.txt", "a.txt", "began", "mine.txt", "w")
     ]
@@ -391,7 +391,7 @@ async def test_runs_that_share_a_folder_log_each_change_once(before, monkeypatch
         return [call for pair in pairs for call in pair]
 
     await asyncio.gather(*(run(*script(n), run_id=f"r{n}") for n in range(3)))
-    logs = [Store().read_sync(folders.log, f"r{n}") for n in range(3)]
+    logs = [Store().read_sync(folder_log.log, f"r{n}") for n in range(3)]
     assert sorted(it.path for log in logs for it in log) == sorted(state().keys() - before.keys())
 
 
@@ -413,7 +413,7 @@ async def test_copies_are_stored_once_and_pruned_with_their_runs(store, before, 
 
     write_as_of(store, "r", 2, ".", fork := str(tmp_path_factory.mktemp("fork")))
     store.write_sync(runs.create, "fork")
-    store.write_sync(folders.copy_log, "r", "fork", 2, fork)
+    store.write_sync(folder_log.copy_log, "r", "fork", 2, fork)
     prune("r")
     assert Path(fork, "long").read_text() == long + "a\nb\n"
     for run_id in ("fork", "later"):

@@ -17,7 +17,7 @@ from backstay.capabilities.backends.staged import StagedBackend
 from backstay.cli.driving.agents import Review
 from backstay.core.rejections import VersionConflict
 from backstay.guards import ToolGuard, Verdict
-from backstay.store import folders, runs
+from backstay.store import folder_log, runs
 from backstay.testing import Call
 from backstay.workspace.folders import accept, undo
 from tests.changes.support import run, sh, state
@@ -78,7 +78,7 @@ class Ground:
             }
         if self.kind == "memory":
             return {path: data.decode() for path, data in self.backend.files.items()}
-        for run_id in self.store.read_sync(folders.staging):
+        for run_id in self.store.read_sync(folder_log.staging):
             accept(self.store, run_id)
         return {path: data.decode() for path, (_, data) in state().items() if type(data) is bytes}
 

@@ -27,7 +27,7 @@ from backstay import (
 from backstay.core import limits
 from backstay.guards import OutputGuard, Redact
 from backstay.runtime import tokens
-from backstay.store import checks, events, folders, journal, runs
+from backstay.store import checks, events, folder_log, journal, runs
 from backstay.testing import Call, ScriptedModel
 from tests.support.helpers import Crash, crash_once, drain
 
@@ -353,4 +353,6 @@ async def test_a_real_client_takes_the_history_after_a_structured_answer(provide
 async def test_what_a_check_writes_is_recorded_on_a_plain_agent_too(local, tmp_path):
     added = [LocalWorkspace(tmp_path), Durable(local), Verify("echo a > made")]
     await Agent(ScriptedModel(["a"]), capabilities=added).run("go", run_id="r")
-    assert [each.path for each in await local.read(folders.diffs, "r")] == [str(tmp_path / "made")]
+    assert [each.path for each in await local.read(folder_log.diffs, "r")] == [
+        str(tmp_path / "made")
+    ]

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from backstay.core.commands import check_pattern, denied, unallowed
+from backstay.core.command_patterns import check_pattern, denied, unallowed
 
 PATTERNS = ["pytest *", "git status", "CI=1 make *", "git diff:*", "printf *", "test *"]
 

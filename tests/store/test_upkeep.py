@@ -27,7 +27,7 @@ from backstay.store import (
     chats,
     ledger,
     migration_2,
-    notices,
+    notifications,
     overview,
     runs,
     submissions,
@@ -126,8 +126,8 @@ async def test_every_table_is_emptied_or_known_to_stay(store, monkeypatch, tmp_p
     monkeypatch.setattr(limits, "CHECKPOINT_STEPS", 10)
     await specimen.fill(store)
     await mail(store, "mail", "It is ann@corp.org.\nKeep it.", [])
-    await store.write(notices.subscribe, "agent:a", "a worker's target")
-    await store.write(notices.subscribe, notices.of_run("failed"), "a run's target")
+    await store.write(notifications.subscribe, "agent:a", "a worker's target")
+    await store.write(notifications.subscribe, notifications.run_topic("failed"), "a run's target")
     await store.signal("unawaited")
     await Batch(agent(store, "done"), [{"a": 1}], prompt="{a}", id="b").run()
     with suppress(Crash):

@@ -13,7 +13,7 @@ from backstay import Store, Worker
 from backstay.cli import launch as launches
 from backstay.cli.background import serve_commands
 from backstay.cli.exits import UsageError
-from backstay.store import holders, journal, run_info, runs, schedule
+from backstay.store import journal, liveness, run_info, runs, schedule
 from backstay.testing import Call
 from tests.support.helpers import backstay, command, python, wait_until
 from tests.worker.support import eventually, receiver
@@ -33,7 +33,7 @@ def store(tmp_path, monkeypatch):
 
 def keepers(store):
     rows = store.read_sync(lambda tx: tx.rows("SELECT DISTINCT process FROM backstay_workers"))
-    return [int(name.split(".")[1]) for (name,) in rows if holders.has_died(name) is False]
+    return [int(name.split(".")[1]) for (name,) in rows if liveness.has_died(name) is False]
 
 
 def status(store, run_id="r"):

@@ -11,7 +11,7 @@ from backstay import Durable, LocalBackend, VersionConflict
 from backstay.core import deltas
 from backstay.core.diffs import unified
 from backstay.core.rejections import PathTaken, ProposeOnly
-from backstay.store import folders
+from backstay.store import folder_log
 from backstay.store.database import Database
 from backstay.testing import Call
 from backstay.workspace import Edit, Write
@@ -101,7 +101,7 @@ async def test_edits_of_a_large_file_are_recorded_outside_the_lock(store, tmp_pa
     await play(LocalBackend(tmp_path), *edits, durable=Durable(store))
     assert locked_work == []
     [(run_id,)] = store.read_sync(lambda tx: tx.rows("SELECT id FROM backstay_runs"))
-    [change] = store.read_sync(folders.diffs, run_id)
+    [change] = store.read_sync(folder_log.diffs, run_id)
     assert change.diff.split("\n")[2] == "@@ -3,9 +3,9 @@"
     undo(store, run_id)
     assert (tmp_path / "f").read_text() == LARGE

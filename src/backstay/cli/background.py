@@ -21,7 +21,7 @@ from backstay.core.errors import StoreError
 from backstay.core.rejections import NotAllowed
 from backstay.runner.scheduler import Driver, Scheduler
 from backstay.runtime.drain import Drain
-from backstay.store import SqlStore, notices, runs, schedule, workers
+from backstay.store import SqlStore, notifications, runs, schedule, workers
 from backstay.store.database import Transaction
 
 STORE_VARIABLE = "BACKSTAY_JOB_STORE"
@@ -38,7 +38,7 @@ class CommandDriver(Driver):
 
     async def accepts(self, run_id: str) -> bool:
         """A run's keeper comes first, since it has the keys of the terminal that started it."""
-        kept = notices.of_run(run_id)
+        kept = notifications.run_topic(run_id)
         return self._is_keeper or not await self._store.read_inline(workers.is_alive, kept)
 
     def amend(self, tx: Transaction, run_id: str, **options: Any) -> None:
@@ -89,7 +89,7 @@ def await_notifications(store: SqlStore, run_id: str) -> None:
     """Give the keeper a moment to send them, since it may end with this command's container."""
     deadline = time.monotonic() + limits.GRACE_SECONDS
     with suppress(StoreError, KeyboardInterrupt):
-        while store.read_sync(notices.is_owed, run_id, launches.driver()):
+        while store.read_sync(notifications.is_owed, run_id, launches.driver()):
             if time.monotonic() > deadline:
                 return
             time.sleep(limits.POLL_SECONDS)
@@ -103,7 +103,7 @@ async def keep(store: SqlStore, run_id: str, *, drives: bool) -> None:
     def has_work(tx: Transaction) -> bool:
         goes_on = drives and schedule.is_active(tx, run_id)
         is_running = not runs.was_pruned(tx, run_id) and runs.get(tx, run_id).status == "running"
-        return goes_on or is_running or notices.is_owed(tx, run_id, owner)
+        return goes_on or is_running or notifications.is_owed(tx, run_id, owner)
 
     async def until_idle() -> None:
         if drives:  # only now that it has checked in, so that no other worker takes the run

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 
 from backstay.cli.exits import UsageError
 from backstay.core import limits
-from backstay.core.commands import denied, unallowed
+from backstay.core.command_patterns import denied, unallowed
 from backstay.store import journal, runs
 from backstay.store import launches as stored
 from backstay.store.database import Transaction

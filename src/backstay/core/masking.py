@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from functools import cache
 from typing import Any, NamedTuple
 
-from backstay.core import limits, private_keys, secret_columns, settings
+from backstay.core import limits, private_keys, secret_columns, secret_settings
 from backstay.core.credentials import TOKENS_HINT, Found, Secret, find_tokens, prefilter
 
 PLACEHOLDER = re.compile(r"\[REDACTED:[a-z]+:[0-9a-f]{10}\]")
@@ -24,7 +24,7 @@ _FORMATS: dict[str, Finder] = {
     TOKENS_HINT: find_tokens,
     private_keys.HINT: private_keys.find_private_keys,
     secret_columns.HINT: secret_columns.find_columns,
-    settings.HINT: settings.find_settings,
+    secret_settings.HINT: secret_settings.find_settings,
 }
 
 

@@ -25,8 +25,8 @@ from backstay.core.errors import InvalidConfig, StoreError
 from backstay.core.money import format_usd
 from backstay.core.text import printable
 from backstay.runtime.context_vars import bound
-from backstay.store import SqlStore, links, notices, sealed
-from backstay.store.notices import Delivery
+from backstay.store import SqlStore, links, notifications, sealed
+from backstay.store.notifications import Delivery
 
 logger = logging.getLogger("backstay")
 
@@ -149,7 +149,9 @@ class Notifier:
         if time.monotonic() < self._next_poll or not (self.targets or self.owner):
             return
         self._next_poll = time.monotonic() + _POLL_SECONDS
-        for target in await self._store.read_inline(notices.due_targets, self.targets, self.owner):
+        for target in await self._store.read_inline(
+            notifications.due_targets, self.targets, self.owner
+        ):
             if target not in self._sending:
                 self._sending[target] = asyncio.create_task(self._send_all(target))
 
@@ -167,7 +169,7 @@ class Notifier:
 
     async def _send_all(self, target_id: str) -> None:
         try:
-            while notice := await self._store.write(notices.take, target_id):
+            while notice := await self._store.write(notifications.take, target_id):
                 target = self.targets.get(target_id) or _opened(notice)
                 failure = await target.send(notice) if target else "its URL cannot be decrypted"
                 await self._settle(notice, failure)
@@ -184,8 +186,8 @@ class Notifier:
             logger.warning(said, _subject(notice.data), failure, then)
             if not is_old:
                 pause = min(2 ** (notice.tries - 1), limits.NOTIFY_PAUSE_SECONDS)
-                return await self._store.write(notices.put_off, notice, pause)
-        return await self._store.write(notices.remove, notice)
+                return await self._store.write(notifications.put_off, notice, pause)
+        return await self._store.write(notifications.remove, notice)
 
 
 @cache

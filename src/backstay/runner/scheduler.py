@@ -17,7 +17,7 @@ from backstay.core.errors import StoreError
 from backstay.core.rejections import NotAllowed
 from backstay.runner.notifier import Notifier
 from backstay.runtime.drain import Drain
-from backstay.store import SqlStore, notices, schedule, workers
+from backstay.store import SqlStore, notifications, schedule, workers
 from backstay.store.database import Transaction
 
 logger = logging.getLogger("backstay")
@@ -138,11 +138,11 @@ class Scheduler:
             timer.cancel()
 
     def _check_in(self, tx: Transaction) -> None:
-        topics = [notices.of_run(self._only)] if self._only else list(self.drivers)
+        topics = [notifications.run_topic(self._only)] if self._only else list(self.drivers)
         workers.check_in(tx, self._id, topics if self.drivers else ())
         for topic in topics:
             for target in self.notifier.targets:
-                notices.subscribe(tx, topic, target)
+                notifications.subscribe(tx, topic, target)
 
     async def _due(self, drivers: Collection[str]) -> list[schedule.Due]:
         """The runs of these drivers that may start here now."""

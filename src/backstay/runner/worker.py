@@ -32,7 +32,8 @@ from backstay.runtime.history import text_of
 from backstay.runtime.run import capabilities_of_type
 from backstay.store import SqlStore, run_info, runs, schedule
 from backstay.store.database import Transaction
-from backstay.store.run_info import AGENT, RunInfo
+from backstay.store.run_info import RunInfo
+from backstay.store.schedule import AGENT
 
 T = TypeVar("T")
 ForRun = Callable[[RunInfo], T | Awaitable[T]]

@@ -13,7 +13,7 @@ from backstay.core.codec import unpack
 from backstay.core.errors import RunMismatch, UnknownRun
 from backstay.core.money import format_usd, to_units, to_usd
 from backstay.core.text import counted
-from backstay.store import leases, ledger, notices, runs, schedule
+from backstay.store import leases, ledger, notifications, runs, schedule
 from backstay.store.database import Transaction
 
 Status = Literal[
@@ -294,7 +294,7 @@ def finish(tx: Transaction, batch_id: str, tenant: str, halted_by: str | None) -
         data = {"batch": batch_id, "tenant": tenant, "task": info.prompt, "usd": usd}
         details = {"message": message, "rows": info.rows, "counts": info.counts}
         kind = "stopped" if halted_by else info.status
-        notices.announce_batch(tx, topic(batch_id), kind, data | details)
+        notifications.announce_batch(tx, topic(batch_id), kind, data | details)
     is_done = int(info.status == "done")
     tx.execute("UPDATE backstay_batches SET is_done = ? WHERE id = ?", is_done, batch_id)
     return info

@@ -11,7 +11,7 @@ from backstay.core.days import EVERY_DAY, Days
 from backstay.core.money import Spend, to_usd
 from backstay.core.requests import Request
 from backstay.core.text import printable, well_formed
-from backstay.store import checks, events, folders, journal, leases, ledger, runs
+from backstay.store import checks, events, folder_log, journal, leases, ledger, runs
 from backstay.store.database import Transaction
 
 _STATUS = "<status>"  # stands for `runs.status_sql`, which differs from moment to moment
@@ -183,7 +183,7 @@ def paused(tx: Transaction, tenant: str, limit: int) -> list[Listed]:
 
 def staging(tx: Transaction, tenant: str, limit: int, skip: int = 0) -> list[Listed]:
     """Runs whose changes to a folder wait for review."""
-    staged = folders.AWAITING_REVIEW
+    staged = folder_log.AWAITING_REVIEW
     clauses = f"AND r.id IN ({staged}) AND {_STATUS} <> 'running' ORDER BY r.updated_at {_PAGE}"
     return _listed(tx, clauses, tenant, limit, skip, by_id=True)
 

@@ -18,7 +18,7 @@ from psycopg.adapt import Transformer
 from psycopg.conninfo import conninfo_to_dict, timeout_from_conninfo
 
 from backstay.core import limits
-from backstay.store import forks, holders, locations
+from backstay.store import fork_gate, liveness, locations
 from backstay.store.database import Database, Mode, T, Transaction, Unavailable, Wait
 
 _NAMING = ("dbname", "host", "options", "port", "user")
@@ -145,7 +145,7 @@ class PostgresConnection:
 
     def disown(self) -> None:
         """Drop a parent's socket without closing its session, which ends with the parent."""
-        forks.keep(self)
+        fork_gate.keep(self)
         with suppress(OSError, psycopg.Error), open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), self._raw.fileno(), inheritable=False)
 
@@ -264,7 +264,7 @@ class PostgreSQL(Database):
             if self._anchor is None and tx.connection.is_direct:
                 self._anchor, self._is_anchor_idle = tx.connection, False
             session = self._anchor.session if self._anchor else ""
-        return f"{tx.connection.database_id} {holders.this_process()} {session}"
+        return f"{tx.connection.database_id} {liveness.this_process()} {session}"
 
     def dead_among(self, tx: Transaction, names: Collection[str]) -> set[str]:
         """The dead holders, judged by the process table or, for other machines, by their sessions.
@@ -285,7 +285,7 @@ class PostgreSQL(Database):
                 return True
             if session in sessions:
                 return False
-            has_died = holders.has_died(process)
+            has_died = liveness.has_died(process)
             return is_settled and session.endswith(f" {up_since}") if has_died is None else has_died
 
         return set(filter(is_dead, names))

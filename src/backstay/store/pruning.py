@@ -10,10 +10,10 @@ from backstay.store import (
     chats,
     copies,
     events,
-    folders,
+    folder_log,
     leases,
     ledger,
-    notices,
+    notifications,
     runs,
     scans,
     seen,
@@ -53,7 +53,7 @@ _OLD = """
     WHERE parent IS NULL AND coalesce(b.touched_at, updated_at) < {now} - ?
     AND (? = 1 OR status = 'done' AND coalesce(b.is_done, 1) = 1
         AND r.id NOT IN ({awaiting_review}))
-""".replace("{awaiting_review}", folders.AWAITING_REVIEW)
+""".replace("{awaiting_review}", folder_log.AWAITING_REVIEW)
 _EVENTS_PER_COMMIT = 500
 _PAUSE_SECONDS = 0.1
 
@@ -119,7 +119,9 @@ def _remove(tx: Transaction, root: str, seconds: float, *, unfinished: bool) -> 
         for table in _BY_RUN:
             tx.execute(f"DELETE FROM backstay_{table} WHERE run = ?", run_id)
         events.drop(tx, runs.stream(run_id))
-        tx.execute("DELETE FROM backstay_subscriptions WHERE topic = ?", notices.of_run(run_id))
+        tx.execute(
+            "DELETE FROM backstay_subscriptions WHERE topic = ?", notifications.run_topic(run_id)
+        )
         tx.execute("DELETE FROM backstay_leases WHERE id = ?", lease)
         tx.execute("DELETE FROM backstay_balances WHERE scope = ?", ledger.run_scope(run_id))
         tx.execute("INSERT INTO backstay_pruned VALUES (?)", run_id)

@@ -20,7 +20,7 @@ from backstay.core.requests import (
     checked,
 )
 from backstay.core.text import one_line
-from backstay.store import events, journal, notices, runs, schedule, sealed, secret_digests
+from backstay.store import events, journal, notifications, runs, schedule, sealed, secret_digests
 from backstay.store.database import Transaction
 
 _SELECT = """
@@ -161,7 +161,7 @@ def stop_waiting(tx: Transaction, run_id: str, *, by: str) -> None:
         ):
             runs.log(tx, each.id, "stopped", {"step": each.steps, "error": error})
     if run.status == "waiting":
-        notices.announce(tx, run_id, "stopped", {"error": error})
+        notifications.announce(tx, run_id, "stopped", {"error": error})
 
 
 def _unread_messages(tx: Transaction, run_id: str) -> list[events.Event]:

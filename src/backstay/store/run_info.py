@@ -11,9 +11,7 @@ from backstay.core.rejections import InvalidInput
 from backstay.core.requests import Request
 from backstay.store import leases, ledger, requests, runs
 from backstay.store.database import Transaction
-
-AGENT = "agent:"
-"""How the driver of a named agent's run begins."""
+from backstay.store.schedule import AGENT
 
 
 @dataclass(frozen=True, kw_only=True)

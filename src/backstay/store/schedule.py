@@ -15,11 +15,11 @@ from backstay.core import limits
 from backstay.core.codec import pack, unpack
 from backstay.core.errors import RunBusy, RunFinished
 from backstay.core.rejections import InvalidInput
-from backstay.store import leases, notices, runs, workers
+from backstay.store import leases, notifications, runs, workers
 from backstay.store.database import Transaction
 
-COMMAND = "command:"
-"""How the driver of a command's run begins. In the foreground, only an answer makes it due."""
+AGENT, COMMAND = "agent:", "command:"
+"""The prefixes of drivers' names: for a named agent's runs, and for the command's."""
 START = "its prompt, history or context"
 """The name under which a start that holds a secret is encrypted."""
 
@@ -194,9 +194,9 @@ def release(
     )
     if then.awaits:
         wake(tx, run_id)
-        notices.announce_requests(tx, run_id)
+        notifications.announce_requests(tx, run_id)
     elif is_news:
-        notices.announce(tx, run_id, "given_up" if is_given_up else status, outcome)
+        notifications.announce(tx, run_id, "given_up" if is_given_up else status, outcome)
 
 
 def wake(tx: Transaction, run_id: str) -> None:
@@ -271,7 +271,7 @@ def is_active(tx: Transaction, run_id: str) -> bool:
 def has_worker(tx: Transaction, run_id: str) -> bool:
     """Whether a worker is alive that would drive the run when it is due."""
     driver = driver_of(tx, run_id)
-    return driver is not None and workers.is_alive(tx, driver, notices.of_run(run_id))
+    return driver is not None and workers.is_alive(tx, driver, notifications.run_topic(run_id))
 
 
 def refuse(tx: Transaction, run_id: str, ticket: str, reason: str) -> None:
@@ -319,7 +319,7 @@ def _end(
 ) -> None:
     tx.execute("UPDATE backstay_schedule SET due_at = NULL, ticket = NULL WHERE run = ?", run_id)
     if runs.end_undriven(tx, run_id, status, {"error": reason}):
-        notices.announce(tx, run_id, "given_up" if is_given_up else status, {"error": reason})
+        notifications.announce(tx, run_id, "given_up" if is_given_up else status, {"error": reason})
 
 
 def _count_outage(tx: Transaction, run_id: str) -> int:

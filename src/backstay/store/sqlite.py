@@ -13,7 +13,7 @@ from typing import Any
 
 from backstay.core import limits
 from backstay.core.errors import StoreError
-from backstay.store import forks, holders, schema
+from backstay.store import fork_gate, liveness, schema
 from backstay.store.database import Database, Mode, T, Transaction, Unavailable, Wait, WouldWait
 
 _LAYOUT = "PRAGMA page_size = 8192; PRAGMA auto_vacuum = INCREMENTAL"
@@ -46,7 +46,7 @@ def is_store_file(path: str) -> bool:
 
 def store_files() -> set[str]:
     """The paths of the stores that this process has, and of the files beside each."""
-    suffixes = ("", "-wal", "-shm", holders.SUFFIX)
+    suffixes = ("", "-wal", "-shm", liveness.SUFFIX)
     return {database.name + suffix for database in _values(_databases) for suffix in suffixes}
 
 
@@ -101,7 +101,7 @@ class SQLite(Database):
         self.name = str(path)
         self._path = path
         self._inode: int | None = None
-        self._lock_file = holders.LockFile.beside(path)
+        self._lock_file = liveness.LockFile.beside(path)
         self._queue, self._writer = threading.Lock(), threading.RLock()
         self._slow_until = 0.0
         _databases[id(self)] = self
@@ -302,5 +302,5 @@ def _never_close() -> None:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(connection))  # so not even at exit
 
 
-_gate = forks.ForkGate(_close_all)
+_gate = fork_gate.ForkGate(_close_all)
 os.register_at_fork(after_in_parent=_open_at_fork.clear, after_in_child=_never_close)

@@ -11,7 +11,7 @@ from typing import Concatenate, ParamSpec
 
 from backstay.core import limits
 from backstay.core.errors import InvalidConfig, StoreError
-from backstay.store import fences, forks, locations, schema, scratch
+from backstay.store import fences, fork_gate, locations, schema, scratch
 from backstay.store.database import Database, T, Transaction, Wait, WouldWait
 from backstay.store.leases import Heartbeat
 from backstay.store.outages import Retrier
@@ -141,7 +141,7 @@ class SqlStore:
     @property
     def _pool(self) -> Pool:
         if self._opened.database.pid != os.getpid():
-            forks.keep(self._opened)
+            fork_gate.keep(self._opened)
             self._opened = self._open()
         return self._opened
 

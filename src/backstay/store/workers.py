@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from backstay.core import limits
-from backstay.store import holders
+from backstay.store import liveness
 from backstay.store.database import Transaction
 
 _SILENCE = f"{{now}} - {3 * limits.PRESENCE_SECONDS}"
@@ -14,7 +14,7 @@ def check_in(tx: Transaction, worker: str, topics: Iterable[str]) -> None:
     tx.execute(f"DELETE FROM backstay_workers WHERE id = ? OR seen_at < {_SILENCE}", worker)
     for topic in topics:
         adding = "INSERT INTO backstay_workers VALUES (?, ?, ?, {now})"
-        tx.execute(adding, worker, topic, holders.this_process())
+        tx.execute(adding, worker, topic, liveness.this_process())
 
 
 def is_alive(tx: Transaction, *topics: str) -> bool:
@@ -24,4 +24,4 @@ def is_alive(tx: Transaction, *topics: str) -> bool:
         f"AND topic IN ({', '.join('?' * len(topics))})",
         *topics,
     )
-    return any(not holders.has_died(process) for (process,) in rows)
+    return any(not liveness.has_died(process) for (process,) in rows)

@@ -10,17 +10,15 @@ from pathlib import Path
 
 from backstay.core.entries import Entry, Unkept
 from backstay.core.rejections import InvalidInput, NotAllowed, NotFound
-from backstay.store import SqlStore, copies, folders, requests, runs, scans, schedule, sealed
+from backstay.store import SqlStore, copies, folder_log, requests, runs, scans, schedule, sealed
 from backstay.store.copies import Copies
 from backstay.store.database import Transaction
-from backstay.store.folders import Change, State
+from backstay.store.folder_log import Change, State
 from backstay.store.sqlite import store_files
 from backstay.workspace import git_files, worktrees
 from backstay.workspace.disk import Node
 from backstay.workspace.recording import catch_up
 from backstay.workspace.restoring import OnClash, Restoration, Wish, is_same, merged
-
-__all__ = ["Settled", "accept", "catch_up", "discard", "loader", "redo", "undo", "write_as_of"]
 
 Loader = Callable[[Entry | None], Node | None]
 
@@ -63,7 +61,7 @@ def undo(
     if not (chosen := [change for change in chosen if change.step > to or not to]):
         raise NotFound(f"Run {run_id!r} has no changes to take back after step {to}.")
     for path in paths:
-        if not any(folders.is_under(change, path) for change in chosen):
+        if not any(folder_log.is_under(change, path) for change in chosen):
             raise NotFound(f"Run {run_id!r} has no change to {path} to take back.")
     chosen = _at(store, chosen, paths) if paths else chosen
     restoration = _backwards(store, chosen, log, on_clash)
@@ -75,9 +73,9 @@ def undo(
         restoration,
         log,
         number,
-        lambda tx: folders.mark(tx, run_id, chosen, "undone", number),
+        lambda tx: folder_log.mark(tx, run_id, chosen, "undone", number),
     )
-    caveats = store.read_sync(folders.caveats, run_id, chosen)
+    caveats = store.read_sync(folder_log.caveats, run_id, chosen)
     return Settled(_named(restoration), [*restoration.left, *caveats])
 
 
@@ -92,8 +90,8 @@ def redo(store: SqlStore, run_id: str, *, on_clash: OnClash = "refuse") -> Settl
     restoration = _backwards(store, undos, log, on_clash)
 
     def mark(tx: Transaction) -> None:
-        folders.mark(tx, run_id, undos, "undone", number)
-        folders.mark(tx, run_id, undone, "written")
+        folder_log.mark(tx, run_id, undos, "undone", number)
+        folder_log.mark(tx, run_id, undone, "written")
 
     _apply_logged(store, run_id, restoration, log, 0, mark)
     return Settled(_named(restoration), restoration.left)
@@ -109,11 +107,11 @@ def accept(store: SqlStore, run_id: str, *, on_clash: OnClash = "refuse") -> Set
         chosen = _having(log, "staged", run_id, "that wait for a review")
         steps = {
             path: [(load(own[0].old), load(own[-1].new)) for own in of_path]
-            for path, of_path in folders.series(chosen).items()
+            for path, of_path in folder_log.series(chosen).items()
         }
     wishes = {path: Wish(partial(_merged_forwards, own), own[-1][1]) for path, own in steps.items()}
     renamed = {}
-    for target, source in store.read_sync(folders.renames, chosen).items():
+    for target, source in store.read_sync(folder_log.renames, chosen).items():
         old, new = (
             os.path.join(worktree.origin if worktree else it.folder, it.path)
             for it in (source, target)
@@ -124,17 +122,17 @@ def accept(store: SqlStore, run_id: str, *, on_clash: OnClash = "refuse") -> Set
 
     def mark(tx: Transaction) -> None:
         if worktree:
-            folders.move_log(tx, run_id, worktree.folder, worktree.origin)
+            folder_log.move_log(tx, run_id, worktree.folder, worktree.origin)
             _end_with_worktree(tx, run_id, by="accept")
         numbers = {change.number for change in chosen}
-        for change in folders.log(tx, run_id):
+        for change in folder_log.log(tx, run_id):
             sides = filter(None, (change.old, change.new))
             has_copies = all(side.unkept in ("", "cache") for side in sides)
             is_merged = has_copies and change.full_path not in restoration.clashes
             if change.number in numbers and is_merged:
-                folders.mark(tx, run_id, [change], "written")
+                folder_log.mark(tx, run_id, [change], "written")
             elif change.number in numbers or (worktree and change.undo):
-                folders.mark(tx, run_id, [change], "discarded")
+                folder_log.mark(tx, run_id, [change], "discarded")
 
     # What is overwritten by force has no other copy, so that merge is logged like an undo.
     if on_clash == "overwrite":
@@ -153,7 +151,7 @@ def discard(store: SqlStore, run_id: str) -> None:
     chosen = log if worktree else _having(log, "staged", run_id, "that wait for a review")
 
     def mark(tx: Transaction) -> None:
-        folders.mark(tx, run_id, chosen, "discarded")
+        folder_log.mark(tx, run_id, chosen, "discarded")
         if worktree:
             _end_with_worktree(tx, run_id, by="discard")
 
@@ -167,7 +165,7 @@ def write_as_of(store: SqlStore, run_id: str, step: int, source: str, target: st
     could not be taken back.
     """
     catch_up(store, run_id)
-    log = store.read_sync(folders.own_changes, run_id)
+    log = store.read_sync(folder_log.own_changes, run_id)
     source, target = map(os.path.realpath, (log[0].folder if log else source, target))
     if os.path.lexists(target) and (not os.path.isdir(target) or os.listdir(target)):
         raise InvalidInput(f"{target} exists already. Name a new or empty folder.")
@@ -179,7 +177,7 @@ def write_as_of(store: SqlStore, run_id: str, step: int, source: str, target: st
         if change.folder == source and change.state in ("written", "undone"):
             if change.step <= step or change.path not in then:
                 then[change.path] = change.new if change.step <= step else change.old
-    log += (later := store.read_sync(folders.later_changes, run_id, source))
+    log += (later := store.read_sync(folder_log.later_changes, run_id, source))
     then = {change.path: change.old for change in reversed(later)} | then
 
     def is_skipped(path: Path) -> bool:
@@ -211,7 +209,7 @@ def _log_of(store: SqlStore, run_id: str) -> list[Change]:
     if run.status == "running":
         raise NotAllowed(f"Run {run_id!r} is still running. Stop it first.")
     catch_up(store, run_id)
-    return store.read_sync(folders.log, run_id)
+    return store.read_sync(folder_log.log, run_id)
 
 
 def _end_with_worktree(tx: Transaction, run_id: str, *, by: str) -> None:
@@ -233,9 +231,9 @@ def _having(log: Sequence[Change], state: State, run_id: str, what: str) -> list
 
 def _at(store: SqlStore, changes: Sequence[Change], paths: Collection[str]) -> list[Change]:
     """The changes at or under the paths, and those of their files under earlier names."""
-    sources = store.read_sync(folders.renames, changes)
+    sources = store.read_sync(folder_log.renames, changes)
     earlier = {target.full_path: source.full_path for target, source in sources.items()}
-    found = {change.full_path for change in changes if folders.is_among(change, paths)}
+    found = {change.full_path for change in changes if folder_log.is_among(change, paths)}
     while more := {earlier[path] for path in found & earlier.keys()} - found:
         found |= more
     return [change for change in changes if change.full_path in found]
@@ -255,13 +253,13 @@ def _backwards(
             now = merged(load(last.old if is_void else last.new), old, now)
         return now
 
-    series, wishes = folders.series(chosen), {}
+    series, wishes = folder_log.series(chosen), {}
     for path, own in series.items():
         start = load(own[0][0].old)
         wishes[path] = Wish(partial(undone, own, start), start, _unkept(own[-1][-1].new))
     renamed = {
         target.full_path: (source.full_path, partial(undone, series[target.full_path]))
-        for target, source in store.read_sync(folders.renames, chosen).items()
+        for target, source in store.read_sync(folder_log.renames, chosen).items()
     }
     modes = {it.full_path: it.old.mode for it in log if it.old and it.old.kind == "folder"}
     return Restoration(wishes, on_clash, modes, renamed)
@@ -306,7 +304,7 @@ def _apply_logged(
 ) -> None:
     """Apply a plan as the undo of this number. What it replaces is stored before it is touched."""
     kept = Copies(store, sealed.private_key())
-    known: Mapping[str, list[list[Change]]] = folders.series(log)
+    known: Mapping[str, list[list[Change]]] = folder_log.series(log)
     load = loader(store)
 
     def entry(path: str, node: Node | None) -> Entry | None:
@@ -326,7 +324,7 @@ def _apply_logged(
     ]
 
     def append(tx: Transaction) -> None:
-        folders.append(tx, run_id, changes)
+        folder_log.append(tx, run_id, changes)
         kept.save(tx)
 
     kept.pack()
@@ -334,8 +332,8 @@ def _apply_logged(
     try:
         restoration.apply(lambda: store.write_sync(then))
     except NotAllowed:
-        added = store.read_sync(folders.log, run_id)[len(log) :]
-        store.write_sync(folders.mark, run_id, added, "discarded")
+        added = store.read_sync(folder_log.log, run_id)[len(log) :]
+        store.write_sync(folder_log.mark, run_id, added, "discarded")
         raise
 
 

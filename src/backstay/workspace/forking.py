@@ -21,6 +21,7 @@ from backstay.core.names import check_message, check_name
 from backstay.store import (
     SqlStore,
     branching,
+    folder_log,
     journal,
     launches,
     runs,
@@ -36,11 +37,10 @@ from backstay.store import (
     workspace_copies,
     workspaces,
 )
-from backstay.store import folders as folder_log
 from backstay.store.database import Transaction
 from backstay.store.journal import MEMORY, Place
-from backstay.store.run_info import AGENT
-from backstay.workspace import detaching, folders
+from backstay.store.schedule import AGENT
+from backstay.workspace import folders, fork_folders
 
 _BARE_START: dict[str, Any] = {"metadata": {}, "usage_limits": None, "needs": {}}
 _MOVED = "This run is a fork. Its working folder is now {new}. Leave {old} alone."
@@ -96,11 +96,11 @@ def fork(
         return store.write_sync(create)
     home = store.read_sync(launches.load, source).get("origin") or place.id  # not its worktree
     name = re.sub(r"[^\w.-]", "_", run_id)[:60]
-    with _new_folder(folder or f"{detaching.place_beside(home)}-{name}") as target:
+    with _new_folder(folder or f"{fork_folders.place_beside(home)}-{name}") as target:
         original = place.id if os.path.isdir(place.id) else home
         left = folders.write_as_of(store, source, at, original, target)
         later = store.read_sync(scans.after, source, at, place.id)
-        left += detaching.detach(original, target, later)
+        left += fork_folders.detach(original, target, later)
         made = store.write_sync(create, target, _files_in(target))
     unrecorded = store.read_sync(folder_log.caveats, source)  # those on git are about an undo
     return replace(made, caveats=[*left, *(it for it in unrecorded if not it.startswith("Git's"))])

@@ -23,10 +23,10 @@ from backstay.core.codec import digest
 from backstay.core.entries import Entry, is_same
 from backstay.core.masking import NOTHING, Masker, Rules, combined
 from backstay.core.text import text_in
-from backstay.store import SqlStore, copies, fences, folders, runs, scans, sealed, secret_digests
+from backstay.store import SqlStore, copies, fences, folder_log, runs, scans, sealed, secret_digests
 from backstay.store.copies import Copies
 from backstay.store.database import Transaction
-from backstay.store.folders import Author, Change, State
+from backstay.store.folder_log import Author, Change, State
 from backstay.store.scans import Masking, Stamped, Watch
 from backstay.workspace import disk, repositories, scanning
 from backstay.workspace.disk import Node
@@ -170,7 +170,7 @@ class Recorder:
         if (version := scans.version(tx, self._scan)) != self._version:
             self._known, self._version = scans.load(tx, self._scan), version
         if self._written is None:
-            own = (it for it in folders.own_changes(tx, self._run) if it.folder == self.folder)
+            own = (it for it in folder_log.own_changes(tx, self._run) if it.folder == self.folder)
             self._written = {it.path: it.new is not None for it in own if it.by == "tool"}
         if not (watches := scans.open_in(tx, self._scan)):
             return [], [], None
@@ -239,7 +239,7 @@ class Recorder:
         def write(tx: Transaction) -> None:
             if batch.changes:  # first, as the run's other writes lock its row before all else
                 at = runs.lock(tx, run_id).steps if step is None else step
-                folders.append(tx, run_id, [replace(it, step=at) for it in batch.changes])
+                folder_log.append(tx, run_id, [replace(it, step=at) for it in batch.changes])
             batch.copies.save(tx)
             if is_scan:
                 scans.update(tx, self._scan, (self._version, version), batch.scanned)
@@ -369,4 +369,4 @@ def _caveats(
             )
     closed = [f"{path}/" for path, why in scan.closed.items() if why not in ("cache", "git")]
     if closed:
-        yield f"What commands did inside these is not on record: {folders.listed(closed)}."
+        yield f"What commands did inside these is not on record: {folder_log.listed(closed)}."

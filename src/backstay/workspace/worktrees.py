@@ -15,9 +15,9 @@ from platformdirs import user_data_path
 
 from backstay.core.codec import digest
 from backstay.core.rejections import NotAllowed, NotFound
-from backstay.store import SqlStore, folders
+from backstay.store import SqlStore, folder_log
 from backstay.store.database import Transaction
-from backstay.store.folders import Change
+from backstay.store.folder_log import Change
 from backstay.workspace import disk
 from backstay.workspace.disk import Node
 from backstay.workspace.scanning import CACHES
@@ -94,7 +94,7 @@ class Worktree:
             paths = set(git(self.repository, tree, *listing, GIT_INDEX_FILE=index).split("\0")[:-1])
         paths = {path.rstrip("/") for path in paths} | {
             os.path.relpath(change.full_path, self.top)
-            for change, _ in folders.net_changes(logged)
+            for change, _ in folder_log.net_changes(logged)
             if not any(side and side.unkept for side in (change.old, change.new))
         }
         paths |= {str(parent) for path in paths for parent in Path(path).parents[:-1]}

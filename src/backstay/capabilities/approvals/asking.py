@@ -31,7 +31,7 @@ from backstay.runtime.history import last_response
 from backstay.runtime.journal import StoredJournal
 from backstay.runtime.masking import masked
 from backstay.runtime.run import Run
-from backstay.store import notices, signals
+from backstay.store import notifications, signals
 from backstay.store import requests as stored
 from backstay.store.database import Transaction
 
@@ -279,7 +279,7 @@ async def _race(
                 return
             if time.monotonic() > tell_at:  # whoever was asked, on a terminal for one, is away
                 tell_at = inf
-                await journal.write(lambda tx: notices.announce_requests(tx, journal.root_id))
+                await journal.write(lambda tx: notifications.announce_requests(tx, journal.root_id))
     finally:
         if asking.cancel():
             await asyncio.gather(asking, return_exceptions=True)

@@ -11,7 +11,7 @@ from pydantic_ai.workspaces import FileEntry
 from backstay.capabilities.backends.local import LocalBackend
 from backstay.capabilities.backends.state import path_error
 from backstay.core.masking import NOTHING, Masker
-from backstay.store import SqlStore, folders
+from backstay.store import SqlStore, folder_log
 from backstay.workspace import disk
 from backstay.workspace.disk import FOLDER, Node
 from backstay.workspace.folders import loader
@@ -33,7 +33,7 @@ class StagedBackend:
     async def open(self, run_id: str, masker: Masker) -> None:
         """Load the changes that earlier attempts of the run staged."""
         self._run_id, self._masker = run_id, masker
-        log, load = await self._store.read(folders.log, run_id), loader(self._store)
+        log, load = await self._store.read(folder_log.log, run_id), loader(self._store)
         last = {change.full_path: change.new for change in log if change.state == "staged"}
         self._staged = await asyncio.to_thread(lambda: {p: load(it) for p, it in last.items()})
 

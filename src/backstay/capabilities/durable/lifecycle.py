@@ -69,7 +69,7 @@ from backstay.store import SqlStore, branching, fences, runs, schedule
 from backstay.store import journal as entries
 from backstay.store.branching import Branch
 from backstay.store.database import Transaction
-from backstay.store.run_info import AGENT
+from backstay.store.schedule import AGENT
 
 _ANSWERS = dict[str, DeferredToolResult]
 _RAN_EARLIER = "This call was made, but its result is now withheld: {}"

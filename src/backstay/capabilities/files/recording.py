@@ -21,7 +21,7 @@ from backstay.core import limits
 from backstay.core.errors import BackstayError
 from backstay.runtime.context_vars import bound
 from backstay.runtime.run import Run
-from backstay.store import folders
+from backstay.store import folder_log
 from backstay.store.scans import Watch
 from backstay.workspace import disk
 from backstay.workspace.recording import Plan, Recorder, catch_up
@@ -72,13 +72,13 @@ class _Folder:
         if not self.looks_left:
             return
         self.looks_left -= 1
-        live = await run.store.read(folders.live_runs_in, self.recorder.folder)
+        live = await run.store.read(folder_log.live_runs_in, self.recorder.folder)
         if others := set(live) - {run.stored_journal.root_id}:
             self.looks_left = 0
             logger.warning(
                 "Another run is live in %s: %s. They can get in each other's way, and a command's "
                 "changes may be logged as the other's. `backstay run --worktree` keeps runs apart.",
-                *(self.recorder.folder, folders.listed(others)),
+                *(self.recorder.folder, folder_log.listed(others)),
             )
 
     async def _scan_after_jobs(self, run: Run) -> None:

@@ -8,7 +8,7 @@ from pydantic_ai import RunContext
 from backstay.core import limits
 from backstay.core.text import well_formed
 from backstay.runtime.run import Run
-from backstay.store import folders
+from backstay.store import folder_log
 from backstay.store.database import Transaction
 
 # As in tests/, test_a.py, a_test.go, a.spec.ts, ATest.java, conftest.py, pytest.ini and check.sh.
@@ -32,11 +32,11 @@ def _altered(tx: Transaction, run_id: str, program: str) -> set[str]:
     # Among tests alone, one that has moved to another name for a test is a rename, and no loss.
     changes = [
         change
-        for change in folders.own_changes(tx, run_id)
+        for change in folder_log.own_changes(tx, run_id)
         if change.state == "written" and (change.path == program or _is_test(change.path))
     ]
     relative = {change.full_path: change.path for change in changes}
-    found = folders.diffs_of(tx, changes)
+    found = folder_log.diffs_of(tx, changes)
     return {relative[each.path] for each in found if _loses_lines(each.diff)}
 
 

@@ -14,7 +14,7 @@ from backstay.cli.terminal.output import print_json, say
 from backstay.core.errors import UnknownRun
 from backstay.core.requests import AlreadyDecided, Decision, Kind, Request, UnknownRequest
 from backstay.core.text import one_line
-from backstay.store import SqlStore, folders, requests, runs
+from backstay.store import SqlStore, folder_log, requests, runs
 from backstay.store.database import Transaction
 
 _PAUSED_RUNS = 100
@@ -31,7 +31,7 @@ def pending(run_id: str | None, store: SqlStore, as_json: bool) -> None:
     That is in run ID and its sub-agents, or else in all runs.
     """
     found = store.read_sync(requests.pending, run_id, of_people=False)
-    staged = [id for id in store.read_sync(folders.staging) if run_id in (None, id)]
+    staged = [id for id in store.read_sync(folder_log.staging) if run_id in (None, id)]
     paused = {run.id for run in store.read_sync(runs.recent, _PAUSED_RUNS, status="waiting")}
     others = [("review", id, advice.how_to_review(id, store)) for id in staged]
     for id in sorted(paused - {request.root_id for request in found}):

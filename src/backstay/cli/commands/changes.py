@@ -17,7 +17,7 @@ from backstay.cli.terminal.output import DIFF_COLOURS, complain, print_json, say
 from backstay.core.entries import quoted
 from backstay.core.rejections import NotFound, VersionConflict
 from backstay.core.text import printable
-from backstay.store import SqlStore, folders, scans
+from backstay.store import SqlStore, folder_log, scans
 
 if TYPE_CHECKING:
     from backstay.workspace.folders import Settled
@@ -53,17 +53,17 @@ def diff(
         from backstay.workspace.recording import catch_up
 
         catch_up(store, root)
-    changes = store.read_sync(folders.own_changes, root)
+    changes = store.read_sync(folder_log.own_changes, root)
     paths = _located(paths, changes)
-    changes = [it for it in changes if step in (None, it.step) and folders.is_among(it, paths)]
+    changes = [it for it in changes if step in (None, it.step) and folder_log.is_among(it, paths)]
     standing = [change for change in changes if change.state in ("staged", "written")]
     if standing and not as_json and len(standing) < len(changes):
         complain("Changes that were undone or discarded are left out.")
         changes = standing
-    found = store.read_sync(folders.diffs_of, changes)
-    caveats = store.read_sync(folders.caveats, root, changes)
+    found = store.read_sync(folder_log.diffs_of, changes)
+    caveats = store.read_sync(folder_log.caveats, root, changes)
     if as_json:
-        commands = store.read_sync(folders.commands_run, root)
+        commands = store.read_sync(folder_log.commands_run, root)
         files = list(map(asdict, found))
         print_json({"id": root, "files": files, "commands": commands, "caveats": caveats})
         return
@@ -104,7 +104,8 @@ def undo(
     **clash: bool,
 ) -> None:
     """Take back what a run changed, or only each PATH. Your own edits are kept."""
-    from backstay.workspace.folders import catch_up, redo, undo
+    from backstay.workspace.folders import redo, undo
+    from backstay.workspace.recording import catch_up
 
     if is_redo and (paths or to):
         raise UsageError("--redo takes back the whole of the last undo, so give no PATH or --to.")
@@ -113,14 +114,16 @@ def undo(
             _report("Brought back", redo(store, run_id, on_clash=on_clash), as_json)
             return
         catch_up(store, run_id)
-        paths = _located(paths, store.read_sync(folders.log, run_id))
+        paths = _located(paths, store.read_sync(folder_log.log, run_id))
         try:
             settled = undo(store, run_id, to=to, paths=paths, on_clash=on_clash)
         except NotFound as error:
-            for caveat in store.read_sync(folders.caveats, run_id, []):
+            for caveat in store.read_sync(folder_log.caveats, run_id, []):
                 error.add_note(caveat)
             raise
-    _report("Took back", settled, as_json, commands=store.read_sync(folders.commands_run, run_id))
+    _report(
+        "Took back", settled, as_json, commands=store.read_sync(folder_log.commands_run, run_id)
+    )
     if settled and not as_json:
         complain(f"To undo this: {advice.command('undo', run_id, store, '--redo')}")
 
@@ -148,13 +151,13 @@ def discard(run_id: str, store: SqlStore, as_json: bool) -> None:
     print_json({"changed": []}) if as_json else say("Discarded. The folder is as it was.")
 
 
-def _located(paths: Sequence[str], changes: Sequence[folders.Change]) -> list[str]:
+def _located(paths: Sequence[str], changes: Sequence[folder_log.Change]) -> list[str]:
     """Each path as it is from here if the run changed that, or else from the run's folder."""
 
     def located(path: str) -> str:
         folder, name = os.path.split(os.path.abspath(path))
         here = os.path.join(os.path.realpath(folder), name)
-        return here if any(folders.is_under(change, here) for change in changes) else path
+        return here if any(folder_log.is_under(change, here) for change in changes) else path
 
     return list(map(located, paths))
 

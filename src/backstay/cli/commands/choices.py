@@ -14,7 +14,7 @@ from backstay.cli.commands.options import notify, number, together
 from backstay.cli.exits import UsageError
 from backstay.cli.inputs import read_text
 from backstay.cli.launch import Launch
-from backstay.core.commands import check_pattern
+from backstay.core.command_patterns import check_pattern
 from backstay.core.durations import parse_duration
 from backstay.core.money import parse_usd
 from backstay.store import SqlStore

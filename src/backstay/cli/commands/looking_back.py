@@ -91,9 +91,9 @@ def _check_options(store: SqlStore, run_id: str, given: choices.Choices) -> None
 @options.store_and_json
 def compare(first: str, second: str, store: SqlStore, as_json: bool) -> None:
     """Show where two runs part, and how each came out."""
-    from backstay.workspace import looking
+    from backstay.workspace import looking_back
 
-    found = store.read_sync(looking.compare, first, second, providers.masker().mask)
+    found = store.read_sync(looking_back.compare, first, second, providers.masker().mask)
     step_view.print_comparison(found, as_json)
 
 

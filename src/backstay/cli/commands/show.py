@@ -67,15 +67,15 @@ def show(
     if step is None and grep is None:
         _print_run(store, run_id, last, as_json)
         return
-    from backstay.workspace import looking
+    from backstay.workspace import looking_back
 
     if step is None:
-        matches = store.read_sync(looking.search, run_id, grep or "")
+        matches = store.read_sync(looking_back.search, run_id, grep or "")
         step_view.print_matches(matches, run_id, as_json)
     elif request:
         step_view.print_request(store.read_sync(sent.request, run_id, step), as_json)
     else:
-        step_view.print_step(store.read_sync(looking.step, run_id, step), as_json)
+        step_view.print_step(store.read_sync(looking_back.step, run_id, step), as_json)
 
 
 def _print_run(store: SqlStore, run_id: str, last: int, as_json: bool) -> None:

@@ -28,7 +28,7 @@ from backstay.runner.drive import Outcome, drive
 from backstay.runner.notifier import Target
 from backstay.runtime import endings
 from backstay.runtime.drain import Drain
-from backstay.store import branching, notices, runs, schedule
+from backstay.store import branching, notifications, runs, schedule
 
 
 def execute(launch: Launch, reporter: Reporter, *, verbose: bool, ticket: str | None = None) -> int:
@@ -42,7 +42,7 @@ def execute(launch: Launch, reporter: Reporter, *, verbose: bool, ticket: str | 
     prepared.spec = replace(prepared.spec, ticket=ticket)
     for target in targets:
         own = launches.driver(), target.sealed()
-        store.write_sync(notices.subscribe, notices.of_run(run_id), target.id, *own)
+        store.write_sync(notifications.subscribe, notifications.run_topic(run_id), target.id, *own)
     was_done = store.read_sync(runs.get, run_id).status == "done"
     if launch.detach and not (ticket or was_done):
         return detach(prepared, reporter)
@@ -107,7 +107,9 @@ async def attempt(
     async def on_start() -> None:
         # Only with the lease: a refused attempt must not change what the run may do.
         await store.write(adopt, run_id, launch)
-        if not ticket and await store.read(notices.has_own_targets, run_id, launches.driver()):
+        if not ticket and await store.read(
+            notifications.has_own_targets, run_id, launches.driver()
+        ):
             background.start_keeper(store, run_id, "notify")
 
     spec = replace(

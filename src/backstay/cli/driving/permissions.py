@@ -21,7 +21,7 @@ from backstay.cli.inputs import user_name
 from backstay.cli.launch import Launch
 from backstay.cli.terminal.prompt import Prompt
 from backstay.cli.terminal.request_view import command_of
-from backstay.core.commands import denied
+from backstay.core.command_patterns import denied
 from backstay.core.errors import InvalidConfig
 from backstay.core.requests import AlreadyDecided, Decision, Request
 from backstay.core.text import one_line

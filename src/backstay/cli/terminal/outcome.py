@@ -9,7 +9,7 @@ from backstay.cli.terminal import advice, request_view
 from backstay.cli.terminal.output import complain, format_spend, print_json, say, spend_fields
 from backstay.core.money import Spend
 from backstay.core.text import counted
-from backstay.store import SqlStore, checks, folders, ledger, requests, runs
+from backstay.store import SqlStore, checks, folder_log, ledger, requests, runs
 from backstay.store.database import Transaction
 
 
@@ -44,7 +44,7 @@ class Reporter:
             say(text)
         if (check := self.store.read_sync(checks.latest, self.run_id)) and check.altered:
             complain(f"The check {check.describe()}")
-        if self.store.read_sync(folders.awaits_review, self.run_id):
+        if self.store.read_sync(folder_log.awaits_review, self.run_id):
             complain(advice.how_to_review(self.run_id, self.store))
         return DONE
 
@@ -71,8 +71,8 @@ class Reporter:
             text += f"\nChanged {counted(len(written), 'file')}: {command}"
         return text
 
-    def _files(self, state: folders.State) -> list[str]:
-        return self.store.read_sync(folders.changed_paths, self.run_id, state)
+    def _files(self, state: folder_log.State) -> list[str]:
+        return self.store.read_sync(folder_log.changed_paths, self.run_id, state)
 
     def _print_json(self, status: runs.Status, **facts: object) -> None:
         cost = spend_fields(self.store.read_sync(spent_by, self.run_id))

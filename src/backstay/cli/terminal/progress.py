@@ -34,7 +34,7 @@ from backstay.core.diffs import unified
 from backstay.core.money import Spend, format_usd
 from backstay.core.text import counted, one_line, printable, well_formed
 from backstay.runtime.run import Run
-from backstay.store import SqlStore, folders, ledger
+from backstay.store import SqlStore, folder_log, ledger
 from backstay.store.timeline import describe_call, describe_result
 
 _STEP_STYLES = {plans.MARKS["done"]: "dim", plans.MARKS["doing"]: "bold"}
@@ -278,7 +278,7 @@ async def _write_diff(
 ) -> list[Text]:
     """A write's diff, from the run's record of the file, which is masked."""
     given = os.path.realpath(os.path.join(folder, str(args.get("file_path"))))
-    found = await store.read(folders.diffs, run_id, os.path.relpath(given, folder))
+    found = await store.read(folder_log.diffs, run_id, os.path.relpath(given, folder))
     diffs = [each.diff for each in found if os.path.join(folder, each.path) == given]
     return _coloured(diffs[-1].split("\n")[2:-1]) if diffs else []
 

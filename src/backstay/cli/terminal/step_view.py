@@ -13,7 +13,7 @@ from backstay.store import timeline
 from backstay.store.sent import Sent, describe_part
 
 if TYPE_CHECKING:
-    from backstay.workspace.looking import Comparison, Match, Side
+    from backstay.workspace.looking_back import Comparison, Match, Side
 
 _MARGIN = " " * 4
 _COLUMN = 44

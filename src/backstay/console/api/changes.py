@@ -12,10 +12,11 @@ from backstay.console.access import Access, CallerAccess
 from backstay.console.api.common import Body, Diff, Key, Number, T, api_router, json_safe
 from backstay.core.codec import digest
 from backstay.core.rejections import NotAllowed, NotFound
-from backstay.store import events, folders, overview, runs, scans
+from backstay.store import events, folder_log, overview, runs, scans
 from backstay.store.database import Transaction
 from backstay.workspace import authored
-from backstay.workspace.folders import Settled, accept, catch_up, discard, redo, undo
+from backstay.workspace.folders import Settled, accept, discard, redo, undo
+from backstay.workspace.recording import catch_up
 from backstay.workspace.restoring import OnClash
 
 routes = api_router("changes")
@@ -27,7 +28,7 @@ _one_at_a_time = threading.Lock()
 class Change(Diff):
     """`steps` are those that made it, if that is known."""
 
-    state: folders.State
+    state: folder_log.State
     steps: list[int]
 
 
@@ -59,7 +60,7 @@ async def get_changes(access: CallerAccess, id: str) -> list[Change]:
     if cut_off and may_scan and await has_folder(access, run):
         await run_in_threadpool(catch_up, access.store, id)
     mask = access.turns.mask if access.turns else str
-    on_disk = json_safe(await access.store.read(folders.diffs, id))
+    on_disk = json_safe(await access.store.read(folder_log.diffs, id))
     in_workspace = await access.store.read(authored.diffs, run.tenant, id, mask)
     return [
         *(
@@ -77,7 +78,7 @@ async def get_caveats(access: CallerAccess, id: str) -> list[str]:
     def gather(tx: Transaction) -> list[str]:
         last = events.of_kind(tx, runs.stream(id), "restored", after=0)[-1:]
         left = [sentence for event in last for sentence in event.data["left"]]
-        return json_safe(list(dict.fromkeys([*left, *folders.caveats(tx, id)])))
+        return json_safe(list(dict.fromkeys([*left, *folder_log.caveats(tx, id)])))
 
     await access.run(id)
     return await access.store.read(gather)

@@ -17,7 +17,7 @@ from backstay.core.names import check_message
 from backstay.core.rejections import InvalidInput, NotAllowed, NotFound
 from backstay.store import overview, runs, schedule
 from backstay.store.database import Transaction
-from backstay.store.run_info import AGENT
+from backstay.store.schedule import AGENT
 
 if TYPE_CHECKING:
     from backstay.runner.worker import AgentDriver

@@ -15,9 +15,9 @@ from backstay.core.names import check_message, check_name
 from backstay.store import launches, overview, schedule, secret_digests, sent
 from backstay.store.database import Transaction
 from backstay.store.sent import Sent
-from backstay.workspace import forking, looking
+from backstay.workspace import forking, looking_back
 from backstay.workspace.forking import Fork
-from backstay.workspace.looking import Comparison, Match
+from backstay.workspace.looking_back import Comparison, Match
 
 routes = api_router("looking back")
 
@@ -72,7 +72,7 @@ class FollowUp(BaseModel):
 @routes.get("/steps/{id:path}")
 async def get_step(access: CallerAccess, id: str, step: int) -> WholeStep:
     """One step, with its results whole."""
-    found = await access.store.read(looking.step, (await access.run(id)).id, step)
+    found = await access.store.read(looking_back.step, (await access.run(id)).id, step)
     return WholeStep(**json_safe(found))
 
 
@@ -89,7 +89,7 @@ async def search_steps(
     q: Annotated[str, Query(min_length=1, max_length=limits.SEARCH_CHARS)],
 ) -> list[Match]:
     """The steps of a run and its sub-agents that mention `q`, or changed a file so named."""
-    return json_safe(await access.store.read(looking.search, (await access.run(id)).id, q))
+    return json_safe(await access.store.read(looking_back.search, (await access.run(id)).id, q))
 
 
 @routes.get("/compare")
@@ -97,7 +97,7 @@ async def compare_runs(access: CallerAccess, a: str, b: str) -> Comparison:
     """Where two runs part, and how each came out."""
     pair = [(await access.run(id)).id for id in (a, b)]
     mask = access.turns.mask if access.turns else str
-    return json_safe(await access.store.read(looking.compare, pair[0], pair[1], mask))
+    return json_safe(await access.store.read(looking_back.compare, pair[0], pair[1], mask))
 
 
 @routes.get("/export/{id:path}", response_class=Response)

@@ -44,7 +44,7 @@ from backstay.runtime.drain import Drain
 from backstay.runtime.masking import masked
 from backstay.runtime.run import Feature, Run, capabilities_of_type
 from backstay.runtime.secret_fields import masked_fields
-from backstay.store import SqlStore, batches, notices
+from backstay.store import SqlStore, batches, notifications
 from backstay.store.batches import BatchInfo, RowInfo
 from backstay.store.database import Transaction
 from backstay.store.outages import patience
@@ -204,7 +204,7 @@ class Batch:
         self._write()
         for target in notifier.targets.values():
             own = (self.owner, target.sealed()) if self.owner else ()
-            store.write_sync(notices.subscribe, batches.topic(self.id), target.id, *own)
+            store.write_sync(notifications.subscribe, batches.topic(self.id), target.id, *own)
 
     def _copy_tasks(self, table: Table, template: Template | None) -> int:
         number = 0

@@ -34,7 +34,7 @@ class Delivery:
     tries: int
 
 
-def of_run(run_id: str) -> str:
+def run_topic(run_id: str) -> str:
     """The topic of one run. The other topics are the names of drivers."""
     return runs.stream(run_id)
 
@@ -120,7 +120,7 @@ def remove(tx: Transaction, notice: Delivery) -> None:
 
 def has_own_targets(tx: Transaction, run_id: str, owner: str) -> bool:
     finding = "SELECT 1 FROM backstay_subscriptions WHERE topic = ? AND owner = ?"
-    return bool(tx.row(finding, of_run(run_id), owner))
+    return bool(tx.row(finding, run_topic(run_id), owner))
 
 
 def is_owed(tx: Transaction, run_id: str, owner: str) -> bool:
@@ -136,7 +136,7 @@ def _write(tx: Transaction, run_id: str, kind: str, details: Mapping[str, object
     )
     usd = None if unpriced or (amount is None and steps) else float(to_usd(amount or 0))
     data = {"run": run_id, "tenant": tenant, "task": task, "usd": usd, **details}
-    _post(tx, of_run(run_id), run_id, f"run.{kind}", data)
+    _post(tx, run_topic(run_id), run_id, f"run.{kind}", data)
 
 
 def _post(

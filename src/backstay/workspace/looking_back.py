@@ -9,7 +9,7 @@ from typing import Any
 
 from backstay.core.diffs import Mask, unified
 from backstay.core.money import Spend
-from backstay.store import checks, folders, journal, ledger, runs, timeline, workspace_copies
+from backstay.store import checks, folder_log, journal, ledger, runs, timeline, workspace_copies
 from backstay.store.checks import Check
 from backstay.store.database import Transaction
 from backstay.workspace import authored
@@ -122,9 +122,9 @@ def _side(tx: Transaction, run: runs.RunRow, parting: Step | None, mask: Mask) -
 
 def _diffs(tx: Transaction, run: runs.RunRow, mask: Mask) -> Iterator[tuple[str, str]]:
     """By relative path, since two runs may each have a folder of their own."""
-    log = folders.own_changes(tx, run.id)
+    log = folder_log.own_changes(tx, run.id)
     paths = {change.full_path: change.path for change in log}
-    yield from ((paths[each.path], each.diff) for each in folders.diffs_of(tx, log))
+    yield from ((paths[each.path], each.diff) for each in folder_log.diffs_of(tx, log))
     yield from authored.diffs(tx, run.tenant, run.id, mask)
     for path, old, new in journal.file_changes(tx, run.id):
         if old is ... or new is ...:
@@ -140,4 +140,4 @@ def _changed(tx: Transaction, run: runs.RunRow) -> dict[int, list[str]]:
         return journal.paths_by_step(tx, run.id)
     if place and not place.is_folder:
         return workspace_copies.paths_by_step(tx, place.id, run.id)
-    return folders.paths_by_step(tx, run.id)
+    return folder_log.paths_by_step(tx, run.id)
