@@ -1,4 +1,7 @@
-"""The loop of every worker: take the runs that are due, and hand each to its driver."""
+"""The loop of every worker: take the runs that are due, and hand each to its driver.
+
+It polls, since that is one mechanism on both databases and through a pooler.
+"""
 
 import asyncio
 import logging

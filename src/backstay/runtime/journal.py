@@ -2,6 +2,9 @@
 
 To record a new kind of step, give it a name and call `journal.step(ctx.run_step, name).run(work)`.
 `once`, `decision` and `input` are the common cases.
+
+A record's key is its step, kind, call and occurrence. So parallel calls can finish in any order,
+and no history is hashed at each step.
 """
 
 import json

@@ -4,6 +4,8 @@ An earlier stage is further out: it sees a request or a tool call first, and its
 pydantic-ai does the sorting, from the constraints that `ordering_of` derives from this table.
 So the order in which they were given does not matter, except in a run with a wrapped or dynamic
 group, or with a user's own `wraps`: there only the constraints that safety needs are kept.
+
+On a plain `Agent` without a workspace, ours are sorted among themselves, and not against a user's.
 """
 
 from abc import ABCMeta

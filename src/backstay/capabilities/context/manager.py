@@ -1,4 +1,8 @@
-"""The `ContextManagerCapability`: when to rewrite the history."""
+"""The `ContextManagerCapability`: when to rewrite the history.
+
+A fold goes through pydantic-ai's compaction hook, which keeps loaded tools and instructions, and
+keeps a stored history right when it is appended to.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace

@@ -1,4 +1,8 @@
-"""The `Durable` capability, and the backend that records pydantic-ai's durable operations."""
+"""The `Durable` capability, and the backend that records pydantic-ai's durable operations.
+
+A pause is not one of pydantic-ai's `control_flow_error_types`, since the harness's
+`BackgroundTools` would then refuse to run.
+"""
 
 import os
 from collections.abc import Callable, Mapping, Sequence

@@ -2,6 +2,9 @@
 
 That must give the state that replay would. So each capability has to name, in `checkpointed`,
 the attributes that it keeps from step to step, and no skipped call may need to run again.
+
+If a later pydantic-ai keeps state that we do not know, runs are replayed in full. So is a stream,
+unless its run says otherwise, since a listener may build its whole view from the old events.
 """
 
 import logging

@@ -1,4 +1,8 @@
-"""The commands of a run: each goes to a keeper, which holds the sandbox and the jobs in it."""
+"""The commands of a run: each goes to a keeper, which holds the sandbox and the jobs in it.
+
+They share a sandbox, so that a later command can reach an earlier one's server. Its rules are
+worked out again for each command, since a mount comes off when a person replaces its file.
+"""
 
 import asyncio
 import errno

@@ -1,4 +1,8 @@
-"""The `Verify` capability: a run is done only when its check passes."""
+"""The `Verify` capability: a run is done only when its check passes.
+
+The check runs after the node that would end the run, and not as an output validator. So it works
+for every kind of output, uses none of pydantic-ai's retries, and can run again on resume.
+"""
 
 import os
 from collections.abc import AsyncIterable, Callable

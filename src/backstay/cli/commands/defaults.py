@@ -2,6 +2,9 @@
 
 The keys are whatever options `run` has. A project's file needs trust for each of them, unless
 `_widens` knows that the value can only restrict a run. So a new option needs no code here.
+
+A file that needs trust and lacks it refuses the run: going on without its check or its model would
+report the wrong work as done.
 """
 
 import json
