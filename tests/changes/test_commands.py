@@ -51,7 +51,7 @@ async def test_diff_is_a_patch_of_all_that_commands_did(store, before, tmp_path_
     assert "src/old.py was renamed to src/new.py" in shown.stdout
     subprocess.run(["git", "apply"], input=shown.stdout_bytes, cwd=copy, check=True)
     assert state(copy) == state()
-    assert store.read_sync(folder_log.steps_touching, "r", "a.txt") == [2, 3]
+    assert [diff.steps for diff in store.read_sync(folder_log.diffs, "r", "a.txt")] == [[2, 3]]
     command("undo", "r", "--store", store.location)
     assert state() == before
 

@@ -207,6 +207,24 @@ async def test_a_hook_can_wait_for_an_external_event(local, ending):
     assert (len(tokens), got) == (1, [expected.get(ending, "No signal came in time.")])
 
 
+async def test_a_fork_gets_an_external_events_payload_unmasked(store):
+    tokens, got, secret = [], [], "hunter2-of-the-night"
+
+    async def before(ctx, request):
+        got.append(await wait_for_external_event("go", ask=tokens.append))
+        return request
+
+    agent = waiter(store, capabilities=[Hooks(before_model_request=before), Redact([secret])])
+    await paused(agent)
+    await store.signal(tokens[0], {"password": secret})
+    await agent.run("Go.", run_id="r")
+    for source, fork in (("r", "fork"), ("fork", "again")):
+        await store.fork(source, at=1, id=fork)
+        await agent.run("Go.", run_id=fork)
+    assert got == [{"password": secret}] * 3
+    assert [request.key for request in await store.requests("again")] == tokens
+
+
 async def test_a_handler_that_takes_a_token_is_answered_by_a_signal(local):
     tokens = []
     handler = HandleDeferredToolCalls(lambda ctx, requests, token: tokens.append(token))

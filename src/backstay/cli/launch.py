@@ -141,7 +141,7 @@ def following(tx: Transaction, run_id: str, folder: str | None, *, has_agent: bo
 
     forking.finished(tx, run_id)
     if (launch := load(tx, run_id)) is None:
-        place = journal.place_of(journal.at(tx, run_id, 0))
+        place = journal.place(tx, run_id)
         if not has_agent:
             raise UsageError(f"Run {run_id!r} was started from Python, so give its --agent.")
         if place and not place.is_folder:

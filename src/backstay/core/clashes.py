@@ -1,4 +1,4 @@
-"""A clash as a person settles it: all that can be merged, and both sides of the rest."""
+"""Splitting a clash into passages for a person to settle: merged ones, and those that clash."""
 
 import json
 import re

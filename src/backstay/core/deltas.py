@@ -18,10 +18,9 @@ def parent(version: int) -> int | None:
     return None if version == 1 else ((version - 1) & (version - 2)) + 1
 
 
-def ancestry(version: int) -> list[int]:
-    """The versions that are needed to read this one, oldest first."""
-    earlier = parent(version)
-    return [*ancestry(earlier), version] if earlier else [version]
+def ancestry(version: int | None) -> list[int]:
+    """The versions that are needed to read this one, oldest first. Version 0 or None needs none."""
+    return [*ancestry(parent(version)), version] if version else []
 
 
 def encode(data: bytes, earlier: bytes) -> bytes:

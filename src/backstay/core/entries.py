@@ -80,7 +80,7 @@ def describe(
 def describe_rename(
     source: str, path: str, old: Entry, new: Entry, texts: tuple[bytes | None, bytes | None]
 ) -> tuple[str, str]:
-    """The same for a file that has come from `source`."""
+    """Like `describe`, for a file that was renamed from `source`."""
     names = f"rename from {quoted(source)}\nrename to {quoted(path)}\n"
     header = _title(source, path) + _modes(old, new) + names
     if is_same(old, new):

@@ -87,7 +87,7 @@ def both_ways(base: Lines, ours: Lines, theirs: Lines) -> Iterator[tuple[Lines, 
         return mine, other
 
     def stretches(changes: list[_Change], at: int, end: int) -> Iterator[tuple[Lines, Lines]]:
-        for group in _overlapping(changes):
+        for group in _groups(changes, touching=False):
             yield base[at : group[0].low], base[at : group[0].low]
             yield forms(group, group[0].low, at := max(c.high for c in group))
         yield base[at:end], base[at:end]
@@ -124,20 +124,6 @@ def _split(old: Lines, new: Lines, hunk: Hunk) -> list[Hunk]:
     return [Hunk(a, a + 1, b, b + 1) for a, b in zip(was, now, strict=True)]
 
 
-def _overlapping(changes: list[_Change]) -> Iterator[list[_Change]]:
-    """Runs of changes that share a line, or that insert at one place."""
-    group: list[_Change] = []
-    high = 0
-    for change in sorted(changes, key=lambda change: (change.low, change.high)):
-        if group and change.low >= high and change.hunk[:2] != group[-1].hunk[:2]:
-            yield group
-            group = []
-        group.append(change)
-        high = max(high, change.high)
-    if group:
-        yield group
-
-
 def _changes(base: Lines, side: Lines, found: list[Hunk], *, ours: bool) -> Iterator[_Change]:
     for hunk in found:
         # Lines that were added or removed can slide for as long as the text repeats them.
@@ -152,12 +138,13 @@ def _changes(base: Lines, side: Lines, found: list[Hunk], *, ours: bool) -> Iter
         yield _Change(ours, hunk, side[hunk.new_start : hunk.new_end], low, high)
 
 
-def _groups(changes: list[_Change]) -> Iterator[list[_Change]]:
-    """Runs of changes that overlap or touch."""
+def _groups(changes: list[_Change], *, touching: bool = True) -> Iterator[list[_Change]]:
+    """Runs of changes that overlap, or insert at one place. With `touching`, also that touch."""
     group: list[_Change] = []
     high = 0
     for change in sorted(changes, key=lambda change: (change.low, change.high)):
-        if group and change.low > high:
+        is_beside = not touching and group and change.hunk[:2] != group[-1].hunk[:2]
+        if group and (change.low > high or (change.low == high and is_beside)):
             yield group
             group = []
         group.append(change)

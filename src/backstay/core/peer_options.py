@@ -1,4 +1,4 @@
-"""What does the job, here, of the options of pydantic-deep and artifactr."""
+"""Errors for the options of pydantic-deep and artifactr, which say what to use instead."""
 
 from collections.abc import Iterable, Mapping
 

@@ -16,7 +16,7 @@ def similar(
 ) -> dict[K, K]:
     """For each created file, the deleted one that it shares most lines with, if half or more.
 
-    Each is given as its path and its content. Those with one name in two folders are paired first.
+    Each is given as its path and its content. Files with the same name are paired first.
     """
     files = {**deleted, **created}
     lines = {key: set(data.translate(None, _LAYOUT).split()) for key, (_, data) in files.items()}

@@ -51,9 +51,9 @@ def copy(
     step: int,
     copies: Mapping[str, str],
 ) -> None:
-    """Give a new conversation what another had archived after a step of `run`.
+    """Copy what the first conversation had archived after a step of `run` to the second.
 
-    `copies` names the runs whose journals the new one has. With none, it refers to the originals.
+    `copies` maps runs to their copies. If it is empty, the rows refer to the original journals.
     """
     rows = tx.rows(
         "SELECT path, base_run, base_entries, r.root, r.created_at FROM backstay_archive "

@@ -82,10 +82,7 @@ def heads(
     rows = tx.rows(
         f"{_HEADS}{'' if archived else _LIVE}AND a.path >= ? AND a.path < ? "
         "ORDER BY a.path LIMIT ?",
-        space,
-        prefix.encode(),
-        prefix.encode() + b"\xff",
-        limit,
+        *(space, prefix.encode(), prefix.encode() + b"\xff", limit),
     )
     return list(map(_revision, rows))
 
@@ -102,9 +99,7 @@ def actors_since(tx: Transaction, space: str, path: str, version: int) -> list[s
     rows = tx.rows(
         "SELECT actor FROM backstay_revisions WHERE space = ? AND path = ? AND version > ? "
         "GROUP BY actor ORDER BY min(version)",
-        space,
-        path.encode(),
-        version,
+        *(space, path.encode(), version),
     )
     return [actor for (actor,) in rows]
 
@@ -138,8 +133,7 @@ def add(tx: Transaction, space: str, new: Revision, delta: bytes, thread: str | 
     earlier = tx.value(
         "SELECT nth_by_writer FROM backstay_revisions WHERE artifact = ? AND writer = ? "
         "ORDER BY seq DESC LIMIT 1",
-        artifact,
-        by,
+        *(artifact, by),
     )
     tx.execute(
         "INSERT INTO backstay_revisions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",

@@ -1,4 +1,4 @@
-"""Batches: which run each row has, and how the rows stand.
+"""Batches: the run of each row, and the rows' progress.
 
 A row's status, result and cost are those of its run. A row that has no run yet is pending.
 """
@@ -14,7 +14,7 @@ from backstay.core.errors import RunMismatch, UnknownRun
 from backstay.core.money import format_usd, to_units, to_usd
 from backstay.core.text import counted
 from backstay.store import leases, ledger, notifications, runs, schedule
-from backstay.store.database import Transaction
+from backstay.store.database import Transaction, marks
 
 Status = Literal[
     "done", "failed", "stopped", "unverified", "waiting", "parked", "running", "pending"
@@ -32,7 +32,7 @@ _ROWS = """backstay_batch_rows w JOIN backstay_runs r ON r.id = w.run
 
 @dataclass(frozen=True, kw_only=True)
 class BatchInfo:
-    """How a batch stands."""
+    """A batch's progress and cost."""
 
     id: str
     tenant: str
@@ -82,7 +82,7 @@ class RowInfo:
     error: str | None = None
     usd: Decimal | None = Decimal(0)
     digest: str = ""
-    """Of what the row's run was given."""
+    """A digest of the input that the row's run was given."""
 
 
 def driver(batch_id: str) -> str:
@@ -142,7 +142,7 @@ def rows(
 ) -> list[RowInfo]:
     """The rows that have runs, in order. `only=FAILED` gives those that ended without a result."""
     status, only = _status(tx), list(only)
-    having = f"AND {status} IN ({', '.join('?' * len(only))})" * bool(only)
+    having = f"AND {status} IN ({marks(only)})" * bool(only)
     found = tx.rows(
         f"SELECT number, {status}, w.run, outcome, amount, unpriced, digest FROM {_ROWS} "
         f"LEFT JOIN backstay_balances ON scope = ? || w.run WHERE batch = ? AND number > ? "
@@ -172,7 +172,7 @@ def of_run(tx: Transaction, run_id: str) -> str | None:
 
 
 def setup_of(tx: Transaction, batch_id: str, tenant: str) -> dict[str, Any] | None:
-    """What a batch was last started with. It refuses an id that cannot be used."""
+    """The setup that a batch was last started with. Raises `RunMismatch` for an unusable id."""
     found = tx.row("SELECT tenant, setup FROM backstay_batches WHERE id = ?", batch_id)
     if found and found[0] != tenant:
         raise RunMismatch(f"The batch id {batch_id!r} is taken by another tenant. Use a new one.")
@@ -221,7 +221,7 @@ def new_run_id(tx: Transaction, batch_id: str, number: int) -> str:
     """An id for a row's next run. A row needs another if it was changed after it had failed."""
     first = id_ = run_id(batch_id, number)
     tries = 1
-    while tx.row("SELECT 1 FROM backstay_runs WHERE id = ?", id_) or runs.was_pruned(tx, id_):
+    while runs.is_taken(tx, id_):
         id_ = f"{first}.{(tries := tries + 1)}"
     return id_
 
@@ -246,7 +246,10 @@ def has_begun(tx: Transaction, row: RowInfo) -> bool:
 
 
 def outlook(tx: Transaction, batch_id: str, most: int) -> tuple[int, bool]:
-    """How many rows run, are due or sit out an outage, up to `most`; and if any will go on."""
+    """The number of busy rows, up to `most`, and whether any row will go on without a person.
+
+    A row is busy if it is running, is due, or waits for an outage to end.
+    """
     due = "SELECT 1 FROM backstay_schedule s WHERE due_at IS NOT NULL AND driver = ?"
     busy = f"SELECT count(*) FROM ({due} AND (awaits IS NULL OR due_at <= {{now}}) LIMIT ?) b"
     count = tx.value(busy, driver(batch_id), most)
@@ -254,9 +257,10 @@ def outlook(tx: Transaction, batch_id: str, most: int) -> tuple[int, bool]:
 
 
 def resume(tx: Transaction, batch_id: str, after: int, limit: int, *, all_failed: bool) -> int:
-    """Resume rows that were not at fault, or all that failed. One that a person stopped stays so.
+    """Resume the rows that ended through no fault of their own, or with `all_failed` any.
 
-    It looks at `limit` of them, and returns the number of the last, or 0 if there were none.
+    A row that a person stopped stays stopped. This looks at `limit` rows after row `after`, and
+    returns the number of the last, or 0 if there were none.
     """
     found = tx.rows(
         f"SELECT number, w.run, status, outcome FROM {_ROWS} WHERE batch = ? AND number > ? "
@@ -282,7 +286,7 @@ def note_output(tx: Transaction, batch_id: str, digest: str) -> None:
 
 
 def finish(tx: Transaction, batch_id: str, tenant: str, halted_by: str | None) -> BatchInfo:
-    """Tell people how the batch stands now that nothing goes on, unless they were told just so."""
+    """Notify people of the batch's result, unless its summary is the one that was last sent."""
     lock(tx, batch_id)
     info = get(tx, batch_id, tenant)
     message = "\n".join(filter(None, [info.summary(), halted_by]))

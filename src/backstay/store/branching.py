@@ -1,7 +1,7 @@
 """Copying what a run had after one of its steps, for a fork or a follow-up to start from.
 
-A copy shares no row with its source, so either can be pruned. It gets no charges, since what it
-shares was paid for, and no open request, since an answer is for one run.
+A branch is a fork or a follow-up. It shares no row with its source, so either can be pruned. It
+gets no charges, since its steps were paid for, and no open request, since an answer is for one run.
 """
 
 import uuid
@@ -14,10 +14,11 @@ from backstay.store import archive, checkpoints, events, journal, runs, seen, va
 from backstay.store.database import Transaction
 from backstay.store.journal import Entry, Place
 
-# pydantic-ai's, from which it derives the conversation id of a durable run.
+# The namespace from which pydantic-ai derives the conversation id of a durable run.
 _CONVERSATIONS = uuid.UUID("b4a5470b-7dc5-4744-b6d4-27f7c81a3775")
-# What a run decided at its last step about the step after it, or recorded as it ended.
+# Kinds of entry that are about the following step, or that a run records as it ends.
 _LOOKING_AHEAD = ("late", "late_news", "history", "unanswered")
+# Kinds of event that concern one attempt, and so are not copied.
 _OF_AN_ATTEMPT = (
     "clock", "timed_out", "unread", "dismissed", "sandbox", "submitted", "resume_asked",
     "budget_raised", "restored",
@@ -38,16 +39,12 @@ def of(tx: Transaction, run_id: str) -> Branch | None:
     return None if row is None else Branch(*row)
 
 
-def conversation_for(run_id: str) -> str:
-    return str(uuid.uuid5(_CONVERSATIONS, run_id))
-
-
 def conversation_of(tx: Transaction, run_id: str) -> str:
     return str(tx.value("SELECT conversation FROM backstay_runs WHERE id = ?", run_id) or "")
 
 
 def check_free(tx: Transaction, run_id: str) -> None:
-    if tx.row("SELECT 1 FROM backstay_runs WHERE id = ?", run_id) or runs.was_pruned(tx, run_id):
+    if runs.is_taken(tx, run_id):
         raise RunMismatch(f"The run id {run_id!r} is taken. Use a new one.")
 
 
@@ -59,7 +56,7 @@ def is_unanswered(tx: Transaction, run_id: str, step: int) -> bool:
 
 def create(tx: Transaction, source: runs.RunRow, run_id: str, steps: int) -> Branch:
     """Create a run that comes from `source`, in a conversation of its own."""
-    branch = Branch(source.id, steps, conversation_for(run_id))
+    branch = Branch(source.id, steps, str(uuid.uuid5(_CONVERSATIONS, run_id)))
     check_free(tx, run_id)
     tx.execute(
         "INSERT INTO backstay_runs (id, tenant, title, status, steps, conversation, root, "
@@ -74,13 +71,13 @@ def create(tx: Transaction, source: runs.RunRow, run_id: str, steps: int) -> Bra
 def copy_steps(
     tx: Transaction, source: runs.RunRow, run_id: str, step: int, place: Place | None
 ) -> dict[str, str]:
-    """Give a new run steps 1 to `step`, with its files in `place`. Returns each copy's id."""
+    """Copy steps 1 to `step` to a fork in `place`. Returns the id of each run's copy."""
     runs.set_task(tx, run_id, runs.task_of(tx, source))
     origin = "(SELECT origin FROM backstay_runs WHERE id = ?)"
     tx.execute(f"UPDATE backstay_runs SET origin = {origin} WHERE id = ?", source.id, run_id)
     entries = journal.load(tx, source.id, to_step=step)
     _copy_journal(tx, source.id, run_id, step)
-    # These stay, since other values may be stored as their difference from them.
+    # These are hidden and not deleted, since other values may be compressed against them.
     ahead = [entry for entry in entries if entry.step == step and entry.kind in _LOOKING_AHEAD]
     for entry in ahead:
         _set_aside(tx, run_id, entry)
@@ -117,8 +114,8 @@ def copy_memory(
 
 
 def copy_secrets(tx: Transaction, source: runs.RunRow, conversation: str) -> None:
-    """Have a conversation hold the encrypted values of a run and its sub-agents too."""
-    for run in (source, *runs.descendants(tx, source.id)):
+    """Share the encrypted values of a run and its sub-agents with another conversation."""
+    for run in runs.family(tx, source.id):
         vault.share(tx, conversation_of(tx, run.id), conversation)
 
 
@@ -161,10 +158,10 @@ def _copy_child(tx: Transaction, child: runs.RunRow, parent: str, root: str) -> 
 def _copy_requests(
     tx: Transaction, source: str, run_id: str, root: str, entries: list[Entry]
 ) -> None:
-    """Copy the answers that the shared steps got. Under their new ids they fit no later call."""
+    """Copy the shared steps' decided requests. They get new ids, so they answer no later call."""
     facts = (
         "step, place, kind, tool, args, created_at, expires_at, verdict, decided_by, decided_at, "
-        "details"
+        "details, exact, key, key_id"
     )
     decided = "FROM backstay_requests WHERE run = ? AND step <= ? AND verdict IS NOT NULL"
     # A wait that is no tool call's is looked up again on replay, by the place of its entry.
@@ -186,8 +183,7 @@ def _copy_events(
     tx: Transaction, source: str, run_id: str, entries: list[Entry], step: int
 ) -> None:
     """Copy the events of the shared steps. They keep their numbers, which the journal names."""
-    inputs = (entry.content()["inputs"] for entry in entries if entry.kind == "model")
-    delivered = {seq for given in inputs for seq, _ in given.get("messages", ())}
+    delivered = journal.delivered(entries)
 
     def is_shared(event: events.Event) -> bool:
         if event.kind == "message":

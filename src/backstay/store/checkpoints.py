@@ -26,7 +26,7 @@ _KEPT = "FROM backstay_kept_checkpoints WHERE run = ?"
 
 @dataclass(frozen=True)
 class Segment:
-    """Messages as JSON. They take the place of all that the transcript had from `start` on."""
+    """Messages as JSON, which replace the transcript from `start` on."""
 
     start: int
     messages: bytes
@@ -60,7 +60,7 @@ def save(
 
 
 def copy(tx: Transaction, source: str, run: str, step: int) -> None:
-    """Give a fork the last checkpoint up to `step`. It is good for any model."""
+    """Copy the last kept checkpoint up to `step` to a fork, which may use it with any model."""
     newest = f"{_KEPT} AND step <= ? ORDER BY version DESC LIMIT 1"
     if not (row := tx.row(f"SELECT version, key, start {newest}", source, step)):
         return
@@ -112,5 +112,5 @@ def _any_model(key: str) -> str:
 
 
 def _kept_state(tx: Transaction, run: str, version: int | None) -> bytes:
-    needed = deltas.ancestry(version) if version else []
+    needed = deltas.ancestry(version)
     return deltas.decode(tx.value(f"SELECT state {_KEPT} AND version = ?", run, n) for n in needed)

@@ -30,6 +30,6 @@ class Check:
 
 def latest(tx: Transaction, run_id: str) -> Check | None:
     """The run's last check. None if it had none, or has done more work since it passed."""
-    found = events.select(tx, runs.stream(run_id), "kind = 'checked' ORDER BY seq DESC LIMIT 1")
-    check = Check(**found[0].data) if found else None
+    found = events.latest(tx, runs.stream(run_id), "checked")
+    check = Check(**found) if found else None
     return None if check and check.passed and check.step < runs.get(tx, run_id).steps else check

@@ -4,21 +4,17 @@ Under `Redact` digests are keyed, and a copy is encrypted until it is known to h
 """
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple
 
 from backstay.core import deltas
 from backstay.core.codec import Damaged, zstd
 from backstay.core.rejections import NotAllowed
 from backstay.store import sealed
-from backstay.store.database import Transaction
+from backstay.store.database import Transaction, chunks, insert, marks
 
 if TYPE_CHECKING:
     from backstay.store.store import SqlStore
 
-T = TypeVar("T")
-
-_ROWS_A_STATEMENT = 250
 _SWEPT_A_COMMIT = 5_000
 _LONGEST_CHAIN = 30
 _WORTH_A_DELTA_BYTES = 4_000
@@ -44,7 +40,7 @@ class _Pending(NamedTuple):
 
 
 class Copies:
-    """Contents on their way into the store. `pack` does the slow work, and `save` the writing."""
+    """Collects contents for one commit. `pack` compresses them before it, and `save` writes."""
 
     def __init__(self, store: "SqlStore", key: bytes) -> None:
         self.size = 0
@@ -95,11 +91,11 @@ class Copies:
         insert(tx, "backstay_copies", sorted(missing), replacing)
 
     def _depths(self, tx: Transaction) -> dict[str, int]:
-        """The length of the chain of deltas, for each copy that the store has as it is wanted."""
+        """The length of the chain of deltas, for each pending copy that needs no writing."""
         query = "SELECT digest, sealed, depth FROM backstay_copies WHERE digest IN ({})"
         return {
             digest: depth
-            for some in batches(list(self._pending))
+            for some in chunks(list(self._pending))
             for digest, is_sealed, depth in tx.rows(query.format(marks(some)), *some)
             if is_sealed <= self._pending[digest].is_sealed
         }
@@ -148,7 +144,7 @@ def lock(tx: Transaction) -> None:
 
 
 def sweep(tx: Transaction) -> bool:
-    """Remove some of the copies that no log or scan holds, and return whether there were any."""
+    """Remove some of the copies that no log or scan uses, and return whether there were any."""
     tx.rows("SELECT 1 FROM backstay_format WHERE version = 1 {for_update}")
     unheld = tx.rows(
         "SELECT digest FROM backstay_copies EXCEPT SELECT digest FROM backstay_copy_holders "
@@ -161,21 +157,6 @@ def sweep(tx: Transaction) -> bool:
             unused.remove(digest)
     if len(unused) > _SWEPT_A_COMMIT:  # a base goes only once its deltas have
         unused = set(list(unused - set(bases.values()))[:_SWEPT_A_COMMIT])
-    for some in batches(sorted(unused)):
+    for some in chunks(sorted(unused)):
         tx.execute(f"DELETE FROM backstay_copies WHERE digest IN ({marks(some)})", *some)
     return bool(unused)
-
-
-def insert(tx: Transaction, table: str, rows: Sequence[Sequence[object]], then: str = "") -> None:
-    """Insert many rows with few statements."""
-    for some in batches(rows):
-        values = ", ".join([f"({marks(some[0])})"] * len(some))
-        tx.execute(f"INSERT INTO {table} VALUES {values} {then}", *(v for r in some for v in r))
-
-
-def batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
-    return (items[at : at + _ROWS_A_STATEMENT] for at in range(0, len(items), _ROWS_A_STATEMENT))
-
-
-def marks(values: Sequence[object]) -> str:
-    return ", ".join("?" * len(values))

@@ -3,7 +3,7 @@
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeVar
@@ -20,7 +20,7 @@ to repeat. With autocommit, no lock is held while the database waits for this pr
 Wait = Literal["patiently", "urgently", "never"]
 """How a write to SQLite waits for other writers."""
 
-
+_ROWS_A_STATEMENT = 250
 _thread = threading.local()
 
 
@@ -253,3 +253,19 @@ class Database(ABC):
 
     def _discard(self, connection: Connection) -> None:
         connection.close()
+
+
+def marks(values: Collection[object]) -> str:
+    """A `?` for each value, with commas between."""
+    return ", ".join("?" * len(values))
+
+
+def chunks(items: Sequence[T], size: int = _ROWS_A_STATEMENT) -> Iterator[Sequence[T]]:
+    return (items[at : at + size] for at in range(0, len(items), size))
+
+
+def insert(tx: Transaction, table: str, rows: Sequence[Sequence[object]], then: str = "") -> None:
+    """Insert many rows with few statements. `then` is any `ON CONFLICT` clause."""
+    for some in chunks(rows):
+        values = ", ".join([f"({marks(some[0])})"] * len(some))
+        tx.execute(f"INSERT INTO {table} VALUES {values} {then}", *(v for r in some for v in r))

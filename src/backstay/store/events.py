@@ -18,7 +18,7 @@ class Event:
 
 
 def advance(tx: Transaction, stream: str) -> None:
-    """Count up. The counter stays locked until the commit, so events become visible in order."""
+    """Raise the stream's counter. It stays locked until the commit, so events appear in order."""
     tx.execute(
         "INSERT INTO backstay_streams VALUES (?, 1) "
         "ON CONFLICT (name) DO UPDATE SET seq = backstay_streams.seq + 1",
@@ -65,6 +65,12 @@ def select(tx: Transaction, stream: str, clauses: str, *values: object) -> list[
     return [well_typed(Event(seq, at, kind, parse(data))) for seq, at, kind, data in rows]
 
 
+def latest(tx: Transaction, stream: str, kind: str) -> dict[str, Any] | None:
+    """The data of the stream's last event of this kind."""
+    found = select(tx, stream, "kind = ? ORDER BY seq DESC LIMIT 1", kind)
+    return found[0].data if found else None
+
+
 def of_kind(tx: Transaction, stream: str, prefix: str, *, after: int) -> list[Event]:
     return select(tx, stream, "seq > ? AND kind LIKE ? ORDER BY seq", after, f"{prefix}%")
 
@@ -84,7 +90,7 @@ def drop_one(tx: Transaction, stream: str, seq: int) -> None:
 
 
 def copy(tx: Transaction, log: Iterable[Event], stream: str, last: int) -> None:
-    """Begin a new stream with these events, under their own numbers. Its next follows `last`."""
+    """Create a stream of these events, which keep their numbers. Its counter starts at `last`."""
     tx.execute("INSERT INTO backstay_streams VALUES (?, ?)", stream, last)
     for it in log:
         adding = "INSERT INTO backstay_events VALUES (?, ?, ?, ?, ?)"

@@ -15,7 +15,7 @@ from backstay.core.codec import pack, unpack
 from backstay.core.entries import Entry, is_same
 from backstay.core.renames import similar
 from backstay.store import copies, journal, runs, scans
-from backstay.store.database import Transaction
+from backstay.store.database import Transaction, chunks, insert, marks
 
 State = Literal["staged", "written", "undone", "discarded"]
 Author = Literal["tool", "command", "job", "cut off", "overlap", "late", "undo"]
@@ -36,7 +36,7 @@ _MAY_BE_ANOTHERS: dict[Author, str] = {
 
 @dataclass(frozen=True)
 class Change:
-    """A row of the log. One by a file tool is added first, so a kill may have prevented it."""
+    """A row of the log. A file tool logs before it writes, so a kill may have prevented that."""
 
     folder: str
     path: str
@@ -76,7 +76,7 @@ class FileDiff:
 
 def append(tx: Transaction, run_id: str, changes: Sequence[Change]) -> None:
     """Add rows to a top-level run's log. Their copies must be saved in this transaction."""
-    tx.execute("SELECT 1 FROM backstay_runs WHERE id = ? {for_update}", run_id)
+    runs.hold(tx, run_id)
     last = tx.value("SELECT max(number) FROM backstay_folder_log WHERE run = ?", run_id) or 0
     rows = [
         (
@@ -86,10 +86,10 @@ def append(tx: Transaction, run_id: str, changes: Sequence[Change]) -> None:
         )
         for number, it in enumerate(changes, last + 1)
     ]
-    copies.insert(tx, "backstay_folder_log", rows)
+    insert(tx, "backstay_folder_log", rows)
     sides = (side for change in changes for side in (change.old, change.new) if side)
     held = sorted({(run_id, each) for side in sides for each in (side.copy, side.shown) if each})
-    copies.insert(tx, "backstay_copy_holders", held, "ON CONFLICT DO NOTHING")
+    insert(tx, "backstay_copy_holders", held, "ON CONFLICT DO NOTHING")
 
 
 def log(tx: Transaction, run_id: str, path: str | None = None) -> list[Change]:
@@ -128,16 +128,16 @@ def later_changes(tx: Transaction, run_id: str, folder: str) -> list[Change]:
 def mark(
     tx: Transaction, run_id: str, changes: Iterable[Change], state: State, undo: int = 0
 ) -> None:
-    for some in copies.batches([change.number for change in changes]):
+    for some in chunks([change.number for change in changes]):
         tx.execute(
             "UPDATE backstay_folder_log SET state = ?, undo = ? "
-            f"WHERE run = ? AND number IN ({copies.marks(some)})",
+            f"WHERE run = ? AND number IN ({marks(some)})",
             *(state, undo, run_id, *some),
         )
 
 
 def series(changes: Iterable[Change]) -> dict[str, list[list[Change]]]:
-    """By full path, the series of changes that have nobody else's between them."""
+    """Group changes by full path, and then into series that nobody else's change interrupts."""
     found: dict[str, list[list[Change]]] = defaultdict(list)
     for change in changes:
         own = found[change.full_path]
@@ -170,7 +170,7 @@ def net_changes(changes: Iterable[Change]) -> list[tuple[Change, list[int]]]:
 
 
 def renames(tx: Transaction, changes: Iterable[Change]) -> dict[Change, Change]:
-    """For each change that created a file with what another deleted, or most of it, that other."""
+    """Map each creation of a file to the deletion of one with the same or similar content."""
     changes = list(changes)
     deleted = defaultdict(list)
     for change in reversed(changes):
@@ -230,13 +230,13 @@ def diffs_of(tx: Transaction, changes: Iterable[Change]) -> list[FileDiff]:
 
 
 def changed_paths(tx: Transaction, run_id: str, state: State) -> list[str]:
-    """The full paths of those of `diffs` that have this state, without the cost of the diffs."""
+    """The full paths that `diffs` would list with this state. It builds no diffs."""
     net = _without_implied_folders(net_changes(own_changes(tx, run_id)))
     return sorted({change.full_path for change, _ in net if change.state == state})
 
 
 def _without_implied_folders(net: list[tuple[Change, list[int]]]) -> list[tuple[Change, list[int]]]:
-    """Leave out a folder that came or went with something in it, which says as much."""
+    """Leave out each folder that was created or deleted together with something in it."""
     parents = {os.path.dirname(change.full_path) for change, _ in net}
 
     def is_implied(change: Change) -> bool:
@@ -277,8 +277,8 @@ def listed(paths: Iterable[str]) -> str:
 
 def commands_run(tx: Transaction, run_id: str) -> int:
     """How many commands a run and its sub-agents executed."""
-    family = [run_id, *(run.id for run in runs.descendants(tx, run_id))]
-    calls = (e.content() for run in family for e in journal.load(tx, run) if e.kind == "tool")
+    family = runs.family(tx, run_id)
+    calls = (e.content() for run in family for e in journal.load(tx, run.id) if e.kind == "tool")
     made = (call for call in calls if call["name"] == "execute")
     return sum("value" not in call or "result" in call["value"] for call in made)
 
@@ -289,12 +289,6 @@ def paths_by_step(tx: Transaction, run_id: str) -> dict[int, list[str]]:
     for change in own_changes(tx, run_id):
         found[change.step][change.path] = None
     return {step: list(paths) for step, paths in found.items() if step}
-
-
-def steps_touching(tx: Transaction, run_id: str, path: str) -> list[int]:
-    """The steps that changed a relative or full path, or something under it."""
-    changes = (change for change in own_changes(tx, run_id) if is_under(change, path))
-    return sorted({change.step for change in changes} - {0})
 
 
 def is_among(change: Change, paths: Collection[str]) -> bool:
@@ -308,7 +302,7 @@ def is_under(change: Change, path: str) -> bool:
 
 
 def copy_log(tx: Transaction, run_id: str, new_run_id: str, step: int, folder: str) -> None:
-    """Give a new run the log as it was after `step`, as that of its own folder."""
+    """Copy the log as it was after `step` to a fork, which works in `folder`."""
     copies.lock(tx)
     as_then: dict[State, State] = {"undone": "written", "discarded": "staged"}
     changes = own_changes(tx, run_id)
@@ -321,7 +315,7 @@ def copy_log(tx: Transaction, run_id: str, new_run_id: str, step: int, folder: s
 
 
 def move_log(tx: Transaction, run_id: str, old: str, new: str) -> None:
-    """Make the changes in one folder those of another, into which they were merged."""
+    """Move a run's changes in the log from `old` to `new`, which they were merged into."""
     moving = "UPDATE backstay_folder_log SET folder = ? WHERE run = ? AND folder = ?"
     tx.execute(moving, os.fsencode(new), run_id, os.fsencode(old))
 

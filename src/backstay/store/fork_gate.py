@@ -1,4 +1,4 @@
-"""Keeping SQLite out of a fork.
+"""Keeping SQLite's connections out of `os.fork`.
 
 SQLite notes its file locks in memory. A forked child gets the notes but not the locks, so even its
 new connections to that file are unprotected, and lose commits or corrupt it. A fork therefore waits

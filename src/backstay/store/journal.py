@@ -25,6 +25,7 @@ _Shown = bytes | EllipsisType | None
 OPAQUE = "backstay:bytes"
 """The key of encoded or encrypted bytes in a record, which masking passes over."""
 ENVELOPE = "a step"
+LAST_STEP = 2**31 - 1
 _HARMLESS = ("read", "ls", "glob", "grep", "todo", "ask_user")
 _FILE_LOG = "FROM backstay_run_file_log WHERE run = ? AND path = ?"
 
@@ -86,6 +87,17 @@ def place_of(entries: Iterable[Entry], masker: Masker = sealed.FORMATS) -> Place
     return Place(**opened(first, masker)["value"]["ref"]) if first else None
 
 
+def place(tx: Transaction, run_id: str) -> Place | None:
+    """Where a run has its files, if it has opened a workspace."""
+    return place_of(at(tx, run_id, 0))
+
+
+def delivered(entries: Iterable[Entry]) -> set[int]:
+    """The `seq` of each message that was sent to the model with these entries' requests."""
+    inputs = (entry.content()["inputs"] for entry in entries if entry.kind == "model")
+    return {seq for given in inputs for seq, _ in given.get("messages", ())}
+
+
 def opened(entry: Entry, masker: Masker) -> dict[str, Any]:
     """The record in an entry that may be encrypted."""
 
@@ -107,7 +119,7 @@ def save(tx: Transaction, run_id: str, entry: Entry) -> None:
 
 
 def load(
-    tx: Transaction, run_id: str, *, from_step: int = 0, to_step: int = 2**31 - 1
+    tx: Transaction, run_id: str, *, from_step: int = 0, to_step: int = LAST_STEP
 ) -> list[Entry]:
     rows = tx.rows(
         "SELECT number, step, key, state, data FROM backstay_journal "
@@ -150,7 +162,7 @@ def save_files(
     given: Mapping[str, FileState],
     masker: Masker,
 ) -> None:
-    """Save in-memory files, and for forks how to take that back. The run began with `given`."""
+    """Save in-memory files, and log their earlier contents for forks. `given` are the originals."""
     for path, state in files.items():
         key, new = (run_id, path.encode(errors="surrogatepass")), _stored(path, state, masker)
         old = tx.row("SELECT kind, data FROM backstay_run_files WHERE run = ? AND path = ?", *key)
@@ -166,7 +178,7 @@ def save_files(
 
 
 def copy_files(tx: Transaction, source: str, run_id: str, step: int | None) -> None:
-    """Give a new run the in-memory files as they were after a step, or else as they are."""
+    """Copy the in-memory files to a new run as they were after `step`, or with None as they are."""
     files = _files(tx, source)
     unlogged = (path for path, _ in files if not tx.row(f"SELECT 1 {_FILE_LOG}", source, path))
     if step is not None and any(unlogged) and not _is_copy(tx, source):
@@ -180,7 +192,7 @@ def copy_files(tx: Transaction, source: str, run_id: str, step: int | None) -> N
 
 
 def _is_copy(tx: Transaction, run_id: str) -> bool:
-    """Whether the run was given its files by another, and so has some that it has not logged."""
+    """Whether the run is a fork or a follow-up, whose copied files are not in its log."""
     return tx.row("SELECT 1 FROM backstay_branches WHERE run = ?", run_id) is not None
 
 
@@ -224,7 +236,7 @@ def _taken_back(tx: Transaction, run_id: str, path: bytes, file: _Stored, step: 
 
 
 def check_unchanged(tx: Transaction, run_id: str, step: int) -> None:
-    """Formats 1 and 2 did not keep files by step. They are known from the last change on."""
+    """Refuse a fork before the last change to a run's files: formats 1 and 2 kept no history."""
     calls = (entry for entry in load(tx, run_id, from_step=step + 1) if entry.kind == "tool")
     if later := [entry.step for entry in calls if entry.content()["name"] not in _HARMLESS]:
         raise NotForkable(
@@ -234,7 +246,7 @@ def check_unchanged(tx: Transaction, run_id: str, step: int) -> None:
 
 
 def _stored(path: str, state: FileState, masker: Masker) -> _Stored:
-    """A file must come back exact, so one with a secret is encrypted."""
+    """A file as it is stored. It must come back exact, so one with a secret is encrypted."""
     if not isinstance(state, bytes):
         return state, None
     if _holds_secret(state, masker):

@@ -25,13 +25,13 @@ def load(tx: Transaction, run_id: str) -> dict[str, Any]:
 
 
 def is_own(tx: Transaction, run_id: str) -> bool:
-    """Whether this user, on this machine, has set the options."""
+    """Whether the options were signed by this user, on this machine."""
     signature = (runs.detail(tx, run_id, "launch") or {}).get("signature")
     return bool(signature) and signature == sealed.signature([run_id, load(tx, run_id)])
 
 
 def copy(tx: Transaction, source: str, run_id: str, **changed: object) -> None:
-    """Give a new run another's options, but nothing that a person approved with "always"."""
+    """Copy a run's options to a new run, without what a person approved with "always"."""
     if fields := load(tx, source):
         fields |= {"always": [], "chat": None, "after": None, **changed}
         if is_own(tx, source):

@@ -17,7 +17,7 @@ from secrets import token_hex
 from backstay.core import limits
 from backstay.core.errors import StoreError
 from backstay.store import outages
-from backstay.store.database import Database, Transaction
+from backstay.store.database import Database, Transaction, chunks, marks
 
 _BEATS_PER_LEASE = 4
 _LEASES_PER_STATEMENT = 10_000
@@ -93,7 +93,7 @@ def last_seen(tx: Transaction, lease: str | None) -> float | None:
 
 
 def subjects(tx: Transaction, prefix: str) -> list[str]:
-    """The rest of each live lease's subject that begins with `prefix`."""
+    """The subjects of the live leases that begin with `prefix`, without that prefix."""
     having = f"substr(subject, 1, {len(prefix)}) = ? AND {live(tx)}"
     rows = tx.rows(f"SELECT subject FROM backstay_leases WHERE {having}", prefix)
     return [subject.removeprefix(prefix) for (subject,) in rows]
@@ -112,22 +112,16 @@ def dead(tx: Transaction, holders: Iterable[object]) -> set[str]:
 
 def _renew(tx: Transaction, held: Sequence[str], ended: Sequence[str]) -> dict[str, str]:
     """Renew `held` and delete `ended`. Returns, by lease, who has asked its holder to stop."""
-    for among, some in _batches(ended):
-        tx.execute(f"DELETE FROM backstay_leases WHERE id IN ({among})", *some)
-    for among, some in _batches(held):
+    # Few statements, as each may wait for a busy event loop to let go of the interpreter.
+    for some in chunks(ended, _LEASES_PER_STATEMENT):
+        tx.execute(f"DELETE FROM backstay_leases WHERE id IN ({marks(some)})", *some)
+    for some in chunks(held, _LEASES_PER_STATEMENT):
         tx.execute(
             "UPDATE backstay_leases SET holder = ?, renewed_at = {now}, expires_at = {now} + ? "
-            f"WHERE id IN ({among})",
+            f"WHERE id IN ({marks(some)})",
             *(tx.database.holder(tx), tx.database.lease_timeout, *some),
         )
     return dict(tx.rows("SELECT id, stop_by FROM backstay_leases WHERE stop_by IS NOT NULL"))
-
-
-def _batches(leases: Sequence[str]) -> Iterator[tuple[str, Sequence[str]]]:
-    # Few statements, as each may wait for a busy event loop to let go of the interpreter.
-    for start in range(0, len(leases), _LEASES_PER_STATEMENT):
-        some = leases[start : start + _LEASES_PER_STATEMENT]
-        yield ", ".join("?" * len(some)), some
 
 
 class Heartbeat:

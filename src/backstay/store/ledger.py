@@ -21,7 +21,7 @@ from backstay.store.database import Transaction
 Grouping = Literal["run", "model", "day", "account"]
 
 JOB = "job:"
-"""How the id of a charge begins that a durable run holds for a request in a provider's batch."""
+"""The prefix of a charge's id, if a durable run holds it for a request in a provider's batch."""
 
 _SUMS = """
     count(*), count(*) - count(amount), coalesce(sum(amount), 0),
@@ -66,7 +66,7 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Ask:
-    """What a request would like to reserve, in units. Each amount includes its input."""
+    """What a request asks to reserve, in units. Each amount includes its input."""
 
     input: int
     least: int
@@ -163,7 +163,7 @@ def reserve(
 
 
 def held(tx: Transaction, charge: Charge) -> tuple[Charge | None, int | None] | None:
-    """The earlier charge of this one's id unless that is settled, and its amount. Or else None."""
+    """The stored charge of this id (None if settled) and its amount, or None if there is none."""
     row = tx.row("SELECT scopes, amount FROM backstay_charges WHERE id = ?", charge.id)
     if row is None:
         return None

@@ -94,7 +94,6 @@ def _next_writer(tx: Transaction, artifact: str, writer: str) -> str:
     following = tx.value(
         "SELECT writer FROM backstay_revisions WHERE artifact = ? AND writer > ? "
         "ORDER BY writer LIMIT 1",
-        artifact,
-        writer,
+        *(artifact, writer),
     )
     return following or ""

@@ -1,8 +1,8 @@
-"""Notices of what became of runs, and the outbox that holds them until they are delivered.
+"""Notifications of what became of runs, and the outbox that holds them until they are delivered.
 
-A notice is written in the commit of what it tells. It goes to the tenant's event stream, and to
-the outbox once for each target that has subscribed to the run or to its driver. The store names a
-target only by a digest, since its URL is a secret.
+A notification is written in the same commit as the change that it reports. It goes to the tenant's
+event stream, and to the outbox once for each target that has subscribed to the run or its driver.
+The store names a target only by a digest, since its URL is a secret.
 """
 
 import json
@@ -16,14 +16,12 @@ from backstay.core.codec import pack, unpack
 from backstay.core.money import to_usd
 from backstay.core.text import one_line, well_formed
 from backstay.store import events, ledger, runs
-from backstay.store.database import Transaction
-
-_DAY = 86_400
+from backstay.store.database import Transaction, marks
 
 
 @dataclass(frozen=True)
 class Delivery:
-    """A notice on its way to one target."""
+    """A notification on its way to one target."""
 
     id: str
     target: str
@@ -51,19 +49,19 @@ def subscribe(
 
 
 def announce(tx: Transaction, run_id: str, kind: str, outcome: Mapping[str, object]) -> None:
-    """Tell that a top-level run is done, or has ended early. The caller has masked `outcome`."""
+    """Announce that a top-level run is done, or ended early. The caller has masked `outcome`."""
     said = outcome.get("error") or outcome.get("output") or ""
     text = said if isinstance(said, str) else json.dumps(said, ensure_ascii=False)
-    _write(tx, run_id, kind, {"message": _shortened(text), "requests": []})
+    _post_for_run(tx, run_id, kind, {"message": _shortened(text), "requests": []})
 
 
 def announce_batch(tx: Transaction, topic: str, kind: str, data: Mapping[str, Any]) -> None:
-    """Tell how a batch has ended. Only the subscribers to its own topic are told."""
+    """Announce how a batch has ended, to the subscribers of its own topic only."""
     _post(tx, topic, None, f"batch.{kind}", {**data, "message": _shortened(data["message"])})
 
 
 def announce_requests(tx: Transaction, run_id: str) -> None:
-    """Tell what a top-level run waits for, unless that was told. A sleep needs nobody."""
+    """Announce a top-level run's open requests, each once. Sleeps are left out."""
     untold = "root = ? AND verdict IS NULL AND kind <> 'sleep' AND is_told = 0"
     asked = [
         {"id": id_, "kind": kind, "tool": tool, "summary": _summary(kind, tool, key, unpack(args))}
@@ -76,22 +74,24 @@ def announce_requests(tx: Transaction, run_id: str) -> None:
     if asked:
         tx.execute(f"UPDATE backstay_requests SET is_told = 1 WHERE {untold}", run_id)
         message = _shortened("\n".join(each["summary"] for each in asked))
-        _write(tx, run_id, "waiting", {"message": message, "requests": asked[: limits.PAGE_ROWS]})
+        _post_for_run(
+            tx, run_id, "waiting", {"message": message, "requests": asked[: limits.PAGE_ROWS]}
+        )
 
 
 def due_targets(tx: Transaction, targets: Collection[str], owner: str | None) -> list[str]:
-    """Those that have a notice due, among these targets and the owner's."""
-    among = ", ".join("?" * (len(targets) + 1))
+    """Which of `targets`, and of the owner's own, have a notification due."""
+    named = ["", *targets]  # PostgreSQL refuses an empty list
     rows = tx.rows(
         "SELECT DISTINCT target FROM backstay_outbox "
-        f"WHERE due_at <= (SELECT {{now}}) AND (target IN ({among}) OR owner = ?)",
-        *("", *targets, owner),
+        f"WHERE due_at <= (SELECT {{now}}) AND (target IN ({marks(named)}) OR owner = ?)",
+        *(*named, owner),
     )
     return [target for (target,) in rows]
 
 
 def take(tx: Transaction, target: str) -> Delivery | None:
-    """The target's oldest due notice. Should its sender die, it is soon due again."""
+    """Take the target's oldest due notification. If its sender dies, it is soon due again."""
     row = tx.row(
         "SELECT id, sealed, kind, data, created_at, tries FROM backstay_outbox "
         "WHERE target = ? AND due_at <= {now} ORDER BY created_at LIMIT 1 {for_update}",
@@ -100,22 +100,24 @@ def take(tx: Transaction, target: str) -> Delivery | None:
     if row is None:
         return None
     id_, sealed, kind, data, created_at, tries = row
-    notice = Delivery(
+    delivery = Delivery(
         id_, target, sealed and bytes(sealed), kind, unpack(data), created_at, tries + 1
     )
-    put_off(tx, notice, limits.NOTIFY_SECONDS + 2)
-    return notice
+    put_off(tx, delivery, limits.NOTIFY_SECONDS + 2)
+    return delivery
 
 
-def put_off(tx: Transaction, notice: Delivery, seconds: float) -> None:
+def put_off(tx: Transaction, delivery: Delivery, seconds: float) -> None:
     tx.execute(
         "UPDATE backstay_outbox SET due_at = {now} + ?, tries = ? WHERE id = ? AND target = ?",
-        *(seconds, notice.tries, notice.id, notice.target),
+        *(seconds, delivery.tries, delivery.id, delivery.target),
     )
 
 
-def remove(tx: Transaction, notice: Delivery) -> None:
-    tx.execute("DELETE FROM backstay_outbox WHERE id = ? AND target = ?", notice.id, notice.target)
+def remove(tx: Transaction, delivery: Delivery) -> None:
+    tx.execute(
+        "DELETE FROM backstay_outbox WHERE id = ? AND target = ?", delivery.id, delivery.target
+    )
 
 
 def has_own_targets(tx: Transaction, run_id: str, owner: str) -> bool:
@@ -124,11 +126,11 @@ def has_own_targets(tx: Transaction, run_id: str, owner: str) -> bool:
 
 
 def is_owed(tx: Transaction, run_id: str, owner: str) -> bool:
-    """Whether a notice of this run has yet to reach a target of this owner's."""
+    """Whether a notification of this run has yet to reach a target of this owner's."""
     return bool(tx.row("SELECT 1 FROM backstay_outbox WHERE run = ? AND owner = ?", run_id, owner))
 
 
-def _write(tx: Transaction, run_id: str, kind: str, details: Mapping[str, object]) -> None:
+def _post_for_run(tx: Transaction, run_id: str, kind: str, details: Mapping[str, object]) -> None:
     [(tenant, task, steps, amount, unpriced)] = tx.rows(
         "SELECT tenant, title, steps, amount, unpriced FROM backstay_runs "
         "LEFT JOIN backstay_balances ON scope = ? WHERE id = ?",
@@ -149,7 +151,7 @@ def _post(
         "AND topic = (SELECT driver FROM backstay_schedule WHERE run = ?) "
         "ON CONFLICT DO NOTHING",
         *(f"msg_{token_hex(12)}", run_id or topic, kind, pack(data), topic),
-        *(limits.SUBSCRIPTION_DAYS * _DAY, run_id),
+        *(limits.SUBSCRIPTION_DAYS * 86_400, run_id),
     )
 
 

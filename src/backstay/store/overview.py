@@ -1,4 +1,4 @@
-"""Queries that list and summarise one tenant's runs, for the console."""
+"""The console's queries: lists of one tenant's runs, its inbox, and the details of a run."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -11,12 +11,12 @@ from backstay.core.days import EVERY_DAY, Days
 from backstay.core.money import Spend, to_usd
 from backstay.core.requests import Request
 from backstay.core.text import printable, well_formed
-from backstay.store import checks, events, folder_log, journal, leases, ledger, runs
+from backstay.store import checks, folder_log, journal, leases, ledger, runs
 from backstay.store.database import Transaction
 
 _STATUS = "<status>"  # stands for `runs.status_sql`, which differs from moment to moment
 _BALANCE = f"LEFT JOIN backstay_balances b ON b.scope = '{ledger.run_scope('')}' || r.id"
-# The part of that balance which is only reserved: by the run, and by those inside it.
+# The part of that balance which the run and its sub-agents have only reserved.
 _UNCONFIRMED = """(
     SELECT coalesce(sum(c.amount), 0) FROM backstay_charges c
     WHERE c.root = r.root AND c.confirmed = 0 AND (r.id = r.root OR c.run IN (
@@ -36,8 +36,9 @@ _LISTED = f"""
 """
 _PAGE = "LIMIT ? OFFSET ?"
 _NO_BATCH_ROW = "NOT EXISTS (SELECT 1 FROM backstay_batch_rows WHERE run = r.id)"
+_ENDED_EARLY = ("failed", "stopped", "unverified", "interrupted")
 _STALLED = f"""
-    AND r.status IN ('failed', 'stopped', 'unverified', 'interrupted', 'running')
+    AND r.status IN {(*_ENDED_EARLY, "running")}
     AND {_STATUS} <> 'running' AND r.parent IS NULL AND NOT EXISTS
         (SELECT 1 FROM backstay_dismissals d WHERE d.run = r.id AND d.attempts = r.attempts)
 """
@@ -45,7 +46,7 @@ _STALLED = f"""
 
 @dataclass(frozen=True)
 class Listed:
-    """`usd` includes sub-agents but not what is unconfirmed, and is None if it is not known."""
+    """A run in a list. `usd` includes sub-agents but not unconfirmed charges. None is unknown."""
 
     id: str
     task: str
@@ -105,7 +106,7 @@ def search(
     before: str | None = None,
     limit: int,
 ) -> list[Listed]:
-    """The runs that follow the run `before` in this order. Sub-agents are found only by `words`."""
+    """A page of runs, which begins after the run `before`. Only `words` can find sub-agents."""
     conditions: list[tuple[str, Sequence[object]]] = [
         _mentions(word) for word in printable(words).split()[: limits.SEARCHED_WORDS]
     ] or [("r.parent IS NULL", [])]
@@ -125,7 +126,7 @@ def search(
 
 
 def children(tx: Transaction, tenant: str, run_id: str, steps: range) -> list[Listed]:
-    """The runs that were started at these steps."""
+    """The sub-agents that a run started at these steps."""
     return _listed(
         tx,
         "AND r.id IN (SELECT id FROM backstay_runs WHERE parent = ? "
@@ -191,7 +192,7 @@ def staging(tx: Transaction, tenant: str, limit: int, skip: int = 0) -> list[Lis
 def dismiss(tx: Transaction, run_id: str, *, by: str) -> None:
     """Take a run out of the inbox, until it is resumed and ends early again."""
     run = runs.lock(tx, run_id)
-    if run.status in ("failed", "stopped", "unverified", "interrupted") and tx.changed(
+    if run.status in _ENDED_EARLY and tx.changed(
         "INSERT INTO backstay_dismissals VALUES (?, ?) ON CONFLICT (run) DO UPDATE "
         "SET attempts = excluded.attempts WHERE backstay_dismissals.attempts <> excluded.attempts",
         *(run_id, run.attempts),
@@ -209,7 +210,7 @@ def usage(
         *(tenant, (own := runs.get(tx, run_id)).root),
     )
     if own.parent is not None:
-        inside = _with_descendants(tx, run_id)
+        inside = {run.id for run in runs.family(tx, run_id)}
         rows = [row for row in rows if row[0] in inside]
     points: list[Point] = []
     budget, spent, settled = None, 0, 0
@@ -229,9 +230,9 @@ def usage(
 
 
 def cost(tx: Transaction, run: runs.RunRow) -> Spend:
-    """What a run spent, with the runs inside it."""
+    """What a run and its sub-agents spent."""
     spent = ledger.of_run(tx, run.root, run.root, "run")
-    inside = spent.keys() if run.parent is None else _with_descendants(tx, run.id)
+    inside = spent.keys() if run.parent is None else {it.id for it in runs.family(tx, run.id)}
     return Spend.total(spend for id, spend in spent.items() if id in inside)
 
 
@@ -252,12 +253,6 @@ def branches(tx: Transaction, tenant: str, run_id: str, limit: int) -> list[List
     return _listed(tx, f"{clauses} {order}", tenant, run_id, limit, by_id=True)
 
 
-def logged(tx: Transaction, run_id: str, kind: str, key: str | None) -> dict[str, Any] | None:
-    """The event that a request with this idempotency key has left in the run's log."""
-    found = events.of_kind(tx, runs.stream(run_id), kind, after=0) if key else []
-    return next((event.data for event in found if event.data.get("key") == key), None)
-
-
 def folder(tx: Transaction, run: runs.RunRow) -> str | None:
     """The folder on disk that a run works in, if it has one.
 
@@ -267,7 +262,7 @@ def folder(tx: Transaction, run: runs.RunRow) -> str | None:
     moved = "SELECT 1 FROM backstay_folder_log WHERE run = ? AND folder = ? LIMIT 1"
     if (origin := launch.get("origin")) and tx.row(moved, run.root, os.fsencode(origin)):
         return well_formed(origin)
-    for entry in journal.load(tx, run.id, to_step=0):
+    for entry in journal.at(tx, run.id, 0):
         ref = entry.kind == "workspace" and entry.content().get("value", {}).get("ref")
         if ref and ref["provider"] == "local":
             return well_formed(ref["id"])
@@ -276,7 +271,7 @@ def folder(tx: Transaction, run: runs.RunRow) -> str | None:
 
 def preview(tx: Transaction, request: Request) -> dict[str, Any]:
     """What the run noted for the reviewer of a call: its tool's `parameters`, and any `diff`."""
-    entries = journal.load(tx, request.run_id, from_step=request.step, to_step=request.step)
+    entries = journal.at(tx, request.run_id, request.step)
     return next((e.content() for e in entries if e.key == f"held:defaults:{request.id}:0"), {})
 
 
@@ -290,14 +285,9 @@ def images(tx: Transaction, run_id: str, step: int, call: str) -> list[tuple[str
             for item in value.values() if isinstance(value, dict) else value:
                 yield from inside(item)
 
-    entries = journal.load(tx, run_id, from_step=step, to_step=step)
-    records = (entry.content() for entry in entries if entry.kind == "tool")
+    records = (entry.content() for entry in journal.at(tx, run_id, step) if entry.kind == "tool")
     found = inside([record.get("value") for record in records if record["id"] == call])
     return [image for image in found if image[0].startswith("image/")]
-
-
-def _with_descendants(tx: Transaction, run_id: str) -> set[str]:
-    return {run_id, *(run.id for run in runs.descendants(tx, run_id))}
 
 
 def _mentions(word: str) -> tuple[str, list[str]]:

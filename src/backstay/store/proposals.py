@@ -39,10 +39,7 @@ def next_id(tx: Transaction, space: str) -> int:
 def add(tx: Transaction, space: str, proposal: Proposal, data: bytes | None) -> None:
     tx.execute(
         "INSERT INTO backstay_proposals VALUES (?, ?, ?, ?, ?)",
-        space,
-        proposal.id,
-        proposal.status,
-        pack(asdict(proposal)),
+        *(space, proposal.id, proposal.status, pack(asdict(proposal))),
         None if data is None else compress(data),
     )
 
@@ -50,10 +47,7 @@ def add(tx: Transaction, space: str, proposal: Proposal, data: bytes | None) -> 
 def update(tx: Transaction, space: str, proposal: Proposal) -> None:
     tx.execute(
         "UPDATE backstay_proposals SET status = ?, details = ? WHERE space = ? AND id = ?",
-        proposal.status,
-        pack(asdict(proposal)),
-        space,
-        proposal.id,
+        *(proposal.status, pack(asdict(proposal)), space, proposal.id),
     )
 
 
@@ -71,8 +65,7 @@ def having(tx: Transaction, space: str, status: Status | None) -> list[Proposal]
     rows = tx.rows(
         "SELECT details FROM backstay_proposals "
         "WHERE space = ? AND status = coalesce(?, status) ORDER BY id",
-        space,
-        status,
+        *(space, status),
     )
     return [Proposal(**unpack(details)) for (details,) in rows]
 

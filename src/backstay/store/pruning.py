@@ -26,40 +26,25 @@ from backstay.store.database import T, Transaction
 from backstay.store.store import P, Work
 
 _BY_RUN = (
-    "journal",
-    "checkpoints",
-    "transcripts",
-    "run_files",
-    "run_file_log",
-    "kept_checkpoints",
-    "branches",
-    "marks",
-    "requests",
-    "folder_log",
-    "copy_holders",
-    "watches",
-    "worktrees",
-    "dismissals",
-    "long_tasks",
-    "starts",
-    "schedule",
-    "outbox",
-    "submissions",
-    "batch_rows",
-)
-_OLD = """
+    "journal", "checkpoints", "kept_checkpoints", "transcripts", "run_files", "run_file_log",
+    "branches", "marks", "requests", "submissions", "long_tasks", "dismissals",
+    "folder_log", "copy_holders", "watches", "worktrees",
+    "starts", "schedule", "outbox", "batch_rows",
+)  # fmt: skip
+"""The tables whose rows belong to the run in their column `run`."""
+_OLD = f"""
     SELECT r.id FROM backstay_runs r
     LEFT JOIN backstay_batch_rows w ON w.run = r.id LEFT JOIN backstay_batches b ON b.id = w.batch
-    WHERE parent IS NULL AND coalesce(b.touched_at, updated_at) < {now} - ?
+    WHERE parent IS NULL AND coalesce(b.touched_at, updated_at) < {{now}} - ?
     AND (? = 1 OR status = 'done' AND coalesce(b.is_done, 1) = 1
-        AND r.id NOT IN ({awaiting_review}))
-""".replace("{awaiting_review}", folder_log.AWAITING_REVIEW)
+        AND r.id NOT IN ({folder_log.AWAITING_REVIEW}))
+"""
 _EVENTS_PER_COMMIT = 500
 _PAUSE_SECONDS = 0.1
 
 
 def old_runs(tx: Transaction, seconds: float, *, unfinished: bool) -> list[str]:
-    """Runs that nobody has touched for so long. One that waits for a review is not finished.
+    """Runs that nobody has touched for `seconds`. One that waits for a review is not finished.
 
     A row of a batch is as old, and as finished, as its whole batch.
     """
@@ -105,7 +90,7 @@ def _write_then_pause(store: SqlStore, work: Work[P, T], *args: P.args, **kwargs
 
 def _remove(tx: Transaction, root: str, seconds: float, *, unfinished: bool) -> bool:
     """Remove a run with its sub-agents, unless it has come to life since it was found old."""
-    tx.row("SELECT 1 FROM backstay_runs WHERE id = ? {for_update}", root)
+    runs.hold(tx, root)
     if not tx.row(_old(tx) + "AND r.id = ?", seconds, int(unfinished), root):
         return False
     family = tx.rows("SELECT id, conversation, lease FROM backstay_runs WHERE root = ?", root)
@@ -122,7 +107,7 @@ def _remove(tx: Transaction, root: str, seconds: float, *, unfinished: bool) -> 
         tx.execute(
             "DELETE FROM backstay_subscriptions WHERE topic = ?", notifications.run_topic(run_id)
         )
-        tx.execute("DELETE FROM backstay_leases WHERE id = ?", lease)
+        leases.revoke(tx, lease)
         tx.execute("DELETE FROM backstay_balances WHERE scope = ?", ledger.run_scope(run_id))
         tx.execute("INSERT INTO backstay_pruned VALUES (?)", run_id)
     killed_requests = "SELECT id FROM backstay_charges WHERE root = ? AND confirmed = 0"

@@ -30,7 +30,10 @@ _SELECT = """
     FROM backstay_requests q
 """
 _OPEN = "verdict IS NULL AND (expires_at IS NULL OR expires_at > {now})"
-_ORDER = " ORDER BY q.created_at, q.place"
+_PENDING = f"JOIN backstay_runs r ON r.id = q.root WHERE {_OPEN} AND r.status <> 'done'"
+# An expression, so that SQLite starts from the few open requests, not from all the runs.
+_OF_TENANT = "AND r.tenant || '' = ?"
+_ORDER = "ORDER BY q.created_at, q.place"
 
 # For an answer from the process that asked, which knows all of the run's secrets.
 _maskers: WeakValueDictionary[str, Masker] = WeakValueDictionary()
@@ -74,8 +77,8 @@ def settled(tx: Transaction, request_id: str) -> Request:
 
 
 def find(tx: Transaction, request_id: str) -> Request | None:
-    row = tx.row(_SELECT + "WHERE q.id = ?", request_id) if request_id.isprintable() else None
-    return None if row is None else _request(row)
+    found = _select(tx, "WHERE q.id = ?", request_id) if request_id.isprintable() else []
+    return found[0] if found else None
 
 
 def get(tx: Transaction, request_id: str) -> Request:
@@ -87,8 +90,7 @@ def get(tx: Transaction, request_id: str) -> Request:
 def of_run(tx: Transaction, run_id: str) -> list[Request]:
     """All requests of a run and of its sub-agents, decided or not, oldest first."""
     runs.get(tx, run_id)
-    rows = tx.rows(_SELECT + "WHERE q.run = ? OR q.root = ?" + _ORDER, run_id, run_id)
-    return [_request(row) for row in rows]
+    return _select(tx, f"WHERE q.run = ? OR q.root = ? {_ORDER}", run_id, run_id)
 
 
 def pending(
@@ -96,27 +98,21 @@ def pending(
 ) -> list[Request]:
     """What waits for an answer, oldest first: in one run and its sub-agents, or in all.
 
-    Without `of_people`, waits for signals and times are listed too.
+    With `of_people=False`, waits for signals and times are listed too.
     """
-    sql = f"{_SELECT} JOIN backstay_runs r ON r.id = q.root WHERE {_OPEN} AND r.status <> 'done'"
-    sql += f" AND q.kind IN {FOR_PEOPLE}" * of_people
+    sql = _PENDING + f" AND q.kind IN {FOR_PEOPLE}" * of_people
     values: list[str] = []
     if run_id is not None:
         runs.get(tx, run_id)
         sql, values = f"{sql} AND (q.run = ? OR q.root = ?)", [run_id, run_id]
     if tenant is not None:
-        # An expression, so that SQLite starts from the few open requests, not from all the runs.
-        sql, values = f"{sql} AND r.tenant || '' = ?", [*values, tenant]
-    return [_request(row) for row in tx.rows(sql + _ORDER, *values)]
+        sql, values = f"{sql} {_OF_TENANT}", [*values, tenant]
+    return _select(tx, f"{sql} {_ORDER}", *values)
 
 
 def waiting_for(tx: Transaction, key: str, tenant: str) -> list[Request]:
     """The open waits for a signal with this key."""
-    sql = f"{_SELECT} JOIN backstay_runs r ON r.id = q.root WHERE key_id = ? AND {_OPEN} "
-    rows = tx.rows(
-        f"{sql} AND r.status <> 'done' AND r.tenant || '' = ?{_ORDER}", digest(key), tenant
-    )
-    return [_request(row) for row in rows]
+    return _select(tx, f"{_PENDING} AND key_id = ? {_OF_TENANT} {_ORDER}", digest(key), tenant)
 
 
 def open_beside(tx: Transaction, run_id: str) -> list[Request]:
@@ -125,23 +121,15 @@ def open_beside(tx: Transaction, run_id: str) -> list[Request]:
         "JOIN backstay_runs r ON r.id = q.run JOIN backstay_runs own "
         "ON own.conversation = r.conversation AND own.tenant = r.tenant AND own.id <> r.id"
     )
-    sql = f"{_SELECT} {joins} WHERE own.id = ? AND r.status = 'waiting'"
-    return [_request(row) for row in tx.rows(sql, run_id)]
+    return _select(tx, f"{joins} WHERE own.id = ? AND r.status = 'waiting'", run_id)
 
 
 def hand_over(tx: Transaction, run_id: str, *, to: str) -> None:
-    """End a waiting run whose calls another run makes. Resuming it would make them again."""
-    run = runs.lock(tx, run_id)
-    if run.status == "waiting":
-        outcome = pack({"output": f"Continued as run {to}."})
-        tx.execute(
-            "UPDATE backstay_runs SET status = 'done', outcome = ?, updated_at = {now} "
-            "WHERE id = ?",
-            *(outcome, run_id),
-        )
-        runs.log(tx, run_id, "done", {"step": run.steps, "error": None})
+    """Mark a waiting run as done, since run `to` makes its calls. A resume would repeat them."""
+    if _end_waiting(tx, runs.lock(tx, run_id), "done", {"output": f"Continued as run {to}."}):
         schedule.withdraw(tx, run_id)
-        for message in _unread_messages(tx, run_id):
+        read = max(journal.delivered(journal.load(tx, run_id)), default=0)
+        for message in events.of_kind(tx, runs.stream(run_id), "message", after=read):
             runs.log(tx, to, "message", {**message.data, "step": 0})
 
 
@@ -152,23 +140,25 @@ def stop_waiting(tx: Transaction, run_id: str, *, by: str) -> None:
         return
     for request in pending(tx, run_id):
         decide(tx, request.id, Decision("denied", by, "The run was stopped."))
-    error = f"{by} stopped the run."
-    for each in (run, *runs.descendants(tx, run_id)):
-        if tx.changed(
-            "UPDATE backstay_runs SET status = 'stopped', outcome = ?, updated_at = {now} "
-            "WHERE id = ? AND status = 'waiting'",
-            *(pack({"error": error}), each.id),
-        ):
-            runs.log(tx, each.id, "stopped", {"step": each.steps, "error": error})
+    outcome = {"error": f"{by} stopped the run."}
+    for each in runs.family(tx, run_id):
+        _end_waiting(tx, each, "stopped", outcome)
     if run.status == "waiting":
-        notifications.announce(tx, run_id, "stopped", {"error": error})
+        notifications.announce(tx, run_id, "stopped", outcome)
 
 
-def _unread_messages(tx: Transaction, run_id: str) -> list[events.Event]:
-    """The run's messages that no recorded response lists among its inputs."""
-    inputs = (e.content()["inputs"] for e in journal.load(tx, run_id) if e.kind == "model")
-    read = max((seq for given in inputs for seq, _ in given.get("messages", ())), default=0)
-    return [e for e in events.read(tx, runs.stream(run_id), after=read) if e.kind == "message"]
+def _end_waiting(
+    tx: Transaction, run: runs.RunRow, status: runs.Status, outcome: dict[str, str]
+) -> bool:
+    """Give a waiting run its final status. False if it was not waiting."""
+    was_waiting = tx.changed(
+        "UPDATE backstay_runs SET status = ?, outcome = ?, updated_at = {now} "
+        "WHERE id = ? AND status = 'waiting'",
+        *(status, pack(outcome), run.id),
+    )
+    if was_waiting:
+        runs.log(tx, run.id, status, {"step": run.steps, "error": outcome.get("error")})
+    return bool(was_waiting)
 
 
 def decide(
@@ -199,15 +189,21 @@ def decide(
     return request
 
 
+def remove(tx: Transaction, request_id: str) -> None:
+    tx.execute("DELETE FROM backstay_requests WHERE id = ?", request_id)
+
+
 def as_typed(tx: Transaction, request_id: str, masker: Masker) -> Request:
     """The request with its decision unmasked, for the run that asked."""
     request = get(tx, request_id)
     exact = tx.value("SELECT exact FROM backstay_requests WHERE id = ?", request_id)
     if exact is None or request.decision is None:
         return request
-    if details := sealed.received(masker.private_key(), request_id, bytes(exact)):
-        text, args = unpack(details)
-        return replace(request, decision=replace(request.decision, text=text, args=args))
+    # A fork's copy of an external event is sealed under the original's id, which is its key.
+    for name in filter(None, (request_id, request.key)):
+        if details := sealed.received(masker.private_key(), name, bytes(exact)):
+            text, args = unpack(details)
+            return replace(request, decision=replace(request.decision, text=text, args=args))
     if request.decision.args is not None:
         raise sealed.wrong_key("a signal's payload" if request.key else "a reviewer's edit")
     return request  # a text is for the model, which does without the secret
@@ -250,6 +246,10 @@ def _log(tx: Transaction, request: Request, kind: str, **data: object) -> None:
     runs.log(tx, request.run_id, kind, {**facts, **data})
 
 
+def _select(tx: Transaction, clauses: str, *values: object) -> list[Request]:
+    return list(map(_request, tx.rows(_SELECT + clauses, *values)))
+
+
 def _request(row: tuple[Any, ...]) -> Request:
     *head, args, created_at, expires_at, verdict, by, at, details, key, key_id = row
     text, edited = ("", None) if details is None else unpack(details)
@@ -257,7 +257,3 @@ def _request(row: tuple[Any, ...]) -> Request:
     args, defaults = call if isinstance(call := unpack(args), list) else (call, {})
     fields: list[Any] = [*head, args, created_at, expires_at, decision, defaults, key, key_id]
     return well_typed(Request(*fields))
-
-
-def remove(tx: Transaction, request_id: str) -> None:
-    tx.execute("DELETE FROM backstay_requests WHERE id = ?", request_id)

@@ -1,6 +1,5 @@
 """`RunInfo`, the public view of a run."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, get_args
@@ -9,14 +8,14 @@ from backstay.core.codec import unpack
 from backstay.core.names import check_name, check_number
 from backstay.core.rejections import InvalidInput
 from backstay.core.requests import Request
-from backstay.store import leases, ledger, requests, runs
+from backstay.store import ledger, requests, runs
 from backstay.store.database import Transaction
 from backstay.store.schedule import AGENT
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunInfo:
-    """How a run stands. Times are Unix seconds. Under `Redact` its texts are masked."""
+    """A run's status, cost and result. Times are Unix seconds. `Redact` masks its texts."""
 
     id: str
     status: runs.Status
@@ -55,25 +54,12 @@ def search(
     before: str | None,
     limit: int,
 ) -> list[RunInfo]:
-    live = leases.live(tx)
-    conditions: list[tuple[str, Sequence[object]]] = [("parent IS NULL", [])]
-    if status is not None:
-        if status not in get_args(runs.Status):
-            raise InvalidInput(f"A status is one of {', '.join(get_args(runs.Status))}.")
-        conditions.append((f"{runs.status_sql(live)} = ?", [status]))
-    if agent is not None:
-        of_agent = "r.id IN (SELECT run FROM backstay_schedule WHERE driver = ?)"
-        conditions.append((of_agent, [AGENT + check_name(agent, "agent's name")]))
-    if tenant is not None:
-        conditions.append(("tenant = ?", [check_name(tenant, "tenant")]))
-    if before is not None:
-        conditions.append(
-            ("(created_at, r.id) < (?, ?)", [runs.get(tx, before).created_at, before])
-        )
-    clauses = " AND ".join(sql for sql, _ in conditions)
-    values = [value for _, given in conditions for value in given]
-    order = "ORDER BY created_at DESC, r.id DESC LIMIT ?"
-    found = runs.select(tx, live, f"{clauses} {order}", *values, check_number(limit, "limit"))
+    if status not in (None, *get_args(runs.Status)):
+        raise InvalidInput(f"A status is one of {', '.join(get_args(runs.Status))}.")
+    driver = None if agent is None else AGENT + check_name(agent, "agent's name")
+    tenant = None if tenant is None else check_name(tenant, "tenant")
+    check_number(limit, "limit")
+    found = runs.recent(tx, limit, status=status, driver=driver, tenant=tenant, before=before)
     return [_described(tx, run) for run in found]
 
 

@@ -53,7 +53,7 @@ def status_sql(live: str) -> str:
     return f"CASE WHEN status <> 'running' OR {live} THEN status ELSE 'interrupted' END"
 
 
-def select(tx: Transaction, live: str, clauses: str, *values: object) -> list[RunRow]:
+def _select(tx: Transaction, live: str, clauses: str, *values: object) -> list[RunRow]:
     rows = tx.rows(
         f"SELECT r.id, title, {status_sql(live)}, attempts, steps, created_at, updated_at, tenant, "
         "root, parent, parent_step, parent_call "
@@ -65,30 +65,50 @@ def select(tx: Transaction, live: str, clauses: str, *values: object) -> list[Ru
 
 def _find(tx: Transaction, clauses: str, *values: object) -> list[RunRow]:
     """Select runs. It takes a second query only if a lease may be overdue."""
-    found = select(tx, leases.ON_TIME, clauses, *values)
+    found = _select(tx, leases.ON_TIME, clauses, *values)
     if any(run.status == "interrupted" for run in found):
-        return select(tx, leases.live(tx), clauses, *values)
+        return _select(tx, leases.live(tx), clauses, *values)
     return found
 
 
-def recent(tx: Transaction, limit: int, *, status: Status | None = None) -> list[RunRow]:
-    """The newest top-level runs."""
+def recent(
+    tx: Transaction,
+    limit: int,
+    *,
+    status: Status | None = None,
+    driver: str | None = None,
+    tenant: str | None = None,
+    before: str | None = None,
+) -> list[RunRow]:
+    """The newest top-level runs. With `before`, those that are older than that run."""
     live = leases.live(tx)
-    only, values = (f"AND {status_sql(live)} = ?", [status]) if status else ("", [])
-    clauses = f"parent IS NULL {only} ORDER BY created_at DESC LIMIT ?"
-    return select(tx, live, clauses, *values, limit)
+    filters = {
+        f"{status_sql(live)} = ?": status,
+        "r.id IN (SELECT run FROM backstay_schedule WHERE driver = ?)": driver,
+        "tenant = ?": tenant,
+    }
+    where = "".join(f"AND {sql} " for sql, value in filters.items() if value is not None)
+    values: list[object] = [value for value in filters.values() if value is not None]
+    if before is not None:
+        where += "AND (created_at, r.id) < (?, ?) "
+        values += [get(tx, before).created_at, before]
+    clauses = f"parent IS NULL {where}ORDER BY created_at DESC, r.id DESC LIMIT ?"
+    return _select(tx, live, clauses, *values, limit)
+
+
+def family(tx: Transaction, run_id: str) -> list[RunRow]:
+    """The run, and then its sub-agents at any depth, oldest first."""
+    top = get(tx, run_id)
+    tree = {run.id: run for run in _find(tx, "root = ? ORDER BY created_at", top.root)}
+
+    def is_inside(run: RunRow) -> bool:
+        return run.parent is not None and (run.parent == run_id or is_inside(tree[run.parent]))
+
+    return [top, *filter(is_inside, tree.values())]
 
 
 def descendants(tx: Transaction, run_id: str) -> list[RunRow]:
-    """The runs inside this one at any depth, oldest first."""
-    family = {
-        run.id: run for run in _find(tx, "root = ? ORDER BY created_at", get(tx, run_id).root)
-    }
-
-    def is_inside(run: RunRow) -> bool:
-        return run.parent is not None and (run.parent == run_id or is_inside(family[run.parent]))
-
-    return list(filter(is_inside, family.values()))
+    return family(tx, run_id)[1:]
 
 
 def get(tx: Transaction, run_id: str) -> RunRow:
@@ -220,7 +240,7 @@ def claim(
 
 def _revoke_leases(tx: Transaction, run_id: str) -> None:
     """Revoke the leases of a run and its sub-agents, in case their old driver wakes again."""
-    for each in (run_id, *(run.id for run in descendants(tx, run_id))):
+    for each in (run.id for run in family(tx, run_id)):
         lease = tx.value("SELECT lease FROM backstay_runs WHERE id = ? {for_update}", each)
         tx.execute("UPDATE backstay_runs SET lease = NULL WHERE id = ?", each)
         leases.revoke(tx, lease)
@@ -249,7 +269,7 @@ def check_lease(tx: Transaction, run_id: str, lease: str, *, steps: int = 0) -> 
 def release(
     tx: Transaction, run_id: str, lease: str, status: Status, outcome: Mapping[str, object]
 ) -> bool:
-    """Record how the run ended, and give up its lease. False if it was done, and stays so."""
+    """Record how the run ended, and give up its lease. False if it was done already."""
     if leases.is_inherited(lease):
         return False
     state = "SELECT status, steps, tenant FROM backstay_runs WHERE id = ?"
@@ -276,7 +296,7 @@ def end_undriven(
 
 
 def hold(tx: Transaction, run_id: str) -> None:
-    """Lock the run's row until the commit."""
+    """Lock the run's row until the commit, without reading it."""
     tx.execute("SELECT 1 FROM backstay_runs WHERE id = ? {for_update}", run_id)
 
 
@@ -287,12 +307,11 @@ def lock(tx: Transaction, run_id: str) -> RunRow:
 
 
 def send(tx: Transaction, run_id: str, text: str, *, by: str, key: str | None = None) -> RunRow:
-    """Leave a message that the run gives to its model with the next request, once for a `key`."""
+    """Leave a message for the run's next model request. A repeat with the same `key` is ignored."""
     message = {"text": check_message(text, "message"), "by": check_name(by, "sender's name")}
     run = lock(tx, run_id)
     if key is not None:
-        sent = events.of_kind(tx, stream(run_id), "message", after=0)
-        if any(event.data.get("key") == key for event in sent):
+        if logged(tx, run_id, "message", key):
             return run
         message["key"] = key
     # Its lease may have lapsed, but a driver that is only slow would still end the run.
@@ -336,16 +355,27 @@ def log(
         events.add(tx, tenant_stream(tenant), kind, {"run": run_id})
 
 
+def logged(tx: Transaction, run_id: str, kind: str, key: str | None) -> dict[str, Any] | None:
+    """The event that an earlier call with this idempotency key left in the run's stream."""
+    found = events.of_kind(tx, stream(run_id), kind, after=0) if key is not None else []
+    return next((event.data for event in found if event.data.get("key") == key), None)
+
+
 def sandbox_of(tx: Transaction, run_id: str) -> dict[str, Any] | None:
     """How the run's commands are confined: its latest `level`, and a `text` that says it."""
-    found = events.select(tx, stream(run_id), "kind = 'sandbox' ORDER BY seq DESC LIMIT 1")
-    return found[0].data if found else None
+    return events.latest(tx, stream(run_id), "sandbox")
 
 
 def raised_budget(tx: Transaction, run_id: str) -> Decimal | None:
     """The budget that a person last gave the run, in place of the one in its agent's code."""
-    found = events.select(tx, stream(run_id), "kind = 'budget_raised' ORDER BY seq DESC LIMIT 1")
-    return Decimal(found[0].data["usd"]) if found else None
+    found = events.latest(tx, stream(run_id), "budget_raised")
+    return Decimal(found["usd"]) if found else None
+
+
+def is_taken(tx: Transaction, run_id: str) -> bool:
+    """Whether a run has this id, or had it before it was pruned."""
+    found = tx.row("SELECT 1 FROM backstay_runs WHERE id = ?", run_id)
+    return found is not None or was_pruned(tx, run_id)
 
 
 def was_pruned(tx: Transaction, run_id: str) -> bool:

@@ -12,13 +12,12 @@ from typing import Literal
 
 from backstay.core import limits
 from backstay.core.entries import Entry
-from backstay.store.copies import batches, insert, marks
-from backstay.store.database import Transaction
+from backstay.store.database import Transaction, chunks, insert, marks
 
 Masking = Literal["", "secrets", "pii"]
 Watcher = Literal["command", "job"]
 Stamped = tuple[int, Entry]
-"""An entry, after a number that changes whenever the path's status on disk does."""
+"""A stamp and an entry. The stamp changes whenever the path's status on disk does."""
 
 _COLUMNS = ("stamp", "kind", "mode", "size", "digest", "unkept", "mark")
 
@@ -29,7 +28,7 @@ class Outdated(Exception):
 
 @dataclass
 class Watch:
-    """A time in which a folder's changes are a run's: a command, or its background jobs."""
+    """A period in which a folder's changes count as a run's, as its command or job is running."""
 
     id: str
     run: str
@@ -68,7 +67,7 @@ def update(
     moving = "UPDATE backstay_scans SET version = ? WHERE id = ? AND version = ?"
     if not tx.changed(moving, new, scan, old):
         raise Outdated
-    for some in batches([os.fsencode(path) for path, stamped in paths.items() if not stamped]):
+    for some in chunks([os.fsencode(path) for path, stamped in paths.items() if not stamped]):
         removing = f"DELETE FROM backstay_scanned WHERE scan = ? AND path IN ({marks(some)})"
         tx.execute(removing, scan, *some)
     rows = [(scan, os.fsencode(path), it[0], *it[1][:-1]) for path, it in paths.items() if it]
@@ -85,9 +84,9 @@ def save_watch(tx: Transaction, watch: Watch, *, is_open: bool) -> None:
 
 
 def note_death(tx: Transaction, run_id: str) -> None:
-    """Bring the open watches of a run without a driver to an end soon after its last sign of life.
+    """Set the `until` of a dead run's open watches to just after its last sign of life.
 
-    Commands die with their run. Call this before the run is claimed again, which wipes that sign.
+    Commands die with their run. Call this before the run is claimed again, which erases that time.
     """
     for watch in of_run(tx, run_id, only_open=True):
         silence = tx.value(
@@ -113,7 +112,7 @@ def of_run(tx: Transaction, run_id: str, *, only_open: bool = False) -> list[Wat
 
 
 def after(tx: Transaction, run_id: str, step: int, folder: str) -> list[Watch]:
-    """A folder's watches after a step of a run, also those of later runs, as they began."""
+    """A folder's watches after a step of a run, with those of later runs, oldest first."""
     created = "SELECT created_at FROM backstay_runs WHERE id = ?"
     later = f"run IN (SELECT id FROM backstay_runs WHERE created_at > ({created}))"
     own = [watch for watch in of_run(tx, run_id) if watch.step > step]
@@ -122,7 +121,7 @@ def after(tx: Transaction, run_id: str, step: int, folder: str) -> list[Watch]:
 
 
 def copy(tx: Transaction, run_id: str, new_run_id: str, step: int, folder: str) -> None:
-    """Give a new run the watches up to `step`, as those of its own folder."""
+    """Copy the watches up to `step` to a fork, which works in `folder`."""
     for watch in of_run(tx, run_id):
         if watch.step <= step:
             heads = {top.replace(watch.folder, folder, 1): it for top, it in watch.heads.items()}

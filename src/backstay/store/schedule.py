@@ -2,6 +2,9 @@
 
 A run has a row here if it can be started again from the store alone. While it is being driven it
 stays due, behind its lease, so one whose process dies needs nobody to notice that.
+
+A row's `wakes_on` says what makes it due: 'anything', only 'answers' (for a command in the
+foreground), or 'nothing' (it was stopped).
 """
 
 import json
@@ -16,14 +19,13 @@ from backstay.core.codec import pack, unpack
 from backstay.core.errors import RunBusy, RunFinished
 from backstay.core.rejections import InvalidInput
 from backstay.store import leases, notifications, runs, workers
-from backstay.store.database import Transaction
+from backstay.store.database import Transaction, marks
 
 AGENT, COMMAND = "agent:", "command:"
 """The prefixes of drivers' names: for a named agent's runs, and for the command's."""
 START = "its prompt, history or context"
 """The name under which a start that holds a secret is encrypted."""
 
-# A row's `wakes_on` is 'anything', 'answers' (of people or signals), or 'nothing' (it was stopped).
 _PROGRESS = "(SELECT sum(steps) FROM backstay_runs WHERE root = backstay_schedule.run)"
 _NEVER = float("inf")
 _GIVEN_UP = (
@@ -57,7 +59,7 @@ class Next:
 def add(
     tx: Transaction, run_id: str, driver: str, start: object = None, context: object = None
 ) -> None:
-    """Let `driver` drive the run when it is due. The caller has masked or encrypted the rest."""
+    """Schedule a run for `driver`. The caller has masked or encrypted `start` and `context`."""
     tx.execute(
         "INSERT INTO backstay_schedule (run, driver, wakes_on) VALUES (?, ?, ?) "
         "ON CONFLICT (run) DO UPDATE SET driver = excluded.driver",
@@ -92,12 +94,12 @@ def start_of(tx: Transaction, run_id: str) -> Any:
 def due(
     tx: Transaction, drivers: Collection[str], limit: int, only: str | None = None
 ) -> list[Due]:
-    """What these drivers have to do, the longest due first. `only` narrows it to one run."""
+    """The due runs of these drivers, longest due first. `only` narrows it to one run."""
 
     def select(live: str) -> list[Due]:
         rows = tx.rows(
             "SELECT run, driver, deaths, taken_at FROM backstay_schedule s "
-            f"WHERE due_at <= (SELECT {{now}}) AND driver IN ({', '.join('?' * len(drivers))}) "
+            f"WHERE due_at <= (SELECT {{now}}) AND driver IN ({marks(drivers)}) "
             f"{'AND run = ? ' * (only is not None)}AND NOT EXISTS (SELECT 1 FROM backstay_leases "
             "WHERE id IN (s.ticket, (SELECT lease FROM backstay_runs WHERE id = s.run)) "
             f"AND {live}) ORDER BY due_at LIMIT ?",
@@ -146,7 +148,7 @@ def check_ticket(tx: Transaction, run_id: str, ticket: str) -> None:
 
 
 def begin(tx: Transaction, run_id: str, ticket: str | None) -> None:
-    """Note that an attempt has the run's lease. Should that lapse, the run comes first."""
+    """Note that an attempt has the run's lease. If that lapses, the run is due before others."""
     is_watched = "1 = 1" if ticket else f"substr(driver, 1, {len(COMMAND)}) <> '{COMMAND}'"
     tx.execute(
         "UPDATE backstay_schedule SET ticket = NULL, "
@@ -200,7 +202,7 @@ def release(
 
 
 def wake(tx: Transaction, run_id: str) -> None:
-    """Make a paused run due for when it, or one of its sub-agents, has all its answers."""
+    """Set when a paused run is due: once it, or one of its sub-agents, has all its answers."""
     runs.hold(tx, run_id)
     row = tx.row(
         "SELECT awaits, wakes_on, {now} FROM backstay_schedule JOIN backstay_runs ON id = run "
@@ -210,7 +212,7 @@ def wake(tx: Transaction, run_id: str) -> None:
     if row is None:
         return
     awaits, wakes_on, now = json.loads(row[0]), row[1], row[2]
-    asked = f"FROM backstay_requests WHERE id IN ({', '.join('?' * len(awaits))})"
+    asked = f"FROM backstay_requests WHERE id IN ({marks(awaits)})"
     ready: dict[str, float] = defaultdict(lambda: now)
     for run, verdict, expires_at in tx.rows(f"SELECT run, verdict, expires_at {asked}", *awaits):
         until = expires_at if expires_at is not None and wakes_on == "anything" else _NEVER
@@ -285,7 +287,7 @@ def _was_idle(tx: Transaction, run_id: str, lease: str | None) -> bool:
     """Whether a run was waiting for its model when its process died, and so was not the cause.
 
     It was if that process renewed its lease after it had sent a request that never came back.
-    Code that reads a stream runs then too, so the excuse holds for only so many requests in a row.
+    Code that reads a stream runs then too, so only `IDLE_DEATHS` deaths in a row are excused.
     """
     return bool(
         tx.row(
@@ -323,7 +325,7 @@ def _end(
 
 
 def _count_outage(tx: Transaction, run_id: str) -> int:
-    """How many attempts in a row an outage has ended. 0 if no worker would try again."""
+    """Count an attempt that an outage ended. Returns how many in a row, or 0 without a worker."""
     tx.execute(
         f"UPDATE backstay_schedule SET progress = {_PROGRESS}, "
         f"tries = CASE WHEN {_PROGRESS} > progress THEN 1 ELSE tries + 1 END WHERE run = ?",
@@ -334,6 +336,6 @@ def _count_outage(tx: Transaction, run_id: str) -> int:
 
 
 def _backoff(tries: int, least: float) -> float:
-    """Seconds until the next try. They are spread, so that runs do not all come back at once."""
+    """Seconds until the next try, with jitter so that runs do not all come back at once."""
     longest = min(limits.FIRST_OUTAGE_SECONDS * 2.0 ** (tries - 1), limits.OUTAGE_SECONDS)
     return max(min(least, limits.MAX_TIMEOUT_SECONDS), longest * random.uniform(0.75, 1))

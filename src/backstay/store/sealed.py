@@ -47,7 +47,7 @@ def key_file() -> Path:
 
 
 def owner_key() -> bytes:
-    """A key that only this user has, on this machine. Unlike the one above, it is never shared."""
+    """A key that only this user has, on this machine. Unlike `private_key`, it is never shared."""
     key = _key_in(user_data_path("backstay") / "owner.key")
     return hmac.digest(key, socket.gethostname().encode(), "sha256")
 

@@ -19,12 +19,12 @@ def key_of(path: str) -> str:
 
 
 def pages_of(file: str) -> str:
-    """The key under which it is kept how much of a long file was read."""
+    """The key for the record of which pages of a long file were read."""
     return f"pages:{digest(file)}"
 
 
 def renaming(old: str, new: str) -> dict[str, str]:
-    """The new keys for a file that has another path."""
+    """Map the keys of a file at path `old` to those at `new`."""
     return {key_of(old): key_of(new), pages_of(key_of(old)): pages_of(key_of(new))}
 
 
@@ -58,7 +58,10 @@ def copy(
     step: int,
     renamed: Mapping[str, str],
 ) -> None:
-    """Give a new conversation what another knew after a step of a run that began at `began`."""
+    """Copy what a conversation had seen after a step of a run that began at `began`.
+
+    `conversations` and `runs` are each the source and the copy.
+    """
     rows = tx.rows(
         "SELECT file, run, step, content, read_at, at FROM backstay_seen_log "
         "WHERE conversation = ? AND CASE WHEN run = ? THEN step <= ? ELSE at <= ? END "
@@ -76,7 +79,7 @@ def copy(
 
 
 def forget_steps(tx: Transaction, run: str) -> None:
-    """Keep only the last word of a pruned run on each file, for forks of the runs after it."""
+    """Keep only a pruned run's last row for each file, which forks of later runs need."""
     tx.execute(
         "INSERT INTO backstay_seen_log SELECT conversation, file, '', 0, content, read_at, at "
         "FROM backstay_seen_log l WHERE run = ? AND step = (SELECT max(step) FROM "

@@ -46,7 +46,7 @@ class Sent:
 
 
 def request(tx: Transaction, run_id: str, step: int) -> Sent:
-    """The request of a step. If it was made more than once, the last."""
+    """The model request of a step, or the last one if the step made several."""
     run = runs.get(tx, run_id)
     entries = journal.load(tx, run_id, to_step=step) if 0 < step <= run.steps + 1 else []
     of_step = [entry for entry in entries if entry.step == step]
@@ -56,7 +56,7 @@ def request(tx: Transaction, run_id: str, step: int) -> Sent:
     content = entry.content()
     response = content.get("value", {})
     if "sent" in content:
-        items = items_of(entries, entry)
+        items = _items_of(entries, entry)
     else:
         items = list(_pieced_together(tx, run, [e for e in entries if e.step < step]))
     counted = response.get("usage", {}).get("input_tokens", 0) * ("sent" in content)
@@ -100,7 +100,7 @@ def history(tx: Transaction, run: runs.RunRow) -> list[dict[str, Any]]:
     if (entry := _last(entries, "history")) is None:
         pieces = _pieced_together(tx, run, entries)
         return [{"kind": item["kind"], "parts": [item["part"]]} for item in pieces]
-    parts = (item["part"] for item in items_of(entries, entry))
+    parts = (item["part"] for item in _items_of(entries, entry))
     messages = entry.content()["messages"]
     return [{**message, "parts": list(islice(parts, message["parts"]))} for message in messages]
 
@@ -110,7 +110,7 @@ def latest(entries: list[Entry]) -> tuple[int | None, list[Item]]:
     entry = _last(entries, "model")
     if entry is None or "sent" not in entry.content():
         return None, []
-    return entry.number, items_of(entries, entry)
+    return entry.number, _items_of(entries, entry)
 
 
 def new_results(content: dict[str, Any], entries: dict[int, Entry]) -> dict[str, str]:
@@ -121,8 +121,8 @@ def new_results(content: dict[str, Any], entries: dict[int, Entry]) -> dict[str,
     return {part["tool_call_id"]: timeline.text_of(part["content"]) for part in results}
 
 
-def items_of(entries: list[Entry], entry: Entry) -> list[Item]:
-    """The whole request that `entry` has a record of."""
+def _items_of(entries: list[Entry], entry: Entry) -> list[Item]:
+    """Rebuild the whole request that `entry` records as a change."""
     by_number = {each.number: each for each in entries}
     items: list[Item] = []
     try:
@@ -143,7 +143,7 @@ def items_of(entries: list[Entry], entry: Entry) -> list[Item]:
 
 
 def _filled(item: Item, entries: dict[int, Entry]) -> Item:
-    """The item with the field that it left to another entry."""
+    """Fill in the field that an item's `from` refers to."""
     if "from" not in item:
         return item
     field, number, *path = item["from"]
@@ -165,7 +165,7 @@ def _shared_out(counted: int, items: list[Item]) -> Iterator[int]:
 
 
 def _pieced_together(tx: Transaction, run: runs.RunRow, entries: list[Entry]) -> Iterator[Item]:
-    """The task, and each step's text, calls and results. Formats 1 and 2 recorded no more."""
+    """Rebuild a request from the task and the steps, since formats 1 and 2 recorded none."""
 
     def item(kind: str, part_kind: str, **part: object) -> Item:
         return {

@@ -1,4 +1,4 @@
-"""Signals: events from outside. One ends every wait for its key, or else is kept for the next."""
+"""Signals: events from outside. One ends every wait for its key, or is kept for the next wait."""
 
 import json
 from contextlib import suppress
@@ -69,6 +69,6 @@ def drop_old(tx: Transaction) -> None:
 
 
 def _lock(tx: Transaction, tenant: str) -> int:
-    """Keep a signal and a wait from passing each other. Returns a number that only grows."""
+    """Lock the tenant's signals, so that no wait misses one. Returns a sequence number."""
     events.advance(tx, f"signals:{tenant}")
     return events.last(tx, f"signals:{tenant}")

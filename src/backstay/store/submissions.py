@@ -21,7 +21,7 @@ class Submission:
     job: str | None
     """The provider's id for the job. None until its answer is recorded."""
     is_unsure: bool
-    """Whether its answer was lost, so that `job` is a guess, or it may have one that is unknown."""
+    """Whether the provider's answer was lost. Then `job` is a guess, or None if none was found."""
 
 
 def begin(tx: Transaction, id_: str, places: Iterable[tuple[str, str, str]], size: int) -> None:
@@ -58,10 +58,10 @@ def is_guess(tx: Transaction, run_id: str, job: str) -> bool:
 
 
 def resolve(tx: Transaction, lost: Submission, jobs: Sequence[Job] | None, is_last: bool) -> None:
-    """Give a submission the job of its size and time that no other has, if there is one.
+    """Match a submission whose answer was lost to an unclaimed job of its size and time.
 
     A wrong guess gives no wrong result: a request's id is a digest of its content, and one that
-    its job turns out to lack is submitted again. At the last look, a submission is forgotten only
+    its job turns out to lack is submitted again. With `is_last`, a submission is forgotten only
     if `jobs` show that it made none. They are None if the provider's jobs cannot be listed.
     """
     owned = "SELECT 1 FROM backstay_submissions WHERE job = ? LIMIT 1"

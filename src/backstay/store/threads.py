@@ -55,6 +55,12 @@ def start_of(tx: Transaction, space: str, thread: str, run: str) -> ThreadState 
     return None if start is None else _loaded(tx, space, thread, start)
 
 
+def turn_of(tx: Transaction, space: str, run: str) -> tuple[str, int] | None:
+    """The thread in which `run` had its turn, and where the log ended when that began."""
+    row = tx.row("SELECT thread, start FROM backstay_turns WHERE space = ? AND run = ?", space, run)
+    return None if row is None else (row[0], unpack(row[1])[-1])
+
+
 def beginnings(tx: Transaction, tenant: str, run: str) -> list[tuple[str, int]]:
     """Each workspace in which `run` had a turn, and where its log ended when that began."""
     rows = tx.rows(
@@ -196,7 +202,7 @@ def drop_pruned_turns(tx: Transaction, space: str, thread: str) -> None:
     )
     tx.execute(f"DELETE FROM backstay_turns {_WITHIN} AND {_PRUNED}", space, thread)
     starts = tx.rows(f"SELECT start FROM backstay_turns {_WITHIN}", space, thread)
-    wanted = {latest, *(unpack(start)[0] for (start,) in starts)} - {0}
+    wanted = {latest, *(unpack(start)[0] for (start,) in starts)}
     needed = sorted({version for each in wanted for version in deltas.ancestry(each)})
     between = f"DELETE FROM backstay_histories {_WITHIN} AND version > ? AND version < ?"
     for low, high in pairwise(needed):
@@ -206,8 +212,7 @@ def drop_pruned_turns(tx: Transaction, space: str, thread: str) -> None:
 def _create(tx: Transaction, space: str, thread: str) -> None:
     tx.execute(
         "INSERT INTO backstay_threads (space, name) VALUES (?, ?) ON CONFLICT DO NOTHING",
-        space,
-        thread,
+        *(space, thread),
     )
 
 
@@ -227,5 +232,4 @@ def _loaded(tx: Transaction, space: str, thread: str, packed: bytes) -> ThreadSt
 
 def _history(tx: Transaction, space: str, thread: str, version: int | None) -> bytes:
     found = "SELECT delta FROM backstay_histories WHERE space = ? AND thread = ? AND version = ?"
-    needed = deltas.ancestry(version) if version else []
-    return deltas.decode(tx.value(found, space, thread, number) for number in needed)
+    return deltas.decode(tx.value(found, space, thread, each) for each in deltas.ancestry(version))

@@ -18,11 +18,10 @@ from backstay.core.text import counted, one_line
 from backstay.store import journal, requests, runs
 from backstay.store.database import Transaction
 from backstay.store.events import Event
-from backstay.store.journal import Entry, State
+from backstay.store.journal import LAST_STEP, Entry, State
 
 _WIDTH = 100
 _MENTIONS = 3
-_LAST_STEP = 2**31 - 1
 _SENT_MESSAGE = re.compile(r'<person_message by="([^"]*)">(.*)</person_message>', re.DOTALL)
 _EVENTS = {
     "started": "Started.",
@@ -75,12 +74,12 @@ def load(
     run_id: str,
     *,
     from_step: int = 0,
-    to_step: int = _LAST_STEP,
+    to_step: int = LAST_STEP,
     whole: bool = False,
 ) -> list[dict[str, Any]]:
-    """A run's steps. Unless they are to be `whole`, a long result is cut, and says so."""
+    """A run's steps. Without `whole`, each long result is cut short and marked as such."""
     # Why a call was not run is recorded with the next step.
-    entries = journal.load(tx, run_id, from_step=from_step, to_step=min(to_step + 1, _LAST_STEP))
+    entries = journal.load(tx, run_id, from_step=from_step, to_step=min(to_step + 1, LAST_STEP))
     steps = with_answers(tx, run_id, [s for s in steps_of(entries) if s["step"] <= to_step])
     for call in () if whole else (call for step in steps for call in step["calls"]):
         if (size := len(call.get("result", ""))) > limits.SHOWN_RESULT_CHARS:

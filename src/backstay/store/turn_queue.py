@@ -51,23 +51,24 @@ def schedule_turn(tx: Transaction, thread: Address, mask: Callable[[str], str]) 
     place = "SELECT seen, lease FROM backstay_threads WHERE space = ? AND name = ?"
     seen, lease = tx.row(place, *thread.key) or (0, None)
     if row is None or leases.last_seen(tx, lease):
-        return None
+        return
     asked, asked_at, run_id, began = row
     run = None if run_id is None else runs.get(tx, run_id)
     if run and _is_under_way(tx, run.id):
-        return None
+        return
     if run and run.status in _UNFINISHED and not schedule.driver_of(tx, run.id):
-        return _schedule(tx, thread, run.id)  # formats 1 and 2 had no schedule
+        _schedule(tx, thread, run.id)  # formats 1 and 2 had no schedule
+        return
     # What was said before a turn was stopped must not start the next one.
     is_moot = run and run.status != "done" and asked_at < run.updated_at
     if is_moot or asked <= max(seen, began):
         tx.execute(f"UPDATE backstay_chats SET owed = 0 {_THREAD}", *thread.key)
-        return None
+        return
     run_id = f"turn-{workspaces.hashed([*thread.key, asked])[:12]}"
     runs.create(tx, run_id, tenant=thread.tenant)
     runs.set_task(tx, run_id, mask(threads.messages(tx, *thread.key, limit=1)[0].data["text"]))
     tx.execute(f"UPDATE backstay_chats SET run = ?, began = asked {_THREAD}", run_id, *thread.key)
-    return _schedule(tx, thread, run_id)
+    _schedule(tx, thread, run_id)
 
 
 def _schedule(tx: Transaction, thread: Address, run_id: str) -> None:

@@ -24,7 +24,7 @@ def keep(tx: Transaction, key: bytes, conversation: str, values: Mapping[str, st
 
 
 def share(tx: Transaction, holder: str, conversation: str) -> None:
-    """Have a conversation hold all that another holds."""
+    """Let `conversation` keep every value that `holder` keeps."""
     held = tx.rows("SELECT placeholder FROM backstay_holders WHERE conversation = ?", holder)
     keep(tx, b"", conversation, {name: None for (name,) in held})
 

@@ -46,7 +46,7 @@ def follow(tx: Transaction, space: str, reader: str, path: str) -> None:
 
 
 def restore(tx: Transaction, space: str, reader: str) -> None:
-    """Give a new reader the views that `seen.copy` has brought it from the log."""
+    """Rebuild a new reader's views from the rows that `seen.copy` copied for it."""
     logged = "FROM backstay_seen WHERE conversation = ? AND file LIKE ?"
     for file, version in tx.rows(f"SELECT file, content {logged}", reader, f"{_LOGGED}%"):
         _add(tx, space, reader, file.removeprefix(_LOGGED).encode(), int(version))

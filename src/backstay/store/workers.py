@@ -4,13 +4,13 @@ from collections.abc import Iterable
 
 from backstay.core import limits
 from backstay.store import liveness
-from backstay.store.database import Transaction
+from backstay.store.database import Transaction, marks
 
 _SILENCE = f"{{now}} - {3 * limits.PRESENCE_SECONDS}"
 
 
 def check_in(tx: Transaction, worker: str, topics: Iterable[str]) -> None:
-    """Say that a worker is there for these drivers, or single runs. Repeat it now and then."""
+    """Note that a worker serves these topics: drivers or single runs. It holds for a short time."""
     tx.execute(f"DELETE FROM backstay_workers WHERE id = ? OR seen_at < {_SILENCE}", worker)
     for topic in topics:
         adding = "INSERT INTO backstay_workers VALUES (?, ?, ?, {now})"
@@ -18,10 +18,7 @@ def check_in(tx: Transaction, worker: str, topics: Iterable[str]) -> None:
 
 
 def is_alive(tx: Transaction, *topics: str) -> bool:
-    """Whether a worker is there for any of these."""
-    rows = tx.rows(
-        f"SELECT process FROM backstay_workers WHERE seen_at > {_SILENCE} "
-        f"AND topic IN ({', '.join('?' * len(topics))})",
-        *topics,
-    )
+    """Whether a live worker serves any of these topics."""
+    present = f"SELECT process FROM backstay_workers WHERE seen_at > {_SILENCE}"
+    rows = tx.rows(f"{present} AND topic IN ({marks(topics)})", *topics)
     return any(not liveness.has_died(process) for (process,) in rows)

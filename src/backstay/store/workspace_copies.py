@@ -1,4 +1,7 @@
-"""A copy of a shared workspace as it was at one place in its log, for a fork to work in."""
+"""Copying a shared workspace as it was after a step of a run, for a fork to work in.
+
+A run's marks say where the workspace's log ended after each of its steps.
+"""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -6,7 +9,7 @@ from dataclasses import replace
 
 from backstay.core import deltas
 from backstay.core.codec import unpack
-from backstay.store import artifacts, events, proposals, workspaces
+from backstay.store import artifacts, events, proposals, threads, workspaces
 from backstay.store.database import Transaction
 
 
@@ -41,12 +44,12 @@ def copy(tx: Transaction, old: str, tenant: str, name: str, seq: int) -> list[st
 
 
 def copy_turn(tx: Transaction, spaces: tuple[str, str], thread: str, runs: tuple[str, str]) -> None:
-    """Put the copy's thread as a run found it, and begin another run's turn there."""
+    """Copy a thread as the source run found it, and begin the fork's turn in the copy."""
     (old, new), (source, run_id) = spaces, runs
     of_turn = "FROM backstay_turns WHERE space = ? AND thread = ? AND run = ?"
     start = tx.value(f"SELECT start {of_turn}", old, thread, source)
     version, seen = unpack(start)[:2]
-    for needed in deltas.ancestry(version) if version else ():
+    for needed in deltas.ancestry(version):
         tx.execute(
             "INSERT INTO backstay_histories SELECT ?, thread, version, delta "
             "FROM backstay_histories WHERE space = ? AND thread = ? AND version = ?",
@@ -62,21 +65,8 @@ def copy_turn(tx: Transaction, spaces: tuple[str, str], thread: str, runs: tuple
     )
 
 
-def turn_of(tx: Transaction, space: str, run_id: str) -> tuple[str, int] | None:
-    """The thread in which a run had its turn, and where the log ended when that began."""
-    row = tx.row(
-        "SELECT thread, start FROM backstay_turns WHERE space = ? AND run = ?", space, run_id
-    )
-    return None if row is None else (row[0], unpack(row[1])[-1])
-
-
-def name_of(tx: Transaction, space: str) -> tuple[str, str] | None:
-    """A workspace's tenant and name."""
-    return tx.row("SELECT tenant, name FROM backstay_workspaces WHERE id = ?", space)
-
-
 def mark(tx: Transaction, run_id: str, step: int, space: str) -> None:
-    """Note where a workspace's log ends, now that this much of a step is done."""
+    """Set a step's mark to where the workspace's log ends now."""
     tx.execute(
         "INSERT INTO backstay_marks SELECT ?, ?, coalesce(max(seq), 0) FROM backstay_streams "
         "WHERE name = ? ON CONFLICT (run, step) DO UPDATE SET seq = excluded.seq",
@@ -87,7 +77,9 @@ def mark(tx: Transaction, run_id: str, step: int, space: str) -> None:
 def after_step(tx: Transaction, space: str, run_id: str, step: int) -> int | None:
     """Where the log ended after a step of a run, if that is known."""
     seq = tx.value("SELECT seq FROM backstay_marks WHERE run = ? AND step = ?", run_id, step)
-    if seq is None and (turn := turn_of(tx, space, run_id)):  # formats 1 and 2 have no marks
+    if seq is None and (
+        turn := threads.turn_of(tx, space, run_id)
+    ):  # formats 1 and 2 have no marks
         calls = events.of_kind(tx, space, "tool.", after=turn[1])
         own = (it.seq for it in calls if it.data["run"] == run_id and it.data["step"] <= step)
         return max(own, default=turn[1])
@@ -95,7 +87,7 @@ def after_step(tx: Transaction, space: str, run_id: str, step: int) -> int | Non
 
 
 def paths_by_step(tx: Transaction, space: str, run_id: str) -> dict[int, list[str]]:
-    """The artifacts that a turn's steps wrote, each up to where the log ended after it."""
+    """The artifacts that each step of a run wrote."""
     marks = tx.rows("SELECT seq, step FROM backstay_marks WHERE run = ? ORDER BY step", run_id)
     found = defaultdict(list)
     for event in events.of_kind(tx, space, "artifact.", after=marks[0][0]) if marks else ():

@@ -20,6 +20,11 @@ def identify(tenant: str, name: str) -> str:
     return f"workspace:{hashed([tenant, name])}"
 
 
+def name_of(tx: Transaction, space: str) -> tuple[str, str] | None:
+    """A workspace's tenant and name."""
+    return tx.row("SELECT tenant, name FROM backstay_workspaces WHERE id = ?", space)
+
+
 def names(tx: Transaction, tenant: str) -> list[str]:
     rows = tx.rows("SELECT name FROM backstay_workspaces WHERE tenant = ?", tenant)
     return sorted(name for (name,) in rows)
@@ -31,9 +36,7 @@ def lock(tx: Transaction, tenant: str, name: str) -> None:
     while not tx.row("SELECT 1 FROM backstay_workspaces WHERE id = ? {for_update}", space):
         tx.execute(
             "INSERT INTO backstay_workspaces VALUES (?, ?, ?) ON CONFLICT DO NOTHING",
-            space,
-            tenant,
-            name,
+            *(space, tenant, name),
         )
 
 

@@ -1,8 +1,12 @@
 """Shared workspaces: versioned artifacts that people, agents and scripts all write one way.
 
 A call on the `handle` becomes one transaction in its `scope`. One of the `changes` goes through
-`writing`, or waits in `reviews`. `folders` and `disk` record and undo a run's changes
-to files on disk. `repositories`, `git_files` and `ignores` read git's settings and ignore rules.
+`writing`, or waits in `reviews`. The other modules serve runs and their folders on disk:
+
+    Logging changes    recording, scanning, disk
+    Undo and review    folders, restoring, worktrees
+    Forks and steps    forking, fork_folders, looking_back
+    Rules for paths    repositories, git_files, ignores, config_files
 """
 
 from importlib import import_module

@@ -23,12 +23,12 @@ def of_project(folder: str | Path) -> list[Path]:
 
 
 def trust_folder() -> Path:
-    """Where it is noted which projects' files the user trusts."""
+    """The folder that records which projects' files the user trusts."""
     return user_data_path("backstay") / "trusted"
 
 
 def check(root: str, paths: Iterable[str]) -> None:
-    """Refuse to change any of these, what they link to, or what the user trusts.
+    """Refuse changes to a `backstay.toml`, to what one links to, and to the record of trust.
 
     Args:
         root: The folder that is being worked in.

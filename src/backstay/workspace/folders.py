@@ -31,7 +31,7 @@ _WHERE_THEY_ARE: dict[State, str] = {
 
 
 class Settled(list[str]):
-    """The paths that changed. `left` has sentences on what did not, or may not be the run's."""
+    """The paths that changed. `left` explains what was left alone, or may not be the run's work."""
 
     def __init__(self, paths: Iterable[str] = (), left: Iterable[str] = ()) -> None:
         super().__init__(paths)
@@ -213,7 +213,7 @@ def _log_of(store: SqlStore, run_id: str) -> list[Change]:
 
 
 def _end_with_worktree(tx: Transaction, run_id: str, *, by: str) -> None:
-    """Without its worktree a run cannot go on, and what was said of that folder is moot."""
+    """End a run whose worktree is gone, and drop the caveats about that folder."""
     worktrees.forget(tx, run_id)
     requests.stop_waiting(tx, run_id, by=f"`{by}`")
     schedule.withdraw(tx, run_id)
@@ -302,7 +302,7 @@ def _apply_logged(
     number: int,
     then: Callable[[Transaction], object],
 ) -> None:
-    """Apply a plan as the undo of this number. What it replaces is stored before it is touched."""
+    """Apply a plan, and log it as undo `number`. What it replaces is stored first."""
     kept = Copies(store, sealed.private_key())
     known: Mapping[str, list[list[Change]]] = folder_log.series(log)
     load = loader(store)

@@ -1,22 +1,53 @@
-"""Cutting the ties that the copy of a folder still has to the original: links, and git's state."""
+"""A fork's folder: making it, and detaching its links and git's state from the original."""
 
 import os
+import shutil
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from backstay.core.errors import NotForkable
 from backstay.core.rejections import NotAllowed
 from backstay.store.scans import Watch
 from backstay.workspace import repositories, worktrees
 
 
 def place_beside(folder: str) -> str:
-    """What a copy is named after. Inside the folder's repository, git would act on the original."""
+    """The stem of a copy's path. It is outside the repository, or git would act on the original."""
     top = repositories.folders_down_to(Path(folder))[0]
     return str(top) if os.access(top.parent, os.W_OK) else folder
 
 
+@contextmanager
+def new_folder(path: str | os.PathLike[str]) -> Iterator[str]:
+    """A new or empty folder. If the fork fails, it is left as it was found."""
+    target = os.path.realpath(os.path.expanduser(path))
+    try:
+        if not (was_there := os.path.isdir(target) and not os.listdir(target)):
+            os.makedirs(target)  # of two forks that name it, one fails here
+        try:
+            yield target
+        except BaseException:
+            shutil.rmtree(target, ignore_errors=True)
+            if was_there:
+                os.makedirs(target, exist_ok=True)
+            raise
+    except FileExistsError:
+        raise NotForkable(f"{target} exists already. Name a new or empty folder.") from None
+    except OSError as error:
+        raise NotForkable(f"The fork's folder {target} cannot be made: {error}") from error
+
+
+def files_in(folder: str) -> list[str]:
+    return [
+        os.path.relpath(os.path.join(parent, name), folder)
+        for parent, _, names in os.walk(folder)
+        for name in names
+    ]
+
+
 def detach(old: str, new: str, later: Iterable[Watch]) -> Iterator[str]:
-    """Detach the copy `new`, and undo in it how the `later` commands moved git's HEAD.
+    """Point the links in the copy `new` at itself, and undo the `later` moves of git's HEAD.
 
     Yields sentences on what a person should know of the result.
     """

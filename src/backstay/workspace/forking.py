@@ -8,9 +8,7 @@ import json
 import os
 import re
 import shlex
-import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from secrets import token_hex
 from typing import Any
@@ -31,6 +29,7 @@ from backstay.store import (
     secret_digests,
     seen,
     sent,
+    threads,
     timeline,
     turn_queue,
     views,
@@ -96,34 +95,14 @@ def fork(
         return store.write_sync(create)
     home = store.read_sync(launches.load, source).get("origin") or place.id  # not its worktree
     name = re.sub(r"[^\w.-]", "_", run_id)[:60]
-    with _new_folder(folder or f"{fork_folders.place_beside(home)}-{name}") as target:
+    with fork_folders.new_folder(folder or f"{fork_folders.place_beside(home)}-{name}") as target:
         original = place.id if os.path.isdir(place.id) else home
         left = folders.write_as_of(store, source, at, original, target)
         later = store.read_sync(scans.after, source, at, place.id)
         left += fork_folders.detach(original, target, later)
-        made = store.write_sync(create, target, _files_in(target))
+        made = store.write_sync(create, target, fork_folders.files_in(target))
     unrecorded = store.read_sync(folder_log.caveats, source)  # those on git are about an undo
     return replace(made, caveats=[*left, *(it for it in unrecorded if not it.startswith("Git's"))])
-
-
-@contextmanager
-def _new_folder(path: str | os.PathLike[str]) -> Iterator[str]:
-    """A new or empty folder. If the fork fails, it is left as it was found."""
-    target = os.path.realpath(os.path.expanduser(path))
-    try:
-        if not (was_there := os.path.isdir(target) and not os.listdir(target)):
-            os.makedirs(target)  # of two forks that name it, one fails here
-        try:
-            yield target
-        except BaseException:
-            shutil.rmtree(target, ignore_errors=True)
-            if was_there:
-                os.makedirs(target, exist_ok=True)
-            raise
-    except FileExistsError:
-        raise NotForkable(f"{target} exists already. Name a new or empty folder.") from None
-    except OSError as error:
-        raise NotForkable(f"The fork's folder {target} cannot be made: {error}") from error
 
 
 def existing(tx: Transaction, source: str, run_id: str) -> Fork | None:
@@ -132,9 +111,9 @@ def existing(tx: Transaction, source: str, run_id: str) -> Fork | None:
     if not (branch and branch.steps and branch.source == source):
         return None
     made = Fork(run_id, source, branch.steps, branch.conversation)
-    place = journal.place_of(journal.at(tx, run_id, 0))
-    if place and (named := workspace_copies.name_of(tx, place.id)):
-        turn = workspace_copies.turn_of(tx, place.id, run_id)
+    place = journal.place(tx, run_id)
+    if place and (named := workspaces.name_of(tx, place.id)):
+        turn = threads.turn_of(tx, place.id, run_id)
         return replace(made, workspace=named[1], thread=turn[0] if turn else None)
     return replace(made, folder=place.id) if place and place.is_folder else made
 
@@ -152,14 +131,14 @@ def _check(tx: Transaction, source: str, at: int, run_id: str) -> Place | None:
             way = f"Fork at step {at - 1}" if at > 1 else "Start a new run"
             raise NotForkable(f"Step {at} of run {source!r} is not finished. {way}.")
     branching.check_free(tx, run_id)
-    launch = runs.detail(tx, source, "launch") or {}
+    launch = launches.load(tx, source)
     if launch.get("chat") and schedule.start_of(tx, source) is None:
         if source != f"{launch['chat']}.1":
             raise NotForkable(f"The history that turn {source!r} began with was not recorded.")
     if any(change.diff is not None for change in folder_log.log(tx, source)):
         journal.check_unchanged(tx, source, at)
-    place = journal.place_of(journal.at(tx, source, 0))
-    if place and not (place == MEMORY or place.is_folder or workspace_copies.name_of(tx, place.id)):
+    place = journal.place(tx, source)
+    if place and not (place == MEMORY or place.is_folder or workspaces.name_of(tx, place.id)):
         raise NotForkable(
             f"Run {source!r} has its files in {place.id!r} ({place.provider}), which this store "
             "has no record of. So they cannot be copied as they were."
@@ -212,7 +191,7 @@ def _create(
 
 
 def _moved(launch: dict[str, Any], old: str, new: str) -> dict[str, Any]:
-    """The command's options that name the folder. A check of the original would prove nothing."""
+    """Point the command's options at the fork's folder, or its check would test the original."""
     named = re.compile(rf"(?<![\w./-]){re.escape(old)}(?![\w.-])")
     added = new.removeprefix(old)
 
@@ -238,10 +217,10 @@ def _copy_workspace(
     tx: Transaction, source: str, at: int, run_id: str, old: Place
 ) -> tuple[Place, str, str | None, dict[str, str]]:
     """The copy's place, name and thread, and the new keys of what the model had read."""
-    tenant, name = workspace_copies.name_of(tx, old.id) or ("", "")
+    tenant, name = workspaces.name_of(tx, old.id) or ("", "")
     name = f"{name[: limits.ID_CHARS // 2]}-{run_id}"[: limits.ID_CHARS]
     new = Place(old.provider, workspaces.identify(tenant, name))
-    if workspace_copies.name_of(tx, new.id):
+    if workspaces.name_of(tx, new.id):
         raise NotForkable(f"The workspace {name!r} exists already. Give the fork another id.")
     if (seq := workspace_copies.after_step(tx, old.id, source, at)) is None:
         raise NotForkable(f"How run {source!r} left its workspace at step {at} was not recorded.")
@@ -249,25 +228,17 @@ def _copy_workspace(
     for path in workspace_copies.copy(tx, old.id, tenant, name, seq):
         renamed[seen.pages_of(f"{old.id}/{path}")] = seen.pages_of(f"{new.id}/{path}")
     workspace_copies.copy_marks(tx, source, run_id, at)
-    if turn := workspace_copies.turn_of(tx, old.id, source):
+    if turn := threads.turn_of(tx, old.id, source):
         workspace_copies.copy_turn(tx, (old.id, new.id), turn[0], (source, run_id))
     return new, name, turn[0] if turn else None, renamed
 
 
 def _schedule(tx: Transaction, source: str, run_id: str, start: object) -> None:
-    """Let a worker of the source's agent drive the new run, once that is asked for."""
+    """Schedule the new run for the source's agent. It is not due until someone resumes it."""
     if start is not None:
         schedule.keep_start(tx, run_id, start, schedule.context_of(tx, source))
     if (driver := schedule.driver_of(tx, source)) and driver.startswith(AGENT):
         schedule.add(tx, run_id, driver)
-
-
-def _files_in(folder: str) -> list[str]:
-    return [
-        os.path.relpath(os.path.join(parent, name), folder)
-        for parent, _, names in os.walk(folder)
-        for name in names
-    ]
 
 
 def _mentions(tx: Transaction, run_id: str, folder: str) -> bool:
@@ -277,7 +248,7 @@ def _mentions(tx: Transaction, run_id: str, folder: str) -> bool:
 
 
 def finished(tx: Transaction, run_id: str) -> runs.RunRow:
-    """The run, if another can go on from it."""
+    """Get a run that a follow-up can go on from, or raise `NotForkable`."""
     run = runs.get(tx, run_id)
     if run.parent is not None:
         raise NotForkable(f"This is a sub-agent of run {run.root!r}. Go on from that one.")
@@ -287,8 +258,8 @@ def finished(tx: Transaction, run_id: str) -> runs.RunRow:
         )
     if folder_log.awaits_review(tx, run_id):
         raise NotForkable(f"Accept or discard the changes of run {run_id!r} first.")
-    place = journal.place_of(journal.at(tx, run_id, 0))
-    if place and (turn := workspace_copies.turn_of(tx, place.id, run_id)):
+    place = journal.place(tx, run_id)
+    if place and (turn := threads.turn_of(tx, place.id, run_id)):
         raise NotForkable(f"Run {run_id!r} is a turn in the thread {turn[0]!r}. Write to that.")
     return run
 
@@ -311,12 +282,12 @@ def follow_up(tx: Transaction, source: str, run_id: str, task: str) -> bool:
 
 
 def continue_conversation(tx: Transaction, run: runs.RunRow, conversation: str) -> None:
-    """Give a new conversation what a finished run's had kept, so that the two never meet."""
+    """Copy a finished run's archive, reads and secrets to a new conversation."""
     conversations = branching.conversation_of(tx, run.id), conversation
     branching.copy_memory(tx, run, run.steps, conversations, {}, {})
     branching.copy_secrets(tx, run, conversation)
-    place = journal.place_of(journal.at(tx, run.id, 0))
-    if place and workspace_copies.name_of(tx, place.id):
+    place = journal.place(tx, run.id)
+    if place and workspaces.name_of(tx, place.id):
         views.restore(tx, place.id, conversation)
 
 

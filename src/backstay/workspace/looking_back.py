@@ -59,19 +59,18 @@ class Comparison:
 def step(tx: Transaction, run_id: str, number: int) -> Step:
     """A step with its results whole, its calls' sub-agents, and the files that it changed."""
     found = timeline.one(tx, run_id, number)
-    inside = [
-        r for r in runs.descendants(tx, run_id) if (r.parent, r.parent_step) == (run_id, number)
-    ]
+    run, *inside = runs.family(tx, run_id)
     for call in found["calls"]:
-        place = number, call["id"]
-        call["subagents"] = [it.id for it in inside if (it.parent_step, it.parent_call) == place]
-    return {**found, "changed": _changed(tx, runs.get(tx, run_id)).get(number, [])}
+        place = run_id, number, call["id"]
+        started = (it for it in inside if (it.parent, it.parent_step, it.parent_call) == place)
+        call["subagents"] = [it.id for it in started]
+    return {**found, "changed": _changed(tx, run).get(number, [])}
 
 
 def search(tx: Transaction, run_id: str, text: str) -> list[Match]:
     """The steps of a run and its sub-agents that mention `text`, or changed a file so named."""
     matches = []
-    for run in (runs.get(tx, run_id), *runs.descendants(tx, run_id)):
+    for run in runs.family(tx, run_id):
         changed = _changed(tx, run)
         for each in timeline.load(tx, run.id, whole=True):
             paths = [p for p in changed.get(each["step"], ()) if text.casefold() in p.casefold()]
@@ -121,7 +120,7 @@ def _side(tx: Transaction, run: runs.RunRow, parting: Step | None, mask: Mask) -
 
 
 def _diffs(tx: Transaction, run: runs.RunRow, mask: Mask) -> Iterator[tuple[str, str]]:
-    """By relative path, since two runs may each have a folder of their own."""
+    """A run's diffs by relative path, since two runs may each have a folder of their own."""
     log = folder_log.own_changes(tx, run.id)
     paths = {change.full_path: change.path for change in log}
     yield from ((paths[each.path], each.diff) for each in folder_log.diffs_of(tx, log))
@@ -135,7 +134,7 @@ def _diffs(tx: Transaction, run: runs.RunRow, mask: Mask) -> Iterator[tuple[str,
 
 def _changed(tx: Transaction, run: runs.RunRow) -> dict[int, list[str]]:
     """The files that each step changed: in a folder, in memory, or in a shared workspace."""
-    place = journal.place_of(journal.at(tx, run.id, 0))
+    place = journal.place(tx, run.id)
     if place == journal.MEMORY:
         return journal.paths_by_step(tx, run.id)
     if place and not place.is_folder:

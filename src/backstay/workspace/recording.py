@@ -1,4 +1,4 @@
-"""Logging what a run changes in a folder: a file tool says so, and a command is found out.
+"""Logging a run's changes to a folder. File tools report theirs, and scans find a command's.
 
 The folder is scanned before and after each command. What changes while a watch is open is the
 run's. What changes at other times is a person's, and only brings the scan up to date. A watch is
@@ -40,7 +40,7 @@ _BYTES_A_COMMIT, _PATHS_A_COMMIT = 8_000_000, 4_000
 
 @dataclass(frozen=True)
 class _Owner:
-    """Whose the changes are that a scan finds."""
+    """The run, author and step under which a scan's changes are logged."""
 
     watch: Watch
     by: Author
@@ -62,7 +62,7 @@ class Recorder:
         self._turn = threading.Lock()
 
     def new_watch(self, by: scans.Watcher, masker: Masker, seconds: float) -> Watch:
-        """A watch for `scan` to open, on what runs for `seconds` at most."""
+        """A watch for `scan` to open. Until then, its `until` is the time limit of `seconds`."""
         place = self._run, self._scan, self.folder
         return Watch(token_hex(6), *place, by, _masking_of(masker), seconds)
 
@@ -137,9 +137,9 @@ class Recorder:
                 closed = replace(watch, heads=moved, indexes={}, caveats=caveats)
                 scans.save_watch(tx, closed, is_open=False)
             if opening:
-                run, until = runs.get(tx, self._run), time.time() + opening.until
-                start = replace(opening, attempt=run.attempts, step=run.steps, began=time.time())
-                until += limits.LAST_WRITE_SECONDS
+                run, now = runs.get(tx, self._run), time.time()
+                until = now + opening.until + limits.LAST_WRITE_SECONDS
+                start = replace(opening, attempt=run.attempts, step=run.steps, began=now)
                 start = replace(start, until=until, heads=heads, indexes=indexes)
                 scans.save_watch(tx, start, is_open=True)
 
@@ -166,7 +166,7 @@ class Recorder:
     def _load(
         self, tx: Transaction, masker: Masker | None
     ) -> tuple[list[Watch], list[Watch], _Owner | None]:
-        """Bring the scan up to date. Returns the open watches, the dead ones, and who writes."""
+        """Load the stored scan. Returns the open watches, the dead ones, and the changes' owner."""
         if (version := scans.version(tx, self._scan)) != self._version:
             self._known, self._version = scans.load(tx, self._scan), version
         if self._written is None:
@@ -258,7 +258,7 @@ class Recorder:
 
 @dataclass
 class _Shown:
-    """The digests of masked contents by those of the exact ones, and how much more to mask."""
+    """Maps the digest of a content to that of its masked form. `room` is the bytes left to mask."""
 
     room: int
     digests: dict[str, str] = field(default_factory=dict)
@@ -341,7 +341,7 @@ def _masker_from_outside(tx: Transaction, watch: Watch) -> Masker:
 
 
 def _scan_id(folder: str, key: bytes) -> str:
-    """Machines that share a store may have different folders at one path."""
+    """The id of a folder's scan. Machines may have different folders at one path."""
     inode = os.stat(folder).st_ino if os.path.isdir(folder) else 0
     return digest([socket.gethostname(), folder, inode])[:12] + _key_print(key)
 
@@ -351,9 +351,8 @@ def _key_print(key: bytes) -> str:
 
 
 def _is_later(found: Found | None, moment: float) -> bool:
-    """Whether a file was last changed after that time. A folder's time says nothing of itself."""
-    is_file = found is not None and not stat.S_ISDIR(found.status.st_mode)
-    return is_file and found is not None and found.status.st_ctime > moment
+    """Whether a file last changed after `moment`. A folder's time follows what is in it."""
+    return bool(found and not stat.S_ISDIR(found.status.st_mode) and found.status.st_ctime > moment)
 
 
 def _caveats(

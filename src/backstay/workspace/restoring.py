@@ -103,7 +103,7 @@ class Restoration:
                 self._wanted[path] = wish.forced
 
     def _spare_unkept(self) -> None:
-        """What has no copy can be given its name back. It cannot be made, and is not deleted."""
+        """Protect what has no copy: it may be renamed back, but not made again or deleted."""
         leaving = {
             now.identity: path
             for path, now in self._now.items()
@@ -265,14 +265,16 @@ def _read(path: str, unkept: Unkept) -> Node | None:
 
 
 def _put(path: str, now: Node | None, wanted: Node | None) -> None:
-    """One step on disk. Where there is something already, `wanted` is of its kind or None."""
+    """Change one path on disk. If `now` exists, `wanted` is of the same kind or None."""
     if now and wanted and _has_same_content(now, wanted):
-        os.chmod(path, wanted.mode) if wanted.mode is not None else None
+        if wanted.mode is not None:
+            os.chmod(path, wanted.mode)
     elif wanted is None:
         _remove(path, now)
     elif wanted.kind == "folder":
         os.mkdir(path)
-        os.chmod(path, wanted.mode) if wanted.mode is not None else None
+        if wanted.mode is not None:
+            os.chmod(path, wanted.mode)
     elif wanted.kind == "link":
         os.symlink(wanted.data, os.fsencode(path))
     elif not wanted.unkept:

@@ -128,7 +128,7 @@ class Scan:
         return len(self._seen) > limits.SCANNED_PATHS
 
     def _why_moved(self, status: os.stat_result) -> Unkept:
-        """What had no copy gets none under a new name, or an undo would delete it as new."""
+        """Why a path had no copy before a rename. It gets none now, or an undo would delete it."""
         return self._left_out.get(disk.identity(status), "") if self.is_watched else ""
 
     @cached_property
@@ -159,7 +159,7 @@ class Scan:
         return found
 
     def _compare(self, listing: Listing, folder: int, rules: IgnoreRules) -> None:
-        """Nearly all the time of a scan is spent here."""
+        """Compare a folder's entries with the last scan. Nearly all of a scan's time goes here."""
         known, lstat = self.known.get, os.lstat
         self._seen.update(listing.paths)
         for name, path in zip(listing.names, listing.paths, strict=True):

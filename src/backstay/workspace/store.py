@@ -1,4 +1,4 @@
-"""`Store`: the public store, with workspaces and the answers to requests."""
+"""`Store`: the public store, with workspaces and the calls that inspect and steer runs."""
 
 import asyncio
 import os
@@ -48,7 +48,7 @@ class Store(SqlStore):
         return await self.read(workspaces.names, check_name(tenant, "tenant"))
 
     async def run(self, run_id: str) -> RunInfo:
-        """How a run stands. Raises `UnknownRun` if there is none."""
+        """A run's status, cost and result. Raises `UnknownRun` if there is none."""
         return await self.read(run_info.get, run_id)
 
     async def runs(

@@ -27,7 +27,7 @@ _LINK_MODE, _EXECUTABLE_MODE, _SUBMODULE_MODE = "120000", "100755", "160000"
 
 @dataclass(frozen=True)
 class Worktree:
-    """Git is always run on the person's repository. The run could have changed its own `.git`."""
+    """A run's worktree. Git runs in the person's repository, as the run could alter its `.git`."""
 
     repository: str
     """The top of the person's work tree."""

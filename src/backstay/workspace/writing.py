@@ -123,7 +123,7 @@ def validated(
     else:
         given = type(content).__name__
         raise InvalidInput(f"Content is text, bytes or an Artifact, not {given}.")
-    check_size(path, data, kind)
+    _check_size(path, data, kind)
     if kind and (model is None or kind in scope.types):
         if model is None and (name := repeated_field((text_in(data) or "").lstrip("\ufeff"))):
             raise InvalidDocument(f"{path} has the field {one_line(name, 200)} twice. Keep one.")
@@ -132,7 +132,7 @@ def validated(
     return Draft(path, base, data, kind, model, action)
 
 
-def check_size(path: str, data: bytes, kind: str | None) -> None:
+def _check_size(path: str, data: bytes, kind: str | None) -> None:
     most = limits.DOCUMENT_BYTES if kind else limits.ARTIFACT_BYTES
     if len(data) > most:
         raise InvalidInput(f"{path} would be {len(data):,} bytes, and the limit is {most:,}.")
@@ -191,14 +191,14 @@ def commit(tx: Transaction, scope: Scope, changes: list[Change]) -> list[Revisio
 
 def _check_policy(tx: Transaction, scope: Scope, change: Change, head: Revision | None) -> None:
     kinds = {type_of(scope, change, head), head.type if head else None}
-    if why := restriction(tx, scope, change.path, kinds):
+    if why := _restriction(tx, scope, change.path, kinds):
         raise ProposeOnly(
             f"{change.path} was not changed: {why} is propose-only. "
             "Propose the change instead, with a rationale, and a person will review it."
         )
 
 
-def restriction(tx: Transaction, scope: Scope, path: str, kinds: set[str | None]) -> str | None:
+def _restriction(tx: Transaction, scope: Scope, path: str, kinds: set[str | None]) -> str | None:
     """The policy that keeps this actor from writing `path` directly, in words, or None."""
     for about, target in workspaces.policies(tx, scope.space) if scope.agent else []:
         if (
@@ -295,7 +295,7 @@ def reconcile(
         raise _conflict(tx, scope, draft, head, f"You both changed {clash}.") from None
     except InvalidDocument as invalid:
         raise _conflict(tx, scope, draft, head, f"With both changes, {invalid}\n") from None
-    check_size(draft.path, data, draft.kind)
+    _check_size(draft.path, data, draft.kind)
     return data
 
 

@@ -125,7 +125,7 @@ async def _restore(
     store, key = access.store, key and digest(key)
 
     def once() -> Restored:
-        if earlier := store.read_sync(overview.logged, id, "restored", key):
+        if earlier := store.read_sync(runs.logged, id, "restored", key):
             return Restored(changed=[], left=earlier["left"])
         settled = work()
         done = Restored(changed=json_safe(settled), left=json_safe(settled.left))

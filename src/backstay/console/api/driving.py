@@ -15,7 +15,7 @@ from backstay.core.errors import RunBusy
 from backstay.core.money import format_usd
 from backstay.core.names import check_message
 from backstay.core.rejections import InvalidInput, NotAllowed, NotFound
-from backstay.store import overview, runs, schedule
+from backstay.store import runs, schedule
 from backstay.store.database import Transaction
 from backstay.store.schedule import AGENT
 
@@ -58,7 +58,7 @@ async def resume_run(
 
     def resume(tx: Transaction) -> WayOn:
         run = runs.lock(tx, id)
-        if not overview.logged(tx, id, "resume_asked", key):
+        if not runs.logged(tx, id, "resume_asked", key):
             way = advice.way_on(tx, access, run.root)
             if run.status == "running":
                 raise RunBusy(f"Run {id!r} is running already.")
@@ -124,7 +124,7 @@ async def give_task(access: CallerAccess, body: Task, key: Key) -> Started:
 
     def submit(tx: Transaction) -> None:
         cast("AgentDriver", driver).submit(tx, run_id, Start(text), caller.tenant)
-        if not overview.logged(tx, run_id, "submitted", run_id):
+        if not runs.logged(tx, run_id, "submitted", run_id):
             runs.log(tx, run_id, "submitted", {"step": 0, "by": caller.actor, "key": run_id})
 
     await access.store.write(submit)
