@@ -1,4 +1,4 @@
-"""The table of docs/airflow.md, row by row. Real kills are in test_cluster.py."""
+"""What retries and clears do to a run. Real kills are in test_cluster.py."""
 
 import random
 from collections import Counter

@@ -27,6 +27,11 @@ _ANY: TypeAdapter[Any] = TypeAdapter(Any)
 class HookToolset(ConnectionToolset):
     """Offers the model some of a hook's methods, described by their signatures and docstrings.
 
+    One call runs at a time. Errors go to the model, and an HTTP response as its status and text.
+    The model gives `bytes` as base64, unless a `str` is taken there too, and a `datetime` with its
+    zone. It gets bytes as their text, or as `{"base64": "..."}` if they are binary, and a list as
+    JSON text.
+
     Args:
         hook: Its connection id may be a template.
         allowed_methods: The only methods that are offered.

@@ -38,6 +38,9 @@ _UNREADABLE = (OSError, ValueError, EOFError, zlib.error, lzma.LZMAError, BadZip
 class ObjectStorageToolset(ConnectionToolset):
     """Lets an agent list and read the files under a prefix, through `ObjectStoragePath`.
 
+    Its tools are `list_files`, `get_file_info` and `read_file`, which gives Parquet as lines of
+    JSON. `write_file` replaces a file only if the model asks to.
+
     Args:
         path: The prefix, such as `s3://reports/finance/`. It may be a template.
         conn_id: The store's connection. It may be a template.

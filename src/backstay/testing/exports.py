@@ -1,4 +1,4 @@
-"""A run as one JSON Lines file: writing it, and reading it back. The docs describe the format."""
+"""A run as one JSON Lines file: writing it, and reading it back. `Recording` has the format."""
 
 import json
 import os
@@ -89,7 +89,24 @@ class RecordedStep(BaseModel):
 
 
 class Recording(BaseModel):
-    """An exported run: its `prompt`, its `steps`, its `output`, and its `subagents`."""
+    """An exported run: its `prompt`, its `steps`, its `output`, and its `subagents`.
+
+    Each line of its file is a JSON object with a `type`. A `run` line is followed by its `step`
+    lines, and then by those of each sub-agent. The last is `{"type": "end", "lines": N}`, which
+    counts the lines before it. A damaged file raises `InvalidExport`.
+
+    A `run` has `format` ("backstay.run") and `version` (1). Its `id`, `status`, `model`,
+    `context_window`, `folder`, `usd`, `output`, `error` and `check` are as `backstay show` has
+    them. `parent`, `parent_step` and `parent_call` name the call in which a sub-agent ran.
+    `from_command`, `prompt` and `history` say how it began. Only follow-ups, chats and named agents
+    have a history, and only if it holds no secret.
+
+    A `step` has its `run` and `step`, the `messages` that people sent, the model's `text`,
+    pydantic-ai's `responses`, other `records` such as people's answers, and `calls`. Each call has
+    `id`, `tool`, `args`, `outcome`, whether it `ran`, its `result` as text, and `records` if that
+    is more than text. `shown` is what the model got: true for the result, another text, or false if
+    that is unknown.
+    """
 
     type: Literal["run"] = "run"
     format: str = FORMAT
