@@ -1,6 +1,9 @@
 """The log of what each run has changed in folders on disk, by step.
 
 Rows are only added. Accepting, discarding or undoing one changes nothing but its state.
+
+A text's masked form is kept beside the exact one, so that any two states can be compared later
+without the run's masker or key.
 """
 
 import json

@@ -1,6 +1,9 @@
 """Lets whoever writes to a run mask its secrets, without being told what they are.
 
 The run leaves the first two characters, length and digest of each, encrypted under its key.
+
+Storing the secrets would put every provider key in the store, and sealing whole messages would hide
+them from people.
 """
 
 import json

@@ -161,6 +161,22 @@ class Workspace:
         return await self._read(events.last, self._space)
 
     async def events(self, *, after: int = 0, limit: int | None = None) -> builtins.list[Event]:
+        """The events after that `seq`, oldest first.
+
+        Each one's `data` has `actor`, the `run` and `thread` that the call was given, and by kind:
+
+        - `artifact.created`, `.changed`, `.reverted`, `.archived`, `.restored`: `path`, `version`,
+          `base`, `size`, `type`, `merged`, `proposal`
+        - `proposal.opened`: `proposal`, `author`, `path`, `base`, `rationale`
+        - `proposal.accepted`, `.rejected`, `.withdrawn`: `proposal`, `author`, `path`, `base`,
+          `reason`, `amended`, `version`
+        - `policy.changed`: `scope`, `target`, `propose_only`
+        - `thread.message`: `text`
+        - `thread.focus`: `added`, `removed`
+        - `run.started`, `.ended`: nothing more
+        - `run.paused`, `.failed`: `step`, and the type of the `error`
+        - `tool.called`, `.returned`: `step`, `tool`, `call`, and on return `ok`
+        """
         check_number(after, "seq")
         check_number(limit or 0, "limit")
         return await self._read(events.read, self._space, after=after, limit=limit)

@@ -1,4 +1,7 @@
-"""Finding what has changed in a folder, by comparing each path's status with the last scan's."""
+"""Finding what has changed in a folder, by comparing each path's status with the last scan's.
+
+That needs no git, sees ignored files, modes and empty folders, and survives the loss of `.git`.
+"""
 
 import os
 import stat

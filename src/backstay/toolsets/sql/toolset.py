@@ -23,6 +23,9 @@ _MORE = "more_results"
 class SQLToolset(FunctionToolset[Any]):
     """Lets an agent list, describe and query the tables of a database.
 
+    A result that was cut has `truncated` and a `note`. Decimals, dates and bytes come as strings.
+    `schema` confines nothing: only `allowed_tables` does.
+
     Args:
         url: A SQLAlchemy URL, or an `Engine`, which stays yours to close.
         allowed_tables: The only tables and views that may be used. Leave it out to allow all.
