@@ -109,6 +109,12 @@ async def test_other_instructions_are_pointed_out(caplog):
         assert caplog.text.count("instructions have changed") == warnings
 
 
+async def test_other_tools_are_pointed_out(caplog):
+    for tools, warnings in [([numbered], 0), ([numbered], 0), ([numbered, prompt_of], 1)]:
+        await batch(scripted(tools=tools), numbered(1)).run()
+        assert caplog.text.count("agent's tools have changed") == warnings
+
+
 async def test_an_outage_parks_rows_until_it_is_over(provider, monkeypatch, local):
     monkeypatch.setattr(limits, "FIRST_OUTAGE_SECONDS", 0.01)
     monkeypatch.setattr(limits, "PARK_SECONDS", 0)

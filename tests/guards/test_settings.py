@@ -331,3 +331,17 @@ async def test_fields_of_a_result_are_masked_and_can_be_revealed():
         "key": "A-1",
     }
     assert connected is True
+
+
+def test_data_whose_shape_says_that_it_is_a_secret_is_masked():
+    def data(key, public):
+        return [
+            {"keys": [{"kty": "EC", "x": public, "d": key}, {"k": key, "kty": "oct"}]},
+            {"kind": "Secret", "data": {"tls": key}},
+            {"kind": "ConfigMap", "data": {"d": public}},
+            f"https://{key}@o1.ingest.sentry.io/42",
+        ]
+
+    key, public = "3f9c2a7be41d48c0a65d17e8b90f4c21", "f83OJ3D2xF1Bg8vub9tLe1gHMzV76e8Tus9uPHvRVEU"
+    shown = json.dumps(Redact().mask(data(key, public)))
+    assert json.loads(PLACEHOLDER.sub("#", shown)) == data("#", public)

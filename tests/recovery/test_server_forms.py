@@ -6,7 +6,7 @@ import re
 
 import pytest
 from pydantic_ai import BinaryContent, Tool
-from pydantic_ai.exceptions import ContentFilterError
+from pydantic_ai.exceptions import ContentFilterError, ModelHTTPError
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
 
 from backstay import Approvals, CostTracking, Price, RunPaused, create_deep_agent
@@ -95,6 +95,23 @@ async def test_a_result_that_is_refused_with_an_http_error_is_left_out(provider,
             await way(agent)
         spent.add(cost.total_usd)
     assert (await way(agent), paid, len(spent)) == (ANSWER, [0, 1], 1)
+
+
+@BOTH_WAYS
+async def test_a_result_is_left_out_on_resume_only_if_that_cures_a_rejection(provider, way):
+    agent, paid = paying(provider, "openai", steps=3)
+    provider.fault_for = lambda body: len(paid) == 1 and error(400, "Unknown setting.")
+    for _ in range(2):
+        with pytest.raises(ModelHTTPError, match="Unknown setting"):
+            await way(agent)
+    provider.fault_for = lambda body: "Paid 1" in str(body) and error(400, "Nein.")
+    with pytest.raises(ModelHTTPError, match="Nein"):
+        await way(agent)
+    assert ([await way(agent), await way(agent)], paid) == ([ANSWER] * 2, [0, 1, 2])
+    sent = str(provider.exchanges[-1].body)
+    assert re.findall(r"Paid \d|is left out", sent) == ["Paid 0", "is left out", "Paid 2"]
+    replayed = await agent.run("go", run_id="r")
+    assert "Paid 1" not in str(replayed.all_messages())
 
 
 async def test_a_refusal_inside_a_stream_is_a_refusal(provider):

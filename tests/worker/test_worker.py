@@ -27,11 +27,12 @@ from backstay import (
     Worker,
     create_deep_agent,
 )
+from backstay.cli.exits import UsageError
 from backstay.core import limits
 from backstay.guards import Redact
 from backstay.store import requests, schedule, workers
 from backstay.testing import Call, ScriptedModel
-from tests.support.helpers import crash_once, results
+from tests.support.helpers import command, crash_once, results
 from tests.support.provider import Fault
 from tests.worker.support import clerk, eventually, lines, process, until
 
@@ -124,6 +125,24 @@ async def test_a_worker_does_not_go_on_without_what_the_call_added(local, given,
             await local.resume("r")
             assert (await worker.wait("r")).status == "done"
     assert (await agent.run("Refund.", run_id="r", **given)).output
+
+
+@pytest.mark.parametrize(
+    "given",
+    [{"toolsets": [FunctionToolset()]}, {"instructions": "Be brief."}, {"output_type": str}],
+)
+async def test_nor_without_what_the_call_gave_a_plain_agent(local, given):
+    model = ScriptedModel([Call("refund", order=7), "Refunded."])
+    capabilities = [Approvals("refund"), Durable(local)]
+    agent = Agent(model, name="plain", tools=[refund], capabilities=capabilities)
+    for run_id, options in {"bare": {}, "r": given}.items():
+        with pytest.raises(RunPaused) as paused:
+            await agent.run("Refund.", run_id=run_id, **options)
+        await local.approve(paused.value.requests[0].id, by="ann")
+        async with Worker(local, [agent]) as worker:
+            run = await worker.wait(run_id)
+        assert run.status == ("failed" if options else "done")
+    assert f"{next(iter(given))}=" in run.error
 
 
 async def test_a_start_that_holds_a_secret_is_encrypted(local):
@@ -324,3 +343,9 @@ async def test_mistakes_are_named(local):
     with pytest.raises(UnknownRun):
         await local.run("none")
     assert await local.runs() == []
+
+
+def test_an_option_that_a_given_worker_would_ignore_is_refused(tmp_path):
+    (app := tmp_path / "app.py").write_text("from backstay import *\nworker = Worker(Store())")
+    with pytest.raises(UsageError, match="concurrency"):
+        command("worker", "--agent", f"{app}:worker", "--concurrency", "2")

@@ -134,6 +134,8 @@ _BY_CONTEXT = [
     _token("secret_access_key", _AWS_SECRET),
     _token("SECRET_ACCESS_KEY", _AWS_SECRET),
     _token("SecretAccessKey", _AWS_SECRET),
+    # A key in the place of a URL's user, as in a Sentry DSN or a git remote.
+    _Format(r"://(?P<value>[A-Za-z0-9]{32,128}):?@(?=\w)", r"://[A-Za-z0-9]{32}"),
 ]
 _WORDS = re.compile(r"(?:[a-z]{1,15}\d{0,4}[-_])+[a-z]{0,15}\d{0,4}")  # sk-learn-pipeline-example
 _SAMPLE = re.compile(r"example|[-_]your[-_]|x{8}", re.IGNORECASE)

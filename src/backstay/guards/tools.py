@@ -13,6 +13,7 @@ from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.messages import ToolCallPart
 
 from backstay.capabilities.files import moving
+from backstay.capabilities.files.resolving import resolved
 from backstay.core.codec import digest
 from backstay.guards.verdicts import Guard, Verdict, ask, note_block
 from backstay.runtime import fingerprints, upstream
@@ -54,11 +55,13 @@ class ToolGuard(Guard):
     ) -> ValidatedToolArgs:
         """Judge again if a hook has changed the arguments since.
 
-        Only now is it known what a `delete` or `move` would touch, after the calls before it.
+        Only now is it known which files a path leads to, after the calls before it.
         """
         args = await _unless_passed(ctx, call, args)
-        if (write := moving.write_tool_for(tool_def)) and Run.of(ctx).is_first(self):
-            await _judge(ctx, call, write, partial(_ask_as_writes, ctx, write, args))
+        if Run.of(ctx).is_first(self):
+            if write := moving.write_tool_for(tool_def):
+                await _judge(ctx, call, write, partial(_ask_as_writes, ctx, write, args))
+            await _judge(ctx, call, "", partial(_ask_as_resolved, ctx, call, tool_def, args))
         return args
 
 
@@ -82,27 +85,60 @@ async def _unless_passed(
 
 
 async def _judge(
-    ctx: RunContext[Any], call: ToolCallPart, tool: str, asking: Callable[[], Awaitable[Verdict]]
+    ctx: RunContext[Any],
+    call: ToolCallPart,
+    tool: str,
+    asking: Callable[[], Awaitable[Verdict | None]],
 ) -> Verdict:
-    """The verdict on a call as one of `tool`, from the journal if it was made. A block raises."""
-    journal, verdict = Run.of(ctx).journal, Verdict.allow()
+    """The verdict on a call as one of `tool`, from the journal if it was made. A block raises.
+
+    `asking` gives None if there was nothing to ask, which costs no record.
+    """
+    verdict = Verdict.allow()
+    step = Run.of(ctx).journal.step(ctx.run_step, f"guard:{digest([tool, call.tool_call_id])}")
+    has_record = step.found is not None
 
     async def judge() -> Record | None:
         nonlocal verdict
-        verdict = await asking()
+        if (asked := await asking()) is None and not has_record:
+            return None
+        verdict = verdict if asked is None else asked
         if verdict.action == "rewrite":  # not recorded: new arguments may hold a credential
             return None
         if not verdict.passes:
             await note_block(ctx, f"a call to {call.tool_name}", verdict.reason)
         return {"refusal": "" if verdict.passes else f"A guard blocked this call. {verdict.reason}"}
 
-    step = journal.step(ctx.run_step, f"guard:{digest([tool, call.tool_call_id])}")
-    was_made = call.tool_call_id in journal.recorded_calls(ctx.run_step)
-    if not (was_made or journal.is_past(ctx.run_step)):
+    if not _is_settled(ctx, call):
         step.found = None  # a call that is still to be made is judged by today's rules
     if (record := await step.run(judge, is_atomic=False)) and record["refusal"]:
         raise ToolFailed(record["refusal"])
     return verdict
+
+
+def _is_settled(ctx: RunContext[Any], call: ToolCallPart) -> bool:
+    """Whether an earlier attempt made this call, or went on without it."""
+    journal, step = Run.of(ctx).journal, ctx.run_step
+    return journal.is_past(step) or call.tool_call_id in journal.recorded_calls(step)
+
+
+async def _ask_as_resolved(
+    ctx: RunContext[Any], call: ToolCallPart, tool: ToolDefinition, args: ValidatedToolArgs
+) -> Verdict | None:
+    """A file that a guard keeps under its own name is kept under any other that leads to it."""
+    if _is_settled(ctx, call) or not (real := await resolved(ctx, tool, args)):
+        return None
+    verdict = await _ask_all(ctx, call.tool_name, real)
+    if verdict.action == "rewrite" and verdict.value not in (real, args):
+        verdict = Verdict.block("Give the path in that form.")
+    if verdict.passes and (write := moving.write_tool_for(tool)):
+        return await _ask_as_writes(ctx, write, real)
+    paths = " and ".join(real[name] for name in real if real[name] != args[name])
+    return (
+        Verdict.allow()
+        if verdict.passes
+        else Verdict.block(f"It leads to {paths}. {verdict.reason}")
+    )
 
 
 async def _ask_as_writes(ctx: RunContext[Any], tool: str, args: ValidatedToolArgs) -> Verdict:

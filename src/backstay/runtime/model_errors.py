@@ -46,7 +46,7 @@ _ADVICE: list[tuple[type[BaseException], str]] = [
     (ai.ModelNotFoundError, "Check the model's name, and the server's address."),
     (ai.ModelRateLimitError, "Resume later, or with another model."),
     (ai.ModelConnectionError, "Check the network and the server's address, then resume."),
-    (ai.ModelRequestRejectedError, "Resume with other settings, or with another model."),
+    (ai.ModelRequestRejectedError, "Resume, with other settings or another model if need be."),
     (ai.ModelAPIError, "Resume when the provider is back, or with another model."),
     (ai.OutputTokenLimitExceeded, "Resume with a hint to write less, or with another model."),
     (ai.UnexpectedModelBehavior, "Resume to ask again: with a hint or another model, if need be."),

@@ -23,11 +23,7 @@ def masked_fields(value: Any, masker: Masker) -> Any:
             inner = masked_fields(value.return_value, masker)
             return value if inner is value.return_value else replace(value, return_value=inner)
         case Mapping():
-            label = next((value[key] for key in ("name", "Name", "key", "Key") if key in value), "")
-            fields = {
-                key: _field(label if key in ("value", "Value") else key, item, masker)
-                for key, item in value.items()
-            }
+            fields = {key: _member(value, key, item, masker) for key, item in value.items()}
             return value if all(fields[key] is item for key, item in value.items()) else fields
         case list() | tuple():
             items = [masked_fields(item, masker) for item in value]
@@ -44,12 +40,27 @@ def masked_fields(value: Any, masker: Masker) -> Any:
     return value
 
 
+def _member(record: Mapping[Any, Any], key: object, value: Any, masker: Masker) -> object:
+    """A field of a mapping. Its siblings may say that it is a secret, though its name does not."""
+    if "kty" in record and isinstance(value, str):  # a JSON Web Key
+        return _after(f"kty: '', {key}: ", value, masker)
+    is_data = key in ("data", "stringData") and isinstance(value, Mapping)
+    if is_data and str(record.get("kind")) == "Secret":  # of Kubernetes
+        safe = {name: _field("secret", item, masker) for name, item in value.items()}
+        return value if all(safe[name] is item for name, item in value.items()) else safe
+    if key in ("value", "Value"):
+        key = next((record[it] for it in ("name", "Name", "key", "Key") if it in record), "")
+    return _field(key, value, masker)
+
+
 def _field(name: object, value: object, masker: Masker) -> object:
     if not isinstance(value, str):
         return masked_fields(value, masker)
-    if not (isinstance(name, str) and needs(name)):
-        return value
+    return _after(f"{name}: ", value, masker) if isinstance(name, str) and needs(name) else value
+
+
+def _after(label: str, value: str, masker: Masker) -> str:
+    """The value as it is masked in a text, where this label stands before it."""
     quote = '"' if "'" in value else "'"
-    start = f"{name}: {quote}"
-    safe = masker.mask(line := f"{start}{value}{quote}")
-    return value if safe == line else safe.removeprefix(start).removesuffix(quote)
+    safe = masker.mask(line := f"{label}{quote}{value}{quote}")
+    return value if safe == line else safe.removeprefix(label + quote).removesuffix(quote)

@@ -8,7 +8,7 @@ from copy import copy
 from dataclasses import dataclass, fields
 from datetime import datetime
 from functools import lru_cache
-from inspect import isfunction
+from inspect import currentframe, isfunction
 from typing import Any, cast
 
 from pydantic_ai import Agent, ModelRequestNode, RunContext, TemplateStr, ToolDefinition
@@ -57,6 +57,7 @@ _STATELESS = {
     *("Instrumentation", "LocalWorkspace", "RetryOnModelErrors", "Thinking", "Toolset"),
     "BatchModelRequests",
 }
+_SHAPING = "output_type instructions model_settings toolsets retries spec deferred_tool_results"
 _LONGEST_UNSTREAMED = 21_333  # tokens
 _stops: ContextVar[dict[str | None, str]] = ContextVar("backstay_stops")
 Mask = Callable[[list[ModelMessage]], list[ModelMessage]]
@@ -107,6 +108,17 @@ def fixed_instructions(agent: Agent[Any, Any]) -> list[str]:
     """An agent's own instructions and system prompts, without those that functions make."""
     given = [*agent._system_prompts, *(it.instruction for it in agent._instructions)]
     return [str(it) for it in given if isinstance(it, str | TemplateStr)]
+
+
+def given_options() -> list[str]:
+    """The arguments of the `agent.run` being prepared that shape it, and that no store can hold.
+
+    No hook is told of them, so they are read from the call that asks for wrapper toolsets.
+    """
+    frame = currentframe()
+    while frame and frame.f_code.co_qualname != "Agent._prepare_run":
+        frame = frame.f_back
+    return [f"{name}=" for name in _SHAPING.split() if frame and frame.f_locals.get(name)]
 
 
 def user_of(ctx: RunContext[Any]) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from backstay.capabilities.approvals import asking
 from backstay.capabilities.approvals.handler import ASKS_WITH, ApprovalHandler, can_ask
 from backstay.capabilities.builtin_tools import READ_ONLY, user_tool_names
 from backstay.capabilities.files import moving
+from backstay.capabilities.files.resolving import resolved
 from backstay.core.requests import Decision, Request
 from backstay.runtime.run import Run
 
@@ -117,11 +118,14 @@ class Approvals(ApprovalHandler):
         async def rule() -> bool:
             if (flag := (tool_def.metadata or {}).get(ASKS_WITH)) and args.get(flag):
                 return True
-            calls, rules = [(tool_def, args)], run.all(Approvals)
+            forms, rules = [args], run.all(Approvals)
+            if any(callable(each.ask) for each in rules):
+                forms += filter(None, [await resolved(ctx, tool_def, args)])
+            calls = [(tool_def, form) for form in forms]
             # Whoever is asked before a file is replaced would not have it deleted unasked.
             if (name := moving.write_tool_for(tool_def)) and any(each.ask for each in rules):
                 write = replace(tool_def, name=name)
-                calls += [(write, it) for it in await moving.as_writes(ctx, args)]
+                calls += [(write, it) for form in forms for it in await moving.as_writes(ctx, form)]
             return any([await each.needs_approval(*call) for call in calls for each in rules])
 
         # A held call runs last in its response, and sequential ones must not overtake it.

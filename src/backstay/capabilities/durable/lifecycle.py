@@ -85,6 +85,7 @@ class RunLifecycle(Feature):
     agent_name: str | None = None
     """The agent's explicit name. A name that pydantic-ai infers changes with the variable's."""
     id: str | None = field(default="backstay_lifecycle", kw_only=True)
+    _options: Sequence[str] = field(default=(), init=False, repr=False)
 
     backstay_stage = "lifecycle"
     is_inherited = False
@@ -105,9 +106,9 @@ class RunLifecycle(Feature):
 
         # Check before claiming the run, so that a refused one keeps its status.
         await store.read_inline(_check_agent, ctx, self.agent_name)
-        check_needs(ctx, run.needs)
+        check_needs(ctx, self._options, run.needs)
         with store.heartbeat.lease(on_stop) as lease, replay_scope(), activated(run):
-            branch = await _claim(ctx, store, lease, self.agent_name)
+            branch = await _claim(ctx, store, lease, self.agent_name, self._options)
             try:
                 run.journal = journal = await _open(ctx, store, lease, branch)
                 return await self._complete(journal, handler)
@@ -159,6 +160,7 @@ class RunLifecycle(Feature):
         raise error
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+        self._options = upstream.given_options()
         return OuterTools(toolset, self.proxy)
 
     def get_wrapper_model(self, model: Model) -> Model | None:
@@ -218,7 +220,11 @@ class RunLifecycle(Feature):
 
 
 async def _claim(
-    ctx: RunContext[Any], store: SqlStore, lease: str, agent_name: str | None
+    ctx: RunContext[Any],
+    store: SqlStore,
+    lease: str,
+    agent_name: str | None,
+    options: Sequence[str],
 ) -> Branch | None:
     """Take the run's lease. If another process has it, wait to see whether that is alive.
 
@@ -238,7 +244,7 @@ async def _claim(
     start = None
     if agent_name and not (run.is_driven or run.enclosing):  # a worker may have to go on with it
         with suppress(ValueError):  # a history that JSON cannot hold is left to its program
-            start = Start.of(ctx).stored(run.masker)
+            start = Start.of(ctx, options).stored(run.masker)
 
     branch = None if step else await store.read_inline(branching.of, run.id)
     if branch:  # a history may name its source's conversation, whose state it must not touch

@@ -17,22 +17,12 @@ from backstay.core.masking import NOTHING, Masker
 from backstay.core.requests import as_json
 from backstay.runtime import fingerprints, upstream
 from backstay.runtime.masking import holds_secret, masked
-from backstay.runtime.run import Feature, Run, capabilities_of_type
+from backstay.runtime.run import Run, capabilities_of_type
 from backstay.runtime.secret_fields import masked_fields
 from backstay.store import schedule, sealed
 
 _HARMLESS = {"Instrumentation", "NoEarlyAnswer", "SkipOldEvents"}  # to a run that loses them
 _MESSAGES = list[ModelMessage]
-
-
-@dataclass
-class GivenOptions(Feature):
-    """Names the arguments of `agent.run` that shape a run, and that no store can hold."""
-
-    names: Sequence[str]
-
-    backstay_stage = None
-    is_inherited = False
 
 
 @dataclass(frozen=True)
@@ -48,9 +38,9 @@ class Start:
     """What the call added to the agent, such as a guard. A worker must not go on without it."""
 
     @classmethod
-    def of(cls, ctx: RunContext[Any]) -> "Start":
+    def of(cls, ctx: RunContext[Any], options: Sequence[str]) -> "Start":
         own = Counter(map(_label, _agents_own(ctx)))
-        needs = {name: count for name, count in _parts(ctx).items() if count > own[name]}
+        needs = {name: count for name, count in _parts(ctx, options).items() if count > own[name]}
         given = ctx.prompt, list(ctx.messages), ctx.metadata or {}
         return cls(*given, ctx.conversation_id, ctx.usage_limits, needs)
 
@@ -103,9 +93,9 @@ def with_context(context: object) -> dict[str, Any]:
     return {} if context is None else {"context": as_json(context, "context")}
 
 
-def check_needs(ctx: RunContext[Any], needs: dict[str, int]) -> None:
+def check_needs(ctx: RunContext[Any], options: Sequence[str], needs: dict[str, int]) -> None:
     """Refuse an attempt that lacks what the run's first call added to its agent."""
-    if lacking := sorted(Counter(needs) - _parts(ctx)) if needs else ():
+    if lacking := sorted(Counter(needs) - _parts(ctx, options)) if needs else ():
         raise RunMismatch(
             f"Run {ctx.run_id!r} began with more than its agent has: {', '.join(lacking)}. Make "
             "the same call again to resume it. For a worker to do that, build the agent with "
@@ -113,16 +103,16 @@ def check_needs(ctx: RunContext[Any], needs: dict[str, int]) -> None:
         )
 
 
-def _parts(ctx: RunContext[Any]) -> Counter[str]:
-    """Names for what this attempt is made of."""
+def _parts(ctx: RunContext[Any], options: Sequence[str]) -> Counter[str]:
+    """Names for what this attempt is made of, with the `options` that its call was given."""
     run, own = Run.of(ctx), {id(capability) for capability in _agents_own(ctx)}
-    parts = Counter(name for given in run.all(GivenOptions) for name in given.names)
+    parts = Counter(options)
     capabilities: list[object] = run.all(AbstractCapability)
     for capability in capabilities:
         tracking = getattr(capability, "tracking", capability)  # a meter stands for its budget
         if getattr(tracking, "budget_usd", None) is not None and id(tracking) not in own:
             parts["a budget of its own"] += 1
-        if not isinstance(capability, GivenOptions) and not upstream.is_of_engine(capability):
+        if not upstream.is_of_engine(capability):
             parts[_label(tracking)] += 1
     if ctx.deps is not None:
         parts[f"deps of the type {_label(ctx.deps)}"] += 1

@@ -25,7 +25,7 @@ from backstay.workspace.disk import FOLDER, Node
 async def delete(ctx: RunContext[Any], file_path: str) -> str:
     """Delete a file that you have read, or a folder of such files."""
     with explaining_errors(file_path):
-        place = await _entry(ctx, file_path, may_be_new=False)
+        place = await locate_entry(ctx, file_path, may_be_new=False)
         if artifacts := versioned.artifacts_of(ctx):
             await check_writable(place, await _nodes_under(ctx, place))
             return await artifacts.delete(place)
@@ -48,11 +48,11 @@ async def delete(ctx: RunContext[Any], file_path: str) -> str:
 async def move(ctx: RunContext[Any], file_path: str, new_path: str) -> str:
     """Move or rename a file or folder. new_path must not exist."""
     with explaining_errors(new_path):
-        target = await _entry(ctx, new_path, may_be_new=True)
+        target = await locate_entry(ctx, new_path, may_be_new=True)
         await check_writable(target, [target.path])
         await _check_free(ctx, target, new_path)
     with explaining_errors(file_path):
-        source = await _entry(ctx, file_path, may_be_new=False)
+        source = await locate_entry(ctx, file_path, may_be_new=False)
         await check_writable(source, [source.path])
         if f"{target.path}/".startswith(f"{source.path}/"):
             raise ToolFailed(f"{file_path} cannot be moved into itself.")
@@ -92,7 +92,7 @@ async def as_writes(ctx: RunContext[Any], args: dict[str, Any]) -> list[dict[str
     """
     old, new, texts = args["file_path"], args.get("new_path"), {}
     with suppress(ToolFailed), explaining_errors(old):  # the tool will refuse it likewise
-        place = await _entry(ctx, old, may_be_new=False)
+        place = await locate_entry(ctx, old, may_be_new=False)
         for path, node in (await _nodes_under(ctx, place)).items():
             if node.kind != "folder":
                 text = place.masker.mask(text_in(node.data) or "") if new else ""
@@ -105,7 +105,7 @@ async def as_writes(ctx: RunContext[Any], args: dict[str, Any]) -> list[dict[str
     return writes
 
 
-async def _entry(ctx: RunContext[Any], path: str, *, may_be_new: bool) -> Place:
+async def locate_entry(ctx: RunContext[Any], path: str, *, may_be_new: bool) -> Place:
     """Locate a path without following a link at its end, since the link itself is meant."""
     folder, name = posixpath.split(path.rstrip("/"))
     if name not in ("", ".", "..") and "\0" not in name:

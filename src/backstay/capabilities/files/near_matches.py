@@ -1,7 +1,7 @@
 """Finding what a model meant by a path that does not exist as it was typed.
 
 Only a name that looks the same, and that a model may be unable to type, is used in its place. Any
-other near match is named in an error, because guards and approvals judge the path as it was typed.
+other near match is named in an error, because it may well be another file.
 """
 
 import os
@@ -49,6 +49,21 @@ async def meant(workspace: Workspace, place: "Place", typed: str, *, may_be_new:
         if len(real) > len(found):
             raise ToolFailed(_suggestion(typed, [*real, *rest], may_be_new))
     return posixpath.join(place.root, *found, *parts[len(found) :])
+
+
+async def as_listed(workspace: Workspace, place: "Place") -> str:
+    """The relative path as its folders spell it, which differs on a disk that ignores case."""
+    names = place.relative(place.path).split("/")
+    for depth, name in enumerate([] if place.is_archive else names):
+        folder = posixpath.join(place.root, *names[:depth])
+        with suppress(OSError):
+            may_differ = not name.isascii() or await workspace.exists(
+                posixpath.join(folder, name.swapcase())
+            )
+            if name and may_differ and await workspace.exists(posixpath.join(folder, name)):
+                listed = [entry.name for entry in await workspace.list_dir(folder)]
+                names[depth] = name if name in listed else _alike(name, listed) or name
+    return "/".join(names)
 
 
 @dataclass

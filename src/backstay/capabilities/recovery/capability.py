@@ -10,6 +10,7 @@ from pydantic_ai.exceptions import (
     ContentFilterError,
     ModelAPIError,
     OutputTokenLimitExceeded,
+    RetryModelRequest,
     UnexpectedModelBehavior,
 )
 from pydantic_ai.messages import (
@@ -20,13 +21,14 @@ from pydantic_ai.messages import (
     ThinkingPart,
     ToolReturnPart,
 )
-from pydantic_ai.models import Model
+from pydantic_ai.models import Model, ModelRequestContext
 
 from backstay.capabilities.recovery.retries import StreamRetries
 from backstay.core import limits
 from backstay.core.text import one_line
 from backstay.runtime import model_errors, notes
 from backstay.runtime.history import is_result, last_response, unanswered, without_last_input
+from backstay.runtime.model_layer import ModelCall, ModelLayer, OpenStream
 from backstay.runtime.run import Feature, Run
 from backstay.runtime.upstream import Graph
 
@@ -42,6 +44,7 @@ _AGAIN = {
 }
 _NO_RESULT = "This call gave no result. The run was stopped: {}"
 _OVERLAP_CHARS = 20
+_LEFT_OUT = "results_left_out"
 
 
 @dataclass
@@ -65,7 +68,27 @@ class Recovery(Feature):
         self._ctx = ctx
 
     def get_wrapper_model(self, model: Model) -> Model | None:
+        if self._ctx and Run.of(self._ctx).journal.has_input(_LEFT_OUT):
+            model = _WithoutLastResults(model)
         return StreamRetries(model, self._ctx) if self._ctx else None
+
+    async def on_model_request_error(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception
+    ) -> ModelResponse:
+        """A request that is rejected on resume too may be refused in words that we do not know.
+
+        It is tried once without its tool results. They stay out only if that is answered.
+        """
+        journal = Run.of(ctx).journal
+        if (
+            model_errors.is_rejection(error)
+            and journal.unclaimed(ctx.run_step, "unanswered")
+            and any(map(is_result, unanswered(ctx.messages)))
+            and not journal.has_input(_LEFT_OUT)
+        ):
+            journal.set_input(_LEFT_OUT, True)
+            raise RetryModelRequest
+        raise error
 
     async def after_node_run(
         self, ctx: RunContext[Any], *, node: "AgentNode[Any]", result: "NodeResult[Any]"
@@ -73,6 +96,8 @@ class Recovery(Feature):
         if not (isinstance(node, ModelRequestNode) and isinstance(result, CallToolsNode)):
             return result
         ctx, response = _at_current_step(ctx), result.model_response
+        if Run.of(ctx).journal.has_input(_LEFT_OUT):
+            ctx.messages[:] = without_last_input(ctx.messages, keep_prompts=True)
         if is_unfinished(response) and await Run.of(ctx).journal.decision(ctx, "unfinished"):
             return await self._ask_again(ctx, response)
         beginning, self._beginning, self._unfinished, self._refusals = self._beginning, "", 0, 0
@@ -144,6 +169,19 @@ class Recovery(Feature):
             # The node raises it again when it is run, and only then is there a hook for it.
             if not _is_replayed_failure(ctx, error):
                 raise
+
+
+class _WithoutLastResults(ModelLayer):
+    """Sends a request without its newest tool results."""
+
+    async def send(self, call: ModelCall) -> ModelResponse:
+        return await super().send(self._shortened(call))
+
+    def stream(self, call: ModelCall) -> OpenStream:
+        return super().stream(self._shortened(call))
+
+    def _shortened(self, call: ModelCall) -> ModelCall:
+        return call._replace(messages=without_last_input(call.messages, keep_prompts=True))
 
 
 _REASONS = {

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 )
 @click.option("--deps", metavar="MODULE:NAME", help="A function that makes a run's deps.")
 @options.notify
-@options.number("--concurrency", 1, 10**5, limits.WORKER_RUNS, "How many runs at once.")
+@options.number("--concurrency", 1, 10**5, None, f"Runs at once, by default {limits.WORKER_RUNS}.")
 @options.store_or_new
 def worker(agents: Sequence[str], deps: str | None, store: str | None, **settings: Any) -> None:
     """Go on with runs whenever they are due.
@@ -53,9 +53,12 @@ def build(
     from backstay.runner.notifier import Notifier, Target
     from backstay.runner.scheduler import Scheduler
 
+    settings = {name: value for name, value in settings.items() if value is not None}
     if own := [each for each in agents if isinstance(each, Scheduler)]:
-        if len(agents) > 1 or deps or store or settings["notify"]:
-            raise UsageError("A Worker has its own agents, deps, store and notify. Give it alone.")
+        if len(agents) > 1 or deps or store or any(settings.values()):
+            raise UsageError(
+                "A Worker has its own agents, deps, store, notify and concurrency. Give it alone."
+            )
         return serve_commands(own[0])
     opened = store if isinstance(store, SqlStore) else _store_for(store, agents)
     if not agents:  # then pydantic-ai need not be loaded

@@ -77,7 +77,8 @@ def exit_for(outcome: Outcome, signals: list[int]) -> Exit:
     if status == "interrupted":
         return Exit(status, "Interrupted.", exits.by_signal(*signals[:1]))
     if way_on == "price":  # the error's own advice is for Python
-        reason = f"{reason.partition(' Declare')[0]} Give it in USD per million tokens."
+        how = "Give USD per million tokens of input and of output, as in --price 3,15."
+        reason = f"{reason.partition(' Declare')[0]} {how}"
         return Exit(status, reason, exits.USAGE, "--price IN,OUT")
     if isinstance(outcome.error, Unverified):
         return Exit(status, reason, exits.UNVERIFIED, "--verify COMMAND" * outcome.error.is_broken)

@@ -18,6 +18,7 @@ from pydantic_ai import Agent, AgentRunResult, RunContext
 from pydantic_ai.capabilities import BatchModelRequests
 from pydantic_ai.exceptions import ModelNotFoundError, ModelQuotaExceededError
 from pydantic_ai.models import Model, ModelRequestContext, infer_model
+from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 
 from backstay.capabilities.cost import CostTracking, Price
 from backstay.capabilities.cost.prices import Amount, PriceList
@@ -55,8 +56,8 @@ logger = logging.getLogger("backstay")
 _PAGE = 100
 _READ_BYTES = 65_536
 _REST = 20  # so a task whose cost grows with the rows takes a twentieth of the time at most
-_OTHER_INSTRUCTIONS = (
-    "The agent's instructions have changed. Batch %r keeps the results of %s from before that. "
+_OTHER_AGENT = (
+    "The agent's %s have changed. Batch %r keeps the results of %s from before that. "
     "To run all rows with the new ones, use a new id."
 )
 
@@ -175,8 +176,12 @@ class Batch:
         self._at_once = self.concurrency or (
             limits.BATCH_API_RUNS if is_batched else limits.BATCH_RUNS
         )
-        told = digest(upstream.fixed_instructions(self.agent))
-        self._setup = {"model": model.model_id, "batch_api": is_batched, "instructions": told}
+        self._setup = {
+            "model": model.model_id,
+            "batch_api": is_batched,
+            "instructions": digest(upstream.fixed_instructions(self.agent)),
+            "tools": digest(fingerprints.stable(_tools_of(self.agent))),
+        }
         template = Template(self.prompt) if isinstance(self.prompt, str) else None
         table = Table(self.rows, template.score if template else lambda _: 0)
         self._output = self.out and Output(self.out, table, overwrite=self.overwrite)
@@ -252,8 +257,9 @@ class Batch:
                 raise self._mismatch(f"began with the prompt {info.prompt!r}", "that prompt")
             raise self._changed(row)
         # Not refused, since other instructions are one way to mend the rows that failed.
-        if was["instructions"] != self._setup["instructions"] and info.counts["done"]:
-            logger.warning(_OTHER_INSTRUCTIONS, self.id, counted(info.counts["done"], "row"))
+        other = [it for it in ("instructions", "tools") if was.get(it) != self._setup[it]]
+        if other and (done := info.counts["done"]):
+            logger.warning(_OTHER_AGENT, " and ".join(other), self.id, counted(done, "row"))
         return has_changed
 
     def _changed(self, row: RowInfo) -> RunMismatch:
@@ -464,6 +470,22 @@ class _RowDriver(AgentDriver):
     async def drive(self, run_id: str, ticket: str, drain: Drain) -> str | None:
         reason = await super().drive(run_id, ticket, drain)
         return None if self.gate.halted.pop(run_id, None) else reason  # the batch reports that
+
+
+def _tools_of(agent: Agent[Any, Any]) -> list[object]:
+    """What is known of an agent's tools before it runs: functions, and other toolsets' kinds."""
+    (functions, others), leaves = upstream.own_tools(agent), list[AbstractToolset[Any]]()
+    for toolset in (functions, *others):
+        toolset.apply(leaves.append)
+    return [
+        {
+            name: [tool.description, tool.function_schema.json_schema]
+            for name, tool in each.tools.items()
+        }
+        if isinstance(each, FunctionToolset)
+        else [type(each).__name__, each.id]
+        for each in leaves
+    ]
 
 
 def _explained(error: Exception) -> str:
