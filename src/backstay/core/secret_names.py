@@ -1,4 +1,10 @@
-"""Judging whether a setting's name says that it is a secret, and whether its value is one."""
+"""Judging whether a setting's name says that it is a secret, and whether its value is one.
+
+Under a name that ends in `password`, `secret`, `api_key` or the like, or in a variable's `_TOKEN`,
+any value of four characters is one. Under `token`, `auth`, `credentials` or `salt` it must be
+random, or have eight characters and a digit. Under another `key`, but not one like `public_key`, it
+must be long and random.
+"""
 
 import re
 from enum import IntEnum
