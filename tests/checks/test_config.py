@@ -5,9 +5,9 @@ import os
 import pytest
 
 from backstay import LocalBackend, Store, Verify
-from backstay.cli import launch as launches
+from backstay.cli import launches
 from backstay.cli.commands import run
-from backstay.cli.driving import conversation
+from backstay.cli.driving import chat_loop
 from backstay.cli.exits import UsageError
 from backstay.cli.main import app
 from backstay.testing import Call
@@ -39,7 +39,7 @@ def own():
 def launch(monkeypatch):
     """The launch that `run` would drive with these options."""
     driven = []
-    monkeypatch.setattr(run, "drive", lambda launch, *_, **__: driven.append(launch))
+    monkeypatch.setattr(run, "execute_and_exit", lambda launch, *_, **__: driven.append(launch))
 
     def launch(*options):
         launch.said = command("run", "x", *options).stderr
@@ -70,7 +70,7 @@ def test_no_file_changes_the_cap_of_a_run_that_exists(project, launch):
 def test_a_chat_takes_the_options_that_it_has(own, monkeypatch):
     own.write_text(USUAL)
     held = []
-    monkeypatch.setattr(conversation, "converse", lambda _, launch, *__: held.append(launch))
+    monkeypatch.setattr(chat_loop, "run_chat", lambda _, launch, *__: held.append(launch))
     command("chat")
     assert (held[0].model, held[0].allow, held[0].verify) == ("openai:a", ["pytest *"], None)
 

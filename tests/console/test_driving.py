@@ -22,7 +22,7 @@ from backstay import (
     Worker,
     create_deep_agent,
 )
-from backstay.cli import launch as launches
+from backstay.cli import launches
 from backstay.cli.commands import worker as workers
 from backstay.core import limits
 from backstay.store import runs, schedule

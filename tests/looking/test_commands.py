@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from backstay import Store, Worker
-from backstay.cli import launch as launches
+from backstay.cli import launches
 from backstay.cli.exits import UsageError
 from backstay.cli.main import app
 from backstay.core.errors import NotForkable

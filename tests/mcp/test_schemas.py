@@ -161,7 +161,7 @@ def test_a_sound_schema_is_not_changed():
         "additionalProperties": False,
         "type": "object",
     }
-    assert json.dumps(schemas.mend(sound).schema) == json.dumps(sound)
+    assert json.dumps(schemas.repair(sound).schema) == json.dumps(sound)
 
 
 WORDS = st.sampled_from(
@@ -183,7 +183,7 @@ ANYTHING = st.recursive(
 @given(st.dictionaries(KEYWORDS, ANYTHING, max_size=4), ANYTHING, ANYTHING)
 def test_any_schema_is_mended_or_left_out(top, argument, definition):
     try:
-        mended = schemas.mend({"properties": {"a": argument}, "$defs": {"a": definition}} | top)
+        mended = schemas.repair({"properties": {"a": argument}, "$defs": {"a": definition}} | top)
     except schemas.UnusableSchema:
         return
     assert_accepted(mended.schema)

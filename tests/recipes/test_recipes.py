@@ -21,7 +21,7 @@ from backstay.testing import Call
 from tests.support.helpers import ROOT, backstay, command, python, wait_until
 from tests.support.provider import Fault
 from tests.worker.support import receiver
-from tests.worker.test_command import keepers
+from tests.worker.test_command import live_workers
 
 pytestmark = pytest.mark.slow
 
@@ -89,8 +89,8 @@ def test_an_overnight_run_is_checked_and_told_of(provider, repository, tmp_path,
         started = backstay(*arguments_from(start, tmp_path))
         assert started.returncode == 0, started.stderr
         assert is_asked.wait(60)
-        for keeper in keepers(Store()) * has_reboot:
-            for pid in (keeper, *shell(f"ps -o pid= --ppid {keeper}").stdout.split()):
+        for worker in live_workers(Store()) * has_reboot:
+            for pid in (worker, *shell(f"ps -o pid= --ppid {worker}").stdout.split()):
                 os.kill(int(pid), signal.SIGKILL)
         is_down.set()
         with python("-m", "backstay", *arguments) as worker:
@@ -99,7 +99,7 @@ def test_an_overnight_run_is_checked_and_told_of(provider, repository, tmp_path,
                 wait_until(lambda: hook.got)
             finally:
                 worker.terminate()
-        wait_until(lambda: not keepers(Store()))
+        wait_until(lambda: not live_workers(Store()))
     assert [message["type"] for message in hook.got] == ["run.done"]
     assert provider.served == [0, 1, 2] + [2] * has_reboot
     assert "-" in (repository / "add.sh").read_text()

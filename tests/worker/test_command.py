@@ -10,8 +10,8 @@ import pytest
 from pydantic_ai import Agent
 
 from backstay import Store, Worker
-from backstay.cli import launch as launches
-from backstay.cli.background import serve_commands
+from backstay.cli import launches
+from backstay.cli.background import with_command_driver
 from backstay.cli.exits import UsageError
 from backstay.store import journal, liveness, run_info, runs, schedule
 from backstay.testing import Call
@@ -26,12 +26,12 @@ def store(tmp_path, monkeypatch):
     (tmp_path / "project").mkdir()
     monkeypatch.chdir(tmp_path / "project")
     yield (store := Store())
-    for pid in keepers(store):
+    for pid in live_workers(store):
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGTERM)
 
 
-def keepers(store):
+def live_workers(store):
     rows = store.read_sync(lambda tx: tx.rows("SELECT DISTINCT process FROM backstay_workers"))
     return [int(name.split(".")[1]) for (name,) in rows if liveness.has_died(name) is False]
 
@@ -63,7 +63,7 @@ def test_a_detached_run_goes_on_after_each_answer_and_tells_of_it(store, provide
             assert (wait["kind"], wait["key"]) == ("signal", "go")
             assert "A worker goes on with it" in command("signal", "go", '{"n": 7}').stdout
             shown = following.stdout.read()
-        wait_until(lambda: len(hook.got) == 2 and not keepers(store))
+        wait_until(lambda: len(hook.got) == 2 and not live_workers(store))
     assert following.returncode == 0
     assert (shown.count("● wait_for_signal go"), shown.count("All done.")) == (1, 1)
     assert [message["type"] for message in hook.got] == ["run.waiting", "run.done"]
@@ -139,12 +139,12 @@ def test_a_detached_run_outlives_a_kill_and_stays_stopped(store, provider):
     provider.play([Call("execute", command="sleep 1"), Call("ask_user", question="More?"), "No."])
     backstay("run", "Go.", "--id", "r", "--detach", "--allow-all", env=provider.env())
     wait_until(lambda: provider.served)
-    [keeper] = keepers(store)
-    with open(f"/proc/{keeper}/task/{keeper}/children") as children:
+    [dedicated] = live_workers(store)
+    with open(f"/proc/{dedicated}/task/{dedicated}/children") as children:
         os.kill(int(children.read()), signal.SIGKILL)
     wait_until(lambda: status(store) == "waiting")
     assert command("stop", "r").stdout.startswith("Stopped.")
-    wait_until(lambda: not keepers(store))
+    wait_until(lambda: not live_workers(store))
     command("answer", "r", "No.")
     assert status(store) == "stopped"
     assert backstay("resume", "r", "--detach", env=provider.env()).returncode == 0
@@ -169,7 +169,7 @@ def test_a_worker_outlives_the_step_of_a_commands_run_that_gets_sigterm_twice(st
     store.write_sync(schedule.resume, "r")
 
     async def deploy():
-        async with serve_commands(Worker(store)) as old:
+        async with with_command_driver(Worker(store)) as old:
             await eventually(lambda: os.path.exists("began"))
             old._drain.requests = 1  # an agent's, which ends first
             asyncio.get_running_loop().call_later(0.2, setattr, old._drain, "requests", 0)

@@ -14,8 +14,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal
 
-from backstay.cli import exits, providers
-from backstay.cli import launch as launches
+from backstay.cli import exits, launches, providers
 from backstay.core import limits
 from backstay.core.errors import StoreError
 from backstay.core.rejections import NotAllowed
@@ -62,7 +61,7 @@ class CommandDriver(Driver):
         return providers.masker().mask(said or "The attempt failed.") if has_failed else None
 
 
-def serve_commands(worker: Scheduler, *, is_keeper: bool = False) -> Scheduler:
+def with_command_driver(worker: Scheduler, *, is_keeper: bool = False) -> Scheduler:
     """Have a worker also drive this user's runs of the command, and send their notifications."""
     driver = CommandDriver(worker.store, is_keeper=is_keeper)
     worker.drivers[driver.name], worker.notifier.owner = driver, driver.name
@@ -117,13 +116,13 @@ async def keep(store: SqlStore, run_id: str, *, drives: bool) -> None:
                     return
             await asyncio.sleep(limits.LEASE_SECONDS / 2)
 
-    await (serve_commands(keeper, is_keeper=True) if drives else keeper).run(until_idle)
+    await (with_command_driver(keeper, is_keeper=True) if drives else keeper).run(until_idle)
 
 
 def _start(store: SqlStore, job: Job, *arguments: str, **streams: Any) -> subprocess.Popen[str]:
     # With -P, no file in the folder can pose as a module. A password stays out of `ps`.
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", "backstay.cli.jobs", job, *arguments],
+        [sys.executable, "-P", "-m", "backstay.cli.background_main", job, *arguments],
         env={**os.environ, STORE_VARIABLE: store.address},
         start_new_session=True,
         text=True,

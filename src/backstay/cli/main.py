@@ -13,8 +13,8 @@ from backstay.cli.commands import (
     batch,
     changes,
     chat,
+    config_options,
     cost,
-    defaults,
     looking_back,
     prune,
     run,
@@ -42,7 +42,7 @@ _SECTIONS: dict[str, list[click.Command]] = {
         say.send,
         say.stop,
         worker.worker,
-        defaults.trust,
+        config_options.trust,
     ],
     "Answer": [approve.pending, approve.approve, approve.deny, approve.answer, worker.signal],
     "Look": [

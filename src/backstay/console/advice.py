@@ -14,16 +14,16 @@ from backstay.store.database import Transaction
 from backstay.store.run_info import RunInfo
 from backstay.store.turn_queue import Address
 
-Driver = Literal["command", "agent", "chat", "batch"]
+DriverKind = Literal["command", "agent", "chat", "batch"]
 
 # By how its name in the schedule begins.
-_DRIVERS: dict[str, Driver] = {
+_DRIVERS: dict[str, DriverKind] = {
     "command": "command",
     "agent": "agent",
     turn_queue.DRIVER: "chat",
     "rows": "batch",
 }
-_NO_WORKER: dict[Driver, str] = {
+_NO_WORKER: dict[DriverKind, str] = {
     "command": "No worker for it is alive. Only the user who started it can drive it, on that "
     "machine, with `backstay worker{store}`.",
     "agent": "No worker for the agent `{agent}` is alive. Start one, by giving the agent to "
@@ -51,7 +51,7 @@ class WayOn(BaseModel):
 
     cause: str | None
     needs: str | None
-    driver: Driver | None
+    driver: DriverKind | None
     is_here: bool
     has_worker: bool
     goes_on: bool

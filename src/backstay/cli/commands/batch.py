@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from backstay.cli import exits
-from backstay.cli.commands import choices, options
-from backstay.cli.launch import Launch
+from backstay.cli.commands import launch_options, options
+from backstay.cli.launches import Launch
 from backstay.cli.terminal.output import complain
 from backstay.core import limits
 from backstay.store import SqlStore
@@ -43,7 +43,7 @@ def batch(file: str, store: str | None, as_json: bool, **given: Any) -> None:
     Kill it and start it again, and only the unfinished rows run. For FILE, - is the pipe.
     """
     of_agent = {name: given.pop(name) for name in ("model", "agent", "spec", "budget", "price")}
-    chosen = choices.Choices(
+    chosen = launch_options.LaunchOptions(
         **of_agent, context_window=None, allow=(), allow_all=False, reveal=(), mcp=()
     )
     launch = chosen.applied_to(Launch(task="", folder="."))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from backstay.cli import launch as launches
+from backstay.cli import launches
 from backstay.cli.commands import options
 from backstay.cli.exits import UsageError
 from backstay.cli.terminal import advice

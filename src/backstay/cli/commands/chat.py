@@ -8,10 +8,11 @@ from typing import Any
 
 import click
 
-from backstay.cli import launch as launches
-from backstay.cli.commands import choices, defaults, options
+from backstay.cli import launches
+from backstay.cli.commands import config_options, launch_options, options
+from backstay.cli.commands.launch_options import LaunchOptions, for_follow_up
 from backstay.cli.exits import UsageError
-from backstay.cli.launch import Launch
+from backstay.cli.launches import Launch
 from backstay.core.names import check_name
 from backstay.store import SqlStore, chats, runs, sent
 from backstay.store.chats import Chat
@@ -24,10 +25,10 @@ from backstay.store.database import Transaction
 @click.option(
     "--id", "chat_id", metavar="ID", help="Names the chat. The same id again goes on with it."
 )
-@choices.start_options
-@choices.resume_options
+@launch_options.start_options
+@launch_options.resume_options
 @options.store_or_new
-@defaults.from_config
+@config_options.from_config
 def chat(
     message: str | None,
     go_on: bool,
@@ -43,22 +44,22 @@ def chat(
     if launch is None and go_on:
         what = f"in {folder}" if chat_id is None else repr(chat_id)
         raise UsageError(f"There is no chat {what} to go on with.")
-    chosen = defaults.keeping_caps(chosen, launch) if launch else chosen
+    chosen = config_options.keeping_caps(chosen, launch) if launch else chosen
     if after is not None and (go_on or (launch and launch.after != after)):
         raise UsageError("--after begins a new chat. Give it without --continue, and a new --id.")
     if after is not None and launch is None:
-        last = choices.following(opened, after, folder, chosen)
+        last = for_follow_up(opened, after, folder, chosen)
         if last.review or last.origin:
             raise UsageError("A chat changes its folder unreviewed. Use `backstay run --after`.")
         # A chat has no options for these, so it could not change them.
         launch = replace(last, chat=found.id, verify=None, timeout=None, detach=False, notify=[])
         history = opened.read_sync(lambda tx: sent.history(tx, runs.get(tx, after)))
         found = replace(found, history=json.dumps(history).encode())
-    launch = choices.Choices(**chosen).applied_to(launch or Launch("", folder, chat=found.id))
+    launch = LaunchOptions(**chosen).applied_to(launch or Launch("", folder, chat=found.id))
 
-    from backstay.cli.driving.conversation import converse
+    from backstay.cli.driving.chat_loop import run_chat
 
-    sys.exit(converse(found, launch, opened, message))
+    sys.exit(run_chat(found, launch, opened, message))
 
 
 def _find(tx: Transaction, chat_id: str | None, folder: str | None) -> tuple[Chat, Launch | None]:

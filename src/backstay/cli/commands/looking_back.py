@@ -6,14 +6,14 @@ from typing import Any
 
 import click
 
-from backstay.cli import inputs, providers
-from backstay.cli import launch as launches
-from backstay.cli.commands import choices, options
-from backstay.cli.commands.run import drive
+from backstay.cli import inputs, launches, providers
+from backstay.cli.commands import launch_options, options
+from backstay.cli.commands.launch_options import LaunchOptions, for_follow_up
+from backstay.cli.commands.run import execute_and_exit
 from backstay.cli.exits import UsageError
 from backstay.cli.terminal import step_view
-from backstay.cli.terminal.outcome import Reporter
 from backstay.cli.terminal.output import complain, print_json, say
+from backstay.cli.terminal.reporter import Reporter
 from backstay.core.text import well_formed
 from backstay.store import SqlStore, runs, schedule
 
@@ -29,9 +29,9 @@ from backstay.store import SqlStore, runs, schedule
     metavar="FOLDER",
     help="A new folder for it. By default, one beside the run's.",
 )
-@choices.agent_options
-@choices.resume_options
-@choices.unattended_options
+@launch_options.agent_options
+@launch_options.resume_options
+@launch_options.unattended_options
 @options.store_and_json
 def fork(
     run_id: str,
@@ -50,7 +50,7 @@ def fork(
     """
     from backstay.workspace import forking
 
-    given = choices.Choices(**chosen)
+    given = LaunchOptions(**chosen)
     store.read_sync(runs.get, run_id)
     if any(value not in (None, False, ()) for value in chosen.values()):
         _check_options(store, run_id, given)
@@ -63,7 +63,7 @@ def fork(
     said = "\n".join([said, *made.caveats])
     if launch := store.read_sync(launches.load, made.id):
         complain(said)
-        drive(given.applied_to(launch), Reporter(store, made.id, as_json), verbose)
+        execute_and_exit(given.applied_to(launch), Reporter(store, made.id, as_json), verbose)
     if as_json:
         print_json(asdict(made))
     else:
@@ -73,16 +73,16 @@ def fork(
             say(f"Or leave it to a worker, with store.resume({made.id!r}).")
 
 
-def _check_options(store: SqlStore, run_id: str, given: choices.Choices) -> None:
+def _check_options(store: SqlStore, run_id: str, given: LaunchOptions) -> None:
     """Refuse a bad option before a run and a folder are made."""
     if not (known := store.read_sync(launches.load, run_id)):
         raise UsageError(f"Run {run_id!r} was started from Python, so its program has the options.")
     launch = given.applied_to(replace(known, folder=known.origin or known.folder, origin=None))
 
     from backstay.cli.driving import agents
-    from backstay.cli.terminal.prompt import Prompt
+    from backstay.cli.terminal.approval_prompt import ApprovalPrompt
 
-    agents.prepare(launch, store, Prompt())
+    agents.prepare(launch, store, ApprovalPrompt())
 
 
 @click.command()

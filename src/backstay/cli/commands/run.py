@@ -8,15 +8,15 @@ from typing import Any
 
 import click
 
-from backstay.cli import exits, inputs, providers
-from backstay.cli import launch as launches
-from backstay.cli.commands import choices, defaults, options
+from backstay.cli import exits, inputs, launches, providers
+from backstay.cli.commands import config_options, launch_options, options
+from backstay.cli.commands.launch_options import LaunchOptions, for_follow_up
 from backstay.cli.commands.worktree import in_worktree
 from backstay.cli.exits import UsageError
-from backstay.cli.launch import Launch
+from backstay.cli.launches import Launch
 from backstay.cli.terminal import advice
-from backstay.cli.terminal.outcome import Reporter
 from backstay.cli.terminal.output import complain
+from backstay.cli.terminal.reporter import Reporter
 from backstay.core.names import check_name
 from backstay.core.text import well_formed
 from backstay.store import SqlStore, batches, runs, schedule
@@ -30,12 +30,12 @@ from backstay.store import SqlStore, batches, runs, schedule
 @click.option("--id", "run_id", metavar="ID", help="Names the run. The same id again resumes it.")
 @click.option("--review", is_flag=True, help="Leave the folder alone until you accept the changes.")
 @click.option("--worktree", is_flag=True, help="Work on a git branch and worktree of its own.")
-@choices.start_options
-@choices.resume_options
-@choices.unattended_options
+@launch_options.start_options
+@launch_options.resume_options
+@launch_options.unattended_options
 @options.store_or_new
 @options.as_json
-@defaults.from_config
+@config_options.from_config
 def run(
     task: str | None,
     file: str | None,
@@ -63,22 +63,22 @@ def run(
     known = opened.read_sync(launches.load, run_id)
     if after is not None:
         is_again = known is not None and known.after == after  # its source may be pruned by now
-        last = known if known and is_again else choices.following(opened, after, folder, chosen)
+        last = known if known and is_again else for_follow_up(opened, after, folder, chosen)
         own, review = last.origin or last.folder, review or last.review
         launch = replace(last, task=launch.task, folder=own, review=review)
     if known:
-        launch, chosen = launch.with_bounds_of(known), defaults.keeping_caps(chosen, known)
-    launch = choices.Choices(**chosen).applied_to(launch)
+        launch, chosen = launch.with_bounds_of(known), config_options.keeping_caps(chosen, known)
+    launch = LaunchOptions(**chosen).applied_to(launch)
     isolated = in_worktree(launch, opened, run_id, is_asked=worktree)
     with isolated if worktree or launch.origin else nullcontext(launch) as launch:
-        drive(launch, Reporter(opened, run_id, as_json), verbose)
+        execute_and_exit(launch, Reporter(opened, run_id, as_json), verbose)
 
 
 @click.command()
 @options.optional_run_id
 @click.argument("hint", required=False)
-@choices.resume_options
-@choices.unattended_options
+@launch_options.resume_options
+@launch_options.unattended_options
 @options.store_and_json
 def resume(
     run_id: str | None,
@@ -109,18 +109,18 @@ def resume(
     if launch and launch.chat:
         command = advice.chat_command(launch.chat, store)
         raise UsageError(f"Run {found.id!r} is a turn of a chat. To go on: {command}")
-    launch = launch and choices.Choices(**chosen).applied_to(launch)
+    launch = launch and LaunchOptions(**chosen).applied_to(launch)
     if hint and hint.strip():
         text = providers.masker().mask(well_formed(hint))
         store.write_sync(runs.send, found.id, text, by=inputs.user_name())
     if launch:
-        drive(launch, reporter, verbose)
+        execute_and_exit(launch, reporter, verbose)
     else:  # only its batch can drive it
         store.write_sync(schedule.resume, found.id)
         complain(advice.how_to_resume(found.id, store))
 
 
-def drive(launch: Launch, reporter: Reporter, verbose: bool) -> None:
+def execute_and_exit(launch: Launch, reporter: Reporter, verbose: bool) -> None:
     try:
         from backstay.cli.driving.execution import execute
 

@@ -65,7 +65,7 @@ def serve(
     from backstay.runner.scheduler import Scheduler
     from backstay.workspace import Store
 
-    served = worker.imported(agent) if agent else None
+    served = worker.load_agent(agent) if agent else None
     if isinstance(served, Scheduler):
         served, driving = None, worker.build(store, [served], deps, notify=notify)
     else:

@@ -10,11 +10,12 @@ from typing import Any
 
 import click
 
-from backstay.cli import launch as launches
+from backstay.cli import launches
 from backstay.cli.commands import options
 from backstay.cli.commands.runs import summary
 from backstay.cli.exits import UsageError, by_signal
-from backstay.cli.terminal import advice, following, step_view
+from backstay.cli.terminal import advice, step_view
+from backstay.cli.terminal.follow import print_until_ended
 from backstay.cli.terminal.output import (
     format_spend,
     iso_time,
@@ -62,7 +63,7 @@ def show(
         if as_json or step is not None or grep:
             raise UsageError("--follow goes with none of --json, --step and --grep.")
         with suppress(KeyboardInterrupt):
-            sys.exit(following.follow(store, run_id, last))
+            sys.exit(print_until_ended(store, run_id, last))
         sys.exit(by_signal())
     if step is None and grep is None:
         _print_run(store, run_id, last, as_json)

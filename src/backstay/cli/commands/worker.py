@@ -39,7 +39,7 @@ def worker(agents: Sequence[str], deps: str | None, store: str | None, **setting
     """
     import asyncio
 
-    built = build(store, list(map(imported, agents)), deps and inputs.load(deps), **settings)
+    built = build(store, list(map(load_agent, agents)), deps and inputs.load(deps), **settings)
     log_to_terminal()
     complain(f"Working on {built.store.name} until Ctrl-C.")
     asyncio.run(built.run())
@@ -49,7 +49,7 @@ def build(
     store: SqlStore | str | None, agents: Sequence[Any], deps: Any = None, **settings: Any
 ) -> "Scheduler":
     """A worker for these agents and for this user's runs of the command."""
-    from backstay.cli.background import serve_commands
+    from backstay.cli.background import with_command_driver
     from backstay.runner.notifier import Notifier, Target
     from backstay.runner.scheduler import Scheduler
 
@@ -59,14 +59,14 @@ def build(
             raise UsageError(
                 "A Worker has its own agents, deps, store, notify and concurrency. Give it alone."
             )
-        return serve_commands(own[0])
+        return with_command_driver(own[0])
     opened = store if isinstance(store, SqlStore) else _store_for(store, agents)
     if not agents:  # then pydantic-ai need not be loaded
         notifier = Notifier(opened, map(Target.of, settings.pop("notify")))
-        return serve_commands(Scheduler(opened, (), notifier, **settings))
+        return with_command_driver(Scheduler(opened, (), notifier, **settings))
     from backstay.runner.worker import Worker
 
-    return serve_commands(Worker(opened, agents, deps=deps, **settings))
+    return with_command_driver(Worker(opened, agents, deps=deps, **settings))
 
 
 @click.command()
@@ -100,7 +100,7 @@ def signal(
         say(f"Woke run {run_id}. {advice.how_to_resume(run_id, store)}")
 
 
-def imported(target: str) -> Any:
+def load_agent(target: str) -> Any:
     from backstay.cli.driving.agents import import_agent
     from backstay.runner.scheduler import Scheduler
 

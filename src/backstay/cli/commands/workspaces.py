@@ -123,7 +123,7 @@ async def history(ws: "Workspace", path: str, as_json: bool) -> None:
 @on_workspace(existing=False)
 async def import_(ws: "Workspace", folder: Path, overwrite: bool, as_json: bool) -> None:
     """Copy a folder's files in, all or none. Skips links and what git ignores."""
-    from backstay.cli.commands.transfer import import_folder
+    from backstay.cli.commands.workspace_transfer import import_folder
 
     _print_transfer("Imported", await import_folder(ws, folder, overwrite=overwrite), as_json)
 
@@ -135,7 +135,7 @@ async def import_(ws: "Workspace", folder: Path, overwrite: bool, as_json: bool)
 @on_workspace()
 async def export(ws: "Workspace", folder: Path, overwrite: bool, as_json: bool) -> None:
     """Copy the latest versions out to a folder."""
-    from backstay.cli.commands.transfer import export_folder
+    from backstay.cli.commands.workspace_transfer import export_folder
 
     _print_transfer("Exported", await export_folder(ws, folder, overwrite=overwrite), as_json)
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from backstay.cli import launch as launches
+from backstay.cli import launches
 from backstay.cli.exits import UsageError
-from backstay.cli.launch import Launch
+from backstay.cli.launches import Launch
 from backstay.cli.terminal.output import complain
 from backstay.core.rejections import NotAllowed
 from backstay.store import SqlStore

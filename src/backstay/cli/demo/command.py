@@ -118,14 +118,16 @@ def _contents(project: Path) -> dict[str, str]:
 
 
 def _serve(location: str, port: int) -> None:
-    from backstay.cli.background import serve_commands
-    from backstay.cli.demo import scene
+    from backstay.cli.background import with_command_driver
+    from backstay.cli.demo import samples
     from backstay.workspace import Store
 
     say("\nAdding a few scripted runs and a workspace.")
     logging.getLogger("backstay").setLevel(logging.ERROR)  # some of them are meant to end early
-    asyncio.run(scene.fill(store := Store(location), user_name()))
-    console.listen(store, port, agent=scene.agent, worker=serve_commands(scene.worker_for(store)))
+    asyncio.run(samples.fill(store := Store(location), user_name()))
+    console.listen(
+        store, port, agent=samples.agent, worker=with_command_driver(samples.worker_for(store))
+    )
 
 
 def _start(store: SqlStore, *arguments: str) -> subprocess.Popen[bytes]:

@@ -29,13 +29,13 @@ from backstay.capabilities.timeout import Timeout
 from backstay.capabilities.verify import Verify
 from backstay.capabilities.waits import Waits
 from backstay.cli import inputs, providers
-from backstay.cli.driving import project
+from backstay.cli.driving import agents_md
 from backstay.cli.driving.permissions import Permissions, backend_for, passed_secrets
 from backstay.cli.driving.skills import skills_in
 from backstay.cli.exits import UsageError
-from backstay.cli.launch import CHAT_ACCOUNT, Launch
+from backstay.cli.launches import CHAT_ACCOUNT, Launch
+from backstay.cli.terminal.approval_prompt import ApprovalPrompt
 from backstay.cli.terminal.output import complain
-from backstay.cli.terminal.prompt import Prompt
 from backstay.core.codec import digest
 from backstay.core.errors import InvalidConfig
 from backstay.core.masking import Masker, combined
@@ -91,7 +91,7 @@ class Review(Feature):
         await self.backend.open(str(ctx.run_id), Run.of(ctx).masker)
 
 
-def prepare(launch: Launch, store: SqlStore, prompt: Prompt) -> PreparedLaunch:
+def prepare(launch: Launch, store: SqlStore, prompt: ApprovalPrompt) -> PreparedLaunch:
     os.environ.update(launch.endpoints)  # an --agent may build its model as it is imported
     backend: WorkspaceBackend = backend_for(launch)
     redact = Redact([*providers.keys(), *passed_secrets(launch)], reveal=launch.reveal)
@@ -104,7 +104,7 @@ def prepare(launch: Launch, store: SqlStore, prompt: Prompt) -> PreparedLaunch:
         )
 
     added: list[AbstractCapability[Any]] = [redact, Permissions(launch, store, prompt)]
-    added.append(project.notes_in(launch.folder))
+    added.append(agents_md.notes_in(launch.folder))
     added += skills_in(launch.folder, agent)
     if any(map(_is_workspace, capabilities_of_type(agent.root_capability, AbstractCapability))):
         if option := "--review" * launch.review or "--sandbox" * bool(launch.sandbox):

@@ -17,11 +17,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from backstay.capabilities import specs
 from backstay.capabilities.cost import Price
 from backstay.capabilities.files import StateBackend
-from backstay.cli import exits, providers
-from backstay.cli import launch as launches
+from backstay.cli import exits, launches, providers
 from backstay.cli.driving import agents
 from backstay.cli.exits import UsageError
-from backstay.cli.launch import Launch
+from backstay.cli.launches import Launch
 from backstay.cli.terminal.output import complain, log_to_terminal, print_json, say
 from backstay.core.money import format_usd
 from backstay.guards import Redact

@@ -8,8 +8,8 @@ from backstay.cli.driving.agents import PreparedLaunch
 from backstay.cli.driving.permissions import adopt
 from backstay.cli.exits import UsageError
 from backstay.cli.terminal import advice
-from backstay.cli.terminal.outcome import Reporter
 from backstay.cli.terminal.output import complain, print_json, say
+from backstay.cli.terminal.reporter import Reporter
 from backstay.core import limits
 from backstay.core.errors import RunBusy
 from backstay.core.money import format_usd

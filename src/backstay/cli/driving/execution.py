@@ -10,17 +10,16 @@ from dataclasses import replace
 from pydantic_ai.messages import ModelMessage
 
 from backstay.capabilities.durable.starts import Start
-from backstay.cli import background, exits
-from backstay.cli import launch as launches
+from backstay.cli import background, exits, launches
 from backstay.cli.driving import agents
 from backstay.cli.driving.detaching import detach, require_price
 from backstay.cli.driving.permissions import adopt
-from backstay.cli.launch import CHAT_ACCOUNT, Launch
+from backstay.cli.launches import CHAT_ACCOUNT, Launch
 from backstay.cli.terminal import advice
-from backstay.cli.terminal.outcome import Exit, Reporter
+from backstay.cli.terminal.approval_prompt import ApprovalPrompt
 from backstay.cli.terminal.output import complain
 from backstay.cli.terminal.progress import Progress
-from backstay.cli.terminal.prompt import Prompt
+from backstay.cli.terminal.reporter import Exit, Reporter
 from backstay.core import limits
 from backstay.core.errors import RunBusy, Unverified
 from backstay.core.requests import RunPaused
@@ -33,7 +32,7 @@ from backstay.store import branching, notifications, runs, schedule
 
 def execute(launch: Launch, reporter: Reporter, *, verbose: bool, ticket: str | None = None) -> int:
     """Make an attempt, or with `--detach` leave that to a keeper. A worker gives its `ticket`."""
-    store, run_id, prompt = reporter.store, reporter.run_id, Prompt()
+    store, run_id, prompt = reporter.store, reporter.run_id, ApprovalPrompt()
     targets = list(map(Target.of, launch.notify))
     prepared = agents.prepare(launch, store, prompt)
     if launch.detach and not ticket:

@@ -15,11 +15,11 @@ from backstay.capabilities.files.capability import TOOLSET_ID
 from backstay.capabilities.files.commands import OUTSIDE, RunCommands
 from backstay.capabilities.shell.environment import may_be_secret
 from backstay.capabilities.shell.sandbox import Sandbox, shortfall
-from backstay.cli import launch as launches
+from backstay.cli import launches
 from backstay.cli.exits import UsageError
 from backstay.cli.inputs import user_name
-from backstay.cli.launch import Launch
-from backstay.cli.terminal.prompt import Prompt
+from backstay.cli.launches import Launch
+from backstay.cli.terminal.approval_prompt import ApprovalPrompt
 from backstay.cli.terminal.request_view import command_of
 from backstay.core.command_patterns import denied
 from backstay.core.errors import InvalidConfig
@@ -36,7 +36,7 @@ _LEAST_SECRET_CHARS = 6
 class Permissions(Approvals):
     """Refuses the commands that the launch denies, and asks about those that it does not allow."""
 
-    def __init__(self, launch: Launch, store: SqlStore, prompt: Prompt) -> None:
+    def __init__(self, launch: Launch, store: SqlStore, prompt: ApprovalPrompt) -> None:
         super().__init__(questions=launch.ask)
         self._launch, self._store, self._prompt = launch, store, prompt
         self.may_ask = launch.ask

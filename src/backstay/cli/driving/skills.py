@@ -12,7 +12,7 @@ from pydantic_ai.capabilities import AbstractCapability
 
 from backstay.capabilities.backends.state import StateBackend
 from backstay.capabilities.specs import HARNESS
-from backstay.cli.driving.project import read_instructions
+from backstay.cli.driving.agents_md import read_instructions
 from backstay.cli.exits import UsageError
 from backstay.cli.terminal.output import complain
 from backstay.core.text import well_formed

@@ -3,7 +3,7 @@
 import shlex
 from contextlib import suppress
 
-from backstay.cli import launch as launches
+from backstay.cli import launches
 from backstay.core.errors import StoreError
 from backstay.store import SqlStore, batches, requests, run_info, runs, schedule
 

@@ -33,8 +33,8 @@ from backstay.core.names import check_name
 from backstay.core.rejections import InvalidInput
 from backstay.core.text import counted, one_line, well_formed
 from backstay.guards import Redact
-from backstay.runner.batch.inputs import Row, Table
-from backstay.runner.batch.outputs import Line, Output
+from backstay.runner.batch.inputs import InputTable, Row
+from backstay.runner.batch.outputs import Line, OutputFile
 from backstay.runner.batch.template import Template
 from backstay.runner.drive import RunSpec
 from backstay.runner.notifier import Notifier, Target
@@ -62,7 +62,7 @@ _OTHER_AGENT = (
 )
 
 
-class _Task(NamedTuple):
+class _RowTask(NamedTuple):
     """What a row's run is given."""
 
     number: int
@@ -183,8 +183,8 @@ class Batch:
             "tools": digest(fingerprints.stable(_tools_of(self.agent))),
         }
         template = Template(self.prompt) if isinstance(self.prompt, str) else None
-        table = Table(self.rows, template.score if template else lambda _: 0)
-        self._output = self.out and Output(self.out, table, overwrite=self.overwrite)
+        table = InputTable(self.rows, template.score if template else lambda _: 0)
+        self._output = self.out and OutputFile(self.out, table, overwrite=self.overwrite)
         size = self._copy_tasks(table, template)
         title = (
             one_line(self._masker.mask(str(self.prompt)), limits.TITLE_CHARS) if template else ""
@@ -211,7 +211,7 @@ class Batch:
             own = (self.owner, target.sealed()) if self.owner else ()
             store.write_sync(notifications.subscribe, batches.topic(self.id), target.id, *own)
 
-    def _copy_tasks(self, table: Table, template: Template | None) -> int:
+    def _copy_tasks(self, table: InputTable, template: Template | None) -> int:
         number = 0
         with tempfile.TemporaryFile("w+") as rows:
             for number, row in enumerate(table, 1):
@@ -230,7 +230,7 @@ class Batch:
                 context = row if self.deps and self.deps_read_rows else None
                 given = digest([prompt, context, self._setup["model"]])
                 shown = masked(masked_fields(row, self._masker), self._masker)
-                task = _Task(number, prompt, context, given, shown)
+                task = _RowTask(number, prompt, context, given, shown)
                 self._copy.write(f"{json.dumps(task)}\n".encode())
         return number
 
@@ -333,20 +333,20 @@ class Batch:
                 return
             await asyncio.sleep(limits.WORKER_POLL_SECONDS)
 
-    def _add(self, tx: Transaction, tasks: list[_Task]) -> None:
+    def _add(self, tx: Transaction, tasks: list[_RowTask]) -> None:
         batches.lock(tx, self.id)
         begun = batches.begun(tx, self.id)  # another process may have added some
         for task in tasks:
             if task.number > begun:
                 self._submit(tx, task)
 
-    def _submit(self, tx: Transaction, task: _Task) -> None:
+    def _submit(self, tx: Transaction, task: _RowTask) -> None:
         run_id = batches.new_run_id(tx, self.id, task.number)
         batches.set_row(tx, self.id, task.number, run_id, task.digest)
         start = Start(task.prompt, metadata=with_context(task.context))
         self._driver.submit(tx, run_id, start, self._tenant)
 
-    def _tasks(self, after: int = 0) -> Iterator[_Task]:
+    def _tasks(self, after: int = 0) -> Iterator[_RowTask]:
         at = 0
 
         def read() -> list[bytes]:
@@ -357,7 +357,7 @@ class Batch:
             return lines
 
         for line in islice(chain.from_iterable(iter(read, [])), after, None):
-            yield _Task(*json.loads(line))
+            yield _RowTask(*json.loads(line))
 
     # What people see
 

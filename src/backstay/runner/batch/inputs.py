@@ -26,7 +26,7 @@ _SAMPLE_BYTES = 1_000_000
 _LEAST_TABLE_CELLS = 3  # a line above the header may have two, as in "Exported,today"
 
 
-class Table:
+class InputTable:
     """The rows of a file or of an iterable. What it knows of them is whole once they are read."""
 
     def __init__(

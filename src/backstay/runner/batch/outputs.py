@@ -16,7 +16,7 @@ from typing import IO, Any
 
 from backstay.core.rejections import InvalidInput
 from backstay.core.text import well_formed
-from backstay.runner.batch.inputs import Table
+from backstay.runner.batch.inputs import InputTable
 from backstay.runner.batch.template import as_text
 from backstay.store import SqlStore, batches
 
@@ -29,10 +29,10 @@ _NUMBER = re.compile(r"[+-]?\d[\d.,]*(?:[eE][+-]?\d+)?")
 _CHUNK_BYTES = 1_000_000
 
 
-class Output:
+class OutputFile:
     """CSV for a name that ends in .csv or .tsv, and otherwise JSON Lines."""
 
-    def __init__(self, path: str | os.PathLike[str], table: Table, *, overwrite: bool) -> None:
+    def __init__(self, path: str | os.PathLike[str], table: InputTable, *, overwrite: bool) -> None:
         self._name, self._table, self._overwrite = os.fspath(path), table, overwrite
         self._path = Path(path).expanduser().resolve()
         if self._name == "-" or (self._path.exists() and not self._path.is_file()):

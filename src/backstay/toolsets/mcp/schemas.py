@@ -70,7 +70,7 @@ class RepairedSchema:
     """The server's name for each argument that was renamed."""
 
 
-def mend(schema: object) -> RepairedSchema:
+def repair(schema: object) -> RepairedSchema:
     """Rewrite an input schema. A missing one stands for a tool with no arguments."""
     if schema in (None, True, []):
         schema = {}
@@ -148,8 +148,8 @@ class _Normalizer:
             elif key in ("const", "default"):
                 schema[key] = value
             elif key not in _DROPPED and value is not None:
-                if (mended := self._value(key, value)) is not None:
-                    schema[key] = mended
+                if (repaired := self._value(key, value)) is not None:
+                    schema[key] = repaired
 
         if "pattern" in schema and not _is_portable(pattern := schema["pattern"]):
             del schema["pattern"]

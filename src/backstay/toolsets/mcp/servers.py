@@ -100,8 +100,8 @@ class StdioServer(Server):
             except Exception:
                 # To the log, not into the error, which is stored: it may hold secrets.
                 log.seek(max(0, os.fstat(log.fileno()).st_size - limits.TOOL_ERROR_CHARS))
-                if last_words := (self._noise + log.read()).strip():
-                    logger.warning("%s wrote:\n%s", self.name, printable(last_words))
+                if output := (self._noise + log.read()).strip():
+                    logger.warning("%s wrote:\n%s", self.name, printable(output))
                 raise
 
 

@@ -113,7 +113,7 @@ class TolerantTransport(ClientTransport):
 
 
 def _valid_part(tool: dict[str, Any], is_valid: Callable[[object], bool]) -> dict[str, Any]:
-    """Drop a tool's invalid fields, and wrap an invalid input schema for `schemas.mend`."""
+    """Drop a tool's invalid fields, and wrap an invalid input schema for `schemas.repair`."""
     least = {
         "name": tool["name"],
         "inputSchema": {"type": "object", RAW_SCHEMA: tool.get("inputSchema")},

@@ -46,7 +46,7 @@ class _LoopState:
     connection: SharedConnection
     listed: dict[str, ToolsetTool[Any]] = field(default_factory=dict)
     """The tools as the server last listed them, by its names."""
-    mended: dict[str, ToolsetTool[Any] | None] = field(default_factory=dict)
+    repaired: dict[str, ToolsetTool[Any] | None] = field(default_factory=dict)
     """The tools as they are offered. They stay while the server is down, for the prompt cache."""
     server_names: dict[str, str] = field(default_factory=dict)
     """The server's name for each name under which a tool has been offered."""
@@ -173,7 +173,7 @@ class MCPToolset(AbstractToolset[Any]):
                 raise ToolsetUnavailable(problem) from None
             logger.warning("%s", problem)
         taken = {name for other in self.yields_to for name in await other.get_tools(ctx)}
-        tools = {name: tool for name, tool in state.mended.items() if tool}
+        tools = {name: tool for name, tool in state.repaired.items() if tool}
         # Only Gemini refuses a digit at the start. For others such names stay as guards know them.
         names = tool_names(self._prefix, tools, taken, letter_first=_is_gemini(ctx))
         state.server_names |= names
@@ -231,27 +231,29 @@ class MCPToolset(AbstractToolset[Any]):
         return client
 
     def _take_listing(self, listed: dict[str, ToolsetTool[Any]]) -> None:
-        """Mend the tools that are new or have changed. They are listed at every step."""
+        """Repair the tools that are new or have changed. They are listed at every step."""
         state = self._state
-        state.mended = {
-            name: state.mended[name] if old and old.tool_def == tool.tool_def else self._mend(tool)
+        state.repaired = {
+            name: state.repaired[name]
+            if old and old.tool_def == tool.tool_def
+            else self._repair(tool)
             for name, tool in listed.items()
             for old in [state.listed.get(name)]
         }
         state.listed = listed
 
-    def _mend(self, tool: ToolsetTool[Any]) -> ToolsetTool[Any] | None:
+    def _repair(self, tool: ToolsetTool[Any]) -> ToolsetTool[Any] | None:
         given = tool.tool_def.parameters_json_schema
         try:
-            mended = schemas.mend(given.get(RAW_SCHEMA, given))
+            repaired = schemas.repair(given.get(RAW_SCHEMA, given))
         except schemas.UnusableSchema as error:
             self._warn(f"has a tool {tool.tool_def.name!r} that is left out: {error}")
             return None
         return ToolsetTool(
             toolset=self,
-            tool_def=_definition(tool.tool_def, mended),
+            tool_def=_definition(tool.tool_def, repaired),
             max_retries=self._retries,
-            args_validator=_renaming(mended.server_names),
+            args_validator=_renaming(repaired.server_names),
         )
 
     def _warn(self, problem: str) -> None:
@@ -279,15 +281,15 @@ async def _tools_of(client: Client, ctx: RunContext[Any]) -> dict[str, ToolsetTo
         return {}  # it offers only resources or prompts
 
 
-def _definition(listed: ToolDefinition, mended: schemas.RepairedSchema) -> ToolDefinition:
+def _definition(listed: ToolDefinition, repaired: schemas.RepairedSchema) -> ToolDefinition:
     # In MCP a tool is destructive unless it says otherwise. pydantic-ai leaves that unknown.
     hints = listed.annotations or ToolAnnotations()
     if hints.destructive is None and not hints.read_only:
         hints = replace(hints, destructive=True)
     return replace(
         listed,
-        description="\n".join(filter(None, [listed.description, *mended.notes])) or None,
-        parameters_json_schema=mended.schema,
+        description="\n".join(filter(None, [listed.description, *repaired.notes])) or None,
+        parameters_json_schema=repaired.schema,
         # pydantic-ai would close every open object, and choose OpenAI's strict mode for some
         # schemas that this mode refuses, such as one with `allOf` or an untyped property.
         strict=False,

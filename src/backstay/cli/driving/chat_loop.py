@@ -12,17 +12,16 @@ from pydantic_ai.exceptions import ContentFilterError, OutputTokenLimitExceeded
 from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter, ModelResponse
 
 from backstay.capabilities.durable.starts import Start
-from backstay.cli import exits
-from backstay.cli import launch as launches
+from backstay.cli import exits, launches
 from backstay.cli.driving import agents, execution
 from backstay.cli.inputs import user_name
-from backstay.cli.launch import Launch
+from backstay.cli.launches import Launch
 from backstay.cli.terminal import advice, request_view
+from backstay.cli.terminal.approval_prompt import ApprovalPrompt
 from backstay.cli.terminal.editor import KEYS, Editor
-from backstay.cli.terminal.outcome import Exit, spent_by
 from backstay.cli.terminal.output import complain, format_spend
 from backstay.cli.terminal.progress import ChatProgress
-from backstay.cli.terminal.prompt import Prompt
+from backstay.cli.terminal.reporter import Exit, spent_by
 from backstay.core import errors
 from backstay.core.money import Spend, format_usd
 from backstay.core.requests import AlreadyDecided, Decision
@@ -45,11 +44,11 @@ class _LeaveChat(Exception):
         self.ending = ending
 
 
-def converse(chat: Chat, launch: Launch, store: SqlStore, first: str | None) -> int:
-    conversation, code, needs = _Conversation(chat, launch, store), exits.DONE, ""
+def run_chat(chat: Chat, launch: Launch, store: SqlStore, first: str | None) -> int:
+    loop, code, needs = _ChatLoop(chat, launch, store), exits.DONE, ""
     try:
-        asyncio.run(conversation.hold(first))
-        code = conversation.code
+        asyncio.run(loop.run(first))
+        code = loop.code
     except _LeaveChat as leave:
         complain(leave.ending.reason)
         code, needs = leave.ending.code, leave.ending.needs
@@ -60,19 +59,19 @@ def converse(chat: Chat, launch: Launch, store: SqlStore, first: str | None) -> 
     return code
 
 
-class _Conversation:
+class _ChatLoop:
     """A chat's loop: read a message, run it as a turn, and save the history."""
 
     def __init__(self, chat: Chat, launch: Launch, store: SqlStore) -> None:
         self._chat, self._store = chat, store
-        self._prompt = Prompt()
+        self._prompt = ApprovalPrompt()
         self._prepared = agents.prepare(launch, store, self._prompt)
         self.code = exits.DONE
         """The exit code of the latest turn."""
         self._is_shown = sys.stdout.isatty()
         self._editor = Editor(self._note, self._help, on_terminal=self._is_shown)
 
-    async def hold(self, first: str | None) -> None:
+    async def run(self, first: str | None) -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         async with AsyncExitStack() as stack:
             for toolset in self._prepared.toolsets:  # a server keeps its state between turns

@@ -135,7 +135,7 @@ def load_own(tx: Transaction, run_id: str) -> Launch:
     return Launch(**stored.load(tx, run_id))
 
 
-def following(tx: Transaction, run_id: str, folder: str | None, *, has_agent: bool) -> Launch:
+def for_follow_up(tx: Transaction, run_id: str, folder: str | None, *, has_agent: bool) -> Launch:
     """The launch for `--after`: that of the finished run, if `folder` is not another."""
     from backstay.workspace import forking
 

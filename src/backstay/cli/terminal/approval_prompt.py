@@ -17,7 +17,7 @@ from backstay.core.requests import Decision, Request, checked
 _LINE_BYTES = 65_536
 
 
-class Prompt:
+class ApprovalPrompt:
     """A handler for `Approvals`. With no terminal it answers only what is `always` allowed."""
 
     def __init__(self) -> None:

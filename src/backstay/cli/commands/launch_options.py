@@ -8,12 +8,11 @@ from pathlib import Path
 import click
 from click.core import ParameterSource
 
-from backstay.cli import launch as launches
-from backstay.cli import providers
+from backstay.cli import launches, providers
 from backstay.cli.commands.options import notify, number, together
 from backstay.cli.exits import UsageError
 from backstay.cli.inputs import read_text
-from backstay.cli.launch import Launch
+from backstay.cli.launches import Launch
 from backstay.core.command_patterns import check_pattern
 from backstay.core.durations import parse_duration
 from backstay.core.money import parse_usd
@@ -89,7 +88,7 @@ unattended_options = together(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Choices:
+class LaunchOptions:
     """The values of the options that `run`, `resume` and `chat` share."""
 
     model: str | None
@@ -164,12 +163,12 @@ class Choices:
         )
 
 
-def following(store: SqlStore, after: str, folder: str, chosen: Mapping[str, object]) -> Launch:
+def for_follow_up(store: SqlStore, after: str, folder: str, chosen: Mapping[str, object]) -> Launch:
     """The launch that `--after` begins from."""
     is_typed = click.get_current_context().get_parameter_source("folder") != ParameterSource.DEFAULT
     has_agent = bool(chosen["agent"] or chosen["spec"])
     return store.read_sync(
-        launches.following, after, folder if is_typed else None, has_agent=has_agent
+        launches.for_follow_up, after, folder if is_typed else None, has_agent=has_agent
     )
 
 

@@ -22,7 +22,7 @@ from click.core import ParameterSource
 from backstay.cli import config
 from backstay.cli.config import ConfigFile, Settings
 from backstay.cli.exits import UsageError
-from backstay.cli.launch import Launch
+from backstay.cli.launches import Launch
 from backstay.cli.terminal.output import complain, say
 from backstay.core.durations import parse_duration
 from backstay.core.money import parse_usd

@@ -14,7 +14,7 @@ from backstay.store.database import Transaction
 _MARGIN = " " * 6
 
 
-def follow(store: SqlStore, run_id: str, last: int) -> int:
+def print_until_ended(store: SqlStore, run_id: str, last: int) -> int:
     """Print until the run has ended, or nothing goes on with it. Returns its exit code."""
     watcher = _Watcher(
         run_id, max(0, store.read_sync(runs.get, run_id).steps - last + 1) * bool(last)

@@ -5,9 +5,8 @@ import os
 import sys
 from contextlib import suppress
 
-from backstay.cli import background, exits
-from backstay.cli import launch as launches
-from backstay.cli.terminal.outcome import Reporter
+from backstay.cli import background, exits, launches
+from backstay.cli.terminal.reporter import Reporter
 from backstay.core.errors import BackstayError
 from backstay.store import SqlStore
 
