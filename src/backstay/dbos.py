@@ -65,7 +65,7 @@ class QueueWorker(Worker):
         self._global_concurrency = global_concurrency
         self._limiter: Any = limiter
         self._jobs: dict[Future[None], tuple[str, str]] = {}
-        """For each job that DBOS has started here: what ends it, its run and its wake-up."""
+        """The run and wake-up of each job that has started here, by the future that ends it."""
         self._enqueued: set[str | None] = set()
         self._next_sweep = 0.0
 
@@ -176,7 +176,7 @@ async def _job(queue: str, run_id: str, wake_up: str) -> None:
 
 
 def _wake_up(run: schedule.Due) -> str:
-    """A name for this time that the run is due. DBOS keeps the jobs of each version apart."""
+    """A key for this one time that the run is due. Each application version needs its own job."""
     return f"{run.run}#{run.taken_at:.6f}#{DBOS.application_version}"
 
 

@@ -14,6 +14,7 @@ from pydantic_ai.capabilities import Hooks, ProcessEventStream
 from pydantic_ai.exceptions import ModelHTTPError
 
 from backstay import Approvals, RunMismatch, UnpricedModel
+from backstay.cli.exits import UsageError
 from backstay.core import limits
 from backstay.store import batches, pruning
 from backstay.testing import Call, ScriptedModel
@@ -137,6 +138,8 @@ async def test_a_row_waits_for_a_person_and_one_that_is_stopped_stays_so(local):
     await local.stop("b:3", by="ann")
     await batch(agent, numbered(3), retry_failed=True).run()
     assert output("status") == ["done", "done", "stopped"]
+    with pytest.raises(UsageError, match="row of a batch"):
+        command("resume", "b:3", "--budget", "5")
     command("resume", "b:3")
     await batch(agent, numbered(3)).run()
     assert output("status")[2] == "waiting"

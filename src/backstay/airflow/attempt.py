@@ -88,7 +88,7 @@ class TaskAttempt:
                 if endings.of(error).way_on != "retry":
                     raise failures.without_retries(error) from error
                 raise
-        self._send(held=not isinstance(outcome, AgentRunResult))
+        self._send(with_held=not isinstance(outcome, AgentRunResult))
         if isinstance(outcome, RunPaused):
             self._pause(outcome.requests)
         if isinstance(outcome, hitl.InputRequest):
@@ -223,13 +223,13 @@ class TaskAttempt:
         deferral = self.progress.deferral
         return Deferral(**deferral).end(event, self.journal) if deferral else None
 
-    def _send(self, *, held: bool) -> None:
+    def _send(self, *, with_held: bool) -> None:
         for mirror in self._mirrors:
-            if held or not mirror.is_held:
+            if with_held or not mirror.is_held:
                 mirror.send()
 
     def _save_after_failure(self) -> None:
-        self._send(held=False)
+        self._send(with_held=False)
         if not self.task.durable:
             self.progress.usage = xcom.usage_data(self.usage)
             self.progress.save(self.state)

@@ -58,7 +58,7 @@ class AgentBuilder:
         for toolset in self.toolsets:  # now, so that their connections' secrets are masked
             if isinstance(toolset, ConnectionToolset):
                 toolset.for_task()
-        self.loses_sandbox = any(map(_has_passing_sandbox, self.toolsets))
+        self.loses_sandbox = any(map(_has_temporary_sandbox, self.toolsets))
         """Whether a toolset's sandbox is destroyed when the run stops, so that none can resume."""
         if self.loses_sandbox and (task.durable or task.enable_hitl_review):
             raise ValueError(f"This task cannot be durable or reviewed. {SANDBOX_IS_LOST}")
@@ -132,8 +132,8 @@ def new_agent(model: Model, **options: Any) -> Agent[Any, Any]:
     return agent
 
 
-def _has_passing_sandbox(toolset: AbstractToolset[Any]) -> bool:
-    """Whether it is a `SandboxToolset` of apache-airflow-providers-common-ai, with its own box."""
+def _has_temporary_sandbox(toolset: AbstractToolset[Any]) -> bool:
+    """Whether it is a `SandboxToolset` of apache-airflow-providers-common-ai that owns one."""
     is_sandbox = any(kind.__name__ == "SandboxToolset" for kind in type(toolset).__mro__)
     return is_sandbox and getattr(toolset, "attach_to", "") is None
 

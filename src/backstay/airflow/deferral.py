@@ -35,7 +35,7 @@ from backstay.store.database import Transaction
 logger = logging.getLogger("airflow.task.backstay")
 
 _CLOSED = "Closed by Backstay"
-_shared = cache(SqlStore)  # a triggerer's waiting tasks share their connections
+_shared_store = cache(SqlStore)  # a triggerer's waiting tasks share their connections
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Deferral:
 
     def end(self, event: Mapping[str, Any], store: SqlStore) -> hitl.InputResponse | None:
         """Return the answer from Airflow's page, or its timeout, if that has woken the task."""
-        waits, stop = store.read_sync(_look, self.request_ids)
+        waits, stop = store.read_sync(_read_waits, self.request_ids)
         if stop:
             raise AirflowFailException(f"{stop} Clear the task to resume it.")
         if self.asked is None:
@@ -103,7 +103,7 @@ class RunTrigger(BaseTrigger):
             return page.model_dump(mode="json")
         store = None
         if self.store_conn_id:
-            store = _shared(await sync_to_async(StoreHook(self.store_conn_id).get_uri)())
+            store = _shared_store(await sync_to_async(StoreHook(self.store_conn_id).get_uri)())
         while (left := (self.until or inf) - time.time()) > 0:
             if store and await self._has_news(store):
                 break
@@ -115,14 +115,14 @@ class RunTrigger(BaseTrigger):
 
     async def _has_news(self, store: SqlStore) -> bool:
         try:
-            waits, stop = await store.read(_look, self.request_ids)
+            waits, stop = await store.read(_read_waits, self.request_ids)
         except StoreError as error:
             logger.warning("The trigger waits for the store. %s", error)
             return False
         return bool(stop) or any(wait.decision for wait in waits)
 
 
-def _look(tx: Transaction, request_ids: Sequence[str]) -> tuple[list[Request], str | None]:
+def _read_waits(tx: Transaction, request_ids: Sequence[str]) -> tuple[list[Request], str | None]:
     """The requests as they now stand, and why their run was stopped, if it was."""
     waits = [requests.get(tx, request_id) for request_id in request_ids]
     run = runs.get(tx, waits[0].root_id)

@@ -48,7 +48,7 @@ def _learn() -> None:
 
 
 def _secrets() -> list[str]:
-    _learn()  # in a plain task, nothing is `watching`
+    _learn()  # a plain task runs outside `watching`
     return _values
 
 

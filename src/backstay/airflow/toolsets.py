@@ -44,7 +44,7 @@ class TaskToolsets:
         return self.made[toolset]
 
 
-_current: ContextVar[TaskToolsets | None] = ContextVar("backstay_binding", default=None)
+_current: ContextVar[TaskToolsets | None] = ContextVar("backstay_task_toolsets", default=None)
 
 
 class ConnectionToolset(AbstractToolset[Any]):

@@ -25,7 +25,7 @@ _LISTS = {"toolsets": "get_tools", "capabilities": "get_toolset"}
 def check_each(arguments: Mapping[str, Any]) -> None:
     """Check those of the arguments that are given. A template is checked once it is rendered."""
     values = {name: unwrap(value) for name, value in arguments.items()}
-    given = {name: it for name, it in values.items() if it is not None and not _is_later(it)}
+    given = {name: it for name, it in values.items() if it is not None and not _is_unresolved(it)}
     params = given.get("agent_params", {})
     if not isinstance(params, Mapping):
         raise ValueError("agent_params is a dict of arguments for create_deep_agent.")
@@ -34,7 +34,7 @@ def check_each(arguments: Mapping[str, Any]) -> None:
     for name, attribute in _LISTS.items():
         items = given.get(name, ())
         if not isinstance(items, list | tuple) or not all(
-            callable(it) or hasattr(it, attribute) or _is_later(it) for it in items
+            callable(it) or hasattr(it, attribute) or _is_unresolved(it) for it in items
         ):
             raise ValueError(f"{name} is a list of pydantic-ai {name}.")
     for name in _FLAGS:  # they are not templated, and any text would count as true
@@ -68,7 +68,7 @@ def assigned_users(given: Mapping[str, str] | Iterable[Any]) -> list[Mapping[str
     return users
 
 
-def _is_later(value: object) -> bool:
+def _is_unresolved(value: object) -> bool:
     """Whether it is a template or an upstream result, whose value is not known yet."""
     if isinstance(value, str):
         return "{{" in value or "{%" in value

@@ -1,4 +1,4 @@
-"""What runs in the processes that `background` starts. People do not call it."""
+"""The entry point of the processes that `background` starts. People do not call it."""
 
 import asyncio
 import os
@@ -11,10 +11,10 @@ from backstay.core.errors import BackstayError
 from backstay.store import SqlStore
 
 
-def main(job: str, run_id: str, ticket: str | None = None) -> int:
+def main(role: str, run_id: str, ticket: str | None = None) -> int:
     store = SqlStore(os.environ.pop(background.STORE_VARIABLE))
-    if job != "attempt":
-        asyncio.run(background.keep(store, run_id, drives=job == "keep"))
+    if role != "attempt":
+        asyncio.run(background.run_dedicated_worker(store, run_id, drives=role == "drive"))
         return exits.DONE
     launch = store.read_sync(launches.load_own, run_id)
     with suppress(OSError):  # an --agent may read files from there

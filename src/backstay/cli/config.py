@@ -27,12 +27,12 @@ _REFUSED = {
     "store": "cannot be set here, as every command and program needs it. Set BACKSTAY_STORE",
 }
 _PATHS = ("FILE", "FOLDER", "DIR")  # the metavars of options that take one
-_SLIPS = {
+_COMMON_MISTAKES = {
     r"\A\s*```": "Take out the ``` lines around it.",
     "[\u2018\u2019\u201c\u201d]": 'It has curly quotes. Use straight ones: "',
     "\xa0": "It has a no-break space where a space belongs.",
 }
-_FORM = 'A line is written as: verify = "pytest -q"'
+_EXAMPLE = 'A line is written as: verify = "pytest -q"'
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,12 @@ class ConfigFile:
 
     @property
     def is_trusted(self) -> bool:
-        return was_trusted(self.path) and _note_of(self.path).read_bytes() == self._fingerprint()
+        return was_trusted(self.path) and _trust_file(self.path).read_bytes() == self._fingerprint()
 
     def trust(self) -> None:
         try:
             config_files.trust_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-            disk.replace(str(_note_of(self.path)), self._fingerprint())
+            disk.replace(str(_trust_file(self.path)), self._fingerprint())
         except OSError as error:
             raise UsageError(f"{error.filename}: {error.strerror}") from error
 
@@ -65,14 +65,14 @@ class ConfigFile:
 
 def was_trusted(path: Path) -> bool:
     """Whether the user has trusted some text at this path. It may have changed since."""
-    return os.path.isfile(_note_of(path))
+    return os.path.isfile(_trust_file(path))
 
 
 def revoke(path: Path) -> None:
-    _note_of(path).unlink(missing_ok=True)
+    _trust_file(path).unlink(missing_ok=True)
 
 
-def _note_of(path: Path) -> Path:
+def _trust_file(path: Path) -> Path:
     return config_files.trust_folder() / hashlib.sha256(os.fsencode(path)).hexdigest()
 
 
@@ -86,8 +86,8 @@ def read(path: Path, options: Mapping[str, click.Option]) -> ConfigFile:
     try:
         fields = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        hints = (hint for slip, hint in _SLIPS.items() if re.search(slip, text))
-        raise UsageError(f"{path} is not valid TOML: {error}. {next(hints, _FORM)}") from error
+        hints = (hint for pattern, hint in _COMMON_MISTAKES.items() if re.search(pattern, text))
+        raise UsageError(f"{path} is not valid TOML: {error}. {next(hints, _EXAMPLE)}") from error
     settings: Settings = {}
     named: list[str] = []
     for written, value in fields.items():

@@ -12,7 +12,7 @@ from backstay.store.database import Transaction
 from backstay.store.launches import driver as driver
 
 CHAT_ACCOUNT = "chat "
-"""How the name of a chat's account begins. `--budget` sets the cap of no other account."""
+"""The prefix of a chat's account. `--budget` sets the cap of no other account."""
 _SEARCHED_RUNS = 1_000
 
 
@@ -126,7 +126,7 @@ def load(tx: Transaction, run_id: str) -> Launch | None:
 
 
 def load_own(tx: Transaction, run_id: str) -> Launch:
-    """A launch that is safe to run unasked. Whoever can write to the store can write others."""
+    """Load a launch that this user has signed. Anyone who writes to the store can forge one."""
     if not stored.is_own(tx, run_id):
         raise UsageError(
             f"The options of run {run_id!r} were not set by this user on this machine. If you "
@@ -136,7 +136,7 @@ def load_own(tx: Transaction, run_id: str) -> Launch:
 
 
 def for_follow_up(tx: Transaction, run_id: str, folder: str | None, *, has_agent: bool) -> Launch:
-    """The launch for `--after`: that of the finished run, if `folder` is not another."""
+    """The launch that `--after` begins from: the finished run's. Another `folder` is refused."""
     from backstay.workspace import forking
 
     forking.finished(tx, run_id)
@@ -153,7 +153,7 @@ def for_follow_up(tx: Transaction, run_id: str, folder: str | None, *, has_agent
 
 
 def find_run(tx: Transaction, run_id: str | None) -> runs.RunRow:
-    """The run of that id. With none, the latest that was launched in the current folder."""
+    """The run with this id, or else the latest that was launched in the current folder."""
     if run_id is not None:
         return runs.get(tx, run_id)
     here = os.path.realpath(".")

@@ -58,7 +58,7 @@ _SECTIONS: dict[str, list[click.Command]] = {
     "Look after the store": [prune.prune, prune.backup],
 }
 
-# These run none of a user's code, and have nothing to go wrong on but the rows that they read.
+# These run none of a user's code, so an unexpected error in one is likely a damaged row.
 _READERS = {command.name for command in (*_SECTIONS["Look"], approve.pending)}
 _BAD_DATA = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
@@ -116,7 +116,7 @@ def main() -> None:
 
 
 def _run() -> None:
-    """Run the command. What may be a damaged row or a bug is reported as either, with its place."""
+    """Run the command. An error in reading the store's data is reported in one line."""
     try:
         app(prog_name="backstay")
     except (BackstayError, UsageError):

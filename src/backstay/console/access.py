@@ -1,5 +1,6 @@
 """Who is asking, and the part of the store that they may see."""
 
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Annotated
 
@@ -52,6 +53,10 @@ class Access:
         """By name, the drivers that this server runs."""
         return self.worker.drivers if self.worker else {}
 
+    def mask(self, text: str) -> str:
+        """Mask what the chat's agent would, if there is one."""
+        return self.turns.mask(text) if self.turns else text
+
     def workspace(self, name: str) -> Workspace:
         caller = self.caller
         return self.store.workspace(
@@ -60,13 +65,10 @@ class Access:
 
     async def run(self, run_id: str) -> runs.RunRow:
         """Get a run. Another tenant's gets the same error as one that does not exist."""
-        try:
-            run = await self.store.read(runs.get, run_id)
-        except UnknownRun:
-            run = None
-        if run is None or run.tenant != self.caller.tenant:
-            raise UnknownRun(f"There is no run {run_id!r}.")
-        return run
+        with suppress(UnknownRun):
+            if (run := await self.store.read(runs.get, run_id)).tenant == self.caller.tenant:
+                return run
+        raise UnknownRun(f"There is no run {run_id!r}.")
 
 
 async def _access(request: Request) -> Access:

@@ -16,7 +16,7 @@ from backstay.store.turn_queue import Address
 
 DriverKind = Literal["command", "agent", "chat", "batch"]
 
-# By how its name in the schedule begins.
+# The kind of a driver, by the start of its name in the schedule.
 _DRIVERS: dict[str, DriverKind] = {
     "command": "command",
     "agent": "agent",
@@ -35,7 +35,7 @@ _NO_DRIVER = (
     "Only its program can go on with it, by running it again under the same id. For a worker to "
     "do that, give the agent a name."
 )
-_FIRST = {
+_NEEDED_FIRST = {
     "hint": "It needs a hint, or it ends in the same way.",
     "change": "Something must change first, in its agent or its input, or it ends in the same way.",
 }
@@ -148,7 +148,7 @@ def _what_it_needs(way: WayOn, outcome: dict[str, Any], is_launched: bool) -> st
         if is_launched:
             return "Add its model's prices in USD per million tokens, as in `--price 3,15`."
         return "Declare its model's price in the agent's `CostTracking` first."
-    return _FIRST.get(str(way.needs), "")
+    return _NEEDED_FIRST.get(str(way.needs), "")
 
 
 def _command(way: WayOn, run_id: str, chat: str | None, access: Access) -> str:

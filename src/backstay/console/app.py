@@ -98,9 +98,7 @@ def create_app(store: Store, *, hosts: Collection[str] = (), **options: Any) -> 
         openapi_url="/api/openapi.json",
         docs_url=None,  # these pages would load their scripts from a CDN
         redoc_url=None,
-        dependencies=[
-            Depends(HTTPBearer(auto_error=False))
-        ],  # for the schema; `TokenAuth` checks it
+        dependencies=[Depends(HTTPBearer(auto_error=False))],  # only for the schema
         exception_handlers={HTTPException: _no_such_route},
     )
     app.include_router(router(store, auth=token_holder, **options))

@@ -92,16 +92,8 @@ async def runs_page(
     sort: Literal["cost", ""] = "",
     before: str | None = None,
 ) -> Response:
-    found = await runs.list_runs(
-        access,
-        q,
-        status or None,
-        _since(days),
-        None,
-        sort or "newest",
-        before,
-        limits.PAGE_ROWS + 1,
-    )
+    since, order, most = _since(days), sort or "newest", limits.PAGE_ROWS + 1
+    found = await runs.list_runs(access, q, status or None, since, None, order, before, most)
     filters = {"q": q, "status": status, "days": days or None, "sort": sort}
     has_more = len(found) > limits.PAGE_ROWS
     return await _page(
@@ -126,7 +118,7 @@ async def run_page(
     q: Search = "",
     whole: bool = False,
 ) -> Response:
-    """`first` is a step that is being read, and so must stay. `step` shows just one, whole."""
+    """A refresh gives `first`, to keep the steps on the screen. `step` shows one step, whole."""
     report = await runs.get_run(access, id)
     waiting = *report.requests, *report.waits
     asked = await access.store.read(lambda tx: [inbox.Asking.of(tx, r) for r in waiting])

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic_ai import Agent, AgentRunResult, RunContext, capture_run_messages
 from pydantic_ai.agent import EventStreamHandler
@@ -20,6 +20,8 @@ from backstay.runtime.run import Feature, Run, capabilities_of_type
 from backstay.runtime.upstream import translate_cancellation
 from backstay.store import SqlStore
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunSpec:
@@ -30,21 +32,21 @@ class RunSpec:
     store: SqlStore
     """Where the run is recorded, whichever store the agent's own `Durable` has."""
     tenant: str | None = None
-    """Whose run it is, if not the tenant of the agent's own `Durable`."""
+    """The run's tenant. By default, that of the agent's own `Durable`."""
     prompt: str | Sequence[UserContent] | None = None
     history: Sequence[ModelMessage] | None = None
     conversation_id: str | None = None
     deps: Any = None
     model: Model | str | None = None
     capabilities: Sequence[AbstractCapability[Any]] = ()
-    """For this run only. One with the id of one of the agent's takes its place."""
+    """Added for this run only. Each replaces the agent's capability with the same id."""
     usage: RunUsage | None = None
     usage_limits: UsageLimits | None = None
     metadata: dict[str, Any] | None = None
     ticket: str | None = None
-    """From a worker that has taken the run. The attempt is refused if the run is no longer due."""
+    """The lease of the worker that took the run. The attempt is refused if it is no longer due."""
     needs: dict[str, int] = field(default_factory=dict)
-    """From the run's `Start`. The attempt is refused if it lacks any of them."""
+    """The `needs` of the run's `Start`. An attempt that lacks any of them is refused."""
     on_start: Callable[[], Awaitable[object]] | None = None
     """Called once the attempt holds the run's lease, and so not if it is refused."""
     on_event: EventStreamHandler[Any] | None = None
@@ -80,7 +82,7 @@ async def drive(spec: RunSpec, drain: Drain | None = None) -> Outcome:
     """
     drain = drain or Drain()
     added = [*spec.capabilities, _Driven(spec, drain)]
-    if not any(capabilities_of_type(c, Durable) for c in (spec.agent.root_capability, *added)):
+    if not capabilities_in(spec.agent, added, Durable):
         added.append(Durable(spec.store))
     with capture_run_messages() as messages:
         try:
@@ -107,6 +109,14 @@ async def drive(spec: RunSpec, drain: Drain | None = None) -> Outcome:
             return Outcome(endings.of(error), messages, error=error)
     ending = endings.PAUSED if endings.awaited_by(result.output) else endings.DONE
     return Outcome(ending, result.all_messages(), result)
+
+
+def capabilities_in(
+    agent: Agent[Any, Any], added: Sequence[AbstractCapability[Any]], kind: Callable[..., T]
+) -> list[T]:
+    """The capabilities of a kind among the agent's own and those that are added for a run."""
+    roots = (agent.root_capability, *added)
+    return [found for root in roots for found in capabilities_of_type(root, kind)]
 
 
 @dataclass

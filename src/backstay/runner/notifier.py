@@ -1,4 +1,4 @@
-"""Delivering the outbox's notices: as signed webhooks, or through Apprise."""
+"""Delivering the store's queued notifications: as signed webhooks, or through Apprise."""
 
 import asyncio
 import base64
@@ -34,10 +34,10 @@ SECRET_VARIABLE = "BACKSTAY_NOTIFY_SECRET"
 
 _POLL_SECONDS = 5 * limits.WORKER_POLL_SECONDS
 _HEADLINES = {"waiting": "waits", "done": "is done", "failed": "failed", "given_up": "was given up"}
-# Chat services make mentions and disguised links of these, also in what they are told is text.
+# Chat services turn these into mentions and disguised links, even in plain text.
 _INERT = str.maketrans({"<": "‹", ">": "›", "@": "@\u200b", "]": "]\u200b"})
 
-# The HTTP client logs each URL, at the level that most services keep.
+# The HTTP client would log each URL, with its token, at the level INFO.
 _is_posting = ContextVar("backstay_is_posting", default=False)
 logging.getLogger("httpx2").addFilter(lambda _: not _is_posting.get())
 
@@ -52,7 +52,7 @@ class Target:
 
     @classmethod
     def of(cls, url: str, secret: str | None = None, console_url: str | None = None) -> "Target":
-        """A target that is checked now, and not only when the first message is due."""
+        """Make a target, and check it now rather than when the first notification is due."""
         secret = secret or os.environ.get(SECRET_VARIABLE)
         target = cls(url.strip(), secret, console_url or os.environ.get(links.VARIABLE))
         try:
@@ -65,6 +65,10 @@ class Target:
         if not target.is_webhook:
             target.apprise()
         return target
+
+    @classmethod
+    def each(cls, urls: str | Iterable[str], *options: str | None) -> list["Target"]:
+        return [cls.of(url, *options) for url in ([urls] if isinstance(urls, str) else urls)]
 
     @cached_property
     def id(self) -> str:
@@ -97,30 +101,33 @@ class Target:
             raise InvalidConfig(f"Apprise does not know the {scheme}:// URL, or finds it faulty.")
         return service
 
-    async def send(self, notice: Delivery) -> str | None:
-        """Send the notice. If that fails, say why."""
-        link = links.batch_url if "batch" in notice.data else links.run_url
-        data = {**notice.data, "url": link(_subject(notice.data), self.console_url)}
+    async def send(self, delivery: Delivery) -> str | None:
+        """Send a notification. Return why that failed, if it did."""
+        link = links.batch_url if "batch" in delivery.data else links.run_url
+        data = {**delivery.data, "url": link(_subject(delivery.data), self.console_url)}
         try:
             async with asyncio.timeout(limits.NOTIFY_SECONDS):
                 if self.is_webhook:
                     with bound(_is_posting, True):
-                        return await self._post(notice, data)
-                title, body = _as_text(notice.kind, data)
+                        return await self._post(delivery, data)
+                title, body = _as_text(delivery.kind, data)
                 is_sent = await self.apprise().async_notify(body, title, body_format="text")
                 return None if is_sent else "Apprise could not send it"
         except Exception as error:  # its text may quote the URL
             return type(error).__name__
 
-    async def _post(self, notice: Delivery, data: dict[str, Any]) -> str | None:
+    async def _post(self, delivery: Delivery, data: dict[str, Any]) -> str | None:
         import httpx2
 
-        at, now = datetime.fromtimestamp(notice.created_at, UTC).isoformat(), str(int(time.time()))
-        body = json.dumps({"type": notice.kind, "timestamp": at, "data": data}).encode()
-        headers = {"content-type": "application/json", "webhook-id": notice.id}
+        at, now = (
+            datetime.fromtimestamp(delivery.created_at, UTC).isoformat(),
+            str(int(time.time())),
+        )
+        body = json.dumps({"type": delivery.kind, "timestamp": at, "data": data}).encode()
+        headers = {"content-type": "application/json", "webhook-id": delivery.id}
         headers["webhook-timestamp"] = now
         if key := self.signing_key:
-            signature = hmac.digest(key, f"{notice.id}.{now}.".encode() + body, "sha256")
+            signature = hmac.digest(key, f"{delivery.id}.{now}.".encode() + body, "sha256")
             headers["webhook-signature"] = f"v1,{base64.b64encode(signature).decode()}"
         async with (
             httpx2.AsyncClient(timeout=None, verify=_tls_context()) as client,
@@ -149,9 +156,8 @@ class Notifier:
         if time.monotonic() < self._next_poll or not (self.targets or self.owner):
             return
         self._next_poll = time.monotonic() + _POLL_SECONDS
-        for target in await self._store.read_inline(
-            notifications.due_targets, self.targets, self.owner
-        ):
+        due = await self._store.read_inline(notifications.due_targets, self.targets, self.owner)
+        for target in due:
             if target not in self._sending:
                 self._sending[target] = asyncio.create_task(self._send_all(target))
 
@@ -169,25 +175,25 @@ class Notifier:
 
     async def _send_all(self, target_id: str) -> None:
         try:
-            while notice := await self._store.write(notifications.take, target_id):
-                target = self.targets.get(target_id) or _opened(notice)
-                failure = await target.send(notice) if target else "its URL cannot be decrypted"
-                await self._settle(notice, failure)
+            while delivery := await self._store.write(notifications.take, target_id):
+                target = self.targets.get(target_id) or _unsealed_target(delivery)
+                failure = await target.send(delivery) if target else "its URL cannot be decrypted"
+                await self._settle(delivery, failure)
         except StoreError as error:
             logger.warning("Notifications wait for the store. %s", error)
         finally:
             del self._sending[target_id]
 
-    async def _settle(self, notice: Delivery, failure: str | None) -> None:
+    async def _settle(self, delivery: Delivery, failure: str | None) -> None:
         if failure:
-            is_old = time.time() - notice.created_at > limits.NOTIFY_HOURS * 3_600
+            is_old = time.time() - delivery.created_at > limits.NOTIFY_HOURS * 3_600
             then = "It is dropped." if is_old else "It will be sent again."
             said = "A notification of %r was not delivered (%s). %s"
-            logger.warning(said, _subject(notice.data), failure, then)
+            logger.warning(said, _subject(delivery.data), failure, then)
             if not is_old:
-                pause = min(2 ** (notice.tries - 1), limits.NOTIFY_PAUSE_SECONDS)
-                return await self._store.write(notifications.put_off, notice, pause)
-        return await self._store.write(notifications.remove, notice)
+                pause = min(2 ** (delivery.tries - 1), limits.NOTIFY_PAUSE_SECONDS)
+                return await self._store.write(notifications.put_off, delivery, pause)
+        return await self._store.write(notifications.remove, delivery)
 
 
 @cache
@@ -198,8 +204,8 @@ def _tls_context() -> ssl.SSLContext:
     return httpx2.create_ssl_context()
 
 
-def _opened(notice: Delivery) -> Target | None:
-    data = sealed.unseal(sealed.owner_key(), notice.target, notice.sealed_target or bytes(32))
+def _unsealed_target(delivery: Delivery) -> Target | None:
+    data = sealed.unseal(sealed.owner_key(), delivery.target, delivery.sealed_target or bytes(32))
     return Target(*unpack(data)) if data else None
 
 
@@ -211,7 +217,7 @@ def _as_text(kind: str, data: dict[str, Any]) -> tuple[str, str]:
     """A title and a body. All that a model may have written is quoted, and can ping nobody."""
     of, _, kind = kind.partition(".")
     title = f"{of.title()} {_subject(data)} {_HEADLINES.get(kind, f'is {kind}')}"
-    cost = "unknown" if data["usd"] is None else format_usd(Decimal(str(data["usd"])))
+    cost = format_usd(None if data["usd"] is None else Decimal(str(data["usd"])))
     quoted = [f"│ {line}" for line in data["message"].splitlines()]
     text = "\n".join([f"Task: {data['task']}", *quoted, f"Cost: {cost}"])
     return printable(title).translate(_INERT), f"{printable(text).translate(_INERT)}\n{data['url']}"

@@ -26,14 +26,14 @@ from backstay.store.database import Transaction
 logger = logging.getLogger("backstay")
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_SPARE_ROWS = 100  # for due runs that have to be passed over
+_SPARE_ROWS = 100  # read beyond the limit, as some due runs cannot start here
 
 
 class Driver(ABC):
     """Drives one kind of run: those of an agent, the command's, or a console's chat turns."""
 
     name: str
-    """What those runs have as their driver in the schedule."""
+    """The driver's name in the schedule."""
 
     async def poll(self) -> None:  # noqa: B027
         """Schedule new runs, for a driver that has a source of its own."""
@@ -47,7 +47,7 @@ class Driver(ABC):
 
     @abstractmethod
     async def drive(self, run_id: str, ticket: str, drain: Drain) -> str | None:
-        """Make one attempt. If that failed, return why, masked: it may not have recorded that."""
+        """Make one attempt. If it fails, return why, masked, in case the run has no record."""
 
 
 class Scheduler:
@@ -190,5 +190,6 @@ class Scheduler:
             logger.warning("Run %r waits for the store. %s", run_id, error)
         finally:
             del self._attempts[run_id]
-            self._next_suspect *= not is_suspect
+            if is_suspect:  # it did not kill the process, so the next one need not wait
+                self._next_suspect = 0
             self.notifier.nudge()

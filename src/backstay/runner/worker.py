@@ -23,7 +23,7 @@ from backstay.core.errors import InvalidConfig, StoreError
 from backstay.core.masking import Masker, combined
 from backstay.core.names import check_name
 from backstay.guards import Redact
-from backstay.runner.drive import RunSpec, drive
+from backstay.runner.drive import RunSpec, capabilities_in, drive
 from backstay.runner.notifier import Notifier, Target
 from backstay.runner.scheduler import Driver, Scheduler
 from backstay.runtime import fingerprints, model_errors
@@ -73,11 +73,9 @@ class Worker(Scheduler):
     ) -> None:
         if not isinstance(store, SqlStore):
             raise TypeError(f"A Worker needs a Store, not {type(store).__name__}.")
-        if not (deps is None or callable(deps)):
-            raise TypeError("`deps` is a function of the run, such as: lambda run: Deps(...)")
+        check_deps(deps)
         drivers = [AgentDriver(store, agent, deps, capabilities) for agent in agents]
-        urls = [notify] if isinstance(notify, str) else notify
-        notifier = Notifier(store, [Target.of(url, notify_secret, console_url) for url in urls])
+        notifier = Notifier(store, Target.each(notify, notify_secret, console_url))
         super().__init__(
             store, drivers, notifier, concurrency=concurrency, handover_seconds=handover_seconds
         )
@@ -168,8 +166,8 @@ class AgentDriver(Driver):
             prompt=start.prompt,
             history=start.history,
             conversation_id=start.conversation_id,
-            deps=await _made(self.deps, run),
-            capabilities=await _made(self.capabilities, run) or (),
+            deps=await _call_for_run(self.deps, run),
+            capabilities=await _call_for_run(self.capabilities, run) or (),
             usage_limits=start.usage_limits,
             metadata=start.metadata or None,
             ticket=ticket,
@@ -180,7 +178,7 @@ class AgentDriver(Driver):
 async def attempt(
     spec: Callable[[], Awaitable[RunSpec]], masker: Masker, drain: Drain
 ) -> str | None:
-    """Drive the run that `spec` makes, and return what `Driver.drive` does."""
+    """Build a spec and drive it. If either fails, return why, masked."""
     try:
         outcome = await drive(await _with_raised_budget(await spec()), drain)
         # After these two, a person or another process has the next move.
@@ -194,15 +192,14 @@ async def attempt(
 
 
 async def _with_raised_budget(spec: RunSpec) -> RunSpec:
-    """Give a run the budget that a person has resumed it with. An account's cap stays as it is."""
+    """Apply the budget that a person gave on resuming the run. An account's cap stays as it is."""
     raised = await spec.store.read_inline(runs.raised_budget, spec.run_id)
     if raised is None:
         return spec
     added = [
         it for it in spec.capabilities if not (isinstance(it, CostTracking) and not it.account)
     ]
-    parts = (spec.agent.root_capability, *spec.capabilities)
-    meters = (meter for part in parts for meter in capabilities_of_type(part, CostTracking))
+    meters = capabilities_in(spec.agent, spec.capabilities, CostTracking)
     own = {meter.id: copy(meter) for meter in meters if not meter.account}
     for meter in own.values() or [CostTracking()]:
         meter.budget_usd = max(raised, Decimal(meter.budget_usd or 0))
@@ -210,10 +207,15 @@ async def _with_raised_budget(spec: RunSpec) -> RunSpec:
     return replace(spec, capabilities=added)
 
 
-def masker_of(agent: Agent[Any, Any]) -> Masker:
-    return combined(*(it.masker for it in capabilities_of_type(agent.root_capability, Redact)))
+def masker_of(agent: Agent[Any, Any], *added: AbstractCapability[Any]) -> Masker:
+    return combined(*(it.masker for it in capabilities_in(agent, added, Redact)))
 
 
-async def _made(make: ForRun[T] | None, run: RunInfo) -> T | None:
+def check_deps(deps: object) -> None:
+    if not (deps is None or callable(deps)):
+        raise TypeError("`deps` is a function of the run, such as: lambda run: Deps(...)")
+
+
+async def _call_for_run(make: ForRun[T] | None, run: RunInfo) -> T | None:
     made = make(run) if make else None
     return await made if isawaitable(made) else made

@@ -63,7 +63,7 @@ class RecordedCall(BaseModel):
     def _readable(cls, records: list[Record]) -> list[Record]:
         try:
             for record in records:
-                timeline.outcome_of("raised" if "error" in record else "done", record)
+                outcome_of(record)
         except (LookupError, TypeError, AttributeError) as error:
             raise ValueError(f"one is not an outcome ({error})") from None
         return records

@@ -116,7 +116,11 @@ async def replay(
             history=history,
             deps=deps,
             model=_NoModel(recording),
-            capabilities=[_Replayer(shared), *_offline(agent), *_of_the_command(agent, recording)],
+            capabilities=[
+                _Replayer(shared),
+                *_offline(agent),
+                *_added_by_command(agent, recording),
+            ],
             usage_limits=UsageLimits(request_limit=None),
         )
         try:
@@ -131,7 +135,7 @@ async def replay(
 
 
 class _NoModel(ScriptedModel):
-    """Has the recorded model's window. Only a request that was not recorded gets here."""
+    """A model with the recorded context window. Only an unrecorded request reaches it."""
 
     def __init__(self, recording: Recording) -> None:
         super().__init__([], context_window=recording.context_window or 200_000)
@@ -153,7 +157,7 @@ def _offline(agent: Agent[Any, Any]) -> Iterator[AbstractCapability[Any]]:
         yield replace(tracking, store=None, budget_usd=None)
 
 
-def _of_the_command(
+def _added_by_command(
     agent: Agent[Any, Any], recording: Recording
 ) -> Iterator[AbstractCapability[Any]]:
     """Stand-ins for what `backstay run` adds to an agent. Their outcomes come from the file."""
@@ -212,8 +216,7 @@ class _Replayer(Feature):
         try:
             result = await handler()
         except Exception as error:
-            is_as_far = self._step >= len(recording.steps) and recording.status != "done"
-            if not (is_as_far or self.shared.mismatch):
+            if not (self._is_at_unfinished_end or self.shared.mismatch):
                 self.shared.cause = error
                 self.differs("how it ends", "it goes on", model_errors.describe(error))
             self.shared.has_ended = recording is self.shared.top
@@ -221,7 +224,9 @@ class _Replayer(Feature):
         self._check_calls()
         if self._step < len(recording.steps) or recording.status != "done":
             self.differs("how it ends", recording.error or "it goes on", "it is done")
-        self.compare("its answer", *map(_as_text, (self._moved(recording.output), result.output)))
+        self.compare(
+            "its answer", *map(_as_text, (self._relocated(recording.output), result.output))
+        )
         return result
 
     async def _begin(self, ctx: RunContext[Any]) -> None:
@@ -242,9 +247,9 @@ class _Replayer(Feature):
         here = await ctx.workspace.working_dir() if ctx.workspace.attached else "/"
         self._folders = (recording.folder, here) if recording.folder and here != "/" else ("", "")
         for step in recording.steps:
-            for place_, response in enumerate(step.responses):
-                record = {"overflows": 0, "inputs": {}, "value": self._moved(response)}
-                self._journal.preload(step.step, f"model:{place_}", record)
+            for number, response in enumerate(step.responses):
+                record = {"overflows": 0, "inputs": {}, "value": self._relocated(response)}
+                self._journal.preload(step.step, f"model:{number}", record)
             for key, record in step.records.items():
                 if self._is_preloaded(run, key.partition(":")[0]):
                     # A check that had ended the run would be run again, as on a resume.
@@ -253,6 +258,11 @@ class _Replayer(Feature):
                     )
         run.state(ToolCalls).stand_in = self._call
 
+    @property
+    def _is_at_unfinished_end(self) -> bool:
+        """Whether the replay is at the last step of a run that did not finish."""
+        return self._step >= len(self._recording.steps) and self._recording.status != "done"
+
     def _is_preloaded(self, run: Run, kind: str) -> bool:
         if kind == "held":  # the command's own rules are no part of the agent
             return self._recording.from_command
@@ -260,7 +270,7 @@ class _Replayer(Feature):
             return True
         return kind != "output" and not (kind in _EFFECTS and self.shared.is_real)
 
-    def _moved(self, value: Any) -> Any:
+    def _relocated(self, value: Any) -> Any:
         """The value with today's folder in place of the recorded one."""
         return changed(value, lambda text: text.replace(*self._folders))
 
@@ -284,8 +294,8 @@ class _Replayer(Feature):
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
     ) -> None:
-        """The journal has the recorded answers. So these calls did not wait then, or still do."""
-        if self._step == len(self._recording.steps) and self._recording.status != "done":
+        """Report a call that waits, though the recorded run has no answer for it."""
+        if self._is_at_unfinished_end:
             raise _EndOfRecording
         call = (*requests.approvals, *requests.calls)[0]
         what = f"the call `{timeline.describe_call(call.tool_name, call.args)}`"
@@ -335,12 +345,12 @@ class _Replayer(Feature):
         if call is None or call.tool != step.label["name"]:
             self.differs("its calls", call.tool if call else "no such call", step.label["name"])
         if not self._left[call.id]:
-            if self._step == len(self._recording.steps) and self._recording.status != "done":
+            if self._is_at_unfinished_end:
                 raise _EndOfRecording
             if self._recording.from_command and not call.ran:  # as by its --deny
                 return {"value": {"kind": "tool_failed", "message": call.result}}
             self.differs(f"the call {_title(call)}", f"{call.outcome}: {call.result}", "it is run")
-        recorded = self._moved(self._left[call.id].pop(0))
+        recorded = self._relocated(self._left[call.id].pop(0))
         if not self.shared.is_real:
             if "error" in recorded:
                 raise rebuilt_error(recorded["error"])
@@ -365,7 +375,7 @@ class _Replayer(Feature):
         }
         for call in self._calls.values():
             part = results.get(call.id)
-            now = timeline.text_of(fingerprints.jsonable(part.content)) if part else None
+            now = _as_text(part.content) if part else None
             if self._left[call.id]:
                 recorded = _described(self._left[call.id][0])
                 self.differs(f"the call {_title(call)}", recorded, f"it is not run: {now or ''}")
@@ -373,7 +383,9 @@ class _Replayer(Feature):
             # A preview's size follows from the window and from the other results.
             if part and now and shown and call.ran and FOLDER not in now + shown:
                 if isinstance(part.content, str | dict):
-                    self.compare(f"what the model gets for {_title(call)}", self._moved(shown), now)
+                    self.compare(
+                        f"what the model gets for {_title(call)}", self._relocated(shown), now
+                    )
 
     def compare(self, what: str, recorded: str, now: str) -> None:
         if not _matches(recorded, now):

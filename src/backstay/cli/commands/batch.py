@@ -1,7 +1,6 @@
 """`backstay batch`."""
 
 import sys
-from pathlib import Path
 from typing import Any
 
 import click
@@ -20,12 +19,9 @@ from backstay.store import SqlStore
 @click.option("--out", metavar="FILE", required=True, help="The results: .csv, or JSON Lines.")
 @click.option("--id", metavar="ID", required=True, help="Names it. The same id again resumes it.")
 @click.option("--model", "-m", metavar="PROVIDER:NAME", help="The default depends on your keys.")
-@click.option("--agent", metavar="MODULE:NAME", help="Your own agent.")
-@click.option("--spec", metavar="FILE", type=Path, help="A pydantic-ai agent spec.")
+@launch_options.agent_options
 @click.option("--budget", metavar="USD", help="A hard cap on all rows together.")
-@click.option(
-    "--price", metavar="IN,OUT", help="USD per million tokens, for a model of unknown price."
-)
+@launch_options.price_option
 @options.number("--concurrency", 1, 10**4, None, f"Rows at once. By default {limits.BATCH_RUNS}.")
 @options.number("--rate", 1, 10**7, None, "The most requests to the model in a minute.")
 @click.option("--batch-api", is_flag=True, help="Half the price, and up to a day's wait.")
@@ -43,10 +39,7 @@ def batch(file: str, store: str | None, as_json: bool, **given: Any) -> None:
     Kill it and start it again, and only the unfinished rows run. For FILE, - is the pipe.
     """
     of_agent = {name: given.pop(name) for name in ("model", "agent", "spec", "budget", "price")}
-    chosen = launch_options.LaunchOptions(
-        **of_agent, context_window=None, allow=(), allow_all=False, reveal=(), mcp=()
-    )
-    launch = chosen.applied_to(Launch(task="", folder="."))
+    launch = launch_options.LaunchOptions(**of_agent).applied_to(Launch(task="", folder="."))
     try:
         from backstay.cli.driving.batches import execute
 

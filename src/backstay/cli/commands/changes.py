@@ -109,7 +109,7 @@ def undo(
 
     if is_redo and (paths or to):
         raise UsageError("--redo takes back the whole of the last undo, so give no PATH or --to.")
-    with _advising(**clash) as on_clash:
+    with _clash_policy(**clash) as on_clash:
         if is_redo:
             _report("Brought back", redo(store, run_id, on_clash=on_clash), as_json)
             return
@@ -136,7 +136,7 @@ def accept(run_id: str, store: SqlStore, as_json: bool, **clash: bool) -> None:
     """Merge in the changes of a `run --review` or `--worktree`."""
     from backstay.workspace.folders import accept
 
-    with _advising(**clash) as on_clash:
+    with _clash_policy(**clash) as on_clash:
         _report("Merged", accept(store, run_id, on_clash=on_clash), as_json)
 
 
@@ -152,7 +152,7 @@ def discard(run_id: str, store: SqlStore, as_json: bool) -> None:
 
 
 def _located(paths: Sequence[str], changes: Sequence[folder_log.Change]) -> list[str]:
-    """Each path as it is from here if the run changed that, or else from the run's folder."""
+    """Take each path from the current folder if the run changed it there, or else leave it."""
 
     def located(path: str) -> str:
         folder, name = os.path.split(os.path.abspath(path))
@@ -163,7 +163,7 @@ def _located(paths: Sequence[str], changes: Sequence[folder_log.Change]) -> list
 
 
 @contextmanager
-def _advising(keep_mine: bool, force: bool) -> Iterator["OnClash"]:
+def _clash_policy(keep_mine: bool, force: bool) -> Iterator["OnClash"]:
     if keep_mine and force:
         raise UsageError("Give --keep-mine or --force, not both.")
     try:

@@ -32,7 +32,7 @@ _RESTRICTIONS = ("deny", "no-ask", "review")
 _CAPS: dict[str, Callable[[Any, str], Any]] = {"budget": parse_usd, "timeout": parse_duration}
 _MAY_HAVE_CAPS = ("agent", "spec", "detach")
 # A key gives way to these, if a later file or the command line sets them.
-_YIELDS = {
+_OVERRIDDEN_BY = {
     "agent": ["spec"],
     "spec": ["agent"],
     "sandbox": ["no-sandbox", "review"],
@@ -53,7 +53,7 @@ def from_config(function: Callable[..., None]) -> Callable[..., None]:
         if not (no_config or given.get("go_on") or given["after"]):  # it keeps the options it had
             paths = list(filter(os.path.lexists, [config_files.of_user()]))
             paths += [] if no_project_config else _project_files(given["folder"])
-            files = [config.read(path, _keys(ctx)) for path in paths]
+            files = [config.read(path, _options_of_run(ctx)) for path in paths]
         try:
             function(**given | _values(ctx, files, given))
         except UsageError as error:
@@ -66,7 +66,7 @@ def from_config(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def keeping_caps(values: dict[str, Any], known: Launch) -> dict[str, Any]:
-    """The values for a run that exists. Only the command line changes its or its agent's caps."""
+    """The values for an existing run. A file cannot change its caps, or those of its agent."""
     typed, has_agent = click.get_current_context().params, known.agent or known.spec
     kept = (cap for cap in _CAPS if cap in values and (getattr(known, cap) or has_agent))
     return values | {cap: typed[cap] for cap in kept}
@@ -87,7 +87,7 @@ def trust(ctx: click.Context, folder: str, revoke: bool) -> None:
         return
     if not paths:
         raise UsageError(f"There is no {config_files.NAME} in {folder}.")
-    for file in [config.read(path, _keys(ctx)) for path in paths]:
+    for file in [config.read(path, _options_of_run(ctx)) for path in paths]:
         file.trust()
         say(f"Trusted {file.path}, until it changes:{_listed(file.settings)}")
 
@@ -100,7 +100,7 @@ def _project_files(folder: str) -> list[Path]:
 
 
 def _values(ctx: click.Context, files: list[ConfigFile], given: dict[str, Any]) -> dict[str, Any]:
-    """The values that the files and the command line come to, by the names of parameters."""
+    """Merge the files with the command line, and return the values by parameter name."""
     options = _options_of(ctx.command)
     typed = {
         key: given[option.name]
@@ -114,12 +114,12 @@ def _values(ctx: click.Context, files: list[ConfigFile], given: dict[str, Any]) 
         own = {key: value for key, value in file.settings.items() if key in options}
         if file.path != config_files.of_user() and not file.is_trusted:
             _refuse_widening(file, {k: own[k] for k in own if k not in decided}, settings | typed)
-        settings = _under(own, settings)
+        settings = _not_overridden(own, settings)
         settings |= {
             key: [*settings.get(key, ()), *value] if options[key].multiple else value
             for key, value in own.items()
         }
-    settings = _under({"model": os.environ.get("BACKSTAY_MODEL")} | typed, settings)
+    settings = _not_overridden({"model": os.environ.get("BACKSTAY_MODEL")} | typed, settings)
     values = {}
     for key, value in settings.items():
         if key in decided:
@@ -132,9 +132,9 @@ def _values(ctx: click.Context, files: list[ConfigFile], given: dict[str, Any]) 
     return values
 
 
-def _under(later: Settings, settings: Settings) -> Settings:
+def _not_overridden(later: Settings, settings: Settings) -> Settings:
     """The settings that still hold beside later ones."""
-    dropped = {key for key in settings if any(map(later.get, _YIELDS.get(key, ())))}
+    dropped = {key for key in settings if any(map(later.get, _OVERRIDDEN_BY.get(key, ())))}
     if "verify" in dropped:
         complain("A reviewed run has no commands, so its check is left out.")
     if model := settings.get("model"):
@@ -175,7 +175,7 @@ def _widens(key: str, value: Any, others: Settings) -> bool:
     return not (key in _RESTRICTIONS and value)
 
 
-def _keys(ctx: click.Context) -> dict[str, click.Option]:
+def _options_of_run(ctx: click.Context) -> dict[str, click.Option]:
     app: Any = ctx.find_root().command
     return _options_of(app.commands["run"])
 

@@ -41,12 +41,9 @@ def cost(
         raise UsageError("--release goes with --run, and not with --by, --since or --until.")
     if release:
         usd = store.write_sync(ledger.release, run_id)
-        said = (
-            f"Released {format_usd(usd)}."
-            if usd
-            else "Nothing is held, but for requests that may be in flight."
-        )
-        print_json({"released_usd": float(usd)}) if as_json else say(said)
+        idle = "Nothing is held, but for requests that may be in flight."
+        said = f"Released {format_usd(usd)}." if usd else idle
+        print_json({"released_usd": usd}) if as_json else say(said)
         return
     days = Days.between(since.date() if since else None, until.date() if until else None)
     groupings: list[ledger.Grouping] = [by] if by else ["run", "model", "day"]

@@ -1,4 +1,4 @@
-"""The options of `run`, `resume` and `chat`, and what they change in a launch."""
+"""The options of the commands that run an agent, and what they change in a launch."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -18,6 +18,9 @@ from backstay.core.durations import parse_duration
 from backstay.core.money import parse_usd
 from backstay.store import SqlStore
 
+price_option = click.option(
+    "--price", metavar="IN,OUT", help="USD per million tokens, for a model of unknown price."
+)
 agent_options = together(
     click.option("--spec", metavar="FILE", type=Path, help="A pydantic-ai agent spec."),
     click.option("--agent", metavar="MODULE:NAME", help="Your own agent."),
@@ -42,9 +45,7 @@ resume_options = together(
         help="Such as anthropic:claude-sonnet-5-6. A new run's default depends on your keys.",
     ),
     click.option("--budget", metavar="USD", help="A hard cap on the whole run, or the whole chat."),
-    click.option(
-        "--price", metavar="IN,OUT", help="USD per million tokens, for a model of unknown price."
-    ),
+    price_option,
     number("--context-window", 1_000, 10**8, None, "The model's window in tokens, if not its own."),
     click.option("--sandbox", is_flag=True, help="Allow any command, confined to the folder."),
     click.option(
@@ -89,16 +90,16 @@ unattended_options = together(
 
 @dataclass(frozen=True, kw_only=True)
 class LaunchOptions:
-    """The values of the options that `run`, `resume` and `chat` share."""
+    """The values of those options. One that a command lacks has its default."""
 
-    model: str | None
-    budget: str | None
-    price: str | None
-    context_window: int | None
-    allow: Sequence[str]
-    allow_all: bool
-    reveal: Sequence[str]
-    mcp: Sequence[str]
+    model: str | None = None
+    budget: str | None = None
+    price: str | None = None
+    context_window: int | None = None
+    allow: Sequence[str] = ()
+    allow_all: bool = False
+    reveal: Sequence[str] = ()
+    mcp: Sequence[str] = ()
     deny: Sequence[str] = ()
     sandbox: bool = False
     no_sandbox: bool = False
@@ -116,6 +117,10 @@ class LaunchOptions:
     spec: Path | None = None
     agent: str | None = None
 
+    def __bool__(self) -> bool:
+        """Whether any option is given."""
+        return self != LaunchOptions()
+
     def applied_to(self, launch: Launch) -> Launch:
         """A new or stored launch, with the options that are given now."""
         if self.spec and self.agent:
@@ -132,6 +137,7 @@ class LaunchOptions:
         model = self.model or launch.model
         if not (model or launch.spec is not None or launch.agent):
             model = providers.default_model()  # now, so that a missing key is reported at once
+        retries = launch.verify_retries if self.verify_retries is None else self.verify_retries
         is_same = model == launch.model
         return replace(
             launch,
@@ -148,9 +154,7 @@ class LaunchOptions:
             env=[*launch.env, *map(_variable, self.env)],
             reveal=[*launch.reveal, *self.reveal],
             verify=verify,
-            verify_retries=launch.verify_retries
-            if self.verify_retries is None
-            else self.verify_retries,
+            verify_retries=retries,
             verify_timeout=_seconds(self.verify_timeout, "--verify-timeout")
             or launch.verify_timeout,
             timeout=_seconds(self.timeout, "--timeout") or launch.timeout,

@@ -8,13 +8,12 @@ import click
 
 from backstay.cli import inputs, launches, providers
 from backstay.cli.commands import launch_options, options
-from backstay.cli.commands.launch_options import LaunchOptions, for_follow_up
-from backstay.cli.commands.run import execute_and_exit
+from backstay.cli.commands.launch_options import LaunchOptions
+from backstay.cli.commands.run import execute_and_exit, masked_hint
 from backstay.cli.exits import UsageError
 from backstay.cli.terminal import step_view
 from backstay.cli.terminal.output import complain, print_json, say
 from backstay.cli.terminal.reporter import Reporter
-from backstay.core.text import well_formed
 from backstay.store import SqlStore, runs, schedule
 
 
@@ -52,12 +51,10 @@ def fork(
 
     given = LaunchOptions(**chosen)
     store.read_sync(runs.get, run_id)
-    if any(value not in (None, False, ()) for value in chosen.values()):
+    if given:
         _check_options(store, run_id, given)
-    text = providers.masker().mask(well_formed(hint)) if hint and hint.strip() else None
-    made = forking.fork(
-        store, run_id, at=at, id=new_id, hint=text, by=inputs.user_name(), folder=folder
-    )
+    text, by = masked_hint(hint), inputs.user_name()
+    made = forking.fork(store, run_id, at=at, id=new_id, hint=text, by=by, folder=folder)
     place = made.folder or (made.workspace and f"the workspace {made.workspace}")
     said = f"Run {made.id} is a fork of {run_id} at step {at}{f', in {place}' * bool(place)}."
     said = "\n".join([said, *made.caveats])

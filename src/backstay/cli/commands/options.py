@@ -74,6 +74,7 @@ tenant = click.option("--tenant", metavar="NAME", default="default", help="The t
 types = click.option(
     "--type", "types", multiple=True, metavar="MODULE:CLASS", help="A document type. Repeatable."
 )
+deps = click.option("--deps", metavar="MODULE:NAME", help="A function that makes a run's deps.")
 notify = click.option(
     "--notify", metavar="URL", multiple=True, help="Tell this URL when a run waits or ends."
 )

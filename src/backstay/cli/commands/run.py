@@ -109,15 +109,21 @@ def resume(
     if launch and launch.chat:
         command = advice.chat_command(launch.chat, store)
         raise UsageError(f"Run {found.id!r} is a turn of a chat. To go on: {command}")
-    launch = launch and LaunchOptions(**chosen).applied_to(launch)
-    if hint and hint.strip():
-        text = providers.masker().mask(well_formed(hint))
+    given = LaunchOptions(**chosen)
+    if given and not launch:
+        raise UsageError(f"Run {found.id!r} is a row of a batch. Give options to `backstay batch`.")
+    launch = launch and given.applied_to(launch)
+    if text := masked_hint(hint):
         store.write_sync(runs.send, found.id, text, by=inputs.user_name())
     if launch:
         execute_and_exit(launch, reporter, verbose)
     else:  # only its batch can drive it
         store.write_sync(schedule.resume, found.id)
         complain(advice.how_to_resume(found.id, store))
+
+
+def masked_hint(hint: str | None) -> str | None:
+    return providers.masker().mask(well_formed(hint)) if hint and hint.strip() else None
 
 
 def execute_and_exit(launch: Launch, reporter: Reporter, verbose: bool) -> None:

@@ -18,7 +18,7 @@ from backstay.store.runs import RunRow, Status, descendants, recent
 SHOWN_SUBAGENTS = 5
 
 Family = list[tuple[RunRow, overview.Listed]]
-"""A run, and then its sub-agents. The cost of each includes that of those inside it."""
+"""A run, and then its sub-agents. Each one's cost includes that of its own sub-agents."""
 
 
 @click.command()
@@ -49,7 +49,7 @@ def runs(limit: int, status: Status | None, store: SqlStore, as_json: bool) -> N
         say('No runs yet. Start one with: backstay run "your task"')
 
 
-def summary(run: RunRow, check: Check | None) -> dict[str, Any]:
+def run_fields(run: RunRow, check: Check | None) -> dict[str, Any]:
     fields = asdict(run) | {"check": check and asdict(check)}
     times = {"created_at": iso_time(run.created_at), "updated_at": iso_time(run.updated_at)}
     return {"id": run.id, "task": fields.pop("title"), **fields, **times}
@@ -67,10 +67,8 @@ def _families(tx: Transaction, limit: int, status: Status | None) -> list[Family
 
 
 def _with_cost(run: RunRow, listed: overview.Listed) -> dict[str, Any]:
-    return summary(run, listed.check) | {
-        "usd": listed.usd,
-        "unconfirmed_usd": listed.unconfirmed_usd,
-    }
+    cost = {"usd": listed.usd, "unconfirmed_usd": listed.unconfirmed_usd}
+    return run_fields(run, listed.check) | cost
 
 
 def _cost(run: overview.Listed) -> str:

@@ -42,7 +42,7 @@ port_option = options.number(
 @click.option(
     "--agent", metavar="MODULE:NAME", help="An agent for chat and new tasks, or your own Worker."
 )
-@click.option("--deps", metavar="MODULE:NAME", help="A function that makes a run's deps.")
+@options.deps
 @options.notify
 @options.types
 @options.actor
@@ -67,15 +67,15 @@ def serve(
 
     served = worker.load_agent(agent) if agent else None
     if isinstance(served, Scheduler):
-        served, driving = None, worker.build(store, [served], deps, notify=notify)
+        served, scheduler = None, worker.build(store, [served], deps, notify=notify)
     else:
-        agents = [served] if served and _runs_alone(served) else []
+        agents = [served] if served and _runs_outside_threads(served) else []
         if deps and not agents:
             raise UsageError("--deps is for an --agent that has a name, and no ArtifactWorkspace.")
-        driving = worker.build(Store(store), agents, deps and load(deps), notify=notify)
-    if not isinstance(opened := driving.store, Store):
+        scheduler = worker.build(Store(store), agents, deps and load(deps), notify=notify)
+    if not isinstance(opened := scheduler.store, Store):
         raise UsageError("The console needs a Worker whose store is a backstay.Store.")
-    console = {"agent": served, "worker": driving, "types": list(map(load, types))}
+    console = {"agent": served, "worker": scheduler, "types": list(map(load, types))}
     listen(opened, port, host, hosts, actor, tenant, **console)
 
 
@@ -145,7 +145,7 @@ def mcp(
     server(workspace, read_only=read_only).run()
 
 
-def _runs_alone(agent: Any) -> bool:
+def _runs_outside_threads(agent: Any) -> bool:
     """Whether a worker can drive the agent outside a thread."""
     from backstay.capabilities.threads import ArtifactWorkspace
     from backstay.runtime.run import capabilities_of_type

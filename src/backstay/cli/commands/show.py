@@ -12,14 +12,13 @@ import click
 
 from backstay.cli import launches
 from backstay.cli.commands import options
-from backstay.cli.commands.runs import summary
+from backstay.cli.commands.runs import run_fields
 from backstay.cli.exits import UsageError, by_signal
 from backstay.cli.terminal import advice, step_view
-from backstay.cli.terminal.follow import print_until_ended
+from backstay.cli.terminal.follow import MARGIN, event_line, print_until_ended
 from backstay.cli.terminal.output import (
     format_spend,
     iso_time,
-    local_time,
     print_json,
     say,
     spend_fields,
@@ -28,8 +27,6 @@ from backstay.core.money import Spend
 from backstay.core.text import counted, one_line
 from backstay.store import SqlStore, checks, events, ledger, runs, sent, timeline
 from backstay.store.database import Transaction
-
-_MARGIN = " " * 6
 
 
 @click.command()
@@ -108,6 +105,8 @@ class _Report:
     spend: Spend
     """What it spent, including its sub-agents."""
     children: list["_Report"]
+    started_by: tuple[int | None, str | None]
+    """For a sub-agent, its parent's step and call."""
 
     def as_fields(self) -> dict[str, Any]:
         return self.facts | {
@@ -118,16 +117,12 @@ class _Report:
 
     def lines(self) -> list[str]:
         steps = self.facts["timeline"]
-        placed = [
-            (e.data["step"], 1, f"{_MARGIN}{local_time(e.at)}  {timeline.describe_event(e)}")
-            for e in self.log
-        ]
+        placed = list(map(event_line, self.log))
         if steps and (earlier := steps[0]["step"] - 1):
-            placed.append(
-                (-1, 0, f"{_MARGIN}({counted(earlier, 'earlier step')}; --last 0 shows them)")
-            )
+            left_out = f"({counted(earlier, 'earlier step')}; --last 0 shows them)"
+            placed.append((-1, 0, MARGIN + left_out))
         for step in steps:
-            text = textwrap.indent("\n".join(self._block(step)), _MARGIN).lstrip()
+            text = textwrap.indent("\n".join(self._block(step)), MARGIN).lstrip()
             placed.append((step["step"], 0, f"{step['step']:>4}  {text}"))
         return [line for *_, line in sorted(placed, key=lambda line: line[:2])]
 
@@ -136,12 +131,7 @@ class _Report:
             yield one_line(said, 200) if step["calls"] else said
         for call in step["calls"]:
             yield f"● {timeline.describe_call(call['tool'], call.get('args'))}"
-            place = step["step"], call["id"]
-            inside = [
-                c
-                for c in self.children
-                if (c.facts["parent_step"], c.facts["parent_call"]) == place
-            ]
+            inside = [it for it in self.children if it.started_by == (step["step"], call["id"])]
             for child in inside:
                 facts, usd = child.facts, format_spend(child.spend)
                 steps = counted(facts["steps"], "step")
@@ -153,8 +143,8 @@ class _Report:
                 yield f"  {outcome}{summary}".rstrip()
 
 
-def _gather(tx: Transaction, run_id: str | None, last: int) -> _Report:
-    run, inside = launches.find_run(tx, run_id), defaultdict(list)
+def _gather(tx: Transaction, run_id: str, last: int) -> _Report:
+    run, inside = runs.get(tx, run_id), defaultdict(list)
     for each in runs.descendants(tx, run.id):
         inside[each.parent].append(each)
     spent = ledger.of_run(tx, run.root, run.root, "run")
@@ -163,7 +153,7 @@ def _gather(tx: Transaction, run_id: str | None, last: int) -> _Report:
         launch, outcome = launches.load(tx, run.id), runs.detail(tx, run.id, "outcome") or {}
         first = max(0, run.steps - last + 1) if last else 0
         facts = {
-            **summary(run, checks.latest(tx, run.id)),
+            **run_fields(run, checks.latest(tx, run.id)),
             "task": launch.task if launch else runs.task_of(tx, run),
             "folder": launch and launch.folder,
             "sandbox": runs.sandbox_of(tx, run.id),
@@ -175,6 +165,8 @@ def _gather(tx: Transaction, run_id: str | None, last: int) -> _Report:
         children = list(map(report_on, inside[run.id]))
         own = [spent[run.id]] if run.id in spent else []
         spends = [*own, *(child.spend for child in children)] if run.parent else spent.values()
-        return _Report(facts, log, Spend.total(spends), children)
+        return _Report(
+            facts, log, Spend.total(spends), children, (run.parent_step, run.parent_call)
+        )
 
     return report_on(run)

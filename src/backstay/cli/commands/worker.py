@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     multiple=True,
     help="An agent whose runs to drive, or your own Worker. Repeatable.",
 )
-@click.option("--deps", metavar="MODULE:NAME", help="A function that makes a run's deps.")
+@options.deps
 @options.notify
 @options.number("--concurrency", 1, 10**5, None, f"Runs at once, by default {limits.WORKER_RUNS}.")
 @options.store_or_new
@@ -101,6 +101,7 @@ def signal(
 
 
 def load_agent(target: str) -> Any:
+    """What `--agent` names: an agent, or a `Worker`."""
     from backstay.cli.driving.agents import import_agent
     from backstay.runner.scheduler import Scheduler
 

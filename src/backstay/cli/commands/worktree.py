@@ -18,7 +18,7 @@ def in_worktree(
 ) -> Iterator[Launch]:
     """The launch, in the run's worktree. A new one is removed again if the run does not begin.
 
-    A follow-up has one without `--worktree` being asked for, if the run before it had.
+    A follow-up of a run in a worktree gets one too, even without `--worktree`.
     """
     from backstay.workspace import worktrees
 

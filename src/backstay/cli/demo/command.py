@@ -79,12 +79,8 @@ def demo(model: str | None, serve: bool, port: int) -> None:
     say(f"A test fails in {project}.\nThe task: {_TASK}\n")
 
     options = ["--id", _RUN_ID, "--dir", str(project), "--verify", TEST_COMMAND, "--no-config"]
-    options += [
-        "--allow",
-        RENAME_COMMAND,
-        "--no-ask",
-        *(["--model", model] if model else _SCRIPTED),
-    ]
+    options += ["--allow", RENAME_COMMAND, "--no-ask"]
+    options += ["--model", model] if model else _SCRIPTED
     with _start(store, "run", _TASK, *options) as first:
         while first.poll() is None and _steps(store) < _STEPS_BEFORE_KILL:
             time.sleep(0.02)
@@ -125,9 +121,8 @@ def _serve(location: str, port: int) -> None:
     say("\nAdding a few scripted runs and a workspace.")
     logging.getLogger("backstay").setLevel(logging.ERROR)  # some of them are meant to end early
     asyncio.run(samples.fill(store := Store(location), user_name()))
-    console.listen(
-        store, port, agent=samples.agent, worker=with_command_driver(samples.worker_for(store))
-    )
+    worker = with_command_driver(samples.worker_for(store))
+    console.listen(store, port, agent=samples.agent, worker=worker)
 
 
 def _start(store: SqlStore, *arguments: str) -> subprocess.Popen[bytes]:

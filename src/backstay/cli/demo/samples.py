@@ -54,7 +54,7 @@ def next_stage(current: float, error_rate: float) -> float:
 '''
 
 
-class _Caching(ScriptedModel):
+class _CachingModel(ScriptedModel):
     """Reports the previous request as read from the cache, as a provider would."""
 
     async def request(self, messages: list[ModelMessage], *rest: Any) -> ModelResponse:
@@ -69,7 +69,7 @@ def send_mail(to: str, subject: str, body: str) -> str:
     return "This is the demo, so nothing was sent."
 
 
-_EXCUSES: list[Turn] = [
+_PAST_END: list[Turn] = [
     "I only follow a script. For a real agent, run `backstay serve --agent module:name`."
 ] * 1000
 _CHAT: list[Turn] = [
@@ -96,10 +96,10 @@ _CHAT: list[Turn] = [
         body="It is twice as fast, and refunds now last 30 days.",
     ),
     "The plan lists the announcement, and the new terms wait for your review.",
-    *_EXCUSES,
+    *_PAST_END,
 ]
 agent = create_deep_agent(
-    _Caching(_CHAT, model=_MODEL),
+    _CachingModel(_CHAT, model=_MODEL),
     tools=[send_mail],
     capabilities=[ArtifactWorkspace(), Approvals(ask=["send_mail"])],
     cost_tracking=CostTracking(budget_usd=5, account="launch", period="day"),
@@ -116,7 +116,7 @@ def _until_told(messages: list[ModelMessage]) -> str | Call:
 
 _READS = [Call("read", file_path=path) for path in _LOGS]
 _FINDING = "`billing` and `export` ran out of connections at 02:14. The others were healthy."
-_DIGS: dict[str, list[Turn]] = {
+_SUBTASKS: dict[str, list[Turn]] = {
     f"Count the slow requests in logs/{name}.log": [
         Call("grep", pattern=r"took 8\d ms", path=f"logs/{name}.log"),
         "About one in nine took 80 ms or more.",
@@ -143,7 +143,7 @@ _RUNS: dict[str, tuple[str, float, list[Turn]]] = {
         [
             ["First, where are the errors?", Call("grep", pattern="ERROR")],
             ["Two services failed in the same second. I'll read both.", _READS[0], _READS[3]],
-            ["Was either slow before that?", *(Call("task", prompt=dig) for dig in _DIGS)],
+            ["Was either slow before that?", *(Call("task", prompt=task) for task in _SUBTASKS)],
             ["Neither was. Now the services that they call.", _READS[4]],
             _READS[2],
             Call("write", file_path="incident.md", content=f"# Incident\n\n{_FINDING}\n"),
@@ -155,8 +155,8 @@ _RUNS: dict[str, tuple[str, float, list[Turn]]] = {
 
 def worker_for(store: Store) -> Worker:
     """The worker of the sample runs. The console runs it too, so that they can go on."""
-    scripts = {task: [*script, *_EXCUSES] for task, _, script in _RUNS.values()} | _DIGS
-    model = _Caching(_EXCUSES, model=_MODEL, tasks=scripts)
+    scripts = {task: [*script, *_PAST_END] for task, _, script in _RUNS.values()} | _SUBTASKS
+    model = _CachingModel(_PAST_END, model=_MODEL, tasks=scripts)
     return Worker(
         store,
         [create_deep_agent(model, name="ops", capabilities=[Approvals(), Waits()])],

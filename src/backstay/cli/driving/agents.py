@@ -38,9 +38,10 @@ from backstay.cli.terminal.approval_prompt import ApprovalPrompt
 from backstay.cli.terminal.output import complain
 from backstay.core.codec import digest
 from backstay.core.errors import InvalidConfig
-from backstay.core.masking import Masker, combined
+from backstay.core.masking import Masker
 from backstay.guards import Redact
 from backstay.runner.drive import RunSpec
+from backstay.runner.worker import masker_of
 from backstay.runtime import upstream
 from backstay.runtime.run import Feature, Run, capabilities_of_type
 from backstay.store import SqlStore, sealed
@@ -116,11 +117,7 @@ def prepare(launch: Launch, store: SqlStore, prompt: ApprovalPrompt) -> Prepared
     engines: list[Any] = capabilities_of_type(agent.root_capability, BaseDurabilityCapability)
     if not all(isinstance(engine, Durable) for engine in engines):
         raise UsageError("This agent has another durable engine; the command needs its own.")
-    name = launch.model or (None if agent.model else providers.default_model())
-    model = name or agent.model
-    assert model is not None
-    model = resolve_model(model) if isinstance(model, str) else model
-
+    name, model = choose_model(launch, agent)
     added += _with_budget(agent, launch, model)
     added += [Waits()] * launch.waits
     added += _check_and_timeout(launch, redact.masker)
@@ -130,8 +127,7 @@ def prepare(launch: Launch, store: SqlStore, prompt: ApprovalPrompt) -> Prepared
         added.append(replace(manager, context_window=launch.context_window))  # takes its place
     toolsets, digests = _load_mcp(launch)
     added += map(Toolset, toolsets)
-    own = capabilities_of_type(agent.root_capability, Redact)
-    masker = combined(*(each.masker for each in (*own, redact)))
+    masker = masker_of(agent, redact)
     spec = RunSpec(
         agent=agent,
         run_id="",
@@ -182,7 +178,7 @@ def _load_mcp(launch: Launch) -> tuple[list[AbstractToolset[Any]], dict[str, str
 def _with_budget(agent: Agent[Any, Any], launch: Launch, model: Model) -> list[CostTracking]:
     """Copies of the agent's `CostTracking`s, to take their place, with the launch's budget.
 
-    An account's cap is that of other runs too, so it is never the one that is changed.
+    The budget never replaces an account's cap, which other runs share.
     """
     meters = list(map(copy, capabilities_of_type(agent.root_capability, CostTracking)))
     own = [meter for meter in meters if meter.id == COST_ID or meter.account is None]
@@ -198,16 +194,16 @@ def _with_budget(agent: Agent[Any, Any], launch: Launch, model: Model) -> list[C
 
 
 def _masked(launch: Launch, masker: Masker) -> Launch:
-    """The launch as it may be stored. What is needed exactly is encrypted instead."""
+    """The launch as it may be stored. A spec or check that holds a secret is encrypted."""
 
-    def exact(text: str | None, name: str) -> str | None:
+    def encrypted(text: str | None, name: str) -> str | None:
         return sealed.enveloped(text, name, masker) if text and masker.spans(text) else text
 
     return replace(
         launch,
         task=masker.mask(launch.task),
-        spec=exact(launch.spec, _SPEC),
-        verify=exact(launch.verify, _CHECK),
+        spec=encrypted(launch.spec, _SPEC),
+        verify=encrypted(launch.verify, _CHECK),
         notify=[],
         allow=list(map(masker.mask, launch.allow)),
         endpoints={name: url for name, url in launch.endpoints.items() if not masker.spans(url)},
@@ -234,7 +230,15 @@ def import_agent(target: str, folder: str) -> Agent[Any, Any]:
     return agent
 
 
-def resolve_model(name: str) -> Model:
+def choose_model(launch: Launch, agent: Agent[Any, Any]) -> tuple[str | None, Model]:
+    """The name of the model that replaces the agent's own, if any, and the model that is used."""
+    name = launch.model or (None if agent.model else providers.default_model())
+    model = name or agent.model
+    assert model is not None
+    return name, _resolve_model(model) if isinstance(model, str) else model
+
+
+def _resolve_model(name: str) -> Model:
     try:
         return infer_model(name)
     except (UserError, ValueError, ImportError) as error:

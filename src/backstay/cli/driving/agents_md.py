@@ -63,7 +63,7 @@ class ProjectNotes(Feature):
         return list(filter(None, map(_file_in, sorted(folders))))
 
     def _unseen_notes(self, files: list[Path], messages: list[ModelMessage]) -> str:
-        """The text of the files that are not in the context, as after a fold."""
+        """The text of the files that the context lacks: those not yet sent, or folded away."""
         parts = [part for m in messages for part in m.parts if notes.kind_of(part) == "note"]
         told = "\n".join(str(piece) for part in parts for piece in tokens.pieces(part))
         news = []
@@ -96,9 +96,8 @@ def notes_in(folder: str) -> ProjectNotes:
     sections: dict[str, str] = {}
     for file in filter(None, map(_file_in, folders)):
         try:
-            sections.setdefault(
-                read_instructions(file, root, top), well_formed(os.path.relpath(file, root))
-            )
+            name = well_formed(os.path.relpath(file, root))
+            sections.setdefault(read_instructions(file, root, top), name)
         except UsageError as error:
             if file == root / _NAMES[0]:
                 raise

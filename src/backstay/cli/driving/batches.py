@@ -7,7 +7,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from decimal import Decimal
 from typing import Any
 
 from pydantic_ai import Agent
@@ -18,7 +17,7 @@ from backstay.capabilities import specs
 from backstay.capabilities.cost import Price
 from backstay.capabilities.files import StateBackend
 from backstay.cli import exits, launches, providers
-from backstay.cli.driving import agents
+from backstay.cli.driving import agents, execution
 from backstay.cli.exits import UsageError
 from backstay.cli.launches import Launch
 from backstay.cli.terminal.output import complain, log_to_terminal, print_json, say
@@ -33,10 +32,7 @@ def execute(
     launch: Launch, rows: str, store: SqlStore, options: dict[str, Any], *, as_json: bool
 ) -> int:
     agent = _agent(launch)
-    name = launch.model or (None if agent.model else providers.default_model())
-    model = name or agent.model
-    assert model is not None
-    model = agents.resolve_model(model) if isinstance(model, str) else model
+    _, model = agents.choose_model(launch, agent)
     has_deps = agent.deps_type not in (object, type(None))
     if has_deps:
         agents.deps_for(agent, StateBackend())  # so that it is refused now, and not for each row
@@ -60,15 +56,12 @@ def execute(
         complain("Interrupted. The same command goes on from here.")
         return exits.by_signal(*signals[:1])
     if as_json:
-        fields = {k: float(v) if isinstance(v, Decimal) else v for k, v in asdict(info).items()}
-        print_json({**fields, "status": info.status, "out": options["out"]})
+        print_json({**asdict(info), "status": info.status, "out": options["out"]})
     else:
         say(f"{info.summary()} The results are in {options['out']}.")
     for line in _advice(info):
         complain(line)
-    if info.halted_by:
-        return exits.STOPPED
-    return exits.of_status(info.status)
+    return exits.STOPPED if info.halted_by else exits.of_status(info.status)
 
 
 def _agent(launch: Launch) -> Agent[Any, Any]:
@@ -92,12 +85,11 @@ async def _run_until_signal(batch: Batch, signals: list[int]) -> BatchInfo | Non
         signals.append(number)
         signal.signal(number, signal.SIG_DFL)  # a second one ends the process at once
         if sys.stderr.isatty():
-            complain("Letting the requests in flight land. Ctrl-C again ends at once.")
+            complain(execution.DRAINING)
         running.cancel()
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            loop.add_signal_handler(number, stop, number)
+    for number in execution.stop_signals():
+        loop.add_signal_handler(number, stop, number)
     await asyncio.wait([running])
     return None if running.cancelled() else running.result()
 

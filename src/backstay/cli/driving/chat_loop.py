@@ -34,7 +34,7 @@ from backstay.store.database import Transaction
 from backstay.workspace import forking
 
 _KEPT_OPEN = ("paused", "budget", "price", "key", "provider")
-"""After these the turn's work is kept for later. Any other error ends only the turn."""
+"""The causes that end the chat and keep its turn for later. Other errors end only the turn."""
 
 
 class _LeaveChat(Exception):

@@ -1,4 +1,4 @@
-"""Driving one attempt of a run, until it ends or is interrupted."""
+"""Driving one attempt of a run until it ends or is interrupted, or detaching the run."""
 
 import asyncio
 import signal
@@ -6,37 +6,42 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from decimal import Decimal
 
 from pydantic_ai.messages import ModelMessage
 
 from backstay.capabilities.durable.starts import Start
 from backstay.cli import background, exits, launches
 from backstay.cli.driving import agents
-from backstay.cli.driving.detaching import detach, require_price
 from backstay.cli.driving.permissions import adopt
+from backstay.cli.exits import UsageError
 from backstay.cli.launches import CHAT_ACCOUNT, Launch
 from backstay.cli.terminal import advice
 from backstay.cli.terminal.approval_prompt import ApprovalPrompt
-from backstay.cli.terminal.output import complain
+from backstay.cli.terminal.output import complain, print_json, say
 from backstay.cli.terminal.progress import Progress
 from backstay.cli.terminal.reporter import Exit, Reporter
 from backstay.core import limits
 from backstay.core.errors import RunBusy, Unverified
+from backstay.core.money import format_usd
 from backstay.core.requests import RunPaused
 from backstay.runner.drive import Outcome, drive
 from backstay.runner.notifier import Target
 from backstay.runtime import endings
 from backstay.runtime.drain import Drain
-from backstay.store import branching, notifications, runs, schedule
+from backstay.store import branching, ledger, notifications, runs, schedule
+from backstay.store.database import Transaction
+
+DRAINING = "Letting the requests in flight land. Ctrl-C again ends at once."
 
 
 def execute(launch: Launch, reporter: Reporter, *, verbose: bool, ticket: str | None = None) -> int:
-    """Make an attempt, or with `--detach` leave that to a keeper. A worker gives its `ticket`."""
+    """Make an attempt, or detach the run, and return the exit code. A worker gives a `ticket`."""
     store, run_id, prompt = reporter.store, reporter.run_id, ApprovalPrompt()
     targets = list(map(Target.of, launch.notify))
     prepared = agents.prepare(launch, store, prompt)
     if launch.detach and not ticket:
-        require_price(prepared)  # first, so that a refusal leaves no run or worktree behind
+        _require_price(prepared)  # first, so that a refusal leaves no run or worktree behind
     store.write_sync(launches.register, run_id, prepared.launch)
     prepared.spec = replace(prepared.spec, ticket=ticket)
     for target in targets:
@@ -44,7 +49,7 @@ def execute(launch: Launch, reporter: Reporter, *, verbose: bool, ticket: str | 
         store.write_sync(notifications.subscribe, notifications.run_topic(run_id), target.id, *own)
     was_done = store.read_sync(runs.get, run_id).status == "done"
     if launch.detach and not (ticket or was_done):
-        return detach(prepared, reporter)
+        return _detach(prepared, reporter)
     on_terminal = sys.stdout.isatty() and not reporter.as_json
     progress = Progress(run_id, live=on_terminal) if on_terminal or verbose else None
     if progress:
@@ -60,7 +65,7 @@ def execute(launch: Launch, reporter: Reporter, *, verbose: bool, ticket: str | 
     if outcome.error and outcome.ending.cause in ("taken", "refused"):
         if isinstance(outcome.error, RunBusy):
             outcome.error.add_note(f"To end that: {advice.command('stop', run_id, store)}")
-        raise outcome.error  # which says nothing about how the run stands
+        raise outcome.error  # the attempt never had the run, so it has no ending to report
     if outcome.ending.cause != "done":
         return reporter.ended(exit_for(outcome, signals))
     if was_done:
@@ -68,6 +73,41 @@ def execute(launch: Launch, reporter: Reporter, *, verbose: bool, ticket: str | 
     elif progress:
         progress.note(reporter.summary())
     return reporter.done(already_shown=progress is not None and progress.showed_answer)
+
+
+def _require_price(prepared: agents.PreparedLaunch) -> None:
+    if not prepared.has_price:
+        raise UsageError(
+            f"A detached run has a budget, and the price of {prepared.model.model_name} is not "
+            "known. Give it with --price IN,OUT in USD per million tokens; 0,0 if it is free."
+        )
+
+
+def _detach(prepared: agents.PreparedLaunch, reporter: Reporter) -> int:
+    """Leave the run to a dedicated worker. One that has no budget gets a default."""
+    store, run_id, launch = reporter.store, reporter.run_id, prepared.launch
+    budget = (store.read_sync(ledger.run_usd, run_id) or Decimal(0)) + limits.DETACHED_USD
+    if not prepared.has_budget:
+        launch = replace(launch, budget=str(budget))
+
+    def hand_over(tx: Transaction) -> None:
+        run = runs.lock(tx, run_id)
+        if run.status == "running":
+            raise RunBusy(f"Run {run_id!r} is running already.")
+        if not run.title:
+            runs.set_task(tx, run_id, launch.task)
+        adopt(tx, run_id, launch)
+
+    store.write_sync(hand_over)
+    background.start_dedicated_worker(store, run_id, drives=True)
+    if reporter.as_json:
+        print_json({"id": run_id, "status": "detached", "budget": launch.budget})
+    else:
+        say(run_id)
+    if not prepared.has_budget:
+        complain(f"It has no --budget, so it stops at {format_usd(budget)}.")
+    complain(f"To watch it: {advice.command('show', run_id, store, '--follow')}")
+    return exits.DONE
 
 
 def exit_for(outcome: Outcome, signals: list[int]) -> Exit:
@@ -110,7 +150,7 @@ async def attempt(
         if not ticket and await store.read(
             notifications.has_own_targets, run_id, launches.driver()
         ):
-            background.start_keeper(store, run_id, "notify")
+            background.start_dedicated_worker(store, run_id, drives=False)
 
     spec = replace(
         prepared.spec,
@@ -137,7 +177,10 @@ async def attempt(
 def _cancelled_by_signals(
     signals: list[int], *, patient: bool, hands_over: bool
 ) -> Iterator[Drain]:
-    """Cancel the task on a signal, once requests in flight end. Ctrl-C waits if `patient`."""
+    """Cancel the task on a signal, after the requests in flight. Ctrl-C waits only if `patient`.
+
+    Under a worker the attempt `hands_over`: tool calls in flight may finish too.
+    """
     task, loop, drain = asyncio.current_task(), asyncio.get_running_loop(), Drain()
     assert task is not None
     ends: list[asyncio.Task[None]] = []
@@ -145,7 +188,7 @@ def _cancelled_by_signals(
     async def end(number: int) -> None:
         waits = drain.requests and (patient or number != signal.SIGINT)
         if waits and sys.stderr.isatty():
-            complain("Letting the requests in flight land. Ctrl-C again ends at once.")
+            complain(DRAINING)
         seconds = limits.HANDOVER_SECONDS if hands_over else limits.DRAIN_SECONDS * bool(waits)
         await drain.close(seconds, with_calls=hands_over)
         task.cancel()
@@ -159,8 +202,7 @@ def _cancelled_by_signals(
         if not hands_over:
             signal.signal(number, signal.SIG_DFL)
 
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    heard = [n for n in numbers if signal.getsignal(n) != signal.SIG_IGN]  # not so under nohup
+    heard = stop_signals()
     for number in heard:
         loop.add_signal_handler(number, stop, number)
     try:
@@ -170,3 +212,9 @@ def _cancelled_by_signals(
             each.cancel()
         for number in heard:
             loop.remove_signal_handler(number)
+
+
+def stop_signals() -> list[signal.Signals]:
+    """The signals that end a command, apart from any that it is to ignore, as under nohup."""
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    return [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]

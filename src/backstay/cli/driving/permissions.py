@@ -70,7 +70,7 @@ class Permissions(Approvals):
         args: ValidatedToolArgs,
         **_: Any,
     ) -> ValidatedToolArgs:
-        """An approved call comes here again, so --deny holds for a person's edits too."""
+        """Refuse a denied command. An approved call comes here again, so edits are checked too."""
         if _is_execute(tool_def):
             command, journal = args["command"], Run.of(ctx).journal
             part = denied(command, self._launch.deny)

@@ -18,7 +18,7 @@ _LINE_BYTES = 65_536
 
 
 class ApprovalPrompt:
-    """A handler for `Approvals`. With no terminal it answers only what is `always` allowed."""
+    """A handler for `Approvals`. Without a terminal it only approves what is in `always`."""
 
     def __init__(self) -> None:
         self.suspend_output: Callable[[], AbstractContextManager[object]] = nullcontext

@@ -11,17 +11,16 @@ from backstay.core.text import one_line
 from backstay.store import SqlStore, events, requests, runs, schedule, timeline
 from backstay.store.database import Transaction
 
-_MARGIN = " " * 6
+MARGIN = " " * 6
 
 
 def print_until_ended(store: SqlStore, run_id: str, last: int) -> int:
     """Print until the run has ended, or nothing goes on with it. Returns its exit code."""
-    watcher = _Watcher(
-        run_id, max(0, store.read_sync(runs.get, run_id).steps - last + 1) * bool(last)
-    )
+    first = max(0, store.read_sync(runs.get, run_id).steps - last + 1) if last else 0
+    watcher = _Watcher(run_id, first)
     told: set[str] = set()
     while True:
-        lines, run, goes_on = store.read_sync(watcher.look)
+        lines, run, goes_on = store.read_sync(watcher.poll)
         for line in lines:
             say(line)
         pending = store.read_sync(requests.pending, run_id) if run.status == "waiting" else []
@@ -35,6 +34,12 @@ def print_until_ended(store: SqlStore, run_id: str, last: int) -> int:
         time.sleep(limits.ANSWER_POLL_SECONDS)
 
 
+def event_line(event: events.Event) -> tuple[int, int, str]:
+    """An event's line, behind the keys that sort it after its step's own lines."""
+    text = f"{MARGIN}{local_time(event.at)}  {timeline.describe_event(event)}"
+    return event.data["step"], 1, text
+
+
 class _Watcher:
     """Remembers what has been printed of a run."""
 
@@ -42,15 +47,11 @@ class _Watcher:
         self._run_id, self._step, self._seq = run_id, step, 0
         self._printed: set[tuple[object, ...]] = set()
 
-    def look(self, tx: Transaction) -> tuple[list[str], runs.RunRow, bool]:
+    def poll(self, tx: Transaction) -> tuple[list[str], runs.RunRow, bool]:
         """The new lines, the run, and whether more is to come."""
         run = runs.get(tx, self._run_id)
         log = events.read(tx, runs.stream(run.id), after=self._seq)
-        placed = [
-            (e.data["step"], 1, f"{_MARGIN}{local_time(e.at)}  {timeline.describe_event(e)}")
-            for e in log
-            if self._seq or e.data["step"] >= self._step - 1
-        ]
+        placed = [event_line(e) for e in log if self._seq or e.data["step"] >= self._step - 1]
         placed += self._steps(tx)
         self._seq, self._step = log[-1].seq if log else self._seq, max(self._step, run.steps - 1)
         self._printed = {key for key in self._printed if key[0] in (run.steps - 1, run.steps)}
@@ -73,5 +74,5 @@ class _Watcher:
             for place, (key, text) in enumerate(lines.items()):
                 if (number, *key) not in self._printed:
                     self._printed.add((number, *key))
-                    head = _MARGIN if place else f"{number:>4}  "
-                    yield number, 0, head + text.replace("\n", f"\n{_MARGIN}")
+                    head = MARGIN if place else f"{number:>4}  "
+                    yield number, 0, head + text.replace("\n", f"\n{MARGIN}")

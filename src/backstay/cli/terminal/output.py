@@ -22,7 +22,7 @@ def complain(text: str) -> None:
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(value, indent=2))
+    print(json.dumps(value, indent=2, default=float))  # amounts of money are `Decimal`s
 
 
 def print_table(header: list[str], rows: list[list[str]]) -> None:
@@ -49,8 +49,7 @@ def format_spend(spend: Spend) -> str:
 
 
 def spend_fields(spend: Spend) -> dict[str, Any]:
-    fields = {"usd": spend.usd, "spent_usd": spend.spent_usd, **asdict(spend)}
-    return {k: float(v) if k.endswith("usd") and v is not None else v for k, v in fields.items()}
+    return {"usd": spend.usd, "spent_usd": spend.spent_usd, **asdict(spend)}
 
 
 def log_to_terminal(level: int = logging.INFO) -> None:

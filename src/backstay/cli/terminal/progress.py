@@ -193,10 +193,8 @@ class Progress:
             self._last_line = None
 
     def _margin(self, ctx: RunContext[Any]) -> str:
-        parent = Run.of(ctx).caller
-        return (
-            "  " * Run.of(ctx).depth + self._number(parent, parent.tool_call_id) if parent else ""
-        )
+        parent, depth = Run.of(ctx).caller, Run.of(ctx).depth
+        return "  " * depth + self._number(parent, parent.tool_call_id) if parent else ""
 
     async def _details(self, call: ToolCallPart, is_own: bool) -> list[Text]:
         """What to show in place of a call's result."""

@@ -1,4 +1,4 @@
-"""Telling the user how a run ended."""
+"""`Reporter`, which tells the user how a run ended."""
 
 import json
 import sys
@@ -21,7 +21,7 @@ class Exit:
     reason: str
     code: int
     needs: str = ""
-    """What to add to the command that goes on."""
+    """What the command that resumes the run must add, such as `--budget MORE`."""
 
 
 @dataclass

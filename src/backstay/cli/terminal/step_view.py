@@ -33,7 +33,7 @@ def print_step(step: dict[str, Any], as_json: bool) -> None:
         if text.strip():
             say(f"\n{_indented(text)}")
     for call in step["calls"]:
-        say(f"\n● {call['tool']} {_json(timeline.parsed(call.get('args')) or {})}")
+        say(f"\n{_call_line(call)}")
         for child in call["subagents"]:
             say(f"  Sub-agent {child}")
         if call["outcome"] != "ok":
@@ -82,7 +82,7 @@ def print_matches(matches: "list[Match]", run_id: str, as_json: bool) -> None:
 def print_comparison(found: "Comparison", as_json: bool) -> None:
     a, b = sides = found.a, found.b
     if as_json:
-        print_json({"shared": found.shared, "a": _fields(a), "b": _fields(b)})
+        print_json({"shared": found.shared, "a": asdict(a), "b": asdict(b)})
         return
     if not (a.parting or b.parting):
         say(f"The runs are the same in all {counted(found.shared, 'step')}.")
@@ -113,17 +113,13 @@ def print_comparison(found: "Comparison", as_json: bool) -> None:
     print_table(["", a.id, b.id], table)
 
 
-def _fields(side: "Side") -> dict[str, Any]:
-    return asdict(side) | {"usd": None if side.usd is None else float(side.usd)}
-
-
 def _facts(side: "Side") -> dict[str, str]:
     return {
         "Task": side.task,
         "Status": side.status,
         "Model": side.model or "unknown",
         "Steps": f"{side.steps:,}",
-        "Cost": "unknown" if side.usd is None else format_usd(side.usd),
+        "Cost": format_usd(side.usd),
         "Check": f"{side.check.result}: {side.check.name}" if side.check else "none",
         "Answer": side.error or ("none" if side.output is None else timeline.text_of(side.output)),
         "Changes": counted(len(side.changes), "file"),
@@ -136,13 +132,17 @@ def _lines(step: dict[str, Any] | None) -> list[str]:
     lines = [*step["messages"], step["text"]]
     for call in step["calls"]:
         outcome = "" if call["outcome"] == "ok" else f"({call['outcome']}) "
-        lines.append(f"● {call['tool']} {_json(timeline.parsed(call.get('args')) or {})}")
+        lines.append(_call_line(call))
         lines.append(f"→ {outcome}{call.get('result', '')}")
     return [line for line in lines if line.strip()]
 
 
+def _call_line(call: dict[str, Any]) -> str:
+    return f"● {call['tool']} {_json(timeline.parsed(call.get('args')) or {})}"
+
+
 def _where_it_differs(text: str, other: str, width: int) -> str:
-    """The text in one line. If it is too long, from just before where it leaves the other."""
+    """The text in one line. If too long, it starts shortly before it differs from `other`."""
     from rapidfuzz.distance import Prefix
 
     text, other = (" ".join(each.split()) for each in (text, other))

@@ -59,9 +59,8 @@ async def get_changes(access: CallerAccess, id: str) -> list[Change]:
     may_scan = run.status != "running" and not access.caller.read_only
     if cut_off and may_scan and await has_folder(access, run):
         await run_in_threadpool(catch_up, access.store, id)
-    mask = access.turns.mask if access.turns else str
     on_disk = json_safe(await access.store.read(folder_log.diffs, id))
-    in_workspace = await access.store.read(authored.diffs, run.tenant, id, mask)
+    in_workspace = await access.store.read(authored.diffs, run.tenant, id, access.mask)
     return [
         *(
             Change(path=it.path, state=it.state, diff=it.diff or it.header, steps=it.steps)

@@ -66,7 +66,7 @@ def json_safe(value: T) -> T:
 async def _key(
     request: Request, access: CallerAccess, idempotency_key: Annotated[str, Header()] = ""
 ) -> str | None:
-    """An idempotency key for this exact request, so that another under it is not dropped."""
+    """The caller's idempotency key, bound to this path and body so that reuse drops nothing."""
     if not idempotency_key:
         return None
     asked = request.scope["path"], digest(await request.body())

@@ -96,8 +96,7 @@ async def search_steps(
 async def compare_runs(access: CallerAccess, a: str, b: str) -> Comparison:
     """Where two runs part, and how each came out."""
     pair = [(await access.run(id)).id for id in (a, b)]
-    mask = access.turns.mask if access.turns else str
-    return json_safe(await access.store.read(looking_back.compare, pair[0], pair[1], mask))
+    return json_safe(await access.store.read(looking_back.compare, pair[0], pair[1], access.mask))
 
 
 @routes.get("/export/{id:path}", response_class=Response)

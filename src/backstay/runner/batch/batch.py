@@ -1,4 +1,4 @@
-"""`Batch`: it gives rows runs a few at a time, and a `Scheduler` drives those."""
+"""`Batch`, which submits a run for each row, a few at a time, for a `Scheduler` to drive."""
 
 import asyncio
 import json
@@ -27,23 +27,22 @@ from backstay.capabilities.durable.starts import Start, with_context
 from backstay.core import limits
 from backstay.core.codec import digest
 from backstay.core.errors import BudgetExceeded, InvalidConfig, RunMismatch, UnpricedModel
-from backstay.core.masking import Masker, combined
+from backstay.core.masking import Masker
 from backstay.core.money import parse_usd
 from backstay.core.names import check_name
 from backstay.core.rejections import InvalidInput
 from backstay.core.text import counted, one_line, well_formed
-from backstay.guards import Redact
 from backstay.runner.batch.inputs import InputTable, Row
 from backstay.runner.batch.outputs import Line, OutputFile
 from backstay.runner.batch.template import Template
-from backstay.runner.drive import RunSpec
+from backstay.runner.drive import RunSpec, capabilities_in
 from backstay.runner.notifier import Notifier, Target
 from backstay.runner.scheduler import Scheduler
-from backstay.runner.worker import AgentDriver, Capabilities, ForRun
+from backstay.runner.worker import AgentDriver, Capabilities, ForRun, check_deps, masker_of
 from backstay.runtime import endings, fingerprints, model_errors, upstream
 from backstay.runtime.drain import Drain
 from backstay.runtime.masking import masked
-from backstay.runtime.run import Feature, Run, capabilities_of_type
+from backstay.runtime.run import Feature, Run
 from backstay.runtime.secret_fields import masked_fields
 from backstay.store import SqlStore, batches, notifications
 from backstay.store.batches import BatchInfo, RowInfo
@@ -55,7 +54,7 @@ logger = logging.getLogger("backstay")
 
 _PAGE = 100
 _READ_BYTES = 65_536
-_REST = 20  # so a task whose cost grows with the rows takes a twentieth of the time at most
+_REST = 20  # after a report or a write, pause this many times as long as it took
 _OTHER_AGENT = (
     "The agent's %s have changed. Batch %r keeps the results of %s from before that. "
     "To run all rows with the new ones, use a new id."
@@ -119,9 +118,9 @@ class Batch:
     on_progress: Callable[[BatchInfo], object] | None = None
 
     owner = ""
-    """For the command: whose workers may deliver a notification that it could not."""
+    """Set by the command, so that its user's workers deliver the notifications that are left."""
     deps_read_rows = True
-    """The command's do not, so there only the cells in the prompt matter to a row's run."""
+    """Whether `deps` gets the row. If not, a run depends only on the cells in its prompt."""
 
     def __post_init__(self) -> None:
         if len(check_name(self.id, "batch id")) > limits.BATCH_ID_CHARS:
@@ -130,14 +129,13 @@ class Batch:
             raise InvalidConfig(f"`rate` must be above 0, not {self.rate!r}.")
         if self.concurrency is not None and self.concurrency < 1:
             raise InvalidConfig(f"`concurrency` must be at least 1, not {self.concurrency!r}.")
-        if not (self.deps is None or callable(self.deps)):
-            raise TypeError("`deps` is a function of the run, such as: lambda run: Deps(...)")
+        check_deps(self.deps)
         self._reading, self._writing = threading.Lock(), threading.Lock()
         engines = self._all(Durable)
         store = self.store or (engines[0].store if engines else None)
         self._store = store if isinstance(store, SqlStore) else Store(store)
         self._tenant = engines[0].tenant if engines else "default"
-        self._masker = combined(*(it.masker for it in self._all(Redact)))
+        self._masker = masker_of(self.agent, *self.capabilities)
 
     async def run(self) -> BatchInfo:
         """Go on until every row has ended or waits for a person, or until the budget is spent.
@@ -147,15 +145,14 @@ class Batch:
         model = self.model or self.agent.model
         if model is None:
             raise InvalidConfig("The agent has no model. Give it one, or give the batch `model`.")
-        urls = [self.notify] if isinstance(self.notify, str) else self.notify
-        notifier = Notifier(self._store, map(Target.of, urls))
+        notifier = Notifier(self._store, Target.each(self.notify))
         # The input is copied, so that it may be a pipe, and may change while the batch runs.
-        with tempfile.TemporaryFile() as self._copy, patience():
+        with tempfile.TemporaryFile() as self._task_file, patience():
             await asyncio.to_thread(self._begin, infer_model(model), notifier)
             try:
                 halted_by = await self._drive()
             finally:
-                await asyncio.to_thread(self._write)
+                await asyncio.to_thread(self._write_output)
         info = await self._store.write(batches.finish, self.id, self._tenant, halted_by)
         await notifier.finish()
         return replace(info, halted_by=halted_by)
@@ -173,7 +170,7 @@ class Batch:
         store, is_batched = self._store, self.batch_api or bool(self._all(BatchModelRequests))
         if is_batched and model.batch_max_requests is None:
             raise InvalidConfig(f"pydantic-ai has no batch API for {model.model_id}.")
-        self._at_once = self.concurrency or (
+        self._concurrency = self.concurrency or (
             limits.BATCH_API_RUNS if is_batched else limits.BATCH_RUNS
         )
         self._setup = {
@@ -206,7 +203,7 @@ class Batch:
         for task, row in zip(self._tasks(), self.results(), strict=False) if has_changed else ():
             if task.digest != row.digest:
                 store.write_sync(self._submit, task)
-        self._write()
+        self._write_output()
         for target in notifier.targets.values():
             own = (self.owner, target.sealed()) if self.owner else ()
             store.write_sync(notifications.subscribe, batches.topic(self.id), target.id, *own)
@@ -216,7 +213,7 @@ class Batch:
         with tempfile.TemporaryFile("w+") as rows:
             for number, row in enumerate(table, 1):
                 try:
-                    print(json.dumps(fingerprints.jsonable(_mended(row))), file=rows)
+                    print(json.dumps(fingerprints.jsonable(_encodable(row))), file=rows)
                 except (ValueError, RecursionError) as error:
                     raise InvalidInput(f"Row {number:,} is nested too deeply.") from error
             if not number:
@@ -231,7 +228,7 @@ class Batch:
                 given = digest([prompt, context, self._setup["model"]])
                 shown = masked(masked_fields(row, self._masker), self._masker)
                 task = _RowTask(number, prompt, context, given, shown)
-                self._copy.write(f"{json.dumps(task)}\n".encode())
+                self._task_file.write(f"{json.dumps(task)}\n".encode())
         return number
 
     def _check_against_store(self, size: int, title: str) -> bool:
@@ -255,14 +252,14 @@ class Batch:
                 raise self._mismatch(f"has rows that {was['model']} worked on", "that model")
             if info.prompt != title:
                 raise self._mismatch(f"began with the prompt {info.prompt!r}", "that prompt")
-            raise self._changed(row)
+            raise self._changed_row(row)
         # Not refused, since other instructions are one way to mend the rows that failed.
         other = [it for it in ("instructions", "tools") if was.get(it) != self._setup[it]]
         if other and (done := info.counts["done"]):
             logger.warning(_OTHER_AGENT, " and ".join(other), self.id, counted(done, "row"))
         return has_changed
 
-    def _changed(self, row: RowInfo) -> RunMismatch:
+    def _changed_row(self, row: RowInfo) -> RunMismatch:
         return self._mismatch(f"ran row {row.number:,} with other text", "the same rows and prompt")
 
     def _mismatch(self, fact: str, needed: str) -> RunMismatch:
@@ -281,7 +278,7 @@ class Batch:
         if self.batch_api and not self._all(BatchModelRequests):
             added.append(
                 BatchModelRequests(
-                    max_requests=self._at_once,
+                    max_requests=self._concurrency,
                     max_wait=timedelta(seconds=limits.FILL_JOB_SECONDS),
                     poll_interval=timedelta(seconds=limits.FIRST_POLL_SECONDS),
                     max_poll_interval=timedelta(seconds=limits.LONGEST_POLL_SECONDS),
@@ -299,11 +296,11 @@ class Batch:
     async def _drive(self) -> str | None:
         """Run the rows. Returns why some were left for later, if they were."""
         store, gate, retry = self._store, self._driver.gate, self.retry_failed
-        reporting = [asyncio.create_task(self._repeat(self._write, limits.OUTPUT_SECONDS))]
+        reporting = [asyncio.create_task(self._repeat(self._write_output, limits.OUTPUT_SECONDS))]
         if self.on_progress:
             reporting.append(asyncio.create_task(self._repeat(self._report, 0)))
         try:
-            async with Scheduler(store, [self._driver], concurrency=self._at_once) as scheduler:
+            async with Scheduler(store, [self._driver], concurrency=self._concurrency) as scheduler:
                 while True:
                     gate.error, after = None, 0
                     before = await store.read(batches.get, self.id, self._tenant)
@@ -321,8 +318,8 @@ class Batch:
                 task.cancel()
 
     async def _feed(self, scheduler: Scheduler) -> None:
-        """Keep a few rows due, until none goes on by itself."""
-        store, gate, most = self._store, self._driver.gate, self._at_once + _PAGE // 5
+        """Submit rows a few at a time, until all that are left have ended or wait for a person."""
+        store, gate, most = self._store, self._driver.gate, self._concurrency + _PAGE // 5
         tasks = self._tasks(after=await store.read(batches.begun, self.id))
         while not gate.is_shut:
             busy, goes_on = await store.read(batches.outlook, self.id, most)
@@ -352,8 +349,8 @@ class Batch:
         def read() -> list[bytes]:
             nonlocal at
             with self._reading:  # several readers share the file, each from a place of its own
-                self._copy.seek(at)
-                lines, at = self._copy.readlines(_READ_BYTES), self._copy.tell()
+                self._task_file.seek(at)
+                lines, at = self._task_file.readlines(_READ_BYTES), self._task_file.tell()
             return lines
 
         for line in islice(chain.from_iterable(iter(read, [])), after, None):
@@ -377,7 +374,7 @@ class Batch:
         assert self.on_progress is not None
         self.on_progress(self._store.read_sync(batches.get, self.id, self._tenant))
 
-    def _write(self) -> None:
+    def _write_output(self) -> None:
         if self._output:
             with self._writing:
                 self._output.write(self._lines(), self._store, self.id)
@@ -385,15 +382,14 @@ class Batch:
     def _lines(self) -> Iterator[Line]:
         for task, row in zip(self._tasks(), chain(self.results(), repeat(None)), strict=False):
             if row and row.digest != task.digest:  # another process has another input
-                raise self._changed(row)
+                raise self._changed_row(row)
             row = row or RowInfo(task.number)
             usd = None if row.usd is None else float(row.usd)
             said = {"status": row.status, "result": row.result, "error": row.error, "usd": usd}
             yield {"row": task.number, **said, "run": row.run, "input": task.shown}
 
     def _all(self, kind: Any) -> list[Any]:
-        roots = (self.agent.root_capability, *self.capabilities)
-        return [it for root in roots for it in capabilities_of_type(root, kind)]
+        return capabilities_in(self.agent, self.capabilities, kind)
 
 
 @dataclass
@@ -403,12 +399,12 @@ class _Gate:
     interval: float
     next_at: float = 0
     error: Exception | None = None
-    halted: dict[str, Exception] = field(default_factory=dict)
-    """The rows that have just met such an error."""
+    halted: set[str] = field(default_factory=set)
+    """The runs that have just met such an error."""
 
     @property
     def is_shut(self) -> bool:
-        """Whether no row may go on. Under a spent budget they do, to collect what is paid for."""
+        """Whether all rows must wait. After a spent budget they go on, to collect paid answers."""
         return self.error is not None and not isinstance(self.error, BudgetExceeded)
 
 
@@ -439,7 +435,7 @@ class _Gated(Feature):
         )
         if is_shared and isinstance(error, Exception) and not Run.of(ctx).parent:
             self.gate.error = self.gate.error if self.gate.is_shut else error
-            self.gate.halted[str(ctx.run_id)] = error
+            self.gate.halted.add(str(ctx.run_id))
         raise error
 
 
@@ -469,7 +465,10 @@ class _RowDriver(AgentDriver):
 
     async def drive(self, run_id: str, ticket: str, drain: Drain) -> str | None:
         reason = await super().drive(run_id, ticket, drain)
-        return None if self.gate.halted.pop(run_id, None) else reason  # the batch reports that
+        if run_id not in self.gate.halted:
+            return reason
+        self.gate.halted.remove(run_id)
+        return None  # the batch reports that error once, for all rows
 
 
 def _tools_of(agent: Agent[Any, Any]) -> list[object]:
@@ -492,10 +491,10 @@ def _explained(error: Exception) -> str:
     return str(error) if isinstance(error, BudgetExceeded) else model_errors.explain(error)
 
 
-def _mended(value: Any) -> Any:
-    """The value without lone surrogates, which JSON can spell and nothing else accepts."""
+def _encodable(value: Any) -> Any:
+    """Escape lone surrogates at any depth. JSON can spell them, but UTF-8 cannot."""
     if isinstance(value, dict):
-        return {_mended(name): _mended(item) for name, item in value.items()}
+        return {_encodable(name): _encodable(item) for name, item in value.items()}
     if isinstance(value, list):
-        return list(map(_mended, value))
+        return list(map(_encodable, value))
     return well_formed(value) if isinstance(value, str) else value

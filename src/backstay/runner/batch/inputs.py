@@ -18,7 +18,7 @@ from backstay.core.text import TextFile
 
 Row = dict[str, Any]
 Score = Callable[[list[str]], int]
-"""How well the cells of a line would do as the header."""
+"""Rates how well the cells of a line would serve as the header."""
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
@@ -27,7 +27,7 @@ _LEAST_TABLE_CELLS = 3  # a line above the header may have two, as in "Exported,
 
 
 class InputTable:
-    """The rows of a file or of an iterable. What it knows of them is whole once they are read."""
+    """The rows of a file or of an iterable. Its `columns` are known once all are read."""
 
     def __init__(
         self, source: str | os.PathLike[str] | Iterable[Mapping[str, Any]], score: Score

@@ -1,4 +1,4 @@
-"""A batch's output file. It is made anew from the store, and takes the old one's place whole."""
+"""A batch's output file. Each write builds it from the store, and replaces it atomically."""
 
 import csv
 import hashlib
@@ -22,7 +22,7 @@ from backstay.store import SqlStore, batches
 
 Line = dict[str, Any]
 
-_OURS = ("status", "result", "error", "usd", "run")
+_ADDED = ("status", "result", "error", "usd", "run")
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
 _NUMBER = re.compile(r"[+-]?\d[\d.,]*(?:[eE][+-]?\d+)?")
@@ -87,23 +87,25 @@ class OutputFile:
                 yield re.sub("[\x85\u2028\u2029]", lambda c: f"\\u{ord(c[0]):04x}", text) + "\n"
             return
         columns = list(self._table.columns)
-        yield "\ufeff" * (not self._table.is_plain_utf8)  # Excel needs it, and made that input
-        yield _csv_line(["row", *(_apart(name, columns) for name in columns), *_OURS], delimiter)
+        yield "\ufeff" * (not self._table.is_plain_utf8)  # an input from Excel needs one back
+        yield _csv_line(
+            ["row", *(_column_name(name, columns) for name in columns), *_ADDED], delimiter
+        )
         for line in lines:
-            cells = [line["row"], *map(line["input"].get, columns), *map(line.get, _OURS)]
+            cells = [line["row"], *map(line["input"].get, columns), *map(line.get, _ADDED)]
             yield _csv_line(cells, delimiter)
 
 
-def _apart(name: str, columns: Sequence[str]) -> str:
-    """A name for an input's column that is none of ours."""
-    if name in ("row", *_OURS):
+def _column_name(name: str, columns: Sequence[str]) -> str:
+    """Rename an input column that has the name of one of the output's own."""
+    if name in ("row", *_ADDED):
         while name in columns:
             name = f"input_{name}"
     return name
 
 
 def _csv_line(values: Iterable[object], delimiter: str) -> str:
-    """A line in which no spreadsheet finds a formula."""
+    """A CSV line, escaped so that no spreadsheet takes a cell for a formula."""
     cells = [
         f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
         for text in map(as_text, values)

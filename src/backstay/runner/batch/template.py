@@ -20,7 +20,7 @@ class Template:
         self._columns: dict[str, str] = {}
 
     def score(self, header: list[str]) -> int:
-        """How many of its names are among these cells."""
+        """How many of the prompt's column names are among these cells."""
         return len(set(map(_plain, self._names)) & set(map(_plain, filter(None, header))))
 
     def bind(self, columns: Collection[str], repeated: Collection[str]) -> None:
