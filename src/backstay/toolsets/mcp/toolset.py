@@ -56,6 +56,14 @@ class _LoopState:
 class MCPToolset(AbstractToolset[Any]):
     """The tools of an MCP server, which is reconnected if it dies. No write is repeated.
 
+    Hooks get a result as the model does: text as the server wrote it, structured content as data,
+    and a list as JSON text. `process_tool_call` and `CodeMode` always get data. Results are not
+    checked against the tool's output schema.
+
+    A tool that was renamed for providers has its own name in `metadata["mcp_name"]`, and guards and
+    hooks get the server's names for arguments. One that cannot be mended is left out, with a
+    warning.
+
     Args:
         server: A URL, a FastMCP transport or a server in this process. Or give `command`.
         command: A program to start and speak to over stdio, with `args`, `env` and `cwd`.
