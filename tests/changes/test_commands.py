@@ -11,20 +11,20 @@ from types import SimpleNamespace
 
 import pytest
 
-from backstay import Store
+from backstay import LocalBackend, Store, create_deep_agent
 from backstay.core import deltas, limits
 from backstay.core.codec import pack
 from backstay.core.rejections import NotAllowed, NotFound, VersionConflict
 from backstay.guards import Redact
 from backstay.store import copies, folder_log, runs, scans, schema
 from backstay.store.database import Transaction
-from backstay.testing import Call
+from backstay.testing import Call, ScriptedModel
 from backstay.workspace import disk
 from backstay.workspace.folders import undo, write_as_of
 from backstay.workspace.recording import Recorder
 from tests.changes.support import count, execute, person, run, sh, state
 from tests.support.faults import DyingStore, Killed, lapse_leases
-from tests.support.helpers import backstay, command, python, wait_until
+from tests.support.helpers import Crash, backstay, command, crash_once, python, wait_until
 from tests.support.sessions import then
 
 LINES = "".join(f"line {n}\n" for n in range(1, 21))
@@ -461,3 +461,53 @@ def test_the_records_of_earlier_formats_diff_and_undo(new_store, before, version
     command("undo", "r", "d/e/new", "--store", new_store.location)
     command("undo", "r", "--store", new_store.location)
     assert state() == before
+
+
+async def test_a_repository_that_a_command_moved_is_put_back_whole():
+    sh("git init -q old; cd old; touch f; git add f; git commit -qm first; cd ..; git init -q gone")
+    model = ScriptedModel([execute("mv old new; rm -rf gone; git init -q made"), "done"])
+    backend = LocalBackend(".", commands=True, sandbox=False)
+    await create_deep_agent(model, durable=True).run("go", deps=backend, run_id="r")
+    command("undo", "r")
+    assert sh("cd old; git log --format=%s; git status -s") == "first\n"
+    assert [Path(path).exists() for path in ("new", "gone/.git", "made/.git")] == [
+        False,
+        False,
+        True,
+    ]
+
+
+async def test_undo_names_the_files_that_a_person_may_have_saved_during_a_command():
+    await run(Call("write", file_path="sure", content="x"), execute("echo saved > doubtful"))
+    assert "a redo brings it back: doubtful." in command("undo", "r").stderr
+    command("undo", "r", "--redo")
+    assert Path("doubtful").read_text() == "saved\n"
+
+
+async def test_a_run_that_is_resumed_after_an_undo_is_told_of_it():
+    def note(messages):
+        return Call("write", file_path="told", content=str(messages[-1].parts[-1].content))
+
+    script = Call("write", file_path="work", content="x"), crash_once("done")
+    with pytest.raises(Crash):
+        await run(*script)
+    command("undo", "r")
+    await run(script[0], note)
+    assert "Your changes to these were undone: work." in Path("told").read_text()
+
+
+async def test_a_link_that_takes_a_folders_place_brings_no_outside_file_into_the_log(
+    tmp_path_factory, monkeypatch
+):
+    (outside := tmp_path_factory.mktemp("outside") / "f").write_text("private")
+    sh("mkdir box; echo own > box/f")
+    listdir, box = os.listdir, os.path.abspath("box")
+
+    def swapped(path):
+        if path == box and not os.path.islink(box):
+            sh(f"mv box aside; ln -s {outside.parent} box")
+        return listdir(path)
+
+    monkeypatch.setattr(os, "listdir", swapped)
+    [said] = await run(Call("move", file_path="box", new_path="crate"))
+    assert ("changed it just now" in said, command("diff", "r").stdout) == (True, "")

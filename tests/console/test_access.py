@@ -162,3 +162,10 @@ def test_an_account_is_each_tenants_own_unless_it_is_across_them(console, across
     assert report["budget"]["spent_usd"] == pytest.approx(
         sum(spent) if across_tenants else spent[1]
     )
+
+
+def test_signing_out_revokes_that_token_only(one):
+    leaving = client(one.url, Authorization=f"Bearer {one.token(read_only=True)}")
+    staying = one.client()
+    assert leaving.delete("/api/token").status_code == 204
+    assert [api.get("/api/runs").status_code for api in (leaving, staying)] == [401, 200]

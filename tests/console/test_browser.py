@@ -205,6 +205,8 @@ def test_signing_in_and_out_with_no_cookie(visit, ws):
     press(page, "Sign out")
     for tab in (page, other):
         expect(tab.get_by_text("Sign in with a token")).to_be_visible()
+    other.goto(link)
+    expect(other.get_by_text("unknown, revoked or expired")).to_be_visible()
 
 
 def test_an_image_is_reviewed_by_its_pictures(visit, ws):

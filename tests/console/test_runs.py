@@ -1,5 +1,6 @@
 """Runs and the inbox, over real HTTP."""
 
+import asyncio
 import html
 import json
 import re
@@ -10,12 +11,15 @@ from backstay import (
     Approvals,
     CostTracking,
     StoppedByPerson,
+    ToolsetUnavailable,
+    Worker,
 )
 from backstay.guards import Redact
+from backstay.store import schedule, workers
 from backstay.store.links import run_url
 from backstay.testing import Call
 from tests.console.support import PRICED, agent_of, ids, run
-from tests.support.console import Hold, later
+from tests.support.console import Hold, later, now
 from tests.support.helpers import crash_once, results
 
 
@@ -121,3 +125,27 @@ def test_an_approval_shows_characters_that_have_no_width(one):
     assert "a\\u200bb\\u200dc\\udb40\\udc41</span>" in page
     assert written in page
     assert json.loads(html.unescape(re.search(r'JSON">(.*?)</textarea>', page, re.S)[1])) == args
+
+
+def test_runs_that_no_worker_is_there_for_are_in_the_inbox(console):
+    def down(_):
+        raise ToolsetUnavailable("The database is down.")
+
+    store, api = console.store, console.client()
+    worker = Worker(store, [agent_of(store, [down], name="clerk")])
+
+    async def park():
+        async with worker:
+            await worker.submit("clerk", "Early.", run_id="parked")
+            while (await store.run("parked")).status != "waiting":
+                await asyncio.sleep(0.01)
+        await worker.submit("clerk", "Late.", run_id="new")
+
+    def stranded():
+        return [each["id"] for each in api.get("/api/inbox").json()["stranded"]]
+
+    now(park())
+    assert stranded() == ["parked", "new"]
+    assert api.get("/").text.count("No worker for the agent") == 2
+    store.write_sync(workers.check_in, "w", [store.read_sync(schedule.driver_of, "new")])
+    assert stranded() == []

@@ -11,6 +11,7 @@ from backstay.console.access import Caller
 from backstay.console.middleware import HEADERS, refusal, wants_page
 from backstay.console.rendering import page
 from backstay.core.errors import StoreError
+from backstay.core.rejections import NotFound
 from backstay.store import SqlStore, tokens
 
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
@@ -57,6 +58,10 @@ class TokenAuth:
         if token is None:
             message = _BAD_TOKEN if secret else _NO_TOKEN
             return _challenging(refusal(request, 401, "unauthorized", message))
+        if (request.method, path) == ("DELETE", "/api/token"):  # signing out
+            with suppress(NotFound):  # another tab was quicker
+                await self._store.write(tokens.revoke, token.id)
+            return Response(status_code=204)
         request.state.caller = Caller(token.actor, tenant=token.tenant, read_only=token.read_only)
         request.state.backstay_recheck = lambda: self._store.read(tokens.find, secret)
         return None

@@ -56,7 +56,10 @@ async def inbox_page(access: CallerAccess, skip: Skip = 0) -> Response:
     decided = await access.store.read(lambda tx: {r.id: _decided(tx, r) for r in found.ready})
     expired = {id for id, asked in decided.items() for r in asked if str(r.decision) == "expired"}
     ways = await access.store.read(
-        lambda tx: {r.id: advice.way_on(tx, access, r.id) for r in (*found.ready, *found.stalled)}
+        lambda tx: {
+            r.id: advice.way_on(tx, access, r.id)
+            for r in (*found.ready, *found.stranded, *found.stalled)
+        }
     )
     shown = {"skip": skip, "decided": decided, "expired": expired, "ways": ways}
     return await _page(access, "inbox.html", inbox=found, **shown)

@@ -11,8 +11,8 @@ from backstay.core.days import EVERY_DAY, Days
 from backstay.core.money import Spend, to_usd
 from backstay.core.requests import Request
 from backstay.core.text import printable, well_formed
-from backstay.store import checks, folder_log, journal, leases, ledger, runs
-from backstay.store.database import Transaction
+from backstay.store import checks, folder_log, journal, leases, ledger, notifications, runs, workers
+from backstay.store.database import Transaction, marks
 
 _STATUS = "<status>"  # stands for `runs.status_sql`, which differs from moment to moment
 _BALANCE = f"LEFT JOIN backstay_balances b ON b.scope = '{ledger.run_scope('')}' || r.id"
@@ -180,6 +180,19 @@ def paused(tx: Transaction, tenant: str, limit: int) -> list[Listed]:
         "ORDER BY r.updated_at DESC LIMIT ?"
     )
     return _listed(tx, clauses, tenant, limit)
+
+
+def stranded(tx: Transaction, tenant: str, limit: int, skip: int = 0) -> list[Listed]:
+    """Submitted and parked runs for which no worker is alive."""
+    topics = ["", *workers.served(tx)]
+    clauses = (
+        "AND r.id IN (SELECT run FROM backstay_schedule WHERE due_at IS NOT NULL "
+        f"AND awaits IS NULL AND driver NOT IN ({marks(topics)}) "
+        f"AND '{notifications.run_topic('')}' || run NOT IN ({marks(topics)})) "
+        f"AND r.status IN ('new', 'waiting') AND {_NO_BATCH_ROW} "
+        f"ORDER BY r.updated_at, r.id {_PAGE}"
+    )
+    return _listed(tx, clauses, tenant, *topics, *topics, limit, skip, by_id=True)
 
 
 def staging(tx: Transaction, tenant: str, limit: int, skip: int = 0) -> list[Listed]:

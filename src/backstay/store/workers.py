@@ -22,3 +22,9 @@ def is_alive(tx: Transaction, *topics: str) -> bool:
     present = f"SELECT process FROM backstay_workers WHERE seen_at > {_SILENCE}"
     rows = tx.rows(f"{present} AND topic IN ({marks(topics)})", *topics)
     return any(not liveness.has_died(process) for (process,) in rows)
+
+
+def served(tx: Transaction) -> list[str]:
+    """The topics that live workers serve."""
+    rows = tx.rows(f"SELECT topic, process FROM backstay_workers WHERE seen_at > {_SILENCE}")
+    return sorted({topic for topic, process in rows if not liveness.has_died(process)})

@@ -56,22 +56,40 @@ class ChangedMeanwhile(OSError):
 
 
 def node_at(path: str, status: os.stat_result, unkept: Unkept = "") -> Node:
-    """What is at a path that has this `lstat`. With `unkept`, its content is not read."""
+    """What is at a real path that has this `lstat`. With `unkept`, its content is not read."""
     kind = _KINDS.get(stat.S_IFMT(status.st_mode), "other")
     mode = None if kind == "link" else stat.S_IMODE(status.st_mode)
     if unkept := "special" if kind == "other" else unkept:
-        # A cache and git's own folder change all the time, and are known by their names.
-        return Node(kind, mode, b"", unkept, 0 if unkept in ("cache", "git") else identity(status))
+        return Node(kind, mode, b"", unkept, _identity_of_unkept(path, status, unkept))
     if kind != "file":
         return Node(kind, mode, os.readlink(os.fsencode(path)) if kind == "link" else b"")
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
     try:  # a file object would cost twice as many system calls, for each of a folder's files
+        _check_not_led_away(descriptor, path)
         data = os.read(descriptor, status.st_size + 1)
         while len(data) != status.st_size and (more := os.read(descriptor, len(data) + 1)):
             data += more
     finally:
         os.close(descriptor)
     return Node(kind, mode, data)
+
+
+def _check_not_led_away(descriptor: int, path: str) -> None:
+    """Refuse a file that was opened through a link, which has just taken a folder's place."""
+    try:
+        opened = os.readlink(f"/proc/self/fd/{descriptor}")
+    except OSError:
+        return  # only Linux has that, and only there are jobs confined
+    if opened != path and os.path.dirname(opened).casefold() != os.path.dirname(path).casefold():
+        raise ChangedMeanwhile
+
+
+def _identity_of_unkept(path: str, status: os.stat_result, unkept: Unkept) -> int:
+    """Caches and `.git` change all the time. The latter is known by a file that git writes once."""
+    if unkept == "git":
+        with suppress(OSError):
+            return -identity(os.lstat(f"{path}/description"))
+    return 0 if unkept in ("cache", "git") else identity(status)
 
 
 def identity(status: os.stat_result) -> int:

@@ -4,12 +4,15 @@ import os
 import shutil
 import stat
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
 from backstay.core.entries import Entry, Unkept
+from backstay.core.errors import RunFinished
 from backstay.core.rejections import InvalidInput, NotAllowed, NotFound
+from backstay.core.text import well_formed
 from backstay.store import SqlStore, copies, folder_log, requests, runs, scans, schedule, sealed
 from backstay.store.copies import Copies
 from backstay.store.database import Transaction
@@ -67,16 +70,20 @@ def undo(
     restoration = _backwards(store, chosen, log, on_clash)
     chosen = [change for change in chosen if change.full_path not in restoration.clashes]
     number = max(change.undo for change in log) + 1
-    _apply_logged(
-        store,
-        run_id,
-        restoration,
-        log,
-        number,
-        lambda tx: folder_log.mark(tx, run_id, chosen, "undone", number),
-    )
-    caveats = store.read_sync(folder_log.caveats, run_id, chosen)
-    return Settled(_named(restoration), [*restoration.left, *caveats])
+
+    def mark(tx: Transaction) -> None:
+        folder_log.mark(tx, run_id, chosen, "undone", number)
+        _tell_model(tx, run_id, "Your changes to these were undone", log, restoration)
+
+    _apply_logged(store, run_id, restoration, log, number, mark)
+    changed, caveats = _named(restoration), store.read_sync(folder_log.caveats, run_id, chosen)
+    shown = set(changed)
+    if doubtful := {it.path for it in chosen if it.by == "command" and it.full_path in shown}:
+        caveats.append(
+            "If you edited one of these while a command ran, that is taken back too, and a redo "
+            f"brings it back: {folder_log.listed(doubtful)}."
+        )
+    return Settled(changed, [*restoration.left, *caveats])
 
 
 def redo(store: SqlStore, run_id: str, *, on_clash: OnClash = "refuse") -> Settled:
@@ -92,6 +99,9 @@ def redo(store: SqlStore, run_id: str, *, on_clash: OnClash = "refuse") -> Settl
     def mark(tx: Transaction) -> None:
         folder_log.mark(tx, run_id, undos, "undone", number)
         folder_log.mark(tx, run_id, undone, "written")
+        _tell_model(
+            tx, run_id, "The undo of your changes to these was taken back", log, restoration
+        )
 
     _apply_logged(store, run_id, restoration, log, 0, mark)
     return Settled(_named(restoration), restoration.left)
@@ -197,6 +207,7 @@ def write_as_of(store: SqlStore, run_id: str, step: int, source: str, target: st
             partial(_regardless, node := load(entry)), node, _unkept(last[path])
         )
         for path, entry in then.items()
+        if not (entry and entry.unkept == "git" and entry == last[path])  # it has just been copied
     }
     (restoration := Restoration(wishes, "overwrite")).apply()
     return restoration.left
@@ -210,6 +221,16 @@ def _log_of(store: SqlStore, run_id: str) -> list[Change]:
         raise NotAllowed(f"Run {run_id!r} is still running. Stop it first.")
     catch_up(store, run_id)
     return store.read_sync(folder_log.log, run_id)
+
+
+def _tell_model(
+    tx: Transaction, run_id: str, what: str, log: Sequence[Change], restoration: Restoration
+) -> None:
+    """Leave a run that may be resumed a message, or its model would count on work that is gone."""
+    changed = set(_named(restoration))
+    if paths := {change.path for change in log if change.is_own and change.full_path in changed}:
+        with suppress(RunFinished):
+            runs.send(tx, run_id, well_formed(f"{what}: {folder_log.listed(paths)}."), by="undo")
 
 
 def _end_with_worktree(tx: Transaction, run_id: str, *, by: str) -> None:

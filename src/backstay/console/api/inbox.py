@@ -61,6 +61,7 @@ class Inbox(BaseModel):
     `staged` are runs whose changes to a folder wait for review.
     `batches` count their rows that ended early, which `stalled` leaves out.
     `ready` are paused runs whose requests are all decided. Their `way_on` says who goes on.
+    `stranded` are submitted or parked runs for which no worker is alive.
     `more` names the lists that go on. Get the rest with `skip`.
     """
 
@@ -70,6 +71,7 @@ class Inbox(BaseModel):
     stalled: list[Listed]
     batches: list[overview.StalledRows]
     ready: list[Listed]
+    stranded: list[Listed]
     more: list[str]
 
 
@@ -111,6 +113,7 @@ async def get_inbox(access: CallerAccess, skip: Skip = 0) -> Inbox:
             "stalled": overview.stalled(tx, tenant, rows + 1, skip),
             "batches": overview.stalled_rows(tx, tenant, rows + 1, skip),
             "ready": [run for run in paused if run.id not in blocked][skip:],
+            "stranded": overview.stranded(tx, tenant, rows + 1, skip),
         }
         shown = {name: found[:rows] for name, found in lists.items()}
         shown["requests"] = [Asking.of(tx, request) for request in shown["requests"]]
@@ -121,7 +124,8 @@ async def get_inbox(access: CallerAccess, skip: Skip = 0) -> Inbox:
 
 def count(tx: Transaction, tenant: str) -> int:
     """How many things need a person. It is exact up to `INBOX_ROWS`."""
-    found = (get(tx, tenant, limits.INBOX_ROWS) for get in (overview.staging, overview.stalled))
+    lists = overview.staging, overview.stalled, overview.stranded
+    found = (get(tx, tenant, limits.INBOX_ROWS) for get in lists)
     asking = len(requests.pending(tx, tenant=tenant)) + len(_proposals(tx, tenant))
     batches = overview.stalled_rows(tx, tenant, limits.INBOX_ROWS)
     return asking + len(batches) + len({run.id for listed in found for run in listed})

@@ -152,7 +152,7 @@ document.addEventListener("click", (event) => {
   } else if (action === "chat") {
     document.documentElement.classList.toggle("chat-open");
   } else if (action === "sign-out") {
-    if (confirm("Sign out in all tabs? You will need a token to come back.")) signOut();
+    if (confirm("Sign out in all tabs? That revokes their tokens, so you will need a new one to come back.")) signOut();
   } else if (action === "download") {
     const { source, name } = target.dataset;
     localCopy(source).then((href) => element("a", { href, download: name }).click(), (error) => announce(error.message));

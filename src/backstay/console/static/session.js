@@ -18,13 +18,19 @@ export function keepToken(token, { isNew }) {
 }
 
 export function signOut() {
+  const latest = localStorage.getItem(key);
   localStorage.removeItem(key);
   localStorage.setItem(signOuts, `\n${Date.now()}`);
-  forget();
+  forget(latest);
 }
 
-function forget() {
-  for (const name of Object.keys(sessionStorage)) if (name.startsWith(key)) sessionStorage.removeItem(name);
+/** Drop this tab's tokens, and have the server revoke them. */
+async function forget(...others) {
+  const names = Object.keys(sessionStorage).filter((name) => name.startsWith(key));
+  const tokens = new Set([...names.map((name) => sessionStorage.getItem(name)), ...others].filter(Boolean));
+  for (const name of names) sessionStorage.removeItem(name);
+  const revoke = (token) => call(`${root}/api/token`, { token, method: "DELETE", keepalive: true });
+  await Promise.allSettled([...tokens].map(revoke));
   location.reload();
 }
 
