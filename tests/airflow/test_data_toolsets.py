@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import zipfile
 from collections.abc import Callable
 from datetime import datetime
 
@@ -92,6 +93,26 @@ def test_a_prefix_that_names_no_place_is_refused(path):
         ObjectStorageToolset(path).for_task()
 
 
+@pytest.mark.parametrize("customer", ["", "/", "../reports-private"])
+def test_a_template_cannot_widen_the_prefix(reports, customer):
+    toolset = ObjectStorageToolset(f"file://{reports}/{{{{ customer }}}}/")
+    with pytest.raises(ValueError, match="not a folder's name"):
+        toolset.connect(lambda it: it.replace("{{ customer }}", customer))
+
+
+def test_an_archive_is_neither_read_in_part_nor_written_as_text(reports):
+    with zipfile.ZipFile(reports / "all.zip", "w") as archive:
+        archive.writestr("a.csv", "first")
+        archive.writestr("b.csv", "second")
+    read, written = said(
+        ObjectStorageToolset(str(reports), allow_writes=True),
+        Call("read_file", path="all.zip"),
+        Call("write_file", path="log.txt.gz", content="four", overwrite=True),
+    )
+    assert ("binary" in read, "plain text" in written) == (True, True)
+    assert gzip.decompress((reports / "log.txt.gz").read_bytes()).startswith(b"one")
+
+
 @pytest.fixture
 def duck(airflow, tmp_path):
     (csv := tmp_path / "pay.csv").write_text("n\n77\n")
@@ -127,10 +148,24 @@ def test_duckdb_writes_rows_if_allowed_and_never_reads_a_file(duck):
         SQLToolset("duck", allow_writes=True),
         *(Call("query", sql=f"SELECT * FROM {source}") for source in sources),
         Call("query", sql=f"INSERT INTO orders SELECT * FROM '{duck}'"),
+        Call("query", sql=f"INSERT INTO orders SELECT c.n FROM orders, LATERAL {sources[2]} c"),
         Call("query", sql="INSERT INTO orders VALUES (1)"),
         Call("query", sql="SELECT sum(n) FROM orders"),
     )
     assert ([it for it in refused if it.startswith("{")], json.loads(rows)["rows"]) == ([], [[42]])
+
+
+def test_duckdb_has_its_functions_but_none_that_looks_past_the_tables(duck):
+    with duckdb.connect(duck.with_name("shop.duckdb")) as database:
+        database.execute("CREATE MACRO list_avg(x) AS (SELECT n FROM pay)")
+    calls = [
+        "date_part('year', now()) > 2000",
+        "x FROM orders, LATERAL unnest([list_sum([1])]) t(x)",
+    ]
+    calls += ["list_avg([1])", "Current_Setting('threads')", "json_serialize_plan('FROM pay')"]
+    told = said(SQLToolset("duck"), *(Call("query", sql=f"SELECT {call}") for call in calls))
+    assert [json.loads(it)["rows"] for it in told[:2]] == [[[True]], [[1]]]
+    assert ["is not allowed" in it for it in told[2:]] == [True] * 3
 
 
 class EventsHook(BaseHook):

@@ -138,7 +138,9 @@ async def test_a_row_waits_for_a_person_and_one_that_is_stopped_stays_so(local):
     await local.stop("b:3", by="ann")
     await batch(agent, numbered(3), retry_failed=True).run()
     assert output("status") == ["done", "done", "stopped"]
-    with pytest.raises(UsageError, match="row of a batch"):
+    with pytest.raises(UsageError, match="is a batch, whose rows are runs such as 'b:1'"):
+        command("show", "b")
+    with pytest.raises(UsageError, match="options from its batch"):
         command("resume", "b:3", "--budget", "5")
     command("resume", "b:3")
     await batch(agent, numbered(3)).run()

@@ -35,6 +35,14 @@ def test_piped_it_prints_only_the_answer(provider, protocol, tmp_path):
     assert os.listdir(tmp_path) == ["note.txt"]
 
 
+def test_wrong_arguments_are_readable_and_a_done_run_says_how_to_go_on(provider):
+    provider.script = [Call("read", path="note.txt"), "Done.", "Again."]
+    done = backstay("run", "Read", "--id", "a", "-v", env=provider.env())
+    assert "  file_path: Field required; path: Extra inputs" in done.stderr
+    [advised] = {backstay(verb, "a", "More.").stderr.split(": ")[1] for verb in ("say", "resume")}
+    assert backstay(*shlex.split(advised)[1:], env=provider.env()).stdout == "Again.\n"
+
+
 @pytest.mark.slow
 def test_runs_and_show(provider, tmp_path, monkeypatch):
     assert "No runs yet" in backstay("runs").stdout

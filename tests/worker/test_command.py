@@ -14,7 +14,7 @@ from backstay.cli import launches
 from backstay.cli.background import with_command_driver
 from backstay.cli.exits import UsageError
 from backstay.store import journal, liveness, run_info, runs, schedule
-from backstay.testing import Call
+from backstay.testing import Call, ScriptedModel
 from tests.support.helpers import backstay, command, python, wait_until
 from tests.worker.support import eventually, receiver
 
@@ -191,3 +191,21 @@ def test_a_refused_detach_leaves_no_run(store, provider, monkeypatch):
 def test_a_payload_that_is_not_json_is_refused(store):
     refused = backstay("signal", "go", "yes")
     assert (refused.returncode, "not JSON" in refused.stderr) == (2, True)
+
+
+async def test_the_advised_command_hands_a_failed_run_back_to_its_worker(store):
+    model = ScriptedModel([lambda messages: f"Told: {'politely' in str(messages)}"])
+    failures = [OSError("No such customer.")]
+
+    def deps(run):
+        if failures:
+            raise failures.pop()
+
+    async with Worker(store, [Agent(model, name="clerk")], deps=deps) as own:
+        await own.submit("clerk", "Go.", run_id="r")
+        assert (await own.wait("r")).status == "failed"
+        assert command("show", "r").output.endswith("hand it to a worker: backstay resume r\n")
+        with pytest.raises(UsageError, match="options from its program"):
+            command("resume", "r", "--budget", "5")
+        command("resume", "r", "Answer politely.")
+        assert (await own.wait("r")).output == "Told: True"

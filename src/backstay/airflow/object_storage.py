@@ -1,5 +1,7 @@
 """`ObjectStorageToolset`: the files under one prefix of an object store, as tools."""
 
+import bz2
+import gzip
 import json
 import lzma
 import os
@@ -13,7 +15,6 @@ from datetime import UTC, datetime
 from importlib import import_module
 from typing import Annotated, Any
 from urllib.parse import unquote
-from zipfile import BadZipFile
 
 from airflow.sdk import BaseHook, ObjectStoragePath
 from airflow.sdk.io.stat import stat_result
@@ -32,7 +33,10 @@ from backstay.core.tool_names import tool_name
 from backstay.runtime.run import Run
 from backstay.toolsets import options
 
-_UNREADABLE = (OSError, ValueError, EOFError, zlib.error, lzma.LZMAError, BadZipFile)
+_UNREADABLE = (OSError, ValueError, EOFError, zlib.error, lzma.LZMAError)
+# fsspec would also open a zip file, and give its first member as if that were all of it.
+_CODECS: dict[str, Any] = {".gz": gzip, ".bz2": bz2, ".xz": lzma}
+_TEMPLATED_FOLDER = re.compile(r"(?<=/)\{\{[^{}]*\}\}(?=/|$)")
 
 
 class ObjectStorageToolset(ConnectionToolset):
@@ -77,6 +81,7 @@ class ObjectStorageToolset(ConnectionToolset):
 
     def connect(self, render: Any) -> AbstractToolset[Any]:
         path = render(self.path)
+        _check_folders(str(self.path), render)
         root = ObjectStoragePath(path, conn_id=self.conn_id and str(render(self.conn_id)))
         if not (root.protocol and root.path) and not root.path.startswith("/"):
             raise ValueError(f"path is a URL such as s3://bucket/prefix/, not {path!r}.")
@@ -94,6 +99,14 @@ class ObjectStorageToolset(ConnectionToolset):
                 files.write_file, name=name, annotations=IDEMPOTENT, sequential=True
             )
         return toolset
+
+
+def _check_folders(template: str, render: Any) -> None:
+    """Refuse a value that would widen the prefix, as an empty one does in `s3://b/{{ user }}/`."""
+    for part in () if "{%" in template else _TEMPLATED_FOLDER.findall(template):
+        name = "" if (value := render(part)) is None else str(value)
+        if not name.strip("/. ") or ".." in name.split("/"):
+            raise ValueError(f"In path, {part} gives {name!r}, which is not a folder's name.")
 
 
 @dataclass
@@ -165,8 +178,10 @@ class _Files:
         """
         with self._at(path) as file:
             data = content.encode()
-            if file == self.root or self.fs.isdir(file):
+            if file == self.root or path.endswith("/") or self.fs.isdir(file):
                 raise ValueError("It is a folder.")
+            if (suffix := _suffix(file)) in (*_CODECS, ".zip", ".parquet"):
+                raise ValueError(f"Only plain text is written, so the name cannot end in {suffix}.")
             if not overwrite and self.fs.exists(file):
                 # A call that was cut off finds its own work when it is made again.
                 if self.fs.size(file) != len(data) or self.fs.cat_file(file) != data:
@@ -179,10 +194,11 @@ class _Files:
     def _text(self, file: str) -> str:
         if self.fs.info(file)["type"] == "directory":
             raise ValueError("It is a folder. List it.")
-        if file.endswith(".parquet"):
+        if _suffix(file) == ".parquet":
             return self._rows(file)
-        with self.fs.open(file, "rb", compression="infer") as stream:
-            data = stream.read(self.max_read_bytes + 1)
+        codec = _CODECS.get(_suffix(file))
+        with self.fs.open(file, "rb") as stream:
+            data = (codec.open(stream) if codec else stream).read(self.max_read_bytes + 1)
         if len(data) > self.max_read_bytes:
             raise ValueError(f"It has more than the {self.max_read_bytes:,} bytes that are read.")
         if (text := text_in(data)) is None:
@@ -235,3 +251,7 @@ class _Files:
             return True
         root = os.path.realpath(self.root or "/")
         return os.path.commonpath([root, os.path.realpath(full or "/")]) == root
+
+
+def _suffix(file: str) -> str:
+    return posixpath.splitext(file)[1].lower()

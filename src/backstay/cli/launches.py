@@ -6,7 +6,8 @@ from dataclasses import asdict, dataclass, field, replace
 from backstay.cli.exits import UsageError
 from backstay.core import limits
 from backstay.core.command_patterns import denied, unallowed
-from backstay.store import journal, runs
+from backstay.core.errors import UnknownRun
+from backstay.store import batches, journal, runs
 from backstay.store import launches as stored
 from backstay.store.database import Transaction
 from backstay.store.launches import driver as driver
@@ -155,7 +156,15 @@ def for_follow_up(tx: Transaction, run_id: str, folder: str | None, *, has_agent
 def find_run(tx: Transaction, run_id: str | None) -> runs.RunRow:
     """The run with this id, or else the latest that was launched in the current folder."""
     if run_id is not None:
-        return runs.get(tx, run_id)
+        try:
+            return runs.get(tx, run_id)
+        except UnknownRun:
+            if not batches.exists(tx, run_id):
+                raise
+        raise UsageError(
+            f"{run_id!r} is a batch, whose rows are runs such as {batches.run_id(run_id, 1)!r}. "
+            "To go on with it, give its `backstay batch` command again."
+        )
     here = os.path.realpath(".")
     for run in runs.recent(tx, _SEARCHED_RUNS):
         if (launch := load(tx, run.id)) and here in (launch.folder, launch.origin):

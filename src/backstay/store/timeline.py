@@ -128,7 +128,7 @@ def steps_of(entries: Iterable[Entry]) -> list[dict[str, Any]]:
             earlier = steps[entry.step - 1]["calls"] if entry.step - 1 in steps else {}
             for id, (_, reason) in content["inputs"].get("verdicts", {}).items():
                 if earlier.get(id, {}).get("outcome") == "not run":
-                    earlier[id].update(_result("not run", _readable(reason)))
+                    earlier[id].update(_result("not run", readable(reason)))
             for part in content["value"]["parts"]:
                 if part["part_kind"] == "text":
                     step["text"] += part["content"]
@@ -211,7 +211,7 @@ def _as_written(sent: str) -> str:
     return _EVENTS["message"].format(by=html.unescape(found[1]), text=found[2]) if found else sent
 
 
-def _readable(reason: str) -> str:
+def readable(reason: str) -> str:
     """Turn pydantic's JSON list of validation errors into one line."""
     with suppress(TypeError, KeyError, ValueError, RecursionError):
         faults = (": ".join([*map(str, each["loc"]), each["msg"]]) for each in json.loads(reason))

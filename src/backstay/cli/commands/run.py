@@ -15,7 +15,7 @@ from backstay.cli.commands.worktree import in_worktree
 from backstay.cli.exits import UsageError
 from backstay.cli.launches import Launch
 from backstay.cli.terminal import advice
-from backstay.cli.terminal.output import complain
+from backstay.cli.terminal.output import complain, print_json
 from backstay.cli.terminal.reporter import Reporter
 from backstay.core.names import check_name
 from backstay.core.text import well_formed
@@ -96,13 +96,13 @@ def resume(
     reporter = Reporter(store, found.id, as_json)
     if found.status == "done":
         if hint:
-            raise UsageError(f"Run {found.id!r} is done, so it cannot take a hint.")
+            way_on = advice.how_to_follow_up(found.id, store)
+            raise UsageError(f"Run {found.id!r} is done, so it cannot take a hint. {way_on}")
         sys.exit(reporter.done())
     launch = store.read_sync(launches.load, found.id)
     if found.parent is not None:
         raise UsageError(f"This is a sub-agent of run {found.root!r}. Resume that one.")
-    is_row = store.read_sync(batches.of_run, found.id) is not None
-    if launch is None and not is_row:
+    if launch is None and store.read_sync(schedule.driver_of, found.id) is None:
         raise UsageError(
             f"Run {found.id!r} was started from Python. To resume it, make the same call again."
         )
@@ -111,14 +111,17 @@ def resume(
         raise UsageError(f"Run {found.id!r} is a turn of a chat. To go on: {command}")
     given = LaunchOptions(**chosen)
     if given and not launch:
-        raise UsageError(f"Run {found.id!r} is a row of a batch. Give options to `backstay batch`.")
+        owner = "batch" if store.read_sync(batches.of_run, found.id) else "program"
+        raise UsageError(f"Run {found.id!r} takes its options from its {owner}. Change them there.")
     launch = launch and given.applied_to(launch)
     if text := masked_hint(hint):
         store.write_sync(runs.send, found.id, text, by=inputs.user_name())
     if launch:
         execute_and_exit(launch, reporter, verbose)
-    else:  # only its batch can drive it
+    else:  # only its batch, or a worker with its agent, can drive it
         store.write_sync(schedule.resume, found.id)
+        if as_json:
+            print_json({"id": found.id, "status": found.status})
         complain(advice.how_to_resume(found.id, store))
 
 

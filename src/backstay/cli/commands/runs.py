@@ -73,7 +73,7 @@ def _with_cost(run: RunRow, listed: overview.Listed) -> dict[str, Any]:
 
 def _cost(run: overview.Listed) -> str:
     if run.usd is None:
-        return "unknown" if run.steps else "-"
+        return "unknown" if run.steps and run.attempts else "-"  # a new fork has steps too
     spent, held = (format_usd(Decimal(str(usd))) for usd in (run.usd, run.unconfirmed_usd))
     return f"{spent} + {held} unconfirmed" if run.unconfirmed_usd else spent
 

@@ -11,6 +11,7 @@ from backstay.cli.exits import FAILED
 from backstay.cli.terminal import advice
 from backstay.cli.terminal.output import complain, print_json, say
 from backstay.core import limits
+from backstay.core.errors import RunFinished
 from backstay.store import SqlStore, runs, schedule
 
 
@@ -21,7 +22,10 @@ from backstay.store import SqlStore, runs, schedule
 @options.store_and_json
 def send(run_id: str, text: str, actor: str, store: SqlStore, as_json: bool) -> None:
     """Send a run a message. Its model gets it with the next request."""
-    run = store.write_sync(runs.send, run_id, providers.masker().mask(text), by=actor)
+    try:
+        run = store.write_sync(runs.send, run_id, providers.masker().mask(text), by=actor)
+    except RunFinished as error:
+        raise RunFinished(f"{error} {advice.how_to_follow_up(run_id, store)}") from None
     if as_json:
         print_json({"id": run_id, "status": run.status})
     elif run.status == "running":

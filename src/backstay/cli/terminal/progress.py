@@ -35,7 +35,7 @@ from backstay.core.money import Spend, format_usd
 from backstay.core.text import counted, one_line, printable, well_formed
 from backstay.runtime.run import Run
 from backstay.store import SqlStore, folder_log, ledger
-from backstay.store.timeline import describe_call, describe_result
+from backstay.store.timeline import describe_call, describe_result, readable
 
 _STEP_STYLES = {plans.MARKS["done"]: "dim", plans.MARKS["doing"]: "bold"}
 
@@ -185,7 +185,8 @@ class Progress:
         elif is_task or not margin or not is_fine:
             whose = f"{one_line(line, 40)}: " if line and key != self._last_line else ""
             whose = self._number(ctx, result.tool_call_id) if is_task else whose
-            said = describe_result(result.model_response_str(wrap_if_error=False))
+            said = result.model_response_str(wrap_if_error=False)
+            said = describe_result(said if is_fine else readable(said))
             text = Text(printable(f"{margin}  {whose}{said}"), "dim" if is_fine else "yellow")
             if self._is_animated:
                 text.truncate(self._console.width, overflow="ellipsis")

@@ -15,6 +15,13 @@ from backstay.toolsets.sql.session import SQLSession, Table
 from backstay.toolsets.sql.statements import Name, Refused, Statement
 
 _HERE = "table_catalog = current_database()"
+# Built-in functions that have no effects, but show settings, variables or the catalog, or sleep.
+_PRYING = re.compile(r"current_setting|get(env|variable)|json_\w*serialize\w*|index_key|pg_\w+")
+_PURE = """
+    SELECT lower(function_name) FROM duckdb_functions() GROUP BY ALL
+    HAVING bool_and(internal AND has_side_effects IS NOT TRUE AND function_type NOT LIKE 'table%'
+        AND coalesce(macro_definition, '') NOT ILIKE '%select%')
+"""
 
 
 def duckdb_engine(connect: Callable[[], Any], *, writes: bool) -> Engine:
@@ -101,6 +108,9 @@ class DuckDBSession(SQLSession):
         tree = self.execute(f"SELECT json_serialize_sql({text})").scalar_one()
         json.loads(tree, object_hook=check)
 
+    def is_harmless(self, function: str) -> bool:
+        return function.lower() in self._pure_functions and not _PRYING.fullmatch(function.lower())
+
     def plan(self, statement: Statement) -> bool:
         self.execute(f"EXPLAIN {statement.text}").close()
         return True
@@ -117,6 +127,10 @@ class DuckDBSession(SQLSession):
     def _tables(self) -> list[Table]:
         sql = f"SELECT table_schema, table_name FROM information_schema.tables WHERE {_HERE}"
         return [Table(*row) for row in self.execute(sql)]
+
+    @cached_property
+    def _pure_functions(self) -> set[str]:
+        return set(self.execute(_PURE).scalars())
 
     @cached_property
     def _all_names(self) -> set[str]:
