@@ -4,9 +4,11 @@ import os
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 from pydantic_ai import FunctionToolset
 
 from backstay import Sandbox
+from backstay.cli.main import app
 from backstay.testing import Call
 from tests.airflow.local import agent_dag
 from tests.airflow.test_toolsets import answers
@@ -48,6 +50,19 @@ def test_a_templated_folder_has_confined_commands_and_skills(airflow, provider, 
     assert list(tmp_path.rglob("out.txt")) == [tmp_path / "work/agent/out.txt"]
     assert "hidden'" not in answers(provider)[-1]
     assert [line for line in log if "discarded" in line] == []
+
+
+def test_the_command_finds_skills_with_the_harness_of_this_environment(provider, tmp_path):
+    for name, text in {
+        "tidy": "---\nname: tidy\ndescription: D.\n---\nSort it.",
+        "bad": "",
+    }.items():
+        (skill := tmp_path / ".claude/skills" / name).mkdir(parents=True)
+        (skill / "SKILL.md").write_text(text)
+    provider.play([Call("load_capability", id="tidy"), "Done."])
+    done = CliRunner().invoke(app, ["run", "Go.", "--dir", str(tmp_path)], env=provider.env())
+    assert (done.stdout, "bad/SKILL.md" in done.stderr) == ("Done.\n", True)
+    assert "Sort it." in str(provider.exchanges[-1].body)
 
 
 @pytest.mark.parametrize(

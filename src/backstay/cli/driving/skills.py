@@ -2,13 +2,16 @@
 
 import os
 import warnings
+from collections.abc import Iterator
 from importlib import import_module
 from importlib.util import find_spec
+from inspect import signature
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from pydantic_ai import Agent
-from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.capabilities import AbstractCapability, Capability
 
 from backstay.capabilities.backends.state import StateBackend
 from backstay.capabilities.specs import HARNESS
@@ -52,4 +55,21 @@ def skills_in(folder: str, agent: Agent[Any, Any]) -> list[AbstractCapability[An
         texts.setdefault(name, text)  # the nearest of a name wins
     # The harness warns of the skills that it leaves out, and quotes from them.
     warnings.showwarning = lambda message, *_: complain(str(message))
-    return [skills("skills", workspace=StateBackend(texts))]
+    if "workspace" in signature(skills).parameters:
+        return [skills("skills", workspace=StateBackend(texts))]
+    own = {it.id for it in capabilities_of_type(agent.root_capability, Capability)}
+    return list(
+        _from_disk(skills, {n: it for n, it in texts.items() if n.split("/")[1] not in own})
+    )
+
+
+def _from_disk(skills: Any, texts: dict[str, str]) -> Iterator[AbstractCapability[Any]]:
+    """For the harness's 0.36, which pip takes beside a newer pydantic-ai. It reads only the disk."""
+    for name, text in texts.items():
+        with TemporaryDirectory() as copy:
+            (file := Path(copy, name)).parent.mkdir(parents=True)
+            file.write_text(text, "utf-8")
+            try:
+                yield skills(Path(copy, "skills"))
+            except ValueError as error:
+                complain(f"Left out of the skills: {str(error).replace(f'{copy}/', '')}")
