@@ -64,7 +64,7 @@ def skills_in(folder: str, agent: Agent[Any, Any]) -> list[AbstractCapability[An
 
 
 def _from_disk(skills: Any, texts: dict[str, str]) -> Iterator[AbstractCapability[Any]]:
-    """For the harness's 0.36, which pip takes beside a newer pydantic-ai. It reads only the disk."""
+    """For the harness's 0.36, which reads only the disk. pip takes it by default."""
     for name, text in texts.items():
         with TemporaryDirectory() as copy:
             (file := Path(copy, name)).parent.mkdir(parents=True)
