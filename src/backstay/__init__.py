@@ -1,6 +1,5 @@
 """Backstay: leave LLM agents running unattended."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 from backstay.core.errors import (
@@ -24,6 +23,7 @@ from backstay.core.errors import (
     UnpricedModel,
     Unverified,
 )
+from backstay.core.lazy import lazy_names
 from backstay.core.rejections import Rejected, VersionConflict
 from backstay.core.requests import AlreadyDecided, Decision, NobodyToAsk, Request, RunPaused
 
@@ -142,10 +142,5 @@ _MODULES = {
 }
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> object:
-        # Importing pydantic-ai takes a second, which only programs that build an agent should pay.
-        for module, names in _MODULES.items():
-            if name in names.split():
-                return getattr(import_module(f"backstay.{module}"), name)
-        raise AttributeError(f"module 'backstay' has no attribute {name!r}")
+    # Importing pydantic-ai takes a second, which only programs that build an agent should pay.
+    __getattr__ = lazy_names(__name__, _MODULES)

@@ -17,6 +17,7 @@ from backstay import (
     Durable,
     LocalBackend,
     Rejected,
+    RunPaused,
 )
 from backstay.store import events, requests, runs
 from backstay.testing import Call, ScriptedModel
@@ -71,6 +72,13 @@ async def test_tools_that_ask_by_themselves_need_only_durability(local, mail, ho
     for _ in range(2):
         assert results(await agent.run("go", run_id="r")) == ["sent to bob"]
     assert mail.sent == ["bob"]
+
+
+async def test_a_run_whose_own_output_type_lacks_deferred_requests_pauses(local, mail):
+    agent = build(local, [TO_BOB], mail, output_type=[str, DeferredToolRequests])
+    with pytest.raises(RunPaused):
+        await agent.run("go", run_id="r", output_type=str)
+    assert len(await local.pending()) == 1
 
 
 async def test_an_agent_that_returns_deferred_requests_still_does(local, mail):

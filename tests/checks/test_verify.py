@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import threading
 from functools import partial
 
 import pytest
@@ -242,6 +243,15 @@ async def test_output_cannot_pose_as_a_note(tmp_path):
 async def test_a_check_that_hangs_has_failed(tmp_path, check):
     with pytest.raises(Unverified, match=r"timed out after 0\.2s"):
         await run_in(tmp_path, "a", Verify(check, timeout=0.2, retries=0))
+
+
+def test_a_function_that_hangs_does_not_keep_the_program_from_ending(tmp_path):
+    released, returned = threading.Event(), []
+    check = Verify(lambda: returned.append(released.wait(10)), timeout=0.2, retries=0)
+    with pytest.raises(Unverified, match="timed out"):
+        asyncio.run(run_in(tmp_path, "a", check))
+    assert not returned
+    released.set()
 
 
 @pytest.mark.parametrize(

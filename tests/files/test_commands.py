@@ -115,7 +115,7 @@ async def test_a_job_goes_on_and_can_be_read_and_killed_and_ends_with_the_run(pr
     assert (is_locked(project / "lock"), os.path.exists(os.path.dirname(log))) == (False, False)
 
 
-async def test_a_command_that_kills_its_attendant_ends_with_it(project):
+async def test_a_command_that_kills_its_supervisor_ends_with_it(project):
     lost, after = await execute(project, f"{DAEMON}; kill -9 $PPID", "flock -n lock true")
     assert ("was killed" in lost, after) == (True, "[Exit code 0]")
 
@@ -126,11 +126,11 @@ async def test_a_job_cannot_lead_a_file_tool_outside_by_swapping_in_a_link(tmp_p
         (tmp_path / folder).mkdir(parents=True)
 
     class Raced(LocalBackend):
-        def _held(self, real):
+        def _pinned(self, real):
             if not (sub := self.root / "sub").is_symlink():
                 sub.rename(self.root / "old")
                 sub.symlink_to(tmp_path / "outside")
-            return super()._held(real)
+            return super()._pinned(real)
 
     arguments = {"write_bytes": ("sub/b", b""), "make_dir": ["sub/b"], "move": ("sub/a", "b")}
     backend = Raced(tmp_path / "root", commands=True)

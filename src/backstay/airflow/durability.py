@@ -43,7 +43,7 @@ class TaskDurability(upstream.NamingRuns, Durable):
     def for_agent(self, agent: AbstractAgent[Any, Any]) -> AbstractCapability[Any]:
         own = TaskDurability()
         name = agent.name  # one that pydantic-ai infers later is only that of a variable
-        own._asked_of = lambda: [name, upstream.own_instructions(agent)]
+        own._asked_of = lambda: [name, upstream.fixed_instructions(agent)]
         redact = masking.redact()
         is_masked = any(it is redact for it in capabilities_of_type(agent.root_capability, Feature))
         added = [] if is_masked else [redact.for_agent(agent)]

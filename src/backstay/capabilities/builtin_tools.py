@@ -26,7 +26,7 @@ IDEMPOTENT = ToolAnnotations(idempotent=True)
 
 
 class ToolProvider(Feature):
-    """A capability with tools. Each is prepared once a run, and yields to a user's namesake.
+    """A capability with tools. Each is prepared once a run; a user's of the same name wins.
 
     For each toolset pydantic-ai starts three tasks a step, so the first of these on an agent offers
     the tools of all.

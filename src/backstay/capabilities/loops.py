@@ -61,6 +61,9 @@ class StuckLoopDetection(Feature):
     def __post_init__(self) -> None:
         if not (2 <= self.warn_after < self.stop_after and self.patience >= 1):
             raise ValueError("Expected 2 <= warn_after < stop_after, and patience of 1 or more.")
+        self._reset()
+
+    def _reset(self) -> None:
         self._exact, self._alike = Cycles(), Cycles()
         self._calls, self._lessons = Streak(), Streak(shortest_round=1)
         self._failures = Failures()
@@ -78,7 +81,7 @@ class StuckLoopDetection(Feature):
     ) -> list[ModelMessage]:
         response, parts = last_response(messages), unanswered(messages)
         if any(map(_has_waited, parts)):  # the world has moved on, so it is right to look again
-            self.__post_init__()
+            self._reset()
             return messages
         outcomes = [o for o in _outcomes(response, parts) if o.tool not in self.ignore]
         if not outcomes:

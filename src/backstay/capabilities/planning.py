@@ -14,6 +14,7 @@ from backstay.capabilities.builtin_tools import READ_ONLY, ToolProvider
 from backstay.core import limits, plans
 from backstay.core.text import counted
 from backstay.runtime import notes
+from backstay.runtime.history import newest_parts
 
 _ID = "backstay_planning"
 _TAG = framing.register_tag("your_plan")
@@ -49,7 +50,7 @@ async def todo(steps: list[PlanStep]) -> str:
 def restated(messages: Sequence[ModelMessage]) -> list[UserPromptPart]:
     """The latest plan in these messages, if there is one, to keep when they are folded."""
     accepted = set()
-    for part in (part for message in reversed(messages) for part in reversed(message.parts)):
+    for part in newest_parts(messages):
         if isinstance(part, UserPromptPart) and notes.kind_of(part) == "plan":
             return [part]
         if isinstance(part, ToolReturnPart) and part.outcome == "success":
@@ -57,9 +58,8 @@ def restated(messages: Sequence[ModelMessage]) -> list[UserPromptPart]:
         elif isinstance(part, ToolCallPart) and part.tool_name == "todo":
             if part.tool_call_id in accepted:
                 lines = plans.lines_of(part.args_as_dict())
-                return (
-                    [notes.marked("plan", [framing.wrap(_TAG, "\n".join(lines))])] if lines else []
-                )
+                plan = framing.wrap(_TAG, "\n".join(lines or ()))
+                return [notes.marked("plan", [plan])] if lines else []
     return []
 
 

@@ -16,7 +16,7 @@ from pydantic_ai import AgentSpec
 from pydantic_ai.agent.spec import CapabilityNamespace, get_capability_registry
 from pydantic_ai.capabilities import AbstractCapability
 
-from backstay.capabilities.spec_numbers import unquoted
+from backstay.capabilities.spec_coercion import unquoted
 from backstay.core import limits
 from backstay.core.errors import InvalidConfig
 from backstay.core.text import TextFile

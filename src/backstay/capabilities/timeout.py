@@ -45,7 +45,7 @@ class Timeout(Feature):
     def __post_init__(self) -> None:
         self._seconds = parse_duration(self.limit, "The timeout")
         self._deadline = self._step_began = float("inf")
-        self._is_parents = False
+        self._is_subagent = False
         """Whether this is a sub-agent's copy, which only gives notice. Its parent stops it."""
         self._told = 0.0
         """The seconds that were left when the model was told to wrap up."""
@@ -53,18 +53,19 @@ class Timeout(Feature):
 
     def for_subagent(self, ctx: RunContext[Any]) -> "Timeout":
         child = copy(min(Run.of(ctx).all(Timeout), key=lambda each: each._deadline))
-        child.id, child._is_parents, child._told = None, True, 0.0
+        child.id, child._is_subagent, child._told = None, True, 0.0
         return child
 
     async def wrap_run(
         self, ctx: RunContext[Any], *, handler: WrapRunHandler
     ) -> AgentRunResult[Any]:
         run = Run.of(ctx)
-        if self._is_parents or run.journal.is_finished:
+        if self._is_subagent or run.journal.is_finished:
             return await handler()
         worked = None
         if run.is_durable:
-            worked = _time_worked(await run.store.read(events.read, runs.stream(run.id)), self)
+            log = await run.store.read(events.read, runs.stream(run.id))
+            worked = _time_worked(log, self._seconds)
         if worked is None:
             await run.report("clock", limit=format_duration(self._seconds), seconds=self._seconds)
         self._deadline = time.monotonic() + self._seconds - (worked or 0)
@@ -79,7 +80,7 @@ class Timeout(Feature):
     ) -> list[ModelMessage]:
         self._history, run = messages, Run.of(ctx)
         await self._admit()
-        if not (left := await run.journal.input(ctx, f"time:{self.id}", self._news)):
+        if not (left := await run.journal.input(ctx, f"time:{self.id}", self._notice_due)):
             return messages
         text, self._told = (_GO_ON, 0.0) if self._told else (_WRAP_UP, float(left))
         if self._told:
@@ -97,8 +98,8 @@ class Timeout(Feature):
         async with self._bounded():  # `run_stream` calls tools outside the hooks of nodes
             return await handler(args)
 
-    async def _news(self) -> float | None:
-        """The seconds that are left, if they have become few, or more than the model was told."""
+    async def _notice_due(self) -> float | None:
+        """The seconds left, if the model is to be told: time has run low, or has been added."""
         now = time.monotonic()
         left, last_step, self._step_began = self._deadline - now, now - self._step_began, now
         is_low = left < min(self._seconds / 5, limits.WRAP_UP_SECONDS) + max(last_step, 0)
@@ -109,7 +110,7 @@ class Timeout(Feature):
         """Let no request or call begin after the deadline."""
         if time.monotonic() < self._deadline:
             return
-        if self._is_parents:  # an error would fail this child for good, where a stop can be resumed
+        if self._is_subagent:  # its parent cancels it. An error would fail it for good
             await asyncio.Future()
         raise self._timed_out()
 
@@ -117,7 +118,7 @@ class Timeout(Feature):
     async def _bounded(self) -> AsyncIterator[None]:
         """Cancel what still runs a moment after the deadline. A request that lands is not lost."""
         left = self._deadline - time.monotonic() + min(self._seconds / 10, limits.DRAIN_SECONDS)
-        timer = asyncio.timeout(None if self._is_parents or left == float("inf") else left)
+        timer = asyncio.timeout(None if self._is_subagent or left == float("inf") else left)
         try:
             async with timer:
                 yield
@@ -131,12 +132,12 @@ class Timeout(Feature):
         return TimedOut(f"The run has used its time of {limit}.", self._history)
 
 
-def _time_worked(log: Sequence[events.Event], timeout: Timeout) -> float | None:
+def _time_worked(log: Sequence[events.Event], seconds: float) -> float | None:
     """The seconds that earlier attempts worked on the current clock. None if a new one is due."""
     worked, since = None, None
     for event in log:
         if event.kind == "clock":
-            worked, since = 0.0 if event.data["seconds"] == timeout._seconds else None, event.at
+            worked, since = 0.0 if event.data["seconds"] == seconds else None, event.at
         elif event.kind == "timed_out":
             worked = None
         elif event.kind == "resumed":

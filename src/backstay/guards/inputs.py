@@ -145,9 +145,8 @@ def _new_prompts(messages: Sequence[ModelMessage]) -> Iterator[UserPromptPart]:
 def _as_text(item: UserContent) -> str | None:
     if isinstance(item, BinaryContent) and is_text(item):
         return text_in(item.data) or item.data.decode(errors="replace")
-    return (
-        item.content if isinstance(item, TextContent) else item if isinstance(item, str) else None
-    )
+    content = item.content if isinstance(item, TextContent) else item
+    return content if isinstance(content, str) else None
 
 
 def _text_of(content: Content) -> str:

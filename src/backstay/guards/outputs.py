@@ -26,7 +26,6 @@ from pydantic_ai.messages import (
     ToolCallPart,
 )
 from pydantic_ai.models import (
-    CompletedStreamedResponse,
     Model,
     ModelRequestContext,
     ModelRequestParameters,
@@ -40,7 +39,7 @@ from backstay.core.codec import digest
 from backstay.core.errors import GuardBlocked
 from backstay.guards.verdicts import Guard, Verdict, ask, note_block
 from backstay.runtime.masking import is_paired_item, masked
-from backstay.runtime.model_layer import ModelCall, ModelLayer
+from backstay.runtime.model_layer import ModelCall, ModelLayer, as_stream
 from backstay.runtime.nesting import void_deep_calls
 from backstay.runtime.notes import WITHHELD_KEY
 from backstay.runtime.run import Run
@@ -71,7 +70,7 @@ class Originals:
         self.by_name = {name: self.by_name[name] for name in names}
 
 
-def answer_text(response: ModelResponse) -> str:
+def _answer_text(response: ModelResponse) -> str:
     """The text that pydantic-ai takes as the answer: that after the last of a provider's tools."""
     text = earlier = ""
     for part in response.parts:
@@ -82,32 +81,32 @@ def answer_text(response: ModelResponse) -> str:
     return text or earlier
 
 
-def with_text(parts: Sequence[ModelResponsePart], text: str) -> list[ModelResponsePart]:
+def _with_text(parts: Sequence[ModelResponsePart], text: str) -> list[ModelResponsePart]:
     """The parts with `text` as their only text."""
     last = next((part for part in reversed(parts) if isinstance(part, TextPart)), None)
     if last is None or not is_paired_item(last):
-        return [*without_text(parts), TextPart(text)]
+        return [*_without_text(parts), TextPart(text)]
     at = max(at for at, part in enumerate(parts) if part is last)
     said = TextPart(text, id=last.id, provider_name=last.provider_name)
-    return [*without_text(parts[:at]), said, *parts[at + 1 :]]
+    return [*_without_text(parts[:at]), said, *parts[at + 1 :]]
 
 
-def without_text(parts: Sequence[ModelResponsePart]) -> list[ModelResponsePart]:
-    return [left for p in parts for left in (remains(p) if isinstance(p, TextPart) else [p])]
+def _without_text(parts: Sequence[ModelResponsePart]) -> list[ModelResponsePart]:
+    return [left for p in parts for left in (_remains(p) if isinstance(p, TextPart) else [p])]
 
 
-def remains(part: TextPart | ThinkingPart) -> list[ModelResponsePart]:
+def _remains(part: TextPart | ThinkingPart) -> list[ModelResponsePart]:
     """What is left of a part that is taken out: nothing, or a blank that keeps its place."""
     return [replace(part, content="", provider_details=None)] if is_paired_item(part) else []
 
 
-def without_arguments(part: ModelResponsePart, tools: Collection[str]) -> ModelResponsePart:
+def _without_arguments(part: ModelResponsePart, tools: Collection[str]) -> ModelResponsePart:
     if isinstance(part, ToolCallPart) and part.tool_name in tools:
         return _with_arguments(part, {})
     return part
 
 
-def arguments_of(call: ToolCallPart, original: ModelResponse) -> str | dict[str, Any]:
+def _arguments_of(call: ToolCallPart, original: ModelResponse) -> str | dict[str, Any]:
     """The arguments that were withheld from a call. A hook may have changed its id since."""
     alike = [other for other in original.tool_calls if other.tool_name == call.tool_name]
     same = [other for other in alike if other.tool_call_id == call.tool_call_id]
@@ -120,7 +119,7 @@ def _as_generated(response: ModelResponse, original: ModelResponse) -> ModelResp
     if len(kept) != sum(not isinstance(part, _PROSE) for part in original.parts):
         return response
     others = (
-        _with_arguments(part, arguments_of(part, original))
+        _with_arguments(part, _arguments_of(part, original))
         if isinstance(part, ToolCallPart)
         else part
         for part in kept
@@ -129,11 +128,11 @@ def _as_generated(response: ModelResponse, original: ModelResponse) -> ModelResp
     return replace(response, parts=parts)
 
 
-def with_output(response: ModelResponse, call_id: str | None, output: Any) -> None:
+def _write_output(response: ModelResponse, call_id: str | None, output: Any) -> None:
     """Write an output that has passed into the response that it was withheld from."""
     if call_id is None:
         text = output if isinstance(output, str) else to_json(output, fallback=repr).decode()
-        response.parts = with_text(response.parts, text)
+        response.parts = _with_text(response.parts, text)
         return
     data = to_jsonable_python(output, fallback=repr, bytes_mode="base64")
     args = data if isinstance(data, dict) else {"response": data}
@@ -222,20 +221,20 @@ class OutputGuard(Guard):
         for part in response.parts:
             if isinstance(part, ThinkingPart) and part.content:
                 if (await self._ask_of_text(ctx, part.content)).action != "allow":
-                    parts += remains(part)
+                    parts += _remains(part)
                     continue
-            parts.append(without_arguments(part, output_tools))
-        if text := answer_text(response):
+            parts.append(_without_arguments(part, output_tools))
+        if text := _answer_text(response):
             verdict = await self._ask_of_text(ctx, text)
             shown = verdict.value if verdict.action == "rewrite" else text
             if verdict.passes and isinstance(shown, str):
                 passed = digest(shown)
                 if shown != "".join(p.content for p in parts if isinstance(p, TextPart)):
-                    parts = with_text(parts, shown)
+                    parts = _with_text(parts, shown)
             elif response.tool_calls or response.state == "suspended":
-                parts = without_text(parts)
+                parts = _without_text(parts)
             else:
-                parts = with_text(parts, WITHHELD)
+                parts = _with_text(parts, WITHHELD)
                 self._step.refusal = verdict if self._takes_text else None
 
         is_whole, name = parts == list(response.parts), f"{ctx.run_id}:{ctx.run_step}"
@@ -263,7 +262,7 @@ class OutputGuard(Guard):
             return output
         if output_context.tool_call is None:
             return self._text(output)
-        return arguments_of(output_context.tool_call, original)
+        return _arguments_of(output_context.tool_call, original)
 
     async def on_output_validate_error(
         self, ctx: RunContext[Any], *, error: ValidationError | ModelRetry, **_: Any
@@ -276,7 +275,7 @@ class OutputGuard(Guard):
     def _text(self, output: T) -> T | str:
         step = self._step
         is_withheld = step.passed is None and isinstance(output, str) and output == WITHHELD
-        return answer_text(step.original) if is_withheld and step.original else output
+        return _answer_text(step.original) if is_withheld and step.original else output
 
     async def wrap_output_process(
         self,
@@ -293,9 +292,7 @@ class OutputGuard(Guard):
             self._step.output_call = output_context.tool_call.tool_call_id
         return result
 
-    async def after_output_process(
-        self, ctx: RunContext[Any], *, output_context: OutputContext, output: Any
-    ) -> Any:
+    async def after_output_process(self, ctx: RunContext[Any], *, output: Any, **_: Any) -> Any:
         step, is_text = self._step, isinstance(output, str)
         if not Run.of(ctx).is_first(self) or (is_text and digest(output) == step.passed):
             return output
@@ -316,7 +313,7 @@ class OutputGuard(Guard):
     ) -> AgentRunResult[Any]:
         step, response = self._step, result.response
         if step.original is not None and (step.output_call or response.text == WITHHELD):
-            with_output(response, step.output_call, result.output)
+            _write_output(response, step.output_call, result.output)
         return result
 
 
@@ -329,23 +326,21 @@ class _HeldModel(ModelLayer):
 
     async def send(self, call: ModelCall) -> ModelResponse:
         guard = self._guard
-        response = await super().send(self._restored(call))
+        response = await super().send(call)
         return await guard.screened(response, call.parameters) if guard.is_screening else response
 
     @asynccontextmanager
     async def stream(self, call: ModelCall) -> AsyncIterator[StreamedResponse]:
-        async with super().stream(self._restored(call)) as stream:
+        async with super().stream(call) as stream:
             if not self._guard.is_screening:
                 yield stream
                 return
             async for _ in stream:
                 pass
         response = await self._guard.screened(stream.get(), call.parameters)
-        yield CompletedStreamedResponse(
-            response, model_request_parameters=stream.model_request_parameters, replay_events=True
-        )
+        yield as_stream(response, stream.model_request_parameters)
 
-    def _restored(self, call: ModelCall) -> ModelCall:
+    def outgoing(self, call: ModelCall) -> ModelCall:
         return call._replace(messages=self._guard.originals.restored(call.messages))
 
 

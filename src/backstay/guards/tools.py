@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 from pydantic_ai import RunContext, ToolDefinition
-from pydantic_ai.capabilities import RawToolArgs, ValidatedToolArgs, WrapToolValidateHandler
+from pydantic_ai.capabilities import ValidatedToolArgs
 from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.messages import ToolCallPart
 
@@ -33,13 +33,7 @@ class ToolGuard(Guard):
     parameters = ("tool", "args")
 
     async def wrap_tool_validate(
-        self,
-        ctx: RunContext[Any],
-        *,
-        call: ToolCallPart,
-        tool_def: ToolDefinition,
-        args: RawToolArgs,
-        handler: WrapToolValidateHandler,
+        self, ctx: RunContext[Any], *, call: ToolCallPart, args: Any, handler: Any, **_: Any
     ) -> ValidatedToolArgs:
         """Judge this early, so that nobody is asked to approve a call that would be blocked."""
         Run.of(ctx).state(_Passed).pop(call.tool_call_id, None)
@@ -68,19 +62,16 @@ class ToolGuard(Guard):
 class _Passed(dict[str, str]):
     """By call id, the digest of the arguments that all of a run's guards have passed."""
 
-    def __init__(self, run: Run) -> None:
-        super().__init__()
-
 
 async def _unless_passed(
     ctx: RunContext[Any], call: ToolCallPart, args: ValidatedToolArgs
 ) -> ValidatedToolArgs:
     passed = Run.of(ctx).state(_Passed)
-    if passed.get(call.tool_call_id) != digest(fingerprints.stable(args)):
+    if passed.get(call.tool_call_id) != fingerprints.of(args):
         asking = partial(_ask_all, ctx, call.tool_name, args)
         verdict = await _judge(ctx, call, call.tool_name, asking)
         args = verdict.value if verdict.action == "rewrite" else args
-        passed[call.tool_call_id] = digest(fingerprints.stable(args))
+        passed[call.tool_call_id] = fingerprints.of(args)
     return args
 
 
@@ -90,7 +81,7 @@ async def _judge(
     tool: str,
     asking: Callable[[], Awaitable[Verdict | None]],
 ) -> Verdict:
-    """The verdict on a call as one of `tool`, from the journal if it was made. A block raises.
+    """Judge a call as one to `tool`, and raise on a block. A call made keeps its verdict.
 
     `asking` gives None if there was nothing to ask, which costs no record.
     """
@@ -133,12 +124,10 @@ async def _ask_as_resolved(
         verdict = Verdict.block("Give the path in that form.")
     if verdict.passes and (write := moving.write_tool_for(tool)):
         return await _ask_as_writes(ctx, write, real)
+    if verdict.passes:
+        return Verdict.allow()
     paths = " and ".join(real[name] for name in real if real[name] != args[name])
-    return (
-        Verdict.allow()
-        if verdict.passes
-        else Verdict.block(f"It leads to {paths}. {verdict.reason}")
-    )
+    return Verdict.block(f"It leads to {paths}. {verdict.reason}")
 
 
 async def _ask_as_writes(ctx: RunContext[Any], tool: str, args: ValidatedToolArgs) -> Verdict:

@@ -1,6 +1,5 @@
 """`Verdict`, the base class of guards, and calling a guard's function."""
 
-import asyncio
 import inspect
 import logging
 import traceback
@@ -11,6 +10,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic_ai import RunContext
 
 from backstay.core.errors import BudgetExceeded, RunDeposed, StoreError
+from backstay.runtime import callbacks
 from backstay.runtime.run import Feature, Run
 
 logger = logging.getLogger("backstay")
@@ -78,12 +78,9 @@ def _takes_context(guard: GuardFunction, *names: str) -> bool:
         signature = inspect.signature(guard)
     except ValueError:  # a built-in one
         return False
-    for extra in ((), ("ctx",)):
-        try:
-            signature.bind(*extra, *names)
-        except TypeError:
-            continue
-        return bool(extra)
+    for with_context in (False, True):
+        if callbacks.takes(signature, len(names) + with_context):
+            return with_context
     wanted = ", ".join(names)
     raise TypeError(f"This guard must take ({wanted}) or (ctx, {wanted}), not {signature}.")
 
@@ -91,14 +88,8 @@ def _takes_context(guard: GuardFunction, *names: str) -> bool:
 async def ask(guard: GuardFunction, ctx: RunContext[Any], **values: Any) -> Verdict:
     """Call a guard. If it fails, or gives no clear answer, the verdict is a block."""
     arguments = [*[ctx] * _takes_context(guard, *values), *values.values()]
-    answer: object
     try:
-        if inspect.iscoroutinefunction(guard):
-            answer = guard(*arguments)
-        else:
-            answer = await asyncio.to_thread(guard, *arguments)
-        if inspect.isawaitable(answer):
-            answer = await answer
+        answer = await callbacks.call(guard, *arguments)
     except (BudgetExceeded, RunDeposed, StoreError):
         raise
     except Exception as error:

@@ -7,7 +7,7 @@ durable run each submission is noted before it is made, so that a restart does n
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -30,21 +30,22 @@ from pydantic_ai.models.wrapper import WrapperModel
 
 from backstay.core import limits
 from backstay.runtime.journal import running_step
+from backstay.runtime.models import unwrapped, wrappers_of
 from backstay.runtime.run import active_run
 from backstay.runtime.upstream import BatchedModel, BatchJobError, awaits_batch
 from backstay.store import SqlStore, fences, submissions
 from backstay.store.submissions import Submission
 
-_OF_A_POLL = "_backstay_of_a_poll"
+_POLL_FAILED = "_backstay_poll_failed"
 _JOBS_IN_A_PAGE = 100
 _searches: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
 CountLost = Callable[[str], Awaitable[None]]
 count_lost: ContextVar[CountLost] = ContextVar("backstay_count_lost")
-"""The meter's way to count a request for a job that may bill it, and that nobody will collect."""
+"""Set by the meter. It counts a request that a lost job may bill, given that job's name."""
 
 
-class Place(NamedTuple):
+class RequestPlace(NamedTuple):
     """Where a request is in a durable run. It is the same on each attempt."""
 
     store: SqlStore
@@ -52,9 +53,9 @@ class Place(NamedTuple):
     step: str
 
     @classmethod
-    def current(cls) -> "Place | None":
+    def current(cls) -> "RequestPlace | None":
         run, step = active_run(), running_step.get()
-        if not (run and step and step.journal is run.journal and step.key.startswith("model:")):
+        if not (run and step and step.journal is run.journal and step.kind == "model"):
             return None
         return cls(run.stored_journal.store, run.id, f"{step.step}/{step.key}")
 
@@ -63,12 +64,12 @@ class Place(NamedTuple):
 
 
 def lowered(model: Model) -> Model:
-    """The model with its batching, if it has any, beneath all of a request's own wrappers."""
-    batched = next((it for it in _chain(model) if isinstance(it, BatchedModel)), None)
-    if batched is None or isinstance(batched.pool, _Pool):
+    """Move the model's batching, if it has any, beneath the request's other wrappers."""
+    batched = _batching_of(model)
+    if batched is None or isinstance(batched.pool, _RecordedPool):
         return model
-    lowest = [it for it in _chain(batched) if getattr(it, "is_of_one_request", False)]
-    pool: Any = _Pool(batched.pool)
+    lowest = [it for it in wrappers_of(batched) if getattr(it, "is_per_request", False)]
+    pool: Any = _RecordedPool(batched.pool)
     if not lowest:
         batched.pool = pool
         return model
@@ -78,12 +79,12 @@ def lowered(model: Model) -> Model:
 
 def unbatched(model: Model) -> Model:
     """The model without batching, for a request that cannot wait."""
-    batched = next((it for it in _chain(model) if isinstance(it, BatchedModel)), None)
+    batched = _batching_of(model)
     return _without(model, batched) if batched else model
 
 
 def is_batched(model: Model) -> bool:
-    return any(isinstance(it, BatchedModel) for it in _chain(model))
+    return _batching_of(model) is not None
 
 
 def pending_in(messages: Sequence[ModelMessage]) -> ModelResponse | None:
@@ -94,32 +95,30 @@ def pending_in(messages: Sequence[ModelMessage]) -> ModelResponse | None:
 
 def has_failed(error: BaseException) -> bool:
     """Whether a poll's error is the request's own outcome, rather than a failure to learn that."""
-    is_outcome = isinstance(error, ModelAPIError) and not hasattr(error, _OF_A_POLL)
+    is_outcome = isinstance(error, ModelAPIError) and not hasattr(error, _POLL_FAILED)
     return is_outcome or isinstance(error, SuspendedResponseExpired)
 
 
-def _chain(model: Model) -> Iterator[WrapperModel]:
-    while isinstance(model, WrapperModel):
-        yield model
-        model = model.wrapped
+def _batching_of(model: Model) -> BatchedModel | None:
+    return next((it for it in wrappers_of(model) if isinstance(it, BatchedModel)), None)
 
 
 def _without(model: Model, batched: BatchedModel) -> Model:
-    for wrapper in _chain(model):
+    for wrapper in wrappers_of(model):
         if wrapper.wrapped is batched:
             wrapper.wrapped = batched.wrapped
     return batched.wrapped if model is batched else model
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Placed(EncodedBatchRequest):
+class _PlacedRequest(EncodedBatchRequest):
     """A request that knows its run, since a job is submitted by just one of its requests."""
 
-    place: Place
+    place: RequestPlace
 
 
-class _Pool:
-    """Stands in for pydantic-ai's pool of batches, which is not public."""
+class _RecordedPool:
+    """Wraps pydantic-ai's private pool of batches, to reuse a job of an earlier attempt."""
 
     def __init__(self, pool: Any) -> None:
         self._pool = pool
@@ -128,7 +127,7 @@ class _Pool:
         return getattr(self._pool, name)
 
     async def enqueue(self, model: Model, request: EncodedBatchRequest, requester: object) -> Any:
-        if place := Place.current():
+        if place := RequestPlace.current():
             if (made := await _earlier(model, place)) and made.job:
                 job = Batch(
                     id=made.job,
@@ -142,7 +141,7 @@ class _Pool:
                 return made.custom_id, job, None
             if made:
                 await _count_lost(made.id)
-            request = _Placed(**vars(request), place=place)
+            request = _PlacedRequest(**vars(request), place=place)
         return await self._pool.enqueue(_Submitter(model, place is not None), request, requester)
 
     async def poll(self, model: Model, ticket: Any, requester: object) -> Any:
@@ -153,9 +152,9 @@ class _Pool:
             raise
         except ModelAPIError as error:
             # After a few of these pydantic-ai gives up, and a retry would submit the request anew.
-            if isinstance(error, TRANSIENT_MODEL_ERRORS) and Place.current():
+            if isinstance(error, TRANSIENT_MODEL_ERRORS) and RequestPlace.current():
                 return ticket["batch"], None
-            setattr(error, _OF_A_POLL, True)
+            setattr(error, _POLL_FAILED, True)
             raise
         if results is not None and ticket["custom_id"] not in results:
             await _count_if_guessed(job)
@@ -172,7 +171,7 @@ class _Submitter(WrapperModel):
     async def batch_create(self, requests: Sequence[EncodedBatchRequest]) -> Batch:
         id_, noted = token_hex(8), defaultdict(list)
         for request in requests:
-            if isinstance(request, _Placed):
+            if isinstance(request, _PlacedRequest):
                 store, run, step = request.place
                 noted[store].append((run, step, request.custom_id))
         with fences.fenced(None):  # it is made for all of these runs, not for the one it is in
@@ -207,14 +206,14 @@ async def _count_lost(name: str) -> None:
 
 
 async def _count_if_guessed(job: Batch) -> None:
-    """For a job that has ended without the request. If it was a guess, another may hold that."""
-    if (place := Place.current()) is None:
+    """Count a request as lost if its job lacks it and was only a guess: another may have it."""
+    if (place := RequestPlace.current()) is None:
         return
     if await place.store.read(submissions.is_guess, place.run, job.id):
         await _count_lost(job.id)
 
 
-async def _earlier(model: Model, place: Place) -> Submission | None:
+async def _earlier(model: Model, place: RequestPlace) -> Submission | None:
     """An earlier submission of this request. If its answer was lost, its job is looked for."""
     made = await place.submission()
     if made is None or made.job:
@@ -234,7 +233,7 @@ async def _jobs_since(model: Model, since: float) -> list[submissions.Job] | Non
     """The provider's jobs, newest first. pydantic-ai cannot list them, so this asks its client."""
     if model.system not in ("anthropic", "openai"):
         return None
-    provider: Any = [model, *(wrapper.wrapped for wrapper in _chain(model))][-1]
+    provider: Any = unwrapped(model)
     is_openai, found = model.system == "openai", []
     api = provider.client.batches if is_openai else provider.client.beta.messages.batches
     try:

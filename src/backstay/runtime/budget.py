@@ -31,7 +31,7 @@ class Payer:
     tenant: str
     across_tenants: bool
     share: Decimal | None = None
-    """If the budget is for a known number of runs, as a batch's is, the part of each."""
+    """One run's part of the budget, if that is for a known number of runs, as in a batch."""
 
     def chain(self) -> Iterator["Payer"]:
         yield self
@@ -119,7 +119,7 @@ class Reservation:
 
     ask: Ask | None
     what: str
-    """What it is for, to tell a person when the budget cannot pay."""
+    """The request in a person's words, for the error if the budget cannot pay for it."""
     is_lasting: bool = False
     units: int | None = None
     _open: list[tuple[SqlStore, Charge]] = field(default_factory=list)

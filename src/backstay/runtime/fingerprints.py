@@ -19,6 +19,11 @@ _IMMUTABLE = (str, bytes, int, float, Decimal, datetime, timedelta, type(None))
 _SAID = ("part_kind", "tool_name", "args", "content")
 
 
+def of(value: object) -> str:
+    """A digest of any value, the same in every process."""
+    return digest(stable(value))
+
+
 def origin(prompt: object, history: Sequence[ModelMessage]) -> str:
     """A digest of a run's prompt and history, without timestamps, ids or instructions."""
     said = [
@@ -27,7 +32,7 @@ def origin(prompt: object, history: Sequence[ModelMessage]) -> str:
         for part in message.parts
         if not isinstance(part, SystemPromptPart) and "instruction" not in part.part_kind
     ]
-    return digest(stable([prompt, said]))
+    return of([prompt, said])
 
 
 def setup(request: ModelRequestContext) -> dict[str, str]:
@@ -38,8 +43,8 @@ def setup(request: ModelRequestContext) -> dict[str, str]:
     return {
         "model": request.model.model_id,
         "instructions": digest([*system, *(p.content for p in parameters.instruction_parts or ())]),
-        "settings": digest(stable(request.model_settings)),
-        "tools": digest(stable(tools)),
+        "settings": of(request.model_settings),
+        "tools": of(tools),
     }
 
 

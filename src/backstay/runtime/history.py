@@ -1,7 +1,7 @@
 """Finding things in a list of messages, and changing it."""
 
 import posixpath
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -51,6 +51,11 @@ def last_response(messages: Sequence[ModelMessage]) -> ModelResponse:
     """The model's last response, or an empty one if it has not answered yet."""
     responses = (message for message in reversed(messages) if isinstance(message, ModelResponse))
     return next(responses, None) or ModelResponse([])
+
+
+def newest_parts(messages: Sequence[ModelMessage]) -> Iterator[Any]:
+    """All the parts of a history, newest first."""
+    return (part for message in reversed(messages) for part in reversed(message.parts))
 
 
 def swapped(message: Any, swaps: Mapping[int, Any]) -> Any:

@@ -25,6 +25,7 @@ from backstay.core.codec import pack
 from backstay.core.errors import NotReplayable, RunDeposed, RunMismatch, StoreError
 from backstay.core.masking import NOTHING, Masker
 from backstay.core.requests import RunPaused
+from backstay.runtime.context_vars import bound
 from backstay.runtime.error_records import error_record, rebuilt_error
 from backstay.runtime.masking import holds_secret, masked, masked_error, masked_record
 from backstay.store import SqlStore, journal, runs, sealed, workspace_copies
@@ -36,10 +37,10 @@ Record = dict[str, Any]
 """JSON data. A value at its top level may also be a `ModelResponse`."""
 Work = Callable[[], Awaitable[Record | None]]
 """Work to be recorded. It returns None if there is nothing to record."""
-Secrets = Literal["mask", "encrypt"]
+Protection = Literal["mask", "encrypt"]
 """What is done to a record that holds a secret. Only an encrypted one comes back exact."""
 
-_OF_A_CALL = ("tool:", "held:")
+_KINDS_OF_CALLS = ("tool", "held")
 _SMALL_BYTES = 50_000
 _DONE_WITH_THEIR_STEP = ("model", "held", "guard", "tool")
 
@@ -57,15 +58,21 @@ class StepHandle:
     step: int
     key: str
     number: int
+    """The entry's number in the journal, or 0 if this work is not recorded."""
     found: Entry | None
-    secrets: Secrets = "mask"
+    secrets: Protection = "mask"
     label: dict[str, str] = field(default_factory=dict)
     """The name and id of a tool call, which each of its records has."""
     source: bytes | None = None
     """Bytes that the record holds in encoded form, to be searched for secrets too."""
     error: Record | None = None
     children: Iterator[int] = field(default_factory=count)
+    """Numbers the runs that start inside this work."""
     effects: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def kind(self) -> str:
+        return self.key.partition(":")[0]
 
     @property
     def state(self) -> State | None:
@@ -75,7 +82,7 @@ class StepHandle:
     def is_open(self) -> bool:
         """Whether the work is still to be done: it has no outcome that the run has acted on."""
         is_handled = self.found and self.state == "raised" and "handled" in self.found.content()
-        is_shared = 0 < self.journal.shared_steps >= self.step and self.key.startswith(_OF_A_CALL)
+        is_shared = 0 < self.journal.shared_steps >= self.step and self.kind in _KINDS_OF_CALLS
         is_settled = self.state == "done" or is_handled or is_shared
         return not (is_settled or self.journal.is_past(self.step))
 
@@ -136,11 +143,10 @@ class StepHandle:
         if not self.number:
             yield
             return
-        token = running_step.set(self)
         try:
-            yield
+            with bound(running_step, self):
+                yield
         finally:
-            running_step.reset(token)
             record_durable_unit(executed=True)
 
     async def save(self, record: Record, state: State = "done", *, inputs: bool = False) -> Record:
@@ -184,7 +190,7 @@ class Journal:
     """The journal of a run that is not durable. It has no records, and keeps none."""
 
     store: SqlStore | None = None
-    """The store that another attempt at this run will have too."""
+    """The store of a durable run, which outlasts the attempt."""
     run_id = ""
     tenant = "default"
     masker: Masker = NOTHING
@@ -200,7 +206,7 @@ class Journal:
         self._unclaimed: dict[int, dict[str, Entry]] = defaultdict(dict)
         self._taken: dict[int, Counter[str]] = defaultdict(Counter)
 
-    def step(self, at: int, name: str, secrets: Secrets = "mask") -> StepHandle:
+    def step(self, at: int, name: str, secrets: Protection = "mask") -> StepHandle:
         """A handle for the next work of this name. Parallel work may ask in any order."""
         return StepHandle(Journal(), at, name, 0, None)
 
@@ -234,6 +240,14 @@ class Journal:
         if name not in self._inputs and not self.is_replayed(ctx):
             self._inputs[name] = masked_record(await fetch(), self.masker)
         return self._inputs.get(name)
+
+    async def applies(self, ctx: RunContext[Any], rule: str) -> bool:
+        """Whether a rule applies to this step: always, unless an older release recorded it."""
+
+        async def yes() -> bool:
+            return True
+
+        return bool(await self.input(ctx, rule, yes))
 
     def set_input(self, name: str, record: Record | bool) -> None:
         """Record this with the step's next response, in place of any earlier value."""
@@ -310,13 +324,15 @@ class StoredJournal(Journal):
         self.is_finished = row.status == "done"
         self._files, self._files_version = files, files.version if files else 0
         # Runs that share files in memory keep one record of them, or one would restore stale ones.
-        self._keeper: StoredJournal = parent._keeper if parent and parent._files is files else self
-        self._given_files = files.changes_since(0)[1] if files and self._keeper is self else {}
+        self._files_owner: StoredJournal = (
+            parent._files_owner if parent and parent._files is files else self
+        )
+        self._given_files = files.changes_since(0)[1] if files and self._files_owner is self else {}
         self.space: str | None = None
         """The shared workspace that the run works in. Each record notes where its log ends."""
         self._failure: Exception | None = None
         self.recent: list[Entry] = []
-        """What was saved since the last request. The next one's record refers to its content."""
+        """The entries saved since the last request, to which the next request's record refers."""
         last = 0
         for entry in entries:
             self._unclaimed[entry.step][entry.key], last = entry, entry.number
@@ -329,7 +345,7 @@ class StoredJournal(Journal):
         step = running_step.get()
         return step is not None and step.journal is self
 
-    def step(self, at: int, name: str, secrets: Secrets = "mask") -> StepHandle:
+    def step(self, at: int, name: str, secrets: Protection = "mask") -> StepHandle:
         if self.inside_work:
             return super().step(at, name)
         self.check()
@@ -339,12 +355,8 @@ class StoredJournal(Journal):
         number = found.number if found else next(self._numbers)
         return StepHandle(self, at, key, number, found, secrets)
 
-    def has_answered(self) -> bool:
-        """Whether this step's request got a response through the journal."""
-        return self.responses() > 0
-
     def responses(self) -> int:
-        """How many responses this step has had. Each poll of a provider's job is one."""
+        """How many responses this step has had through the journal. Each poll of a job is one."""
         return self._taken[self.current_step]["model"]
 
     def preload(self, step: int, key: str, record: Record) -> None:
@@ -382,26 +394,26 @@ class StoredJournal(Journal):
     ) -> None:
         """Commit `work` together with the in-memory files, if this attempt still drives the run."""
         self.check()
-        keeper, files = self._keeper, self._files
+        owner, files = self._files_owner, self._files
 
         def commit(tx: Transaction) -> int:
             runs.check_lease(tx, self.run_id, self.lease, steps=steps)
             work(tx)
-            saved = keeper._files_version
+            saved = owner._files_version
             if files is None or files.version == saved:
                 return saved
-            if keeper is not self:
-                runs.check_lease(tx, keeper.run_id, keeper.lease)
+            if owner is not self:
+                runs.check_lease(tx, owner.run_id, owner.lease)
             tx.flush()  # takes the run's lock, so that an older state never overwrites a newer one
             version, changes = files.changes_since(saved)
-            step, given = keeper.current_step, keeper._given_files
-            journal.save_files(tx, keeper.run_id, step, changes, given, keeper.masker)
+            step, given = owner.current_step, owner._given_files
+            journal.save_files(tx, owner.run_id, step, changes, given, owner.masker)
             return version
 
-        has_files = files is not None and files.version != keeper._files_version
+        has_files = files is not None and files.version != owner._files_version
         write = self.store.write_inline if is_small and not has_files else self.store.write
         try:
-            keeper._files_version = await write(commit)
+            owner._files_version = await write(commit)
         except StoreError as error:
             self._failure = StoreError(
                 f"A step of run {self.run_id!r} could not be recorded, so the run stops. "

@@ -72,13 +72,10 @@ def changed(value: Any, change: Change) -> Any:
         case BaseToolCallPart(args=str(args)):
             return _with(value, {"args": _in_json(args, change)})
         case ThinkingPart():  # a provider refuses a signature that does not match
-            text = change(value.content)
+            if (text := change(value.content)) == value.content:
+                return value
             signature = value.signature if is_paired_item(value) else None
-            return (
-                value
-                if text == value.content
-                else replace(value, content=text, signature=signature)
-            )
+            return replace(value, content=text, signature=signature)
         case BaseModel():
             return _in_model(value, change)
     if is_dataclass(value):
@@ -88,6 +85,17 @@ def changed(value: Any, change: Change) -> Any:
     if isinstance(value, Iterator):
         return changed(list(value), change)
     return _by_text(value, change)
+
+
+def texts_in(value: object) -> list[str]:
+    texts: list[str] = []
+
+    def note(text: str) -> str:
+        texts.append(text)
+        return text
+
+    changed(value, note)
+    return texts
 
 
 def is_paired_item(part: TextPart | ThinkingPart) -> bool:

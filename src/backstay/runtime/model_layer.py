@@ -6,7 +6,12 @@ from typing import Any, NamedTuple
 
 from pydantic_ai import RunContext
 from pydantic_ai.messages import ModelMessage, ModelResponse
-from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
+from pydantic_ai.models import (
+    CompletedStreamedResponse,
+    Model,
+    ModelRequestParameters,
+    StreamedResponse,
+)
 from pydantic_ai.models.batch import BatchRequest, EncodedBatchRequest
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
@@ -25,6 +30,10 @@ class ModelCall(NamedTuple):
     parameters: ModelRequestParameters
     ctx: RunContext[Any] | None = None
 
+    @property
+    def step(self) -> int:
+        return self.ctx.run_step if self.ctx else 0
+
     async def send(self, model: Model) -> ModelResponse:
         return await model.request(self.messages, self.settings, self.parameters)
 
@@ -36,27 +45,31 @@ class ModelCall(NamedTuple):
 
 
 class ModelLayer(WrapperModel):
-    """A wrapper that overrides `send` and `stream`, and passes the call on to `self.wrapped`."""
+    """A model wrapper. A subclass overrides `outgoing`, or else both `send` and `stream`."""
 
-    is_of_one_request = True
+    is_per_request = True
     """Whether it is made anew for each request, so that what it wraps may be changed."""
 
     def __init__(self, wrapped: Model) -> None:
         super().__init__(batch_api.lowered(wrapped))
 
     async def batch_encode(self, request: BatchRequest) -> EncodedBatchRequest:
-        if self.is_of_one_request:
+        if self.is_per_request:
             raise InvalidConfig(
                 "These batched requests would be neither counted nor masked. Give "
                 "BatchModelRequests by itself, not in a group, and after the other capabilities."
             )
         return await super().batch_encode(request)
 
+    def outgoing(self, call: ModelCall) -> ModelCall:
+        """The call as it is passed on to `self.wrapped`."""
+        return call
+
     async def send(self, call: ModelCall) -> ModelResponse:
-        return await call.send(self.wrapped)
+        return await self.outgoing(call).send(self.wrapped)
 
     def stream(self, call: ModelCall) -> OpenStream:
-        return call.stream(self.wrapped)
+        return self.outgoing(call).stream(self.wrapped)
 
     async def request(
         self,
@@ -77,3 +90,10 @@ class ModelLayer(WrapperModel):
         call = ModelCall(messages, model_settings, model_request_parameters, run_context)
         async with self.stream(call) as stream:
             yield stream
+
+
+def as_stream(response: ModelResponse, parameters: ModelRequestParameters) -> StreamedResponse:
+    """A stream of the events of a response that is already whole."""
+    return CompletedStreamedResponse(
+        response, model_request_parameters=parameters, replay_events=True
+    )

@@ -31,18 +31,17 @@ from pydantic_ai.models import (
     StreamedResponse,
 )
 from pydantic_ai.models.instrumented import InstrumentedModel
-from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
 
 from backstay.core import limits
 from backstay.runtime import model_errors, upstream
-from backstay.runtime.model_layer import ModelCall, ModelLayer, OpenStream
+from backstay.runtime.model_layer import ModelCall, ModelLayer, OpenStream, as_stream
+from backstay.runtime.models import thinks, wrappers_of
 from backstay.runtime.run import Feature
 from backstay.runtime.side_requests import (
     Layer,
     Wrap,
-    thinks,
     with_side_layers,
     wrapping_side_requests,
 )
@@ -63,11 +62,9 @@ _NO_PROGRESS = ("part_delta_kind", "tool_call_id", "provider_name")
 def run_model(model: Model) -> Model:
     """The model wrapped in `RunModel`, as a run's hooks and tools get it."""
     # pydantic-ai knows an `InstrumentedModel` by its type, and unwraps it when the run begins.
-    inner = model
-    while isinstance(inner, WrapperModel) and not isinstance(inner, RunModel):
-        inner = inner.wrapped
-    is_wrapped = isinstance(inner, RunModel) or isinstance(model, InstrumentedModel)
-    return model if is_wrapped else RunModel(model)
+    if isinstance(model, InstrumentedModel):
+        return model
+    return model if any(isinstance(it, RunModel) for it in wrappers_of(model)) else RunModel(model)
 
 
 class SideRequestFeature(Feature):
@@ -99,7 +96,7 @@ def arrived_before(error: BaseException) -> ModelResponse | None:
 class RunModel(ModelLayer):
     """Routes a hook's or tool's own request through the run's masking, budget and journal."""
 
-    is_of_one_request = False
+    is_per_request = False
 
     def __init__(self, wrapped: Model) -> None:
         super().__init__(wrapped)
@@ -161,11 +158,7 @@ class _Watchdog(ModelLayer):
                 async with self.within(seconds):
                     stream = await stack.enter_async_context(call.stream(self.wrapped))
             except Exception as error:
-                stream = CompletedStreamedResponse(
-                    self.refusal(error),
-                    model_request_parameters=call.parameters,
-                    replay_events=True,
-                )
+                stream = as_stream(self.refusal(error), call.parameters)
             if isinstance(stream, CompletedStreamedResponse):
                 yield stream
                 return

@@ -68,7 +68,7 @@ class Feature(AbstractCapability[Any]):
         return own
 
     def copy_for_run(self, ctx: RunContext[Any]) -> AbstractCapability[Any]:
-        return copy(self)  # so each run has a tree of its own, on which its `Run` is kept
+        return copy(self)  # each run needs its own tree of capabilities, which holds its `Run`
 
     def join(self, run: "Run") -> None:
         """Called when a `Run` is created, to set it up with what this capability provides."""
@@ -93,12 +93,13 @@ class Run:
         """What the run waits for, also in sub-agents. It pauses after this step."""
         self.drain: Drain = self.enclosing.drain if self.enclosing else Drain()
         self.durable_store: SqlStore | None = None
+        """The store that the journal is to be opened in. A driver may choose it."""
         self.is_driven = False
         """Whether `runner.drive` has started it, rather than a program's own `agent.run`."""
         self.ticket: str | None = None
-        """For an attempt by a worker, the lease under which that has reserved the run."""
+        """The lease under which a worker has reserved the run, if a worker drives it."""
         self.needs: dict[str, int] = {}
-        """What the run's first call added to its agent, and this attempt must have too."""
+        """The additions to the agent that the run began with, which this attempt must have too."""
         self.failed_request: Exception | None = None
         """The error of the latest request, until the next is made."""
         self.skips_old_events = False
@@ -161,7 +162,7 @@ class Run:
 
     @property
     def conversation(self) -> tuple[SqlStore, str]:
-        """The store and the name under which to keep what must last as long as the history."""
+        """The store and the id of the conversation, for data that lasts as long as its history."""
         return self.thread or (self.store, self.conversation_id)
 
     def all(self, kind: Callable[..., T]) -> list[T]:
@@ -176,10 +177,10 @@ class Run:
         peers.sort(key=lambda peer: id(peer) in self._deferred)  # its hooks may never be called
         return not any(peer is feature for peer in peers[1:])
 
-    def state(self, kind: Callable[["Run"], T]) -> T:
+    def state(self, kind: type[T]) -> T:
         """The run's one instance of this class, for state that a feature's parts share."""
         if kind not in self._states:
-            self._states[kind] = kind(self)
+            self._states[kind] = kind(self) if issubclass(kind, RunPart) else kind()
         return cast(T, self._states[kind])
 
     def with_enclosing(self) -> Iterator["Run"]:
@@ -214,6 +215,13 @@ class Run:
         """Report a change to this step's request, unless the step is being replayed."""
         if not self.journal.is_replayed(ctx):
             await self.report(kind, step=ctx.run_step - 1, **data)
+
+
+class RunPart:
+    """The base of a class for `Run.state` that needs its run. Others take no arguments."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
 
 
 def active_run() -> Run | None:

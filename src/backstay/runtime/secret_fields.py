@@ -14,19 +14,25 @@ from backstay.core.masking import Masker
 from backstay.core.secret_names import needs
 from backstay.runtime import upstream
 from backstay.runtime.fingerprints import jsonable
+from backstay.runtime.masking import masked
 
 
-def masked_fields(value: Any, masker: Masker) -> Any:
+def masked_data(value: Any, masker: Masker) -> Any:
+    """`masked`, and with the fields masked too whose names say that they are secrets."""
+    return masked(_masked_fields(value, masker), masker)
+
+
+def _masked_fields(value: Any, masker: Masker) -> Any:
     """Mask secret-named fields. A model with one becomes JSON; a value with none is kept."""
     match value:
         case ToolReturn():
-            inner = masked_fields(value.return_value, masker)
+            inner = _masked_fields(value.return_value, masker)
             return value if inner is value.return_value else replace(value, return_value=inner)
         case Mapping():
             fields = {key: _member(value, key, item, masker) for key, item in value.items()}
             return value if all(fields[key] is item for key, item in value.items()) else fields
         case list() | tuple():
-            items = [masked_fields(item, masker) for item in value]
+            items = [_masked_fields(item, masker) for item in value]
             return value if all(a is b for a, b in zip(items, value, strict=True)) else items
     kind = type(value)
     is_record = isinstance(value, BaseModel) or is_dataclass(kind)
@@ -36,7 +42,7 @@ def masked_fields(value: Any, masker: Masker) -> Any:
             data = jsonable(value)
         except ValueError:  # then no model can be sent it either
             return value
-        return value if (safe := masked_fields(data, masker)) is data else safe
+        return value if (safe := _masked_fields(data, masker)) is data else safe
     return value
 
 
@@ -55,7 +61,7 @@ def _member(record: Mapping[Any, Any], key: object, value: Any, masker: Masker) 
 
 def _field(name: object, value: object, masker: Masker) -> object:
     if not isinstance(value, str):
-        return masked_fields(value, masker)
+        return _masked_fields(value, masker)
     return _after(f"{name}: ", value, masker) if isinstance(name, str) and needs(name) else value
 
 

@@ -9,7 +9,6 @@ from contextvars import ContextVar
 from typing import Literal, get_args
 
 from pydantic_ai.models import Model, StreamedResponse
-from pydantic_ai.models.wrapper import WrapperModel
 
 from backstay.runtime.context_vars import bound
 from backstay.runtime.model_layer import OpenStream
@@ -54,23 +53,3 @@ async def opened(stream: OpenStream, layer: Layer) -> AsyncIterator[StreamedResp
         with passed(layer):
             response = await stack.enter_async_context(stream)
         yield response
-
-
-def members_of(model: Model) -> list[Model]:
-    """The models that may serve a request: one, or those of a `FallbackModel`."""
-    while isinstance(model, WrapperModel):
-        model = model.wrapped
-    members: list[Model] | None = getattr(model, "models", None)
-    return [inner for member in members for inner in members_of(member)] if members else [model]
-
-
-def thinks(model: Model, settings: Mapping[str, object] | None = None) -> bool:
-    """Whether the model may think before it answers. That takes time, and output tokens."""
-    return any(
-        member.profile.get("thinking_enabled_by_default")
-        or any(
-            value and ("thinking" in name or "reasoning" in name)
-            for name, value in {**(member.settings or {}), **(settings or {})}.items()
-        )
-        for member in members_of(model)
-    )

@@ -54,10 +54,8 @@ def of_media(media: Media) -> int:
 def of_part(part: object) -> int:
     if isinstance(content := getattr(part, "content", None), str):  # the common case, kept fast
         return PART_TOKENS + of_text(content)
-    total = PART_TOKENS
-    for piece in pieces(part):
-        total += of_text(piece) if isinstance(piece, str) else of_media(piece)
-    return total
+    sizes = (of_text(it) if isinstance(it, str) else of_media(it) for it in pieces(part))
+    return PART_TOKENS + sum(sizes)
 
 
 def of_message(message: ModelMessage) -> int:

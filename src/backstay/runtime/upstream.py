@@ -1,4 +1,7 @@
-"""All that leans on what pydantic-ai does not document. Check this file on each of its releases."""
+"""All that leans on what pydantic-ai does not document. Check this file on each of its releases.
+
+Check `batch_api._RecordedPool` too, which wraps the private pool of `BatchedModel`.
+"""
 
 import re
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
@@ -30,7 +33,6 @@ from pydantic_ai.models import Model, StreamedResponse
 from pydantic_ai.models._batch_codec import BatchJobError as BatchJobError
 from pydantic_ai.models._batch_model import BatchedModel as BatchedModel
 from pydantic_ai.models._batch_model import _pending_ticket
-from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.profiles.anthropic import anthropic_model_profile
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, ToolsetTool
@@ -39,6 +41,7 @@ from pydantic_graph import GraphRunContext
 
 from backstay.core.errors import NotReplayable, StoppedByPerson
 from backstay.runtime.context_vars import bound
+from backstay.runtime.models import unwrapped
 from backstay.store.checkpoints import Segment
 
 OUR_ENGINE = "Backstay"
@@ -78,7 +81,7 @@ def is_stateless(kind: type) -> bool:
 
 
 def is_of_engine(value: object) -> bool:
-    """Whether pydantic-ai made this as the companion of a durable engine."""
+    """Whether this is a capability that pydantic-ai adds beside a durable engine."""
     return is_upstream(type(value), "durable_exec")
 
 
@@ -104,9 +107,10 @@ def own_tools(agent: Agent[Any, Any]) -> tuple[FunctionToolset[Any], list[Abstra
     return functions, toolsets if agent.root_capability.get_toolset() is None else toolsets[:-1]
 
 
-def fixed_instructions(agent: Agent[Any, Any]) -> list[str]:
+def fixed_instructions(agent: AbstractAgent[Any, Any]) -> list[str]:
     """An agent's own instructions and system prompts, without those that functions make."""
-    given = [*agent._system_prompts, *(it.instruction for it in agent._instructions)]
+    instructions = (it.instruction for it in getattr(agent, "_instructions", ()))
+    given = [*getattr(agent, "_system_prompts", ()), *instructions]
     return [str(it) for it in given if isinstance(it, str | TemplateStr)]
 
 
@@ -131,18 +135,15 @@ def tools_of(ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
 
 
 def can_return_deferred(ctx: RunContext[Any]) -> bool:
-    """Whether the run's output can be `DeferredToolRequests`. The run may have been given that."""
+    """Whether the run's output type, which may not be its agent's, has `DeferredToolRequests`."""
     return bool(Graph.of(ctx).ctx.deps.output_schema.allows_deferred_tools)
 
 
 def is_same_model(given: Model | str, used: Any) -> bool:
     """Whether a run uses this model, under whatever wrappers."""
-    given, used = map(_innermost, (given, used))
-    return given.endswith(used.model_name) if isinstance(given, str) else given is used
-
-
-def _innermost(model: Any) -> Any:
-    return _innermost(model.wrapped) if isinstance(model, WrapperModel) else model
+    if isinstance(given, str):
+        return given.endswith(unwrapped(used).model_name)
+    return unwrapped(given) is unwrapped(used)
 
 
 def loads_tools(tool_or_part: object) -> bool:
@@ -291,12 +292,6 @@ class NamingRuns(AbstractCapability[Any]):
     async def _get_default_run_id_for_inputs(self, get_inputs: Callable[[], Any]) -> str:
         inputs = get_inputs()
         return self.run_id_for(inputs["prompt"], inputs["messages"], inputs["deps"])
-
-
-def own_instructions(agent: AbstractAgent[Any, Any]) -> list[str]:
-    """Those of the agent's instructions that are text."""
-    given = (it.instruction for it in getattr(agent, "_instructions", ()))
-    return [text for text in given if isinstance(text, str)]
 
 
 class OneToolsetAgent(WrapperAgent[Any, Any]):

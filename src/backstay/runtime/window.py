@@ -1,11 +1,10 @@
-"""How much of a model's window the history may take, and one tool result in it."""
+"""The shares of a model's window that the history, and one tool result, may take."""
 
 from typing import Any
 
 from pydantic_ai import RunContext
 
 from backstay.core import limits
-from backstay.runtime.run import Run
 
 CONTEXT_ID = "backstay_context"
 
@@ -24,15 +23,6 @@ def room_of(ctx: RunContext[Any]) -> int:
     if measure := getattr(ctx.capabilities.get(CONTEXT_ID), "room", None):
         return int(measure(ctx))
     return usable(getattr(ctx.model, "context_window", None) or limits.UNKNOWN_WINDOW_TOKENS)
-
-
-async def applies(ctx: RunContext[Any], rule: str) -> bool:
-    """Whether a rule applies to this step: always, unless the step was recorded without it."""
-
-    async def yes() -> bool:
-        return True
-
-    return bool(await Run.of(ctx).journal.input(ctx, rule, yes))
 
 
 def result_tokens(room: int) -> int:

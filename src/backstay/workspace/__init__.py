@@ -9,8 +9,9 @@ A call on the `handle` becomes one transaction in its `scope`. One of the `chang
     Rules for paths    repositories, git_files, ignores, config_files
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING
+
+from backstay.core.lazy import lazy_names
 
 if TYPE_CHECKING:
     from backstay.store.artifacts import Revision
@@ -58,10 +59,5 @@ _MODULES = {
 }
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> object:
-        # These load pydantic. The command needs only the modules for folders, and must start fast.
-        for module, names in _MODULES.items():
-            if name in names.split():
-                return getattr(import_module(f"backstay.{module}"), name)
-        raise AttributeError(f"module 'backstay.workspace' has no attribute {name!r}")
+    # These load pydantic. The command needs only the modules for folders, and must start fast.
+    __getattr__ = lazy_names(__name__, _MODULES)

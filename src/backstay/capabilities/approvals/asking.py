@@ -26,7 +26,7 @@ from backstay.core.requests import (
     edit_notice,
     refusal,
 )
-from backstay.runtime import fingerprints, notes
+from backstay.runtime import fingerprints, notes, upstream
 from backstay.runtime.history import last_response
 from backstay.runtime.journal import StoredJournal
 from backstay.runtime.masking import masked
@@ -144,7 +144,7 @@ def without_paused(deferred: DeferredToolRequests) -> DeferredToolRequests | Non
     return deferred.remaining(DeferredToolResults(calls=dict.fromkeys(paused)))
 
 
-async def file(journal: StoredJournal, requests: Sequence[Request]) -> list[Request]:
+async def file_requests(journal: StoredJournal, requests: Sequence[Request]) -> list[Request]:
     """Store those of the requests that are new, and return all as they now stand."""
     masker = journal.masker
 
@@ -168,7 +168,9 @@ def _returns_deferred(ctx: RunContext[Any]) -> bool:
             return any(map(includes, spec))
         return spec is DeferredToolRequests or any(map(includes, getattr(spec, "__args__", ())))
 
-    return ctx.agent is not None and includes(ctx.agent.output_type)
+    # The run's own output type is not enough: a front end adds to it, for its tools.
+    is_chosen = ctx.agent is not None and includes(ctx.agent.output_type)
+    return is_chosen and upstream.can_return_deferred(ctx)
 
 
 def _args_of(call: ToolCallPart) -> dict[str, Any]:
@@ -256,12 +258,12 @@ async def _ask_in_store(
     expires_at = timeout and time.time() + timeout
     requests = [each.request for each in asked]
     requests = [replace(it, expires_at=expires_at) if it.is_for_people else it for it in requests]
-    found = await file(journal, requests)
+    found = await file_requests(journal, requests)
     if unanswered := [it for it in found if handlers and it.is_for_people and not it.decision]:
         for request in unanswered:
             if (await journal.store.read(stored.get, request.id)).decision is None:
                 await _race(journal, handlers, request)
-        found = await file(journal, requests)  # makes final what has expired meanwhile
+        found = await file_requests(journal, requests)  # makes final what has expired meanwhile
     for each, request in zip(asked, found, strict=True):
         each.request = request
 

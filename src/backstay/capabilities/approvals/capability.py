@@ -10,20 +10,20 @@ from inspect import isawaitable
 from math import inf
 from typing import Any, Self
 
-from anyio import to_thread
 from pydantic_ai import RunContext, Tool, ToolDefinition
 from pydantic_ai.capabilities import ValidatedToolArgs
 from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ToolFailed
 from pydantic_ai.tools import DeferredToolRequests, DeferredToolResults
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 
-from backstay.capabilities import tool_names
+from backstay.capabilities import unknown_tools
 from backstay.capabilities.approvals import asking
 from backstay.capabilities.approvals.handler import ASKS_WITH, ApprovalHandler, can_ask
 from backstay.capabilities.builtin_tools import READ_ONLY, user_tool_names
 from backstay.capabilities.files import moving
 from backstay.capabilities.files.resolving import resolved
 from backstay.core.requests import Decision, Request
+from backstay.runtime import callbacks
 from backstay.runtime.run import Run
 
 Rule = Callable[[str, dict[str, Any]], bool | Awaitable[bool]]
@@ -104,7 +104,7 @@ class Approvals(ApprovalHandler):
     ) -> list[ToolDefinition]:
         """Reject misspelt names, whose tools would run unasked. A sub-agent may lack some."""
         if ctx.run_step == 1 and self.ask and not (callable(self.ask) or self._is_subagent):
-            tool_names.check(self.ask, ctx, tool_defs)
+            unknown_tools.refuse(self.ask, ctx, tool_defs)
         return tool_defs
 
     async def before_tool_execute(
@@ -157,9 +157,7 @@ class Approvals(ApprovalHandler):
         if self.handler is None:
             return None
         request = replace(request, args=deepcopy(request.args))
-        # A plain function may well block, on input() for one. An async one returns at once.
-        answer = await to_thread.run_sync(self.handler, request, abandon_on_cancel=True)
-        return _decision(request, await answer if isawaitable(answer) else answer)
+        return _decision(request, await callbacks.call(self.handler, request))
 
     def _offers_questions(self, ctx: RunContext[Any], tool: ToolDefinition) -> bool:
         run = Run.of(ctx)

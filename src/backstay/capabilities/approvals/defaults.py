@@ -11,12 +11,12 @@ from pydantic_ai.exceptions import ModelRetry, ToolFailed
 from pydantic_ai.toolsets import ToolsetTool
 
 from backstay.capabilities.approvals.previews import preview
-from backstay.core.codec import digest
 from backstay.runtime import fingerprints, upstream
+from backstay.runtime.journal import Record
 from backstay.runtime.masking import holds_secret
 from backstay.runtime.run import Run
 
-Path = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]
 """The keys and indexes that lead to a value in nested arguments."""
 
 _SECRET = "[REDACTED]"
@@ -28,7 +28,7 @@ class Defaults(NamedTuple):
 
     schema: str
     """A digest of the tool's schema, which holds every default but those that a factory makes."""
-    values: dict[Path, Any]
+    values: dict[KeyPath, Any]
 
     @classmethod
     def of(cls, ctx: RunContext[Any], name: str, args: dict[str, Any]) -> "Defaults":
@@ -40,17 +40,17 @@ class Defaults(NamedTuple):
             path: _SECRET if holds_secret({str(path[-1]): value}, masker) else value
             for path, value in _added(args, _complete(ctx, tool, args))
         }
-        return cls(digest(fingerprints.stable(tool.tool_def.parameters_json_schema)), values)
+        return cls(fingerprints.of(tool.tool_def.parameters_json_schema), values)
 
     def by_name(self) -> dict[str, Any]:
         return {".".join(map(str, path)): value for path, value in self.values.items()}
 
-    def differing(self, other: "Defaults") -> set[Path]:
+    def differing(self, other: "Defaults") -> set[KeyPath]:
         """The arguments that both have, with different values."""
         shared = self.values.keys() & other.values.keys()
         return {p for p in shared if json.dumps(self.values[p]) != json.dumps(other.values[p])}
 
-    def added_to(self, args: dict[str, Any], paths: Iterable[Path]) -> dict[str, Any]:
+    def added_to(self, args: dict[str, Any], paths: Iterable[KeyPath]) -> dict[str, Any]:
         """A copy of `args` that states these defaults. Secrets are left for the tool to fill in."""
         args = deepcopy(args)
         for path in sorted(paths, key=str):
@@ -79,10 +79,12 @@ async def when_asked(
     if known := recorded(ctx, request_id):
         return known
     now = Defaults.of(ctx, tool, args)
-    step = Run.of(ctx).journal.step(ctx.run_step, _KEY.format(request_id))
-    with step.running():  # so that reading a file is no step of its own
+
+    async def record() -> Record:
         shown = await preview(ctx, tool, args) if Run.of(ctx).is_durable else {}
-    await step.save({"schema": now.schema, "values": list(now.values.items()), **shown})
+        return {"schema": now.schema, "values": list(now.values.items()), **shown}
+
+    await Run.of(ctx).journal.step(ctx.run_step, _KEY.format(request_id)).run(record)
     return now
 
 
@@ -105,7 +107,7 @@ def _complete(ctx: RunContext[Any], tool: ToolsetTool[Any], args: dict[str, Any]
     return declared | {name: value for name, value in validated.items() if name in properties}
 
 
-def _added(given: Any, complete: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def _added(given: Any, complete: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     if isinstance(given, dict) and isinstance(complete, dict):
         for key, value in complete.items():
             if key in given:

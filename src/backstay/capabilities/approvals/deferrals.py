@@ -17,9 +17,8 @@ from backstay.core.names import check_name
 from backstay.core.rejections import InvalidInput
 from backstay.core.requests import Decision, Request, refusal
 from backstay.runtime import upstream
-from backstay.runtime.masking import masked
 from backstay.runtime.notes import WAITED_KEY
-from backstay.runtime.secret_fields import masked_fields
+from backstay.runtime.secret_fields import masked_data
 
 When = float | timedelta | datetime
 """Seconds from now, a `timedelta` from now, or a time."""
@@ -63,7 +62,7 @@ def result_of(request: Request, decision: Decision, masker: Masker) -> ToolRetur
     if decision.verdict == "denied":
         return ToolFailed(refusal(request, decision))
     if decision.verdict == "answered":
-        value = masked(masked_fields(decision.payload, masker), masker)
+        value = masked_data(decision.payload, masker)
     else:
         now = f"It is now {datetime.now(UTC):%F %T} UTC."
         value = now if request.kind == "sleep" else f"{refusal(request, decision)} {now}"

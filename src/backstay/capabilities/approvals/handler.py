@@ -1,4 +1,4 @@
-"""What the capabilities that ask, and the tools that have them ask, know of `Approvals`."""
+"""The interface of `Approvals`, for the modules that it imports itself."""
 
 from backstay.core.requests import Decision, Request
 from backstay.runtime.run import Feature, Run

@@ -1,4 +1,4 @@
-"""What a reviewer needs beside a call's arguments. Only the process that asks can know it."""
+"""The schema and the diff that a reviewer is shown. Only the asking process can make them."""
 
 from contextlib import suppress
 from typing import Any
@@ -21,19 +21,15 @@ async def preview(ctx: RunContext[Any], name: str, args: dict[str, Any]) -> dict
         return {}
     found = {"parameters": _rules(tool.tool_def.parameters_json_schema)}
     path, content = args.get("file_path"), args.get("content")
-    if (tool.tool_def.toolset_id, name, type(path), type(content)) == (
-        TOOLSET_ID,
-        "write",
-        str,
-        str,
-    ):
+    is_write = tool.tool_def.toolset_id == TOOLSET_ID and name == "write"
+    if is_write and isinstance(path, str) and isinstance(content, str):
         with suppress(OSError, ToolFailed, WorkspaceError):  # it is new, or the call will say why
-            place = await locate(ctx, str(path))
+            place = await locate(ctx, path)
             data = await place.read()
             file = place.decode(place.path, data)
             old = well_formed(editable(file.text)).encode() if file else data
-            new = well_formed(editable(str(content))).encode()
-            found["diff"] = unified(old, new, str(path), mask=place.masker.mask)
+            new = well_formed(editable(content)).encode()
+            found["diff"] = unified(old, new, path, mask=place.masker.mask)
     return found
 
 

@@ -1,13 +1,12 @@
 """`.backstay/`: what was taken out of a conversation's context, as read-only files."""
 
 import errno
-import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pydantic_ai.workspaces import FileEntry
 
-from backstay.capabilities.backends.state import path_error
+from backstay.capabilities.backends.state import entry_at, path_error
 from backstay.core.codec import digest
 from backstay.store import SqlStore, archive
 
@@ -45,19 +44,13 @@ class ContextArchive:
         return data
 
     async def stat(self, path: str) -> FileEntry:
-        if path == f"/{FOLDER}":
-            return FileEntry(name=FOLDER, path=path, is_dir=True, size=None)
-        size = len(await self.read_bytes(path))
-        return FileEntry(name=posixpath.basename(path), path=path, is_dir=False, size=size)
+        return entry_at(path, None if path == f"/{FOLDER}" else len(await self.read_bytes(path)))
 
     async def list_dir(self, path: str) -> Sequence[FileEntry]:
         if not (await self.stat(path)).is_dir:
             raise path_error(errno.ENOTDIR, path)
         sizes = await self.store.read(archive.sizes, self.conversation)
-        return [
-            FileEntry(name=name, path=f"{path}/{name}", is_dir=False, size=size)
-            for name, size in sizes.items()
-        ]
+        return [entry_at(f"{path}/{name}", size) for name, size in sizes.items()]
 
     async def realpath(self, path: str) -> str:
         return path

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from pydantic_ai.workspaces import FileEntry, WorkspaceRef
 
-from backstay.capabilities.backends.state import absolute, path_error
+from backstay.capabilities.backends.state import absolute, entry_at, path_error
 from backstay.core.codec import digest
 from backstay.core.names import folders_of
 from backstay.core.rejections import InvalidInput, NotFound
@@ -92,7 +92,7 @@ class ArtifactBackend:
         name = _relative(path)
         if (size := await self._size(name)) is None and not await self._is_folder(name):
             raise path_error(errno.ENOENT, path)
-        return _entry(name, size)
+        return entry_at(f"/{name}", size)
 
     async def list_dir(self, path: str) -> Sequence[FileEntry]:
         if not (await self.stat(path)).is_dir:
@@ -103,7 +103,7 @@ class ArtifactBackend:
         }
         sizes |= {found.path: found.size for found in await self.workspace.list(prefix)}
         children = {prefix + name.removeprefix(prefix).partition("/")[0] for name in sizes}
-        return [_entry(name, sizes.get(name)) for name in sorted(children)]
+        return [entry_at(f"/{name}", sizes.get(name)) for name in sorted(children)]
 
     async def make_dir(self, path: str) -> None:
         name = _relative(path)
@@ -153,7 +153,3 @@ class ArtifactBackend:
 
 def _relative(path: str) -> str:
     return absolute(path)[1:]
-
-
-def _entry(name: str, size: int | None) -> FileEntry:
-    return FileEntry(name=posixpath.basename(name), path=f"/{name}", is_dir=size is None, size=size)

@@ -17,7 +17,7 @@ from pydantic_ai.workspaces import CommandResult, FileEntry, LocalWorkspaceBacke
 from backstay.capabilities.backends.state import path_error
 from backstay.capabilities.shell import environment, layout
 from backstay.capabilities.shell.sandbox import Sandbox
-from backstay.capabilities.shell.session import Session, current_session, in_shell
+from backstay.capabilities.shell.session import ShellSession, current_session, in_shell
 from backstay.core import limits
 from backstay.runtime.context_vars import bound
 from backstay.store.sealed import key_file
@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 _HAS_PROC = os.path.isdir("/proc/self/fd")
 
-_expected: ContextVar[tuple[str, bytes | None]] = ContextVar("expected", default=("", None))
+_expected: ContextVar[tuple[str, bytes | None]] = ContextVar("backstay_expected")
 
 
 def expecting(path: str, content: bytes | None) -> AbstractContextManager[None]:
@@ -94,9 +94,9 @@ class LocalBackend:
         return done
 
     @cached_property
-    def _session(self) -> Session:
+    def _session(self) -> ShellSession:
         """For commands outside any run. Their jobs end with this object, or with the process."""
-        weakref.finalize(self, (session := Session()).close)
+        weakref.finalize(self, (session := ShellSession()).close)
         return session
 
     async def working_dir(self) -> str:
@@ -109,13 +109,13 @@ class LocalBackend:
         return await asyncio.to_thread(self.read_sync, path)
 
     async def write_bytes(self, path: str, data: bytes) -> None:
-        real, (watched, content) = self._inside(path), _expected.get()
+        real, (watched, content) = self._inside(path), _expected.get(("", None))
 
         def write() -> None:
             self._check_change(real)
             self._make_folder(os.path.dirname(real))
-            with self._held(real) as held:
-                disk.replace(held, data, content if real == watched else ...)
+            with self._pinned(real) as pinned:
+                disk.replace(pinned, data, content if real == watched else ...)
 
         await asyncio.to_thread(write)
 
@@ -124,7 +124,7 @@ class LocalBackend:
         return await self._host.stat(os.path.join(self.root, path))
 
     async def list_dir(self, path: str) -> Sequence[FileEntry]:
-        entries = await self._on_held(self._host.list_dir, os.path.join(self._inside(path), "."))
+        entries = await self._on_pinned(self._host.list_dir, os.path.join(self._inside(path), "."))
         return [replace(each, path=str(self.root / path / each.name)) for each in entries]
 
     async def make_dir(self, path: str) -> None:
@@ -133,12 +133,12 @@ class LocalBackend:
             raise path_error(errno.EEXIST, path)
 
     async def remove(self, path: str) -> None:
-        await self._on_held(self._host.remove, await self._entry(path))
+        await self._on_pinned(self._host.remove, await self._entry(path))
 
     async def move(self, src: str, dst: str) -> None:
         source, target = await self._entry(src), await self._entry(dst)
         await asyncio.to_thread(self._make_folder, os.path.dirname(target))
-        await self._on_held(self._host.move, source, target)
+        await self._on_pinned(self._host.move, source, target)
 
     async def exists(self, path: str) -> bool:
         return await self._host.exists(self._inside(path))
@@ -146,8 +146,8 @@ class LocalBackend:
     def read_sync(self, path: str) -> bytes:
         """`read_bytes` for a worker thread, where a search reads thousands of files in one go."""
         # Opening a named pipe would otherwise wait for a writer.
-        with self._held(self._inside(path)) as held:
-            descriptor = os.open(held, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+        with self._pinned(self._inside(path)) as pinned:
+            descriptor = os.open(pinned, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
         try:
             status = os.fstat(descriptor)
             disk.require_file(status, path)
@@ -198,27 +198,27 @@ class LocalBackend:
             raise path_error(errno.ENOENT, str(self.root))
         for folder in (*reversed(Path(real).parents), Path(real)):
             if not os.path.lexists(folder):
-                with self._held(str(folder)) as held, suppress(FileExistsError):
-                    os.mkdir(held)
+                with self._pinned(str(folder)) as pinned, suppress(FileExistsError):
+                    os.mkdir(pinned)
 
-    async def _on_held(self, action: Callable[..., Awaitable[T]], *paths: str) -> T:
+    async def _on_pinned(self, action: Callable[..., Awaitable[T]], *paths: str) -> T:
         async def act() -> T:
             with ExitStack() as stack:
-                return await action(*(stack.enter_context(self._held(path)) for path in paths))
+                return await action(*(stack.enter_context(self._pinned(path)) for path in paths))
 
         return await asyncio.shield(act())  # its thread needs the names even if we are cancelled
 
     @contextmanager
-    def _held(self, real: str) -> Iterator[str]:
-        """A name for a checked path that a background job cannot lead elsewhere with a link."""
+    def _pinned(self, real: str) -> Iterator[str]:
+        """Pin a checked path by its open folder, so that no job can redirect it with a link."""
         folder, name = os.path.split(real)
         if not (_HAS_PROC and hasattr(self, "run") and name):
             yield real
             return
         descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
         try:
-            if os.readlink(held := f"/proc/self/fd/{descriptor}").casefold() != folder.casefold():
+            if os.readlink(pinned := f"/proc/self/fd/{descriptor}").casefold() != folder.casefold():
                 raise disk.ChangedMeanwhile
-            yield f"{held}/{name}"
+            yield f"{pinned}/{name}"
         finally:
             os.close(descriptor)

@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic_ai.workspaces import FileEntry
 
 from backstay.capabilities.backends.local import LocalBackend
-from backstay.capabilities.backends.state import path_error
+from backstay.capabilities.backends.state import entry_at, path_error
 from backstay.core.masking import NOTHING, Masker
 from backstay.store import SqlStore, folder_log
 from backstay.workspace import disk
@@ -62,16 +62,14 @@ class StagedBackend:
         await self._stage({real: (old, Node("file", old.mode if old else None, data))})
 
     async def stat(self, path: str) -> FileEntry:
-        real, name = await self._inside(path), os.path.basename(path)
-        if real in self._staged:
-            if not (node := self._staged[real]):
-                raise path_error(errno.ENOENT, path)
-            is_dir, size = node.kind == "folder", len(node.data)
-        else:
+        if (real := await self._inside(path)) not in self._staged:
             found = await self._disk.stat(real)
-            is_dir, size = found.is_dir, found.size or 0
-        full = os.path.join(self._root, path)
-        return FileEntry(name=name, path=full, is_dir=is_dir, size=None if is_dir else size)
+            size = None if found.is_dir else found.size or 0
+        elif node := self._staged[real]:
+            size = None if node.kind == "folder" else len(node.data)
+        else:
+            raise path_error(errno.ENOENT, path)
+        return entry_at(os.path.join(self._root, path), size)
 
     async def list_dir(self, path: str) -> Sequence[FileEntry]:
         if not (await self.stat(real := await self._inside(path))).is_dir:
@@ -80,9 +78,7 @@ class StagedBackend:
         found = {entry.path: entry for entry in on_disk if entry.path not in self._staged}
         for child, node in self._staged.items():
             if node and os.path.dirname(child) == real:
-                is_dir, name = node.kind == "folder", os.path.basename(child)
-                size = None if is_dir else len(node.data)
-                found[child] = FileEntry(name=name, path=child, is_dir=is_dir, size=size)
+                found[child] = entry_at(child, None if node.kind == "folder" else len(node.data))
         return [found[child] for child in sorted(found)]
 
     async def make_dir(self, path: str) -> None:
@@ -149,12 +145,9 @@ class StagedBackend:
 
     async def _stage(self, plan: Plan) -> None:
         made: dict[str, tuple[None, Node]] = {}
-        parents = {
-            parent for path, (_, new) in plan.items() if new for parent in Path(path).parents
-        }
-        for parent in sorted(
-            {str(it) for it in parents if Path(self._root) in it.parents} - plan.keys()
-        ):
+        parents = {it for path, (_, new) in plan.items() if new for it in Path(path).parents}
+        inside = {str(parent) for parent in parents if Path(self._root) in parent.parents}
+        for parent in sorted(inside - plan.keys()):
             if not await self.exists(parent):
                 made[parent] = None, FOLDER
             elif not (await self.stat(parent)).is_dir:

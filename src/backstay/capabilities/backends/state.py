@@ -18,6 +18,11 @@ def path_error(code: int, path: str) -> OSError:
     return OSError(code, os.strerror(code), path)
 
 
+def entry_at(path: str, size: int | None) -> FileEntry:
+    """The entry of a file of this size, or of a folder if that is None."""
+    return FileEntry(name=posixpath.basename(path), path=path, is_dir=size is None, size=size)
+
+
 class StateBackend:
     """A file tree in memory. Under `Durable`, what a run changes in it is recorded too.
 
@@ -59,9 +64,7 @@ class StateBackend:
         path = absolute(path)
         if not await self.exists(path):
             raise path_error(errno.ENOENT, path)
-        data = self._files.get(path)
-        size = None if data is None else len(data)
-        return FileEntry(name=posixpath.basename(path), path=path, is_dir=data is None, size=size)
+        return entry_at(path, len(self._files[path]) if path in self._files else None)
 
     async def list_dir(self, path: str) -> Sequence[FileEntry]:
         entry = await self.stat(path)

@@ -1,7 +1,7 @@
 """What eviction and compaction share: tools to read the archive, and tracking of cut pages."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
@@ -43,7 +43,8 @@ from backstay.core import limits
 from backstay.core.codec import digest
 from backstay.runtime import notes, tokens, upstream
 from backstay.runtime.history import last_response, unanswered
-from backstay.runtime.model_layer import ModelCall, ModelLayer, OpenStream
+from backstay.runtime.masking import texts_in
+from backstay.runtime.model_layer import ModelCall, ModelLayer
 from backstay.runtime.run import Feature, Run, capabilities_of_type
 
 READERS = ("read", "grep", "archive_read", "archive_grep")
@@ -89,7 +90,7 @@ class ArchiveTools(Feature):
         args: ValidatedToolArgs,
     ) -> ValidatedToolArgs:
         is_harmless = tool_def.annotations is not None and tool_def.annotations.read_only
-        if not is_harmless and any(map(_STAND_IN.search, _strings(call.args_as_dict()))):
+        if not is_harmless and any(map(_STAND_IN.search, texts_in(call.args_as_dict()))):
             raise ToolFailed(
                 "This call was not run: its arguments hold a marker for text that was left out, "
                 "not that text. Read what the marker points to, and use the real content."
@@ -131,13 +132,7 @@ class _ReadersOnDemand(ModelLayer):
         super().__init__(wrapped)
         self._toolset_id = toolset_id
 
-    async def send(self, call: ModelCall) -> ModelResponse:
-        return await super().send(self._fitted(call))
-
-    def stream(self, call: ModelCall) -> OpenStream:
-        return super().stream(self._fitted(call))
-
-    def _fitted(self, call: ModelCall) -> ModelCall:
+    def outgoing(self, call: ModelCall) -> ModelCall:
         tools = call.parameters.function_tools
         others = [tool for tool in tools if tool.toolset_id != self._toolset_id]
         if len(others) == len(tools):
@@ -175,14 +170,6 @@ def _place(ctx: RunContext[Any], path: str) -> Place:
     if (place := archive_place(ctx, path)) is None:
         raise ToolFailed(f"This tool reaches only {FOLDER}/.")
     return place
-
-
-def _strings(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings(item)
 
 
 def _names_archive(part: object) -> bool:

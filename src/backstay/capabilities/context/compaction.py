@@ -65,9 +65,7 @@ class Compaction:
         gaps = (at + 1 for at, step in enumerate(steps) if step not in survivors)
         outlined = (at + 1 for at, step in enumerate(steps) if step in self._set.outlined)
         cut = min(max([0, *gaps, *outlined]), len(steps) - 1)
-        self.pinned = {
-            step: messages for step, messages in self.pinned.items() if step in survivors
-        }
+        self.pinned = {step: kept for step, kept in self.pinned.items() if step in survivors}
         folded = self.kept[: starts[0]] if starts else self.kept[:-1]
         for step, (start, end) in zip(steps[:cut], pairwise(starts), strict=False):
             messages = self.kept[start:end]
@@ -97,7 +95,7 @@ class Compaction:
         left = limits.OUTLINE_TOKENS // 2
         while (left := left - tokens.of_part(oldest[-1])) >= 0:
             oldest.pop()
-        record = "\n".join(previews.content_of(part)[0] for part in oldest)
+        record = "\n".join(previews.text_of(part) for part in oldest)
         path = self._archive.add("outline", record.encode())
         pointer = outlines.outline("The outlines of your oldest steps are in this file.", path)
         self._swap({**dict.fromkeys(map(id, oldest)), id(oldest[0]): pointer})
@@ -148,9 +146,8 @@ class Compaction:
         """The last resort: results that the model has not seen become previews."""
         self.keep(set(self._tail[-1:]))
         unseen = [p for message in self.kept for p in message.parts if previews.is_output(p)]
-        free = (
-            room - _size(self.head) - _size([p for p in self._user_parts() if p not in self.head])
-        )
+        others = [part for part in self._user_parts() if part not in self.head]
+        free = room - _size(self.head) - _size(others)
         if _size(unseen) > free:
             fitted = previews.fit(unseen, int(_STEPS_CUT_TO * free), self._archive)
             self._swap(dict(zip(map(id, unseen), fitted, strict=True)))
@@ -164,17 +161,12 @@ class Compaction:
 
     async def _condense(self, room: int, summarise: Summariser) -> None:
         """Replace the outlines by a summary or, failing that, by their newest lines."""
-        record = "\n".join(
-            previews.content_of(part)[0]
-            if notes.kind_of(part)
-            else f"User: {previews.content_of(part)[0]}"
-            for part in self.head
-            if isinstance(part, UserPromptPart)
-        )
+        said = (part for part in self.head if isinstance(part, UserPromptPart))
+        record = "\n".join("User: " * (not notes.kind_of(p)) + previews.text_of(p) for p in said)
         path = self._archive.add("outline", record.encode())
         text = await summarise(record, room)
         if not text:
-            lines = "\n".join(previews.content_of(part)[0] for part in self._outlines())
+            lines = "\n".join(previews.text_of(part) for part in self._outlines())
             text = tokens.clip(lines[::-1], room)[::-1].partition("\n")[2]
         self.head = [part for part in self.head if notes.kind_of(part) != "outline"]
         self.head.append(outlines.outline(text, path))

@@ -14,7 +14,8 @@ from backstay.capabilities.files.paths import archive_of
 from backstay.core import limits
 from backstay.runtime import tokens
 from backstay.runtime.history import path_in, swapped, unanswered_from
-from backstay.runtime.window import applies, result_tokens, room_of
+from backstay.runtime.run import Run
+from backstay.runtime.window import result_tokens, room_of
 
 _READS_MAY_TAKE = 0.8  # of the room
 
@@ -70,7 +71,7 @@ class EvictionCapability(ArchiveTools):
         if sum(sizes) <= limit:
             return {}
         if max(sizes) <= limit and sum(sizes) <= _READS_MAY_TAKE * room:
-            if await applies(ctx, "results_fit"):
+            if await Run.of(ctx).journal.applies(ctx, "results_fit"):
                 return {}
 
         asked_for = {call.tool_call_id for call in calls if _is_read(ctx, call)}

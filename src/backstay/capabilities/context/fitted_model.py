@@ -11,7 +11,6 @@ from anyio import to_thread
 from pydantic_ai.exceptions import ModelAPIError, UserError
 from pydantic_ai.messages import BinaryContent, ModelMessage, ModelResponse
 from pydantic_ai.models import Model, StreamedResponse
-from pydantic_ai.settings import ModelSettings
 
 from backstay.capabilities.context import previews
 from backstay.core import limits
@@ -59,7 +58,7 @@ class MediaLimits:
 
     def __init__(self) -> None:
         self._files: dict[int, _File] = {}
-        self._most = limits.REQUEST_FILES
+        self.most = limits.REQUEST_FILES
 
     async def request(self, messages: list[ModelMessage]) -> "MediaRequest | None":
         """The files of one request, or None if tools have returned none."""
@@ -76,16 +75,13 @@ class MediaLimits:
     def _leave_out_oldest(self) -> None:
         shown = [file for file in self._files.values() if file.sent]
         count, size, most_bytes = len(shown), sum(f.size for f in shown), limits.REQUEST_FILE_BYTES
-        if count <= self._most and size <= most_bytes:
+        if count <= self.most and size <= most_bytes:
             return
         for file in shown:
             share = 2 if file.is_accepted else 1  # what the model has seen makes room for more
-            if count * share > self._most or size * share > most_bytes:
+            if count * share > self.most or size * share > most_bytes:
                 count, size = count - 1, size - file.size
                 file.leave_out(_TOO_MANY)
-
-    def lower(self, most: int) -> None:
-        self._most = most
 
 
 class MediaRequest:
@@ -134,7 +130,7 @@ class MediaRequest:
     def accepted(self) -> None:
         withheld = self._withheld()
         if withheld and self._count:
-            self._limits.lower(max(self._count, sum(file.is_accepted for file in self._shown)))
+            self._limits.most = max(self._count, sum(file.is_accepted for file in self._shown))
         for file in withheld:
             if self._count or not file.is_accepted:
                 file.leave_out(self._reason(file))
@@ -224,7 +220,7 @@ class FittedModel(ModelLayer):
         self._media = media
 
     async def send(self, call: ModelCall) -> ModelResponse:
-        call = call._replace(settings=self._within_window(call.settings))
+        call = self._within_window(call)
         if (files := await self._media.request(call.messages)) is None:
             return await call.send(self.wrapped)
         response = await retried(
@@ -235,7 +231,7 @@ class FittedModel(ModelLayer):
 
     @asynccontextmanager
     async def stream(self, call: ModelCall) -> AsyncIterator[StreamedResponse]:
-        call = call._replace(settings=self._within_window(call.settings))
+        call = self._within_window(call)
         if (files := await self._media.request(call.messages)) is None:
             async with call.stream(self.wrapped) as stream:
                 yield stream
@@ -243,18 +239,19 @@ class FittedModel(ModelLayer):
         async with restarted(
             lambda: call._replace(messages=files.messages()).stream(self.wrapped),
             _with_fewer(files),
-            call.ctx.run_step if call.ctx else 0,
+            call.step,
         ) as stream:
             yield stream
         files.accepted()
 
-    def _within_window(self, given: ModelSettings | None) -> ModelSettings | None:
-        settings: dict[str, Any] = {**(self.settings or {}), **(given or {})}
+    def _within_window(self, call: ModelCall) -> ModelCall:
+        settings: dict[str, Any] = dict(call.settings_on(self))
         # Anthropic refuses a `max_tokens` that is not above the budget for thinking.
         thinking = dict(settings.get("anthropic_thinking") or {}).get("budget_tokens", 0)
         most = max(self._answer_room, thinking + 1)
-        is_over = (settings.get("max_tokens") or 0) > most
-        return {**(given or {}), "max_tokens": most} if is_over else given
+        if (settings.get("max_tokens") or 0) <= most:
+            return call
+        return call._replace(settings={**(call.settings or {}), "max_tokens": most})
 
 
 def _with_fewer(files: MediaRequest) -> ShouldRetry:

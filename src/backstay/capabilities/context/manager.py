@@ -55,7 +55,7 @@ from backstay.core.errors import ContextOverflow
 from backstay.runtime import notes, tokens
 from backstay.runtime.history import appended, last_response
 from backstay.runtime.run import Run
-from backstay.runtime.window import CONTEXT_ID, applies, usable
+from backstay.runtime.window import CONTEXT_ID, usable
 
 _PREFACE = (
     "Earlier steps are folded to keep this conversation short. The user's messages follow word for "
@@ -131,7 +131,8 @@ class ContextManagerCapability(ArchiveTools):
         fit.begin_attempt(ctx, self._key(model), window, request_context.attempt)
         fit.sent = self._read(messages, parameters)
         self._setup = self._setup or tokens.of_setup(parameters)
-        if not is_retry and _filled_window(messages, settings) and await applies(ctx, "full"):
+        is_full = not is_retry and _filled_window(messages, settings)
+        if is_full and await Run.of(ctx).journal.applies(ctx, "full"):
             fit.shorten()
         is_over = fit.sent.history > fit.room(settings)
         if is_over or await self._pays_to_fold(ctx, request_context, messages):
@@ -231,8 +232,9 @@ class ContextManagerCapability(ArchiveTools):
                 ctx, "folded", before=reading.total, after=fit.sent.total
             )
 
+        gists = await Run.of(ctx).journal.applies(ctx, "gists")
         memory = working_set.after_fold(
-            compaction.steps, len(compaction.pinned), fit.learned, gists=await applies(ctx, "gists")
+            compaction.steps, len(compaction.pinned), fit.learned, gists=gists
         )
         preface = CompactionPart(_PREFACE, metadata={"backstay": asdict(memory)})
         system: Iterable[Any] = takewhile(

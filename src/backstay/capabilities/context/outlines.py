@@ -34,9 +34,8 @@ def stays(part: object, message: ModelMessage) -> bool:
     """Whether folding keeps this part: a user's message, an outline, or an unknown kind."""
     if not isinstance(message, ModelRequest) or is_result(part):
         return False
-    return (
-        notes.kind_of(part) in (None, "outline") and getattr(part, "part_kind", "") not in _PASSING
-    )
+    is_passing = getattr(part, "part_kind", "") in _PASSING
+    return notes.kind_of(part) in (None, "outline") and not is_passing
 
 
 def fold(messages: Sequence[ModelMessage], archive: ContextArchive) -> list[ModelRequestPart]:
@@ -77,7 +76,7 @@ def _outline_lines(pairs: Sequence[tuple[Any, ModelMessage]]) -> Iterator[str]:
             # The start of a file, or the news that it was written, would tell the model nothing.
             if result and not (is_file and result.outcome == "success"):
                 failed = "" if result.outcome == "success" else f"{result.outcome}: "
-                line += f" -> {failed}{one_line(previews.content_of(result)[0], _RESULT_CHARS)}"
+                line += f" -> {failed}{one_line(previews.text_of(result), _RESULT_CHARS)}"
             yield line
         elif isinstance(part, CompactionPart) and part.content:
             yield part.content  # someone else's summary, which ours replaces as the starting point

@@ -79,6 +79,10 @@ def content_of(part: object) -> tuple[str, list[tokens.Media]]:
     return well_formed("\n".join(piece for piece in pieces if isinstance(piece, str))), files
 
 
+def text_of(part: object) -> str:
+    return content_of(part)[0]
+
+
 def save_file(file: tokens.Media, archive: ContextArchive) -> str:
     if not isinstance(file, BinaryContent):
         return archive.add("link", repr(file).encode())

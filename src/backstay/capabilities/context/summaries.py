@@ -20,9 +20,9 @@ from backstay.core.errors import RunDeposed, StoreError
 from backstay.runtime import batch_api, tokens
 from backstay.runtime.context_vars import bound
 from backstay.runtime.model_errors import headline
+from backstay.runtime.models import members_of, thinks
 from backstay.runtime.provider import run_model
 from backstay.runtime.run import Run
-from backstay.runtime.side_requests import members_of, thinks
 
 logger = logging.getLogger("backstay")
 

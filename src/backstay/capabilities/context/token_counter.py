@@ -85,15 +85,14 @@ class TokenCounter:
         if counted < _LEAST_WINDOW - 16 or has_opaque_summary(response):
             return None
         is_round = abs(counted - 2 ** round(math.log2(counted))) <= 16  # as windows are
-        estimate = tokens.of_setup(parameters) + sum(
-            self._size(p) for m in messages for p in m.parts
-        )
+        setup = tokens.of_setup(parameters)
+        estimate = setup + sum(self._size(part) for m in messages for part in m.parts)
         is_flat = has_grown and _is_flat(messages, counted)
         if counted >= (estimate if is_round or is_flat else estimate // 2):
             return None
         start = unanswered_from(messages)
         new = _fewest_tokens(messages[start:])
-        least = tokens.of_setup(parameters) + _fewest_tokens(messages[:start]) + new
+        least = setup + _fewest_tokens(messages[:start]) + new
         is_credible = before >= (least - new) // 2  # some servers count only what was not cached
         if is_flat and is_credible and counted < least:
             return least
@@ -107,10 +106,7 @@ class TokenCounter:
 
     def _size(self, part: object) -> int:
         if id(part) not in self._sizes:
-            self._sizes[id(part)] = (
-                part,
-                tokens.of_part(part),
-            )  # keep the part, so its id is not reused
+            self._sizes[id(part)] = part, tokens.of_part(part)  # kept, so its id is not reused
         return self._sizes[id(part)][1]
 
 

@@ -104,11 +104,8 @@ class WorkingSet:
         self._folded = set(memory.folded.split())
         self.needs = self._judge()
         regret = sum(step.size for step in steps[len(earlier) :] if self._was_missed(step))
-        self._extra = (
-            memory.extra + _ROOM_PER_REFETCH * regret
-            if regret >= _MUCH_TOKENS
-            else memory.extra // 2
-        )
+        grown = memory.extra + _ROOM_PER_REFETCH * regret
+        self._extra = grown if regret >= _MUCH_TOKENS else memory.extra // 2
 
     def survivors(self, keep: int) -> set[HistoryStep]:
         """The steps that a fold leaves whole while the window has room."""

@@ -68,7 +68,7 @@ class CostTracking(Feature):
 
     backstay_stage = "budget"
     _runs = 0
-    """How many runs the budget is for, if that is known. None of them is told to wrap up."""
+    """The number of runs that share the budget, as in a batch. They get no notice to wrap up."""
 
     def __post_init__(self) -> None:
         if self.budget_usd is not None:

@@ -20,7 +20,6 @@ from pydantic_ai.exceptions import (
 )
 from pydantic_ai.messages import ModelMessage, ModelResponse
 from pydantic_ai.models import (
-    CompletedStreamedResponse,
     Model,
     ModelRequestParameters,
     StreamedResponse,
@@ -37,9 +36,10 @@ from backstay.runtime import batch_api, model_errors, tokens, upstream
 from backstay.runtime.budget import Payer, Reservation
 from backstay.runtime.context_vars import bound
 from backstay.runtime.history import last_response, unanswered_from
-from backstay.runtime.model_layer import ModelCall, ModelLayer, OpenStream
+from backstay.runtime.model_layer import ModelCall, ModelLayer, OpenStream, as_stream
+from backstay.runtime.models import members_of, thinks
 from backstay.runtime.provider import arrived_before
-from backstay.runtime.side_requests import BUDGET, members_of, opened, passed, thinks
+from backstay.runtime.side_requests import BUDGET, opened, passed
 from backstay.runtime.streams import restarted, retried
 from backstay.store.ledger import JOB, Ask, Tokens
 
@@ -185,17 +185,15 @@ class MeteredModel(ModelLayer):
                         sent.response = stream.get()
             stream.usage.cost = sent.response.usage.cost
 
-        return restarted(send, meter.should_retry, call.ctx.run_step if call.ctx else 0)
+        return restarted(send, meter.should_retry, call.step)
 
     @asynccontextmanager
     async def _whole(self, call: ModelCall) -> AsyncIterator[StreamedResponse]:
-        yield CompletedStreamedResponse(
-            await self.send(call), model_request_parameters=call.parameters, replay_events=True
-        )
+        yield as_stream(await self.send(call), call.parameters)
 
 
 @dataclass
-class _Sent:
+class _Try:
     """One try at a request."""
 
     settings: ModelSettings | None
@@ -222,12 +220,15 @@ class _RequestMeter:
         self._was_cut = False
         self._stated_limit: int | None = None
 
+    @property
+    def _purpose(self) -> str:
+        return "a whole answer" if self._was_cut else "the next request"
+
     @asynccontextmanager
-    async def paying(self) -> AsyncIterator[_Sent]:
+    async def paying(self) -> AsyncIterator[_Try]:
         quote = self._quote()
-        what = "a whole answer" if self._was_cut else "the next request"
         async with self._payer.reserving(
-            self._model.model_name, self._ask(quote), what=what
+            self._model.model_name, self._ask(quote), what=self._purpose
         ) as held:
             sent, began = self._within(held, quote), time.monotonic()
             try:
@@ -242,7 +243,7 @@ class _RequestMeter:
             self._prices.output_limits[self._model.model_id] = self._stated_limit
         self._check_length(sent)
 
-    def _check_length(self, sent: _Sent) -> None:
+    def _check_length(self, sent: _Try) -> None:
         if self._was_cut_short(sent):
             # A truncated answer would be recorded, and be the run's answer on every resume too.
             room, more = self._room, min(_MORE_ROOM * sent.max_tokens, self._room.most)
@@ -293,16 +294,16 @@ class _RequestMeter:
             return replace(ask, most=min(ask.most, max(ask.enough, min(shares, default=0))))
         return ask
 
-    def _within(self, held: Reservation, quote: Quote | None) -> _Sent:
+    def _within(self, held: Reservation, quote: Quote | None) -> _Try:
         """The request, with an answer no longer than the reservation pays for."""
         if not (quote and quote.per_token and held.units is not None and self._payer.is_capped):
-            return _Sent(self._given, self._room.most)
+            return _Try(self._given, self._room.most)
         paid_for = int((to_usd(held.units) - quote.base) / quote.per_token)
         self._granted = granted = min(self._room.most, paid_for)
-        return _Sent({**(self._given or {}), "max_tokens": granted}, granted)
+        return _Try({**(self._given or {}), "max_tokens": granted}, granted)
 
     async def _close(
-        self, held: Reservation, sent: _Sent, error: BaseException | None, seconds: float
+        self, held: Reservation, sent: _Try, error: BaseException | None, seconds: float
     ) -> None:
         model, response = self._model, sent.response
         if response and response.state == "suspended" and self._is_polled(response):
@@ -338,7 +339,7 @@ class _RequestMeter:
         written = max(response.usage.output_tokens, tokens.of_message(response))
         return replace(usage, output_tokens=written, cost=None)
 
-    def _was_cut_short(self, sent: _Sent) -> bool:
+    def _was_cut_short(self, sent: _Try) -> bool:
         response = sent.response
         if not response or response.finish_reason != "length" or sent.max_tokens >= self._room.most:
             return False
@@ -358,10 +359,11 @@ class _BatchMeter(_RequestMeter):
             with suppress(_NeedsMoreRoom):
                 return await self._poll(call, pending)
             call = call._replace(messages=call.messages[:-1])
-        place, quote = batch_api.Place.current(), self._quote()
+        place, quote = batch_api.RequestPlace.current(), self._quote()
         id_ = JOB + digest([place.run, place.step]) if place else token_hex(8)
-        what = "a whole answer" if self._was_cut else "the next request"
-        held = await self._payer.holding(id_, self._model.model_name, self._ask(quote), what=what)
+        held = await self._payer.holding(
+            id_, self._model.model_name, self._ask(quote), what=self._purpose
+        )
         self._within(held, quote)
         try:
             return await self._ask_provider(call, {"id": id_, "room": self._granted})
@@ -384,7 +386,7 @@ class _BatchMeter(_RequestMeter):
                 await (await held()).cancel()
             raise
         if not batch_api.pending_in([response]):
-            sent = _Sent(None, terms["room"] or self._room.most, response)
+            sent = _Try(None, terms["room"] or self._room.most, response)
             await self._close(await held(), sent, None, 0)
             if not pending.parts:
                 self._check_length(sent)

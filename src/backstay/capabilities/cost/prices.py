@@ -15,7 +15,7 @@ from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
 
 from backstay.core.money import parse_usd
-from backstay.runtime.side_requests import members_of
+from backstay.runtime.models import member_for, members_of
 
 Amount = Decimal | float | str
 _Tier = tuple[tuple[str, str], ...]
@@ -82,10 +82,7 @@ class PriceList:
     )
 
     def of_response(self, model: Model, response: ModelResponse) -> Decimal | None:
-        named = [
-            m for m in members_of(model) if (response.model_name or "").startswith(m.model_name)
-        ]
-        model = max(named, key=lambda m: len(m.model_name)) if named else members_of(model)[0]
+        model = member_for(model, response)
         if self._declared_for(model):
             is_batched = _BATCH[0] in (response.provider_details or {}).items()
             return self._of_usage(model, response.usage, _BATCH * is_batched)

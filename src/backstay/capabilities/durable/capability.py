@@ -45,7 +45,7 @@ from pydantic_ai.output import OutputContext
 from pydantic_ai.toolsets import AbstractToolset
 
 from backstay.capabilities.approvals import asking
-from backstay.capabilities.durable import outputs, timers
+from backstay.capabilities.durable import outputs, waits
 from backstay.capabilities.durable.lifecycle import RunLifecycle
 from backstay.capabilities.durable.model_requests import RecordedModel
 from backstay.capabilities.durable.sent_requests import NotedModel, SentRequests
@@ -63,7 +63,7 @@ from backstay.core.codec import digest
 from backstay.core.errors import BackstayError, NotReplayable
 from backstay.core.names import check_name
 from backstay.runtime import endings, fingerprints, upstream
-from backstay.runtime.journal import Record, Secrets, running_step
+from backstay.runtime.journal import Protection, Record, running_step
 from backstay.runtime.provider import run_model
 from backstay.runtime.run import Run, capabilities_of_type
 from backstay.store import SqlStore
@@ -107,7 +107,7 @@ class _RecordedOperation:
             return codec.load(encoded)
         # A hook may write back the file that it has read, so that must come back exact.
         ctx, is_file = params.run_context, isinstance(params, WorkspaceCallParams)
-        secrets: Secrets = "encrypt" if is_file else "mask"
+        secrets: Protection = "encrypt" if is_file else "mask"
         step = Run.of(ctx).journal.step(ctx.run_step, self._name(params), secrets)
 
         async def work() -> Record:
@@ -126,7 +126,7 @@ class _RecordedOperation:
         call = params.run_context.tool_call_id
         if isinstance(params, WorkspaceCallParams):
             made = params.call
-            return f"workspace:{digest(fingerprints.stable([call, made.method, made.path]))}"
+            return f"workspace:{fingerprints.of([call, made.method, made.path])}"
         operation = self.operation.operation_id
         assert isinstance(operation, CapabilityOperationId)
         return f"operation:{digest([call, operation.capability_id, operation.operation])}"
@@ -217,10 +217,10 @@ class Durable(BaseDurabilityCapability[Any]):
         await asking.end_continued_runs(ctx)
 
     async def durable_sleep(self, seconds: float) -> None:
-        await timers.sleep(seconds)
+        await waits.sleep(seconds)
 
-    def external_event_waiter(self) -> timers.SignalWaiter:
-        return timers.SignalWaiter()
+    def external_event_waiter(self) -> waits.SignalWaiter:
+        return waits.SignalWaiter()
 
     def get_default_run_id(self) -> str | None:
         """An agent that runs inside a tool call gets an id beneath that call."""
@@ -273,7 +273,7 @@ class Durable(BaseDurabilityCapability[Any]):
             record_durable_unit(executed=not journal.is_replayed(ctx))
         request_context.model, run.failed_request = run_model(request_context.model), None
         response = await handler(request_context)
-        if journal.has_answered():
+        if journal.responses():
             return response
 
         async def supplied() -> ModelResponse:  # by a hook, in place of the model's
@@ -282,7 +282,7 @@ class Durable(BaseDurabilityCapability[Any]):
         return await RecordedModel(request_context.model, run, "model").answer(supplied)
 
     async def on_model_request_error(
-        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception
+        self, ctx: RunContext[Any], *, error: Exception, **_: Any
     ) -> ModelResponse:
         Run.of(ctx).failed_request = error
         raise error
@@ -301,7 +301,7 @@ class Durable(BaseDurabilityCapability[Any]):
         self, ctx: RunContext[Any], *, call: ToolCallPart, args: RawToolArgs, **_: Any
     ) -> RawToolArgs:
         calls = Run.of(ctx).state(ToolCalls).step
-        calls.given[call.tool_call_id] = digest(fingerprints.stable(args))
+        calls.given[call.tool_call_id] = fingerprints.of(args)
         return args
 
     async def after_tool_validate(

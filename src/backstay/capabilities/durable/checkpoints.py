@@ -24,11 +24,11 @@ from backstay.capabilities.durable.tool_calls import StepCalls, ToolCalls
 from backstay.core import limits
 from backstay.runtime import fingerprints, upstream
 from backstay.runtime.masking import holds_secret, masked
-from backstay.runtime.run import Feature, Run
+from backstay.runtime.run import Feature, Run, RunPart
 from backstay.runtime.upstream import Graph, GraphSnapshot
 from backstay.store import checkpoints
 
-Node = ModelRequestNode[Any, Any]
+RequestNode = ModelRequestNode[Any, Any]
 
 _LAYOUT = 2  # of the state that is stored; a checkpoint with another one is passed over
 
@@ -44,11 +44,12 @@ class SkipOldEvents(Feature):
         run.skips_old_events = True
 
 
-class Checkpoints:
+class Checkpoints(RunPart):
     """Writes a run's checkpoints, and restores the latest when the run is resumed."""
 
     def __init__(self, run: Run) -> None:
-        self._run, self._journal, self._inbox = run, run.stored_journal, run.state(RunInbox)
+        super().__init__(run)
+        self._journal, self._inbox = run.stored_journal, run.state(RunInbox)
         self._obstacle = ""
         """Why this run cannot use checkpoints."""
         self._has_told = False
@@ -82,10 +83,10 @@ class Checkpoints:
         self._graph = Graph.of(ctx)
         if not self._graph.can_be_copied:
             return "this release of pydantic-ai keeps state that Backstay does not know"
-        unknown = (type(c).__name__ for c in ctx.capabilities.values() if _names_in(c) is None)
+        unknown = (type(c).__name__ for c in ctx.capabilities.values() if _checkpointed(c) is None)
         return next((f"the capability {name} has no `checkpointed`" for name in unknown), "")
 
-    async def between_steps(self, ctx: RunContext[Any], node: Node) -> Node:
+    async def between_steps(self, ctx: RunContext[Any], node: RequestNode) -> RequestNode:
         """Save or restore a checkpoint if one is due, and return the node to go on with."""
         journal, step, graph = self._journal, ctx.run_step, self._graph
         if self._obstacle or not (graph and graph.is_at_rest):
@@ -112,7 +113,7 @@ class Checkpoints:
         setup = [versions, {**self._setup, "model": None}, kinds, attributes, so_far]
         return checkpoints.key_for(setup, self._setup.get("model", ""))
 
-    async def _save(self, ctx: RunContext[Any], graph: Graph, node: Node) -> None:
+    async def _save(self, ctx: RunContext[Any], graph: Graph, node: RequestNode) -> None:
         journal, step = self._journal, ctx.run_step
         values = [getattr(capability, name) for capability, name in _attributes(ctx)]
         calls = self._run.state(ToolCalls).step
@@ -132,7 +133,7 @@ class Checkpoints:
             lambda tx: checkpoints.save(tx, journal.run_id, self._key, state, segment, steps)
         )
 
-    async def _restore(self, ctx: RunContext[Any], graph: Graph) -> Node | None:
+    async def _restore(self, ctx: RunContext[Any], graph: Graph) -> RequestNode | None:
         journal = self._journal
         found = await journal.store.read(checkpoints.load, journal.run_id, self._key)
         if found is None:
@@ -161,7 +162,7 @@ def _can_skip(tool: ToolsetTool[Any]) -> bool:
     return not (definition.durable is False or definition.tool_kind or tool.args_validator_func)
 
 
-def _names_in(capability: AbstractCapability[Any]) -> tuple[str, ...] | None:
+def _checkpointed(capability: AbstractCapability[Any]) -> tuple[str, ...] | None:
     kind = type(capability)
     if upstream.is_stateless(kind):
         return ()
@@ -173,5 +174,5 @@ def _names_in(capability: AbstractCapability[Any]) -> tuple[str, ...] | None:
 
 def _attributes(ctx: RunContext[Any]) -> Iterator[tuple[AbstractCapability[Any], str]]:
     for capability in ctx.capabilities.values():
-        for name in _names_in(capability) or ():
+        for name in _checkpointed(capability) or ():
             yield capability, name

@@ -9,7 +9,7 @@ from pydantic_ai.messages import ModelMessage, UserPromptPart
 from backstay.runtime import notes
 from backstay.runtime.history import appended
 from backstay.runtime.masking import holds_secret, masked
-from backstay.runtime.run import Run
+from backstay.runtime.run import Run, RunPart
 from backstay.store import events, runs, secret_digests
 from backstay.store.database import Transaction
 
@@ -20,10 +20,11 @@ _MESSAGE = framing.register_tag("person_message")
 _LATE = "A message came while you were finishing. Act on it, then give your whole answer again."
 
 
-class RunInbox:
+class RunInbox(RunPart):
     """The messages that people have left for a run, which are events in its log."""
 
     def __init__(self, run: Run) -> None:
+        super().__init__(run)
         self._journal = run.stored_journal
         self.scanned = 0
         self._closed = False

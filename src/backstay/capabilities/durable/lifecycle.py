@@ -1,25 +1,22 @@
-"""One attempt at a durable run: its lease, the decisions about its calls, and its ending."""
+"""One attempt at a durable run: taking its lease, opening its journal, and recording its end."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from contextvars import copy_context
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, cast
 
 from pydantic_ai import AgentRunResult, CallToolsNode, ModelRequestNode, RunContext
 from pydantic_ai.capabilities import AgentNode, NodeResult, WrapRunHandler
-from pydantic_ai.durable_exec import JSON_CODEC, external_event_scope, replay_scope
+from pydantic_ai.durable_exec import external_event_scope, replay_scope
 from pydantic_ai.exceptions import RunCancelled, UserError
-from pydantic_ai.messages import ModelMessage, ToolReturnPart, UserContent, UserPromptPart
+from pydantic_ai.messages import ModelMessage, UserContent, UserPromptPart
 from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.tools import (
     DeferredToolRequests,
-    DeferredToolResult,
     DeferredToolResults,
-    ToolApproved,
-    ToolDenied,
 )
 from pydantic_ai.toolsets import AbstractToolset
 from pydantic_ai.workspaces import WrapperWorkspace
@@ -28,19 +25,19 @@ from pydantic_graph import End
 from backstay.capabilities.approvals import asking
 from backstay.capabilities.backends.artifacts import ArtifactBackend
 from backstay.capabilities.backends.state import StateBackend
+from backstay.capabilities.durable.answers import record_answers
 from backstay.capabilities.durable.checkpoints import Checkpoints
 from backstay.capabilities.durable.inbox import RunInbox
 from backstay.capabilities.durable.model_requests import RecordedModel
 from backstay.capabilities.durable.starts import Start, check_needs
-from backstay.capabilities.durable.timers import SignalWaiter
 from backstay.capabilities.durable.tool_calls import (
     OuterTools,
     ProxyToolset,
-    StepCalls,
-    ToolCalls,
+    restore_results,
 )
+from backstay.capabilities.durable.waits import SignalWaiter
 from backstay.capabilities.recovery.retries import is_outage
-from backstay.core.codec import Damaged, digest
+from backstay.core.codec import Damaged
 from backstay.core.errors import (
     BackstayError,
     BudgetExceeded,
@@ -52,12 +49,10 @@ from backstay.core.errors import (
 from backstay.core.masking import Masker
 from backstay.core.names import check_name
 from backstay.core.requests import RunPaused
-from backstay.core.text import well_formed
 from backstay.runtime import endings, fingerprints, model_errors, notes, upstream
-from backstay.runtime.history import last_response, swapped, text_of, unanswered
+from backstay.runtime.history import newest_parts, text_of
 from backstay.runtime.journal import (
     Journal,
-    Record,
     StepHandle,
     StoredJournal,
     running_step,
@@ -70,9 +65,6 @@ from backstay.store import journal as entries
 from backstay.store.branching import Branch
 from backstay.store.database import Transaction
 from backstay.store.schedule import AGENT
-
-_ANSWERS = dict[str, DeferredToolResult]
-_RAN_EARLIER = "This call was made, but its result is now withheld: {}"
 
 
 @dataclass
@@ -253,10 +245,8 @@ async def _claim(
     def claim(tx: Transaction) -> float | None:
         if run.ticket:
             schedule.check_ticket(tx, run.id, run.ticket)
-        if (
-            not (seen := take_lease(tx, run.id, lease, conversation=run.conversation_id))
-            and not step
-        ):
+        seen = take_lease(tx, run.id, lease, conversation=run.conversation_id)
+        if not (seen or step):
             if start:
                 schedule.add(tx, run.id, f"{AGENT}{agent_name}", *start)
             schedule.begin(tx, run.id, run.ticket)
@@ -348,7 +338,7 @@ def _failure(
     reason = str(error) if status == "waiting" else model_errors.describe(error)
     if isinstance(error, RunPaused):
         then = schedule.Next(awaits=[request.id for request in error.requests])
-    elif _is_outage(error):
+    elif _may_pass(error):
         then = schedule.Next(retry_after=getattr(error, "retry_after", None) or 0)
         if run.ticket:  # any other caller gets the error, and the advice to resume
             status, reason = "waiting", model_errors.describe(error, advice=False)
@@ -358,8 +348,8 @@ def _failure(
     return status, outcome, then
 
 
-def _is_outage(error: BaseException) -> bool:
-    """Whether the store, or something that the agent needs, has failed in a way that may pass."""
+def _may_pass(error: BaseException) -> bool:
+    """Whether the error is an outage, of the store or of a service that the agent needs."""
     if isinstance(error, StoreError):
         return not isinstance(error, Damaged)
     return isinstance(error, Exception) and is_outage(error)
@@ -381,90 +371,5 @@ def _release(
 
 def _last_prompt(messages: Sequence[ModelMessage]) -> str | Sequence[UserContent] | None:
     """The user's last prompt in the history, which is where a front end puts it."""
-    parts = (part for message in reversed(messages) for part in reversed(message.parts))
-    return next(
-        (p.content for p in parts if isinstance(p, UserPromptPart) and not notes.kind_of(p)), None
-    )
-
-
-async def record_answers(
-    ctx: RunContext[Any],
-    requests: DeferredToolRequests,
-    ask: Callable[[DeferredToolRequests], Awaitable[DeferredToolResults | None]],
-) -> DeferredToolResults:
-    """Answer deferred calls from the journal first, since hooks may now decide otherwise."""
-    run, answers = Run.of(ctx), DeferredToolResults()
-
-    async def work(remaining: DeferredToolRequests) -> Record | None:
-        if not ((new := await ask(remaining)) and (new.approvals or new.calls)):
-            return None
-        new.calls = masked(new.calls, run.masker)
-        return _encode_answers(new)
-
-    remaining: DeferredToolRequests | None = requests
-    while remaining is not None:
-        # A reviewer may have typed a secret into the arguments, and the tool needs it.
-        step = run.journal.step(ctx.run_step, _answers_name(ctx, requests), "encrypt")
-        record = await step.run(partial(work, remaining), is_atomic=False)
-        if record is None:
-            break
-        new = _decode_answers(record)
-        if outdated := step.found and asking.outdated(ctx, remaining) & new.approvals.keys():
-            for call_id in outdated:  # these are taken from their requests again
-                del new.approvals[call_id]
-                new.metadata.pop(call_id, None)
-            await step.save(_encode_answers(new))
-        answers.update(new)
-        remaining = requests.remaining(answers)
-    return answers
-
-
-async def restore_results(ctx: RunContext[Any], messages: list[ModelMessage]) -> list[ModelMessage]:
-    """Correct the last step's tool results to what happened on the attempt that made them."""
-    run, step = Run.of(ctx), ctx.run_step
-    ran_earlier, state = run.journal.recorded_calls(step - 1), run.state(ToolCalls)
-    calls, state.step = state.step, StepCalls()
-    for raised in calls.raised:  # a hook made a result of the error, or we would not be here
-        await raised.mark_handled()
-    results: list[Any] = [part for part in unanswered(messages) if isinstance(part, ToolReturnPart)]
-
-    async def verdicts() -> dict[str, list[str]]:
-        return {
-            part.tool_call_id: [
-                part.outcome,
-                well_formed(part.model_response_str(wrap_if_error=False)),
-            ]
-            for part in results
-            if part.tool_call_id not in calls.reached and step > 1
-        }
-
-    recorded = await run.journal.input(ctx, "verdicts", verdicts) or {}
-    swaps = {}
-    for part in results:
-        if part.tool_call_id in calls.withheld and part.tool_call_id in recorded:
-            outcome, content = recorded[part.tool_call_id]
-            swaps[id(part)] = replace(part, outcome=outcome, content=content)
-        elif part.tool_call_id in ran_earlier - calls.reached and part.outcome != "success":
-            swaps[id(part)] = replace(part, content=_RAN_EARLIER.format(part.content))
-    return [swapped(message, swaps) for message in messages] if swaps else messages
-
-
-def _answers_name(ctx: RunContext[Any], requests: DeferredToolRequests) -> str:
-    """The name of the record. Calls from code mode ask in any order, so each has its own."""
-    call = (*requests.approvals, *requests.calls)[0]
-    if call.tool_call_id in (made.tool_call_id for made in last_response(ctx.messages).tool_calls):
-        return "answers"
-    return f"answers:{digest([call.tool_call_id, call.tool_name, call.args_as_json_str()])}"
-
-
-def _encode_answers(answers: DeferredToolResults) -> Record:
-    value = JSON_CODEC.dump(_ANSWERS, answers.to_tool_call_results())
-    return {"value": value, "metadata": JSON_CODEC.dump(Any, answers.metadata)}
-
-
-def _decode_answers(content: dict[str, Any]) -> DeferredToolResults:
-    results = DeferredToolResults(metadata=content["metadata"])
-    for call_id, answer in JSON_CODEC.load(_ANSWERS, content["value"]).items():
-        is_approval = isinstance(answer, ToolApproved | ToolDenied)
-        (results.approvals if is_approval else results.calls)[call_id] = answer
-    return results
+    prompts = (part for part in newest_parts(messages) if isinstance(part, UserPromptPart))
+    return next((part.content for part in prompts if not notes.kind_of(part)), None)

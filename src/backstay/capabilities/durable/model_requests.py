@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
 from typing import Literal, cast
 
 from pydantic_ai.capabilities import TRANSIENT_MODEL_ERRORS
@@ -20,7 +21,7 @@ from pydantic_ai.models import (
 from backstay.capabilities.durable.sent_requests import SentRequests
 from backstay.runtime import batch_api
 from backstay.runtime.journal import Record, StepHandle
-from backstay.runtime.model_layer import ModelCall, ModelLayer
+from backstay.runtime.model_layer import ModelCall, ModelLayer, as_stream
 from backstay.runtime.nesting import void_deep_calls
 from backstay.runtime.notes import WITHHELD_KEY
 from backstay.runtime.run import Feature, Run
@@ -31,18 +32,15 @@ _ANSWERED = ("complete", "suspended")
 class _Overflows(Counter[str]):
     """Counts overflows since the last response, by kind of request. Replay raises as many."""
 
-    def __init__(self, run: Run) -> None:
-        super().__init__()
 
+@dataclass
+class ProviderJobs:
+    """The job that a step waits for at its provider: a batch, or a response in the background."""
 
-class Jobs:
-    """What a step waits for at its provider: a batch, or a response in the background."""
-
-    def __init__(self, run: Run) -> None:
-        self.records: list[tuple[StepHandle, Record]] = []
-        """The step's latest responses that stand for a job. The last is the one to poll."""
-        self.is_replayed = False
-        """Whether an earlier attempt got the last of them, so that a poll is due at once."""
+    records: list[tuple[StepHandle, Record]] = field(default_factory=list)
+    """The step's latest responses that stand for a job. The last is the one to poll."""
+    is_replayed: bool = False
+    """Whether an earlier attempt got the last of them, so that a poll is due at once."""
 
 
 class RecordedModel(ModelLayer):
@@ -52,7 +50,7 @@ class RecordedModel(ModelLayer):
         super().__init__(wrapped)
         self._run, self._journal, self._kind = run, run.stored_journal, kind
         self._overflows = run.state(_Overflows)
-        self._jobs = run.state(Jobs) if kind == "model" else Jobs(run)
+        self._jobs = run.state(ProviderJobs) if kind == "model" else ProviderJobs()
 
     def prepare_messages(
         self,
@@ -111,9 +109,7 @@ class RecordedModel(ModelLayer):
         self._note(call)
         if (step := self._step()).found:
             _, prepared = self.wrapped.prepare_request(call.settings, call.parameters)
-            yield CompletedStreamedResponse(
-                self._replay(step), model_request_parameters=prepared, replay_events=True
-            )
+            yield as_stream(self._replay(step), prepared)
             return
         async with self._run.drain.in_flight(), self._noting_failed_job():
             with self._noting_failure(step):
@@ -171,7 +167,7 @@ class RecordedModel(ModelLayer):
             self._note_job(step, record := {**record, "value": response}, is_replayed=False)
             await step.save(record, inputs=True)
             return
-        if jobs.records:  # its answer is new to this attempt, though its submission may not be
+        if jobs.records:  # the job's result is new to this attempt, even if the job is not
             self._journal.answered_steps = min(self._journal.answered_steps, step.step - 1)
         void_deep_calls(response)
         record = {"overflows": self._overflows.pop(self._kind, 0), "value": response}

@@ -18,8 +18,6 @@ from pydantic_ai.messages import (
     TextPartDelta,
     ToolCallPart,
 )
-from pydantic_ai.models import ModelRequestContext
-from pydantic_ai.output import OutputContext
 
 from backstay.capabilities.approvals.handler import ApprovalHandler
 from backstay.capabilities.durable.inbox import RunInbox
@@ -62,15 +60,13 @@ class NoEarlyAnswer(Feature):
             yield held
 
     async def after_model_request(
-        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
+        self, ctx: RunContext[Any], *, response: ModelResponse, **_: Any
     ) -> ModelResponse:
         self._unfinished = response if is_unfinished(response) else None
         self._was_cut |= self._unfinished is not None
         return response
 
-    async def before_output_process(
-        self, ctx: RunContext[Any], *, output_context: OutputContext, output: Any
-    ) -> Any:
+    async def before_output_process(self, ctx: RunContext[Any], *, output: Any, **_: Any) -> Any:
         if self._is_answering and self._unfinished and not ctx.partial_output:
             raise unfinished_error(self._unfinished)
         return output

@@ -18,10 +18,10 @@ from backstay.core.codec import Damaged
 from backstay.runtime import fingerprints, tokens
 from backstay.runtime.journal import Record, running_step
 from backstay.runtime.masking import masked
-from backstay.runtime.model_layer import ModelCall, ModelLayer, OpenStream
+from backstay.runtime.model_layer import ModelCall, ModelLayer
+from backstay.runtime.models import member_for
 from backstay.runtime.notes import WITHHELD_KEY
-from backstay.runtime.run import Run, active_run
-from backstay.runtime.side_requests import members_of
+from backstay.runtime.run import Run, RunPart, active_run
 from backstay.store import journal, sent
 from backstay.store.journal import Entry
 from backstay.store.sent import Item
@@ -34,44 +34,38 @@ _SHORTEST_SHARED = 200  # a shorter item takes less room than saying where its c
 class NotedModel(ModelLayer):
     """Notes each request as it leaves the wrappers that change it."""
 
-    async def send(self, call: ModelCall) -> ModelResponse:
-        self._note(call)
-        return await call.send(self.wrapped)
-
-    def stream(self, call: ModelCall) -> OpenStream:
-        self._note(call)
-        return call.stream(self.wrapped)
-
-    def _note(self, call: ModelCall) -> None:
+    def outgoing(self, call: ModelCall) -> ModelCall:
         run, step = Run.of(call.ctx) if call.ctx else active_run(), running_step.get()
-        if run is None or not run.is_durable:
-            return
-        if step is None or step.journal is not run.journal or step.key.startswith("model:"):
-            run.state(SentRequests).in_flight = self.wrapped, call  # and so not a summary's
+        if run and run.is_durable:
+            # Inside other recorded work, such as a summary, it is not the step's own request.
+            if step is None or step.journal is not run.journal or step.kind == "model":
+                run.state(SentRequests).in_flight = self.wrapped, call
+        return call
 
 
 @dataclass(slots=True)
-class _Known:
+class _SentItem:
     """An item of the last recorded request."""
 
     text: str
     snapshot: object = None
 
 
-class SentRequests:
+class SentRequests(RunPart):
     """Makes the records of a run's requests, and of the history that it ends with."""
 
     def __init__(self, run: Run) -> None:
+        super().__init__(run)
         self._journal = run.stored_journal
         self.in_flight: tuple[Model, ModelCall] | None = None
         self.as_given: tuple[Model, ModelCall] | None = None
-        """That request before any model wrapper. One that sends it by itself leaves only this."""
+        """The request before any model wrapper. It is used if a wrapper bypasses `NotedModel`."""
         self._after: int | None = None
-        self._known: list[_Known] = []
+        self._known: list[_SentItem] = []
         self._has_loaded = not self._journal.answered_steps
 
     async def take(self, number: int, response: ModelResponse) -> Record:
-        """The record of the request in flight, for the entry of this number and its response."""
+        """The record of the request in flight, to be saved in entry `number` with its response."""
         record: Record = {}
         if request := self.in_flight or self.as_given:
             record, self._known = await self._change(self._items(*request, response))
@@ -102,10 +96,7 @@ class SentRequests:
     def _items(
         self, model: Model, call: ModelCall, response: ModelResponse | None
     ) -> Iterator[tuple[str, Any]]:
-        members, parameters = members_of(model), call.parameters
-        name = (response and response.model_name) or ""  # a provider may add a date to it
-        served = (each for each in members if name.startswith(each.model_name))
-        member = max(served, key=lambda each: len(each.model_name), default=members[0])
+        member, parameters = member_for(model, response), call.parameters
         settings = {
             **call.settings_on(member),
             "thinking": parameters.thinking,
@@ -132,13 +123,13 @@ class SentRequests:
         alike = (other for other in reversed(given) if other.metadata == message.metadata)
         return next(alike, ModelResponse([]))
 
-    async def _change(self, items: Iterable[tuple[str, Any]]) -> tuple[Record, list[_Known]]:
-        """The record of these items as a change to the last request, and what is then known."""
+    async def _change(self, items: Iterable[tuple[str, Any]]) -> tuple[Record, list[_SentItem]]:
+        """Encode these items as a change to the last request. Returns that, and the items."""
         await self._load()
         before, at = self._known, 0
         places: dict[str, int] = {}
         changes: list[Any] = []
-        known: list[_Known] = []
+        known: list[_SentItem] = []
         shared = list(_shareable(self._journal.recent))
         for kind, source in items:
             fields = source if isinstance(source, dict) else vars(source)
@@ -146,7 +137,7 @@ class SentRequests:
                 known.append(before[at])
             else:
                 item = self._encoded(kind, source)
-                known.append(_Known(text := _text_of(item), _snapshot(fields)))
+                known.append(_SentItem(text := _text_of(item), _snapshot(fields)))
                 places = places or {each.text: place for place, each in enumerate(before)}
                 if text not in places:
                     is_short = len(text) < _SHORTEST_SHARED
@@ -185,7 +176,7 @@ class SentRequests:
         own.recent[:] = [entry for entry in entries if entry.step >= own.answered_steps]
         with suppress(Damaged):  # then this request is recorded whole
             self._after, items = sent.latest(entries)
-            self._known = [_Known(_text_of(item)) for item in items]
+            self._known = [_SentItem(_text_of(item)) for item in items]
 
 
 def _is_same(snapshot: object, fields: Mapping[str, object]) -> bool:

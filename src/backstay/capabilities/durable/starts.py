@@ -16,12 +16,12 @@ from backstay.core.errors import RunMismatch
 from backstay.core.masking import NOTHING, Masker
 from backstay.core.requests import as_json
 from backstay.runtime import fingerprints, upstream
-from backstay.runtime.masking import holds_secret, masked
+from backstay.runtime.masking import holds_secret
 from backstay.runtime.run import Run, capabilities_of_type
-from backstay.runtime.secret_fields import masked_fields
+from backstay.runtime.secret_fields import masked_data
 from backstay.store import schedule, sealed
 
-_HARMLESS = {"Instrumentation", "NoEarlyAnswer", "SkipOldEvents"}  # to a run that loses them
+_OPTIONAL = {"Instrumentation", "NoEarlyAnswer", "SkipOldEvents"}  # a resume may lack these
 _MESSAGES = list[ModelMessage]
 
 
@@ -50,7 +50,7 @@ class Start:
         return context if isinstance(context, dict) else {}
 
     def stored(self, masker: Masker) -> tuple[object, object]:
-        """This start as the store may hold it, and its context as people may see it.
+        """Encode this start for the store. Returns that, and its masked context.
 
         It has to come back exact, so one that holds a secret is encrypted rather than masked.
         """
@@ -64,7 +64,7 @@ class Start:
             "needs": self.needs,
         }
         metadata = data["metadata"]
-        shown = masked(masked_fields(metadata, masker), masker)
+        shown = masked_data(metadata, masker)
         if masker is not NOTHING:
             if shown != metadata or holds_secret([self.prompt, self.history], masker):
                 data = sealed.enveloped(json.dumps(data), schedule.START, masker)
@@ -104,7 +104,7 @@ def check_needs(ctx: RunContext[Any], options: Sequence[str], needs: dict[str, i
 
 
 def _parts(ctx: RunContext[Any], options: Sequence[str]) -> Counter[str]:
-    """Names for what this attempt is made of, with the `options` that its call was given."""
+    """Count this attempt's capabilities, options, deps and model, by the names an error uses."""
     run, own = Run.of(ctx), {id(capability) for capability in _agents_own(ctx)}
     parts = Counter(options)
     capabilities: list[object] = run.all(AbstractCapability)
@@ -119,7 +119,7 @@ def _parts(ctx: RunContext[Any], options: Sequence[str]) -> Counter[str]:
     model = ctx.agent.model if ctx.agent else None
     if model is None or not upstream.is_same_model(model, ctx.model):
         parts[f"the model {ctx.model.model_name}"] += 1
-    return Counter({name: count for name, count in parts.items() if name not in _HARMLESS})
+    return Counter({name: count for name, count in parts.items() if name not in _OPTIONAL})
 
 
 def _agents_own(ctx: RunContext[Any]) -> list[AbstractCapability[Any]]:

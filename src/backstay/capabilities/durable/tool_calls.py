@@ -21,6 +21,7 @@ from typing import Any, TypeVar
 import anyio
 from pydantic_ai import RunContext, ToolDefinition
 from pydantic_ai.exceptions import CallDeferred, ToolFailed
+from pydantic_ai.messages import ModelMessage, ToolReturnPart
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, ToolsetTool, WrapperToolset
 from pydantic_core import SchemaValidator, core_schema
 
@@ -29,8 +30,10 @@ from backstay.core import limits
 from backstay.core.codec import digest
 from backstay.core.errors import NotReplayable
 from backstay.core.requests import RunPaused
+from backstay.core.text import well_formed
 from backstay.runtime import fingerprints
 from backstay.runtime.context_vars import bound
+from backstay.runtime.history import swapped, unanswered
 from backstay.runtime.journal import Record, StepHandle, Work, running_step
 from backstay.runtime.nesting import flattened
 from backstay.runtime.notes import UNKNOWN_OUTCOME
@@ -42,6 +45,7 @@ T = TypeVar("T")
 logger = logging.getLogger("backstay")
 
 _NOT_RECORDED = "No result of this call is on record, and it was not run again."
+_RAN_EARLIER = "This call was made, but its result is now withheld: {}"
 _ANY_ARGUMENTS = SchemaValidator(core_schema.any_schema())
 _in_code: ContextVar[Run | None] = ContextVar("backstay_in_code", default=None)
 
@@ -59,15 +63,15 @@ class StepCalls:
     raised: list[StepHandle] = field(default_factory=list)
 
 
+@dataclass
 class ToolCalls:
     """The state of a durable run's tool calls."""
 
-    def __init__(self, run: Run) -> None:
-        self.step = StepCalls()
-        self.inner_tools: Collection[str] = ()
-        self.running: set[asyncio.Task[Any]] = set()
-        self.stand_in: Callable[[StepHandle, Work], Awaitable[Record | None]] | None = None
-        """Does the work of each call, for a test that replays an exported run."""
+    step: StepCalls = field(default_factory=StepCalls)
+    inner_tools: Collection[str] = ()
+    running: set[asyncio.Task[Any]] = field(default_factory=set)
+    stand_in: Callable[[StepHandle, Work], Awaitable[Record | None]] | None = None
+    """Does the work of each call, for a test that replays an exported run."""
 
 
 @dataclass(kw_only=True)
@@ -237,6 +241,36 @@ async def record_call(
         logger.warning("Run %r calls %s again, with changed arguments.", run.id, tool.name)
         await run.report("arguments_changed", tool=tool.name, step=ctx.run_step)
     return await (outcome() if _may_repeat(tool) else _with_grace(run, outcome()))
+
+
+async def restore_results(ctx: RunContext[Any], messages: list[ModelMessage]) -> list[ModelMessage]:
+    """Correct the last step's tool results to what happened on the attempt that made them."""
+    run, step = Run.of(ctx), ctx.run_step
+    ran_earlier, state = run.journal.recorded_calls(step - 1), run.state(ToolCalls)
+    calls, state.step = state.step, StepCalls()
+    for raised in calls.raised:  # a hook made a result of the error, or we would not be here
+        await raised.mark_handled()
+    results: list[Any] = [part for part in unanswered(messages) if isinstance(part, ToolReturnPart)]
+
+    async def verdicts() -> dict[str, list[str]]:
+        return {
+            part.tool_call_id: [
+                part.outcome,
+                well_formed(part.model_response_str(wrap_if_error=False)),
+            ]
+            for part in results
+            if part.tool_call_id not in calls.reached and step > 1
+        }
+
+    recorded = await run.journal.input(ctx, "verdicts", verdicts) or {}
+    swaps = {}
+    for part in results:
+        if part.tool_call_id in calls.withheld and part.tool_call_id in recorded:
+            outcome, content = recorded[part.tool_call_id]
+            swaps[id(part)] = replace(part, outcome=outcome, content=content)
+        elif part.tool_call_id in ran_earlier - calls.reached and part.outcome != "success":
+            swaps[id(part)] = replace(part, content=_RAN_EARLIER.format(part.content))
+    return [swapped(message, swaps) for message in messages] if swaps else messages
 
 
 def idempotency_key(ctx: RunContext[Any]) -> str:

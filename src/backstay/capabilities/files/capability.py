@@ -13,11 +13,11 @@ from pydantic_ai.workspaces import WorkspaceBackend, WorkspaceRef
 from backstay.capabilities.backends.state import StateBackend
 from backstay.capabilities.builtin_tools import IDEMPOTENT, READ_ONLY, ToolProvider
 from backstay.capabilities.files import commands, versioned
+from backstay.capabilities.files.change_log import logging_run
 from backstay.capabilities.files.moving import delete, move
 from backstay.capabilities.files.reading import ls, read
-from backstay.capabilities.files.recording import recorded_run
 from backstay.capabilities.files.searching import glob, grep
-from backstay.capabilities.files.surroundings import Surroundings, announce
+from backstay.capabilities.files.surroundings import Surroundings
 from backstay.capabilities.files.writing import edit, write
 from backstay.core import peer_options
 from backstay.core.errors import RunMismatch
@@ -53,11 +53,11 @@ class DepsWorkspace(Feature):
     async def wrap_run(
         self, ctx: RunContext[Any], *, handler: WrapRunHandler
     ) -> AgentRunResult[Any]:
-        async with recorded_run(ctx), commands.commands_of(ctx):
+        async with logging_run(ctx), commands.command_scope(ctx):
             return await handler()
 
     async def before_run(self, ctx: RunContext[Any]) -> None:
-        await announce(ctx)
+        await commands.report_sandbox(ctx)
 
     def get_workspace(
         self, ctx: RunContext[Any], *, ref: WorkspaceRef | None

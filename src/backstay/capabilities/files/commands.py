@@ -1,13 +1,15 @@
 """The `execute` tool, and the one way in which a run's commands are run and reported."""
 
 import asyncio
+import logging
 import os
 import re
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Annotated, Any
+from weakref import WeakSet
 
 import anyio
 from pydantic import Field
@@ -22,12 +24,12 @@ from pydantic_ai.workspaces import (
 
 from backstay.capabilities.approvals.handler import ASKS_WITH, can_ask
 from backstay.capabilities.backends.local import LocalBackend
-from backstay.capabilities.files.paths import backend_of, explaining_errors
-from backstay.capabilities.files.recording import recording
-from backstay.capabilities.shell.sandbox import level_for
+from backstay.capabilities.files.change_log import logging_command
+from backstay.capabilities.files.paths import OnThisMachine, backend_of, explaining_errors
+from backstay.capabilities.shell.sandbox import level_for, shortfall
 from backstay.capabilities.shell.session import (
-    Call,
-    Session,
+    CommandCall,
+    ShellSession,
     current_call,
     current_session,
     in_shell,
@@ -38,7 +40,7 @@ from backstay.core.terminal_text import last_frame
 from backstay.core.text import one_line, well_formed
 from backstay.runtime.context_vars import bound
 from backstay.runtime.run import Run
-from backstay.store import scans
+from backstay.store import runs, scans
 
 Seconds = Annotated[float, Field(gt=0, le=limits.MAX_COMMAND_SECONDS)]
 
@@ -53,29 +55,34 @@ _NO_NETWORK = (
     r"|ProxyError|(?-i:ConnectionError|ConnectError|URLError)"
 )
 _PATH = re.compile(r"""(?<![\w.:/-])(?:~|\$HOME)?/[^\s'"`:;&|<>()]+""")
+_LEVEL_NAMES = {"bubblewrap": "bubblewrap", "landlock": "Landlock"}
+
+_warned: WeakSet[LocalBackend] = WeakSet()
 
 
 @dataclass(frozen=True)
-class Ran:
-    """What came of a command."""
+class CommandOutcome:
+    """A command's output, and how it ended."""
 
-    output: str
-    exit_code: int | None
-    """None if it was killed."""
     ending: str
+    exit_code: int | None = None
+    """None if it was killed."""
+    is_flood: bool = False
+    """Whether it was killed for printing too much."""
+    output: str = ""
 
     @property
     def text(self) -> str:
         return "\n".join(filter(None, (self.output, f"[{self.ending}]")))
 
 
+@dataclass
 class RunCommands:
-    """What a top-level run and its sub-agents share for their commands."""
+    """The state of the commands of a top-level run and its sub-agents."""
 
-    def __init__(self, run: Run) -> None:
-        self.session: Session | None = None
-        self.unseen: set[tuple[str | None, str | None]] = set()
-        """The run and id of each call that counts as approved, though nobody has looked at it."""
+    session: ShellSession | None = None
+    unseen: set[tuple[str | None, str | None]] = field(default_factory=set)
+    """The run and id of each call that was approved by a rule, and not by a person."""
 
     @classmethod
     def of(cls, ctx: RunContext[Any]) -> "RunCommands":
@@ -106,7 +113,7 @@ async def execute(
 
 
 async def offer(ctx: RunContext[Any], tool: ToolDefinition) -> ToolDefinition | None:
-    """`execute`, if the workspace runs commands, and with `ask_outside` if that can be granted."""
+    """Offer `execute` if the workspace runs commands, with `ask_outside` if it can be granted."""
     if ctx.workspace.read_only or not isinstance(backend_of(ctx.workspace), SupportsCommands):
         return None
     if _is_confined(ctx) and can_ask(Run.of(ctx)):
@@ -123,48 +130,48 @@ async def run_command(
     timeout: float,
     backend: LocalBackend | None = None,
     is_approved: bool = False,
-) -> Ran:
+) -> CommandOutcome:
     """Run a command in the run's workspace, or in `backend`, even if the model may run none.
 
     Args:
         is_approved: A person has looked at it, so it is not confined.
     """
-    call = Call(is_approved)
-    async with commands_of(ctx), recording(ctx, timeout, lambda: jobs_are_running(ctx)):
+    call = CommandCall(is_approved)
+    async with command_scope(ctx), logging_command(ctx, timeout, lambda: _has_jobs(ctx)):
         try:
             with bound(current_call, call):
                 done = await _start(ctx, command, timeout, backend)
-            streams, code = (done.stdout, done.stderr), done.exit_code
-            ran = Ran("", code, f"Exit code {code}")
+            streams = done.stdout, done.stderr
+            outcome = CommandOutcome(f"Exit code {done.exit_code}", done.exit_code)
         except WorkspaceTimeoutError as cut:
             streams = cut.stdout, cut.stderr
-            ran = Ran("", None, f"Timed out after {timeout:g} s, and was killed")
+            outcome = CommandOutcome(f"Timed out after {timeout:g} s, and was killed")
         except WorkspaceOutputLimitError as cut:
             streams = cut.stdout, cut.stderr
             said = f"Killed for printing over {cut.limit:,} bytes; send such output to a file"
-            ran = Ran("", None, said)
+            outcome = CommandOutcome(said, is_flood=True)
     stdout, stderr = await asyncio.to_thread(lambda: [last_frame(each) for each in streams])
     if call.undone:
         await _report_undone(Run.of(ctx), call)
         call.notices.append(f"The sandbox undid changes to {one_line(', '.join(call.undone), 300)}")
     tails = f"{stdout[-_SEARCHED_CHARS:]}\n{stderr[-_SEARCHED_CHARS:]}"
-    if cause := next(_likely_causes(call, command, tails, ran.exit_code), None):
+    if cause := next(_likely_causes(call, command, tails, outcome.exit_code), None):
         way = f"call again with {OUTSIDE}" if can_ask(Run.of(ctx)) else "say so in your answer"
         call.notices.append(f"The sandbox may be the cause: {cause}. If you need that, {way}")
     parts = [stdout, stderr and f"[stderr]\n{stderr}", *(f"[{it}]" for it in call.notices)]
-    return replace(ran, output=well_formed("\n".join(p.removesuffix("\n") for p in parts if p)))
+    return replace(outcome, output=well_formed("\n".join(p.removesuffix("\n") for p in parts if p)))
 
 
 @asynccontextmanager
-async def commands_of(ctx: RunContext[Any]) -> AsyncIterator[None]:
-    """The scope of a run's commands. Their jobs end with the outermost such scope."""
+async def command_scope(ctx: RunContext[Any]) -> AsyncIterator[None]:
+    """Hold the run's shell session open. Background jobs end with the outermost such scope."""
     shared, root = RunCommands.of(ctx), Run.of(ctx).root
     if shared.session:
         with bound(current_session, shared.session):
             yield
         return
     store = root.journal.store if root.is_durable else None
-    shared.session = session = Session(digest([store.name, root.id])[:12] if store else None)
+    shared.session = session = ShellSession(digest([store.name, root.id])[:12] if store else None)
     is_done = False
     try:
         if store and session.was_cut_off:
@@ -184,12 +191,43 @@ async def commands_of(ctx: RunContext[Any]) -> AsyncIterator[None]:
             close()
 
 
-def jobs_are_running(ctx: RunContext[Any]) -> bool:
+async def report_sandbox(ctx: RunContext[Any], checks_in: LocalBackend | None = None) -> None:
+    """Log how the run's commands are confined, and warn if they are less so than they should be.
+
+    Args:
+        checks_in: The folder of a check's command, in a run whose model may run none.
+    """
+    backend, run = checks_in or backend_of(ctx.workspace), Run.of(ctx)
+    is_local = isinstance(backend, OnThisMachine)
+    if not (is_local and (checks_in or isinstance(backend, SupportsCommands))):
+        return
+    if run.parent or run.journal.is_finished:
+        return
+    facts: dict[str, Any] = {"level": "off", "text": "Commands are not confined by Backstay."}
+    if isinstance(backend, LocalBackend) and (sandbox := backend.sandbox):
+        root, writable = str(backend.root), [well_formed(str(path)) for path in sandbox.writable]
+        level, warning = level_for(root), well_formed(shortfall(sandbox, root) or "")
+        if warning and backend not in _warned:
+            _warned.add(backend)
+            logging.getLogger("backstay").warning("%s", warning)
+        network = "with" if sandbox.network else "without"
+        text = (
+            f"Commands are confined by {_LEVEL_NAMES.get(level)}, {network} "
+            f"the network{', and may write in ' * bool(writable)}{', '.join(writable)}. "
+        )
+        text = (text * (level != "none") + warning).strip()
+        facts = {"level": level, "text": text, "network": sandbox.network, "writable": writable}
+    known = await run.store.read_inline(runs.sandbox_of, run.id) if run.is_durable else None
+    if not known or known["text"] != facts["text"]:
+        await run.report("sandbox", **facts, step=run.journal.answered_steps)
+
+
+def _has_jobs(ctx: RunContext[Any]) -> bool:
     """Whether a background job of the run, or of one of its sub-agents, is alive."""
     return bool((session := RunCommands.of(ctx).session) and session.has_jobs)
 
 
-async def _report_undone(run: Run, call: Call) -> None:
+async def _report_undone(run: Run, call: CommandCall) -> None:
     if call.undone:
         await run.report("undone", paths=list(map(well_formed, call.undone)), kept_in=call.kept_in)
 
@@ -212,7 +250,7 @@ def _is_confined(ctx: RunContext[Any]) -> bool:
     return level_for(str(backend.root)) != "none"
 
 
-def _likely_causes(call: Call, command: str, output: str, code: int | None) -> Iterator[str]:
+def _likely_causes(call: CommandCall, command: str, output: str, code: int | None) -> Iterator[str]:
     if (rules := call.rules) is None:
         return
     # A line with several commands can end well although one of them has failed.

@@ -13,8 +13,8 @@ from pydantic_ai.exceptions import ToolFailed
 from backstay.capabilities.backends.staged import StagedBackend
 from backstay.capabilities.builtin_tools import is_builtin
 from backstay.capabilities.files import read_tracking, versioned
+from backstay.capabilities.files.change_log import logging_changes
 from backstay.capabilities.files.paths import Place, backend_of, explaining_errors, locate
-from backstay.capabilities.files.recording import recorded
 from backstay.capabilities.files.writing import check_known, check_writable, lock_of
 from backstay.core import limits
 from backstay.core.text import counted, text_in
@@ -38,7 +38,7 @@ async def delete(ctx: RunContext[Any], file_path: str) -> str:
                     await check_known(
                         ctx, replace(place, path=path), place.relative(path), node.data
                     )
-            async with recorded(ctx, {path: (node, None) for path, node in nodes.items()}):
+            async with logging_changes(ctx, {path: (node, None) for path, node in nodes.items()}):
                 if nodes != await _nodes_under(ctx, place):
                     raise disk.ChangedMeanwhile
                 await ctx.workspace.remove(place.path)
@@ -61,14 +61,15 @@ async def move(ctx: RunContext[Any], file_path: str, new_path: str) -> str:
         if artifacts := versioned.artifacts_of(ctx):
             await _nodes_under(ctx, source)  # for its limit, past which no guard has judged it
             return await artifacts.move(source, target)
-        async with lock_of(min(source, target, key=_path)), lock_of(max(source, target, key=_path)):
+        first, second = sorted([source, target], key=lambda place: place.path)
+        async with lock_of(first), lock_of(second):
             nodes = await _nodes_under(ctx, source)
             names = {path: target.path + path.removeprefix(source.path) for path in nodes}
             await check_writable(source, [*names, *names.values()])
             plan: dict[str, tuple[Node | None, Node | None]] = {}
             for path, node in nodes.items():
                 plan[path], plan[names[path]] = (node, None), (None, node)
-            async with recorded(ctx, plan):
+            async with logging_changes(ctx, plan):
                 if await ctx.workspace.exists(target.path):
                     raise disk.ChangedMeanwhile
                 try:
@@ -80,7 +81,7 @@ async def move(ctx: RunContext[Any], file_path: str, new_path: str) -> str:
 
 
 def write_tool_for(tool: ToolDefinition) -> str:
-    """For `delete` and `move`, the name of the `write` tool beside them. Otherwise nothing."""
+    """The name of the `write` tool that goes with `delete` or `move`, or "" for other tools."""
     prefix, mark, name = tool.name.rpartition("_")
     return f"{prefix}{mark}write" if name in ("delete", "move") and is_builtin(tool) else ""
 
@@ -172,7 +173,3 @@ def _contents(nodes: dict[str, Node]) -> str:
     top, *rest = nodes.values()
     files = sum(node.kind != "folder" for node in rest)
     return f" with {counted(files, 'file')}" if top.kind == "folder" else ""
-
-
-def _path(place: Place) -> str:
-    return place.path

@@ -30,6 +30,9 @@ from backstay.core.text import TextFile, Unencodable, one_line, well_formed
 from backstay.runtime.run import Run
 from backstay.runtime.window import result_tokens, room_of
 
+OnThisMachine = LocalBackend | LocalWorkspaceBackend
+"""The backends that change a folder on this machine."""
+
 
 class Tree(Protocol):
     """The read-only file operations that a workspace and the context archive share."""
@@ -60,7 +63,7 @@ class Place:
     def is_on_disk(self) -> bool:
         """Whether its paths are this machine's, so that the repository around them can be read."""
         backend = backend_of(self.tree) if isinstance(self.tree, Workspace) else None
-        return isinstance(backend, LocalBackend | LocalWorkspaceBackend | StagedBackend)
+        return isinstance(backend, OnThisMachine | StagedBackend)
 
     def contains(self, path: str) -> bool:
         return (path + "/").startswith(posixpath.join(self.root, ""))

@@ -46,17 +46,13 @@ async def glob(ctx: RunContext[Any], pattern: str) -> str:
             async with asyncio.timeout(limits.SEARCH_SECONDS):
                 async for files in walk(place, skipped):
                     names = (file.path.removeprefix(prefix) for file in files)
-                    found += [
-                        place.relative(prefix + name) for name in names if wanted.matches(name)
-                    ]
+                    found += [place.relative(prefix + it) for it in filter(wanted.matches, names)]
         except TimeoutError:
             return f"{listing(place, sorted(found))}\n{_TIMED_OUT}"
     hint = "" if "**" in pattern else " Only `**/` looks into subfolders."
     near = [place.relative(prefix + name) for name in wanted.near]
-    return (
-        listing(place, sorted(found))
-        or f"No file matches.{hint * (not near)}{_advice(near, skipped)}"
-    )
+    nothing = f"No file matches.{hint * (not near)}{_advice(near, skipped)}"
+    return listing(place, sorted(found)) or nothing
 
 
 async def grep(ctx: RunContext[Any], pattern: str, path: str = ".", glob: str = "") -> str:
@@ -119,9 +115,8 @@ async def _search_files(
         return
     for path in paths:
         with suppress(OSError):
-            if len(lines) <= limits.GREP_MATCHES and place.contains(
-                await place.tree.realpath(path)
-            ):
+            has_room = len(lines) <= limits.GREP_MATCHES
+            if has_room and place.contains(await place.tree.realpath(path)):
                 await _in_own_thread(scan, [(path, await place.tree.read_bytes(path))])
 
 

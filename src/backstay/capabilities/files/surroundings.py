@@ -1,34 +1,28 @@
-"""Telling the model where and when it works, and telling the person how commands are confined."""
+"""Telling the model where and when it works."""
 
-import logging
 import platform
 import shutil
 from collections.abc import Sequence
 from datetime import date
 from typing import Any
-from weakref import WeakSet
 
 from pydantic_ai import RunContext
 from pydantic_ai.messages import ModelMessage, UserPromptPart
-from pydantic_ai.workspaces import LocalWorkspaceBackend, SupportsCommands
+from pydantic_ai.workspaces import SupportsCommands
 
 from backstay.capabilities.backends.local import LocalBackend
 from backstay.capabilities.backends.staged import StagedBackend
-from backstay.capabilities.files.paths import backend_of
-from backstay.capabilities.shell.sandbox import level_for, shortfall
+from backstay.capabilities.files.paths import OnThisMachine, backend_of
+from backstay.capabilities.shell.sandbox import level_for
 from backstay.core.text import well_formed
 from backstay.runtime import notes, tokens
-from backstay.runtime.history import appended
-from backstay.runtime.run import Run
-from backstay.store import runs
+from backstay.runtime.history import appended, newest_parts
+from backstay.runtime.run import Run, RunPart
 
 _OPENING = "Your working folder is "
-_NAMES = {"bubblewrap": "bubblewrap", "landlock": "Landlock"}
-
-_warned: WeakSet[LocalBackend] = WeakSet()
 
 
-class Surroundings:
+class Surroundings(RunPart):
     """The note on the folder, the system, the date and the sandbox.
 
     It is sent again when it changes, or when the history has lost it. In the instructions, a new
@@ -36,7 +30,7 @@ class Surroundings:
     """
 
     def __init__(self, run: Run) -> None:
-        self._run = run
+        super().__init__(run)
         self._found: tuple[str, ModelMessage | None] = "", None
         """The note, and the first message of a history that has it. A fold replaces that."""
         self._facts = ""
@@ -45,7 +39,7 @@ class Surroundings:
         self, ctx: RunContext[Any], messages: list[ModelMessage]
     ) -> list[ModelMessage]:
         backend = backend_of(ctx.workspace)
-        if not isinstance(backend, LocalBackend | LocalWorkspaceBackend | StagedBackend):
+        if not isinstance(backend, OnThisMachine | StagedBackend):
             return messages
 
         async def fetch() -> str:
@@ -59,32 +53,6 @@ class Surroundings:
 
         news = await self._run.journal.input(ctx, "surroundings", fetch)
         return appended(messages, notes.note(news)) if news else messages
-
-
-async def announce(ctx: RunContext[Any], checks_in: LocalBackend | None = None) -> None:
-    """Log how the run's commands are confined, and warn if they are less so than they should be."""
-    backend, run = checks_in or backend_of(ctx.workspace), Run.of(ctx)
-    is_local = isinstance(backend, LocalBackend | LocalWorkspaceBackend)
-    if not (is_local and (checks_in or isinstance(backend, SupportsCommands))):
-        return
-    if run.parent or run.journal.is_finished:
-        return
-    facts: dict[str, Any] = {"level": "off", "text": "Commands are not confined by Backstay."}
-    if isinstance(backend, LocalBackend) and (sandbox := backend.sandbox):
-        root, writable = str(backend.root), [well_formed(str(path)) for path in sandbox.writable]
-        level, warning = level_for(root), well_formed(shortfall(sandbox, root) or "")
-        if warning and backend not in _warned:
-            _warned.add(backend)
-            logging.getLogger("backstay").warning("%s", warning)
-        text = (
-            f"Commands are confined by {_NAMES.get(level)}, with{'out' * (not sandbox.network)} "
-            f"the network{', and may write in ' * bool(writable)}{', '.join(writable)}. "
-        )
-        text = (text * (level != "none") + warning).strip()
-        facts = {"level": level, "text": text, "network": sandbox.network, "writable": writable}
-    known = await run.store.read_inline(runs.sandbox_of, run.id) if run.is_durable else None
-    if not known or known["text"] != facts["text"]:
-        await run.report("sandbox", **facts, step=run.journal.answered_steps)
 
 
 def _facts(backend: object, folder: str) -> str:
@@ -103,7 +71,7 @@ def _facts(backend: object, folder: str) -> str:
 
 def last_note(messages: Sequence[ModelMessage]) -> list[UserPromptPart]:
     """The latest note on the surroundings, if there is one, to keep when these are folded."""
-    for part in (part for message in reversed(messages) for part in reversed(message.parts)):
+    for part in newest_parts(messages):
         is_note = notes.kind_of(part) == "note"
         if is_note and isinstance(part, UserPromptPart) and _OPENING in _text_of(part)[:100]:
             return [part]

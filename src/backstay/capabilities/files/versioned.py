@@ -119,9 +119,8 @@ class Artifacts:
                 content = found.document if found.type else found.data
                 changes += [Archive(path, base=found.version), Write(moved, content)]
                 is_unread = await self._store.read(self._bookmark(path).has_unread, self._step)
-                known |= (
-                    {moved} if await self._base(path) == found.version and not is_unread else set()
-                )
+                if await self._base(path) == found.version and not is_unread:
+                    known.add(moved)
             for made in await self._workspace.commit(changes):
                 is_known = made.archived or made.path in known
                 await self._store.write(

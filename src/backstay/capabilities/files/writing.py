@@ -15,8 +15,8 @@ from pydantic_ai.exceptions import ToolFailed
 from backstay.capabilities.backends.archive import FOLDER
 from backstay.capabilities.backends.local import expecting
 from backstay.capabilities.files import read_tracking, redacted_edits, versioned
+from backstay.capabilities.files.change_log import logging_changes
 from backstay.capabilities.files.paths import Place, explaining_errors, locate
-from backstay.capabilities.files.recording import recorded
 from backstay.core import limits, notebooks
 from backstay.core.edits import EditRefused
 from backstay.core.paging import UNREAD
@@ -132,11 +132,11 @@ async def _replace(ctx: RunContext[Any], place: Place, old: bytes | None, new: b
         is_here = place.is_on_disk and os.path.exists(place.path)
         before = Node("file", stat.S_IMODE(os.stat(place.path).st_mode) if is_here else None, old)
         after = before._replace(data=new)
-    async with recorded(ctx, {place.path: (before, after)} if old != new else {}) as is_recorded:
-        # Recording takes a moment, and not every backend heeds `expecting`.
-        if is_recorded and old != (
-            await place.read() if await ctx.workspace.exists(place.path) else None
-        ):
-            raise disk.ChangedMeanwhile
+    plan = {place.path: (before, after)} if old != new else {}
+    async with logging_changes(ctx, plan) as is_logged:
+        if is_logged:  # that took a moment, and not every backend heeds `expecting`
+            now = await place.read() if await ctx.workspace.exists(place.path) else None
+            if now != old:
+                raise disk.ChangedMeanwhile
         with expecting(place.path, old):
             await ctx.workspace.write_bytes(place.path, new)

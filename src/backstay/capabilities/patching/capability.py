@@ -18,7 +18,7 @@ from backstay.capabilities.patching import json_arguments
 from backstay.capabilities.patching.history_repair import repair_history, with_unique_ids
 from backstay.core.tool_names import tool_name
 from backstay.runtime.history import is_result, swapped
-from backstay.runtime.model_layer import ModelCall, ModelLayer, OpenStream
+from backstay.runtime.model_layer import ModelCall, ModelLayer
 from backstay.runtime.nesting import flattened, void_deep_calls
 from backstay.runtime.run import Feature, Run
 
@@ -58,7 +58,7 @@ class PatchToolCallsCapability(Feature):
     async def process_history(
         self, ctx: RunContext[Any], messages: list[ModelMessage]
     ) -> list[ModelMessage]:
-        json_arguments.mark_step(ctx)
+        await Run.of(ctx).journal.applies(ctx, json_arguments.RULE)
         return repair_history(messages, ctx.model.system, close_last=True)
 
     async def after_model_request(
@@ -110,11 +110,27 @@ def _was_cut_off(call: ToolCallPart, messages: Sequence[ModelMessage]) -> bool:
 class PortableNames(ModelLayer):
     """Renames tools only in what is sent, so rules and hooks still see their own names."""
 
-    async def send(self, call: ModelCall) -> ModelResponse:
-        return await _renamed(call).send(self.wrapped)
-
-    def stream(self, call: ModelCall) -> OpenStream:
-        return _renamed(call).stream(self.wrapped)
+    def outgoing(self, call: ModelCall) -> ModelCall:
+        parameters, parts = call.parameters, (p for message in call.messages for p in message.parts)
+        named: list[Any] = [p for p in parts if isinstance(p, ToolCallPart) or is_result(p)]
+        # The results of a search for tools name the deferred ones too, so those keep theirs.
+        names = {p.tool_name for p in named} | parameters.tool_defs.keys()
+        offered = parameters.tool_defs.values()
+        names -= {tool.name for tool in offered if tool.defer_loading or tool.kind == "output"}
+        if not (new := {name: _portable(name) for name in names if _portable(name) != name}):
+            return call
+        swaps = {id(p): replace(p, tool_name=new[p.tool_name]) for p in named if p.tool_name in new}
+        tools = [
+            replace(tool, name=new.get(tool.name, tool.name)) for tool in parameters.function_tools
+        ]
+        settings: ModelSettings = {**(call.settings or {})}
+        match settings.get("tool_choice"):
+            case list(chosen):
+                settings["tool_choice"] = [new.get(name, name) for name in chosen]
+            case ToolOrOutput(chosen):
+                settings["tool_choice"] = ToolOrOutput([new.get(name, name) for name in chosen])
+        messages = [swapped(message, swaps) for message in call.messages]
+        return ModelCall(messages, settings, replace(parameters, function_tools=tools), call.ctx)
 
 
 def with_own_names(response: ModelResponse, parameters: ModelRequestParameters) -> ModelResponse:
@@ -122,30 +138,6 @@ def with_own_names(response: ModelResponse, parameters: ModelRequestParameters) 
     calls = (c for c in response.tool_calls if own.get(c.tool_name, c.tool_name) != c.tool_name)
     swaps = {id(call): replace(call, tool_name=own[call.tool_name]) for call in calls}
     return swapped(response, swaps) if swaps else response
-
-
-def _renamed(call: ModelCall) -> ModelCall:
-    parameters, parts = call.parameters, (p for message in call.messages for p in message.parts)
-    named: list[Any] = [p for p in parts if isinstance(p, ToolCallPart) or is_result(p)]
-    # The results of a search for tools name the deferred ones too, so those keep their names.
-    names = {p.tool_name for p in named} | parameters.tool_defs.keys()
-    names -= {
-        t.name for t in parameters.tool_defs.values() if t.defer_loading or t.kind == "output"
-    }
-    if not (new := {name: _portable(name) for name in names if _portable(name) != name}):
-        return call
-    swaps = {id(p): replace(p, tool_name=new[p.tool_name]) for p in named if p.tool_name in new}
-    tools = [
-        replace(tool, name=new.get(tool.name, tool.name)) for tool in parameters.function_tools
-    ]
-    settings: ModelSettings = {**(call.settings or {})}
-    match settings.get("tool_choice"):
-        case list(chosen):
-            settings["tool_choice"] = [new.get(name, name) for name in chosen]
-        case ToolOrOutput(chosen):
-            settings["tool_choice"] = ToolOrOutput([new.get(name, name) for name in chosen])
-    messages = [swapped(message, swaps) for message in call.messages]
-    return ModelCall(messages, settings, replace(parameters, function_tools=tools), call.ctx)
 
 
 @lru_cache(maxsize=1_024)

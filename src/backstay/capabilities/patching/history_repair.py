@@ -26,7 +26,7 @@ _PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 
 
 @dataclass
-class _Call:
+class _MatchedCall:
     """A tool call in the history, with its original id and the result that was matched to it."""
 
     given_id: str
@@ -48,12 +48,12 @@ def repair_history(
 
     used: set[str] = set()
     mended = list(messages)
-    calls: list[_Call] = []
+    calls: list[_MatchedCall] = []
     for step, message in enumerate(messages):
         if isinstance(message, ModelResponse):
             mended[step] = response = with_unique_ids(message, used, _is_foreign(message, provider))
             pairs = zip(message.tool_calls, response.tool_calls, strict=True)
-            calls += [_Call(given.tool_call_id, part, step) for given, part in pairs]
+            calls += [_MatchedCall(given.tool_call_id, part, step) for given, part in pairs]
     strays = _match_results(messages, calls)
 
     answers = defaultdict(list)
@@ -64,9 +64,8 @@ def repair_history(
     for step, message in enumerate(mended):
         if isinstance(message, ModelResponse):
             rebuilt.append(message)
-            if answers[step] and not any(
-                isinstance(m, ModelRequest) for m in mended[step + 1 : step + 2]
-            ):
+            has_request = any(isinstance(m, ModelRequest) for m in mended[step + 1 : step + 2])
+            if answers[step] and not has_request:
                 rebuilt.append(ModelRequest(answers[step]))
         else:
             others = [part for part in message.parts if not is_result(part)]
@@ -112,7 +111,9 @@ def with_unique_ids(response: ModelResponse, used: set[str], foreign: bool) -> M
     return replace(response, parts=parts) if changed else response
 
 
-def _match_results(messages: Sequence[ModelMessage], calls: list[_Call]) -> dict[int, list[Any]]:
+def _match_results(
+    messages: Sequence[ModelMessage], calls: list[_MatchedCall]
+) -> dict[int, list[Any]]:
     """Give each call its result. Returns the results that have no call, by where they stood."""
     by_id = defaultdict(list)
     for call in calls:
@@ -137,9 +138,7 @@ def _match_results(messages: Sequence[ModelMessage], calls: list[_Call]) -> dict
     strays = defaultdict(list)
     for step, result in early:
         same_id = by_id[result.tool_call_id]
-        if any(
-            call.result is not None and call.result.content == result.content for call in same_id
-        ):
+        if any(c.result is not None and c.result.content == result.content for c in same_id):
             continue
         if later := [call for call in same_id if call.result is None]:
             later[0].result = result

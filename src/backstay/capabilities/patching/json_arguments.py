@@ -14,22 +14,14 @@ from backstay.runtime.run import Run
 
 Schema = dict[str, Any]
 
-_STEP_DECODES = "json_arguments"
-
-
-def mark_step(ctx: RunContext[Any]) -> None:
-    """Record with this step's response that its calls are decoded.
-
-    A step from a store's earlier format has no mark. Its calls must fail on replay as they did.
-    """
-    if not (journal := Run.of(ctx).journal).is_replayed(ctx):
-        journal.set_input(_STEP_DECODES, True)
+RULE = "json_arguments"
+"""Recorded with each step. One from an older store lacks it, and its calls fail as they did."""
 
 
 def decoded(run: Run, args: RawToolArgs, schema: Schema) -> RawToolArgs:
     """Return the arguments with such strings parsed, as text if they came as text."""
     journal = run.journal
-    if 0 < journal.current_step <= journal.answered_steps and not journal.has_input(_STEP_DECODES):
+    if 0 < journal.current_step <= journal.answered_steps and not journal.has_input(RULE):
         return args
     given = _parsed(args) if isinstance(args, str) else args
     if not isinstance(given, dict):

@@ -28,7 +28,7 @@ from backstay.core import limits
 from backstay.core.text import one_line
 from backstay.runtime import model_errors, notes
 from backstay.runtime.history import is_result, last_response, unanswered, without_last_input
-from backstay.runtime.model_layer import ModelCall, ModelLayer, OpenStream
+from backstay.runtime.model_layer import ModelCall, ModelLayer
 from backstay.runtime.run import Feature, Run
 from backstay.runtime.upstream import Graph
 
@@ -62,7 +62,7 @@ class Recovery(Feature):
     _refusals: int = field(default=0, init=False, repr=False)
 
     backstay_stage = "recovery"
-    checkpointed = ()  # all three are empty after a step that reaches a checkpoint
+    checkpointed = ()  # its text and its counts are empty after a step that reaches a checkpoint
 
     async def before_run(self, ctx: RunContext[Any]) -> None:
         self._ctx = ctx
@@ -142,22 +142,18 @@ class Recovery(Feature):
             raise error
         said = one_line(model_errors.headline(error), 400)
         Graph.of(ctx).renew_retries()
-        answered = {
-            getattr(p, "tool_call_id", None) for p in unanswered(ctx.messages) if is_result(p)
-        }
+        given = filter(is_result, unanswered(ctx.messages))
+        answered = {getattr(part, "tool_call_id", None) for part in given}
+        failure = _NO_RESULT.format(said)
         results = [
-            ToolReturnPart(
-                call.tool_name, _NO_RESULT.format(said), call.tool_call_id, outcome="failed"
-            )
+            ToolReturnPart(call.tool_name, failure, call.tool_call_id, outcome="failed")
             for call in last_response(ctx.messages).tool_calls
             if call.tool_call_id not in answered
         ]
         note = notes.note(f"The run was stopped, and has been resumed. The reason was: {said}")
         return ModelRequestNode(ModelRequest([*results, note]))
 
-    @property
-    def has_wrap_run_event_stream(self) -> bool:
-        return False  # no reason to stream a run that nobody listens to
+    has_wrap_run_event_stream = False  # no reason to stream a run that nobody listens to
 
     async def wrap_run_event_stream(
         self, ctx: RunContext[Any], *, stream: AsyncIterable[AgentStreamEvent]
@@ -174,13 +170,7 @@ class Recovery(Feature):
 class _WithoutLastResults(ModelLayer):
     """Sends a request without its newest tool results."""
 
-    async def send(self, call: ModelCall) -> ModelResponse:
-        return await super().send(self._shortened(call))
-
-    def stream(self, call: ModelCall) -> OpenStream:
-        return super().stream(self._shortened(call))
-
-    def _shortened(self, call: ModelCall) -> ModelCall:
+    def outgoing(self, call: ModelCall) -> ModelCall:
         return call._replace(messages=without_last_input(call.messages, keep_prompts=True))
 
 

@@ -1,4 +1,4 @@
-"""What each way to confine a process provides."""
+"""The interface that bubblewrap and Landlock share."""
 
 import os
 import subprocess
@@ -34,7 +34,7 @@ class Confinement:
         )
 
     def holds(self, layout: Layout) -> bool:
-        """Whether it still keeps what must be kept from a command. If not, it is replaced."""
+        """Whether it still protects all that `layout` does. If not, it is replaced at once."""
         return True
 
     def is_current(self, layout: Layout) -> bool:

@@ -19,12 +19,12 @@ from dataclasses import astuple
 from functools import partial
 from pathlib import Path
 
-from backstay.capabilities.shell.layout import is_within
+from backstay.capabilities.shell.layout import is_within, stat_field
 from backstay.core import limits
 from backstay.workspace import git_files, repositories
 from backstay.workspace.repositories import Repository
 
-Entry = tuple[int, bytes]
+SavedFile = tuple[int, bytes]
 """A mode, and a file's content or a link's target."""
 Stamp = tuple[int, int]
 """The inode and change time of a repository's config. Moving the repository alters neither."""
@@ -52,8 +52,8 @@ class GitGuard:
         self._listings: dict[str, tuple[int, bool, list[str]]] = {}
         self._known: dict[Repository, Stamp | None] = {}
         self._made: set[Repository] = set()
-        """Those that commands have made. They stay theirs to set up or remove, if harmless."""
-        self._saved: dict[str, tuple[int | None, dict[str, Entry]]] = {}
+        """The repositories that commands made, and may change in harmless ways or remove."""
+        self._saved: dict[str, tuple[int | None, dict[str, SavedFile]]] = {}
         self.git_dirs: set[str] = set()
         """Where commands may commit, which for a linked work tree is outside the folder."""
 
@@ -62,7 +62,7 @@ class GitGuard:
         return [path for path in self._saved if os.path.realpath(path) == path]
 
     def remember(self) -> None:
-        """Take the files as they are now for the person's."""
+        """Save the protected files as they are now, as the state to restore."""
         above = next(repositories.around(Path(self._root)), None)
         found = {*self._inside(), *filter(None, [above])}
         self._made = {each for each in self._made & found if not any(_planted_in(each))}
@@ -73,12 +73,12 @@ class GitGuard:
         named = [*self._others, *(str(p) for each in self._known for p in _files_of(each))]
         places = {*map(_located, named), *map(os.path.realpath, named)}  # a link, and its target
         self._saved = {
-            path: (_inode(os.path.dirname(path)), dict(_entries(path)))
+            path: (_parent_inode(path), dict(_entries(path)))
             for path in sorted(filter(self._is_writable, places))
         }
 
     def dumps(self) -> str:
-        """What `restore` needs, for the process that comes after a kill."""
+        """Serialise what `restore` needs, for the process that resumes after a kill."""
         known = {tuple(map(str, astuple(each))): stamp for each, stamp in self._known.items()}
         return ascii((self._root, [*self._writable, *self.git_dirs], known, self._saved))
 
@@ -100,10 +100,10 @@ class GitGuard:
         found = set(self._inside())
         self._follow_moves(found)
         self._made |= found - self._known.keys()
-        wrong: dict[str, Entry | None] = {}
+        wrong: dict[str, SavedFile | None] = {}
         for path, (parent, saved) in self._saved.items():
             # Only a person can have changed a read-only file, unless its folder was swapped.
-            if not (path in mounted and _inode(os.path.dirname(path)) == parent):
+            if not (path in mounted and _parent_inode(path) == parent):
                 now = dict(_entries(path))
                 wrong |= {p: saved.get(p) for p in now | saved if now.get(p) != saved.get(p)}
         for repository in found - self._known.keys():
@@ -122,7 +122,8 @@ class GitGuard:
                 continue  # the repository is gone, or the path would lead elsewhere
             if not os.access(folder, os.W_OK | os.X_OK):
                 os.chmod(folder, stat.S_IMODE(os.stat(folder).st_mode) | 0o700)
-            if os.path.lexists(path) and not (entry and _is_folder(entry) and _is_real_dir(path)):
+            stays = entry and stat.S_ISDIR(entry[0]) and _is_real_dir(path)
+            if os.path.lexists(path) and not stays:
                 aside = aside or tempfile.mkdtemp(prefix="backstay-undone-")
                 shutil.move(path, os.path.join(aside, f"{number}-{name}"))
             if entry:
@@ -186,8 +187,8 @@ def _files_of(repository: Repository) -> Iterator[Path]:
         yield link
 
 
-def _planted_in(repository: Repository) -> Iterator[tuple[Path, Entry | None]]:
-    """A new repository's hooks, and its config if that may name a program, with what is safe."""
+def _planted_in(repository: Repository) -> Iterator[tuple[Path, SavedFile | None]]:
+    """A new repository's hooks and unsafe config files, each with its safe form, if any."""
     hooks = repository.common_dir / "hooks"
     with suppress(OSError):
         found = [hooks] if hooks.is_symlink() else list(hooks.iterdir())
@@ -221,7 +222,7 @@ def _located(path: str | Path) -> str:
     return os.path.join(os.path.realpath(folder), name)
 
 
-def _entries(path: str, depth: int = _DEPTH) -> Iterator[tuple[str, Entry]]:
+def _entries(path: str, depth: int = _DEPTH) -> Iterator[tuple[str, SavedFile]]:
     with suppress(OSError):
         mode = os.lstat(path).st_mode
         if stat.S_ISLNK(mode):
@@ -235,11 +236,11 @@ def _entries(path: str, depth: int = _DEPTH) -> Iterator[tuple[str, Entry]]:
                 yield from _entries(os.path.join(path, name), depth - 1)
 
 
-def _create(path: str, entry: Entry) -> None:
+def _create(path: str, entry: SavedFile) -> None:
     mode, data = entry
     if stat.S_ISLNK(mode):
         os.symlink(data, path)
-    elif _is_folder(entry):
+    elif stat.S_ISDIR(mode):
         os.makedirs(path, exist_ok=True)
         os.chmod(path, stat.S_IMODE(mode))
     else:
@@ -248,15 +249,9 @@ def _create(path: str, entry: Entry) -> None:
             file.write(data)
 
 
-def _is_folder(entry: Entry) -> bool:
-    return stat.S_ISDIR(entry[0])
-
-
 def _is_real_dir(path: str | Path) -> bool:
     return os.path.isdir(path) and not os.path.islink(path)
 
 
-def _inode(path: str) -> int | None:
-    with suppress(OSError):
-        return os.stat(path).st_ino
-    return None
+def _parent_inode(path: str) -> int | None:
+    return stat_field(os.path.dirname(path), "st_ino")

@@ -1,7 +1,7 @@
 """The process that starts a run's commands inside their sandbox, and ends all that they start.
 
 It is run as a script, and so imports only the standard library. For each command it is sent a
-socket, and forks an attendant. That reads the order, answers with the result, and stays for as
+socket, and forks a supervisor. That reads the command, answers with the result, and stays for as
 long as the command has a background job. When a socket closes, as it also does if the agent is
 killed, all that belongs to it is killed.
 """
@@ -22,12 +22,12 @@ _SET_NAME, _SET_CHILD_SUBREAPER = 15, 36
 _SETTLE_SECONDS = 0.1  # what outlives the shell by more than this is a job
 
 
-class Attendant:
-    """One command, and all the processes that descend from it."""
+class Supervisor:
+    """Runs one command, and watches all the processes that descend from it."""
 
-    def __init__(self, line: socket.socket) -> None:
-        self.line = line
-        self.order = json.loads(line.makefile("rb").readline())
+    def __init__(self, channel: socket.socket) -> None:
+        self.channel = channel
+        self.command = json.loads(channel.makefile("rb").readline())
         self.stdout, self.stderr = bytearray(), bytearray()
         self.pipes: dict[int, bytearray] = {}
         self.pid = 0
@@ -39,7 +39,7 @@ class Attendant:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         adopt_orphans()
 
-    def attend(self) -> None:
+    def run(self) -> None:
         try:
             self.start()
         except OSError as error:
@@ -57,8 +57,8 @@ class Attendant:
         return self.answer(code=code, is_flood=self.is_flood())
 
     def start(self) -> None:
-        arguments, env = self.order["arguments"], self.order["env"]
-        os.chdir(self.order["folder"])
+        arguments, env = self.command["arguments"], self.command["env"]
+        os.chdir(self.command["folder"])
         os.environ["PATH"] = env.get("PATH", os.defpath)
         (out, out_end), (err, err_end) = os.pipe(), os.pipe()
         self.pipes = {out: self.stdout, err: self.stderr}
@@ -81,8 +81,8 @@ class Attendant:
     def follow_job(self) -> None:
         """Answer, and then copy the job's output to its log until it ends."""
         with suppress(OSError):
-            os.unlink(self.order["log"])
-        with open(self.order["log"], "xb", buffering=0) as log:
+            os.unlink(self.command["log"])
+        with open(self.command["log"], "xb", buffering=0) as log:
             log.write(self.stdout + self.stderr)
             self.answer(code=self.code, has_job=True)
             is_alive = True
@@ -92,14 +92,14 @@ class Attendant:
                 is_alive = self.is_alive()
                 self.read(1 if is_alive else 0)
                 with suppress(OSError):  # a full disk must not end a server
-                    if log.tell() > self.order["limit"]:
+                    if log.tell() > self.command["limit"]:
                         log.truncate(log.seek(0))
                     log.write(self.stdout + self.stderr)
             log.write(b"[The job has ended]\n")
 
     def read(self, seconds: float | None) -> None:
         """Wait for output, for a process to end, or for the agent to hang up."""
-        watched = [self.line.fileno(), self.wakeup, *self.pipes]
+        watched = [self.channel.fileno(), self.wakeup, *self.pipes]
         for ready in select.select(watched, [], [], seconds)[0]:
             data = os.read(ready, 2**20)
             if ready == self.wakeup:
@@ -112,7 +112,7 @@ class Attendant:
                 del self.pipes[ready]
 
     def is_flood(self) -> bool:
-        return bool(len(self.stdout) + len(self.stderr) > self.order["limit"])
+        return bool(len(self.stdout) + len(self.stderr) > self.command["limit"])
 
     def may_go_on(self) -> bool:
         return not (self.is_stopped or self.is_flood())
@@ -142,7 +142,7 @@ class Attendant:
     def answer(self, **result: object) -> None:
         streams = {"stdout": self.stdout, "stderr": self.stderr}
         result |= {name: data.decode(errors="replace") for name, data in streams.items()}
-        self.line.sendall(json.dumps(result).encode() + b"\n")
+        self.channel.sendall(json.dumps(result).encode() + b"\n")
 
 
 def adopt_orphans() -> None:
@@ -176,26 +176,26 @@ def children() -> list[int]:
     return found
 
 
-def attend(descriptor: int) -> None:
+def supervise(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
-    attendant = Attendant(socket.socket(fileno=descriptor))
+    supervisor = Supervisor(socket.socket(fileno=descriptor))
     try:
-        attendant.attend()
+        supervisor.run()
     finally:
-        attendant.kill()
+        supervisor.kill()
 
 
-def collect(attendants: set[int]) -> None:
-    """Forget the attendants that have ended. If one was killed, its command must not go on."""
+def collect(supervisors: set[int]) -> None:
+    """Forget the supervisors that have ended. If one was killed, its command must not go on."""
     with suppress(ChildProcessError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            attendants.discard(ended[0])
+            supervisors.discard(ended[0])
             if os.WIFSIGNALED(ended[1]):
-                kill_descendants(spared=attendants)
+                kill_descendants(spared=supervisors)
 
 
 def main() -> None:
-    control, attendants = socket.socket(fileno=int(sys.argv[1])), set[int]()
+    control, supervisors = socket.socket(fileno=int(sys.argv[1])), set[int]()
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):  # as from `pkill -f python`
         signal.signal(number, lambda *_: None)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -209,16 +209,16 @@ def main() -> None:
             except TimeoutError:
                 continue
             finally:
-                collect(attendants)
+                collect(supervisors)
             if not sent:
                 break
             if (pid := os.fork()) == 0:
                 try:
                     control.close()
-                    attend(sent[0])
+                    supervise(sent[0])
                 finally:
                     os._exit(0)
-            attendants.add(pid)
+            supervisors.add(pid)
             os.close(sent[0])
     kill_descendants()
 

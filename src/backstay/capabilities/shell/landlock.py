@@ -22,7 +22,7 @@ from py_landlock.libc import get_prctl
 from py_landlock.prctl import set_no_new_privs
 
 from backstay.capabilities.shell.confinement import ROOT_KEEPS, Confinement
-from backstay.capabilities.shell.layout import Layout
+from backstay.capabilities.shell.layout import Layout, stat_field
 
 _RESOLVE_UNIX, _RESOLVE_UNIX_ABI = 1 << 16, 9
 _READ = int(AccessFs.READ_FILE | AccessFs.EXECUTE)
@@ -37,7 +37,9 @@ class Landlock(Confinement):
         self._layout = layout
         self._listed: dict[str, int | None] = {}
         """The folders whose entries were granted one by one, and when each last changed."""
-        self._inodes = {p: _status(p, "st_ino") for p, it in layout.rules.items() if it == "write"}
+        self._inodes = {
+            p: stat_field(p, "st_ino") for p, it in layout.rules.items() if it == "write"
+        }
 
     def start(
         self, arguments: Sequence[str], stdin: IO[bytes], descriptors: Sequence[int]
@@ -55,11 +57,13 @@ class Landlock(Confinement):
 
     def holds(self, layout: Layout) -> bool:
         new = layout.secrets - self._layout.rules.keys()
-        is_replaced = any(_status(path, "st_ino") != known for path, known in self._inodes.items())
+        is_replaced = any(
+            stat_field(path, "st_ino") != known for path, known in self._inodes.items()
+        )
         return not is_replaced and all(self._layout.access(path) != "read" for path in new)
 
     def is_current(self, layout: Layout) -> bool:
-        unchanged = (_status(path, "st_ctime_ns") == at for path, at in self._listed.items())
+        unchanged = (stat_field(path, "st_ctime_ns") == at for path, at in self._listed.items())
         return layout == self._layout and all(unchanged)
 
     def _restrict_thread(self) -> None:
@@ -101,7 +105,7 @@ class Landlock(Confinement):
         if not below:
             yield path, rights
             return
-        self._listed[path] = _status(path, "st_ctime_ns")
+        self._listed[path] = stat_field(path, "st_ctime_ns")
         names = {each.removeprefix(prefix).partition("/")[0] for each in below}
         with suppress(OSError):  # a folder such as /home may not be listed
             names.update(os.listdir(path))
@@ -151,9 +155,3 @@ def _grant(ruleset: py_landlock.RulesetFd, path: str, rights: int) -> None:
         py_landlock.add_rule(ruleset, PathBeneathAttr(rights, descriptor))
     finally:
         os.close(descriptor)
-
-
-def _status(path: str, field: str) -> int | None:
-    with suppress(OSError):
-        return int(getattr(os.stat(path), field))
-    return None

@@ -136,20 +136,26 @@ def is_within(path: str, folders: Iterable[str]) -> bool:
     return any(f"{path}/".startswith(os.path.join(folder, "")) for folder in folders)
 
 
+def stat_field(path: str, field: str) -> int | None:
+    with suppress(OSError):
+        return int(getattr(os.stat(path), field))
+    return None
+
+
 def data_folder() -> Path:
     """Where the user's store, keys and trusted settings are."""
     return user_data_path("backstay")
 
 
-def make_folders(guards: Path | None) -> None:
-    """Create the cache folder, which a confined command could not, and the one for `guards`."""
-    for folder in (user_cache_path(), *([data_folder(), guards] if guards else ())):
+def make_folders(guard_folder: Path | None) -> None:
+    """Create the cache folder, which a confined command could not, and that of saved guards."""
+    for folder in (user_cache_path(), *([data_folder(), guard_folder] if guard_folder else ())):
         with suppress(OSError):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
 
 def _can_show(path: str, temp: str) -> bool:
-    """Whether it is a plain file or folder, and the run has not made another kind in its place."""
+    """Whether a path in /tmp can be mounted over the run's own /tmp, without a clash or link."""
     is_folder, own = os.path.isdir(path), temp + path.removeprefix("/tmp")
     clashes = os.path.islink(own) or (os.path.exists(own) and os.path.isdir(own) != is_folder)
     is_link = path.startswith("/tmp/") and os.path.islink(path)

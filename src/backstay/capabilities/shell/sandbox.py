@@ -73,7 +73,7 @@ def confinement(level: Level, root: str, rules: layout.Layout) -> Confinement:
 
 
 def shortfall(sandbox: Sandbox, root: str) -> str | None:
-    """What this machine cannot enforce, and the cure. This raises it if the sandbox is required."""
+    """Say what this machine cannot enforce and how to fix it; or raise, if that is required."""
     level, said = level_for(root), None
     if sys.platform != "linux":
         said = "Commands cannot be confined here: that needs Linux, with bubblewrap or Landlock."

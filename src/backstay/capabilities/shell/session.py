@@ -54,8 +54,8 @@ _sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
 @dataclass
-class Call:
-    """What passes between a caller and the backend, through whatever wraps the workspace."""
+class CommandCall:
+    """The details of one command that pydantic-ai's workspace interface has no place for."""
 
     is_approved: bool = False
     """A person has approved the command, so it runs outside the sandbox."""
@@ -75,8 +75,8 @@ class Call:
             logger.warning(said, one_line(", ".join(map(repr, paths)), 300), where)
 
 
-current_call: ContextVar[Call | None] = ContextVar("backstay_call", default=None)
-current_session: ContextVar["Session | None"] = ContextVar("backstay_session", default=None)
+current_call: ContextVar[CommandCall | None] = ContextVar("backstay_call", default=None)
+current_session: ContextVar["ShellSession | None"] = ContextVar("backstay_session", default=None)
 
 
 def in_shell(command: str) -> list[str]:
@@ -90,16 +90,16 @@ def in_shell(command: str) -> list[str]:
     return ["/bin/sh", "-c", choice, command, *pieces * (len(pieces) > 1)]
 
 
-class Session:
+class ShellSession:
     """All the commands of a top-level run and its sub-agents. Closing it ends their jobs.
 
     Args:
-        name: Lets another attempt at the run find its temporary folder and its guards again.
+        name: Lets another attempt at the run find its temporary folder and saved `GitGuard`s.
     """
 
     def __init__(self, name: str | None = None) -> None:
         self._name, self._temp = name, ""
-        self._guards = layout.data_folder() / "guards" / name if name else None
+        self._guard_folder = layout.data_folder() / "guards" / name if name else None
         self._shells: dict[tuple[str, Sandbox | None], _Shell] = {}
         self._numbers = count(1)
         self._pid = os.getpid()
@@ -115,16 +115,16 @@ class Session:
     @property
     def was_cut_off(self) -> bool:
         """Whether an earlier attempt was killed while a confined command was alive."""
-        return bool(self._guards and os.path.isdir(self._guards))
+        return bool(self._guard_folder and os.path.isdir(self._guard_folder))
 
-    def recover(self, until: float) -> Call:
+    def recover(self, until: float) -> CommandCall:
         """Put back the protected files that those commands changed, up to a time."""
-        assert self._guards
-        call = Call()
-        for file in self._guards.glob("*"):
+        assert self._guard_folder
+        call = CommandCall()
+        for file in self._guard_folder.glob("*"):
             with suppress(SyntaxError):  # the kill came while this was written
                 call.note_undone(*GitGuard.loads(file.read_text()).restore((), until))
-        shutil.rmtree(self._guards, ignore_errors=True)
+        shutil.rmtree(self._guard_folder, ignore_errors=True)
         return call
 
     async def run(
@@ -135,7 +135,7 @@ class Session:
         env: Mapping[str, str],
         timeout: float | None,
     ) -> CommandResult:
-        call = current_call.get() or Call()
+        call = current_call.get() or CommandCall()
         self._temp = self._temp or self._open_temp(call)
         shell = self._shell(root, None if call.is_approved else sandbox)
         confined = self._shell(root, sandbox)
@@ -143,11 +143,11 @@ class Session:
         if shell.is_confined and not os.path.isdir(os.path.expanduser("~/.npm")):
             env.setdefault("npm_config_cache", os.path.join(self._temp, "npm"))
         log = os.path.join(self._temp, f"job-{next(self._numbers)}.log")
-        order = {"arguments": arguments, "env": env, "folder": root, "log": log}
+        command = {"arguments": arguments, "env": env, "folder": root, "log": log}
         if shell is not confined:
             await asyncio.to_thread(confined.check, call)
         try:
-            answer = await shell.run(order | {"limit": limits.OUTPUT_BYTES}, timeout, call)
+            answer = await shell.run(command | {"limit": limits.OUTPUT_BYTES}, timeout, call)
         finally:
             if shell is not confined:
                 confined.accept()
@@ -161,8 +161,8 @@ class Session:
         had_shells = self.is_used
         while self._shells:
             self._shells.popitem()[1].close()
-        if had_shells and self._guards:
-            shutil.rmtree(self._guards, ignore_errors=True)
+        if had_shells and self._guard_folder:
+            shutil.rmtree(self._guard_folder, ignore_errors=True)
         if self._name and not keep_temp:
             self._temp = self._temp or self._named_temp() or ""
         if self._temp and not (keep_temp and self._name):
@@ -171,10 +171,10 @@ class Session:
 
     def _shell(self, root: str, sandbox: Sandbox | None) -> "_Shell":
         if (root, sandbox) not in self._shells:
-            self._shells[root, sandbox] = _Shell(root, sandbox, self._temp, self._guards)
+            self._shells[root, sandbox] = _Shell(root, sandbox, self._temp, self._guard_folder)
         return self._shells[root, sandbox]
 
-    def _open_temp(self, call: Call) -> str:
+    def _open_temp(self, call: CommandCall) -> str:
         with suppress(FileExistsError):
             if self._name:
                 os.mkdir(os.path.join(tempfile.gettempdir(), f"backstay-{self._name}"), 0o700)
@@ -198,13 +198,15 @@ class Session:
 class _Shell:
     """The commands in one folder under one sandbox. They share a keeper for as long as it fits."""
 
-    def __init__(self, root: str, sandbox: Sandbox | None, temp: str, guards: Path | None) -> None:
+    def __init__(
+        self, root: str, sandbox: Sandbox | None, temp: str, guard_folder: Path | None
+    ) -> None:
         self._root, self._sandbox, self._temp = root, sandbox or Sandbox(), temp
         self._level: Level = level_for(root) if sandbox else "none"
         self._writable = self._sandbox.writable_from(root)
         read_only = [*layout.own_settings(root), *map(str, self._sandbox.read_only)]
         self._guard = GitGuard(root, self._writable, read_only)
-        self._guard_file = guards and guards / secrets.token_hex(4)
+        self._guard_file = guard_folder and guard_folder / secrets.token_hex(4)
         self._named: set[str] = set()
         self._may_have_changed = False
         """Whether a command or a job has been alive since the guard last looked."""
@@ -212,24 +214,26 @@ class _Shell:
         self.keepers: list[_Keeper] = []
         self.is_confined = self._level != "none"
 
-    async def run(self, order: dict[str, Any], timeout: float | None, call: Call) -> dict[str, Any]:
+    async def run(
+        self, command: dict[str, Any], timeout: float | None, call: CommandCall
+    ) -> dict[str, Any]:
         ours, theirs = _socket_pair()
-        line = _Line(ours)
+        channel = _Channel(ours)
         try:
             with theirs:
-                keeper = await asyncio.to_thread(self._keeper_for, order, line, call)
+                keeper = await asyncio.to_thread(self._keeper_for, command, channel, call)
                 socket.send_fds(keeper.control, [b"+"], [theirs.fileno()])
-            answer = await line.ask(order, timeout)
+            answer = await channel.ask(command, timeout)
         except BaseException:
-            line.end()
+            channel.end()
             self.check(call)
             raise
         if not answer.get("has_job"):
-            line.end()
+            channel.end()
         await asyncio.to_thread(self.check, call)
         return answer
 
-    def check(self, call: Call) -> None:
+    def check(self, call: CommandCall) -> None:
         """Put back the protected files that commands have changed."""
         with self._lock:
             if not (self._may_have_changed and self.keepers and os.path.isdir(self._root)):
@@ -258,11 +262,13 @@ class _Shell:
         with self._lock:
             for keeper in self.keepers:
                 keeper.close()
-            self.check(Call())
+            self.check(CommandCall())
 
-    def _keeper_for(self, order: dict[str, Any], line: "_Line", call: Call) -> "_Keeper":
+    def _keeper_for(
+        self, command: dict[str, Any], channel: "_Channel", call: CommandCall
+    ) -> "_Keeper":
         with self._lock:
-            rules = self._rules(order, call) if self.is_confined else None
+            rules = self._rules(command, call) if self.is_confined else None
             if not (self.keepers and self._fits(self.keepers[-1], rules, call)):
                 self.keepers.append(self._start(rules))
             *older, keeper = self.keepers
@@ -270,19 +276,19 @@ class _Shell:
                 if not each.is_busy:
                     each.close()
                     self.keepers.remove(each)
-            keeper.lines = [*(each for each in keeper.lines if each.is_open), line]
+            keeper.channels = [*(each for each in keeper.channels if each.is_open), channel]
             self._may_have_changed = self.is_confined
             self._save_guard()
             call.level, call.rules = self._level, rules
             return keeper
 
-    def _rules(self, order: dict[str, Any], call: Call) -> Layout:
+    def _rules(self, command: dict[str, Any], call: CommandCall) -> Layout:
         self.check(call)
         if not self._may_have_changed:
             self._guard.remember()
         if not self.keepers:
             layout.make_folders(self._guard_file and self._guard_file.parent)
-        self._named |= layout.named_in([*order["arguments"], _PYTHON], order["env"])
+        self._named |= layout.named_in([*command["arguments"], _PYTHON], command["env"])
         return layout.build(
             self._root,
             self._temp,
@@ -293,14 +299,14 @@ class _Shell:
             network=self._sandbox.network,
         )
 
-    def _fits(self, keeper: "_Keeper", rules: Layout | None, call: Call) -> bool:
+    def _fits(self, keeper: "_Keeper", rules: Layout | None, call: CommandCall) -> bool:
         if keeper.is_alive and (rules is None or keeper.confinement.holds(rules)):
             return rules is None or keeper.is_busy or keeper.confinement.is_current(rules)
         if keeper.has_jobs:
             call.notices.append("The sandbox had to be set up again, which ended background jobs")
-            for line in keeper.lines:
-                if line.is_job:
-                    line.end()
+            for channel in keeper.channels:
+                if channel.is_job:
+                    channel.end()
         return False
 
     def _start(self, rules: Layout | None) -> "_Keeper":
@@ -316,7 +322,7 @@ class _Keeper:
 
     def __init__(self, confinement: Confinement) -> None:
         self.confinement = confinement
-        self.lines: list[_Line] = []
+        self.channels: list[_Channel] = []
         self.control, theirs = _socket_pair()
         # From standard input, its command line has nothing that `pkill -f backstay` would find.
         with theirs, tempfile.TemporaryFile() as script:
@@ -337,15 +343,15 @@ class _Keeper:
 
     @property
     def is_busy(self) -> bool:
-        return any(line.is_open for line in self.lines)
+        return any(channel.is_open for channel in self.channels)
 
     @property
     def has_jobs(self) -> bool:
-        return any(line.is_job and line.is_open for line in self.lines)
+        return any(channel.is_job and channel.is_open for channel in self.channels)
 
     def close(self) -> None:
-        for line in self.lines:
-            line.end()
+        for channel in self.channels:
+            channel.end()
         self.control.close()
         try:
             self._process.wait(limits.GRACE_SECONDS)
@@ -353,8 +359,8 @@ class _Keeper:
             self._process.kill()
 
 
-class _Line:
-    """The connection to one command's attendant. It stays open while the command has a job."""
+class _Channel:
+    """The connection to one command's supervisor. It stays open while the command has a job."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket, self.is_job, self._is_waiting = connection, False, True
@@ -364,7 +370,7 @@ class _Line:
     def is_open(self) -> bool:
         return self._is_waiting or _is_open(self._socket)
 
-    async def ask(self, order: dict[str, Any], timeout: float | None) -> dict[str, Any]:
+    async def ask(self, command: dict[str, Any], timeout: float | None) -> dict[str, Any]:
         loop, data = asyncio.get_running_loop(), bytearray()
 
         async def read(seconds: float | None) -> None:
@@ -376,7 +382,7 @@ class _Line:
                             return
                         data.extend(chunk)
 
-        await loop.sock_sendall(self._socket, json.dumps(order).encode() + b"\n")
+        await loop.sock_sendall(self._socket, json.dumps(command).encode() + b"\n")
         await read(timeout)
         if not data.endswith(b"\n") and (data or _is_open(self._socket)):
             if not data:

@@ -22,13 +22,12 @@ from pydantic_ai.agent import EventStreamHandler
 from pydantic_ai.capabilities import (
     AgentNode,
     NodeResult,
-    ValidatedToolArgs,
     WrapRunHandler,
     WrapToolExecuteHandler,
 )
 from pydantic_ai.durable_exec import JSON_CODEC
 from pydantic_ai.exceptions import ToolFailed
-from pydantic_ai.messages import ToolCallPart, ToolReturnPart
+from pydantic_ai.messages import ToolReturnPart
 from pydantic_ai.usage import RunUsage
 from pydantic_ai.workspaces import WorkspaceRef
 
@@ -120,20 +119,14 @@ class SubAgents(ToolProvider):
                     await asyncio.wait(self._children)
 
     async def wrap_tool_execute(
-        self,
-        ctx: RunContext[Any],
-        *,
-        call: ToolCallPart,
-        tool_def: ToolDefinition,
-        args: ValidatedToolArgs,
-        handler: WrapToolExecuteHandler,
+        self, ctx: RunContext[Any], *, args: Any, handler: WrapToolExecuteHandler, **_: Any
     ) -> Any:
         # Inside a recorded call pydantic-ai records nothing more, so a child starts from out here.
-        self._outside_calls[call.tool_call_id] = copy_context()
+        self._outside_calls[ctx.tool_call_id] = copy_context()
         try:
             return await handler(args)
         finally:
-            self._outside_calls.pop(call.tool_call_id, None)
+            self._outside_calls.pop(ctx.tool_call_id, None)
 
     async def after_node_run(
         self, ctx: RunContext[Any], *, node: "AgentNode[Any]", result: "NodeResult[Any]"

@@ -134,11 +134,10 @@ def _inherited(
         for default in _REPLACEABLE
     )
     # An engine, and the companions that pydantic-ai gives it, are bound to one agent.
-    is_engine = isinstance(capability, BaseDurabilityCapability) or upstream.is_of_engine(
-        capability
-    )
-    stays = isinstance(capability, Feature) and not capability.is_inherited
-    if is_replaced or is_engine or stays or _owns_workspace(capability, ctx):
+    is_engine = isinstance(capability, BaseDurabilityCapability)
+    is_bound = is_engine or upstream.is_of_engine(capability)
+    opts_out = isinstance(capability, Feature) and not capability.is_inherited
+    if is_replaced or is_bound or opts_out or _owns_workspace(capability, ctx):
         return None
     return capability
 

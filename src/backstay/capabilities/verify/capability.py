@@ -19,10 +19,10 @@ from pydantic_ai.workspaces import SupportsCommands
 from pydantic_graph import End
 
 from backstay.capabilities.backends.local import LocalBackend
+from backstay.capabilities.files.commands import report_sandbox
 from backstay.capabilities.files.paths import backend_of, page_bytes
-from backstay.capabilities.files.surroundings import announce
 from backstay.capabilities.verify import running
-from backstay.capabilities.verify.altered import altered_tests
+from backstay.capabilities.verify.altered_tests import altered_tests
 from backstay.core import limits
 from backstay.core.durations import Duration, parse_duration
 from backstay.core.errors import Unverified
@@ -64,7 +64,7 @@ class Verify(Feature):
 
     def __post_init__(self) -> None:
         if isinstance(self.check, str):
-            running.check_command(self.check)
+            running.validate_command(self.check)
         else:
             running.parameters_of(self.check)
         if type(self.retries) is not int or self.retries < 0:
@@ -103,11 +103,9 @@ class Verify(Feature):
         if isinstance(self.check, str):  # it is refused now, before anything is paid for
             self._backend = running.backend_for(ctx, self.folder)
             if self._backend and not isinstance(backend_of(ctx.workspace), SupportsCommands):
-                await announce(ctx, self._backend)
+                await report_sandbox(ctx, self._backend)
 
-    @property
-    def has_wrap_run_event_stream(self) -> bool:
-        return False  # no reason to stream a run that nobody listens to
+    has_wrap_run_event_stream = False  # no reason to stream a run that nobody listens to
 
     async def wrap_run_event_stream(
         self, ctx: RunContext[Any], *, stream: AsyncIterable[AgentStreamEvent]
@@ -136,7 +134,7 @@ class Verify(Feature):
         return ModelRequestNode(ModelRequest([notes.marked("note", [*note.content, *shown])]))
 
     async def _record(self, ctx: RunContext[Any], output: object) -> Record | None:
-        """How the checks of this answer went. None if an earlier attempt went on without any."""
+        """The record of this answer's checks, or None if an earlier attempt went on unchecked."""
         run, at = Run.of(ctx), ctx.run_step
         earlier = None
         for _ in run.journal.unclaimed(at, _STEP):  # each resume at this answer has added one
@@ -163,31 +161,31 @@ class Verify(Feature):
         for each in run.all(Verify):
             await run.report("checking", name=each.name)
             if isinstance(each.check, str):
-                ran = await running.run_command(ctx, each.check, each._seconds, each._backend)
+                outcome = await running.by_command(ctx, each.check, each._seconds, each._backend)
             else:
-                ran = await running.run_function(ctx, each.check, each._seconds, output)
-            if ran.failure:
+                outcome = await running.by_function(ctx, each.check, each._seconds, output)
+            if outcome.failure:
                 break
         check = Check(
-            name=run.masker.mask(each.name) if ran.failure else names,
-            passed=not ran.failure,
-            result=ran.failure or "passed",
-            output=_excerpt(run.masker.mask(well_formed(ran.output)), page_bytes(ctx)),
-            altered=await altered_tests(ctx, os.path.normpath(ran.missing)),
+            name=run.masker.mask(each.name) if outcome.failure else names,
+            passed=not outcome.failure,
+            result=outcome.failure or "passed",
+            output=_excerpt(run.masker.mask(well_formed(outcome.output)), page_bytes(ctx)),
+            altered=await altered_tests(ctx, os.path.normpath(outcome.missing)),
             step=ctx.run_step,
         )
         # A check that has started before, or whose file the run removed, has no typo in it.
-        is_typo = ran.missing and not self._failures
-        is_typo = is_typo and os.path.normpath(ran.missing) not in check.altered
+        is_typo = outcome.missing and not self._failures
+        is_typo = is_typo and os.path.normpath(outcome.missing) not in check.altered
         if is_typo:
-            check = replace(check, result=f"could not start, as {ran.missing} cannot be run")
+            check = replace(check, result=f"could not start, as {outcome.missing} cannot be run")
         brief = replace(check, output=check.output[-limits.SHOWN_RESULT_CHARS :])
         await run.report("checked", **asdict(brief))
-        is_last = ran.failure and not is_again and (is_typo or self._failures >= each.retries)
+        is_last = outcome.failure and not is_again and (is_typo or self._failures >= each.retries)
         return {
             "names": names,
             "check": asdict(check),
-            "failures": self._failures + bool(ran.failure),
+            "failures": self._failures + bool(outcome.failure),
             "is_typo": bool(is_typo),
             "is_last": bool(is_last),
         }

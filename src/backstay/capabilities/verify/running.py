@@ -19,7 +19,7 @@ from backstay.core import limits
 from backstay.core.durations import format_duration
 from backstay.core.errors import InvalidConfig
 from backstay.core.text import well_formed
-from backstay.runtime import endings
+from backstay.runtime import callbacks, endings
 from backstay.runtime.run import Run
 
 Folder = str | os.PathLike[str] | LocalBackend
@@ -32,8 +32,8 @@ _NOT_RUN = re.compile(
 )
 
 
-class Ran(NamedTuple):
-    """What came of running a check."""
+class CheckOutcome(NamedTuple):
+    """How one check went."""
 
     failure: str
     """Such as "failed with exit code 1". Empty if it passed."""
@@ -42,13 +42,13 @@ class Ran(NamedTuple):
     """The word of the command that the shell could not run."""
 
 
-def check_command(command: str) -> None:
+def validate_command(command: str) -> None:
     if not command.strip() or "\0" in command or well_formed(command) != command:
         raise ValueError(f"A check is a command or a function, not {command!a}.")
 
 
 def backend_for(ctx: RunContext[Any], folder: Folder | None) -> LocalBackend | None:
-    """The folder on disk for a check's command. None if the workspace runs it, as any other."""
+    """The backend for a check's command, or None if the run's workspace can run commands."""
     if isinstance(folder, LocalBackend):
         return folder
     if folder is not None or not ctx.workspace.attached:
@@ -64,24 +64,24 @@ def backend_for(ctx: RunContext[Any], folder: Folder | None) -> LocalBackend | N
     )
 
 
-async def run_command(
+async def by_command(
     ctx: RunContext[Any], command: str, seconds: float, backend: LocalBackend | None
-) -> Ran:
+) -> CheckOutcome:
     run = partial(commands.run_command, ctx, timeout=seconds, backend=backend)
     done = await run(_PIPEFAIL + command if "|" in command else command)
     output = done.output
-    if done.ending.startswith("Killed for printing"):  # which says nothing about passing
+    if done.is_flood:  # which says nothing about passing
         done = await run(_ONLY_THE_END.format(command))
         # Its start may be half of a secret, which could not be masked.
         end = Run.of(ctx).masker.mask(done.output)[-limits.CHECK_OUTPUT_CHARS // 2 :]
         output = f"[Only the end of a very long output]\n{end}"
     if done.exit_code is None:
-        return Ran(_timed_out(seconds), output)
+        return CheckOutcome(_timed_out(seconds), output)
     if done.exit_code == 0:
-        return Ran("", output)
+        return CheckOutcome("", output)
     named = _NOT_RUN.findall(output[-2_000:]) if done.exit_code in _CANNOT_RUN else []
     missing = next((word for word in named if word in re.split(r"""[\s;&|()'"]+""", command)), "")
-    return Ran(f"failed with exit code {done.exit_code}", output, missing)
+    return CheckOutcome(f"failed with exit code {done.exit_code}", output, missing)
 
 
 def parameters_of(function: Callable[..., Any]) -> tuple[str, ...]:
@@ -92,38 +92,34 @@ def parameters_of(function: Callable[..., Any]) -> tuple[str, ...]:
     first = next(iter(signature.parameters.values()), None)
     has_context = first and (first.name == "ctx" or "RunContext" in str(first.annotation))
     for names in ((), ("ctx" if has_context else "output",), ("ctx", "output")):
-        try:
-            signature.bind(*names)
-        except TypeError:
-            continue
-        return names
+        if callbacks.takes(signature, len(names)):
+            return names
     raise TypeError(f"A check takes (), (output), (ctx) or (ctx, output), not {signature}.")
 
 
-async def run_function(
+async def by_function(
     ctx: RunContext[Any], function: Callable[..., Any], seconds: float, output: object
-) -> Ran:
+) -> CheckOutcome:
     arguments = [ctx if name == "ctx" else output for name in parameters_of(function)]
     try:
         async with asyncio.timeout(seconds) as timer:
-            answer = await asyncio.to_thread(function, *arguments)
-            answer = await answer if inspect.isawaitable(answer) else answer
+            answer = await callbacks.call(function, *arguments)
     except (AssertionError, ModelRetry) as error:
-        return Ran("failed", str(error))
+        return CheckOutcome("failed", str(error))
     except Exception as error:
         if timer.expired():
-            return Ran(_timed_out(seconds))
+            return CheckOutcome(_timed_out(seconds))
         if endings.of(error).is_external:  # such as the budget, or a judging model's provider
             raise
-        return Ran(f"failed with {type(error).__name__}", str(error))
+        return CheckOutcome(f"failed with {type(error).__name__}", str(error))
     if not isinstance(answer, bool | str | None):  # an exit code of 0 would read as False
         raise InvalidConfig(
             f"The check returned {type(answer).__name__}. Return True or None if it passes, and "
             "False or text that says what is wrong if it fails."
         )
     if isinstance(answer, str) and answer:
-        return Ran("failed", answer)
-    return Ran("failed" * (answer is False))
+        return CheckOutcome("failed", answer)
+    return CheckOutcome("failed" * (answer is False))
 
 
 def _timed_out(seconds: float) -> str:

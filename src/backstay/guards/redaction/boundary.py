@@ -34,7 +34,7 @@ from backstay.runtime.model_layer import ModelCall, ModelLayer
 from backstay.runtime.nesting import flattened, void_deep_calls
 from backstay.runtime.provider import SideRequestFeature
 from backstay.runtime.run import Run
-from backstay.runtime.secret_fields import masked_fields
+from backstay.runtime.secret_fields import masked_data
 from backstay.runtime.side_requests import Layer, opened, passed
 from backstay.runtime.upstream import StreamProxy
 
@@ -95,7 +95,7 @@ class RedactBoundary(SideRequestFeature):
 
     async def keep(self, ctx: RunContext[Any], value: object) -> Any:
         """Mask a value, and keep what is taken out of it where a tool may need that."""
-        safe = masked(masked_fields(value, self.rules), self.rules)
+        safe = masked_data(value, self.rules)
         if self.reveal:
             await self.vault.save(ctx, names := placeholders_in(safe))
             self._kept |= names
@@ -127,7 +127,7 @@ class _MaskedModel(ModelLayer):
         self._boundary = boundary
         self._layer: Layer = "mask", id(boundary.rules)
 
-    def _masked(self, call: ModelCall) -> ModelCall:
+    def outgoing(self, call: ModelCall) -> ModelCall:
         rules = self._boundary.rules
         parameters = replace(
             call.parameters,
@@ -145,12 +145,12 @@ class _MaskedModel(ModelLayer):
 
     async def send(self, call: ModelCall) -> ModelResponse:
         with passed(self._layer):
-            response = await self._masked(call).send(self.wrapped)
+            response = await super().send(call)
         return await self._boundary.mask_response(response)
 
     @asynccontextmanager
     async def stream(self, call: ModelCall) -> AsyncIterator[StreamedResponse]:
-        async with opened(self._masked(call).stream(self.wrapped), self._layer) as stream:
+        async with opened(super().stream(call), self._layer) as stream:
             yield MaskedStream(stream, self._boundary.rules, self._boundary.mask_response)
 
     async def count_tokens(
@@ -159,14 +159,14 @@ class _MaskedModel(ModelLayer):
         model_settings: ModelSettings | None,
         model_request_parameters: ModelRequestParameters,
     ) -> RequestUsage:
-        call = self._masked(ModelCall(messages, model_settings, model_request_parameters))
+        call = self.outgoing(ModelCall(messages, model_settings, model_request_parameters))
         return await self.wrapped.count_tokens(call.messages, call.settings, call.parameters)
 
     async def compact_messages(
         self, request_context: ModelRequestContext, *, instructions: str | None = None
     ) -> ModelResponse:
         request = request_context
-        call = self._masked(ModelCall(request.messages, None, request.model_request_parameters))
+        call = self.outgoing(ModelCall(request.messages, None, request.model_request_parameters))
         request.messages, request.model_request_parameters = call.messages, call.parameters
         instructions = masked(instructions, self._boundary.rules)
         return await self.wrapped.compact_messages(request, instructions=instructions)

@@ -19,9 +19,8 @@ from pydantic_ai.capabilities import (
 )
 from pydantic_ai.messages import AgentStreamEvent, ModelMessage
 from pydantic_ai.models import Model
-from pydantic_ai.output import OutputContext
 
-from backstay.capabilities import tool_names
+from backstay.capabilities import unknown_tools
 from backstay.core.masking import Rules, combined
 from backstay.guards.redaction.boundary import RedactBoundary
 from backstay.guards.redaction.history import HistoryMasker
@@ -31,7 +30,7 @@ from backstay.guards.redaction.unmask import Vault
 from backstay.runtime import batch_api
 from backstay.runtime.masking import holds_secret, masked, masked_error
 from backstay.runtime.run import Feature, Run, activated
-from backstay.runtime.secret_fields import masked_fields
+from backstay.runtime.secret_fields import masked_data
 from backstay.store import sealed
 
 T = TypeVar("T")
@@ -70,7 +69,7 @@ class Redact(Feature):
         self._added = added
         self._reveal = frozenset([reveal] if isinstance(reveal, str) else reveal)
         self._vault = Vault(private_key)
-        self.masker = self._rules = Rules(
+        self.masker = Rules(
             lambda: (*added, *source()),
             tokens=tokens,
             pii=pii,
@@ -106,24 +105,24 @@ class Redact(Feature):
 
     def mask(self, value: T) -> T:
         """A text, or anything with texts inside it, as the model would be shown it."""
-        safe: T = masked(masked_fields(value, self._rules), self._rules)
+        safe: T = masked_data(value, self.masker)
         return safe
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Redact) and other._rules is self._rules
+        return isinstance(other, Redact) and other.masker is self.masker
 
     def join(self, run: Run) -> None:
-        run.masker = combined(run.masker, self._rules)
-        self._history = HistoryMasker(self._rules)
+        run.masker = combined(run.masker, self.masker)
+        self._history = HistoryMasker(self.masker)
 
     def for_agent(self, agent: AbstractAgent[Any, Any]) -> AbstractCapability[Any]:
-        return CombinedCapability([MaskedSpans(self._rules), copy(self), self._boundary()])
+        return CombinedCapability([MaskedSpans(self.masker), copy(self), self._boundary()])
 
     def get_wrapper_model(self, model: Model) -> Model | None:
         return batch_api.lowered(model)  # beneath the boundary, which masks what is sent
 
     def _boundary(self) -> RedactBoundary:
-        return RedactBoundary(self._rules, self._vault, self._reveal)
+        return RedactBoundary(self.masker, self._vault, self._reveal)
 
     async def wrap_run(
         self, ctx: RunContext[Any], *, handler: WrapRunHandler
@@ -133,7 +132,7 @@ class Redact(Feature):
             try:
                 return await handler()
             except Exception as error:
-                if (safe := masked_error(error, self._rules)) is error:
+                if (safe := masked_error(error, self.masker)) is error:
                     raise
         raise safe  # out here, so that the first error is not its context
 
@@ -141,7 +140,7 @@ class Redact(Feature):
         self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]
     ) -> list[ToolDefinition]:
         if ctx.run_step == 1 and self._reveal and Run.of(ctx).parent is None:
-            tool_names.warn_of_unknown(self._reveal, ctx, tool_defs)
+            unknown_tools.warn(self._reveal, ctx, tool_defs)
         return tool_defs
 
     async def after_run(
@@ -157,7 +156,7 @@ class Redact(Feature):
         if isinstance(node, UserPromptNode):
             node.user_prompt = await self._keep(ctx, node.user_prompt)
             node.deferred_tool_results = self.mask(node.deferred_tool_results)
-        elif isinstance(node, ModelRequestNode) and holds_secret(node.request.parts, self._rules):
+        elif isinstance(node, ModelRequestNode) and holds_secret(node.request.parts, self.masker):
             node.request.parts = await self._keep(ctx, node.request.parts)
         return node
 
@@ -195,17 +194,13 @@ class Redact(Feature):
         try:  # for what hooks, and the tools of wrapper toolsets, have to say
             return self.mask(await handler(args))
         except Exception as error:
-            masked_error(error, self._rules)
+            masked_error(error, self.masker)
             raise
 
-    async def after_output_process(
-        self, ctx: RunContext[Any], *, output_context: OutputContext, output: Any
-    ) -> Any:
-        return masked(output, self._rules)  # the model wrote its fields, so they are no secrets
+    async def after_output_process(self, ctx: RunContext[Any], *, output: Any, **_: Any) -> Any:
+        return masked(output, self.masker)  # the model wrote its fields, so they are no secrets
 
-    @property
-    def has_wrap_run_event_stream(self) -> bool:
-        return False  # no reason to stream a run that nobody listens to
+    has_wrap_run_event_stream = False  # no reason to stream a run that nobody listens to
 
     async def wrap_run_event_stream(
         self, ctx: RunContext[Any], *, stream: AsyncIterable[AgentStreamEvent]

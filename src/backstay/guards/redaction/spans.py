@@ -48,11 +48,11 @@ class MaskedSpans(Feature):
     ) -> AgentRunResult[Any]:
         for own in Run.of(ctx).all(Instrumentation):  # each run has its own copy
             own.settings = copy(own.settings)
-            own.settings.tracer = _Tracer(own.settings.tracer, self.masker)
+            own.settings.tracer = _MaskedTracer(own.settings.tracer, self.masker)
         return await handler()
 
 
-class _Tracer(Tracer):
+class _MaskedTracer(Tracer):
     """A tracer whose spans are masked."""
 
     def __init__(self, wrapped: Tracer, masker: Masker) -> None:
@@ -61,7 +61,7 @@ class _Tracer(Tracer):
     def start_span(self, name: str, *args: Any, **options: Any) -> Span:
         options["attributes"] = _safe(options.get("attributes"), self._masker)
         span = self._wrapped.start_span(self._masker.mask(name), *args, **options)
-        return _Span(span, self._masker) if span.is_recording() else span
+        return _MaskedSpan(span, self._masker) if span.is_recording() else span
 
     @contextmanager
     def start_as_current_span(  # type: ignore[override]
@@ -72,7 +72,7 @@ class _Tracer(Tracer):
             yield span
 
 
-class _Span(Span):
+class _MaskedSpan(Span):
     """A span that masks its name, attributes, events and status."""
 
     def __init__(self, wrapped: Span, masker: Masker) -> None:

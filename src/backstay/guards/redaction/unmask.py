@@ -18,7 +18,7 @@ from pydantic_ai.tools import ToolAnnotations
 from backstay.capabilities.builtin_tools import is_builtin
 from backstay.core import limits
 from backstay.core.masking import PLACEHOLDER, Rules
-from backstay.runtime.masking import changed
+from backstay.runtime.masking import texts_in
 from backstay.runtime.run import Run
 from backstay.store import vault
 
@@ -29,12 +29,12 @@ _PLAIN_WORD = re.compile(r"\w[\w.+=@%:-]*")
 
 
 def placeholders_in(value: object) -> set[str]:
-    return {name for text in _texts_in(value) for name in PLACEHOLDER.findall(text)}
+    return {name for text in texts_in(value) for name in PLACEHOLDER.findall(text)}
 
 
 def model_generated_in(response: ModelResponse, rules: Rules) -> dict[str, str]:
     """By placeholder, the values in its calls that are masked but hold no given secret."""
-    found = dict(it for text in _texts_in(response.tool_calls) for it in rules.values(text).items())
+    found = dict(it for text in texts_in(response.tool_calls) for it in rules.values(text).items())
     given = Rules(rules.secrets, tokens=False, pii=False, private_key=bytes)
     return {name: it for name, it in found.items() if name != it and not given.spans(it)}
 
@@ -95,17 +95,6 @@ def check_left(tool: ToolDefinition, args: dict[str, Any], name: str, *, is_allo
             "was done. Leave it out; to change the file that holds it, use edit. "
             f"The user can allow it with `--reveal {tool.name}`, or `reveal` on `Redact`."
         )
-
-
-def _texts_in(value: object) -> list[str]:
-    texts: list[str] = []
-
-    def note(text: str) -> str:
-        texts.append(text)
-        return text
-
-    changed(value, note)
-    return texts
 
 
 class Vault:

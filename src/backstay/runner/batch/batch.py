@@ -41,9 +41,8 @@ from backstay.runner.scheduler import Scheduler
 from backstay.runner.worker import AgentDriver, Capabilities, ForRun, check_deps, masker_of
 from backstay.runtime import endings, fingerprints, model_errors, upstream
 from backstay.runtime.drain import Drain
-from backstay.runtime.masking import masked
 from backstay.runtime.run import Feature, Run
-from backstay.runtime.secret_fields import masked_fields
+from backstay.runtime.secret_fields import masked_data
 from backstay.store import SqlStore, batches, notifications
 from backstay.store.batches import BatchInfo, RowInfo
 from backstay.store.database import Transaction
@@ -226,7 +225,7 @@ class Batch:
                 prompt = well_formed(fill(row))
                 context = row if self.deps and self.deps_read_rows else None
                 given = digest([prompt, context, self._setup["model"]])
-                shown = masked(masked_fields(row, self._masker), self._masker)
+                shown = masked_data(row, self._masker)
                 task = _RowTask(number, prompt, context, given, shown)
                 self._task_file.write(f"{json.dumps(task)}\n".encode())
         return number

@@ -19,7 +19,9 @@ logger = logging.getLogger("backstay")
 _OURS = {"write", "edit", "delete", "move", "execute", "propose"}
 
 
-def check(patterns: Iterable[str], ctx: RunContext[Any], offered: Sequence[ToolDefinition]) -> None:
+def refuse(
+    patterns: Iterable[str], ctx: RunContext[Any], offered: Sequence[ToolDefinition]
+) -> None:
     """Raise if a pattern of `Approvals` matches no tool."""
     known, is_complete = _known(ctx, {tool.name for tool in offered})
     for pattern in patterns:
@@ -32,9 +34,7 @@ def check(patterns: Iterable[str], ctx: RunContext[Any], offered: Sequence[ToolD
             )
 
 
-def warn_of_unknown(
-    names: Iterable[str], ctx: RunContext[Any], offered: Sequence[ToolDefinition]
-) -> None:
+def warn(names: Iterable[str], ctx: RunContext[Any], offered: Sequence[ToolDefinition]) -> None:
     """Warn of unknown names in `reveal`. One `Redact` may serve agents with other tools."""
     known, is_complete = _known(ctx, {tool.name for tool in offered})
     for name in sorted(set(names) - known):

@@ -1,4 +1,4 @@
-"""pydantic-ai's own ways to wait, `durable_sleep` and external events, as waits of ours."""
+"""Parking a run for pydantic-ai's `durable_sleep` and for its external events."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -10,7 +10,7 @@ from pydantic import JsonValue
 from pydantic_ai.durable_exec import ExternalEventError, ExternalEventWaiter
 
 from backstay.capabilities.approvals import asking
-from backstay.capabilities.durable.model_requests import Jobs
+from backstay.capabilities.durable.model_requests import ProviderJobs
 from backstay.capabilities.recovery.retries import is_transient
 from backstay.core import limits
 from backstay.core.codec import digest
@@ -28,13 +28,13 @@ async def sleep(seconds: float) -> None:
         return await anyio.sleep(seconds)
     journal, is_long = run.stored_journal, seconds >= limits.PARK_SECONDS
     at = journal.current_step
-    if run.failed_request is None and run.state(Jobs).records:
+    if run.failed_request is None and run.state(ProviderJobs).records:
         return await _until_next_poll(run, seconds)
     if run.failed_request is not None:  # a failure is not replayed, and so neither is this wait
         if is_long and run.root.ticket and is_transient(run.failed_request):
             raise run.failed_request
         return await anyio.sleep(seconds)
-    if journal.is_past(at) or (journal.has_answered() and journal.unclaimed(at, "model")):
+    if journal.is_past(at) or (journal.responses() and journal.unclaimed(at, "model")):
         return None  # an earlier attempt has gone on from here
     if not is_long:
         return await anyio.sleep(seconds)
@@ -53,15 +53,15 @@ async def sleep(seconds: float) -> None:
 
 async def _until_next_poll(run: Run, seconds: float) -> None:
     """Wait for a provider's job. A step has one such wait, which is set anew for each poll."""
-    journal, jobs = run.stored_journal, run.state(Jobs)
+    journal, jobs = run.stored_journal, run.state(ProviderJobs)
     step = jobs.records[-1][0]
     if not jobs.is_replayed:
         if seconds < limits.PARK_SECONDS or not run.root.ticket:
-            return await anyio.sleep(seconds)
+            await anyio.sleep(seconds)
+            return
         await _wait(run, step, "sleep", "sleep", time.time() + seconds)
     if not journal.unclaimed(step.step, "model"):
         await journal.write(lambda tx: requests.remove(tx, _id_of(run, step)), is_small=True)
-    return None
 
 
 class SignalWaiter(ExternalEventWaiter):
@@ -75,12 +75,12 @@ class SignalWaiter(ExternalEventWaiter):
         step = run.journal.step(run.journal.current_step, f"event:{digest(name)}", "encrypt")
 
         async def asked() -> Record:
-            until = timeout and time.time() + timeout.total_seconds()
+            until = None if timeout is None else time.time() + timeout.total_seconds()
             return {"answer": await ask(_id_of(run, step)), "until": until}
 
         record = await step.run(asked) or {}
-        if record["answer"] is not None:
-            answer: JsonValue = record["answer"]
+        answer: JsonValue = record["answer"]
+        if answer is not None:
             return answer
         request, decision = await _wait(run, step, "signal", name, record["until"])
         if decision.verdict != "answered":
@@ -96,7 +96,7 @@ async def _wait(
     new = Request(id_, run.id, run.id, step.step, kind, name, {}, time.time(), until)
     if kind == "signal":
         new = replace(new, key=id_, key_id=digest(id_))
-    [request] = await asking.file(run.stored_journal, [new])
+    [request] = await asking.file_requests(run.stored_journal, [new])
     if request.decision is None:
         run.waiting.append(request)
         run.pause_if_waiting()

@@ -13,10 +13,9 @@ from typing import Any
 
 import anyio
 from pydantic_ai import RunContext
-from pydantic_ai.workspaces import LocalWorkspaceBackend, WorkspaceError
+from pydantic_ai.workspaces import WorkspaceError
 
-from backstay.capabilities.backends.local import LocalBackend
-from backstay.capabilities.files.paths import backend_of
+from backstay.capabilities.files.paths import OnThisMachine, backend_of
 from backstay.core import limits
 from backstay.core.errors import BackstayError
 from backstay.runtime.context_vars import bound
@@ -32,13 +31,13 @@ _JOB_POLL_SECONDS = 0.1
 
 
 @dataclass
-class _Folder:
-    """The recording of one folder, which a run shares with its sub-agents."""
+class _FolderLog:
+    """The log of one folder, which a run shares with its sub-agents."""
 
     recorder: Recorder
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     has_jobs: Callable[[], bool] = bool
-    looks_left: int = 2
+    checks_left: int = 2
     after_jobs: asyncio.Task[None] | None = None
 
     async def scan(self, run: Run, closing: Watch | None = None) -> None:
@@ -58,7 +57,7 @@ class _Folder:
         It waits on the event loop. Waiters in threads could leave the holder with none.
         """
         path, deadline = self.recorder.folder, time.monotonic() + limits.LOCK_WAIT_SECONDS
-        async with self.turn:
+        async with self.lock:
             while True:
                 with disk.folder_lock(path, 0) as is_free:
                     if is_free or time.monotonic() > deadline:
@@ -68,13 +67,16 @@ class _Folder:
                 await asyncio.sleep(disk.LOCK_POLL_SECONDS)
 
     async def warn_of_others(self, run: Run) -> None:
-        """Look at the start and at the first change. A Python run shows only by its changes."""
-        if not self.looks_left:
+        """Warn of other live runs in the folder, at the start and again at the first change.
+
+        A run from Python is known to be there only once it has changed something.
+        """
+        if not self.checks_left:
             return
-        self.looks_left -= 1
+        self.checks_left -= 1
         live = await run.store.read(folder_log.live_runs_in, self.recorder.folder)
         if others := set(live) - {run.stored_journal.root_id}:
-            self.looks_left = 0
+            self.checks_left = 0
             logger.warning(
                 "Another run is live in %s: %s. They can get in each other's way, and a command's "
                 "changes may be logged as the other's. `backstay run --worktree` keeps runs apart.",
@@ -93,23 +95,20 @@ class _Folder:
         self.has_jobs, waiting, self.after_jobs = bool, self.after_jobs, None
         if waiting:
             waiting.cancel()
-        async with self.turn:
+        async with self.lock:
             pass  # a scan that is under way must land while the run has its lease
         if waiting:
             with suppress(BackstayError):
                 await self.scan(run)
 
 
-class _Folders(dict[object, _Folder]):
-    def __init__(self, run: Run) -> None:
-        super().__init__()
+class _FolderLogs(dict[object, _FolderLog]):
+    """A top-level run's logs, by root id, path and key."""
 
 
 @asynccontextmanager
-async def recording(
-    ctx: RunContext[Any],
-    seconds: float = limits.MAX_COMMAND_SECONDS,
-    has_jobs: Callable[[], bool] = bool,
+async def logging_command(
+    ctx: RunContext[Any], seconds: float, has_jobs: Callable[[], bool]
 ) -> AsyncIterator[None]:
     """Log what a command changes in the folder, even if it fails or is cancelled.
 
@@ -118,7 +117,7 @@ async def recording(
         has_jobs: Whether a background job of the run is alive, and so may write between commands.
     """
     run = Run.of(ctx)
-    if not (folder := await _folder_of(ctx)):
+    if not (folder := await _log_of(ctx)):
         yield
         return
     watch = folder.recorder.new_watch("command", run.masker, seconds)
@@ -133,12 +132,12 @@ async def recording(
 
 
 @asynccontextmanager
-async def recorded(ctx: RunContext[Any], plan: Plan) -> AsyncIterator[bool]:
+async def logging_changes(ctx: RunContext[Any], plan: Plan) -> AsyncIterator[bool]:
     """Log a file tool's changes before it makes them, so that no kill can lose what was there.
 
-    Gives whether this run has a log.
+    Yields whether this run has a log.
     """
-    if not (plan and (folder := await _folder_of(ctx))):
+    if not (plan and (folder := await _log_of(ctx))):
         yield False
         return
     masker = Run.of(ctx).masker
@@ -162,10 +161,10 @@ async def recorded(ctx: RunContext[Any], plan: Plan) -> AsyncIterator[bool]:
 
 
 @asynccontextmanager
-async def recorded_run(ctx: RunContext[Any]) -> AsyncIterator[None]:
+async def logging_run(ctx: RunContext[Any]) -> AsyncIterator[None]:
     """Log what an earlier attempt's cut-off command did, and at the end what jobs did."""
     run = Run.of(ctx)
-    if not (folder := await _folder_of(ctx)):
+    if not (folder := await _log_of(ctx)):
         yield
         return
     journal = run.stored_journal
@@ -180,10 +179,10 @@ async def recorded_run(ctx: RunContext[Any]) -> AsyncIterator[None]:
             await folder.close(run)
 
 
-async def _folder_of(ctx: RunContext[Any]) -> _Folder | None:
-    """The recording of the run's folder, if it is on this machine and the run is durable."""
+async def _log_of(ctx: RunContext[Any]) -> _FolderLog | None:
+    """The log of the run's folder, if it is on this machine and the run is durable."""
     run, backend = Run.of(ctx), backend_of(ctx.workspace)
-    is_local = isinstance(backend, LocalBackend | LocalWorkspaceBackend)
+    is_local = isinstance(backend, OnThisMachine)
     if not (is_local and run.is_durable and run.store.keeps_copies) or ctx.workspace.read_only:
         return None
     try:
@@ -191,9 +190,9 @@ async def _folder_of(ctx: RunContext[Any]) -> _Folder | None:
     except (OSError, WorkspaceError):
         return None  # the folder is gone, as the tool will say
     root_id, key = run.stored_journal.root_id, run.masker.private_key()
-    known, name = run.root.state(_Folders), (root_id, path, key)
+    known, name = run.root.state(_FolderLogs), (root_id, path, key)
     if name not in known:
-        known[name] = _Folder(Recorder(run.store, root_id, path, key))
+        known[name] = _FolderLog(Recorder(run.store, root_id, path, key))
     return known[name]
 
 
