@@ -1,5 +1,8 @@
 """Agents that a plain `@task` builds and runs."""
 
+from dataclasses import dataclass
+from datetime import date
+
 import pytest
 from airflow.sdk import BaseHook, get_current_context
 from pydantic_ai import Agent
@@ -39,8 +42,14 @@ def test_a_retry_replays_with_secrets_masked_and_success_forgets(airflow, provid
     assert [line for line in log if "1 file in memory will be discarded" in line]
 
 
+@dataclass(slots=True)
+class Deps:
+    whom: object
+
+
 def test_runs_are_known_again_by_what_they_are_asked_in_any_order(airflow, provider):
     asked = [("a", "x", 1), ("b", "x", 1), ("a", "y", 1), ("a", "x", 2)]
+    asked += [("a", "x", Deps(Deps(date(2026, 9, day)))) for day in (1, 2)]
 
     def work():
         is_first = get_current_context()["ti"].try_number == 1
@@ -54,7 +63,8 @@ def test_runs_are_known_again_by_what_they_are_asked_in_any_order(airflow, provi
 
     provider.play([lambda _: str(len(provider.exchanges))])
     run = airflow.run(plain_dag(work, retries=1))
-    assert run.xcom() == {"ax1": "1", "bx1": "2", "ay1": "3", "ax2": "4", "again": "5"}
+    first = {"".join(map(str, each)): str(place) for place, each in enumerate(asked, 1)}
+    assert run.xcom() == first | {"again": "7"}
 
 
 def test_a_sub_agent_is_replayed_too(airflow, provider):

@@ -166,6 +166,8 @@ async def test_nested_repositories_are_recorded_and_a_moved_head_is_named():
     assert state() == before
     await run(execute("git -C src mv old.py new.py"), run_id="s")
     assert "src was written, and undo leaves it alone" in command("undo", "s").stderr
+    await run(execute("touch a.txt; echo new > new.txt; git status"), run_id="t")
+    assert "index" not in command("undo", "t").stderr
 
 
 async def test_secrets_come_back_exact_and_are_not_readable(store, monkeypatch):

@@ -56,6 +56,7 @@ def test_sandbox_runs_anything_confined_and_a_person_can_let_one_command_out(pro
     shown = command("show", "r").stdout
     assert "Sandbox   Commands are confined by bubblewrap, with the network" in shown
     assert "Commands are confined by bubblewrap, without the network." in shown
+    assert "One that a person approves runs outside." in shown
 
 
 def test_only_a_command_that_a_person_has_seen_runs_outside(provider):

@@ -39,6 +39,7 @@ def _in_a_folder(tmp_path, monkeypatch):
         (lambda: create_deep_agent(interrupt_on={"execute": True}), "interrupt_on: Add `Approvals"),
         (lambda: create_deep_agent(thinking="low", include_skills=True), r"(?s)Thinking.*Skills"),
         (lambda: create_deep_agent(spec={}, cost_budget_usd=5), "CostTracking"),
+        (lambda: create_deep_agent(subagents=[{"preferred_mode": "async"}]), "in parallel"),
         (lambda: DeepAgentDeps(ask_user=input), r"Approvals\(handler="),
         (lambda: ArtifactWorkspace(types=[Artifact]), r"(?s)artifactr.*store\.workspace"),
         (lambda: ArtifactWorkspace([Artifact]), "types: "),

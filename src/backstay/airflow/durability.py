@@ -3,10 +3,14 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import fields, is_dataclass
+from datetime import date
+from enum import Enum
 from typing import Any
 from uuid import UUID
 
 from airflow.sdk import Context, get_current_context
+from pydantic import BaseModel
 from pydantic_ai import AgentRunResult, RunContext
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.capabilities import AbstractCapability, CombinedCapability, WrapRunHandler
@@ -64,10 +68,26 @@ def _in_task(part: AbstractCapability[Any]) -> AbstractCapability[Any]:
     return _TaskLifecycle(part.store, part.proxy, part.tenant, part.agent_name)
 
 
-def _identity(deps: object) -> dict[str, str]:
-    """The names and numbers in the deps, which may say whom a run is for."""
-    fields = deps if isinstance(deps, Mapping) else getattr(deps, "__dict__", {"": deps})
-    return {str(name): str(it) for name, it in fields.items() if isinstance(it, str | int | UUID)}
+def _identity(deps: object, depth: int = 3) -> dict[str, object]:
+    """The names, numbers and days in the deps and their records, which may say whom a run is for.
+
+    Lists and dicts in them are passed over: tools may fill those, and a replay would not.
+    """
+    found: dict[str, object] = {}
+    for name, it in _fields(deps).items():
+        if isinstance(it, str | int | UUID | Enum) or type(it) is date:
+            found[str(name)] = str(it)
+        elif depth and (is_dataclass(it) or isinstance(it, BaseModel) or hasattr(it, "_asdict")):
+            found[str(name)] = _identity(it, depth - 1)
+    return found
+
+
+def _fields(deps: Any) -> Mapping[Any, object]:
+    if is_dataclass(deps) and not hasattr(deps, "__dict__"):  # it has slots
+        return {field.name: getattr(deps, field.name, None) for field in fields(deps)}
+    if isinstance(deps, tuple):
+        return dict(enumerate(deps))
+    return deps if isinstance(deps, Mapping) else getattr(deps, "__dict__", {"": deps})
 
 
 class _TaskLifecycle(RunLifecycle):

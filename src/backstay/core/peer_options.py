@@ -64,6 +64,16 @@ PYDANTIC_DEEP_DEPS = {
     "subagents": "Give the agent `subagents=`.",
     "checkpoint_store message_queue": "Give the agent `durable=Durable(store)`.",
 }
+PYDANTIC_DEEP_SUBAGENT = {
+    "preferred_mode": "Leave it out: the `task` calls of one response run in parallel.",
+    "typical_complexity typically_needs_context extra": "Leave it out, or put it in `description`.",
+    "can_ask_questions max_questions": "Children ask a person: give the agent `Approvals()`.",
+    "agent agent_factory agent_kwargs": "Give `model`, `tools`, `toolsets` and `capabilities`.",
+    "context_files": "Put the text in `instructions`.",
+    "max_retries retry_on retry_initial_delay retry_max_delay retry_backoff_multiplier "
+    "retry_jitter": "Leave it out: a child's failed requests are tried again.",
+    "on_failure contain_errors": "Leave it out: the parent's model is told if a child fails.",
+}
 ARTIFACTR = {
     "types": "Give them to the handle: `store.workspace(name, actor=..., types=[...])`.",
     "ask": "Add `Approvals()` to `capabilities`, which offers `ask_user`.",

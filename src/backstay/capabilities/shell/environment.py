@@ -31,6 +31,7 @@ _UNATTENDED = {
     **dict.fromkeys(("PAGER", "GIT_PAGER"), "cat"),
     **dict.fromkeys(("EDITOR", "VISUAL"), "false"),
     "GIT_EDITOR": "true",  # a merge or a rebase keeps the message that it has
+    "GIT_OPTIONAL_LOCKS": "0",  # or `git status` would lock and rewrite the person's index
     "GIT_TERMINAL_PROMPT": "0",
     "DEBIAN_FRONTEND": "noninteractive",
     "PIP_NO_INPUT": "1",

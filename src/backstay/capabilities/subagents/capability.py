@@ -36,7 +36,7 @@ from backstay.capabilities.cost import CostTracking
 from backstay.capabilities.durable import Durable
 from backstay.capabilities.recovery.retries import is_outage
 from backstay.capabilities.subagents.children import ParentConfig, SubAgent, build
-from backstay.core import errors, limits
+from backstay.core import errors, limits, peer_options
 from backstay.core.requests import RunPaused
 from backstay.core.text import one_line, well_formed
 from backstay.runtime import endings, upstream
@@ -73,6 +73,8 @@ class SubAgents(ToolProvider):
     def __post_init__(self) -> None:
         if self.max_parallel < 1 or self.max_depth < 1:
             raise ValueError("max_parallel and max_depth must be positive.")
+        for fields in (a for a in self.agents if isinstance(a, Mapping)):
+            peer_options.refuse(fields, peer_options.PYDANTIC_DEEP_SUBAGENT)
         given = [a if isinstance(a, SubAgent) else SubAgent(**a) for a in self.agents]
         if len({kind.name for kind in given}) < len(given):
             raise ValueError("Each sub-agent needs a name of its own.")

@@ -131,7 +131,7 @@ class Verify(Feature):
             raise error
         shown = [framing.wrap(_OUTPUT, check.output)] * bool(check.output)
         note = notes.note(f"The check `{check.name}` {check.result}. {_FIX_IT} {_NO_CHEATING}")
-        return ModelRequestNode(ModelRequest([notes.marked("note", [*note.content, *shown])]))
+        return ModelRequestNode(ModelRequest([replace(note, content=[*note.content, *shown])]))
 
     async def _record(self, ctx: RunContext[Any], output: object) -> Record | None:
         """The record of this answer's checks, or None if an earlier attempt went on unchecked."""

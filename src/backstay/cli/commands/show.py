@@ -85,8 +85,10 @@ def _print_run(store: SqlStore, run_id: str, last: int, as_json: bool) -> None:
     for name in ("id", "parent", "status", "task", "folder", "model", "steps", "attempts"):
         if facts[name] is not None:
             say(f"{name.capitalize():9} {one_line(str(facts[name]), 300)}")
-    if facts["sandbox"]:
-        say(f"Sandbox   {one_line(facts['sandbox']['text'], 1_000)}")
+    if sandbox := facts["sandbox"]:
+        say(f"Sandbox   {one_line(sandbox['text'], 1_000)}")
+        if sandbox["level"] not in ("off", "none"):
+            say("          One that a person approves runs outside.")
     if facts["check"]:
         say(f"Check     {one_line(checks.Check(**facts['check']).describe(), 1_000)}")
     if report.spend.requests:

@@ -77,6 +77,10 @@ class DuckDBSession(SQLSession):
         super().check_access(statement, tables)
         if statement.kind == "define":  # its new names cannot be told from those of files
             raise Refused("On DuckDB, only the rows of tables may be changed.")
+        for call in (lateral.this for lateral in statement.tree.find_all(exp.Lateral)):
+            if isinstance(call, exp.Func) and not isinstance(call, exp.Unnest):  # a table function
+                is_unknown = isinstance(call, exp.Anonymous)
+                self.permit_function(call.name if is_unknown else call.sql_name())
         names = statement.tables(ctes_see_all=False)
         for name in names:
             self.permit(self._look_up(name), ".".join(name))

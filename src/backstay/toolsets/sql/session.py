@@ -198,11 +198,10 @@ class SQLSession:
             raise Refused("EXPLAIN, locks, hints and sequences are not allowed on this database.")
         for call in statement.tree.find_all(exp.Func):
             name = call.name if isinstance(call, exp.Anonymous) else call.sql_name()
-            is_source = isinstance(call.parent, exp.Table | exp.Lateral) and call.arg_key == "this"
+            is_source = isinstance(call.parent, exp.Table) and call.arg_key == "this"
             is_qualified = isinstance(call.parent, exp.Dot) and call.arg_key == "expression"
             is_unknown = isinstance(call, exp.Anonymous) or is_qualified
-            reads = is_source and not isinstance(call, exp.Unnest)
-            if reads or (is_unknown and not self.is_harmless(name)):
+            if is_source or (is_unknown and not self.is_harmless(name)):
                 self.permit_function(name)
 
     def is_harmless(self, function: str) -> bool:
