@@ -5,7 +5,7 @@ import os
 import sys
 from contextlib import suppress
 
-from backstay.cli import background, exits, launches
+from backstay.cli import background, exits, launches, process
 from backstay.cli.terminal.reporter import Reporter
 from backstay.core.errors import BackstayError
 from backstay.store import SqlStore
@@ -26,7 +26,7 @@ def main(role: str, run_id: str, ticket: str | None = None) -> int:
 
 
 if __name__ == "__main__":
-    os.environ["PYDANTIC_AI_NO_VERSION_CHECK"] = os.environ["PYDANTIC_AI_NO_BANNER"] = "1"
+    process.set_up()
     try:
         sys.exit(main(*sys.argv[1:]))
     except (BackstayError, exits.UsageError) as error:

@@ -13,6 +13,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from backstay.cli import process
 from backstay.cli.exits import UsageError
 from backstay.core import limits
 from backstay.core.text import TextFile, well_formed, with_newlines
@@ -65,6 +66,7 @@ def load(target: str, folder: str = ".") -> Any:
             raise UsageError(f"{target} cannot be loaded: there is no file {file}.")
         folder, module = str(file.parent), file.stem
     sys.path.insert(0, os.path.abspath(folder))
+    process.collect_at_exit()
     with reporting_load_errors(target):
         return getattr(import_module(module), name)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from backstay.cli import process
 from backstay.cli.commands import (
     approve,
     batch,
@@ -102,8 +103,7 @@ def app() -> None:
 
 
 def main() -> None:
-    # The model is the only thing that we contact.
-    os.environ["PYDANTIC_AI_NO_VERSION_CHECK"] = os.environ["PYDANTIC_AI_NO_BANNER"] = "1"
+    process.set_up()
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
