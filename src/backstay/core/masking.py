@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from functools import cache
 from typing import Any, NamedTuple
 
-from backstay.core import limits, private_keys, secret_columns, secret_settings
+from backstay.core import limits, private_keys
 from backstay.core.credentials import TOKENS_HINT, Found, Secret, find_tokens, prefilter
 
 PLACEHOLDER = re.compile(r"\[REDACTED:[a-z]+:[0-9a-f]{10}\]")
@@ -20,17 +20,19 @@ _LAST_BREAK = re.compile(r".*[\s\u2e80-\uffff]", re.DOTALL)
 Finder = Callable[[str], Iterator[Found]]
 Prefilter = Callable[[bytes], bool]
 
-_FORMATS: dict[str, Finder] = {
-    TOKENS_HINT: find_tokens,
-    private_keys.HINT: private_keys.find_private_keys,
-    secret_columns.HINT: secret_columns.find_columns,
-    secret_settings.HINT: secret_settings.find_settings,
-}
-
 
 @cache
-def _format_finders() -> list[tuple[Prefilter, Finder]]:
-    return [(prefilter(hint), find) for hint, find in _FORMATS.items()]
+def _formats() -> dict[str, tuple[Prefilter, Finder]]:
+    """The finders of well-known formats, by hint. Their patterns are slow to compile."""
+    from backstay.core import secret_columns, secret_settings
+
+    finders: dict[str, Finder] = {
+        TOKENS_HINT: find_tokens,
+        private_keys.HINT: private_keys.find_private_keys,
+        secret_columns.HINT: secret_columns.find_columns,
+        secret_settings.HINT: secret_settings.find_settings,
+    }
+    return {hint: (prefilter(hint), find) for hint, find in finders.items()}
 
 
 class Span(NamedTuple):
@@ -156,15 +158,16 @@ class Rules(Masker):
 
     def _credential_finders(self, text: str, secrets: Mapping[str, Secret]) -> list[Finder]:
         """The finders that may match `text`. One quick pass rules them all out for most texts."""
+        formats = _formats() if self._tokens else {}
         if not (prefilters := self._prefilters.get(len(secrets))):
             given = [secret.hint for secret in secrets.values()]
-            prefilters = prefilter(*given, *(_FORMATS if self._tokens else ())), prefilter(*given)
+            prefilters = prefilter(*given, *formats), prefilter(*given)
             self._prefilters = {len(secrets): prefilters}
         may_hold_any, may_hold_given = prefilters
         if not may_hold_any(data := text.encode(errors="surrogatepass")):
             return []
         finders: list[Finder] = [it.find for it in secrets.values()] if may_hold_given(data) else []
-        return finders + [find for may, find in _format_finders() if self._tokens and may(data)]
+        return finders + [find for may, find in formats.values() if may(data)]
 
     def _placeholder(self, kind: str, value: str) -> str:
         is_unguessable = kind in _CREDENTIALS and len(value) >= _UNGUESSABLE_CHARS

@@ -14,7 +14,6 @@ from backstay.core.masking import NOTHING, Masker
 from backstay.store import SqlStore, folder_log
 from backstay.workspace import disk
 from backstay.workspace.disk import FOLDER, Node
-from backstay.workspace.folders import loader
 from backstay.workspace.recording import Plan, Recorder
 
 _MOST_LINKS = 40  # as in Linux
@@ -32,6 +31,8 @@ class StagedBackend:
 
     async def open(self, run_id: str, masker: Masker) -> None:
         """Load the changes that earlier attempts of the run staged."""
+        from backstay.workspace.folders import loader  # it loads all of undo, which few runs need
+
         self._run_id, self._masker = run_id, masker
         log, load = await self._store.read(folder_log.log, run_id), loader(self._store)
         last = {change.full_path: change.new for change in log if change.state == "staged"}
