@@ -27,7 +27,7 @@ from backstay.guards import Redact
 from backstay.testing import Call, ScriptedModel, replay
 
 ROOT, LIBRARY = Path(__file__).parents[1], Path(sysconfig.get_path("stdlib"))
-AGENT = "--agent", "benchmarks.features:agent"
+AGENT = "--agent benchmarks.features:agent"  # so what only some groups need is imported in them
 times = defaultdict(list)
 
 
@@ -109,14 +109,14 @@ def agent(**options):
     return create_deep_agent(model, name="agent", **options)
 
 
-def masked(**options):
+def masked():
     """The agent as the command runs it."""
-    return agent(capabilities=[Redact()], durable=Durable("runs.db"), **options)
+    return agent(capabilities=[Redact()], durable=Durable("runs.db"))
 
 
 async def steps(scale):
-    """50 steps that read and edit 25 files"""
-    size, store = 50 * scale, Store("runs.db")
+    """30 steps that read and edit 15 files"""
+    size, store = 30 * scale, Store("runs.db")
     edit = {"old_string": "# file ", "new_string": "# File "}
     pair = ("read", {}), ("edit", edit)
     play([(tool, {"file_path": name(n), **args}) for n in range(size // 2) for tool, args in pair])
@@ -125,7 +125,7 @@ async def steps(scale):
     await row(
         "a durable run",
         python=lambda: masked().run("Go.", run_id="py", deps=deps["py"]),
-        line=f"run Go. --id cli --dir cli {' '.join(AGENT)}",
+        line=f"run Go. --id cli --dir cli {AGENT}",
         reads=False,
     )
     async with served(store, worker) as api:
@@ -137,7 +137,7 @@ async def steps(scale):
         def get(path):
             return lambda: api("GET", path)
 
-        await row("show", python=lambda: store.run("py"), line="show cli", http=get("timeline/cli"))
+        await row("show", line="show cli", http=get("timeline/cli"))
         request = f"show cli --step {size} --request"
         await row("show --request", line=request, http=get(f"sent/cli?step={size}"))
         await row("show --grep", line="show cli --grep import", http=get("search/cli?q=import"))
@@ -160,16 +160,20 @@ async def steps(scale):
 
 async def commands(scale):
     """10 confined commands, recorded, among 1,000 files"""
+    from unittest.mock import patch
+
+    from tests.support.provider import Provider
+
     play([("execute", {"command": f"echo '# more' >> {name(n)}"}) for n in range(10)])
     deps = DeepAgentDeps(LocalBackend(project("project", 1_000 * scale), commands=True))
     for feature in ("a folder's first run", "a later run"):
         with timed(feature, "Python"):
             await masked().run("Go.", deps=deps)
-    await row("a later run", line=f"run Go. --dir project --sandbox {' '.join(AGENT)}")
+    await row("a later run", line=f"run Go. --dir project --sandbox {AGENT}")
     assert Path("project", name(9)).read_text().count("# more") == 3
-    play([])
-    await row("run --detach", line=f"run Go. --id away --dir project --detach {' '.join(AGENT)}")
-    command("show", "away", "--follow")
+    with Provider(["Done."]) as provider, patch.dict(os.environ, provider.env()):
+        await row("run --detach, on Anthropic's client", line="run Go. --id away --detach")
+        command("show", "away", "--follow")
 
 
 def pay(order: int) -> str:
@@ -177,8 +181,7 @@ def pay(order: int) -> str:
 
 
 async def lists(scale):
-    """20 runs that wait for an approval and a signal"""
-    play([])
+    """10 runs that wait for an approval and a signal"""
     calls = [Call("todo", steps=[]), Call("pay", order=0)]
     model = ScriptedModel([calls, "Done."], model="anthropic:claude-sonnet-4-6")
     shop = create_deep_agent(
@@ -187,7 +190,7 @@ async def lists(scale):
     worker = backstay.Worker(store := Store("runs.db"), [shop])
     with timed("a worker drives them", "Python"):
         async with worker:
-            for id in [await worker.submit(shop, text) for text in texts(20 * scale, 300)]:
+            for id in [await worker.submit(shop, text) for text in texts(10 * scale, 300)]:
                 assert (await worker.wait(id)).status == "waiting"
     first, second, third, *_ = [request.id for request in await store.pending()]
     async with served(store, worker) as api:
@@ -216,12 +219,13 @@ async def lists(scale):
 
 
 async def batch(scale):
-    """20 rows"""
+    """10 rows"""
     play([])
-    lines = (json.dumps({"text": text}) + "\n" for text in texts(20 * scale, 1_000))
+    lines = (json.dumps({"text": text}) + "\n" for text in texts(10 * scale, 1_000))
     Path("rows.jsonl").write_text("".join(lines))
-    rows = backstay.Batch(masked(), "rows.jsonl", prompt="{text}", id="py", out="py.csv")
-    line = f"batch rows.jsonl --prompt {{text}} --id cli --out cli.csv {' '.join(AGENT)}"
+    options = {"store": Store("runs.db"), "capabilities": [Redact()], "out": "py.csv"}
+    rows = backstay.Batch(agent(), "rows.jsonl", prompt="{text}", id="py", **options)
+    line = f"batch rows.jsonl --prompt {{text}} --id cli --out cli.csv {AGENT}"
     await row("a batch", python=rows.run, line=line, reads=False)
 
 
@@ -231,8 +235,8 @@ async def workspace(scale):
     space, path = store.workspace("default", actor="me"), "artifacts/b.py?workspace=default"
     Path("folder").mkdir()
     Path("folder/c.py").write_text(text)
-    await space.write("first.py", "")
     async with served(store) as api:
+        await api("PUT", "artifacts/first.py?workspace=default", text="")
         await row(
             "write",
             python=lambda: space.write("a.py", text),
@@ -257,31 +261,29 @@ async def workspace(scale):
         )
 
 
-async def airflow(scale):
+def airflow(scale):
     """20 steps with results of 2 KB, under `dag.test()`"""
-    import tests.airflow.conftest  # noqa: F401  it gives Airflow a home of its own
+    import tests.airflow.conftest  # noqa: F401  first, as it gives Airflow a temporary home
 
-    def run():
-        import pytest
-        from airflow.utils.db import initdb
+    # isort: split
+    import pytest
+    from airflow.utils.db import initdb
 
-        from tests.airflow.local import Airflow
-        from tests.support.provider import Provider
+    from tests.airflow.local import Airflow
+    from tests.support.provider import Provider
 
-        pages = texts(20 * scale, 2_000)
-        script = [*(Call("fetch", n=n) for n in range(len(pages))), "Done."]
+    pages = texts(20 * scale, 2_000)
+    script = [*(Call("fetch", n=n) for n in range(len(pages))), "Done."]
 
-        def fetch(n: int) -> str:
-            return pages[n]
+    def fetch(n: int) -> str:
+        return pages[n]
 
-        initdb()
-        with Provider(keep_bodies=False) as provider, pytest.MonkeyPatch.context() as patch:
-            local, options = Airflow(provider, patch), {"agent_params": {"tools": [fetch]}}
-            local.agent(["Done."], durable=True)
-            with timed("a durable run", "Airflow"):
-                assert local.agent(script, durable=True, **options).xcom() == "Done."
-
-    await asyncio.to_thread(run)
+    initdb()
+    with Provider(keep_bodies=False) as provider, pytest.MonkeyPatch.context() as patch:
+        local, options = Airflow(provider, patch), {"agent_params": {"tools": [fetch]}}
+        local.agent(["Done."], durable=True)
+        with timed("a durable run, on Anthropic's client", "Airflow"):
+            assert local.agent(script, durable=True, **options).xcom() == "Done."
 
 
 def main(*chosen):
@@ -296,7 +298,8 @@ def main(*chosen):
             times.clear()
             for scale in (1, 10):
                 with chdir(tempfile.mkdtemp(dir=root)):
-                    asyncio.run(group(scale))
+                    if isawaitable(work := group(scale)):
+                        asyncio.run(work)
             print(f"\n{group.__doc__:52}{'usual':>9}{'10 times':>12}{'ratio':>8}")
             for (feature, interface), (usual, large) in times.items():
                 cells = f"{1000 * usual:6.0f} ms{1000 * large:9.0f} ms{large / usual:8.1f}"
