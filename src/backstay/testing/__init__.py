@@ -1,7 +1,7 @@
 """Testing agents without a provider: a scripted model, and the replay of exported runs."""
 
 from backstay.core.errors import InvalidExport
-from backstay.testing.exports import Recording
+from backstay.runner.exports import Recording
 from backstay.testing.replaying import ReplayMismatch, replay
 from backstay.testing.scripted import Call, ScriptedModel, ScriptExhausted, Turn
 

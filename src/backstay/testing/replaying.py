@@ -40,6 +40,7 @@ from backstay.core.masking import PLACEHOLDER
 from backstay.core.text import printable
 from backstay.guards.outputs import WITHHELD
 from backstay.runner.drive import RunSpec, drive
+from backstay.runner.exports import RecordedCall, Recording, outcome_of
 from backstay.runtime import fingerprints, model_errors
 from backstay.runtime.error_records import error_record, rebuilt_error
 from backstay.runtime.history import last_response, unanswered
@@ -48,7 +49,6 @@ from backstay.runtime.masking import changed
 from backstay.runtime.notes import WITHHELD_KEY
 from backstay.runtime.run import Feature, Run, active_run, capabilities_of_type
 from backstay.store import SqlStore, runs, timeline
-from backstay.testing.exports import RecordedCall, Recording, outcome_of
 from backstay.testing.scripted import ScriptedModel
 
 OutputT = TypeVar("OutputT")

@@ -103,10 +103,10 @@ def export(run_id: str | None, out: Path | None, store: SqlStore) -> None:
 
     With no ID it is this folder's latest run.
     """
-    from backstay.testing import exports
+    from backstay.runner import exports
 
     found = store.read_sync(launches.find_run, run_id)
-    text = store.read_sync(exports.export, found.id, providers.keys())
+    text = store.read_sync(exports.export, found.id, providers.masker())
     if out is None:
         print(text, end="")
         return

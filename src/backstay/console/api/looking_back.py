@@ -12,7 +12,8 @@ from backstay.console.api.common import Body, Key, OrBlank, api_router, json_saf
 from backstay.core import limits
 from backstay.core.errors import NotForkable
 from backstay.core.names import check_message, check_name
-from backstay.store import launches, overview, schedule, secret_digests, sent
+from backstay.runner import exports
+from backstay.store import launches, overview, schedule, sealed, secret_digests, sent
 from backstay.store.database import Transaction
 from backstay.store.sent import Sent
 from backstay.workspace import forking, looking_back
@@ -102,7 +103,7 @@ async def compare_runs(access: CallerAccess, a: str, b: str) -> Comparison:
 @routes.get("/export/{id:path}", response_class=Response)
 async def export_run(access: CallerAccess, id: str) -> Response:
     """A run and its sub-agents, masked, as JSON Lines."""
-    text = await access.store.read(_export, (await access.run(id)).id)
+    text = await access.store.read(exports.export, (await access.run(id)).id, sealed.FORMATS)
     saved_as = {"Content-Disposition": 'attachment; filename="run.jsonl"'}
     return Response(text, headers=saved_as, media_type="application/x-ndjson")
 
@@ -154,9 +155,3 @@ def _leave_for_worker(tx: Transaction, run_id: str) -> bool:
     if has_driver := schedule.driver_of(tx, run_id) is not None:
         schedule.resume(tx, run_id)
     return has_driver
-
-
-def _export(tx: Transaction, run_id: str) -> str:
-    from backstay.testing import exports  # it needs pydantic-ai, which is slow to load
-
-    return exports.export(tx, run_id)

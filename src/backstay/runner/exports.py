@@ -1,4 +1,7 @@
-"""A run as one JSON Lines file: writing it, and reading it back. `Recording` has the format."""
+"""A run as one JSON Lines file: writing it, and reading it back. `Recording` has the format.
+
+pydantic-ai is imported only where it is used, since it takes longer to load than a run to write.
+"""
 
 import json
 import os
@@ -7,21 +10,22 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError, field_validator
-from pydantic_ai.durable_exec import JSON_CODEC
-from pydantic_ai.messages import BinaryContent, ModelMessage, ModelResponse, UserContent
 
 from backstay.core import limits
 from backstay.core.errors import InvalidExport
+from backstay.core.masking import Masker
 from backstay.core.money import Spend
+from backstay.core.secret_fields import FieldMasker
 from backstay.core.text import TextFile, one_line, with_newlines
-from backstay.guards import Redact
-from backstay.runtime.masking import is_text
 from backstay.store import checks, journal, ledger, runs, schedule, secret_digests, sent, timeline
 from backstay.store.database import Transaction
 from backstay.store.journal import OPAQUE, Entry
+
+if TYPE_CHECKING:
+    from pydantic_ai.messages import ModelMessage, UserContent
 
 FORMAT, VERSION = "backstay.run", 1
 
@@ -84,6 +88,9 @@ class RecordedStep(BaseModel):
     @field_validator("responses")
     @classmethod
     def _loadable(cls, responses: list[Record]) -> list[Record]:
+        from pydantic_ai.durable_exec import JSON_CODEC
+        from pydantic_ai.messages import ModelResponse
+
         JSON_CODEC.load(list[ModelResponse], responses)
         return responses
 
@@ -144,8 +151,11 @@ class Recording(BaseModel):
             reason = getattr(error, "strerror", None) or error
             raise InvalidExport(f"{file} cannot be read as an exported run. {reason}") from None
 
-    def start(self) -> tuple[str | list[UserContent] | None, list[ModelMessage]]:
+    def start(self) -> "tuple[str | list[UserContent] | None, list[ModelMessage]]":
         """The prompt and the history, as `agent.run` takes them."""
+        from pydantic_ai.durable_exec import JSON_CODEC
+        from pydantic_ai.messages import ModelMessage, UserContent
+
         prompt = JSON_CODEC.load(str | list[UserContent] | None, self.prompt)
         return prompt, JSON_CODEC.load(list[ModelMessage], self.history)
 
@@ -160,13 +170,14 @@ _Line = Recording | RecordedStep | _End
 _LINE: TypeAdapter[_Line] = TypeAdapter(Annotated[_Line, Field(discriminator="type")])
 
 
-def export(tx: Transaction, run_id: str, secrets: Iterable[str] = ()) -> str:
-    """A run and its sub-agents as JSON Lines. It is masked even if the run had no `Redact`."""
-    top, redact = runs.get(tx, run_id), Redact(secrets)
+def export(tx: Transaction, run_id: str, masker: Masker) -> str:
+    """A run and its sub-agents as JSON Lines, masked by `masker` even if it had no `Redact`."""
+    top = runs.get(tx, run_id)
     own = secret_digests.masker_for(tx, top.root)
 
     def mask(value: Any) -> Any:
-        return own.mask_json(redact.mask(_with_files_masked(value, redact)))
+        safe = FieldMasker(masker).mask(_with_files_masked(value, masker))
+        return own.mask_json(masker.mask_json(safe))
 
     lines: list[_Line] = []
     for run in (top, *runs.descendants(tx, run_id)):
@@ -227,7 +238,7 @@ def _steps(
         for content in records.values():
             content.pop("inputs", None)  # a side request's has what a guard withheld
         responses = [content["value"] for entry, content in here if entry.kind == "model"]
-        yield RecordedStep(
+        yield RecordedStep.model_construct(
             run=run_id,
             step=step["step"],
             messages=mask(step["messages"]),
@@ -283,17 +294,21 @@ def _masked_message(message: Record, mask: Callable[[Any], Any]) -> Record:
     return {**{name: masked(name, it) for name, it in message.items()}, "parts": parts}
 
 
-def _with_files_masked(value: Any, redact: Redact) -> Any:
+def _with_files_masked(value: Any, masker: Masker) -> Any:
     """Mask the text files in JSON, which has them in base64."""
     if isinstance(value, list):
-        return [_with_files_masked(item, redact) for item in value]
+        return [_with_files_masked(item, masker) for item in value]
     if not isinstance(value, dict):
         return value
     if value.get("kind") == "binary" and {"data", "media_type"} <= value.keys():
+        from pydantic_ai.messages import BinaryContent
+
+        from backstay.runtime.masking import is_text, masked
+
         if is_text(BinaryContent(b"", media_type=str(value["media_type"]))):
-            data = redact.mask(urlsafe_b64decode(value["data"]))
+            data = masked(urlsafe_b64decode(value["data"]), masker)
             return {**value, "data": urlsafe_b64encode(data).decode()}
-    return {name: _with_files_masked(item, redact) for name, item in value.items()}
+    return {name: _with_files_masked(item, masker) for name, item in value.items()}
 
 
 def _lines(text: str) -> Iterator[_Line]:
