@@ -221,3 +221,28 @@ def test_the_scratch_store_lasts_until_the_last_of_a_family_exits(store, tmp_pat
     """
     assert play(store, script, TMPDIR=str(tmp_path)) == ["done", "1"]
     assert os.listdir(tmp_path) == []
+
+
+def test_a_child_reads_values_whatever_other_threads_were_reading(local):
+    script = """
+    import signal
+    from backstay.core.codec import pack, unpack
+
+    def read():
+        while True:
+            unpack(stored)
+
+    sys.setswitchinterval(0.0001)
+    stored = pack("value")
+    for _ in range(3):
+        threading.Thread(target=read, daemon=True).start()
+    for _ in range(20):
+        if not (child := os.fork()):
+            signal.alarm(10)
+            os._exit(unpack(stored) != "value")
+        assert os.waitpid(child, 0)[1] == 0
+    print("read", flush=True)
+    os._exit(0)
+    """
+    local.location = local.name
+    assert play(local, script, PYTHONWARNINGS="ignore") == ["read"]

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import sys
 from dataclasses import fields
 from functools import cache
@@ -19,7 +20,7 @@ T = TypeVar("T")
 
 # A step is too small to compress well alone, so compression starts from what steps have in common.
 # Stored data cannot be read without these exact bytes.
-_COMMON = zstd.ZstdDict(
+_COMMON = (
     b'{"name":"","id":"toolu_","value":{"result":"","kind":"tool_return"}}'
     b'{"overflows":0,"inputs":{},"value":'
     b'{"parts":[{"content":"","id":null,"provider_name":null,"provider_details":null,'
@@ -33,8 +34,7 @@ _COMMON = zstd.ZstdDict(
     b'"provider_name":null,"provider_url":null,"pricing_provider":null,"canonical_system":null,'
     b'"provider_details":null,"provider_response_id":null,"finish_reason":"tool_call",'
     b'"run_id":null,"conversation_id":null,"metadata":null,"workspace_ref":null,'
-    b'"history_digest":null,"failed_attempts":null,"state":"complete"}}',
-    is_raw=True,
+    b'"history_digest":null,"failed_attempts":null,"state":"complete"}}'
 )
 # Without a checksum, a flipped bit could pass for other data.
 _CHECKED: dict[int, int] = {zstd.CompressionParameter.checksum_flag: 1}
@@ -107,4 +107,13 @@ def digest(value: object) -> str:
 
 
 def _start_from(like: bytes) -> Any:
-    return zstd.ZstdDict(like, is_raw=True).as_prefix if like else _COMMON
+    return zstd.ZstdDict(like, is_raw=True).as_prefix if like else _common()
+
+
+@cache
+def _common() -> Any:
+    return zstd.ZstdDict(_COMMON, is_raw=True)
+
+
+# A dictionary has a lock, which another thread may hold at the moment of a fork.
+os.register_at_fork(after_in_child=_common.cache_clear)
