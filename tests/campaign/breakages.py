@@ -11,9 +11,20 @@ from backstay.capabilities.files import versioned
 from backstay.capabilities.threads import session
 from backstay.core.masking import Rules
 from backstay.runtime.upstream import Graph
-from backstay.store import events, fences, journal, ledger
-from backstay.workspace import writing
-from tests.campaign.checks import CAP, COURSE, GAPS, LEDGER, LOST, REPAID, SECRET, TWICE
+from backstay.store import events, fences, journal, ledger, notifications
+from backstay.workspace import recording, writing
+from tests.campaign.checks import (
+    CAP,
+    COURSE,
+    FOLDER,
+    GAPS,
+    LEDGER,
+    LOST,
+    REPAID,
+    SECRET,
+    TOLD,
+    TWICE,
+)
 
 
 @dataclass(frozen=True)
@@ -21,7 +32,7 @@ class Breakage:
     check: str
     swaps: list[tuple[object, str, Callable]]
     """What is replaced by a function that gets the original as its first argument."""
-    fault: str
+    fault: str = ""
     """The kind of fault that brings it to light."""
     at: str = ""
     """A pattern for the writes to aim that at, if it is known where it will show."""
@@ -109,4 +120,8 @@ BREAKAGES = {
         COURSE, [(Graph, "restore", _lose_a_step)], AFTER, "between_steps"
     ),
     "mask-nothing": Breakage(SECRET, [(Rules, "spans", _nothing)], AFTER, "claim"),
+}
+NIGHT_BREAKAGES = {
+    "tell-nobody": Breakage(TOLD, [(notifications, "announce", _nothing)]),
+    "forget-changes": Breakage(FOLDER, [(recording._Batch, "log", _nothing)]),
 }

@@ -17,6 +17,8 @@ CAP = "the bill not above the cap"
 GAPS = "the log gap-free"
 SECRET = "no secret in the journal or the log"
 COURSE = "a resumed run as it was"
+TOLD = "each ending is told once"
+FOLDER = "a fork and an undo give the right files"
 ENDING = "the run can go on to its end"
 
 
@@ -144,10 +146,13 @@ def _own_content(data):
     return json.dumps({**content, "sent": None} if isinstance(content, dict) else content)
 
 
+def journal_text(tx):
+    return "\n".join(_own_content(data) for (data,) in tx.rows("SELECT data FROM backstay_journal"))
+
+
 def _snapshot(tx):
-    entries = tx.rows("SELECT data FROM backstay_journal")
     return (
-        "\n".join(_own_content(data) for (data,) in entries),
+        journal_text(tx),
         tx.rows("SELECT stream, seq, kind, data FROM backstay_events ORDER BY stream, seq"),
         dict(tx.rows("SELECT name, seq FROM backstay_streams")),
         sum(spend.usd for spend in ledger.of_run(tx, RUN, RUN, "run").values()),

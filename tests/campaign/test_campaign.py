@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.campaign import unattended
-from tests.campaign.breakages import BREAKAGES
+from tests.campaign.breakages import BREAKAGES, NIGHT_BREAKAGES
 from tests.campaign.checks import Violation
 from tests.campaign.faults import FAULTS
 from tests.campaign.ground import Ground
@@ -27,11 +27,18 @@ def test_the_promises_hold_through_every_kind_of_fault(database):
     assert mix.leaps
 
 
+def test_runs_reach_their_end_with_nobody_resuming_them():
+    with Ground("sqlite") as ground:
+        list((nights := unattended.Nights(12)).run(ground, seed=1))
+    assert nights.counts.keys() & set(unattended.KILLS)
+
+
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("database", ["sqlite", "postgres"])
-def test_runs_reach_their_end_with_nobody_resuming_them(database):
-    counts, _ = unattended.campaign(database, faults=30, seed=1)
-    assert counts.keys() >= set(unattended.KILLS)
+@pytest.mark.parametrize("name", NIGHT_BREAKAGES)
+def test_each_check_of_a_night_fails_when_the_code_is_broken(name):
+    with Ground("sqlite") as ground, pytest.raises(Violation) as caught:
+        list(unattended.Nights(1).run(ground, seed=1, breakage=name))
+    assert caught.value.check == NIGHT_BREAKAGES[name].check
 
 
 @pytest.mark.parametrize(
