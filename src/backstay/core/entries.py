@@ -21,7 +21,7 @@ WHY_UNKEPT: dict[Unkept, str] = {
 _NEEDS_QUOTES = re.compile(r'[\x00-\x1f\x7f"\\\udc80-\udcff]')
 
 
-class Entry(NamedTuple):
+class FileEntry(NamedTuple):
     """A file, link or folder, as the log has it. None stands for a path that holds nothing."""
 
     kind: Kind
@@ -38,7 +38,7 @@ class Entry(NamedTuple):
     """The digest of the content with its secrets masked, if it may be shown."""
 
 
-def is_same(one: Entry | None, other: Entry | None) -> bool:
+def is_same(one: FileEntry | None, other: FileEntry | None) -> bool:
     if one is None or other is None:
         return one is other
     modes_agree = one.mode == other.mode or None in (one.mode, other.mode)
@@ -47,7 +47,10 @@ def is_same(one: Entry | None, other: Entry | None) -> bool:
 
 
 def describe(
-    path: str, old: Entry | None, new: Entry | None, texts: tuple[bytes | None, bytes | None]
+    path: str,
+    old: FileEntry | None,
+    new: FileEntry | None,
+    texts: tuple[bytes | None, bytes | None],
 ) -> tuple[str, str]:
     """Git's extended header, if a patch needs one, and a diff or a sentence for a change.
 
@@ -78,7 +81,7 @@ def describe(
 
 
 def describe_rename(
-    source: str, path: str, old: Entry, new: Entry, texts: tuple[bytes | None, bytes | None]
+    source: str, path: str, old: FileEntry, new: FileEntry, texts: tuple[bytes | None, bytes | None]
 ) -> tuple[str, str]:
     """Like `describe`, for a file that was renamed from `source`."""
     names = f"rename from {quoted(source)}\nrename to {quoted(path)}\n"
@@ -96,7 +99,7 @@ def quoted(path: str) -> str:
     return '"' + _NEEDS_QUOTES.sub(lambda found: f"\\{ord(found[0]) & 0xFF:03o}", path) + '"'
 
 
-def _header(path: str, old: Entry | None, new: Entry | None) -> str:
+def _header(path: str, old: FileEntry | None, new: FileEntry | None) -> str:
     """What a plain diff cannot say: a link, a changed mode, or an empty or executable file."""
     if old and new:
         modes = _modes(old, new)
@@ -107,7 +110,7 @@ def _header(path: str, old: Entry | None, new: Entry | None) -> str:
     return f"{_title(path, path)}{'new' if new else 'deleted'} file mode {_git_mode(side)}\n"
 
 
-def _modes(old: Entry, new: Entry) -> str:
+def _modes(old: FileEntry, new: FileEntry) -> str:
     has_changed = not is_same(old._replace(copy=new.copy), new)
     return f"old mode {_git_mode(old)}\nnew mode {_git_mode(new)}\n" * has_changed
 
@@ -116,7 +119,7 @@ def _title(old: str, new: str) -> str:
     return f"diff --git {quoted(f'a/{old}')} {quoted(f'b/{new}')}\n"
 
 
-def _git_mode(entry: Entry) -> str:
+def _git_mode(entry: FileEntry) -> str:
     if entry.kind == "link":
         return "120000"
     return f"100{(0o644 if entry.mode is None else entry.mode) & 0o777:03o}"

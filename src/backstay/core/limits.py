@@ -106,7 +106,7 @@ SCRATCH_BYTES = 50_000_000
 SCRATCH_RECENT = 20
 
 WORKER_RUNS = 50  # at once, by default
-WORKER_POLL_SECONDS = 0.1  # between looks for due runs
+WORKER_POLL_SECONDS = 0.16  # between looks for due runs: idle, that takes under 1% of a core
 HANDOVER_SECONDS = 25  # Kubernetes follows SIGTERM with SIGKILL after 30
 PRESENCE_SECONDS = 10  # between a worker's signs of life
 QUEUE_SWEEP_SECONDS = 0.5  # between looks for a dead worker's jobs in a DBOS queue

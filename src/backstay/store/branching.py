@@ -12,7 +12,7 @@ from backstay.core.codec import digest, pack
 from backstay.core.errors import RunMismatch
 from backstay.store import archive, checkpoints, events, journal, runs, seen, vault
 from backstay.store.database import Transaction
-from backstay.store.journal import Entry, Place
+from backstay.store.journal import Entry, WorkspacePlace
 
 # The namespace from which pydantic-ai derives the conversation id of a durable run.
 _CONVERSATIONS = uuid.UUID("b4a5470b-7dc5-4744-b6d4-27f7c81a3775")
@@ -69,7 +69,7 @@ def create(tx: Transaction, source: runs.RunRow, run_id: str, steps: int) -> Bra
 
 
 def copy_steps(
-    tx: Transaction, source: runs.RunRow, run_id: str, step: int, place: Place | None
+    tx: Transaction, source: runs.RunRow, run_id: str, step: int, place: WorkspacePlace | None
 ) -> dict[str, str]:
     """Copy steps 1 to `step` to a fork in `place`. Returns the id of each run's copy."""
     runs.set_task(tx, run_id, runs.task_of(tx, source))

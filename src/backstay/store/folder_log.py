@@ -15,7 +15,7 @@ from typing import Any, Literal
 
 from backstay.core import entries, limits
 from backstay.core.codec import pack, unpack
-from backstay.core.entries import Entry, is_same
+from backstay.core.entries import FileEntry, is_same
 from backstay.core.renames import similar
 from backstay.store import copies, journal, runs, scans
 from backstay.store.database import Transaction, chunks, insert, marks
@@ -38,14 +38,14 @@ _MAY_BE_ANOTHERS: dict[Author, str] = {
 
 
 @dataclass(frozen=True)
-class Change:
+class LoggedChange:
     """A row of the log. A file tool logs before it writes, so a kill may have prevented that."""
 
     folder: str
     path: str
     """Relative to the folder."""
-    old: Entry | None
-    new: Entry | None
+    old: FileEntry | None
+    new: FileEntry | None
     by: Author = "tool"
     state: State = "written"
     step: int = 0
@@ -77,7 +77,7 @@ class FileDiff:
     """The lines that go before the diff in a patch, for a rename, a link or a mode."""
 
 
-def append(tx: Transaction, run_id: str, changes: Sequence[Change]) -> None:
+def append(tx: Transaction, run_id: str, changes: Sequence[LoggedChange]) -> None:
     """Add rows to a top-level run's log. Their copies must be saved in this transaction."""
     runs.hold(tx, run_id)
     last = tx.value("SELECT max(number) FROM backstay_folder_log WHERE run = ?", run_id) or 0
@@ -95,7 +95,7 @@ def append(tx: Transaction, run_id: str, changes: Sequence[Change]) -> None:
     insert(tx, "backstay_copy_holders", held, "ON CONFLICT DO NOTHING")
 
 
-def log(tx: Transaction, run_id: str, path: str | None = None) -> list[Change]:
+def log(tx: Transaction, run_id: str, path: str | None = None) -> list[LoggedChange]:
     """A run's changes in order, with its sub-agents' and its undos'. `path` is relative."""
     only, values = ("AND path = ?", [os.fsencode(path)]) if path else ("", [])
     rows = tx.rows(
@@ -104,20 +104,20 @@ def log(tx: Transaction, run_id: str, path: str | None = None) -> list[Change]:
         *(run_id, *values),
     )
 
-    def change(folder: bytes, path: bytes, sides: str, *facts: Any) -> Change:
-        old, new = (side and Entry(*side) for side in json.loads(sides))
+    def change(folder: bytes, path: bytes, sides: str, *facts: Any) -> LoggedChange:
+        old, new = (side and FileEntry(*side) for side in json.loads(sides))
         by, state, step, number, undo, diff = facts
         place = os.fsdecode(folder), os.fsdecode(path)
-        return Change(*place, old, new, by, state, step, number, undo, diff and unpack(diff))
+        return LoggedChange(*place, old, new, by, state, step, number, undo, diff and unpack(diff))
 
     return [change(*row) for row in rows]
 
 
-def own_changes(tx: Transaction, run_id: str, path: str | None = None) -> list[Change]:
+def own_changes(tx: Transaction, run_id: str, path: str | None = None) -> list[LoggedChange]:
     return [change for change in log(tx, run_id, path) if change.is_own]
 
 
-def later_changes(tx: Transaction, run_id: str, folder: str) -> list[Change]:
+def later_changes(tx: Transaction, run_id: str, folder: str) -> list[LoggedChange]:
     """What the runs that began after this one have changed in a folder, in order."""
     later = tx.rows(
         "SELECT id FROM backstay_runs r WHERE created_at > ? AND EXISTS (SELECT 1 FROM "
@@ -129,7 +129,7 @@ def later_changes(tx: Transaction, run_id: str, folder: str) -> list[Change]:
 
 
 def mark(
-    tx: Transaction, run_id: str, changes: Iterable[Change], state: State, undo: int = 0
+    tx: Transaction, run_id: str, changes: Iterable[LoggedChange], state: State, undo: int = 0
 ) -> None:
     for some in chunks([change.number for change in changes]):
         tx.execute(
@@ -139,9 +139,9 @@ def mark(
         )
 
 
-def series(changes: Iterable[Change]) -> dict[str, list[list[Change]]]:
+def series(changes: Iterable[LoggedChange]) -> dict[str, list[list[LoggedChange]]]:
     """Group changes by full path, and then into series that nobody else's change interrupts."""
-    found: dict[str, list[list[Change]]] = defaultdict(list)
+    found: dict[str, list[list[LoggedChange]]] = defaultdict(list)
     for change in changes:
         own = found[change.full_path]
         if own and _continues(own[-1][-1], change):
@@ -151,13 +151,13 @@ def series(changes: Iterable[Change]) -> dict[str, list[list[Change]]]:
     return dict(sorted(found.items()))
 
 
-def _continues(last: Change, change: Change) -> bool:
+def _continues(last: LoggedChange, change: LoggedChange) -> bool:
     was_prevented = last.by == "tool" and is_same(last.old, change.old)
     is_alike = (last.state, last.diff is None) == (change.state, change.diff is None)
     return is_alike and (is_same(last.new, change.old) or was_prevented) and not last.diff
 
 
-def net_changes(changes: Iterable[Change]) -> list[tuple[Change, list[int]]]:
+def net_changes(changes: Iterable[LoggedChange]) -> list[tuple[LoggedChange, list[int]]]:
     """Each series that leaves a difference, as one change, with its steps. Caches are left out."""
     net = (
         (replace(own[-1], old=own[0].old), sorted({change.step for change in own} - {0}))
@@ -172,7 +172,7 @@ def net_changes(changes: Iterable[Change]) -> list[tuple[Change, list[int]]]:
     ]
 
 
-def renames(tx: Transaction, changes: Iterable[Change]) -> dict[Change, Change]:
+def renames(tx: Transaction, changes: Iterable[LoggedChange]) -> dict[LoggedChange, LoggedChange]:
     """Map each creation of a file to the deletion of one with the same or similar content."""
     changes = list(changes)
     deleted = defaultdict(list)
@@ -182,7 +182,7 @@ def renames(tx: Transaction, changes: Iterable[Change]) -> dict[Change, Change]:
     created = {it: (it.state, it.new._replace(shown="")) for it in changes if it.new and not it.old}
     found = {it: deleted[key].pop() for it, key in created.items() if deleted[key]}
 
-    def texts(some: Iterable[Change], state: State) -> dict[Change, tuple[str, bytes]]:
+    def texts(some: Iterable[LoggedChange], state: State) -> dict[LoggedChange, tuple[str, bytes]]:
         sides = ((it, it.old or it.new) for it in some if it.state == state and it not in found)
         return {
             change: (change.full_path, copies.load(tx, side.shown))
@@ -201,12 +201,12 @@ def diffs(tx: Transaction, run_id: str, path: str | None = None) -> list[FileDif
     return diffs_of(tx, own_changes(tx, run_id, path))
 
 
-def diffs_of(tx: Transaction, changes: Iterable[Change]) -> list[FileDiff]:
+def diffs_of(tx: Transaction, changes: Iterable[LoggedChange]) -> list[FileDiff]:
     net = _without_implied_folders(net_changes(changes))
     sources = renames(tx, (change for change, _ in net))
     targets = {source: target for target, source in sources.items()}
 
-    def described(change: Change) -> Iterator[tuple[str, str]]:
+    def described(change: LoggedChange) -> Iterator[tuple[str, str]]:
         old, new = change.old, change.new
         if change.diff is not None:
             yield "", change.diff
@@ -221,7 +221,7 @@ def diffs_of(tx: Transaction, changes: Iterable[Change]) -> list[FileDiff]:
             for a, b in [(old, None), (None, new)] if is_replaced else [(old, new)]:
                 yield entries.describe(change.path, a, b, (shown(a), shown(b)))
 
-    def shown(entry: Entry | None) -> bytes | None:
+    def shown(entry: FileEntry | None) -> bytes | None:
         return copies.load(tx, entry.shown) if entry and entry.shown else None
 
     return [
@@ -238,18 +238,22 @@ def changed_paths(tx: Transaction, run_id: str, state: State) -> list[str]:
     return sorted({change.full_path for change, _ in net if change.state == state})
 
 
-def _without_implied_folders(net: list[tuple[Change, list[int]]]) -> list[tuple[Change, list[int]]]:
+def _without_implied_folders(
+    net: list[tuple[LoggedChange, list[int]]],
+) -> list[tuple[LoggedChange, list[int]]]:
     """Leave out each folder that was created or deleted together with something in it."""
     parents = {os.path.dirname(change.full_path) for change, _ in net}
 
-    def is_implied(change: Change) -> bool:
+    def is_implied(change: LoggedChange) -> bool:
         sides = [side for side in (change.old, change.new) if side]
         return len(sides) == 1 and sides[0].kind == "folder" and change.full_path in parents
 
     return [(change, steps) for change, steps in net if not is_implied(change)]
 
 
-def caveats(tx: Transaction, run_id: str, changes: Collection[Change] | None = None) -> list[str]:
+def caveats(
+    tx: Transaction, run_id: str, changes: Collection[LoggedChange] | None = None
+) -> list[str]:
     """Sentences on what the log does not hold, and on which of its changes may be another's."""
     watches = scans.of_run(tx, run_id)
     said = list(dict.fromkeys(caveat for watch in watches for caveat in watch.caveats))
@@ -294,12 +298,12 @@ def paths_by_step(tx: Transaction, run_id: str) -> dict[int, list[str]]:
     return {step: list(paths) for step, paths in found.items() if step}
 
 
-def is_among(change: Change, paths: Collection[str]) -> bool:
+def is_among(change: LoggedChange, paths: Collection[str]) -> bool:
     """Whether a change is at or under one of the paths. With none, every change is."""
     return not paths or any(is_under(change, path) for path in paths)
 
 
-def is_under(change: Change, path: str) -> bool:
+def is_under(change: LoggedChange, path: str) -> bool:
     top = os.path.normpath(os.path.join(change.folder, path))
     return f"{change.full_path}/".startswith(os.path.join(top, ""))
 

@@ -60,7 +60,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Place:
+class WorkspacePlace:
     """Where a run has its files: pydantic-ai's reference to its workspace."""
 
     provider: str
@@ -75,19 +75,19 @@ class Place:
         return {"text": self.id if self.is_folder else "/", "ref": asdict(self)}
 
 
-MEMORY = Place("backstay", "memory")
+MEMORY = WorkspacePlace("backstay", "memory")
 
 
 def first_of_workspace(entries: Iterable[Entry]) -> Entry | None:
     return next((entry for entry in entries if entry.kind == "workspace"), None)
 
 
-def place_of(entries: Iterable[Entry], masker: Masker = sealed.FORMATS) -> Place | None:
+def place_of(entries: Iterable[Entry], masker: Masker = sealed.FORMATS) -> WorkspacePlace | None:
     first = first_of_workspace(entries)
-    return Place(**opened(first, masker)["value"]["ref"]) if first else None
+    return WorkspacePlace(**opened(first, masker)["value"]["ref"]) if first else None
 
 
-def place(tx: Transaction, run_id: str) -> Place | None:
+def place(tx: Transaction, run_id: str) -> WorkspacePlace | None:
     """Where a run has its files, if it has opened a workspace."""
     return place_of(at(tx, run_id, 0))
 

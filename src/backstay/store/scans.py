@@ -11,12 +11,12 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from backstay.core import limits
-from backstay.core.entries import Entry
+from backstay.core.entries import FileEntry
 from backstay.store.database import Transaction, chunks, insert, marks
 
 Masking = Literal["", "secrets", "pii"]
 Watcher = Literal["command", "job"]
-Stamped = tuple[int, Entry]
+Stamped = tuple[int, FileEntry]
 """A stamp and an entry. The stamp changes whenever the path's status on disk does."""
 
 _COLUMNS = ("stamp", "kind", "mode", "size", "digest", "unkept", "mark")
@@ -54,7 +54,7 @@ def version(tx: Transaction, scan: str) -> str:
 
 def load(tx: Transaction, scan: str) -> dict[str, Stamped]:
     rows = tx.rows(f"SELECT path, {', '.join(_COLUMNS)} FROM backstay_scanned WHERE scan = ?", scan)
-    return {os.fsdecode(row[0]): (row[1], Entry(*row[2:])) for row in rows}
+    return {os.fsdecode(row[0]): (row[1], FileEntry(*row[2:])) for row in rows}
 
 
 def update(

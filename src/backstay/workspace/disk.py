@@ -14,7 +14,7 @@ from types import EllipsisType
 from typing import NamedTuple
 
 from backstay.core import limits
-from backstay.core.entries import Entry, Kind, Unkept
+from backstay.core.entries import FileEntry, Kind, Unkept
 from backstay.store.sqlite import is_store_file
 
 Expected = bytes | None | EllipsisType
@@ -26,7 +26,7 @@ _KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFLNK: "link", stat.S_IF
 
 
 class Node(NamedTuple):
-    """An `Entry` with its content in place of a digest. A link's content is its target."""
+    """A `FileEntry` with its content in place of a digest. A link's content is its target."""
 
     kind: Kind
     mode: int | None = None
@@ -34,8 +34,8 @@ class Node(NamedTuple):
     unkept: Unkept = ""
     identity: int = 0
 
-    def entry(self, copy: str) -> Entry:
-        return Entry(self.kind, self.mode, len(self.data), copy, self.unkept, self.identity)
+    def entry(self, copy: str) -> FileEntry:
+        return FileEntry(self.kind, self.mode, len(self.data), copy, self.unkept, self.identity)
 
     @property
     def has_data(self) -> bool:

@@ -9,21 +9,21 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
-from backstay.core.entries import Entry, Unkept
+from backstay.core.entries import FileEntry, Unkept
 from backstay.core.errors import RunFinished
 from backstay.core.rejections import InvalidInput, NotAllowed, NotFound
 from backstay.core.text import well_formed
 from backstay.store import SqlStore, copies, folder_log, requests, runs, scans, schedule, sealed
 from backstay.store.copies import Copies
 from backstay.store.database import Transaction
-from backstay.store.folder_log import Change, State
+from backstay.store.folder_log import LoggedChange, State
 from backstay.store.sqlite import store_files
 from backstay.workspace import git_files, worktrees
 from backstay.workspace.disk import Node
 from backstay.workspace.recording import catch_up
 from backstay.workspace.restoring import OnClash, Restoration, Wish, is_same, merged
 
-Loader = Callable[[Entry | None], Node | None]
+Loader = Callable[[FileEntry | None], Node | None]
 
 _WHERE_THEY_ARE: dict[State, str] = {
     "staged": "They wait to be accepted or discarded.",
@@ -182,7 +182,7 @@ def write_as_of(store: SqlStore, run_id: str, step: int, source: str, target: st
     if not os.path.isdir(source):
         raise NotFound(f"The run's folder {source} is not on this machine.")
 
-    then: dict[str, Entry | None] = {}
+    then: dict[str, FileEntry | None] = {}
     for change in log:
         if change.folder == source and change.state in ("written", "undone"):
             if change.step <= step or change.path not in then:
@@ -213,7 +213,7 @@ def write_as_of(store: SqlStore, run_id: str, step: int, source: str, target: st
     return restoration.left
 
 
-def _log_of(store: SqlStore, run_id: str) -> list[Change]:
+def _log_of(store: SqlStore, run_id: str) -> list[LoggedChange]:
     run = store.read_sync(runs.get, run_id)
     if run.root != run_id:
         raise NotAllowed(f"Run {run_id!r} is part of run {run.root!r}, which has its changes.")
@@ -224,7 +224,7 @@ def _log_of(store: SqlStore, run_id: str) -> list[Change]:
 
 
 def _tell_model(
-    tx: Transaction, run_id: str, what: str, log: Sequence[Change], restoration: Restoration
+    tx: Transaction, run_id: str, what: str, log: Sequence[LoggedChange], restoration: Restoration
 ) -> None:
     """Leave a run that may be resumed a message, or its model would count on work that is gone."""
     changed = set(_named(restoration))
@@ -242,7 +242,9 @@ def _end_with_worktree(tx: Transaction, run_id: str, *, by: str) -> None:
         scans.save_watch(tx, replace(watch, caveats=[]), is_open=False)
 
 
-def _having(log: Sequence[Change], state: State, run_id: str, what: str) -> list[Change]:
+def _having(
+    log: Sequence[LoggedChange], state: State, run_id: str, what: str
+) -> list[LoggedChange]:
     own = [change for change in log if change.is_own]
     if not (chosen := [change for change in own if change.state == state]):
         why = [_WHERE_THEY_ARE[each] for each in sorted({change.state for change in own})]
@@ -250,7 +252,9 @@ def _having(log: Sequence[Change], state: State, run_id: str, what: str) -> list
     return chosen
 
 
-def _at(store: SqlStore, changes: Sequence[Change], paths: Collection[str]) -> list[Change]:
+def _at(
+    store: SqlStore, changes: Sequence[LoggedChange], paths: Collection[str]
+) -> list[LoggedChange]:
     """The changes at or under the paths, and those of their files under earlier names."""
     sources = store.read_sync(folder_log.renames, changes)
     earlier = {target.full_path: source.full_path for target, source in sources.items()}
@@ -261,11 +265,13 @@ def _at(store: SqlStore, changes: Sequence[Change], paths: Collection[str]) -> l
 
 
 def _backwards(
-    store: SqlStore, chosen: Sequence[Change], log: Sequence[Change], on_clash: OnClash
+    store: SqlStore, chosen: Sequence[LoggedChange], log: Sequence[LoggedChange], on_clash: OnClash
 ) -> Restoration:
     load = loader(store)
 
-    def undone(series: list[list[Change]], start: Node | None, now: Node | None) -> Node | None:
+    def undone(
+        series: list[list[LoggedChange]], start: Node | None, now: Node | None
+    ) -> Node | None:
         for own in reversed(series):
             last, old = own[-1], start if own is series[0] else load(own[0].old)
             # A kill may have prevented a tool's change, and an earlier undo made a folder again.
@@ -298,7 +304,7 @@ def _regardless(wanted: Node | None, now: Node | None) -> Node | None:
     return wanted
 
 
-def _unkept(entry: Entry | None) -> Unkept:
+def _unkept(entry: FileEntry | None) -> Unkept:
     return entry.unkept if entry else ""
 
 
@@ -306,7 +312,7 @@ def loader(store: SqlStore) -> Loader:
     """A function that fetches the contents of entries, each once."""
     content = cache(lambda digest: store.read_sync(copies.load, digest))
 
-    def load(entry: Entry | None) -> Node | None:
+    def load(entry: FileEntry | None) -> Node | None:
         if entry is None:
             return None
         data = content(entry.copy) if entry.copy else b""
@@ -319,16 +325,16 @@ def _apply_logged(
     store: SqlStore,
     run_id: str,
     restoration: Restoration,
-    log: Sequence[Change],
+    log: Sequence[LoggedChange],
     number: int,
     then: Callable[[Transaction], object],
 ) -> None:
     """Apply a plan, and log it as undo `number`. What it replaces is stored first."""
     kept = Copies(store, sealed.private_key())
-    known: Mapping[str, list[list[Change]]] = folder_log.series(log)
+    known: Mapping[str, list[list[LoggedChange]]] = folder_log.series(log)
     load = loader(store)
 
-    def entry(path: str, node: Node | None) -> Entry | None:
+    def entry(path: str, node: Node | None) -> FileEntry | None:
         if node is None or not node.has_data:
             return node and node.entry("")
         ends = (side for own in known.get(path, ()) for side in (own[0].old, own[-1].new))
@@ -338,7 +344,7 @@ def _apply_logged(
 
     state: State = "written" if number else "undone"
     changes = [
-        Change(
+        LoggedChange(
             *os.path.split(path), entry(path, now), entry(path, wanted), "undo", state, undo=number
         )
         for path, (now, wanted) in restoration.plan.items()

@@ -37,7 +37,7 @@ from backstay.store import (
     workspaces,
 )
 from backstay.store.database import Transaction
-from backstay.store.journal import MEMORY, Place
+from backstay.store.journal import MEMORY, WorkspacePlace
 from backstay.store.schedule import AGENT
 from backstay.workspace import folders, fork_folders
 
@@ -118,7 +118,7 @@ def existing(tx: Transaction, source: str, run_id: str) -> Fork | None:
     return replace(made, folder=place.id) if place and place.is_folder else made
 
 
-def _check(tx: Transaction, source: str, at: int, run_id: str) -> Place | None:
+def _check(tx: Transaction, source: str, at: int, run_id: str) -> WorkspacePlace | None:
     """Refuse a fork that cannot be made. Returns where the source has its files."""
     run = runs.get(tx, source)
     if run.parent is not None:
@@ -161,7 +161,7 @@ def _create(
     renamed: dict[str, str] = {}
     options: dict[str, Any] = {}
     if old and folder:
-        new = Place(old.provider, folder)
+        new = WorkspacePlace(old.provider, folder)
         folder_log.copy_log(tx, source.id, run_id, at, folder)
         scans.copy(tx, source.id, run_id, at, folder)
         options = _moved(launches.load(tx, source.id), old.id, folder)
@@ -214,12 +214,12 @@ def _moved(launch: dict[str, Any], old: str, new: str) -> dict[str, Any]:
 
 
 def _copy_workspace(
-    tx: Transaction, source: str, at: int, run_id: str, old: Place
-) -> tuple[Place, str, str | None, dict[str, str]]:
+    tx: Transaction, source: str, at: int, run_id: str, old: WorkspacePlace
+) -> tuple[WorkspacePlace, str, str | None, dict[str, str]]:
     """The copy's place, name and thread, and the new keys of what the model had read."""
     tenant, name = workspaces.name_of(tx, old.id) or ("", "")
     name = f"{name[: limits.ID_CHARS // 2]}-{run_id}"[: limits.ID_CHARS]
-    new = Place(old.provider, workspaces.identify(tenant, name))
+    new = WorkspacePlace(old.provider, workspaces.identify(tenant, name))
     if workspaces.name_of(tx, new.id):
         raise NotForkable(f"The workspace {name!r} exists already. Give the fork another id.")
     if (seq := workspace_copies.after_step(tx, old.id, source, at)) is None:

@@ -20,17 +20,17 @@ from secrets import token_hex
 
 from backstay.core import limits
 from backstay.core.codec import digest
-from backstay.core.entries import Entry, is_same
+from backstay.core.entries import FileEntry, is_same
 from backstay.core.masking import NOTHING, Masker, Rules, combined
 from backstay.core.text import text_in
 from backstay.store import SqlStore, copies, fences, folder_log, runs, scans, sealed, secret_digests
 from backstay.store.copies import Copies
 from backstay.store.database import Transaction
-from backstay.store.folder_log import Author, Change, State
+from backstay.store.folder_log import Author, LoggedChange, State
 from backstay.store.scans import Masking, Stamped, Watch
 from backstay.workspace import disk, repositories, scanning
 from backstay.workspace.disk import Node
-from backstay.workspace.scanning import Found, Listing, Scan
+from backstay.workspace.scanning import Candidate, Listing, Scan
 
 Plan = Mapping[str, tuple[Node | None, Node | None]]
 """By full path, what is there and what is to be."""
@@ -103,7 +103,7 @@ class Recorder:
                 for full_path, nodes in plan.items():
                     path = os.path.relpath(full_path, self.folder)
                     old, new = map(batch.entry, nodes)
-                    batch.log(Change(self.folder, path, old, new, state=state), masker)
+                    batch.log(LoggedChange(self.folder, path, old, new, state=state), masker)
                     if self._written is not None:
                         self._written[path] = new is not None
                     if is_watched:
@@ -156,7 +156,7 @@ class Recorder:
             if owner and not is_same(old, new):
                 is_late = owner.by == "cut off" and _is_later(found, owner.watch.until)
                 by: Author = "late" if is_late else owner.by
-                batch.log(Change(self.folder, path, old, new, by), owner.masker)
+                batch.log(LoggedChange(self.folder, path, old, new, by), owner.masker)
             if batch.is_full:
                 batch.copies.pack()
                 yield batch
@@ -188,7 +188,7 @@ class Recorder:
         by: Author = "overlap" if len(rows) > 1 else watch.by
         return watches, dead, _Owner(watch, by, rows[watch.run].steps, masker)
 
-    def _read_changes(self, scan: Scan) -> Iterator[tuple[str, Found | None, Node | None]]:
+    def _read_changes(self, scan: Scan) -> Iterator[tuple[str, Candidate | None, Node | None]]:
         """Each path that may have changed, with what it holds. Small files get room first."""
         room = self._room
         if not scan.is_watched and scan.changed:
@@ -269,14 +269,14 @@ class _Batch:
 
     def __init__(self, store: SqlStore, key: bytes, shown: _Shown) -> None:
         self.copies, self._shown = Copies(store, key), shown
-        self.changes: list[Change] = []
+        self.changes: list[LoggedChange] = []
         self.scanned: dict[str, Stamped | None] = {}
 
     @property
     def is_full(self) -> bool:
         return self.copies.size > _BYTES_A_COMMIT or len(self.scanned) >= _PATHS_A_COMMIT
 
-    def entry(self, node: Node | None, known: Entry | None = None) -> Entry | None:
+    def entry(self, node: Node | None, known: FileEntry | None = None) -> FileEntry | None:
         if node is None or not node.has_data:
             return node and node.entry("")
         copy = self.copies.digest(node.data)
@@ -284,12 +284,14 @@ class _Batch:
             self.copies.add(node.data, copy)
         return node.entry(copy)
 
-    def log(self, change: Change, masker: Masker) -> None:
+    def log(self, change: LoggedChange, masker: Masker) -> None:
         old = self._with_shown(change.old, masker, like=None)
         new = self._with_shown(change.new, masker, like=old)
         self.changes.append(replace(change, old=old, new=new))
 
-    def _with_shown(self, entry: Entry | None, masker: Masker, like: Entry | None) -> Entry | None:
+    def _with_shown(
+        self, entry: FileEntry | None, masker: Masker, like: FileEntry | None
+    ) -> FileEntry | None:
         """Add the masked content, so that whoever shows a diff needs neither masker nor key."""
         if entry is None or not entry.copy:
             return entry
@@ -350,7 +352,7 @@ def _key_print(key: bytes) -> str:
     return digest(b"scan:" + key)[:4]
 
 
-def _is_later(found: Found | None, moment: float) -> bool:
+def _is_later(found: Candidate | None, moment: float) -> bool:
     """Whether a file last changed after `moment`. A folder's time follows what is in it."""
     return bool(found and not stat.S_ISDIR(found.status.st_mode) and found.status.st_ctime > moment)
 

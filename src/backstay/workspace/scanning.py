@@ -33,7 +33,7 @@ _facts = attrgetter("st_mode", "st_size", "st_mtime_ns", "st_ctime_ns", "st_ino"
 
 
 @dataclass(slots=True)
-class Found:
+class Candidate:
     """A path that may have changed."""
 
     status: os.stat_result
@@ -61,7 +61,7 @@ class Scan:
     """Whether a command has been at work. What was kept or left out before it then stays so."""
     written: Mapping[str, bool]
     """What the run's file tools have written or deleted, and whether they left a file there."""
-    changed: dict[str, Found] = field(default_factory=dict)
+    changed: dict[str, Candidate] = field(default_factory=dict)
     gone: list[str] = field(default_factory=list)
     closed: dict[str, Unkept] = field(default_factory=dict)
     """The folders that were not looked into, and why."""
@@ -117,7 +117,7 @@ class Scan:
             stamp = hash((status.st_mode, disk.identity(status) if why else 0))
             known = self.known.get(folder)
             if not known or known[0] != stamp:
-                self.changed[folder] = Found(status, stamp, why)
+                self.changed[folder] = Candidate(status, stamp, why)
 
     def _why_closed(self, full: str, status: os.stat_result, rules: IgnoreRules) -> Unkept:
         name = full.rpartition("/")[2]
@@ -192,4 +192,4 @@ class Scan:
             why = "special"
         elif is_ignored or size > limits.COPIED_FILE_BYTES:
             why = "large"
-        self.changed[path] = Found(status, self._stamp(status), why)
+        self.changed[path] = Candidate(status, self._stamp(status), why)

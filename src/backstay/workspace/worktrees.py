@@ -17,7 +17,7 @@ from backstay.core.codec import digest
 from backstay.core.rejections import NotAllowed, NotFound
 from backstay.store import SqlStore, folder_log
 from backstay.store.database import Transaction
-from backstay.store.folder_log import Change
+from backstay.store.folder_log import LoggedChange
 from backstay.workspace import disk
 from backstay.workspace.disk import Node
 from backstay.workspace.scanning import CACHES
@@ -78,7 +78,7 @@ class Worktree:
         """Whether the person has uncommitted changes, which the worktree does not have."""
         return bool(git(self.repository, "--no-optional-locks", "status", "--porcelain"))
 
-    def changes(self, logged: Iterable[Change]) -> dict[str, tuple[Node | None, Node | None]]:
+    def changes(self, logged: Iterable[LoggedChange]) -> dict[str, tuple[Node | None, Node | None]]:
         """By path in the person's work tree, what the base had and what the worktree has.
 
         Git is asked, so that this includes what a person or another tool did in the worktree.

@@ -151,7 +151,7 @@ def discard(run_id: str, store: SqlStore, as_json: bool) -> None:
     print_json({"changed": []}) if as_json else say("Discarded. The folder is as it was.")
 
 
-def _located(paths: Sequence[str], changes: Sequence[folder_log.Change]) -> list[str]:
+def _located(paths: Sequence[str], changes: Sequence[folder_log.LoggedChange]) -> list[str]:
     """Take each path from the current folder if the run changed it there, or else leave it."""
 
     def located(path: str) -> str:

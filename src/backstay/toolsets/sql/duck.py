@@ -31,7 +31,7 @@ def duckdb_engine(connect: Callable[[], Any], *, writes: bool) -> Engine:
     dialect.begin = "BEGIN" if writes else "BEGIN TRANSACTION READ ONLY"
 
     def open_connection() -> Any:
-        return _Connection(connect())
+        return _DuckConnection(connect())
 
     return Engine(NullPool(open_connection, reset_on_return=None), dialect, make_url("duckdb://"))
 
@@ -45,7 +45,7 @@ class _Dialect(DefaultDialect):
         dbapi_connection.execute(self.begin)
 
 
-class _Connection:
+class _DuckConnection:
     """A DuckDB connection, or its cursor. DuckDB's own cursor would be outside the transaction."""
 
     def __init__(self, driver: Any, *, is_cursor: bool = False) -> None:
@@ -54,8 +54,8 @@ class _Connection:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._driver, name)
 
-    def cursor(self) -> "_Connection":
-        return _Connection(self._driver, is_cursor=True)
+    def cursor(self) -> "_DuckConnection":
+        return _DuckConnection(self._driver, is_cursor=True)
 
     def close(self) -> None:
         if not self._is_cursor:
