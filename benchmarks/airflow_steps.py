@@ -5,6 +5,11 @@
 Run it in the environment that `.ci/airflow` builds. PEER_PYTHON belongs to another, which has
 apache-airflow, apache-airflow-providers-common-ai, pydantic-ai-slim[openai], psycopg2-binary and
 asyncpg, and not Backstay.
+
+Each provider has its own Airflow, with LocalExecutor on PostgreSQL with `fsync` off. A figure is
+the median of the runs, clean-up included, less that of the same provider's agent with secret
+masking and tool logging but no journal. CPU time is that of the task, its supervisor and the API
+server, without PostgreSQL's.
 """
 
 import json

@@ -5,6 +5,11 @@
 The model's turns and the tools' results are recorded, so a harness decides only what is sent. It
 is sent through Anthropic's client to the tests' loopback server, which bills it. Where an edit
 quotes a line that the harness has taken out of view, the model rereads it first, and pays for that.
+
+The server counts a token per four bytes of each block's JSON. A million tokens cost $0.30 read from
+the cache, $3.75 written to it, $3 as other input and $15 as output. The window is 200,000 tokens
+and the cache never expires. Unanswered calls are left out, and a turn that was cut short gets a
+closing line.
 """
 
 import argparse

@@ -4,6 +4,8 @@
 
 The server's window is not declared, and several files are larger than it. With a weak model this
 shows how runs end on a real wire and with real mistakes, not whether tasks are solved.
+
+Three tasks are killed and resumed, and answers have at most 80 tokens.
 """
 
 import sys

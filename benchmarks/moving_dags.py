@@ -3,11 +3,16 @@
     python -m benchmarks.moving_dags [PART_OF_A_DAG_ID ...]
 
 Run it in a copy of the environment that `.ci/airflow` builds, with the peer and what its examples
-import: docs/figures.md lists them. The examples are read from the installed package, and only their
-imports are changed, in memory. `moving_services` has all that they reach.
+import: its extra `skills`, Airflow's providers `http` and `amazon`, `s3fs`, `moto[server]`,
+`pydantic-ai-harness[codemode]`, `datafusion` and `pyarrow`. The examples are read from the
+installed package, and only their imports are changed, in memory. `moving_services` has all that
+they reach.
 
 A Dag counts if it succeeds, all its agent tasks are Backstay's, and the model's calls of their
 tools return what the services hold.
+
+The provider's web search is offered but not played, and the three tools with which
+`example_aip_progress_tracker_skills` would reach Confluence and GitHub are not called.
 """
 
 import ast

@@ -4,6 +4,8 @@
 
 Each repository has that many tracked files of about 4 KB, and as many in an ignored folder.
 Copies are encrypted and diffs masked, as they are for the command.
+
+A command's figure is the median of seven, and counts both scans and their commits.
 """
 
 import argparse

@@ -4,6 +4,8 @@
 
 `run` reports when the model gets its last request, and then kills itself. Each library is imported
 only in its own environment.
+
+The window is 200,000 tokens, and the model reports a token per four characters to every library.
 """
 
 import asyncio

@@ -5,6 +5,10 @@
 trips: the round trips to PostgreSQL for a step, and for a run without tool steps.
 account: the requests a second that threads reserve and settle on one account, over a slow network.
 runs: the runs a second when many start together, beside DBOS. Each side has a process of its own.
+
+PostgreSQL runs without `fsync`, and CPU leaves out its server. The network is a relay that adds
+2 ms to each round trip. The counts leave out the heartbeat, which takes four round trips a second
+in each process. DBOS runs a plain agent with no budget, as a workflow that is called directly.
 """
 
 import asyncio

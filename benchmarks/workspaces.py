@@ -3,6 +3,12 @@
     python -m benchmarks.workspaces PYTHON
 
 PYTHON is an interpreter, 3.12 or later, that has `artifactr-ai[sqlite]==0.2.1` installed.
+
+Each commit is a read of the latest version and a one-line change to it, on a text of 2 KB unless
+the row says otherwise. The eight writers are tasks in one process, on adjacent lines, and try again
+after a conflict. A turn's start lasts until its first request, as the median of nine threads.
+artifactr-ai has its default settings, under which a subscriber polls every 500 ms, and reads an old
+version by listing the revisions.
 """
 
 import asyncio
