@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import threading
+import time
 from decimal import Decimal
 from itertools import count
 from types import SimpleNamespace
@@ -25,6 +26,7 @@ from backstay import (
     create_deep_agent,
 )
 from backstay.core import limits
+from backstay.core.errors import StoreError
 from backstay.guards import Redact
 from tests.campaign.breakages import AFTER, BEFORE, NIGHT_BREAKAGES
 from tests.support.leaks import SECRET
@@ -45,7 +47,7 @@ SCRIPT = {
     "spawn": {},
 }
 MISTAKES = {
-    "an answer that is cut off": lambda text: Reply(text, stop="length"),
+    "an answer that is cut off": lambda text: Reply(text + " And so on." * 200),
     "a refusal": lambda text: Reply(text, stop="refusal"),
     "an unknown tool": lambda text: Reply(text, [(_id("wrong", text), "refund", {})]),
     "wrong arguments": lambda text: Reply(text, [(_id("wrong", text), "sleep", {"seconds": []})]),
@@ -169,5 +171,20 @@ def work(doom, breakage, location, root, *urls):
     limits.WORKER_POLL_SECONDS, limits.OUTAGE_SECONDS = 0.02, 0.2
     if breakage:
         NIGHT_BREAKAGES[breakage].apply()
-    asyncio.run(worker_on(DoomedStore(location, *doom), root, *urls).run())
+    worker, has_started = worker_on(DoomedStore(location, *doom), root, *urls), False
+
+    async def for_ever():
+        nonlocal has_started
+        has_started = True
+        await asyncio.Future()
+
+    # A worker refuses to start while its store is down, and a supervisor would start it again.
+    while True:
+        try:
+            asyncio.run(worker.run(for_ever))
+            break
+        except StoreError:
+            if has_started:
+                raise
+            time.sleep(0.1)
     os._exit(0)

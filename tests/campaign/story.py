@@ -79,7 +79,9 @@ class Storyteller(Provider):
         if "Summarise this record" in json.dumps(body.get("system")):
             who, index = "summary", digest(sent)
         elif said := protocol.last_said(body):
-            who, index = self.turns[int(SERIAL.search(said[0])[1])]
+            # With enough of Alice's messages in the window, even the last reply is folded.
+            serials = SERIAL.findall(said[0]) or re.findall(f"You: {SERIAL.pattern}", sent)
+            who, index = self.turns[int(serials[-1])]
             index += 1
         else:
             who, index = re.search(r"Job (\w+)\.", sent)[1], 0

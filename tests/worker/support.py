@@ -72,7 +72,9 @@ def receiver():
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            body = self.rfile.read(int(self.headers["content-length"]))
+            body = self.rfile.read(size := int(self.headers["content-length"]))
+            if len(body) < size:  # the sender was killed
+                return
             status = server.statuses.pop(0) if server.statuses else 200
             server.tries.append((dict(self.headers), body))
             if status is None:
