@@ -141,9 +141,12 @@ class Evidence:
 
 
 def _own_content(data):
-    """An entry without its record of the request, which would repeat a lost reply or result."""
-    content = unpack(data)
-    return json.dumps({**content, "sent": None} if isinstance(content, dict) else content)
+    """An entry without the histories in it: that of its request, and that of a child's error.
+
+    They would repeat a lost reply or result, or show the start of a stream that broke off.
+    """
+    content, histories = unpack(data), {"sent": None, "error": None}
+    return json.dumps({**content, **histories} if isinstance(content, dict) else content)
 
 
 def journal_text(tx):
