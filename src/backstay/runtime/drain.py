@@ -25,7 +25,7 @@ class Drain:
     async def admit(self) -> None:
         """Call this before new work. Once the drain is closed, it waits for the cancellation."""
         if self.is_closed:
-            await asyncio.Future()
+            await cancellation()
 
     @asynccontextmanager
     async def in_flight(self) -> AsyncIterator[None]:
@@ -36,3 +36,10 @@ class Drain:
             yield
         finally:
             self.requests -= 1
+
+
+async def cancellation() -> None:
+    """Wait until this task is cancelled. If a hook has swallowed that already, raise it again."""
+    if (task := asyncio.current_task()) and task.cancelling():
+        raise asyncio.CancelledError
+    await asyncio.Future()

@@ -21,7 +21,7 @@ from backstay.core.masking import NOTHING, Masker
 from backstay.core.requests import Request, RunPaused
 from backstay.runtime.budget import Payer
 from backstay.runtime.context_vars import bound
-from backstay.runtime.drain import Drain
+from backstay.runtime.drain import Drain, cancellation
 from backstay.runtime.journal import Journal, StoredJournal, running_step
 from backstay.runtime.order import Kinds, ordering_of, users_kinds
 from backstay.runtime.upstream import OUR_ENGINE
@@ -92,6 +92,8 @@ class Run:
         self.waiting: list[Request] = []
         """What the run waits for, also in sub-agents. It pauses after this step."""
         self.drain: Drain = self.enclosing.drain if self.enclosing else Drain()
+        self.is_cancelled = False
+        """Whether a cancellation has left a step running, which pydantic-ai has yet to stop."""
         self.durable_store: SqlStore | None = None
         """The store that the journal is to be opened in. A driver may choose it."""
         self.is_driven = False
@@ -188,6 +190,15 @@ class Run:
         yield self
         if self.enclosing:
             yield from self.enclosing.with_enclosing()
+
+    async def check_cancelled(self) -> None:
+        """Call this before new work. In a cancelled run, it waits for the cancellation to arrive.
+
+        pydantic-ai stops a step only after `wrap_run` has ended, and so after the lease has. Work
+        that began in between would not be recorded, and a resume would do it again.
+        """
+        if self.is_cancelled:
+            await cancellation()
 
     def pause_if_waiting(self) -> None:
         if self.waiting:

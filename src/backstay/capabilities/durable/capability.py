@@ -256,6 +256,15 @@ class Durable(BaseDurabilityCapability[Any]):
             await run.state(SentRequests).save_history(result.all_messages())
         return result
 
+    async def wrap_node_run(self, ctx: RunContext[Any], *, node: Any, handler: Any) -> Any:
+        run = Run.of(ctx)
+        run.is_cancelled = False
+        try:
+            return await handler(node)
+        except BaseException as error:
+            run.is_cancelled = not isinstance(error, Exception)
+            raise
+
     # The base class would hold a stream back until it is complete, and takes only models that it
     # was told of. `RecordedModel` does its work instead.
 
@@ -266,7 +275,7 @@ class Durable(BaseDurabilityCapability[Any]):
         request_context: ModelRequestContext,
         handler: WrapModelRequestHandler,
     ) -> ModelResponse:
-        run = Run.of(ctx)
+        await (run := Run.of(ctx)).check_cancelled()
         journal = run.stored_journal
         journal.begin_step(ctx.run_step)
         if request_context.streaming:  # it is opened in the listener's task, outside this span

@@ -56,6 +56,7 @@ async def record_output(
     async def unknown() -> Record:
         return {"retry": UNKNOWN_OUTCOME}
 
+    await run.check_cancelled()
     step = run.journal.step(ctx.run_step, f"output:{digest([name, call_id])}", "encrypt")
     if_cut_off = unknown if context.has_function else None  # like a tool, it may have effects
     record = await step.run(work, if_cut_off=if_cut_off, keep_errors=True) or {}

@@ -115,7 +115,10 @@ class RecordedTools(WrapperToolset[Any]):
             return {OPAQUE: b64encode(result).decode()} if isinstance(result, bytes) else result
 
         run = Run.of(ctx)
-        if not run.is_durable or run.stored_journal.inside_work:
+        if run.is_durable and run.stored_journal.inside_work:
+            return await body(ctx)
+        await run.check_cancelled()
+        if not run.is_durable:  # a hook's call, after the run has ended
             return await body(ctx)
         calls = run.state(ToolCalls)
         calls.step.reached.add(str(ctx.tool_call_id))
@@ -187,6 +190,7 @@ async def record_call(
 ) -> object:
     """The encoded outcome of a tool call, from the journal or from making it now."""
     run, tool, call_id = call.run, call.tool_def, str(ctx.tool_call_id)
+    await run.check_cancelled()  # again, as other tasks may have run since `call_tool`
     journal, calls, from_code = run.stored_journal, run.state(ToolCalls), _in_code.get() is run
     step = journal.step(ctx.run_step, _name(tool, args, calls.step, call_id, from_code))
     step.label = {"name": tool.name, "id": call_id}

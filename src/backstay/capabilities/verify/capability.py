@@ -145,6 +145,7 @@ class Verify(Feature):
             return earlier
         if earlier:
             self._failures = 0
+        await run.check_cancelled()
         await run.drain.admit()
         work = partial(self._run_checks, ctx, output, names, is_again=is_same)
         return await run.journal.step(at, _STEP).run(work)
