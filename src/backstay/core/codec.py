@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import sys
 from dataclasses import fields
 from functools import cache
@@ -107,13 +106,9 @@ def digest(value: object) -> str:
 
 
 def _start_from(like: bytes) -> Any:
-    return zstd.ZstdDict(like, is_raw=True).as_prefix if like else _common()
+    return zstd.ZstdDict(like, is_raw=True).as_prefix if like else dictionary()
 
 
 @cache
-def _common() -> Any:
+def dictionary() -> Any:
     return zstd.ZstdDict(_COMMON, is_raw=True)
-
-
-# A dictionary has a lock, which another thread may hold at the moment of a fork.
-os.register_at_fork(after_in_child=_common.cache_clear)

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from backstay.core import limits
+from backstay.core import codec, limits
 
 T = TypeVar("T")
 
@@ -84,3 +84,5 @@ def _leave_the_event_loop() -> None:
 
 if sys.version_info < (3, 12):  # later releases do this themselves
     os.register_at_fork(after_in_child=_leave_the_event_loop)
+# The dictionary has a lock, which another thread may hold at the moment of a fork.
+os.register_at_fork(after_in_child=codec.dictionary.cache_clear)
