@@ -28,6 +28,10 @@ class Pause(AbstractCapability):
             with suppress(asyncio.CancelledError):
                 await asyncio.Future()
 
+    async def wrap_model_request(self, ctx, *, request_context, handler):
+        await self._pause(ctx)
+        return await handler(request_context)
+
     async def before_model_request(self, ctx, request_context):
         await self._pause(ctx)
         return request_context
@@ -44,13 +48,17 @@ class Pause(AbstractCapability):
         await self._pause(ctx)
         return args
 
+    async def wrap_output_process(self, ctx, *, output, handler, **_):
+        await self._pause(ctx)
+        return await handler(output)
+
     async def before_output_process(self, ctx, *, output, **_):
         await self._pause(ctx)
         return output
 
 
 @pytest.mark.parametrize("by", ["task", "context"])
-@pytest.mark.parametrize("nth", range(19))
+@pytest.mark.parametrize("nth", range(31))  # all hooks, until `publish` has begun
 async def test_nothing_is_done_twice_wherever_a_cancellation_falls(tmp_path, nth, by):
     effects, pause = Counter(), Pause(nth, by)
 
