@@ -37,7 +37,7 @@ def cluster(provider, postgres_server, store_url, tmp_path_factory):
     model = {"host": provider.url, "password": KEY, "extra": {"model": "openai-chat:gpt-4o"}}
     connections = {
         "AIRFLOW_CONN_LLM": json.dumps({"conn_type": "pydanticai", **model}),
-        "AIRFLOW_CONN_CRM": json.dumps({"conn_type": "http", "password": "p@ss word/9Zq"}),
+        "AIRFLOW_CONN_CRM": json.dumps({"conn_type": "http", "password": "p@ss word/9.q"}),
         "AIRFLOW_CONN_STORE": store_url,
     }
     home, dags = tmp_path_factory.mktemp("airflow"), Path(__file__).parent / "dags/cluster"
@@ -58,8 +58,8 @@ def test_two_approvals_each_free_the_worker_and_show_their_own_text(cluster, pro
     ended = cluster.settled(task)
     assert (ended["state"], ended["try_number"], provider.served) == ("success", 1, [0, 1, 2])
     log = json.dumps(cluster.log("approved"))
-    assert ("Calling https://crm/?key=" in log, "9Zq" in log) == (True, False)
-    assert "9Zq" not in json.dumps(provider.exchanges[-1].body)
+    assert ("Calling https://crm/?key=" in log, "9.q" in log) == (True, False)
+    assert "9.q" not in json.dumps(provider.exchanges[-1].body)
 
 
 def test_another_worker_finishes_a_killed_task_and_pays_for_no_step_again(cluster, provider):

@@ -17,7 +17,7 @@ from backstay.core.codec import decompress
 from backstay.testing import Call
 
 ZSTD = bytes.fromhex("28b52ffd")
-PASSWORD = 'p@ss/w"ord é9Zq'
+PASSWORD = 'p@ss/w"ord é9.q'  # no encoding changes its end, and base64 never has a dot
 FORMS = [
     PASSWORD,
     quote(PASSWORD, safe=""),
@@ -71,7 +71,7 @@ def test_secrets_reach_neither_the_model_nor_the_journal_nor_xcom(airflow, provi
     assert ("harmless" in journal, "Cannot log in" in journal) == (True, True)
     sent = json.dumps([exchange.body for exchange in provider.exchanges])
     for text in (journal, sent, run.xcom("message_history"), "\n".join(log)):
-        assert not [part for part in ("9Zq", FORMS[-1][8:-4], "token-in-the") if part in text]
+        assert not [part for part in ("9.q", FORMS[-1][8:-4], "token-in-the") if part in text]
     assert provider.served == [0, 1, 2]
 
 
